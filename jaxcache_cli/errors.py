@@ -1,0 +1,56 @@
+"""The errors that jaxcache raises on purpose."""
+
+from __future__ import annotations
+
+import errno
+
+
+class JaxCacheError(Exception):
+    """Something could not be done. The message gives the cause and, where there is one, the remedy."""
+
+
+class FormatError(JaxCacheError):
+    """Bytes are not what their format says they should be."""
+
+
+class TruncatedError(FormatError):
+    """Bytes end before their format says they should."""
+
+
+class UnsupportedError(JaxCacheError):
+    """Bytes may well be intact, but cannot be read here. Never a reason to delete them."""
+
+
+class NewerFormatError(UnsupportedError):
+    def __init__(self, what: str, found: object, known: int) -> None:
+        super().__init__(
+            f"{what} has format version {found}, and this jaxcache reads up to {known}. "
+            "It was left untouched. Upgrade jaxcache-cli to use it."
+        )
+
+
+class MissingError(JaxCacheError):
+    """A file or an object is not there, or no longer."""
+
+
+class RemoteError(JaxCacheError):
+    """An object store failed or refused."""
+
+
+_REMEDIES = {
+    errno.ENOSPC: "Free some space, for example with `jaxcache prune`.",
+    errno.EDQUOT: "Free some of your quota, for example with `jaxcache prune`.",
+    errno.EACCES: "Check its permissions, or choose another path.",
+    errno.EPERM: "Check its owner and permissions.",
+    errno.EROFS: "Choose a path that can be written.",
+    errno.ENOENT: "Check the path.",
+    errno.ENOTDIR: "A file is in the place of a directory: choose another path.",
+    errno.EEXIST: "A file is in the place of a directory: choose another path.",
+    errno.EISDIR: "Name a file, not a directory.",
+}
+
+
+def from_os_error(error: OSError, action: str) -> JaxCacheError:
+    """Word an OS error for a person. `action` completes "cannot ..."."""
+    remedy = _REMEDIES.get(error.errno or 0, "")
+    return JaxCacheError(f"cannot {action}: {error.strerror or error}. {remedy}".rstrip())

@@ -1,0 +1,1 @@
+"""Bytes in, facts out. Nothing here touches a cache or decides anything."""

@@ -1,0 +1,117 @@
+"""Finds the parts of a serialized executable, whichever backend and release wrote it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..errors import FormatError, TruncatedError, UnsupportedError
+from . import riegeli
+from .wire import MAX_DEPTH, Message, fields, read_delimited
+
+_IFRT_HEADER = re.compile(rb"[\x80-\xff]{0,4}[\x00-\x7f](?:\x08[\x00-\x7f])?\x12\x09pjrt_ifrt", re.DOTALL)
+_FIRST_FIELD = rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f]"
+# Either the module's name, four first fields deep, or a Riegeli file in the first field.
+_PROTOBUF_BODY = re.compile(rb"(?:%s){4}[\w<]|%s%s" % (_FIRST_FIELD, _FIRST_FIELD, re.escape(riegeli.MAGIC)))
+
+
+class UnknownLayoutError(UnsupportedError):
+    def __init__(self) -> None:
+        super().__init__("its executable has a layout that this version does not know")
+
+
+class Container(NamedTuple):
+    module: Message
+    """The HLO module with its configuration."""
+    options: memoryview
+    native: Message
+    """What the backend keeps beside the module: code, buffers and the target."""
+    tpu_metadata: Message | None = None
+
+    @property
+    def platform(self) -> str | None:
+        """No field names it, so it is told from what each backend alone writes."""
+        if self.tpu_metadata is not None:
+            return "tpu"
+        native = self.native
+        if native.values.get(5) == [2]:
+            return "cpu"
+        if 14 in native and (name := native.child(14).text(1).lower()) in ("cuda", "rocm"):
+            return name
+        if re.search(rb"\.target sm_", native.blob(3)[:1024]):
+            return "cuda"
+        if any(item.text(1) == "fingerprint_before_lhs" for item in self.module.child(1, 19).children(1)):
+            capability = native.child(6)
+            return "cuda" if 1 in capability else "rocm" if 2 in capability else _gpu_binary_platform(native.blob(4))
+        is_entry_function = re.fullmatch(rb"[\w.]{1,200}", native.blob(3))
+        return "cpu" if is_entry_function and 4 in native else None
+
+
+def _gpu_binary_platform(binary: memoryview) -> str | None:
+    machine = int.from_bytes(binary[18:20], "little") if bytes(binary[:4]) == b"\x7fELF" else 0
+    return {190: "cuda", 224: "rocm"}.get(machine)
+
+
+def split_header(executable: memoryview) -> tuple[memoryview, memoryview]:
+    """Return the IFRT header, which is empty before jaxlib 0.9.2, and the body."""
+    if not _IFRT_HEADER.match(executable):
+        return executable[:0], executable
+    header, start = read_delimited(executable, 0)
+    if start == len(executable):
+        raise TruncatedError("the executable ends after its header")
+    return header, executable[start:]
+
+
+def open_container(executable: memoryview) -> Container:
+    """Raises FormatError where a known layout is broken, and UnsupportedError where the layout is not known."""
+    body = split_header(executable)[1]
+    if riegeli.is_riegeli(body):
+        kind, message = riegeli.read_message(body)
+        if kind == "xla.TpuExecutableProto":
+            return Container(message.child(2), message.blob(4), message, message.child(1, 2))
+        if kind != "xla.ExecutableAndOptionsProto":
+            raise UnknownLayoutError
+    elif _PROTOBUF_BODY.match(body):
+        message = Message(body)
+    else:
+        return _open_tpu_frames(body)
+    inner = message.blob(1)
+    native = riegeli.read_message(inner)[1] if riegeli.is_riegeli(inner) else Message(inner)
+    return Container(native.child(1), message.blob(2), native)
+
+
+def _frames(body: memoryview) -> Iterator[memoryview]:
+    position = 0
+    for _ in range(MAX_DEPTH):
+        frame, position = read_delimited(body, position)
+        yield frame
+        if position == len(body):
+            return
+    raise UnknownLayoutError
+
+
+def _open_tpu_frames(body: memoryview) -> Container:
+    """These frames have no magic number, so broken ones cannot be told from a layout that we do not know."""
+    try:
+        frames = list(_frames(body))
+        if len(frames) >= 4:
+            module, last = Message(frames[-2]), Message(frames[-1])
+            if 4 in last and 5 in last and module.child(1).text(1):
+                return Container(module, last.blob(4), last, Message(frames[1]))
+    except FormatError:
+        pass
+    raise UnknownLayoutError
+
+
+def check_framing(executable: memoryview) -> None:
+    """The cheap check: the outermost lengths must add up. Raises as `open_container` does."""
+    body = split_header(executable)[1]
+    if riegeli.is_riegeli(body):
+        if not sum(records for _, records in riegeli.chunks(body)):
+            raise TruncatedError("a Riegeli file has no records")
+    elif _PROTOBUF_BODY.match(body):
+        if 2 not in [number for number, _, _ in fields(body)]:
+            raise TruncatedError("the executable ends before its compile options")
+    else:
+        _open_tpu_frames(body)

@@ -1,0 +1,41 @@
+"""The one thing that rekeying needs from serialized compile options: the cache path that JAX writes into them."""
+
+from __future__ import annotations
+
+import os
+import pathlib
+
+from . import wire
+
+AUTOTUNE_FOLDER = "xla_gpu_per_fusion_autotune_cache_dir"
+KERNEL_CACHE_FILE = "xla_gpu_kernel_cache_file"
+PATH_FIELDS = {310: AUTOTUNE_FOLDER, 306: KERNEL_CACHE_FILE}
+"""The debug options that hold a path inside the cache, and what each points at."""
+
+_DEBUG_OPTIONS = (3, 3)
+
+
+def _cache_paths(options: wire.Buffer) -> dict[int, str]:
+    debug = wire.Message(options).child(*_DEBUG_OPTIONS)
+    values = {number: os.fsdecode(bytes(debug.blob(number))) for number in PATH_FIELDS}
+    # A path with any other ending is the user's own setting, not the cache's location.
+    return {number: value for number, value in values.items() if value.rpartition("/")[2] == PATH_FIELDS[number]}
+
+
+def cache_path(options: wire.Buffer) -> str | None:
+    for value in _cache_paths(options).values():
+        folder, slash, _ = value.rpartition("/")
+        return folder or slash or "."
+    return None
+
+
+def as_hashed(directory: str) -> str:
+    """JAX hashes the directory as pathlib prints it, without making it absolute."""
+    return directory.rstrip("/") if "://" in directory else str(pathlib.PurePosixPath(directory))
+
+
+def with_cache_path(options: bytes, directory: str) -> bytes:
+    hashed = as_hashed(directory)
+    prefix = "" if hashed == "." else hashed.rstrip("/") + "/"
+    values = {number: os.fsencode(prefix + PATH_FIELDS[number]) for number in _cache_paths(options)}
+    return wire.replace(options, _DEBUG_OPTIONS, values) if values else options

@@ -1,0 +1,124 @@
+"""Names and defaults of compile options, by jaxlib release. `tools/release_table.py` makes the table."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+import struct
+from typing import Any
+
+from ..units import version_tuple
+from .options import PATH_FIELDS, cache_path
+from .wire import Buffer, Message, Value, decode_text, signed
+
+# Types as descriptor.proto numbers them.
+_DOUBLE, _FLOAT, _BOOL, _STRING, _MESSAGE, _BYTES = 1, 2, 8, 9, 11, 12
+
+# What JAX sets for each program or blanks before hashing: never the user's choice of option.
+_SET_BY_JAX = {
+    *("executable_build_options", "debug_options", "env_option_overrides", "argument_layouts", "result_layout"),
+    *("device_ordinal", "num_replicas", "num_partitions", "device_assignment", "use_spmd_partitioning"),
+    *("allow_spmd_sharding_propagation_to_parameters", "allow_spmd_sharding_propagation_to_output", "comp_envs"),
+    *("parameter_is_tupled_arguments", "allow_in_place_mlir_modification", "process_index", "process_count"),
+    *("xla_detailed_logging", "xla_force_host_platform_device_count", "xla_gpu_cuda_data_dir", "target_config"),
+    *("xla_gpu_experimental_autotune_cache_mode", "gpu_topology"),
+}
+
+
+@functools.cache
+def _table() -> dict[str, Any]:
+    with open(os.path.join(os.path.dirname(__file__), "releases.json"), encoding="utf-8") as file:
+        table: dict[str, Any] = json.load(file)
+    known: dict[str, str | None] = {}
+    for release in table["releases"].values():
+        known = {name: value for name, value in {**known, **release["defaults"]}.items() if value is not None}
+        release["defaults"] = known
+    return table
+
+
+def debug_fields(options: Buffer) -> set[int]:
+    return set(Message(options).child(3, 3).values)
+
+
+def estimate_release(options: Buffer) -> list[str]:
+    """The releases that write these debug options. Empty if none comes close."""
+    present = debug_fields(options)
+    distances = {}
+    for version, release in _table()["releases"].items():
+        written = {int(number) for number in release["written"].split()}
+        # A flag adds a field, but little removes one, so a missing field says more than an extra one.
+        distances[version] = 3 * len(written - present) + len(present - written)
+    best = min(distances.values())
+    if best > 12 or any(str(number) not in _table()["debug"] for number in present):
+        return []
+    return [version for version, distance in distances.items() if distance == best]
+
+
+def describe_estimate(versions: list[str]) -> str | None:
+    return None if not versions else versions[0] if len(versions) == 1 else f"{versions[0]} to {versions[-1]}"
+
+
+def named_options(options: Buffer, table: dict[str, Any] | None = None) -> dict[str, str]:
+    """Every option that is the user's to choose, by name, with its value as text."""
+    table = table or _table()
+    top = Message(options)
+    named = {}
+    for level, message in (("top", top), ("build", top.child(3)), ("debug", top.child(3, 3))):
+        for number, values in message.values.items():
+            name, kind, enum = table[level].get(str(number), (f"{level} option {number}", 0, None))
+            is_cache_path = level == "debug" and number in PATH_FIELDS and cache_path(options) is not None
+            if name not in _SET_BY_JAX and not name.startswith("xla_dump_") and not is_cache_path:
+                labels = table["enums"].get(enum, {})
+                texts = [_value_text(message, number, value, kind, labels) for value in values]
+                # A map is written in no fixed order, and an empty string means the same as none.
+                if text := ",".join(sorted(texts) if kind == _MESSAGE else texts):
+                    named[name] = text
+    for override in top.children(7):
+        for number, values in (value := override.child(2)).values.items():
+            kind = {1: _STRING, 2: _BOOL, 4: _DOUBLE}.get(number, 0)
+            named[override.text(1)] = _value_text(value, number, values[-1], kind, {})
+    return named
+
+
+def _value_text(message: Message, number: int, value: Value, kind: int, labels: dict[str, str]) -> str:
+    if not isinstance(value, int):
+        if kind == _STRING:
+            return decode_text(value)
+        if kind not in (0, _MESSAGE, _BYTES):
+            return ",".join(labels.get(str(item), str(item)) for item in message.integers(number))
+        text = decode_text(value)
+        if kind == _MESSAGE and (pair := re.fullmatch(r"\n.([ -~]+)\x12.([ -~]*)", text, re.DOTALL)):
+            return f"{pair[1]}={pair[2]}"
+        return text if text.isprintable() else value[:24].hex() + ("..." if len(value) > 24 else "")
+    if kind == _BOOL:
+        return "true" if value else "false"
+    if kind in (_DOUBLE, _FLOAT) and value < 1 << (64 if kind == _DOUBLE else 32):
+        layout = struct.Struct("<d" if kind == _DOUBLE else "<f")
+        return f"{layout.unpack(value.to_bytes(layout.size, 'little'))[0]:g}"
+    return labels.get(str(value), str(signed(value)))
+
+
+def defaults_of(version: str) -> list[dict[str, str]]:
+    """The release's defaults. For one that the table lacks, those of its neighbours."""
+    releases = _table()["releases"]
+    if version in releases:
+        return [releases[version]["defaults"]]
+    older = [known for known in releases if version_tuple(known) <= version_tuple(version)]
+    newer = [known for known in releases if version_tuple(known) > version_tuple(version)]
+    return [releases[known]["defaults"] for known in older[-1:] + newer[:1]]
+
+
+def changed_options(options: Buffer, versions: list[str]) -> dict[str, str]:
+    """The options that differ from the defaults of every one of these releases."""
+    candidates = [defaults for version in versions for defaults in defaults_of(version)]
+    named = named_options(options)
+    # Protobuf leaves out an option that is set to zero or false.
+    names = named.keys() | {name for name in candidates[0] if all(name in defaults for defaults in candidates)}
+    changed = {}
+    for name in sorted(names):
+        is_known = " option " not in name or all(version in _table()["releases"] for version in versions)
+        if is_known and all(named.get(name) != defaults.get(name) for defaults in candidates):
+            changed[name] = named.get(name, "unset")
+    return changed

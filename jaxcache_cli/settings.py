@@ -1,0 +1,121 @@
+"""Where the cache is, and the settings that come from the environment."""
+
+from __future__ import annotations
+
+import os
+from typing import NamedTuple
+
+from .errors import JaxCacheError
+from .units import parse_size
+
+DIRECTORY_VARIABLE = "JAX_COMPILATION_CACHE_DIR"
+JAX_MAX_SIZE_VARIABLE = "JAX_COMPILATION_CACHE_MAX_SIZE"
+READ_ONLY_VARIABLE = "JAXCACHE_READ_ONLY"
+REMOTE_VARIABLE = "JAXCACHE_REMOTE"
+RUN_ID_VARIABLE = "JAXCACHE_RUN_ID"
+# How a run's first process tells its children where to report and what it has decided. JSON; not for users.
+PARENT_VARIABLE = "JAXCACHE_PARENT"
+
+_BUCKET_SCHEMES = ("s3", "gs")
+
+
+class Location(NamedTuple):
+    spelled: str
+    """What JAX is given. Some releases hash it, so it is never made absolute."""
+    place: str
+    """The absolute path or the URL, fixed now so that a later chdir cannot move it."""
+    origin: str
+    """Where the setting came from, for messages."""
+
+    @property
+    def is_url(self) -> bool:
+        return is_url(self.place)
+
+
+def is_url(text: str) -> bool:
+    return "://" in text and not text.startswith("file://")
+
+
+def locate(given: str | os.PathLike[str] | None, origin: str = "--dir") -> Location:
+    if given is not None:
+        text = os.fspath(given)
+    elif os.environ.get(DIRECTORY_VARIABLE):
+        text, origin = os.environ[DIRECTORY_VARIABLE], DIRECTORY_VARIABLE
+    else:
+        text, origin = default_place(), "the default"
+    if not text or "\0" in text:
+        raise JaxCacheError(f"the path from {origin} is {'not valid' if text else 'empty'}. Name a directory.")
+    if is_url(text):
+        return Location(text, text.rstrip("/"), origin)
+    if text.startswith("file://"):
+        from urllib.parse import unquote
+
+        text = unquote(text.removeprefix("file://localhost").removeprefix("file://"))
+    text = os.path.expanduser(text)
+    return Location(text, os.path.realpath(text), origin)
+
+
+def split_bucket_url(url: str) -> tuple[str, str, str]:
+    """Return the scheme, the bucket and the prefix."""
+    scheme, _, rest = url.partition("://")
+    bucket, _, prefix = rest.partition("/")
+    if scheme not in _BUCKET_SCHEMES:
+        raise JaxCacheError(f"unknown scheme {scheme}://. Use s3://, gs://, or the path of a shared folder.")
+    if "@" in rest.partition("?")[0].partition("/")[0] or ":" in bucket or "?" in rest:
+        # The URL is not repeated, since it may hold a secret.
+        raise JaxCacheError("a URL takes no credentials, port or query. Set the provider's environment variables.")
+    parts = prefix.strip("/").split("/") if prefix.strip("/") else []
+    if not bucket or {"", ".", ".."} & set(parts):
+        raise JaxCacheError(f"{url} is not a bucket and a prefix. Write it like {scheme}://bucket/team/jax.")
+    return scheme, bucket, "/".join(parts)
+
+
+def locate_remote(given: str | os.PathLike[str] | None) -> str | None:
+    remote = given if given is not None else os.environ.get(REMOTE_VARIABLE)
+    if not remote:
+        return None
+    location = locate(remote, "the remote")
+    if location.is_url:
+        split_bucket_url(location.place)
+    return location.place
+
+
+def default_place() -> str:
+    return os.path.join(_cache_home(), "jaxcache")
+
+
+def user_folder() -> str:
+    """What we keep for this user, outside any cache."""
+    return os.path.join(_cache_home(), "jaxcache-cli")
+
+
+def _cache_home() -> str:
+    home = os.environ.get("XDG_CACHE_HOME", "")
+    return home if os.path.isabs(home) else os.path.expanduser("~/.cache")
+
+
+def read_only_by_default() -> bool:
+    value = os.environ.get(READ_ONLY_VARIABLE, "").strip().lower()
+    if value in ("", "0", "false", "no", "off"):
+        return False
+    if value in ("1", "true", "yes", "on"):
+        return True
+    raise JaxCacheError(f"{READ_ONLY_VARIABLE} is {value!r}. Set it to 1 or 0.")
+
+
+def size_limit(value: int | str | None) -> int | None:
+    """Read a cap. As in JAX, -1 means none."""
+    if value is None or str(value).strip() == "-1":
+        return None
+    if isinstance(value, str):
+        return parse_size(value)
+    if isinstance(value, bool) or not isinstance(value, (int, float)) or not 0 <= value < 2**63:
+        raise JaxCacheError(f"{value!r} is not a size. Give a number of bytes, or a string like '500M'.")
+    return int(value)
+
+
+def size_limit_by_default() -> int | None:
+    try:
+        return size_limit(os.environ.get(JAX_MAX_SIZE_VARIABLE) or None)
+    except JaxCacheError as error:
+        raise JaxCacheError(f"{JAX_MAX_SIZE_VARIABLE}: {error}") from None

@@ -1,0 +1,78 @@
+"""Sizes, durations and times, as people write and read them."""
+
+from __future__ import annotations
+
+import re
+import time
+
+from .errors import JaxCacheError
+
+SECOND_NS = 1_000_000_000
+
+_NUMBER = r"\s*([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*"
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+
+
+def parse_size(text: str, *, refuse_small_bare: bool = False) -> int:
+    match = re.fullmatch(_NUMBER + r"(?:([kmgt])(i?))?(b?)\s*", text.lower())
+    if not match or ("." in match[1] and not match[2]):
+        raise JaxCacheError(f"{text!r} is not a size. Write one like 500M, 1.5GB or 2GiB.")
+    number, prefix, binary, byte_suffix = match.groups()
+    unit: int = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1) if prefix else 1
+    whole, _, fraction = number.partition(".")
+    size: int = int(whole + fraction) * unit // 10 ** len(fraction)
+    if refuse_small_bare and not prefix and not byte_suffix and 0 < size < 10_000:
+        raise JaxCacheError(f"the size {size} has no unit. Write {size}M or {size}G, or {size}B if you mean bytes.")
+    return size
+
+
+def parse_duration(text: str) -> float:
+    """Return seconds."""
+    match = re.fullmatch(_NUMBER + r"([smhdw])\s*", text.lower())
+    if not match or len(match[1]) > 30:
+        raise JaxCacheError(f"{text!r} is not a duration. Write a number and a unit, like 90s, 30m, 12h, 7d or 2w.")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def format_size(size: float) -> str:
+    if size < 1000:
+        return f"{size:.0f} B"
+    for unit in ("kB", "MB", "GB"):
+        size /= 1000
+        if size < 999.95:
+            return f"{size:.1f} {unit}"
+    return f"{size / 1000:.1f} TB"
+
+
+def format_seconds(seconds: float) -> str:
+    if 0 < seconds < 0.995:
+        return f"{seconds:.2f} s"
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def format_age(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= length:
+            return f"{seconds // length:.0f} {unit} ago"
+    return "just now"
+
+
+def iso_time(nanoseconds: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(nanoseconds // SECOND_NS))
+
+
+def count(number: int, singular: str, plural: str | None = None) -> str:
+    if number == 1:
+        return f"1 {singular}"
+    return f"{number:,} {plural or (singular[:-1] + 'ies' if singular.endswith('ry') else singular + 's')}"
+
+
+def version_tuple(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"[0-9]{1,9}", version)[:3])
+
+
+def printable(text: str) -> str:
+    """Text from a file or a file name must not steer the terminal that shows it."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
