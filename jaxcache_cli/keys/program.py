@@ -1,0 +1,202 @@
+"""Reads the text of a StableHLO module, as far as comparing two of them takes."""
+
+from __future__ import annotations
+
+import os
+import re
+import struct
+from functools import cached_property
+from typing import NamedTuple
+
+from ..formats.arrays import partition_spec
+from .record import Record
+
+ELIDED = "dense_resource<__elided__>"
+CUSTOM_PARTITIONING = "CustomSPMDPartitioning"
+
+_STRING = r'"(?:[^"\\]|\\.)*"'
+_LOCATION = re.compile(rf" loc\((#loc\d*|unknown|{_STRING})\)")
+_LOCATION_ALIAS = re.compile(r"(#loc\d*) = loc\((.*)\)$")
+_CONSTANT = re.compile(r"(%[\w.]+) = (?:stablehlo|sdy|mhlo)\.constant (.*) : (tensor<.*>)$")
+_VALUE_NAME = re.compile(r"%[\w.]+")
+_ARGUMENT = re.compile(rf"{_STRING}|->|[(){{}}<>\[\],]")
+_CALLBACK = re.compile(r"custom_call @\w*python\w*callback|is_host_transfer = true")
+_CALLBACK_NAMES = {
+    "debug_print": "jax.debug.print",
+    "debug_callback": "jax.debug.print or jax.debug.callback",
+    "pure_callback": "jax.pure_callback",
+    "io_callback": "io_callback",
+}
+_SCALARS = {"i1": "pred", "complex<f32>": "c64", "complex<f64>": "c128"}
+
+
+class Slot(NamedTuple):
+    """An argument or a result of the module's main function."""
+
+    name: str | None
+    type: str
+    sharding: str | None
+    donated: bool
+
+
+class Constant(NamedTuple):
+    type: str
+    value: str
+    """The values as text. For a large constant, a digest of them behind "#", or "#" alone if there is none."""
+
+
+class Operation(NamedTuple):
+    name: str
+    text: str
+    """Without its location, and with each constant operand masked."""
+    constants: tuple[Constant, ...]
+    location: str
+
+
+def is_library(path: str) -> bool:
+    return re.search(r"(?:site|dist)-packages/|/lib/python3[^/]*/|/jax/_src/|^<frozen ", path) is not None
+
+
+def short_type(tensor: str) -> str:
+    """`tensor<4x2xi32>` as `s32[4,2]`."""
+    match = re.fullmatch(r"tensor<((?:[0-9?]+x)*)(.*)>", tensor)
+    if not match:
+        return tensor
+    dtype = _SCALARS.get(match[2]) or re.sub(r"^ui", "u", re.sub(r"^i(?=\d)", "s", match[2])).lower()
+    return f"{dtype}[{match[1].rstrip('x').replace('x', ',')}]"
+
+
+def _unquote(string: str) -> str:
+    def unescape(match: re.Match[bytes]) -> bytes:
+        return bytes.fromhex(match[1].decode()) if len(match[1]) == 2 else match[1]
+
+    return re.sub(rb"\\([0-9A-F]{2}|.)", unescape, string[1:-1].encode()).decode(errors="replace")
+
+
+def _items(text: str, start: int) -> tuple[list[str], int]:
+    """Split the bracketed list that opens at `start` at its own commas. Also return where it ends."""
+    items, depth, begin = [], 0, start + 1
+    for token in _ARGUMENT.finditer(text, start):
+        depth += (token[0] in ("(", "{", "<", "[")) - (token[0] in (")", "}", ">", "]"))
+        if depth == 0 or (depth == 1 and token[0] == ","):
+            items.append(text[begin : token.start()].strip())
+            begin = token.end()
+        if depth == 0:
+            break
+    return [item for item in items if item], begin
+
+
+def _sharding(attributes: str) -> str | None:
+    found = None
+    if named := re.search(r"#sdy\.sharding<@\w+, \[(.*?)\]", attributes):
+        found = partition_spec([re.findall(r'"([^"]*)"', axes) for axes in re.findall(r"\{(.*?)\}", named[1])])
+    elif tiled := re.search(r'mhlo\.sharding = "\{(.*?)\}"', attributes):
+        found = tiled[1]
+        if tiles := re.match(r"devices=\[([0-9,]+)\]<=\[[0-9,]+\](T\([0-9,]+\))?( last_tile_dim_replicate)?$", found):
+            counts = tiles[1].split(",")[: -1 if tiles[3] else None]
+            found = f"tiled {'x'.join(counts)}" + (f" in device order {tiles[2]}" if tiles[2] else "")
+    if memory := re.search(r'mhlo\.memory_kind = "(\w+)"', attributes):
+        found = f"{found or 'unspecified'} in {memory[1]} memory"
+    return found
+
+
+def _slot(item: str) -> Slot:
+    name = re.search(rf"(?: loc\(|jax\.result_info = )({_STRING})", item)
+    tensor = re.search(r"tensor<(?:[^<>]|<[^<>]*>)*>|![\w.]+", item)
+    return Slot(
+        name=_unquote(name[1]) or None if name else None,
+        type=short_type(tensor[0]) if tensor else "?",
+        sharding=_sharding(item),
+        donated="tf.aliasing_output" in item or "jax.buffer_donor" in item,
+    )
+
+
+def _short_number(text: str) -> str:
+    """MLIR prints 0.1 as 1.000000e-01 and 0.2 as 2.000000e-01, but 0.99 as 0.990000009."""
+    number = float(text)
+    for digits in range(1, 10):
+        short = float(f"{number:.{digits}g}")
+        if abs(short) < 3e38 and struct.pack("f", short) == struct.pack("f", number):
+            return repr(short)
+    return repr(number)
+
+
+def short_values(constant: Constant) -> str:
+    shorten = _short_number if not constant.type.startswith(("f64", "c128")) else lambda text: repr(float(text))
+    return re.sub(r"(?<![\w.])\d+\.\d+(?:[eE][+-]?\d+)?", lambda number: shorten(number[0]), constant.value)
+
+
+class Program:
+    def __init__(self, record: Record) -> None:
+        self._digests: list[str | None] = record.facts.get("large_constants") or []
+        self._aliases: dict[str, str] = {}
+        self._lines: list[str] = []
+        self.arguments: list[Slot] = []
+        self.results: list[Slot] = []
+        self.meshes: list[str] = []
+        self.is_known = False
+        for line in map(str.strip, record.text.split("\n")):
+            if alias := _LOCATION_ALIAS.match(line):
+                self._aliases[alias[1]] = alias[2]
+            elif line.startswith("func.func public @main("):
+                self._read_signature(line)
+            elif mesh := re.match(r"sdy\.mesh @\w+ = <\[(.*?)\]", line):
+                self.meshes += [mesh[1].replace('"', "")] if mesh[1] else []
+            elif line and not line.startswith("module "):
+                self._lines.append(line)
+
+    def _read_signature(self, line: str) -> None:
+        arguments, end = _items(line, line.index("("))
+        returned = line[end:].strip().removeprefix("->").removesuffix("{").strip()
+        results = _items(returned, 0)[0] if returned.startswith("(") else [returned] if returned else []
+        self.arguments, self.results = list(map(_slot, arguments)), list(map(_slot, results))
+        self.is_known = True
+
+    @cached_property
+    def operations(self) -> list[Operation]:
+        """Constants are folded into their users, since MLIR merges equal ones and so moves and renames the rest."""
+        constants: dict[str, Constant] = {}
+        digests = iter(self._digests)
+        operations = []
+        for line in self._lines:
+            locations = _LOCATION.findall(line)
+            text = _LOCATION.sub("", line)
+            if constant := _CONSTANT.match(text):
+                value = f"#{next(digests, None) or ''}" if constant[2] == ELIDED else constant[2][len("dense<") : -1]
+                constants[constant[1]] = Constant(short_type(constant[3]), value)
+                continue
+            used = tuple(constants[name] for name in _VALUE_NAME.findall(text) if name in constants)
+            if used:
+                text = _VALUE_NAME.sub(lambda name: "%const" if name[0] in constants else name[0], text)
+            name = re.match(r'(?:%[^=]*= )?"?(?:stablehlo\.|chlo\.|func\.)?([\w.]+)"?(?: (?:private )?(@\w+))?', text)
+            words = " ".join(filter(None, name.groups())) if name else ""
+            operations.append(Operation(words, text, used, locations[-1] if locations else ""))
+        return operations
+
+    def _walk(self, location: str) -> list[str]:
+        """The location and those it refers to, innermost frame first."""
+        found, pending = list[str](), [location]
+        while pending and len(found) < 200:
+            found.append(text := self._aliases.get(pending.pop(), ""))
+            pending += reversed(re.findall(r"#loc\d*", text))
+        return found
+
+    def source_of(self, operation: Operation) -> str | None:
+        """The innermost line of the user's own code behind an operation, else the innermost line."""
+        matches = (re.match(rf"({_STRING}):(\d+)", text) for text in self._walk(operation.location))
+        frames = [(_unquote(match[1]), match[2]) for match in matches if match]
+        chosen = next((frame for frame in frames if not is_library(frame[0])), frames[0] if frames else None)
+        return f"{os.path.basename(chosen[0])}:{chosen[1]}" if chosen else None
+
+    def locations(self, operation: Operation) -> list[str]:
+        return [re.sub(r"#loc\d*", "", text) for text in self._walk(operation.location)]
+
+    def callback(self) -> str | None:
+        """The first host callback, as the user wrote it and where."""
+        for operation in self.operations:
+            if _CALLBACK.search(operation.text):
+                scope = " ".join(self._walk(operation.location)[:2])
+                name = next((name for mark, name in _CALLBACK_NAMES.items() if mark in scope), "a host callback")
+                source = self.source_of(operation)
+                return f"{name} ({source})" if source else name
+        return None

@@ -1,0 +1,197 @@
+"""A record: the exact bytes that were hashed into a key, and what was known beside them. See docs/formats.md."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+from ..errors import FormatError, NewerFormatError
+from .names import hash_of
+
+VERSION = 1
+COMPONENTS = (
+    "computation",
+    "jaxlib_version",
+    "backend_version",
+    "xla_flags",
+    "compile_options",
+    "accelerator_config",
+    "compression",
+    "custom_hook",
+)
+MAX_MODULE_BYTES = 512_000_000
+HEADER_READ_BYTES = 8192
+"""Enough for the first two lines of nearly every record."""
+
+Json = dict[str, Any]
+
+_MAGIC = b"jaxcache-record"
+_SECTIONS = ("facts", "text", "module")
+_HEADER_FIELDS = {"key", "jaxlib", "build", "platform", "seconds", "digests", "signature", "function", "sections"}
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def to_json(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _pack(data: bytes) -> bytes:
+    # Embedded weights do not compress, and trying would hold the program up for seconds.
+    middle = data[len(data) // 2 : len(data) // 2 + 65536]
+    is_noise = len(data) > 1 << 22 and len(zlib.compress(middle, 1)) > 0.8 * len(middle)
+    return zlib.compress(data, 0 if is_noise else 1)
+
+
+def _unpack(section: bytes | memoryview) -> Iterator[bytes]:
+    decoder, total = zlib.decompressobj(), 0
+    try:
+        for start in range(0, len(section), 16384):
+            piece = decoder.decompress(section[start : start + 16384])
+            total += len(piece)
+            if total > MAX_MODULE_BYTES:
+                raise FormatError("the record is larger than any that jaxcache writes")
+            yield piece
+    except zlib.error as error:
+        raise FormatError(f"the record does not decompress ({error})") from None
+
+
+def _split(data: bytes) -> tuple[bytes, int]:
+    """Return the stated checksum, and where the bytes that it covers begin."""
+    end = data.find(b"\n", 0, 64)
+    words = data[: max(end, 0)].split()
+    if len(words) < 2 or words[0] != _MAGIC or not words[1].isdigit():
+        raise FormatError("the record does not start as a record does")
+    if int(words[1]) > VERSION:
+        raise NewerFormatError("A record", int(words[1]), VERSION)
+    return words[-1], end + 1
+
+
+def is_newer(head: bytes) -> bool:
+    try:
+        _split(head)
+    except (FormatError, NewerFormatError) as error:
+        return isinstance(error, NewerFormatError)
+    return False
+
+
+def check_record(chunks: Iterable[bytes]) -> int:
+    """Return where the header begins."""
+    rest = iter(chunks)
+    stated, start = _split(first := next(rest, b""))
+    checksum = zlib.crc32(memoryview(first)[start:])
+    for chunk in rest:
+        checksum = zlib.crc32(chunk, checksum)
+    if b"%08x" % checksum != stated:
+        raise FormatError("the record fails its checksum")
+    return start
+
+
+def read_header(head: bytes) -> Json:
+    """Parse the header from the first bytes of a record, without checking the rest."""
+    start = _split(head)[1]
+    try:
+        header = json.loads(head[start : head.index(b"\n", start)])
+    except ValueError:
+        header = None
+    if not isinstance(header, dict) or not header.keys() >= _HEADER_FIELDS:
+        raise FormatError("the record's header is damaged")
+    return header
+
+
+class Record:
+    """Its sections stay compressed until they are asked for, and pass to a rekeyed copy as they are."""
+
+    def __init__(self, header: Json, sections: dict[str, bytes | memoryview]) -> None:
+        self.header = {**header, "sections": [len(sections[name]) for name in _SECTIONS]}
+        self._sections = sections
+
+    @classmethod
+    def create(cls, header: Json, components: dict[str, bytes], facts: Json, text: str) -> Record:
+        module = components["computation"]
+        small = {name: value.hex() for name, value in components.items() if name != "computation"}
+        return cls(
+            {**header, "digests": {name: digest(value) for name, value in components.items()}},
+            {
+                "facts": _pack(to_json({**facts, "components": small})),
+                "text": _pack(text.encode(errors="replace")),
+                "module": _pack(module) if len(module) <= MAX_MODULE_BYTES else b"",
+            },
+        )
+
+    @classmethod
+    def decode(cls, data: bytes) -> Record:
+        position = data.find(b"\n", check_record([data])) + 1
+        header = read_header(data)
+        sections: dict[str, bytes | memoryview] = {}
+        for name, size in zip(_SECTIONS, header["sections"], strict=False):
+            sections[name] = memoryview(data)[position : position + size]
+            position += size
+        return cls(header, sections)
+
+    def encode(self) -> bytes:
+        parts = [to_json(self.header) + b"\n", *(self._sections[name] for name in _SECTIONS)]
+        checksum = 0
+        for part in parts:
+            checksum = zlib.crc32(part, checksum)
+        return b"".join([b"%s %d %08x\n" % (_MAGIC, VERSION, checksum), *parts])
+
+    @property
+    def key(self) -> str:
+        return str(self.header["key"])
+
+    @property
+    def has_module(self) -> bool:
+        return bool(self._sections["module"])
+
+    @cached_property
+    def facts(self) -> Json:
+        try:
+            facts: Json = json.loads(b"".join(_unpack(self._sections["facts"])))
+        except ValueError:
+            raise FormatError("the record's facts are damaged") from None
+        return facts
+
+    @cached_property
+    def components(self) -> dict[str, bytes]:
+        """Every component but the computation, in the order in which they were hashed."""
+        return {name: bytes.fromhex(value) for name, value in self.facts["components"].items()}
+
+    @cached_property
+    def text(self) -> str:
+        """The module as text, with source locations and without large constants. Empty if it was too long."""
+        return b"".join(_unpack(self._sections["text"])).decode(errors="replace")
+
+    def module(self) -> Iterator[bytes]:
+        """The computation component: MLIR bytecode."""
+        return _unpack(self._sections["module"])
+
+    def module_hash(self) -> hashlib._Hash:
+        state = hashlib.sha256()
+        for piece in self.module():
+            state.update(piece)
+        return state
+
+    def proves_key(self) -> bool:
+        state = self.module_hash()
+        state.update(b"".join(self.components.values()))
+        return self.has_module and state.hexdigest() == hash_of(self.key)
+
+    def with_header(self, **changes: object) -> Record:
+        return Record({**self.header, **changes}, self._sections)
+
+    def without(self, *sections: str) -> Record:
+        return Record(self.header, {**self._sections, **dict.fromkeys(sections, b"")})
+
+    def with_components(self, key: str, components: dict[str, bytes]) -> Record:
+        facts = {**self.facts, "components": {name: value.hex() for name, value in components.items()}}
+        digests = {**self.header["digests"], **{name: digest(value) for name, value in components.items()}}
+        return Record(
+            {**self.header, "key": key, "digests": digests}, {**self._sections, "facts": _pack(to_json(facts))}
+        )
