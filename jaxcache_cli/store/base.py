@@ -1,0 +1,57 @@
+"""The contract that lets a bucket stand in for a folder, and the names that we keep in either."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+VERSION = 1
+OURS = ".jaxcache"
+FORMAT_FILE = f"{OURS}/format"
+RECORDS = f"{OURS}/records"
+ALIASES = f"{OURS}/aliases"
+PINS = f"{OURS}/pins"
+TEMPORARY = f"{OURS}/tmp"
+
+CHUNK_BYTES = 1 << 20
+SETTLE_SECONDS = 300
+"""A file that was modified more recently than this may still be being written."""
+
+
+class Item(NamedTuple):
+    name: str
+    """Without its folder."""
+    size: int
+    modified_ns: int
+
+
+class Store(Protocol):
+    """Named bytes. Names use "/" and are relative to `place`. Failures are OSError or RemoteError."""
+
+    place: str
+
+    def check(self) -> None:
+        """Raise a JaxCacheError that names the cause, unless the store exists and can be listed."""
+
+    def names(self, folder: str = "") -> list[str]:
+        """The plain files directly in `folder`, in no order. A missing folder is empty."""
+
+    def names_starting(self, folder: str, prefix: str) -> list[str]:
+        """A few of those that start with `prefix`, without paging through the rest."""
+
+    def items(self, folder: str = "") -> list[Item]:
+        """The same, with sizes and times."""
+
+    def stat(self, name: str) -> Item | None: ...
+
+    def read(self, name: str, limit: int | None = None) -> bytes:
+        """All the bytes, or the first `limit`. Raises MissingError. Reading does not count as a use."""
+
+    def stream(self, name: str) -> Iterator[bytes]:
+        """The same, in chunks of bounded size."""
+
+    def write(self, name: str, data: bytes | Iterable[bytes]) -> None:
+        """Create or replace. A reader sees the old bytes or the new, even if `data` raises or the writer dies."""
+
+    def delete(self, name: str) -> bool:
+        """False if the store can tell that it was not there."""

@@ -1,0 +1,146 @@
+"""Keeps a folder under a size cap, at a cost per put that does not grow with the number of entries.
+
+Writers share a running total. Only when it passes the cap does one of them scan, and it then evicts enough for many
+more puts. Others change the directory without telling us, so a total that may have missed something is counted
+again when the writer closes.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .base import OURS
+from .entries import Entry
+from .local import LocalEntryStore
+from .locks import locked
+
+LEDGER = f"{OURS}/size"
+HEADROOM = 0.05
+OVERSHOOT = 0.10
+"""While it cannot evict, a process may add this share of the cap, or one entry if that is larger."""
+
+_PUT_PATIENCE_SECONDS = 1.0
+_CLOSE_PATIENCE_SECONDS = 3.0
+_RECOUNT_AFTER_SECONDS = 86400
+
+InUse = Callable[[], tuple[set[str], set[str]]]
+"""Returns the keys that this run has used, and those that the last one did."""
+
+
+class _Count(NamedTuple):
+    total: int
+    directory_ns: int
+    """The directory's own time after our last change. If it differs now, so might the total. 0 once it has."""
+    counted_at: int
+
+
+class Cap:
+    def __init__(self, cache: LocalEntryStore, limit: int, in_use: InUse = lambda: (set(), set())) -> None:
+        self.limit = limit
+        self._cache = cache
+        self._in_use = in_use
+        self._patience = _PUT_PATIENCE_SECONDS
+        self._overshoot = 0
+        self._unscanned_bytes = 0.0
+        """After a scan that made no room, this much more is decided the same way without another."""
+        self._is_eviction_blocked = False
+
+    def admit(self, size: int, publish: Callable[[], None]) -> bool:
+        """Publish `size` more bytes if room can be made for them."""
+        if size > self.limit:
+            return False
+        with locked(self._cache.folder, LEDGER, self._patience) as ledger:
+            if ledger is None:
+                self._patience = 0
+                return self._overshoot_by(size, publish)
+            self._patience = _PUT_PATIENCE_SECONDS
+            count = self._read(ledger)
+            if count is None or (count.total + size > self.limit and size > self._unscanned_bytes):
+                count = self._make_room(size, 0 if self._is_eviction_blocked else _PUT_PATIENCE_SECONDS)
+                self._unscanned_bytes = self.limit * HEADROOM if count.total + size > self.limit else 0
+            if count.total + size <= self.limit:
+                self._overshoot = 0
+                publish()
+                admitted = True
+            else:
+                self._unscanned_bytes -= size
+                admitted = self._is_eviction_blocked and self._overshoot_by(size, publish)
+            self._write(ledger, count._replace(total=count.total + size * admitted))
+            return admitted
+
+    def _overshoot_by(self, size: int, publish: Callable[[], None]) -> bool:
+        if self._overshoot and self._overshoot + size > self.limit * OVERSHOOT:
+            return False
+        self._overshoot += size
+        publish()
+        return True
+
+    def settle(self) -> None:
+        """Make the cap hold. Call this when done."""
+        with locked(self._cache.folder, LEDGER, _CLOSE_PATIENCE_SECONDS) as ledger:
+            if ledger is None and not self._overshoot:
+                return  # Whoever holds it is counting.
+            count = None if ledger is None else self._read(ledger)
+            is_stale = (
+                count is None or not count.directory_ns or time.time() - count.counted_at > _RECOUNT_AFTER_SECONDS
+            )
+            if count is None or is_stale or self._overshoot or count.total > self.limit:
+                count = self._make_room(0, _CLOSE_PATIENCE_SECONDS)
+                self._overshoot = 0
+                if ledger is not None:
+                    self._write(ledger, count)
+
+    def _read(self, ledger: int) -> _Count | None:
+        try:
+            count = _Count(*map(int, os.pread(ledger, 256, 0).split()))
+        except (TypeError, ValueError):
+            return None
+        return count if count.directory_ns == self._directory_ns() else count._replace(directory_ns=0)
+
+    def _write(self, ledger: int, count: _Count) -> None:
+        os.pwrite(ledger, b"%20d %20d %20d\n" % (count.total, count.directory_ns and self._directory_ns(), count[2]), 0)
+
+    def _directory_ns(self) -> int:
+        return os.stat(self._cache.place).st_mtime_ns
+
+    def _make_room(self, size: int, patience: float) -> _Count:
+        before_ns = self._directory_ns()
+        entries = self._cache.scan(with_records=True)
+        is_exact = self._directory_ns() == before_ns
+        total = sum(entry.footprint for entry in entries)
+        for record in self._cache.orphan_records({entry.key for entry in entries}):
+            self._cache.remove_record(record.name)
+        self._is_eviction_blocked = False
+        if total + size > self.limit and (victims := self._choose(entries, total, size)):
+            pins = self._cache.is_pinned
+            removal = self._cache.remove(victims, "cap", spare=lambda entry: pins(entry.key), patience=patience)
+            self._is_eviction_blocked = removal.blocked is not None
+            total -= removal.freed_bytes if removal.blocked else sum(v.footprint for v in victims if not pins(v.key))
+        return _Count(total, int(is_exact), int(time.time()))
+
+    def _choose(self, entries: list[Entry], total: int, size: int) -> list[Entry]:
+        """Least recently used first, but never what is in use for the sake of something new.
+
+        A program that loops over a little more than the cap would otherwise evict just what it needs next.
+        """
+        this_run, last_run = self._in_use()
+        candidates = sorted(
+            (entry for entry in entries if not entry.pinned),
+            key=lambda entry: (entry.key in this_run, entry.key in last_run, entry.last_used_ns),
+        )
+        idle = [entry for entry in candidates if entry.key not in this_run and entry.key not in last_run]
+        if total - sum(entry.footprint for entry in idle) + size > self.limit:
+            size = 0  # The newcomer stays out, and evicts nothing.
+            if total <= self.limit:
+                return []
+        victims = []
+        for index, entry in enumerate(candidates):
+            is_headroom = index < len(idle) and total + size - entry.footprint >= self.limit * (1 - HEADROOM)
+            if total + size <= self.limit and not is_headroom:
+                break
+            victims.append(entry)
+            total -= entry.footprint
+        return victims

@@ -1,0 +1,138 @@
+"""What `why` compares: a note for each key that was compiled here, which outlives its entry.
+
+A note is a record without its bytecode. Its header says when it was made and whether the entry was stored, and its
+file's time is when the key was last asked for.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ..errors import JaxCacheError, MissingError
+from ..keys.names import function_of, hash_of, module_of
+from ..keys.record import HEADER_READ_BYTES, Json, Record, digest, read_header
+from .base import OURS
+from .folder import FolderStore
+
+MAX_BYTES = 128_000_000
+MAX_NOTES_PER_FUNCTION = 512
+MAX_REMOVED_BYTES = 4_000_000
+
+_FUNCTIONS = f"{OURS}/history/functions"
+_REMOVED = f"{OURS}/history/removed"
+# One byte stands for a block written since the last trim, so that deciding to trim takes no scan.
+_WRITTEN = f"{OURS}/history/written"
+_BLOCK = 4096
+_TRIM_TO = 0.75
+_NOTE_NAME = re.compile(r"[0-9a-f]{64}")
+
+
+class Sighting(NamedTuple):
+    header: Json
+    last_seen_ns: int
+
+
+class Removed(NamedTuple):
+    cause: str
+    time: float
+
+
+def _folder(key: str) -> str:
+    return f"{_FUNCTIONS}/{digest(function_of(module_of(key)).encode(errors='replace'))[:16]}"
+
+
+def _name(key: str) -> str:
+    return f"{_folder(key)}/{hash_of(key)}"
+
+
+class History:
+    def __init__(self, folder: FolderStore) -> None:
+        self._folder = folder
+        self._written_to: set[str] = set()
+        self._is_trim_due = False
+        self._removed: bytes | None = None
+
+    def add(self, record: Record) -> None:
+        note = record.without("module").encode()
+        self._folder.write(_name(record.key), note)
+        self._written_to.add(_folder(record.key))
+        blocks = self._folder.append(_WRITTEN, b"." * (len(note) // _BLOCK + 1))
+        self._is_trim_due |= blocks * _BLOCK > MAX_BYTES * (1 - _TRIM_TO)
+
+    def touch(self, key: str) -> bool:
+        """False if the key has no note."""
+        try:
+            os.utime(self._folder.path(_name(key)), follow_symlinks=False)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return True
+
+    def header(self, key: str) -> Json | None:
+        return self._header(_name(key))
+
+    def _header(self, name: str) -> Json | None:
+        with contextlib.suppress(JaxCacheError, OSError):
+            return read_header(self._folder.read(name, HEADER_READ_BYTES))
+        return None
+
+    def note(self, key: str) -> Record | None:
+        with contextlib.suppress(JaxCacheError, OSError):
+            return Record.decode(self._folder.read(_name(key)))
+        return None
+
+    def namesakes(self, key: str) -> Iterator[Sighting]:
+        """The notes of every function that has this key's name."""
+        folder = _folder(key)
+        with contextlib.suppress(OSError):
+            for item in self._folder.items(folder):
+                if header := self._header(f"{folder}/{item.name}"):
+                    yield Sighting(header, item.modified_ns)
+
+    def note_removed(self, keys: Sequence[str], cause: str) -> None:
+        """Best effort: pruning has to work on a full disk."""
+        if not keys:
+            return
+        lines = "".join(f"{hash_of(key)[:16]} {cause} {time.time():.3f}\n" for key in keys)
+        with contextlib.suppress(OSError, MissingError):
+            if self._folder.append(_REMOVED, lines.encode()) > MAX_REMOVED_BYTES:
+                newest = self._folder.read(_REMOVED)[-int(MAX_REMOVED_BYTES * _TRIM_TO) :]
+                self._folder.write(_REMOVED, newest.partition(b"\n")[2])
+
+    def removal(self, key: str, before: float) -> Removed | None:
+        """The last time before `before` that we removed this key's entry."""
+        if self._removed is None:
+            self._removed = b""
+            with contextlib.suppress(OSError, MissingError):
+                self._removed = self._folder.read(_REMOVED)
+        prefix, end = hash_of(key)[:16].encode(), len(self._removed)
+        while (end := self._removed.rfind(prefix, 0, end)) >= 0:
+            line = re.match(rb"\w+ (\w+) (\d+\.\d+)\n", self._removed[end : end + 80])
+            if line and float(line[2]) <= before:
+                return Removed(line[1].decode(), float(line[2]))
+        return None
+
+    def trim(self) -> None:
+        """Drop the notes that were asked for longest ago, where this process's writing has passed a bound."""
+        folders = self._folder.folders(_FUNCTIONS) if self._is_trim_due else self._written_to
+        kept: list[tuple[int, int, str]] = []
+        for folder in folders:
+            if self._is_trim_due or len(self._folder.names(folder)) > MAX_NOTES_PER_FUNCTION:
+                items = (item for item in self._folder.items(folder) if _NOTE_NAME.fullmatch(item.name))
+                notes = sorted(((item.modified_ns, item.size, f"{folder}/{item.name}") for item in items), reverse=True)
+                kept += notes[:MAX_NOTES_PER_FUNCTION]
+                for _, _, name in notes[MAX_NOTES_PER_FUNCTION:]:
+                    self._folder.delete(name)
+        if self._is_trim_due:
+            total = 0
+            for _, size, name in sorted(kept, reverse=True):
+                total += (size // _BLOCK + 1) * _BLOCK
+                if total > MAX_BYTES * _TRIM_TO:
+                    self._folder.delete(name)
+                    self._folder.remove_if_empty(name.rpartition("/")[0])
+            self._folder.delete(_WRITTEN)
+        self._written_to, self._is_trim_due = set(), False

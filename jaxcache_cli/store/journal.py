@@ -1,0 +1,93 @@
+"""One process's account of a run, a line of JSON for each event. Each file has a single writer."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+import zlib
+from typing import Any
+
+from ..keys.record import Json, to_json
+from .base import OURS
+from .folder import SAFE_OPEN, FolderStore
+
+VERSION = 1
+RUNS = f"{OURS}/runs"
+NEVER_STORED = ("below-threshold", "host-callback", "not-writer", "read-only", "too-large")
+
+
+def new_run_id() -> str:
+    return time.strftime("%Y%m%d-%H%M%S-", time.gmtime()) + os.urandom(3).hex()
+
+
+def run_folder(run_id: str) -> str:
+    """An id can be anything that a CI job sets, so one that is not a safe file name is replaced by one that is."""
+    if re.fullmatch(r"\w[\w.-]{0,99}", run_id, re.ASCII):
+        return f"{RUNS}/{run_id}"
+    readable = re.sub(r"[^\w.-]", "_", run_id, flags=re.ASCII)[:80]
+    return f"{RUNS}/_{readable}-{zlib.crc32(run_id.encode(errors='replace')):08x}"
+
+
+def _birth(pid: int) -> str | None:
+    """Tells a process from a later one with its pid. None if it is gone."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+        return None if fields[0] == b"Z" else fields[19].decode()
+    except (OSError, IndexError):
+        pass
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return None if isinstance(error, ProcessLookupError) else ""
+    return ""
+
+
+def _host() -> str:
+    return f"{zlib.crc32(os.uname().nodename.encode(errors='replace')):08x}"
+
+
+def this_process() -> Json:
+    return {"host": _host(), "pid": os.getpid(), "birth": _birth(os.getpid())}
+
+
+def is_alive(process: Json) -> bool | None:
+    """None for a process on another machine."""
+    return _birth(process["pid"]) in (process["birth"], "") if process["host"] == _host() else None
+
+
+class Journal:
+    """Goes to the user's own folder, and to each cache that the process may write. Failing to write is never fatal."""
+
+    def __init__(self, run_id: str, **start: Any) -> None:
+        now_ns = time.time_ns()
+        self.id = f"{now_ns}-{os.getpid()}"
+        self._name = f"{run_folder(run_id)}/{self.id}.jsonl"
+        self._opening = [
+            {"event": "start", "version": VERSION, "run": run_id, "time": now_ns / 1e9, "user": os.geteuid()}
+            | {"process": this_process(), **start}
+        ]
+        self._copies: dict[str, FolderStore] = {}
+
+    def keep_in(self, folder: FolderStore) -> None:
+        if folder.place not in self._copies:
+            folder.append(self._name, b"".join(to_json(event) + b"\n" for event in self._opening))
+            self._copies[folder.place] = folder
+
+    def write(self, event: str, /, *, only: tuple[str, ...] | None = None, **fields: Any) -> None:
+        line = to_json({"event": event, **fields}) + b"\n"
+        for place, folder in list(self._copies.items()):
+            if only is None or place in only:
+                # Opened for each line: a program may close or reuse any descriptor that we hold.
+                with contextlib.suppress(OSError):
+                    descriptor = os.open(folder.path(self._name), os.O_WRONLY | os.O_APPEND | SAFE_OPEN)
+                    try:
+                        os.write(descriptor, line)
+                    finally:
+                        os.close(descriptor)
+
+    @property
+    def folders(self) -> list[FolderStore]:
+        return list(self._copies.values())

@@ -1,0 +1,85 @@
+"""A store that many machines share.
+
+Entries keep the keys that they were made under. Beside each recorded one is an empty alias, named for its portable id
+and its key, so that a listing tells any machine which entries it can use, whatever its own path and codec.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+
+from ..errors import MissingError
+from ..formats import entry as entry_format
+from ..keys.names import ENTRY_SUFFIX, is_key
+from ..keys.record import Record
+from ..keys.rekey import portable_id
+from ..settings import is_url
+from .base import ALIASES, FORMAT_FILE, VERSION
+from .entries import EntryStore
+from .local import LocalEntryStore
+
+
+def open_entries(place: str) -> EntryStore:
+    if not is_url(place):
+        return LocalEntryStore(place)
+    from .bucket import BucketStore
+
+    return EntryStore(BucketStore(place))
+
+
+def alias_id(record: Record) -> str:
+    return portable_id(record)[:32]
+
+
+class Remote:
+    def __init__(self, place: str) -> None:
+        self.entries = open_entries(place)
+        self.keys: set[str] = set()
+        self._aliases: dict[str, list[str]] = {}
+        self._is_marked = isinstance(self.entries, LocalEntryStore)
+
+    def check(self) -> None:
+        """A shared folder is made on first use, but not its parent: that may be a mount that is not there."""
+        try:
+            self.entries.store.check()
+        except MissingError:
+            if not os.path.isdir(os.path.dirname(self.entries.place)):
+                raise MissingError(f"neither {self.entries.place} nor its parent exists. Is it mounted?") from None
+        self.entries.require_known_format()
+
+    def list_keys(self) -> None:
+        self.keys.update(self.entries.keys())
+
+    def list_aliases(self) -> None:
+        for name in self.entries.store.names(ALIASES):
+            portable, _, key = name.partition(".")
+            if is_key(key):
+                self._aliases.setdefault(portable, []).append(key)
+
+    def listed_equivalents(self, portable: str | None, keys: Iterable[str]) -> list[str]:
+        return [key for key in dict.fromkeys([*keys, *self._aliases.get(portable or "", ())]) if key in self.keys]
+
+    def ask_for_equivalents(self, portable: str, keys: Iterable[str]) -> list[str]:
+        """For while the listing is still coming in."""
+        aliased = [name.partition(".")[2] for name in self.entries.store.names_starting(ALIASES, portable)]
+        return [*filter(is_key, aliased)] or [key for key in keys if self.entries.store.stat(key + ENTRY_SUFFIX)]
+
+    def upload(self, key: str, source: entry_format.Source, record: Record | None) -> None:
+        """Raises FormatError rather than spread a damaged entry."""
+        if not self._is_marked:
+            self.entries.store.write(FORMAT_FILE, b"%d\n" % VERSION)
+            self._is_marked = True
+        entry_format.measure(source)
+        self.entries.put(key, source(), record)
+        self.keys.add(key)
+        if record:
+            self.add_alias(record)
+
+    def has_alias(self, record: Record) -> bool:
+        return record.key in self._aliases.get(alias_id(record), ())
+
+    def add_alias(self, record: Record) -> None:
+        portable = alias_id(record)
+        self.entries.store.write(f"{ALIASES}/{portable}.{record.key}", b"")
+        self._aliases.setdefault(portable, []).append(record.key)
