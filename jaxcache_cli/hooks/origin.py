@@ -1,0 +1,170 @@
+"""Where a function came from, in enough detail for `keys.identity` to tell it from its namesakes."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import re
+import sys
+import zlib
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from ..keys.program import is_library
+from ..keys.record import Json
+
+_OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_CELL = re.compile(r"<ipython-input-|ipykernel_\d+/|<stdin>|<python-input-|__marimo__cell_|<console>")
+_HEADER = re.compile(r"\s*(?:async\s+)?(?:def|class)\s+(\w+)")
+_LISTED_SIBLINGS = 256
+
+
+def _crc(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
+
+
+class _Source(NamedTuple):
+    lines: tuple[str, ...]
+    digest: str
+
+
+class _Definition(NamedTuple):
+    line: int
+    scope: str
+    body: str
+
+
+def _version(file: str) -> object:
+    try:
+        status = os.stat(file)
+    except (OSError, ValueError):
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+@functools.lru_cache(maxsize=256)
+def _read(file: str, version: object) -> _Source | None:
+    if version is None:
+        # Python 3.13 keeps the text of `-c` under a name that `exec` uses too.
+        text = "" if file == "<string>" else "".join(linecache.getlines(file))
+    else:
+        try:
+            with open(file, encoding="utf-8", errors="replace") as opened:
+                text = opened.read()
+        except OSError:
+            return None
+    return _Source(tuple(text.split("\n")), _crc(text)) if text else None
+
+
+def source_digest(file: str) -> str | None:
+    source = _read(file, _version(file))
+    return source.digest if source else None
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def _body(lines: tuple[str, ...], start: int) -> str:
+    end = start + 1
+    while end < len(lines) and (
+        _indent(lines[end]) > _indent(lines[start]) or lines[end].strip()[:1] in ("", "#", ")")
+    ):
+        end += 1
+    code = (line.strip() for line in lines[start:end])
+    return _crc("\n".join(line for line in code if line and not line.startswith("#")))
+
+
+@functools.lru_cache(maxsize=256)
+def _index(file: str, version: object) -> dict[str, list[_Definition]]:
+    """Goes by indentation, because parsing a file would cost more than compiling a small function."""
+    source = _read(file, version)
+    found: dict[str, list[_Definition]] = {}
+    enclosing: list[tuple[int, str]] = []
+    for index, line in enumerate(source.lines if source else ()):
+        if (text := line.strip())[:1] in ("", "#", ")") or source is None:
+            continue
+        while enclosing and enclosing[-1][0] >= len(line) - len(line.lstrip()):
+            enclosing.pop()
+        if "lambda" in text:
+            scope = ".".join(name for _, name in enclosing)
+            found.setdefault("<lambda>", []).append(_Definition(index + 1, scope, _crc(text)))
+        if text.startswith(("def", "class", "async")) and (header := _HEADER.match(line)):
+            scope = ".".join(name for _, name in enclosing)
+            found.setdefault(header[1], []).append(_Definition(index + 1, scope, _body(source.lines, index)))
+            enclosing.append((_indent(line), header[1]))
+    return found
+
+
+def _code_digest(function: object, line: int) -> str | None:
+    for _ in range(8):
+        code = getattr(function, "__code__", None)
+        if isinstance(code, CodeType) and code.co_firstlineno == line:
+            constants = [value for value in code.co_consts if isinstance(value, (int, float, str))]
+            return _crc(repr((code.co_code, code.co_names, constants)))
+        function = function.func if isinstance(function, functools.partial) else getattr(function, "__wrapped__", None)
+    return None
+
+
+def _caller(frame: FrameType | None, jax_folder: str) -> tuple[str, int] | None:
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not is_library(file) and not file.startswith((jax_folder, _OUR_FOLDER)):
+            return file, frame.f_lineno
+        frame = frame.f_back
+    return None
+
+
+def _library_origin(name: str, file: str, line: int, frame: FrameType | None, jax_folder: str) -> Json:
+    inside = "jax/" + file.removeprefix(jax_folder) if file.startswith(jax_folder) else file
+    inside = re.sub(r".*(?:site|dist)-packages/|.*/lib/python3[^/]*/", "", inside)
+    caller, call = _caller(frame, jax_folder), None
+    if caller:
+        source = _read(caller[0], _version(caller[0]))
+        text = source.lines[caller[1] - 1].strip() if source and caller[1] <= len(source.lines) else str(caller[1])
+        call = _crc(text if _CELL.search(caller[0]) else os.path.basename(caller[0]) + text)
+    package = inside.partition("/")[0] or "jax"
+    return {"kind": "library", "name": name, "file": inside, "line": line, "caller": caller} | {
+        "package": package,
+        "call_digest": call,
+    }
+
+
+def describe_function(
+    described: str | None, fallback_name: str, function: object, frame: FrameType | None
+) -> tuple[Json, list[str]]:
+    """Return the function's origin, and digests of all the definitions of its name in its file."""
+    match = re.fullmatch(r"(.*?) at (.*):(\d+)", described or "")
+    jax_folder = os.path.dirname(sys.modules["jax"].__file__ or "") + "/"
+    name, file, line = (match[1], match[2], int(match[3])) if match else (fallback_name, "", 0)
+    if not match or is_library(file) or file.startswith(jax_folder):
+        return _library_origin(
+            name if match and name.isidentifier() else fallback_name, file, line, frame, jax_folder
+        ), []
+    version = _version(file)
+    source = _read(file, version)
+    index = _index(file, version)
+    # A decorated function starts at its first decorator, and a wrapper may have given it another name.
+    following = (item for items in index.values() for item in items if item.line >= line)
+    namesakes = index.get(name, [])
+    own = min((item for item in namesakes if item.line >= line), default=None) or min(following, default=None)
+    text = source.lines[line - 1] if source and line <= len(source.lines) else ""
+    in_scope = [item for item in namesakes if own and item.scope == own.scope]
+    is_cell = _CELL.search(file) is not None
+    origin = {
+        "kind": "cell" if is_cell else "file" if own else "no-source",
+        "name": name,
+        "file": os.path.realpath(file) if version else file,
+        "line": line,
+        "caller": None,
+        "project": _crc(os.getcwd() + os.environ.get("JPY_SESSION_NAME", "")) if is_cell or not own else None,
+        "file_digest": source.digest if source else None,
+        "scope": own.scope if own else None,
+        "body": own.body if own else None,
+        "position": [in_scope.index(own), len(in_scope)] if own and own in in_scope else None,
+        "lead": _crc(lead.strip()) if "=" in (lead := text.partition("lambda")[0]) and name == "<lambda>" else None,
+        "code": _code_digest(function, line) if not own or text.count("lambda") > 1 else None,
+        "python": f"{sys.version_info[0]}.{sys.version_info[1]}",
+    }
+    return origin, [item.body for item in namesakes[:_LISTED_SIBLINGS]]

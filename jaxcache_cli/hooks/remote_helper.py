@@ -1,0 +1,121 @@
+"""The process that talks to the remote for a program. `remote_tier` is the other end."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import BinaryIO
+
+from ..errors import JaxCacheError, MissingError, from_os_error
+from ..keys.names import ENTRY_SUFFIX
+from ..keys.record import Json, to_json
+from ..store.local import LocalEntryStore
+from ..store.remote import Remote
+from .remote_tier import BUDGET_SECONDS
+
+_LISTING_PATIENCE_SECONDS = 1.0
+_UPLOAD_THREADS = 8
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, OSError):
+        return str(from_os_error(error, "use it"))
+    return str(error) if isinstance(error, JaxCacheError) else type(error).__name__
+
+
+class _Helper:
+    def __init__(self, remote: str, local: str, output: BinaryIO) -> None:
+        self._remote, self._local, self._output = Remote(remote), LocalEntryStore(local), output
+        starting = ThreadPoolExecutor(3)
+        self._checked = starting.submit(self._remote.check)
+        self._listings = [starting.submit(self._remote.list_keys), starting.submit(self._remote.list_aliases)]
+        self._patience = _LISTING_PATIENCE_SECONDS
+        self._uploader = ThreadPoolExecutor(_UPLOAD_THREADS)
+        self._uploads: list[Future[None]] = []
+        self._damaged: dict[str, list[str]] = {}
+
+    def reply(self, message: Json, payload: bytes = b"") -> None:
+        self._output.writelines([to_json(message) + b"\n", payload])
+        self._output.flush()
+
+    def _find(self, question: Json) -> list[str]:
+        self._checked.result()
+        is_listed = not wait(self._listings, self._patience).not_done
+        self._patience = 0
+        if not is_listed:
+            return self._remote.ask_for_equivalents(question["portable"], question["keys"][:2])
+        for listing in self._listings:
+            listing.result()
+        return self._remote.listed_equivalents(question["portable"], question["keys"])
+
+    def fetch(self, question: Json) -> None:
+        entries = self._remote.entries
+        key = next((key for key in self._find(question) if key not in question["tried"]), None)
+        if key is None:
+            self.reply({"key": None})
+            return
+        with ThreadPoolExecutor(1) as beside:
+            download = beside.submit(self._download, key)
+            self.reply({"key": key, "header": entries.record_header(key)})
+            data = download.result()
+        self.reply({"size": None if data is None else len(data)}, data or b"")
+
+    def _download(self, key: str) -> bytes | None:
+        with contextlib.suppress(MissingError):
+            return self._remote.entries.store.read(key + ENTRY_SUFFIX)
+        return None
+
+    def _upload(self, key: str) -> None:
+        self._checked.result()
+        if entry := self._local.find(key):
+            self._remote.upload(key, self._local.source(entry), self._local.usable_record(key))
+            others = (self._remote.entries.find(other) for other in self._damaged.pop(key, ()) if other != key)
+            self._remote.entries.remove(list(filter(None, others)), "corrupt")
+
+    def flush(self, patience: float) -> Json:
+        done = wait(self._uploads, patience).done
+        errors = list(filter(None, (upload.exception() for upload in done)))
+        return {"done": len(done) - len(errors), "problem": _describe(errors[0]) if errors else None}
+
+    def handle(self, message: Json) -> None:
+        if "fetch" in message:
+            self.fetch(message["fetch"])
+        elif "damaged" in message:
+            self._damaged.setdefault(message["for"], []).append(message["damaged"])
+        elif "upload" in message:
+            self._uploads.append(self._uploader.submit(self._upload, message["upload"]))
+        else:
+            self.reply(self.flush(message["flush"]))
+
+
+def _exit_when_orphaned() -> None:
+    """A program that is killed, or leaves by `os._exit`, asks for no flush. Its uploads get the same time."""
+    import select
+    import time
+
+    poller = select.poll()
+    poller.register(0, select.POLLHUP)
+    poller.poll()
+    time.sleep(BUDGET_SECONDS)
+    os._exit(0)
+
+
+def main() -> None:
+    threading.Thread(target=_exit_when_orphaned, daemon=True).start()
+    output, messages = sys.stdout.buffer, map(json.loads, sys.stdin.buffer)
+    opening = next(messages)
+    sys.path[:] = opening["path"]
+    try:
+        helper = _Helper(opening["remote"], opening["local"], output)
+        for message in messages:
+            helper.handle(message)
+        helper.flush(BUDGET_SECONDS)
+    except Exception as error:
+        output.write(to_json({"error": _describe(error)}) + b"\n")
+        output.flush()
+        sys.stdin.buffer.read()  # So that the program reads the error, and not a broken pipe.
+    os._exit(0)

@@ -1,0 +1,114 @@
+"""Turns the hooks on and off. It imports little, since every Python process under `jaxcache run` loads it."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+    from .session import Session
+
+BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+LAUNCHER = os.path.join(BOOT_FOLDER, "sitecustomize.py")
+
+_session: Session | None = None
+_last_run: tuple[str, str] | None = None
+
+
+def in_charge() -> Any:
+    """The first copy of this module to be used. Under `run`, a program that imports jaxcache_cli has a second."""
+    return vars(sys).setdefault("_jaxcache_hooks", sys.modules[__name__])
+
+
+class _AfterImportingJax:
+    """Importing JAX ourselves would freeze settings that the program has yet to put in its environment."""
+
+    def __init__(self) -> None:
+        self._is_searching = False
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != "jax" or self._is_searching:
+            return None
+        import importlib.util
+
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is None or spec.loader is None:
+            return spec
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_hook(module: ModuleType) -> None:
+            del loader.exec_module
+            execute(module)
+            if self in sys.meta_path:
+                sys.meta_path.remove(self)
+                _hook()
+
+        loader.exec_module = execute_and_hook
+        return spec
+
+
+_finder = _AfterImportingJax()
+
+
+def _hook() -> None:
+    try:
+        if _session is None:
+            install()
+        else:
+            _session.hook()
+    except Exception as error:
+        sys.stderr.write(f"jaxcache: warning: the hooks could not start, so JAX runs without them: {error}\n")
+
+
+def _hook_when_imported() -> None:
+    if "jax" not in sys.modules and _finder not in sys.meta_path:
+        sys.meta_path.insert(0, _finder)
+
+
+def install_from_environment() -> None:
+    if in_charge() is sys.modules[__name__]:
+        _hook() if "jax" in sys.modules else _hook_when_imported()
+
+
+def install(
+    directory: str | None = None, max_size: int | None = None, read_only: bool = False, remote: str | None = None
+) -> Session:
+    global _session, _last_run
+    from .session import Session
+
+    _session = _session or Session()
+    _last_run = _session.run.id, _session.run.user_place
+    _session.configure(directory, max_size, read_only, remote)
+    _session.hook() if "jax" in sys.modules else _hook_when_imported()
+    return _session
+
+
+def uninstall() -> None:
+    global _session
+    if _finder in sys.meta_path:
+        sys.meta_path.remove(_finder)
+    if _session is not None:
+        session, _session = _session, None
+        session.unhook()
+
+
+def current_run() -> tuple[str, str] | None:
+    """The id of this process's run, and the folder that holds its journals."""
+    return _last_run
+
+
+def preview(lowered: object) -> dict[str, Any]:
+    from .preview import preview
+
+    return preview(lowered, _session)
