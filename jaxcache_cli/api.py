@@ -1,0 +1,260 @@
+"""The public names. See docs/library.md."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
+from typing import TYPE_CHECKING
+
+from . import settings
+from .errors import FormatError, JaxCacheError, UnsupportedError, from_os_error
+from .formats import entry as entry_format
+from .hooks import start
+from .keys.names import check_key, is_key
+from .store.cap import Cap
+from .store.local import LocalEntryStore
+from .units import SECOND_NS, parse_duration
+
+if TYPE_CHECKING:
+    from .keys.change import Change
+    from .ops.explanation import Explanation
+    from .ops.pruning import PruneResult
+    from .ops.report import RunReport
+    from .ops.verification import VerifyResult
+
+__all__ = ["Cache", "JaxCacheError", "install", "lookup", "uninstall", "why"]
+
+Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, slots=True)
+class EntryInfo:
+    key: str
+    module: str
+    size_bytes: int
+    compile_seconds: int | None
+    codec: str | None
+    last_used: datetime
+    pinned: bool | None
+
+
+@dataclass(frozen=True)
+class Lookup:
+    key: str
+    cached: bool
+    reason: str | None
+    message: str
+    nearest: str | None = None
+    changes: Sequence[Change] = ()
+
+
+class Cache:
+    """A cache directory. It needs no JAX, and is safe beside other processes and threads."""
+
+    def __init__(
+        self, directory: Path | None = None, max_size: int | str | None = None, read_only: bool = False
+    ) -> None:
+        from .ops.caches import open_cache
+
+        self._location = settings.locate(directory, "Cache()")
+        if self._location.is_url:
+            raise JaxCacheError(f"Cache takes a local directory, and {directory} is a URL. See `jaxcache pull`.")
+        self._limit = settings.size_limit_by_default() if max_size is None else settings.size_limit(max_size)
+        self._read_only = read_only or settings.read_only_by_default()
+        open_cache(self._location, may_be_missing=True)
+        self._cache = LocalEntryStore(self._location.place)
+        self._cap = None if self._limit is None else Cap(self._cache, self._limit)
+        self._has_written = False
+        self._damaged: set[str] = set()
+
+    def __enter__(self) -> Cache:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Cache({self._location.spelled!r}, max_size={self._limit}, read_only={self._read_only})"
+
+    @property
+    def _path(self) -> str:
+        """JAX's CacheInterface has this too."""
+        return self._location.place
+
+    @contextlib.contextmanager
+    def _doing(self, action: str, *, writes: bool = False) -> Iterator[None]:
+        if writes and self._read_only:
+            raise JaxCacheError(f"cannot {action} {self._path}: the cache was opened read-only.")
+        try:
+            yield
+        except OSError as error:
+            raise from_os_error(error, f"{action} {self._path}") from error
+
+    def get(self, key: str) -> bytes | None:
+        """The bytes that were put, or None if there are none or they fail their zstd checksum."""
+        with self._doing("read"):
+            data = self._cache.load(check_key(key))
+        if data is None:
+            return None
+        if entry_format.codec_of(data) == entry_format.ZSTD and entry_format.has_checksum(data) and not _decodes(data):
+            self._damaged.add(key)
+            return None
+        if not self._read_only and is_key(key):
+            with contextlib.suppress(OSError):
+                self._cache.note_use(key)
+        return data
+
+    def put(self, key: str, value: bytes) -> None:
+        """Store the bytes as given. It does nothing if the key exists, they exceed the cap, or we are read-only."""
+        check_key(key)
+        if not isinstance(value, (bytes, bytearray, memoryview)):
+            raise JaxCacheError(f"a value must be bytes, not {type(value).__name__}.")
+        if self._cap and not is_key(key):
+            raise JaxCacheError(
+                f"under a cap a key must be like JAX's, <name>-<64 hex>: {key!r} could never be evicted."
+            )
+        if self._read_only:
+            return
+        with self._doing("write to"):
+            self._cache.require_known_format()
+            if key in self._damaged or not self._cache.has(key):
+                with self._cache.staging(key, bytes(value), None) as (size, publish):
+                    self._cap.admit(size, publish) if self._cap else publish()
+                self._has_written = True
+                self._damaged.discard(key)
+
+    def close(self) -> None:
+        """Make sure that the cap holds. The cache can still be used afterwards."""
+        if self._cap and self._has_written and os.path.isdir(self._path):
+            with self._doing("write to"):
+                self._cap.settle()
+            self._has_written = False
+
+    def entries(self) -> list[EntryInfo]:
+        """The most recently used first."""
+        from .ops.listing import list_entries
+
+        with self._doing("list"):
+            return [
+                EntryInfo(e.key, e.module, e.size, e.compile_seconds, e.codec, _utc(e.last_used_ns), e.pinned)
+                for e in list_entries(self._cache)[0]
+            ]
+
+    def explain(self, key: str) -> Explanation:
+        """`key` may also be a prefix of the hash, or a module's name."""
+        from .ops.explanation import Subject, explain
+
+        with self._doing("read"):
+            return explain(Subject(self._cache, check_key(key)))
+
+    def prune(
+        self,
+        max_size: int | str | None = None,
+        *,
+        policy: str = "lru",
+        older_than: timedelta | str | None = None,
+        module: str | None = None,
+        keys: Sequence[str] = (),
+        dry_run: bool = False,
+    ) -> PruneResult:
+        """As `jaxcache prune`. With no criterion, it prunes to this cache's own `max_size`."""
+        from .ops.pruning import Criteria, prune
+        from .ops.selection import Selector
+
+        age = older_than.total_seconds() if isinstance(older_than, timedelta) else None
+        age = age if older_than is None or age is not None else parse_duration(str(older_than))
+        selector, named = Selector(module=module, older_than=age), [keys] if isinstance(keys, str) else list(keys)
+        is_bare = max_size is None and selector.is_empty and not named
+        criteria = Criteria(self._limit if is_bare else settings.size_limit(max_size), policy, selector, named)
+        with self._doing("prune", writes=not dry_run):
+            result = prune(self._cache, criteria, dry_run=dry_run)
+        if result.error:
+            raise JaxCacheError(f"pruning stopped short: {result.error}")
+        return result
+
+    def verify(self, *, deep: bool = False, fix: bool = False) -> VerifyResult:
+        """As `jaxcache verify`."""
+        from .ops.verification import Verification
+
+        with self._doing("verify", writes=fix):
+            verification = Verification(self._cache, fix=fix)
+            verification.check_entries(self._cache.scan(), deep=deep)
+            verification.remove_damaged()
+            verification.check_surroundings(is_capped=self._limit is not None, is_whole_cache=True)
+        return verification.result
+
+
+def _utc(nanoseconds: int) -> datetime:
+    return datetime.fromtimestamp(nanoseconds / SECOND_NS, timezone.utc)
+
+
+def _decodes(data: bytes) -> bool:
+    try:
+        if entry_format.decompress_small(data) is None:
+            for _ in entry_format.decompress_stream([data], None):
+                pass
+    except (FormatError, UnsupportedError) as error:
+        return isinstance(error, UnsupportedError)
+    return True
+
+
+def install(
+    directory: Path | None = None,
+    *,
+    max_size: int | str | None = None,
+    read_only: bool = False,
+    remote: Path | None = None,
+) -> None:
+    """Turn the hooks on, before or after `import jax`. Calling it again changes the settings, and nothing else."""
+    if directory is not None:
+        directory = settings.locate(directory, "install()").spelled
+    read_only = read_only or settings.read_only_by_default()
+    limit = -1 if str(max_size) == "-1" else settings.size_limit(max_size)
+    start.in_charge().install(directory, limit, read_only, settings.locate_remote(remote))
+
+
+def uninstall() -> None:
+    """Turn the hooks off, and give JAX back the settings that `install` changed."""
+    start.in_charge().uninstall()
+
+
+def lookup(lowered: object) -> Lookup:
+    """JAX's key for `jax.jit(f).lower(...)`, whether it is cached, and if not why. Compiles nothing."""
+    from .keys.record import Record
+    from .ops.diagnosis import diagnose
+    from .ops.relatives import Evidence
+
+    try:
+        found = start.in_charge().preview(lowered)
+    except OSError as error:
+        raise from_os_error(error, "read the cache") from error
+    except Exception as error:
+        # Under `run` the hooks are another copy of this package, with error classes of its own.
+        if any(kind.__name__ == JaxCacheError.__name__ for kind in type(error).__mro__):
+            raise JaxCacheError(str(error)) from None
+        raise
+    if found["cached"]:
+        return Lookup(
+            found["key"], True, None, "It is cached." if found["exact"] else "It is cached under an equivalent key."
+        )
+    if found["directory"] is None:
+        return Lookup(found["key"], False, "unknown", "JAX has no cache directory. Call jaxcache_cli.install().")
+    run = start.in_charge().current_run()
+    miss = diagnose(found, Evidence(found["directory"], run[1] if run else None), Record.decode(found["record"]))
+    return Lookup(miss.key, False, miss.reason, miss.message, miss.nearest, miss.changes)
+
+
+def why() -> RunReport:
+    """This run's report so far."""
+    from .ops.report import build_report
+    from .store.runs import Runs
+    from .store.user import user_store
+
+    current = start.in_charge().current_run()
+    run = current and Runs(user_store(current[1])).get(current[0])
+    if not run:
+        raise JaxCacheError("this process is in no run yet. Call jaxcache_cli.install() and import JAX first.")
+    return build_report(run, current[1])

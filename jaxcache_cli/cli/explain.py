@@ -1,0 +1,72 @@
+"""`explain` and `diff`."""
+
+from collections.abc import Sequence
+
+import typer
+
+from ..keys.change import Change
+from ..keys.names import hash_of, module_of
+from ..ops import explanation
+from ..ops.resolve import cache_of, short_name
+from . import options, output
+
+
+def _subject(context: typer.Context, key: str) -> explanation.Subject:
+    return explanation.Subject(*cache_of(options.location_of(context), key))
+
+
+def explain(
+    context: typer.Context,
+    key: options.Key,
+    as_json: options.Json = False,
+    directory: options.Directory = None,
+    debug: options.Debug = False,
+) -> None:
+    """Show what a key is made of, and how it differs from its nearest relative."""
+    found = explanation.explain(_subject(context, key))
+    if as_json:
+        output.emit(found)
+        return
+    output.line(module_of(found.key), bold=True)
+    output.line(hash_of(found.key))
+    output.line()
+    output.labelled(
+        (
+            f"{component.name:<18}  {(component.digest or '')[:8] if found.recorded else component.source}",
+            component.summary or "-",
+        )
+        for component in found.components
+    )
+    output.line()
+    if found.key_verified:
+        output.line("Verified: these components hash to the key.", "green")
+    if found.note:
+        output.line(found.note, "yellow")
+    if found.nearest:
+        output.line(f"Compared with its nearest relative, {short_name(found.nearest)}:")
+        _show_changes(found.changes)
+
+
+def diff(
+    context: typer.Context,
+    first: options.Key,
+    second: options.Key,
+    as_json: options.Json = False,
+    directory: options.Directory = None,
+    debug: options.Debug = False,
+) -> None:
+    """Show what makes two keys differ. Either may be a path into another cache."""
+    found = explanation.diff(_subject(context, first), _subject(context, second))
+    if as_json:
+        output.emit(found)
+        return
+    output.line(f"From {short_name(found.keys[0])} to {short_name(found.keys[1])}:", bold=True)
+    _show_changes(found.changes)
+    if found.note:
+        output.line(found.note)
+
+
+def _show_changes(changes: Sequence[Change]) -> None:
+    for change in changes:
+        aside = " (perhaps a side effect)" if change.side_effect else ""
+        output.line(f"{change.reason}{aside}: {change.message}.", indent=2, hang=2)

@@ -1,0 +1,114 @@
+"""`ls`."""
+
+import enum
+import time
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import typer
+
+from ..ops.caches import open_cache
+from ..ops.listing import list_entries
+from ..store.entries import Entry
+from ..units import SECOND_NS, count, format_age, format_seconds, format_size, iso_time, printable
+from . import options, output
+
+_BATCH = 5000
+
+
+class Order(str, enum.Enum):
+    size = "size"
+    compile_time = "compile-time"
+    last_used = "last-used"
+    module = "module"
+
+
+def ls(
+    context: typer.Context,
+    sort: Annotated[Order, typer.Option(help="The largest, slowest or latest comes first.")] = Order.last_used,
+    reverse: Annotated[bool, typer.Option("--reverse", "-r", help="Reverse the order.")] = False,
+    limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="Show only the first N.")] = None,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print keys only.")] = False,
+    module: options.Module = None,
+    platform: options.Platform = None,
+    jaxlib: options.Jaxlib = None,
+    older_than: options.OlderThan = None,
+    larger_than: options.LargerThan = None,
+    as_json: options.Json = False,
+    directory: options.Directory = None,
+    debug: options.Debug = False,
+) -> None:
+    """List the entries (alias: list)."""
+    selector = options.selector_of(context)
+    cache = open_cache(options.location_of(context))
+    with output.progress("Reading") as progress:
+        shown, selection = list_entries(
+            cache,
+            selector,
+            sort=sort.value,
+            reverse=reverse,
+            limit=limit,
+            with_details=as_json or not quiet,
+            progress=progress,
+        )
+    output.note(selection.note)
+    output.note(cache.newer_format)
+    size = sum([entry.size for entry in selection.entries])
+    if as_json:
+        totals = f'"total_entries": {len(selection.entries)}, "size_bytes": {size}, "unjudged": {selection.unjudged}'
+        output.write(f'{{"schema": {output.SCHEMA}, {totals}, "entries": [')
+        for start, rows in enumerate(_json_rows(shown)):
+            output.write(f", {rows}" if start else rows)
+        output.write("]}\n")
+    elif quiet:
+        output.write("".join([f"{printable(entry.key)}\n" for entry in shown]))
+    else:
+        show_entries(shown)
+        totals = f"{count(len(selection.entries), 'entry')}, {format_size(size)}"
+        if len(shown) < len(selection.entries):
+            totals = f"{len(shown):,} of {totals}"
+        elif seconds := sum(entry.compile_seconds or 0 for entry in shown):
+            totals += f", at least {format_seconds(seconds)} of compile time"
+        output.line(totals)
+
+
+def _json_rows(entries: Sequence[Entry]) -> Iterator[str]:
+    """By hand, because making 100,000 dicts for the json module takes longer than the rest of the listing."""
+    from json.encoder import encode_basestring_ascii as quote
+
+    literal = {None: "null", True: "true", False: "false", "zstd": '"zstd"', "zlib": '"zlib"'}
+    times: dict[int, str] = {}
+    for start in range(0, len(entries), _BATCH):
+        rows = []
+        for entry in entries[start : start + _BATCH]:
+            key, second, seconds = quote(entry.key), entry.last_used_ns // SECOND_NS, entry.compile_seconds
+            when = times.get(second) or times.setdefault(second, iso_time(entry.last_used_ns))
+            rows.append(
+                f'{{"key": {key}, "module": {key[:-66]}", "size_bytes": {entry.size}, '
+                f'"compile_seconds": {"null" if seconds is None else seconds}, "codec": {literal[entry.codec]}, '
+                f'"last_used": "{when}", "pinned": {literal[entry.pinned]}}}'
+            )
+        yield ", ".join(rows)
+
+
+def _hash_length(entries: Sequence[Entry]) -> int:
+    """Enough digits that each works as a KEY."""
+    distinct = len({entry.key[-64:] for entry in entries})
+    return next(n for n in (8, 12, 16, 64) if len({entry.key[-64:][:n] for entry in entries}) == distinct)
+
+
+def show_entries(entries: Sequence[Entry]) -> None:
+    now_ns, digits = time.time_ns(), _hash_length(entries)
+    rows = [
+        (
+            entry.key[-64:][:digits],
+            entry.module,
+            format_size(entry.size),
+            "?" if entry.compile_seconds is None else f"{entry.compile_seconds} s" if entry.compile_seconds else "<1 s",
+            format_age((now_ns - entry.last_used_ns) / SECOND_NS),
+            "pinned" if entry.pinned else "",
+        )
+        for entry in entries
+    ]
+    if rows:
+        output.table(rows, "lfrrll", header=("KEY", "MODULE", "SIZE", "COMPILE", "LAST USED", ""))

@@ -1,0 +1,101 @@
+"""The entry point: builds the app, and turns errors into a message and an exit status."""
+
+import importlib
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..errors import JaxCacheError, from_os_error
+from . import options, output
+
+COMMANDS = {
+    "ls": "ls",
+    "list": "ls",
+    "stats": "stats",
+    "inspect": "inspect",
+    "extract": "inspect",
+    "explain": "explain",
+    "diff": "explain",
+    "why": "why",
+    "doctor": "doctor",
+    "prune": "prune",
+    "pin": "prune",
+    "unpin": "prune",
+    "verify": "verify",
+    "run": "run",
+    "warm": "warm",
+    "fingerprint": "warm",
+    "pack": "transfer",
+    "unpack": "transfer",
+    "relocate": "transfer",
+    "push": "transfer",
+    "pull": "transfer",
+}
+"""Each command, and the module that has a function of its name."""
+
+
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        output.line(f"jaxcache {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    directory: options.Directory = None,
+    debug: options.Debug = False,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """See into, trust and warm JAX's persistent compilation cache."""
+
+
+def build_app(only: str | None = None) -> typer.Typer:
+    """Importing and building every command would double the time of a small `ls`."""
+    app = typer.Typer(
+        no_args_is_help=True,
+        add_completion=only is None,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    for name in [only] if only else COMMANDS:
+        function = getattr(importlib.import_module(f"{__package__}.{COMMANDS[name]}"), "ls" if name == "list" else name)
+        # What follows the program's name belongs to the program.
+        settings = {"allow_interspersed_args": False} if name == "run" else None
+        app.command(name, hidden=name == "list", context_settings=settings)(function)
+    return app
+
+
+def _command_in(arguments: list[str]) -> str | None:
+    words = iter(arguments)
+    for word in words:
+        if word in ("-d", "--dir"):
+            next(words, None)
+        elif word != "--debug" and not word.startswith("--dir="):
+            return word if word in COMMANDS else None
+    return None
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    output.prepare()
+    try:
+        build_app(None if "_JAXCACHE_COMPLETE" in os.environ else _command_in(arguments))(prog_name="jaxcache")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except Exception as error:
+        if "--debug" in (arguments[: arguments.index("--")] if "--" in arguments else arguments):
+            import traceback
+
+            traceback.print_exc()
+        if isinstance(error, OSError):
+            error = from_os_error(error, f"use {error.filename}" if error.filename else "write")
+        elif not isinstance(error, JaxCacheError):
+            error = JaxCacheError(f"{type(error).__name__}: {error}. This is a bug in jaxcache; --debug shows where.")
+        output.note(f"jaxcache: error: {error}")
+        sys.exit(2)

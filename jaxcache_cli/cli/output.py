@@ -1,0 +1,170 @@
+"""All that is printed goes through here: results to stdout, the rest to stderr, and never a control character."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any
+
+import typer
+
+from ..ops.parallel import Progress
+from ..units import printable
+
+SCHEMA = 1
+
+_MIN_WIDTH = 40
+_MAX_WIDTH = 120
+
+
+def prepare() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def write(data: str | bytes | memoryview) -> None:
+    """A reader that has had enough, such as `head`, is no error."""
+    try:
+        sys.stdout.write(data) if isinstance(data, str) else _write_all(memoryview(data))
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise
+
+
+def _write_all(data: memoryview) -> None:
+    while data:
+        data = data[sys.stdout.buffer.write(data[: 1 << 24]) :]
+
+
+def width(stream: IO[str] | None = None) -> int | None:
+    """None unless it is a terminal."""
+    try:
+        columns = os.get_terminal_size((stream or sys.stdout).fileno()).columns
+    except (OSError, ValueError):
+        return None
+    return max(_MIN_WIDTH, min(columns or 80, _MAX_WIDTH))
+
+
+def style(text: str, colour: str | None = None, *, bold: bool | None = None, dim: bool | None = None) -> str:
+    is_coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return typer.style(text, fg=colour, bold=bold, dim=dim) if is_coloured and (colour or bold or dim) else text
+
+
+def _wrapped(text: str, first: str, later: str, columns: int | None) -> str:
+    text = printable(text)
+    if columns is None or len(first) + len(text) <= columns:
+        return first + text
+    import textwrap
+
+    # A path or a key stays in one piece, so that it can be copied.
+    return textwrap.fill(
+        text, columns, initial_indent=first, subsequent_indent=later, break_long_words=False, break_on_hyphens=False
+    )
+
+
+def line(
+    text: str = "", colour: str | None = None, *, indent: int = 0, hang: int = 0, bold: bool | None = None
+) -> None:
+    write(style(_wrapped(text, " " * indent, " " * (indent + hang), width()), colour, bold=bold) + "\n")
+
+
+def heading(text: str) -> None:
+    write("\n")
+    line(text, bold=True)
+
+
+def labelled(rows: Iterable[tuple[str, str | None]]) -> None:
+    """Rows with no value are left out."""
+    shown = [(printable(label), value) for label, value in rows if value]
+    gutter = max((len(label) for label, _ in shown), default=0) + 2
+    for label, value in shown:
+        write(style(label, dim=True) + _wrapped(value, " " * gutter, " " * gutter, width())[len(label) :] + "\n")
+
+
+def note(text: str | Exception | None) -> None:
+    if text:
+        with contextlib.suppress(OSError):
+            print(_wrapped(str(text), "", "  ", width(sys.stderr)), file=sys.stderr, flush=True)
+
+
+def table(rows: Sequence[Sequence[str]], align: str, *, header: Sequence[str] | None = None, indent: int = 0) -> None:
+    """`align` has a letter for each column: l, r, or f for the one that is shortened to fit a terminal."""
+    lines = [[printable(cell) for cell in row] for row in ([header, *rows] if header else rows)]
+    if not lines:
+        return
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    if (columns := width()) and "f" in align:
+        flexible = align.index("f")
+        widths[flexible] = room = min(
+            widths[flexible], max(12, columns - indent - sum(widths) - 2 * (len(widths) - 1) + widths[flexible])
+        )
+        for row in lines:
+            if len(cell := row[flexible]) > room:
+                row[flexible] = f"{cell[: room - 2 - room // 2]}..{cell[-(room // 2) :]}"
+    layout = " " * indent + "  ".join(
+        f"{{:{'>' if how == 'r' else '<'}{size}}}" for how, size in zip(align, widths, strict=True)
+    )
+    texts = [layout.format(*row).rstrip() for row in lines]
+    if header:
+        texts[0] = style(texts[0], bold=True)
+    write("\n".join(texts) + "\n")
+
+
+def bar(share: float, length: int = 20) -> str:
+    block = "█" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"
+    return block * max(round(share * length), share > 0)
+
+
+def plain_data(value: Any) -> dict[str, Any]:
+    """A dataclass's fields, less those that it hides from its repr."""
+    import dataclasses
+
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.repr}
+
+
+def to_json(value: Any = None, **fields: Any) -> str:
+    import json
+
+    return json.dumps({"schema": SCHEMA, **(plain_data(value) if value else {}), **fields}, default=plain_data) + "\n"
+
+
+def emit(value: Any = None, **fields: Any) -> None:
+    write(to_json(value, **fields))
+
+
+@contextlib.contextmanager
+def progress(description: str) -> Iterator[Progress]:
+    """A bar on a terminal. Rich is loaded only once there is progress to show."""
+    import time
+
+    with contextlib.ExitStack() as stack:
+        display: Any = None
+        is_wanted, drawn = sys.stderr.isatty(), 0.0
+
+        def report(done: int, total: int) -> None:
+            nonlocal display, drawn
+            if not is_wanted or time.monotonic() - drawn < 0.1:
+                return
+            if display is None:
+                from rich import console, progress
+
+                # With no refresh thread, the process can still fork.
+                columns = progress.TextColumn(description), progress.BarColumn(), progress.MofNCompleteColumn()
+                display = progress.Progress(
+                    *columns,
+                    console=console.Console(stderr=True),
+                    transient=True,
+                    auto_refresh=False,
+                    redirect_stdout=False,
+                )
+                stack.enter_context(display).add_task(description)
+            display.update(display.task_ids[0], completed=done, total=total, refresh=True)
+            drawn = time.monotonic()
+
+        yield report

@@ -1,0 +1,91 @@
+"""`prune`, `pin` and `unpin`."""
+
+import enum
+from typing import Annotated
+
+import typer
+
+from ..errors import JaxCacheError
+from ..ops import pruning
+from ..ops.caches import open_cache
+from ..units import count, format_seconds, format_size
+from . import options, output
+from .ls import show_entries
+
+_SHOWN_ENTRIES = 20
+
+
+class Policy(str, enum.Enum):
+    lru = "lru"
+    value = "value"
+
+
+def prune(
+    context: typer.Context,
+    keys: options.OptionalKeys = None,
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Remove entries until this holds, like 5G.")
+    ] = None,
+    policy: Annotated[
+        Policy, typer.Option(help="Keep the most recently used, or what saves most time per byte.")
+    ] = Policy.lru,
+    unused: Annotated[bool, typer.Option("--unused", help="Remove what the last run did not use.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="With --unused, trust the last run whatever it was.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Remove everything that is not pinned.")] = False,
+    dry_run: options.DryRun = False,
+    module: options.Module = None,
+    platform: options.Platform = None,
+    jaxlib: options.Jaxlib = None,
+    older_than: options.OlderThan = None,
+    larger_than: options.LargerThan = None,
+    as_json: options.Json = False,
+    directory: options.Directory = None,
+    debug: options.Debug = False,
+) -> None:
+    """Remove entries, with their records."""
+    limit, selector = options.parse_limit(max_size), options.selector_of(context)
+    criteria = pruning.Criteria(limit, policy.value, selector, keys or (), unused, everything, force)
+    result = pruning.prune(open_cache(options.location_of(context)), criteria, dry_run=dry_run)
+    if as_json:
+        output.emit(result)
+    else:
+        show_entries(result.entries[:_SHOWN_ENTRIES])
+        if len(result.entries) > _SHOWN_ENTRIES:
+            output.line(f"and {len(result.entries) - _SHOWN_ENTRIES:,} more, which --json lists")
+        removed = f"{'Would remove' if dry_run else 'Removed'} {count(len(result.removed), 'entry')}"
+        given_up = f" and giving up {format_seconds(result.compile_seconds)} of compile time" * bool(result.removed)
+        output.line(f"{removed}, freeing {format_size(result.freed_bytes)}{given_up}.")
+        output.line(f"That leaves {count(result.remaining_entries, 'entry')}, {format_size(result.remaining_bytes)}.")
+    for note in result.notes:
+        output.note(note)
+    if result.error:
+        raise JaxCacheError(f"pruning stopped short: {result.error}")
+    raise typer.Exit(not result.limit_met)
+
+
+def _set_pins(context: typer.Context, keys: list[str], as_json: bool, *, pinned: bool) -> None:
+    changed = pruning.set_pins(open_cache(options.location_of(context)), keys, pinned=pinned)
+    word = "pinned" if pinned else "unpinned"
+    output.emit(**{word: changed}) if as_json else output.line(f"{word.capitalize()} {count(len(changed), 'entry')}.")
+
+
+def pin(
+    context: typer.Context,
+    keys: options.Keys,
+    as_json: options.Json = False,
+    directory: options.Directory = None,
+    debug: options.Debug = False,
+) -> None:
+    """Protect entries from pruning and from the hooks' eviction."""
+    _set_pins(context, keys, as_json, pinned=True)
+
+
+def unpin(
+    context: typer.Context,
+    keys: options.Keys,
+    as_json: options.Json = False,
+    directory: options.Directory = None,
+    debug: options.Debug = False,
+) -> None:
+    """Let pinned entries be removed again."""
+    _set_pins(context, keys, as_json, pinned=False)

@@ -1,0 +1,120 @@
+"""`run`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from ..errors import JaxCacheError, from_os_error
+from ..hooks.membership import program_name
+from ..ops import running
+from ..ops.caches import open_cache
+from ..ops.files import replacing
+from ..ops.report import RunReport, describe_group, group_misses, tally
+from ..settings import locate_remote, read_only_by_default, size_limit_by_default
+from ..store.runs import Run
+from ..units import count, format_seconds
+from . import options, output, step_summary
+
+_SHOWN_GROUPS = 10
+
+
+def run(
+    context: typer.Context,
+    command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="The program and its arguments.")],
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Keep the cache under this size, like 5G.")
+    ] = None,
+    read_only: Annotated[bool, typer.Option("--read-only", help="Write nothing to the cache or the remote.")] = False,
+    remote: options.Remote = None,
+    fail_on_miss: Annotated[
+        bool, typer.Option("--fail-on-miss", help="Exit 1 if anything had to be compiled.")
+    ] = False,
+    allow_module: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Accept misses of these modules. Repeatable.")
+    ] = None,
+    allow_reason: Annotated[
+        list[str] | None, typer.Option(metavar="REASON", help="Accept misses with this reason. Repeatable.")
+    ] = None,
+    report: Annotated[str | None, typer.Option(metavar="FILE", help="Write the run report here, as JSON.")] = None,
+    directory: options.Directory = None,
+    debug: options.Debug = False,
+) -> None:
+    """Run an unmodified program with the hooks."""
+    location, limit = options.location_of(context), options.parse_limit(max_size)
+    running.check_allowed_reasons(allow_reason or ())
+    if limit is None:
+        size_limit_by_default()
+    if not location.is_url:
+        open_cache(location, may_be_missing=True)
+    if report is not None and (os.path.isdir(report) or not os.path.isdir(os.path.dirname(report) or ".")):
+        raise JaxCacheError(f"cannot write the report to {report}. Name a file in a directory that exists.")
+    launched = running.Command(
+        location,
+        program_name(command),
+        max_size=limit,
+        read_only=read_only or read_only_by_default(),
+        remote=locate_remote(remote),
+    )
+    status = 2
+    try:
+        status = running.run_program(command, launched.environment(with_hooks=True))
+    finally:
+        launched.finish(status)
+    try:
+        part = launched.own_part()
+        own = launched.report_on(part)
+        _summarise(own, part)
+        step_summary.add_run(own)
+        if report is not None:
+            whole = launched.whole_run()
+            with replacing(report) as file:
+                is_all = len(whole.processes) == len(part.processes)
+                file.write(output.to_json(own if is_all else launched.report_on(whole)).encode())
+    except Exception as error:
+        # The program's own status matters more than our account of it.
+        if status == 0 and (fail_on_miss or report is not None or debug):
+            raise
+        output.note(
+            f"jaxcache: warning: no report: {from_os_error(error, 'read it') if isinstance(error, OSError) else error}"
+        )
+        raise typer.Exit(status) from None
+    raise typer.Exit(status or (_gate(own, part, allow_module or [], allow_reason or []) if fail_on_miss else 0))
+
+
+def _summarise(report: RunReport, run: Run) -> None:
+    if not report.processes:
+        output.note(
+            "jaxcache: warning: no process reported. The program did not import JAX, "
+            "or its Python ignores PYTHONPATH (-I, -E, or a cleared environment)."
+        )
+        return
+    output.note(f"jaxcache: {tally(report)}")
+    if report.directory:
+        origin = ", set by the program" if report.directory_origin in ("the program", "install()") else ""
+        output.note(f"jaxcache: cache {', '.join(report.directories)}{origin}")
+    if lost := [miss for miss in report.misses if miss.not_stored == "below-threshold"]:
+        seconds = format_seconds(sum(miss.seconds for miss in lost))
+        output.note(
+            f"jaxcache: JAX's thresholds kept out {count(len(lost), 'compilation')}, {seconds} lost on each run"
+        )
+    notices = [notice for process in run.processes for notice in process.notices]
+    if left := [notice for notice in notices if notice["kind"] == "uploads-left"]:
+        number = count(sum(notice["count"] for notice in left), "entry")
+        output.note(f"jaxcache: {number} not uploaded; `jaxcache push {left[0]['remote']}` finishes the job")
+    for message in {notice["message"] for notice in notices if notice["kind"] in ("cache-off", "late-variable")}:
+        output.note(f"jaxcache: {message}")
+    if any(miss.reason != "new" or miss.not_stored for miss in report.misses):
+        output.note("jaxcache: `jaxcache why` explains the misses")
+
+
+def _gate(report: RunReport, run: Run, modules: list[str], reasons: list[str]) -> int:
+    if misses := running.unaccepted_misses(report, modules, reasons):
+        output.note(f"jaxcache: --fail-on-miss: {count(len(misses), 'compilation')} missed the cache")
+        groups = group_misses(misses)
+        for group in groups[:_SHOWN_GROUPS]:
+            output.note(f"[{group[0].reason}] {describe_group(group)}")
+        return 1
+    if blind_spot := running.blind_spot(run, report):
+        raise JaxCacheError(f"--fail-on-miss has nothing to judge by, because {blind_spot}.")
+    return 0

@@ -1,0 +1,92 @@
+"""`verify`."""
+
+from typing import Annotated
+
+import typer
+
+from ..ops.caches import local_only, open_cache
+from ..ops.resolve import resolve_all, short_name
+from ..ops.verification import Verification, VerifyResult
+from ..settings import size_limit_by_default
+from ..units import count
+from . import options, output
+
+
+def verify(
+    context: typer.Context,
+    keys: options.OptionalKeys = None,
+    deep: Annotated[
+        bool, typer.Option("--deep", help="Parse each executable in full, and prove each record's key.")
+    ] = False,
+    load: Annotated[
+        bool, typer.Option("--load", help="Load each entry that fits this machine, in a child process.")
+    ] = False,
+    timeout: Annotated[
+        float, typer.Option(min=0.1, metavar="SECONDS", help="With --load, when a load counts as hung.")
+    ] = 120,
+    fix: Annotated[bool, typer.Option("--fix", help="Remove or mend what is found.")] = False,
+    seal: Annotated[
+        bool, typer.Option("--seal", help="Add a checksum to entries that have none. Implies --deep.")
+    ] = False,
+    python: options.Python = None,
+    module: options.Module = None,
+    platform: options.Platform = None,
+    jaxlib: options.Jaxlib = None,
+    older_than: options.OlderThan = None,
+    larger_than: options.LargerThan = None,
+    as_json: options.Json = False,
+    directory: options.Directory = None,
+    debug: options.Debug = False,
+) -> None:
+    """Check entries for damage."""
+    selector = options.selector_of(context)
+    cache = open_cache(options.location_of(context))
+    local = local_only(cache, "--load" if load else "--seal") if load or seal else None
+    selection = options.selected(cache, selector, resolve_all(cache, keys) if keys else None)
+    verification = Verification(cache, fix=fix)
+    output.note(cache.newer_format)
+    with output.progress("Verifying") as progress:
+        verification.check_entries(selection.entries, deep=deep or seal, progress=progress)
+        if load and local:
+            from ..ops.interpreter import choose_python
+            from ..ops.loading import load_entries
+
+            python = choose_python(python)
+            load_entries(local, verification, python, timeout, progress)
+        verification.remove_damaged()
+        is_capped = size_limit_by_default() is not None
+        verification.check_surroundings(is_capped=is_capped, is_whole_cache=not keys and selector.is_empty)
+        if seal:
+            verification.seal(progress)
+    result = verification.result
+    if load:
+        output.note(f"Loaded with {python}.")
+    output.emit(result, unjudged=selection.unjudged, python=python) if as_json else _show(result, fix)
+    if seal:
+        output.note("A seal guards only against later damage: it cannot vouch for the bytes that were there.")
+    raise typer.Exit(any(not problem.fixed for problem in result.problems))
+
+
+def _show(result: VerifyResult, fix: bool) -> None:
+    for problem in result.problems:
+        name = short_name(problem.key) if problem.key else problem.path
+        output.line(
+            f"{name}: {problem.kind}: {problem.message}.{' Fixed.' * problem.fixed}",
+            None if problem.fixed else "red",
+            hang=2,
+        )
+    found = count(len(result.problems), "problem") if result.problems else "no problems"
+    fixed = f", {sum(problem.fixed for problem in result.problems)} fixed" if fix else ". --fix removes or mends them"
+    output.line(f"Checked {count(result.checked, 'entry')}: {found}{fixed * bool(result.problems)}.")
+    for reason, number in result.not_checked.items():
+        output.line(f"{number:,} not checked in full: {reason}.")
+    if result.loaded is not None:
+        output.line(f"{result.loaded:,} loaded.")
+    for reason, number in (result.not_loaded or {}).items():
+        output.line(f"{number:,} skipped as {reason}.")
+    if result.restored_atimes:
+        output.line(f"Restored {count(result.restored_atimes, '-atime file')}.")
+    if result.sealed is not None:
+        output.line(f"Sealed {count(result.sealed, 'entry')}.")
+    if result.without_checksum:
+        output.line(f"{result.without_checksum:,} without a checksum, in which damage can go unseen. --seal adds one.")

@@ -1,0 +1,108 @@
+"""`warm` and `fingerprint`."""
+
+import enum
+from typing import Annotated
+
+import typer
+
+from ..errors import JaxCacheError
+from ..ops import interpreter, warming
+from ..ops.jobs import WarmResult
+from ..ops.spec import DEFAULT_PATH, read_spec
+from ..settings import locate
+from ..units import format_seconds
+from . import options, output, step_summary
+
+_SHOWN_ITEMS = 20
+
+
+class Platform(str, enum.Enum):
+    cpu = "cpu"
+    gpu = "gpu"
+    cuda = "cuda"
+    rocm = "rocm"
+    tpu = "tpu"
+
+
+def warm(
+    context: typer.Context,
+    spec: Annotated[
+        str | None, typer.Argument(metavar="[SPEC]", help=f"The warm spec. Default: {DEFAULT_PATH}.")
+    ] = None,
+    source: Annotated[
+        str | None, typer.Option("--from", metavar="BUNDLE|DIR", help="Replay recorded programs instead.")
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Compile nothing; exit 1 if any exact key is missing.")
+    ] = False,
+    require_platform: Annotated[
+        Platform | None, typer.Option(case_sensitive=False, help="Stop unless JAX has this platform.")
+    ] = None,
+    jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, metavar="N", help="Compile in this many processes.")] = 1,
+    python: options.Python = None,
+    as_json: options.Json = False,
+    directory: options.Directory = None,
+    debug: options.Debug = False,
+) -> None:
+    """Compile ahead of time, from a spec or from recorded programs."""
+    if spec is not None and source is not None:
+        raise JaxCacheError("give a SPEC or --from, not both.")
+    parsed = None if source is not None else read_spec(spec or DEFAULT_PATH)
+    location = options.location_of(context)
+    if parsed and options.given_directory(context) is None and (own := warming.directory_in(parsed)):
+        location = locate(own, parsed.path)
+    settings = warming.WarmOptions(
+        interpreter.choose_python(python), check, require_platform and require_platform.value, jobs
+    )
+    output.note(f"Using {settings.python}.")
+    with output.progress("Checking" if check else "Warming") as progress:
+        if parsed:
+            result = warming.warm(parsed, location, settings, progress)
+        else:
+            from ..ops.replaying import replay
+
+            result = replay(source or "", location, settings, progress)
+    summary = _summary(result, check)
+    for warning in result.warnings:
+        output.note(f"jaxcache: warning: {warning}")
+    output.emit(result, directory=location.place) if as_json else _show(result, summary)
+    step_summary.add_warm(result, summary)
+    raise typer.Exit(2 if result.failed else bool(result.missing))
+
+
+def _summary(result: WarmResult, check: bool) -> str:
+    work = (
+        f"{len(result.missing)} missing"
+        if check
+        else f"{result.compiled} compiled in {format_seconds(result.seconds_compiling)}"
+    )
+    rest = f"{result.cached} cached, {len(result.skipped)} skipped, {len(result.failed)} failed"
+    return f"For {result.platform}, {result.devices}: {work}, {rest}."
+
+
+def _show(result: WarmResult, summary: str) -> None:
+    for state, colour in (("skipped", None), ("missing", "yellow"), ("failed", "red")):
+        outcomes = getattr(result, state)
+        for outcome in outcomes[:_SHOWN_ITEMS]:
+            output.line(f"{state}: {outcome.item}: {outcome.reason}", colour, hang=2)
+        if len(outcomes) > _SHOWN_ITEMS:
+            output.line(f"and {len(outcomes) - _SHOWN_ITEMS:,} more {state}, which --json lists")
+    output.line(summary)
+
+
+def fingerprint(
+    spec: Annotated[
+        str | None, typer.Argument(metavar="[SPEC]", help="A warm spec whose [env] and [config] apply.")
+    ] = None,
+    python: options.Python = None,
+    as_json: options.Json = False,
+    directory: options.Directory = None,
+    debug: options.Debug = False,
+) -> None:
+    """Print a short string for a CI cache key, which changes when the environment's part of JAX's key does."""
+    parsed = None if spec is None else read_spec(spec)
+    found = interpreter.fingerprint(
+        interpreter.choose_python(python), parsed.environment if parsed else {}, parsed.config if parsed else {}
+    )
+    output.note(f"Using {found.python}.")
+    output.emit(found) if as_json else output.line(found.fingerprint)

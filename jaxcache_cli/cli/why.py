@@ -1,0 +1,79 @@
+"""`why`."""
+
+from typing import Annotated
+
+import typer
+
+from ..ops.report import RunReport, build_report, describe_group, find_run, group_misses, recent_runs, tally
+from ..settings import Location
+from ..units import SECOND_NS, iso_time
+from . import options, output
+
+_SHOWN_GROUPS = 15
+_LISTED_RUNS = 30
+_STATES = {
+    "live": ", still going",
+    "failed": ", which failed",
+    "cut-short": ", cut short",
+    "unfinished": ", unfinished",
+}
+
+
+def why(
+    context: typer.Context,
+    run: Annotated[str | None, typer.Option(metavar="ID", help="An earlier run.")] = None,
+    list_runs: Annotated[bool, typer.Option("--list", help="List the latest runs.")] = False,
+    everything: Annotated[bool, typer.Option("--all", "-a", help="One line for each miss, with its key.")] = False,
+    as_json: options.Json = False,
+    directory: options.Directory = None,
+    debug: options.Debug = False,
+) -> None:
+    """Explain every miss of your last run or, with --dir, of that cache's."""
+    location = None if options.given_directory(context) is None else options.location_of(context)
+    if list_runs:
+        _list(location, as_json)
+        return
+    report = build_report(find_run(location, run))
+    output.emit(report) if as_json else _show(report, everything)
+
+
+def _list(location: Location | None, as_json: bool) -> None:
+    runs = [
+        {
+            "run": run.id,
+            "started": iso_time(int(start["time"] * SECOND_NS)),
+            "program": start["program"],
+            "state": run.state,
+        }
+        | {"hits": run.counters.hits, "misses": run.counters.misses}
+        for run in recent_runs(location, _LISTED_RUNS)
+        for start in [run.processes[0].start]
+    ]
+    if as_json:
+        output.emit(runs=runs)
+    else:
+        rows = [[str(run[name]) for name in ("run", "program", "hits", "misses", "state")] for run in runs]
+        output.table(rows, "lfrrl", header=("RUN", "PROGRAM", "HITS", "MISSES", "STATE"))
+
+
+def _show(report: RunReport, everything: bool) -> None:
+    output.labelled(
+        [
+            ("Run", f"{report.run}: {report.program}{_STATES.get(report.state, '')}"),
+            ("Started", report.started),
+            ("Cache", ", ".join(report.directories) or "none was used"),
+            ("Result", tally(report)),
+            *(("Note", notice) for notice in report.notices),
+        ]
+    )
+    if report.misses:
+        output.line()
+    if everything:
+        for miss in report.misses:
+            output.line(f"{miss.key[-64:-56]} {miss.message}", hang=2)
+        return
+    groups = group_misses(report.misses)
+    for group in groups[:_SHOWN_GROUPS]:
+        output.line(describe_group(group), hang=2)
+    if rest := sum(map(len, groups[_SHOWN_GROUPS:])):
+        output.line(f"And {rest:,} cheaper ones, which --all shows.")

@@ -1,0 +1,1 @@
+"""What the commands do. Everything here returns data and never prints."""

@@ -1,0 +1,99 @@
+"""Checks one entry and its record, in bounded memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..errors import FormatError, MissingError, TruncatedError, UnsupportedError
+from ..formats import entry as entry_format
+from ..formats.container import check_framing
+from ..formats.executable import check_structure
+from ..keys.record import Record, check_record
+from ..store.base import RECORDS
+from ..store.entries import Entry, EntryStore
+
+_READ_WHOLE_BYTES = 8 << 20
+_FAST_PLAIN_BYTES = 16 << 20
+
+Finding = tuple[str, str]
+"""A kind and a message."""
+
+
+class Checked(NamedTuple):
+    has_checksum: bool = True
+    damage: Finding | None = None
+    not_checked: str | None = None
+    """Why its structure, or all of it, could not be checked."""
+    record_damage: Finding | None = None
+
+
+_SOUND = {True: Checked(True), False: Checked(False)}
+
+
+def _plain(cache: EntryStore, entry: Entry, deep: bool) -> tuple[bool, bytes | memoryview | None]:
+    """Whether it has a checksum, and its plain bytes unless there are too many to keep."""
+    if entry.size <= _READ_WHOLE_BYTES:
+        head = cache.store.read(entry.name, entry.size + 1)
+        if plain := entry_format.decompress_small(head, _FAST_PLAIN_BYTES):
+            entry_format.check_length(len(plain))
+            return entry_format.has_checksum(head), plain
+    else:
+        head = cache.store.read(entry.name, 32)
+    source = (lambda: [head]) if len(head) == entry.size else cache.source(entry)
+    if deep:
+        return entry_format.has_checksum(head), entry_format.open_plain(source)
+    kept: bytearray | None = bytearray()
+    for piece in entry_format.decompress_stream(source()):
+        if kept is not None:
+            kept += piece
+            kept = kept if len(kept) <= _FAST_PLAIN_BYTES else None
+    if kept is not None:
+        entry_format.check_length(len(kept))
+    return entry_format.has_checksum(head), None if kept is None else memoryview(kept)
+
+
+def _check_entry(cache: EntryStore, entry: Entry, deep: bool) -> Checked | None:
+    try:
+        has_checksum, plain = _plain(cache, entry, deep)
+    except MissingError:
+        return None
+    except OSError as error:
+        return Checked(damage=("unreadable", f"it cannot be read: {error.strerror}"))
+    except UnsupportedError as error:
+        return Checked(not_checked=str(error))
+    except FormatError as error:
+        kinds = {TruncatedError: "truncated" if entry.size else "empty", entry_format.ShortHeaderError: "short-header"}
+        return Checked(damage=(kinds.get(type(error), "undecodable"), str(error)))
+    if plain is None:
+        return Checked(has_checksum, not_checked="the structure of a large executable is checked only by --deep")
+    try:
+        (check_structure if deep else check_framing)(memoryview(plain)[entry_format.HEADER_BYTES :])
+    except UnsupportedError as error:
+        return Checked(has_checksum, not_checked=str(error))
+    except FormatError as error:
+        return Checked(has_checksum, ("broken-executable", f"its executable is not whole: {error}"))
+    return _SOUND[has_checksum]
+
+
+def _check_record(cache: EntryStore, key: str, deep: bool) -> Finding | None:
+    name = f"{RECORDS}/{key}"
+    try:
+        head = cache.store.read(name, _READ_WHOLE_BYTES // 64)
+        check_record([head] if len(head) < _READ_WHOLE_BYTES // 64 else cache.store.stream(name))
+        if deep:
+            record = Record.decode(cache.store.read(name))
+            if record.key != key or (record.has_module and not record.proves_key()):
+                raise FormatError("the record's components do not hash to its key")
+    except FormatError as error:
+        return "damaged-record", str(error)
+    except (MissingError, UnsupportedError, PermissionError):
+        pass
+    return None
+
+
+def check(cache: EntryStore, entry: Entry, *, has_record: bool, deep: bool) -> Checked | None:
+    """None if it has vanished."""
+    checked = _check_entry(cache, entry, deep)
+    if checked and has_record and (damage := _check_record(cache, entry.key, deep)):
+        return checked._replace(record_damage=damage)
+    return checked

@@ -1,0 +1,30 @@
+"""Writes the files that a user names."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from ..errors import from_os_error
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[BinaryIO]:
+    """Write a file whole, or leave the old one as it was."""
+    is_special = os.path.exists(path) and not os.path.isfile(path)
+    final = path if is_special else os.path.realpath(path)
+    temporary = final if is_special else os.path.join(os.path.dirname(final), f".jaxcache-{os.urandom(6).hex()}.tmp")
+    try:
+        with open(temporary, "wb") as file:
+            yield file
+        if not is_special:
+            os.replace(temporary, final)
+    except OSError as error:
+        is_ours = error.filename in (None, temporary)
+        raise from_os_error(error, f"write {path}" if is_ours else f"read {error.filename}") from None
+    finally:
+        if not is_special:
+            with contextlib.suppress(OSError):
+                os.unlink(temporary)

@@ -1,0 +1,92 @@
+"""`verify --load`: loads each entry in a child process, so that a crash or a hang is pinned on that entry."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+
+from ..errors import JaxCacheError
+from ..formats import releases
+from ..formats.executable import Executable, read_executable
+from ..keys.record import Json, Record
+from ..store.entries import Entry
+from ..store.local import LocalEntryStore
+from .inspection import open_entry
+from .interpreter import probe, with_host_devices
+from .parallel import Progress
+from .verification import Verification
+from .workers import TaskError, Worker, WorkerDiedError, plain_environment
+
+LOAD_SECONDS = 120.0
+
+
+def _misfit(facts: Executable, record: Record | None, here: Json, own: Record) -> str | None:
+    if facts.platform != here["platform"] or not facts.options or not facts.devices:
+        return "for another backend" if facts.platform and facts.devices else "in a format that is not known"
+    if record:
+        builds = record.header["build"], here["build"]
+        if record.header["jaxlib"] != here["jaxlib"] or (all(builds) and builds[0] != builds[1]):
+            return "from another jaxlib"
+        if record.facts["devices"]["processes"] > 1:
+            return "for a multi-process job"
+    elif releases.estimate_release(facts.options) != releases.estimate_release(own.components["compile_options"]):
+        return "from another jaxlib, by estimate"
+    if any("callback" in call or "Partitioning" in call for call in facts.custom_calls or ()):
+        return "tied to the program's own callbacks"
+    if facts.platform != "cpu" and facts.devices > sum(here["devices"]["kinds"].values()):
+        return "for more devices than there are"
+    return None
+
+
+def load_entries(
+    cache: LocalEntryStore, verification: Verification, python: str, timeout: float, progress: Progress
+) -> None:
+    here = probe(python, with_devices=True)
+    own = Record.decode(bytes.fromhex(here["record"]))
+    skipped: Counter[str] = Counter()
+    fitting: list[tuple[Entry, int]] = []
+    for entry, _ in verification.sound:
+        try:
+            artifact = open_entry(cache, entry)
+            facts = read_executable(artifact.content)
+            misfit = _misfit(facts, artifact.record, here, own)
+        except JaxCacheError:
+            misfit = "in a format that is not known"
+        if not misfit and artifact.codec == "zstd" and here["codec"] != "zstd":
+            misfit = "compressed with zstd, which that interpreter cannot read"
+        if misfit:
+            skipped[misfit] += 1
+        else:
+            fitting.append((entry, facts.devices or 1))
+    environment = with_host_devices(plain_environment(), max((devices for _, devices in fitting), default=1))
+    failed: set[str] = set()
+    loaded = 0
+    with contextlib.closing(Worker(python, environment)) as worker:
+        for done, (entry, devices) in enumerate(fitting, 1):
+            outcome, message = _load(worker, cache, entry, devices, timeout)
+            loaded += outcome == "loaded"
+            if outcome == "skipped":
+                skipped[message] += 1
+            elif outcome != "loaded":
+                verification.report_damage(entry, outcome, message)
+                failed.add(entry.name)
+            progress(done, len(fitting))
+    verification.sound = [pair for pair in verification.sound if pair[0].name not in failed]
+    verification.result.loaded, verification.result.not_loaded = loaded, dict(skipped)
+
+
+def _load(worker: Worker, cache: LocalEntryStore, entry: Entry, devices: int, timeout: float) -> tuple[str, str]:
+    has_started = False
+    try:
+        # The clock starts once JAX is up and the entry is read, so neither is held against it.
+        for _ in worker.request("load", later_timeout=timeout, place=cache.place, name=entry.name, devices=devices):
+            has_started = True
+    except TaskError as error:
+        if not has_started:
+            return "skipped", "not readable by that interpreter"
+        if isinstance(error, WorkerDiedError):
+            return "load-hang" if error.is_hang else "load-crash", f"loading it {error}"
+        if "RESOURCE_EXHAUSTED" in str(error) or "No FFI handler" in str(error) or "No registered impl" in str(error):
+            return "skipped", "in need of memory or FFI targets that this process lacks"
+        return "load-error", f"it does not load: {error}"
+    return "loaded", ""

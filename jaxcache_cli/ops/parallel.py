@@ -1,0 +1,101 @@
+"""Spreads work on many entries over the machine's cores, or over many connections."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ..errors import JaxCacheError
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+Progress = Callable[[int, int], None]
+"""Told how many items are done, and of how many."""
+
+CONNECTIONS = 32
+
+_MAX_WORKERS = 8
+_FORK_FROM_ITEMS = 2000
+_BATCH = 500
+
+_forked_work: Callable[[int], Any]
+
+
+def no_progress(done: int, total: int) -> None:
+    pass
+
+
+def _cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _MAX_WORKERS)
+
+
+def _can_fork() -> bool:
+    """A process with threads, as any that has used JAX or obstore is, cannot be forked safely."""
+    is_single_threaded = threading.active_count() == 1 and not {"jax", "obstore"} & sys.modules.keys()
+    return sys.platform == "linux" and is_single_threaded and _cores() > 1
+
+
+def _run_forked(start: int) -> Any:
+    return _forked_work(start)
+
+
+def _collect(pool: Executor, batches: Iterator[list[R]], total: int, progress: Progress) -> list[R]:
+    from concurrent.futures import BrokenExecutor
+
+    results: list[R] = []
+    try:
+        for batch in batches:
+            results += batch
+            progress(len(results), total)
+    except BrokenExecutor:
+        raise JaxCacheError("a worker process was killed, perhaps for want of memory.") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return results
+
+
+def map_items(
+    work: Callable[[T], R],
+    items: Sequence[T],
+    *,
+    is_remote: bool = False,
+    is_slow: bool = False,
+    progress: Progress = no_progress,
+) -> list[R]:
+    """Results come in order. `work` may run in another process, so it must return what it finds.
+
+    Small entries are bound by the interpreter, so many of them go to processes. Large ones are bound by the codec,
+    which releases the GIL, so threads will do.
+    """
+    global _forked_work
+    is_many = len(items) >= _FORK_FROM_ITEMS
+    if not (is_remote or is_slow or is_many):
+        return list(map(work, items))
+    size = 1 if is_remote and len(items) < 20 * _FORK_FROM_ITEMS else max(1, min(_BATCH, len(items) // 200))
+
+    def work_on_batch(start: int) -> list[R]:
+        return list(map(work, items[start : start + size]))
+
+    starts = range(0, len(items), size)
+    if is_many and not is_remote and _can_fork():
+        import multiprocessing
+        import signal
+        from concurrent.futures import ProcessPoolExecutor
+
+        _forked_work = work_on_batch
+        pool: Executor = ProcessPoolExecutor(
+            _cores(), multiprocessing.get_context("fork"), signal.signal, (signal.SIGINT, signal.SIG_IGN)
+        )
+        return _collect(pool, pool.map(_run_forked, starts), len(items), progress)
+    from concurrent.futures import ThreadPoolExecutor
+
+    pool = ThreadPoolExecutor(CONNECTIONS if is_remote else min(_cores(), 4))
+    return _collect(pool, pool.map(work_on_batch, starts), len(items), progress)

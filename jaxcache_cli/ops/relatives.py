@@ -1,0 +1,125 @@
+"""Finds a key's nearest relative: the earlier key of the same function that differs least."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..keys.change import Change
+from ..keys.compare import compare
+from ..keys.identity import same_function
+from ..keys.names import entry_key, function_of, module_of
+from ..keys.record import Json, Record
+from ..settings import is_url
+from ..store.folder import FolderStore
+from ..store.history import History, Removed, Sighting
+from ..store.local import LocalEntryStore
+from ..store.user import CompanionStore
+from ..units import SECOND_NS
+
+_SHORTLIST = 6
+_LATEST = 3
+_ENVIRONMENT = ("jaxlib_version", "xla_flags", "accelerator_config", "custom_hook")
+
+
+class Relative(NamedTuple):
+    header: Json
+    changes: list[Change]
+    time: float
+
+    @property
+    def key(self) -> str:
+        return str(self.header["key"])
+
+    @property
+    def causes(self) -> list[Change]:
+        return [change for change in self.changes if not change.side_effect]
+
+
+def _rough_distance(now: Json, earlier: Json) -> int:
+    """From the headers alone, to decide which few are worth comparing in full."""
+    differing = {name for name, digest in now["digests"].items() if earlier["digests"].get(name) != digest}
+    if "jaxlib_version" in differing:
+        return 1 + int(now["signature"] != earlier["signature"])
+    is_other_options = "compile_options" in differing and not differing & {"xla_flags", "computation"}
+    return len(differing & {*_ENVIRONMENT, "computation"}) + is_other_options
+
+
+class Evidence:
+    """What is known of one cache: its own history, and this user's from when it could not be written."""
+
+    def __init__(self, place: str, user_place: str | None = None) -> None:
+        self._cache = None if is_url(place) else LocalEntryStore(place)
+        self._histories = [History(CompanionStore(place, user_place))]
+        if self._cache and not self._cache.newer_format:
+            self._histories.append(History(FolderStore(place)))
+        self._namesakes: dict[str, list[Sighting]] = {}
+        self._notes: dict[str, Record | None] = {}
+        self._names: list[str] | None = None
+        self._unrecorded: dict[str, list[int]] = {}
+
+    def note(self, key: str) -> Record | None:
+        if key not in self._notes:
+            if len(self._notes) > 256:
+                self._notes.clear()
+            notes = filter(None, (history.note(key) for history in self._histories))
+            note = max(notes, key=lambda note: note.header["seen"]["time"], default=None)
+            self._notes[key] = note or (self._cache.usable_record(key) if self._cache else None)
+        return self._notes[key]
+
+    def removal(self, key: str, before: float) -> Removed | None:
+        return self._histories[-1].removal(key, before)
+
+    def has_entry(self, key: str) -> bool:
+        return self._cache is not None and self._cache.has(key)
+
+    def has_unknown_namesakes(self, key: str, before: float) -> bool:
+        """Whether the cache held entries of this name that nothing describes."""
+        function = function_of(module_of(key))
+        if self._cache is None:
+            return False
+        if function not in self._unrecorded:
+            self._names = self._cache.folder.names() if self._names is None else self._names
+            needle = f"_{function}"
+            keys = filter(None, (entry_key(name) for name in self._names if needle in name))
+            known = {sighting.header["key"] for sighting in self._sightings(key)}
+            others = [other for other in keys if other not in known and function_of(module_of(other)) == function]
+            found = (self._cache.find(other) for other in others[:200] if not self._cache.record_header(other))
+            self._unrecorded[function] = [entry.modified_ns for entry in found if entry]
+        return any(written_ns < before * SECOND_NS for written_ns in self._unrecorded[function])
+
+    def _sightings(self, key: str) -> list[Sighting]:
+        function = function_of(module_of(key))
+        if function not in self._namesakes:
+            self._namesakes[function] = [found for history in self._histories for found in history.namesakes(key)]
+        return self._namesakes[function]
+
+    def _candidates(self, record: Record, before: float, seen: Json) -> Iterable[tuple[Json, float]]:
+        for header, last_seen_ns in self._sightings(record.key):
+            earlier = header["seen"]
+            is_other_rank = earlier["run"] == seen["run"] and earlier["rank"] != seen["rank"]
+            is_eligible = header["key"] != record.key and earlier["first"] < before and not is_other_rank
+            if is_eligible and same_function(record.header, record.facts["siblings"], header):
+                yield (
+                    header,
+                    next(t for t in (last_seen_ns / SECOND_NS, earlier["time"], earlier["first"]) if t < before),
+                )
+
+    def nearest(self, record: Record, before: float, seen: Json) -> Relative | None:
+        """Among keys first seen before `before`. `seen` gives the run and the rank that are asking."""
+        latest_first = sorted(self._candidates(record, before, seen), key=lambda candidate: -candidate[1])
+        closest = sorted(latest_first, key=lambda candidate: _rough_distance(record.header, candidate[0]))
+        twins = [pair for pair in closest if pair[0]["signature"] == record.header["signature"]]
+        shortlist = {
+            pair[0]["key"]: pair for pair in (*closest[:_SHORTLIST], *twins[:_LATEST], *latest_first[:_LATEST])
+        }
+        relatives = [
+            Relative(header, changes, time)
+            for header, time in shortlist.values()
+            if (note := self.note(header["key"])) and (changes := compare(note, record))
+        ]
+        # After an upgrade, a function's second shape misses because of the upgrade, not because of its first shape.
+        from_before = [relative for relative in relatives if relative.header["seen"]["run"] != seen["run"]]
+        if any(all(cause.component != "computation" for cause in relative.causes) for relative in from_before):
+            relatives = from_before
+        return min(relatives, key=lambda r: (sum(cause.weight for cause in r.causes), -r.time), default=None)

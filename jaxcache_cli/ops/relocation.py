@@ -1,0 +1,63 @@
+"""`relocate`."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field
+
+from ..errors import FormatError, JaxCacheError, MissingError, UnsupportedError
+from ..keys.rekey import Target
+from ..store.entries import Entry
+from ..store.local import LocalEntryStore
+from .adoption import Adopter, Skipped, plan
+from .parallel import Progress
+
+
+@dataclass
+class RelocateResult:
+    rekeyed: int = 0
+    unchanged: int = 0
+    """Those that have the right key already, or whose new key is there already."""
+    removed: int = 0
+    skipped: list[Skipped] = field(default_factory=list)
+
+
+def relocate(
+    cache: LocalEntryStore, target: Target, *, move: bool, dry_run: bool, progress: Progress
+) -> RelocateResult:
+    """Old keys go only after all the new ones are in place, so an interrupted run loses nothing."""
+    result, made = RelocateResult(), set[str]()
+    superseded: list[Entry] = []
+    # Where several old keys lead to one new key, it gets the latest use among them.
+    entries = sorted(cache.scan(), key=lambda entry: -entry.last_used_ns)
+    with contextlib.closing(Adopter(cache, target)) as adopter:
+        for done, entry in enumerate(entries, 1):
+            progress(done, len(entries))
+            planned = plan(entry.key, cache.usable_record(entry.key), target)
+            try:
+                if planned.obstacle:
+                    raise UnsupportedError(planned.obstacle)
+                codec = target.codec if planned.key in made else adopter.codec_here(planned.key)
+                if codec not in (None, target.codec) and not move:
+                    raise UnsupportedError(f"its key holds {codec} bytes, which only --move replaces")
+                if codec != target.codec and not dry_run:
+                    adopter.adopt(planned, entry.name, cache.source(entry), entry.last_used_ns)
+            except (FormatError, UnsupportedError, MissingError) as error:
+                result.skipped.append(Skipped(entry.key, str(error)))
+                continue
+            made.add(planned.key)
+            result.rekeyed += codec != target.codec
+            result.unchanged += codec == target.codec
+            if entry.pinned and not dry_run:
+                cache.set_pinned(planned.key, True)
+            superseded += [entry] if move and planned.key != entry.key else []
+    result.removed = len(superseded)
+    if not dry_run:
+        removal = cache.remove(superseded, "moved")
+        for entry in (entry for entry in removal.removed if entry.pinned):
+            cache.set_pinned(entry.key, False)
+        if removal.blocked:
+            raise JaxCacheError(
+                f"the new keys are in place, but some old ones stayed: {removal.blocked}. Run it again."
+            )
+    return result

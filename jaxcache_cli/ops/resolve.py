@@ -1,0 +1,119 @@
+"""Finds the entries that a KEY argument means."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable
+
+from ..errors import JaxCacheError, MissingError
+from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, hash_of, is_key, module_of
+from ..settings import Location, is_url, locate
+from ..store.entries import Entry, EntryStore
+from .caches import open_cache
+
+SHORT_HASH = 8
+
+_LISTED = 6
+
+
+def short_name(key: str) -> str:
+    return f"{module_of(key)}-{hash_of(key)[:SHORT_HASH]}"
+
+
+def _bare(text: str) -> str:
+    return text.removesuffix(ENTRY_SUFFIX).removesuffix(ATIME_SUFFIX)
+
+
+def _by_module(keys: list[str], name: str) -> list[str]:
+    """An exact name wins, so that `jit_f` does not also mean `jit_jit_f`."""
+    for modules in ({name}, {f"{prefix}_{name}" for prefix in ("jit", "pjit", "pmap")}):
+        starts, lengths = tuple(modules), {len(module) + 65 for module in modules}
+        if found := [key for key in keys if key.startswith(starts) and len(key) in lengths and key[:-65] in modules]:
+            return found
+    return _by_module(keys, "jit__lambda_") + _by_module(keys, "jit__lambda") if name in ("lambda", "<lambda>") else []
+
+
+def _matching_keys(cache: EntryStore, text: str) -> tuple[list[str], bool]:
+    """Also return whether it was a module's name."""
+    module, _, digits = _bare(text).rpartition("-")
+    is_hash = re.fullmatch(r"[0-9a-fA-F]{4,64}", digits) is not None
+    digits = digits.lower()
+    if is_key(f"{module}-{digits}") and cache.has(f"{module}-{digits}"):
+        return [f"{module}-{digits}"], False
+    # Sifting names by substring first is ten times faster than parsing them all.
+    names = cache.store.names()
+    needle = "lambda" if text == "<lambda>" else text
+    keys = list(dict.fromkeys(filter(None, (entry_key(n) for n in names if needle in n or (is_hash and digits in n)))))
+    by_hash = [key for key in keys if is_hash and hash_of(key).startswith(digits)]
+    by_hash = _by_module(by_hash, module) if module else by_hash
+    by_module = _by_module(keys, text)
+    if len(by_hash) > 1 or (by_hash and by_module):
+        candidates = sorted({*by_hash, *by_module})
+        listed = ", ".join(
+            f"{module_of(key)}-{hash_of(key)[: len(digits) + SHORT_HASH]}" for key in candidates[:_LISTED]
+        )
+        more = f" and {len(candidates) - _LISTED} more" * (len(candidates) > _LISTED)
+        raise JaxCacheError(f"{text!r} is ambiguous. It could be {listed}{more}. Give more of the hash.")
+    if not by_hash and not by_module:
+        raise MissingError(f"no entry in {cache.place} matches {text!r}. {_suggestion(names, text)}")
+    return by_hash or by_module, not by_hash
+
+
+def _suggestion(names: list[str], text: str) -> str:
+    import difflib
+
+    if re.fullmatch(r"[0-9a-fA-F]{1,3}", text):
+        return "A hash needs at least 4 digits."
+    modules = {module.removeprefix("jit_") for module in map(module_of, filter(None, map(entry_key, names)))}
+    wanted = (module_of(_bare(text)) if is_key(_bare(text)) else text).removeprefix("jit_")
+    near = difflib.get_close_matches(wanted, modules, 3) or sorted(m for m in modules if wanted and wanted in m)[:3]
+    return f"Did you mean {' or '.join(near)}?" if near else "`jaxcache ls` shows what there is."
+
+
+def _split_path(text: str) -> tuple[Location, str]:
+    folder, _, name = text.rpartition("/")
+    if not is_url(text) and not os.path.lexists(locate(text).spelled):
+        raise MissingError(f"{text!r} has a path separator, so it is not a key, and there is no such file.")
+    if not is_key(_bare(name)):
+        raise JaxCacheError(f"{text} is not named as an entry is. Give a key, or the path of a `...-cache` file.")
+    return locate(folder or "/", "the KEY"), name
+
+
+def resolve_all(cache: EntryStore, texts: Iterable[str]) -> list[Entry]:
+    """For commands that act on this cache: a module's name means all its entries, and a path must lead into it."""
+    keys: list[str] = []
+    for text in texts:
+        if "/" in text:
+            location, text = _split_path(text)
+            if location.place != cache.place:
+                raise JaxCacheError(f"{text} is in {location.place}, not in {cache.place}. Pass that as --dir.")
+        keys += _matching_keys(cache, text)[0]
+    return list(filter(None, map(cache.find, dict.fromkeys(keys))))
+
+
+def resolve_in(cache: EntryStore, text: str) -> Entry:
+    """A module's name means its most recently used entry."""
+    entries = list(filter(None, map(cache.find, _matching_keys(cache, text)[0])))
+    if not entries:
+        raise MissingError(f"the entry for {text!r} has just been removed.")
+    return max(entries, key=lambda entry: entry.last_used_ns)
+
+
+def cache_of(location: Location, text: str) -> tuple[EntryStore, str]:
+    """For commands that only read, a path may lead into any cache."""
+    if "/" not in text and is_key(_bare(text)) and os.path.isfile(text):
+        text = f"./{text}"
+    if "/" in text:
+        location, text = _split_path(text)
+    return open_cache(location), text
+
+
+def completions(cache: EntryStore, typed: str) -> list[str]:
+    keys = cache.keys()
+    names = {name for module in set(map(module_of, keys)) for name in (module, module.removeprefix("jit_"))}
+    if typed:
+        names.update(hash_of(key)[: max(12, len(typed))] for key in keys if hash_of(key).startswith(typed.lower()))
+    if "-" in typed:
+        names.update(keys)
+    return sorted(name for name in names if name.lower().startswith(typed.lower()) and name.isprintable())[:500]

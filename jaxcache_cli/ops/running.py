@@ -1,0 +1,150 @@
+"""`run`: starts a program with the hooks on, and gathers what its processes report."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import signal
+from collections.abc import Sequence
+
+from ..errors import JaxCacheError, from_os_error
+from ..hooks.membership import close_journal, open_journal, start_command
+from ..hooks.start import BOOT_FOLDER
+from ..keys.record import Json
+from ..settings import DIRECTORY_VARIABLE, PARENT_VARIABLE, READ_ONLY_VARIABLE, REMOTE_VARIABLE, Location, is_url
+from ..store.cap import Cap
+from ..store.local import LocalEntryStore
+from ..store.runs import Run, Runs
+from ..store.user import user_store
+from .diagnosis import REASONS, Miss
+from .report import RunReport, build_report
+from .selection import matches_module
+from .workers import plain_environment
+
+_FORWARDED = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+_KERNEL_SENT = 0x80
+
+
+class Command:
+    """One `run` or `warm`: the first process of a run, or of a part of one."""
+
+    def __init__(
+        self,
+        location: Location,
+        program: str,
+        *,
+        max_size: int | None = None,
+        read_only: bool = False,
+        remote: str | None = None,
+    ) -> None:
+        self._location, self._max_size, self._read_only, self._remote = location, max_size, read_only, remote
+        self._command: Json = start_command() | {"location": location, "max_size": max_size}
+        self._journal = open_journal(self._command, program, is_root=True, is_launcher=True)
+
+    def environment(self, *, with_hooks: bool) -> dict[str, str]:
+        """A worker turns the hooks on itself. Any other program gets them through PYTHONPATH."""
+        environment = plain_environment() | {
+            PARENT_VARIABLE: json.dumps(self._command),
+            DIRECTORY_VARIABLE: self._location.spelled,
+            READ_ONLY_VARIABLE: str(int(self._read_only)),
+        }
+        environment |= {REMOTE_VARIABLE: self._remote} if self._remote else {}
+        return add_hooks(environment) if with_hooks else environment
+
+    def whole_run(self) -> Run:
+        """JAXCACHE_RUN_ID can make this more than our own part."""
+        run = Runs(user_store(self._command["reports"])).get(self._command["run"])
+        if run is None:
+            raise JaxCacheError(f"no report could be written in {self._command['reports']}. Is the disk full?")
+        return run
+
+    def finish(self, status: int) -> None:
+        """The caches that were used learn how the command ended, which `prune --unused` needs to know."""
+        used = {self._location.place: not self._read_only and os.path.isdir(f"{self._location.place}/.jaxcache")}
+        with contextlib.suppress(JaxCacheError):
+            caches = [cache for process in self.own_part().processes for cache in process.caches]
+            used = {cache["directory"]: not cache["read_only"] for cache in caches} or used
+        for place in (place for place, is_writable in used.items() if is_writable and not is_url(place)):
+            cache = LocalEntryStore(place)
+            if os.path.isdir(place) and not cache.newer_format:
+                with contextlib.suppress(OSError):
+                    self._journal.keep_in(cache.folder)
+                    if self._max_size is not None:
+                        # For the sake of children that were killed before they could.
+                        in_use = functools.partial(Runs(cache.folder).keys_in_use, self._command["run"])
+                        Cap(cache, self._max_size, in_use).settle()
+        close_journal(self._journal, status)
+
+    def own_part(self) -> Run:
+        return self.whole_run().of_command(self._command["command"])
+
+    def report_on(self, run: Run) -> RunReport:
+        return build_report(run, self._command["reports"])
+
+
+def add_hooks(environment: dict[str, str]) -> dict[str, str]:
+    return environment | {"PYTHONPATH": os.pathsep.join(filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")]))}
+
+
+def run_program(arguments: Sequence[str], environment: dict[str, str]) -> int:
+    """Return its exit status as a shell would. It keeps our streams, and gets the signals that we are sent."""
+    watched = {*_FORWARDED, signal.SIGCHLD}
+    handler = signal.signal(signal.SIGCHLD, lambda *_: None)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
+    try:
+        try:
+            # Python ignores these two, and a child would inherit that.
+            defaults = [signal.SIGPIPE, signal.SIGXFSZ]
+            child = os.posix_spawnp(arguments[0], list(arguments), environment, setsigmask=mask, setsigdef=defaults)
+        except FileNotFoundError:
+            raise JaxCacheError(f"cannot run {arguments[0]}: there is no such command. Check it, and PATH.") from None
+        except OSError as error:
+            raise from_os_error(error, f"run {arguments[0]}") from None
+        while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+            number, is_from_terminal = _next_signal(watched)
+            # The terminal signals the whole foreground group, so the child has that one already.
+            if number != signal.SIGCHLD and not is_from_terminal:
+                os.kill(child, number)
+        while pending := signal.sigpending() & watched:
+            signal.sigwait(pending)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.signal(signal.SIGCHLD, handler)
+    status = os.waitstatus_to_exitcode(ended[1])
+    return status if status >= 0 else 128 - status
+
+
+def _next_signal(watched: set[signal.Signals]) -> tuple[int, bool]:
+    keys = (signal.SIGINT, signal.SIGQUIT)
+    if hasattr(signal, "sigwaitinfo"):
+        info = signal.sigwaitinfo(watched)
+        return info.si_signo, info.si_code == _KERNEL_SENT and info.si_signo in keys
+    number = signal.sigwait(watched)
+    return number, number in keys and os.isatty(0)
+
+
+def check_allowed_reasons(reasons: Sequence[str]) -> None:
+    for reason in reasons:
+        if reason not in REASONS:
+            raise JaxCacheError(f"{reason!r} is not a reason. Choose from {', '.join(REASONS)}.")
+
+
+def unaccepted_misses(report: RunReport, modules: Sequence[str], reasons: Sequence[str]) -> list[Miss]:
+    return [
+        miss
+        for miss in report.misses
+        if not {miss.reason, miss.not_stored} & set(reasons)
+        and not any(matches_module(miss.module, m) for m in modules)
+    ]
+
+
+def blind_spot(run: Run, report: RunReport) -> str | None:
+    """Why a lack of misses proves nothing."""
+    if not report.processes:
+        return "no process reported"
+    for notice in (notice for process in run.processes for notice in process.notices):
+        if notice["kind"] in ("fell-back", "cache-off"):
+            return "the hooks fell back to stock JAX" if notice["kind"] == "fell-back" else "the cache was off"
+    return None if report.requests else "nothing was compiled or looked up"

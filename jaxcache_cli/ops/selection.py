@@ -1,0 +1,75 @@
+"""Chooses entries by selectors."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..errors import JaxCacheError
+from ..store.entries import Entry, EntryStore
+from ..units import SECOND_NS, count
+from .details import fill_platforms, read_recorded
+
+_PLATFORMS = {"cpu": {"cpu"}, "cuda": {"cuda"}, "rocm": {"rocm"}, "tpu": {"tpu"}, "gpu": {"cuda", "rocm", "gpu"}}
+
+
+class Selector(NamedTuple):
+    module: str | None = None
+    platform: str | None = None
+    jaxlib: str | None = None
+    older_than: float | None = None
+    """Seconds since last use."""
+    larger_than: int | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return all(value is None for value in self)
+
+    def check(self) -> None:
+        if self.platform is not None and self.platform.lower() not in _PLATFORMS:
+            raise JaxCacheError(f"{self.platform!r} is not a platform. Choose from {', '.join(_PLATFORMS)}.")
+        if self.jaxlib is not None and not re.match(r"[0-9]+(\.|$)", self.jaxlib):
+            raise JaxCacheError(f"{self.jaxlib!r} is not a version. Write one like 0.6.2, or 0.6 for all of those.")
+
+
+class Selection(NamedTuple):
+    entries: list[Entry]
+    unjudged: int = 0
+    """Left out because their jaxlib or their platform is not known."""
+    note: str | None = None
+
+
+def matches_module(module: str, pattern: str) -> bool:
+    return fnmatch.fnmatchcase(module, pattern) or fnmatch.fnmatchcase(module.partition("_")[2], pattern)
+
+
+def select(cache: EntryStore, entries: Sequence[Entry], selector: Selector) -> Selection:
+    selector.check()
+    chosen = list(entries)
+    if selector.module is not None:
+        modules = {module for module in {entry.module for entry in chosen} if matches_module(module, selector.module)}
+        chosen = [entry for entry in chosen if entry.module in modules]
+    if selector.older_than is not None:
+        cutoff_ns = time.time_ns() - selector.older_than * SECOND_NS
+        chosen = [entry for entry in chosen if entry.last_used_ns < cutoff_ns]
+    if selector.larger_than is not None:
+        chosen = [entry for entry in chosen if entry.size > selector.larger_than]
+    if selector.jaxlib is None and selector.platform is None:
+        return Selection(chosen)
+    recorded, unjudged, notes = read_recorded(cache, chosen), 0, []
+    if selector.platform is not None:
+        fill_platforms(cache, chosen, recorded)
+        if unknown := sum(not entry.platform for entry in chosen):
+            unjudged += unknown
+            notes.append(f"--platform could not judge {count(unknown, 'entry')} that it cannot read.")
+        chosen = [entry for entry in chosen if entry.platform in _PLATFORMS[selector.platform.lower()]]
+    if selector.jaxlib is not None:
+        if unknown := sum(entry.key not in recorded for entry in chosen):
+            unjudged += unknown
+            notes.append(f"--jaxlib could not judge {count(unknown, 'entry')} with no record.")
+        versions = {entry.key: f"{recorded[entry.key].jaxlib}." for entry in chosen if entry.key in recorded}
+        chosen = [entry for entry in chosen if versions.get(entry.key, "").startswith(f"{selector.jaxlib}.")]
+    return Selection(chosen, unjudged, " ".join(notes) or None)

@@ -1,0 +1,84 @@
+"""`stats`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from ..store.entries import Entry, EntryStore
+from ..store.local import LocalEntryStore
+from ..store.runs import Counters, Runs
+from ..units import SECOND_NS, iso_time
+from .details import best_seconds, fill_platforms, read_recorded
+from .parallel import Progress
+
+_AGES = {"under an hour": 3600, "under a day": 86400, "under a week": 604800, "under 30 days": 2592000}
+_OLDER = "older"
+_LISTED_RUNS = 10
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str | None
+    entries: int
+    size_bytes: int
+    compile_seconds: int
+    precise_compile_seconds: float
+
+
+@dataclass(frozen=True)
+class RunCounters:
+    run: str
+    started: str
+    program: str
+    counters: Counters
+
+
+@dataclass(frozen=True)
+class Stats:
+    total: Group
+    pinned: int
+    recorded: int
+    counters: Counters | None
+    modules: list[Group]
+    platforms: list[Group]
+    ages: list[Group]
+    runs: list[RunCounters]
+
+
+def gather_stats(cache: EntryStore, entries: Sequence[Entry], progress: Progress) -> Stats:
+    recorded = read_recorded(cache, entries)
+    fill_platforms(cache, entries, recorded, progress)
+    now_ns = time.time_ns()
+
+    def summed(name: str | None, members: Sequence[Entry]) -> Group:
+        seconds = sum(entry.compile_seconds or 0 for entry in members)
+        precise = sum(best_seconds(entry, recorded) or 0 for entry in members)
+        return Group(name, len(members), sum(entry.size for entry in members), seconds, round(precise, 3))
+
+    def grouped(name_of: Callable[[Entry], str | None]) -> list[Group]:
+        groups: dict[str | None, list[Entry]] = {}
+        for entry in entries:
+            groups.setdefault(name_of(entry), []).append(entry)
+        return sorted((summed(*group) for group in groups.items()), key=lambda group: -group.size_bytes)
+
+    def age_of(entry: Entry) -> str:
+        return next((name for name, limit in _AGES.items() if now_ns - entry.last_used_ns < limit * SECOND_NS), _OLDER)
+
+    counters, runs = None, []
+    if isinstance(cache, LocalEntryStore) and not cache.newer_format:
+        counters = Runs(cache.folder).totals()
+        for run, _ in zip(Runs(cache.folder).recent(), range(_LISTED_RUNS), strict=False):
+            start = run.processes[0].start
+            runs.append(RunCounters(run.id, iso_time(int(start["time"] * SECOND_NS)), start["program"], run.counters))
+    return Stats(
+        total=summed(None, entries),
+        pinned=sum(bool(entry.pinned) for entry in entries),
+        recorded=len(recorded),
+        counters=counters,
+        modules=grouped(lambda entry: entry.module),
+        platforms=grouped(lambda entry: entry.platform or None),
+        ages=sorted(grouped(age_of), key=lambda group: [*_AGES, _OLDER].index(group.name or _OLDER)),
+        runs=runs,
+    )

@@ -1,0 +1,109 @@
+"""`push` and `pull`."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ..errors import FormatError, MissingError, UnsupportedError
+from ..formats.entry import Source
+from ..keys.rekey import Target
+from ..store.base import CHUNK_BYTES, RECORDS
+from ..store.entries import Entry, EntryStore
+from ..store.local import LocalEntryStore
+from ..store.remote import Remote, alias_id
+from .adoption import Adopter, Skipped, plan
+from .parallel import Progress, map_items
+
+
+@dataclass
+class SyncResult:
+    copied: int = 0
+    copied_bytes: int = 0
+    skipped: int = 0
+    """Those that were there already, or are damaged."""
+    rekeyed: int = 0
+    problems: list[Skipped] = field(default_factory=list)
+
+
+_Copied = tuple[bool, bool, str | None]
+"""Whether it was copied, whether under a new key, and what was wrong."""
+
+
+def _copy_all(entries: Sequence[Entry], copy: Callable[[Entry], _Copied], progress: Progress) -> SyncResult:
+    def attempt(entry: Entry) -> _Copied:
+        try:
+            return copy(entry)
+        except (FormatError, UnsupportedError, MissingError) as error:
+            return False, False, f"not copied: {error}"
+
+    result = SyncResult()
+    outcomes = map_items(attempt, entries, is_remote=True, progress=progress)
+    for entry, (is_copied, is_rekeyed, problem) in zip(entries, outcomes, strict=True):
+        result.copied += is_copied
+        result.copied_bytes += entry.size * is_copied
+        result.skipped += not is_copied
+        result.rekeyed += is_rekeyed
+        result.problems += [Skipped(entry.key, problem)] if problem else []
+    return result
+
+
+def push(cache: LocalEntryStore, entries: Sequence[Entry], place: str, progress: Progress) -> SyncResult:
+    remote = Remote(place)
+    remote.check()
+    remote.list_keys()
+    remote.list_aliases()
+    recorded = set(remote.entries.store.names(RECORDS))
+
+    def copy(entry: Entry) -> _Copied:
+        record = cache.usable_record(entry.key)
+        if entry.key in remote.keys:
+            # An interrupted push may have got no further than the entry.
+            if record and not remote.has_alias(record):
+                if entry.key not in recorded:
+                    remote.entries.put_record(record.with_header(build=None))
+                remote.add_alias(record)
+        elif not (record and remote.listed_equivalents(alias_id(record), [])):
+            remote.upload(entry.key, cache.source(entry), record)
+            return True, False, None
+        return False, False, None
+
+    return _copy_all(entries, copy, progress)
+
+
+@contextlib.contextmanager
+def _downloaded(remote: EntryStore, entry: Entry) -> Iterator[Source]:
+    """Adopting reads an entry more than once, and the network should be asked only once."""
+    with tempfile.SpooledTemporaryFile(2 * CHUNK_BYTES) as spool:
+        for chunk in remote.store.stream(entry.name):
+            spool.write(chunk)
+
+        def source() -> Iterator[bytes]:
+            spool.seek(0)
+            while chunk := spool.read(CHUNK_BYTES):
+                yield chunk
+
+        yield source
+
+
+def pull(
+    remote: EntryStore, entries: Sequence[Entry], cache: LocalEntryStore, target: Target, progress: Progress
+) -> SyncResult:
+    remote.require_known_format()
+    recorded = set(remote.store.names(RECORDS))
+    cache.folder.make_folder()
+    with contextlib.closing(Adopter(cache, target)) as adopter:
+
+        def copy(entry: Entry) -> _Copied:
+            planned = plan(entry.key, remote.usable_record(entry.key) if entry.key in recorded else None, target)
+            problem = planned.obstacle and f"not rekeyed: {planned.obstacle}"
+            codec = adopter.codec_here(planned.key)
+            if codec and (planned.obstacle or codec == target.codec):
+                return False, False, problem
+            with _downloaded(remote, entry) as source:
+                adopter.adopt(planned, entry.name, source)
+            return True, planned.key != entry.key, problem
+
+        return _copy_all(entries, copy, progress)

@@ -1,0 +1,179 @@
+"""`verify`: finds damage, and with --fix removes or mends it."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from ..errors import FormatError, MissingError, UnsupportedError
+from ..formats import entry as entry_format
+from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX
+from ..settings import is_url
+from ..store.base import RECORDS, TEMPORARY
+from ..store.entries import Entry, EntryStore, is_settled
+from ..store.local import LocalEntryStore, parse_atime
+from ..store.locks import stock_lock
+from .caches import local_only
+from .checking import Checked, check
+from .parallel import Progress, map_items, no_progress
+
+_TEMPORARY_NAME = re.compile(r"\d+-[0-9a-f]{16}\.tmp")
+
+
+@dataclass
+class Problem:
+    key: str | None
+    path: str
+    kind: str
+    message: str
+    fixed: bool = False
+
+
+@dataclass
+class VerifyResult:
+    checked: int = 0
+    without_checksum: int = 0
+    problems: list[Problem] = field(default_factory=list)
+    not_checked: dict[str, int] = field(default_factory=dict)
+    """How many entries could not be checked in full, by reason."""
+    sealed: int | None = None
+    loaded: int | None = None
+    not_loaded: dict[str, int] | None = None
+    restored_atimes: int = 0
+
+
+class Verification:
+    def __init__(self, cache: EntryStore, *, fix: bool = False) -> None:
+        if fix:
+            cache.require_known_format()
+        self.result = VerifyResult()
+        self.sound: list[tuple[Entry, Checked]] = []
+        self._cache, self._fix = cache, fix
+        self._damaged: list[tuple[Entry, Problem]] = []
+
+    def _report(
+        self, key: str | None, name: str, kind: str, message: str, mend: Callable[[], object] | None
+    ) -> Problem:
+        problem = Problem(key, f"{self._cache.place}/{name}", kind, message)
+        self.result.problems.append(problem)
+        if self._fix and mend:
+            item = self._cache.store.stat(name)
+            if item and not is_settled(item.modified_ns):
+                problem.message += "; left alone, since it may still be being written"
+                return problem
+            try:
+                problem.fixed = mend() is not False
+            except OSError as error:
+                problem.message += f"; cannot fix it: {error.strerror}"
+        return problem
+
+    def report_damage(self, entry: Entry, kind: str, message: str) -> None:
+        def queue() -> bool:
+            self._damaged.append((entry, self.result.problems[-1]))
+            return False
+
+        self._report(entry.key, entry.name, kind, message, None if kind == "unreadable" else queue)
+
+    def remove_damaged(self) -> None:
+        def was_replaced(entry: Entry) -> bool:
+            return self._cache.store.stat(entry.name) != (entry.name, entry.size, entry.modified_ns)
+
+        removal = self._cache.remove([entry for entry, _ in self._damaged], "corrupt", spare=was_replaced)
+        removed = {entry.name for entry in removal.removed}
+        for entry, problem in self._damaged:
+            problem.fixed = entry.name in removed
+            problem.message += f"; {removal.blocked}" if removal.blocked and not problem.fixed else ""
+        self._damaged = []
+
+    def check_entries(self, entries: Sequence[Entry], *, deep: bool = False, progress: Progress = no_progress) -> None:
+        cache = self._cache
+        recorded = set() if cache.newer_format else set(cache.store.names(RECORDS))
+
+        def check_one(entry: Entry) -> Checked | None:
+            return check(cache, entry, has_record=entry.key in recorded, deep=deep)
+
+        found = map_items(check_one, entries, is_remote=is_url(cache.place), is_slow=True, progress=progress)
+        for entry, checked in zip(entries, found, strict=True):
+            if checked is None:
+                continue
+            self.result.checked += 1
+            if checked.damage:
+                self.report_damage(entry, *checked.damage)
+            else:
+                self.sound.append((entry, checked))
+            if checked.record_damage:
+                name = f"{RECORDS}/{entry.key}"
+                self._report(entry.key, name, *checked.record_damage, partial(cache.store.delete, name))
+        self.result.without_checksum = sum(not checked.has_checksum for _, checked in self.sound)
+        self.result.not_checked = dict(Counter(checked.not_checked for _, checked in self.sound if checked.not_checked))
+
+    def check_surroundings(self, *, is_capped: bool, is_whole_cache: bool) -> None:
+        """The `-atime` files of the sound entries and, for a whole cache, what belongs to no entry."""
+        cache = self._cache
+        if not isinstance(cache, LocalEntryStore):
+            return
+        names = cache.folder.names()
+        atimes = {name for name in names if name.endswith(ATIME_SUFFIX)}
+        is_needed = is_capped or cache.has_stock_cap()
+        for entry, _ in self.sound if atimes or is_needed else ():
+            self._check_atime(cache, entry, entry.key + ATIME_SUFFIX in atimes, is_needed)
+        if not is_whole_cache:
+            return
+        for name, kind, message in _strays(cache, atimes, {entry.key for entry, _ in self.sound} if atimes else set()):
+            key = name.removesuffix(ATIME_SUFFIX) if kind == "orphan-atime" else None
+            self._report(key, name, kind, message, partial(cache.folder.delete, name))
+
+    def _check_atime(self, cache: LocalEntryStore, entry: Entry, is_present: bool, is_needed: bool) -> None:
+        name = entry.key + ATIME_SUFFIX
+
+        def restore() -> None:
+            cache.folder.write(name, entry.last_used_ns.to_bytes(8, "little"))
+
+        if is_present:
+            if not entry.has_sound_atime and parse_atime(cache.atime_content(entry.key) or b"", time.time_ns()) is None:
+                self._report(entry.key, name, "malformed-atime", "its -atime file does not hold a time", restore)
+        elif entry.name.endswith(ENTRY_SUFFIX) and (is_needed or self._fix) and cache.has(entry.key):
+            if is_needed:
+                message = "it has no -atime file, which makes every write of a capped JAX fail"
+                self._report(entry.key, name, "missing-atime", message, restore)
+            else:
+                restore()
+                self.result.restored_atimes += 1
+
+    def seal(self, progress: Progress = no_progress) -> None:
+        """Call this after a deep check: a checksum over damage would make it look sound for good."""
+        cache = local_only(self._cache, "--seal")
+        cache.require_known_format()
+        unsealed = [entry for entry, checked in self.sound if not checked.has_checksum]
+        self.result.sealed = sum(
+            map_items(lambda entry: _seal(cache, entry), unsealed, is_slow=True, progress=progress)
+        )
+        self.result.without_checksum -= self.result.sealed
+
+
+def _strays(cache: LocalEntryStore, atimes: set[str], keys: set[str]) -> Iterator[tuple[str, str, str]]:
+    for item in cache.orphan_atimes(atimes, keys):
+        yield item.name, "orphan-atime", "this -atime file has no entry"
+    for item in () if cache.newer_format else cache.folder.items(TEMPORARY):
+        if _TEMPORARY_NAME.fullmatch(item.name) and is_settled(item.modified_ns):
+            yield f"{TEMPORARY}/{item.name}", "abandoned-temporary", "a writer died and left this file"
+
+
+def _seal(cache: LocalEntryStore, entry: Entry) -> bool:
+    try:
+        sealed = entry_format.transcode(cache.source(entry), entry_format.ZSTD)
+        with cache.folder.staged(sealed) as staged, stock_lock(cache.folder, 15) as held:
+            # Under the lock, so that an entry which JAX has just evicted does not come back without its -atime.
+            status = cache.folder.status(entry.name)
+            if not held or status is None or (status.st_size, status.st_mtime_ns) != (entry.size, entry.modified_ns):
+                return False
+            os.utime(staged, ns=(status.st_atime_ns, status.st_mtime_ns))
+            cache.folder.publish(staged, entry.name)
+    except (MissingError, FormatError, UnsupportedError):
+        return False
+    return True
