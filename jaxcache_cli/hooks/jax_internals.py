@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import importlib
@@ -9,7 +10,7 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
@@ -37,6 +38,8 @@ _READ = (
     ("compilation_cache", "_cache"),
     ("compilation_cache", "_cache_initialized"),
     ("compilation_cache", "is_cache_used"),
+    ("compilation_cache", "_cache_initialized_mutex"),
+    ("dispatch", "log_elapsed_time"),
     ("distributed", "global_state"),
 )
 
@@ -226,7 +229,7 @@ class Patches:
         self._current = _Current()
         self._applied: list[tuple[Any, str, Any]] = []
         self._users = 0
-        self._lock = threading.Lock()
+        self._lock, self._preview_lock = threading.Lock(), threading.Lock()
 
     def attach(self) -> None:
         with self._lock:
@@ -316,12 +319,28 @@ class Patches:
             return original(executable)
         return (self.observer and self.observer.decoded(executable)) or entry.decompress(executable)
 
+    @contextlib.contextmanager
+    def _untimed(self) -> Iterator[None]:
+        """JAX would otherwise log the preview, and report it to monitoring, as a compilation."""
+        dispatch, previewer = _module("dispatch"), threading.get_ident()
+
+        def timer(*args: Any, **kwargs: Any) -> Any:
+            return contextlib.nullcontext() if threading.get_ident() == previewer else original(*args, **kwargs)
+
+        with self._preview_lock:
+            original, dispatch.log_elapsed_time = dispatch.log_elapsed_time, timer
+            try:
+                yield
+            finally:
+                dispatch.log_elapsed_time = original
+
     def preview(self, compile_now: Callable[[], object], describe: Callable[[Call, str], Any]) -> Any:
         """Follow JAX's own path as far as the key, and return what `describe` makes of it."""
         self.attach()
         self._current.describe = describe
         try:
-            compile_now()
+            with self._untimed():
+                compile_now()
         except _KeyComputed as computed:
             return computed.args[0]
         finally:

@@ -8,8 +8,10 @@ import os
 import re
 import sys
 import zlib
+from itertools import islice
 from types import CodeType, FrameType
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 from ..keys.program import is_library
 from ..keys.record import Json
@@ -107,27 +109,34 @@ def _code_digest(function: object, line: int) -> str | None:
     return None
 
 
-def _caller(frame: FrameType | None, jax_folder: str) -> tuple[str, int] | None:
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if not is_library(file) and not file.startswith((jax_folder, _OUR_FOLDER)):
-            return file, frame.f_lineno
+def _caller(frame: FrameType | None, jax_folder: str) -> FrameType | None:
+    while frame and (is_library(file := frame.f_code.co_filename) or file.startswith((jax_folder, _OUR_FOLDER))):
         frame = frame.f_back
-    return None
+    return frame
+
+
+def _call_digest(caller: FrameType) -> str:
+    """Of the calling line's text and the call's place in it, so that it survives edits elsewhere in the file."""
+    file, number = caller.f_code.co_filename, caller.f_lineno or 0
+    source = _read(file, _version(file))
+    line = source.lines[number - 1] if source and 0 < number <= len(source.lines) else str(number)
+    positions: Iterable[Any] = getattr(caller.f_code, "co_positions", tuple)()  # From Python 3.11.
+    column = next(islice(positions, max(caller.f_lasti, 0) // 2, None), (None,) * 4)[2] or 0
+    return _crc(f"{'' if _CELL.search(file) else os.path.basename(file)} {column - _indent(line)} {line.strip()}")
 
 
 def _library_origin(name: str, file: str, line: int, frame: FrameType | None, jax_folder: str) -> Json:
     inside = "jax/" + file.removeprefix(jax_folder) if file.startswith(jax_folder) else file
     inside = re.sub(r".*(?:site|dist)-packages/|.*/lib/python3[^/]*/", "", inside)
-    caller, call = _caller(frame, jax_folder), None
-    if caller:
-        source = _read(caller[0], _version(caller[0]))
-        text = source.lines[caller[1] - 1].strip() if source and caller[1] <= len(source.lines) else str(caller[1])
-        call = _crc(text if _CELL.search(caller[0]) else os.path.basename(caller[0]) + text)
-    package = inside.partition("/")[0] or "jax"
-    return {"kind": "library", "name": name, "file": inside, "line": line, "caller": caller} | {
-        "package": package,
-        "call_digest": call,
+    caller = _caller(frame, jax_folder)
+    return {
+        "kind": "library",
+        "name": name,
+        "file": inside,
+        "line": line,
+        "package": inside.partition("/")[0] or "jax",
+        "caller": (caller.f_code.co_filename, caller.f_lineno) if caller else None,
+        "call_digest": _call_digest(caller) if caller else None,
     }
 
 

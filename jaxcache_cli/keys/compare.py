@@ -64,7 +64,8 @@ def _environment_changes(old: Record, new: Record, differing: set[str]) -> list[
     if "backend_version" in differing:
         message = f"the backend changed from {describe_backend(old)} to {describe_backend(new)}"
         if old.facts["backend"] == new.facts["backend"]:
-            message = "the two releases hash the backend differently"
+            was, now = (repr(component_text(record, "backend_version")) for record in (old, new))
+            message = f"the backend's version, as JAX hashes it, changed from {clipped(was)} to {clipped(now)}"
         backend = [Change("backend_version", "backend-version", message, side_effect=upgraded or other_platform)]
     changes += backend + devices
     if "xla_flags" in differing:

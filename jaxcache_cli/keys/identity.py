@@ -56,8 +56,7 @@ def _same_definition(new: Json, siblings: list[str], old: Json) -> bool:
     if old["body"] in siblings:
         return False
     # The old text is gone from the file, so this may be what it became.
-    is_in_its_place = new["position"] == old["position"]
-    return bool(is_in_its_place and new["lead"] == old["lead"] if new["name"] == "<lambda>" else is_in_its_place)
+    return bool(new["lead"] == old["lead"] and (new["lead"] or new["position"] == old["position"]))
 
 
 def display_name(header: Json | None, key: str) -> str:

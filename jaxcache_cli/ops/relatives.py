@@ -35,6 +35,10 @@ class Relative(NamedTuple):
     def causes(self) -> list[Change]:
         return [change for change in self.changes if not change.side_effect]
 
+    @property
+    def reasons(self) -> set[str]:
+        return {cause.reason for cause in self.causes}
+
 
 def _rough_distance(now: Json, earlier: Json) -> int:
     """From the headers alone, to decide which few are worth comparing in full."""
@@ -118,8 +122,9 @@ class Evidence:
             for header, time in shortlist.values()
             if (note := self.note(header["key"])) and (changes := compare(note, record))
         ]
-        # After an upgrade, a function's second shape misses because of the upgrade, not because of its first shape.
+        # After an upgrade or an edit, a function's second shape misses for that reason, not because of its first.
         from_before = [relative for relative in relatives if relative.header["seen"]["run"] != seen["run"]]
-        if any(all(cause.component != "computation" for cause in relative.causes) for relative in from_before):
-            relatives = from_before
+        if same_call := [relative for relative in from_before if "signature" not in relative.reasons]:
+            explained = {reason for relative in same_call for reason in relative.reasons}
+            relatives = [relative for relative in relatives if relative in from_before or relative.reasons <= explained]
         return min(relatives, key=lambda r: (sum(cause.weight for cause in r.causes), -r.time), default=None)

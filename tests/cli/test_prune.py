@@ -1,0 +1,126 @@
+import fcntl
+import os
+import time
+
+import pytest
+
+from jaxcache_cli.ops import pruning
+from jaxcache_cli.store.local import LocalEntryStore
+
+from ..support import DAY, JAXCACHE, finish, footprint, make_key, sample_bytes, snapshot
+from .test_ls import with_seconds
+
+SIZE = len(sample_bytes()) + 8
+
+
+def add_record(project, key, size):
+    (project.cache / ".jaxcache/records").mkdir(parents=True, exist_ok=True)
+    (project.cache / ".jaxcache/records" / key).write_bytes(bytes(size))
+
+
+def test_the_least_recently_used_go_with_their_companions(project):
+    keys = [project.add(age=age * DAY) for age in (4, 3, 2, 1)]
+    add_record(project, keys[0], 1000)
+    add_record(project, keys[3], 1000)
+    add_record(project, make_key("jit_gone", 0), 500)
+    before = snapshot(project.cache)
+    plan = project.json("prune", "--max-size", 3 * SIZE, "--dry-run")
+    assert snapshot(project.cache) == before
+    done = project.json("prune", "--max-size", 3 * SIZE)
+    assert done == plan | {"dry_run": False}
+    assert (done["removed"], done["freed_bytes"]) == (keys[:2], 2 * SIZE + 1500)
+    assert done["remaining_bytes"] == footprint(project.cache) == 2 * SIZE + 1000
+
+
+def test_pins_stay_and_an_unmet_limit_exits_1(project):
+    pinned, other = project.add(age=DAY), project.add()
+    project.cli("pin", pinned)
+    assert [row["pinned"] for row in project.json("ls")["entries"]] == [False, True]
+    assert project.json("prune", "--max-size", "0", status=1)["removed"] == [other]
+    assert "1 pinned entry stayed" in project.cli("prune", pinned).stderr
+    assert project.json("prune", "--all")["removed"] == []
+    project.cli("unpin", pinned)
+    assert project.json("prune", "--all")["removed"] == [pinned]
+
+
+def test_selectors_scope_a_limit_and_age_goes_first(project):
+    ancient = project.add("jit_other", age=90 * DAY)
+    old, middle, new = (project.add("jit_step", age=age * DAY) for age in (40, 2, 1))
+    done = project.json("prune", "--module", "step", "--older-than", "30d", "--max-size", f"{SIZE}B")
+    assert done["removed"] == [old, middle] and project.stored() == sorted([ancient, new])
+    assert project.json("prune", "--module", "other")["removed"] == [ancient]
+
+
+def test_the_value_policy_keeps_what_saves_most_per_byte_lately(project):
+    project.add("jit_slow", with_seconds(600), age=2 * DAY)
+    cheap = project.add("jit_cheap", with_seconds(1))
+    bulky = project.add("jit_bulky", with_seconds(5, padding=100_000))
+    stale = project.add("jit_stale", with_seconds(600), age=200 * DAY)
+    plan = project.json("prune", "--max-size", "6k", "--policy", "value")
+    assert plan["removed"] == [stale, bulky, cheap] and plan["compile_seconds"] == 606
+
+
+def test_it_says_where_only_the_write_time_is_known(project):
+    project.add(age=DAY)
+    assert "write time" not in project.cli("prune", "-n", "--older-than", "1h").stderr
+    project.add(age=DAY, atime=False)
+    assert "For 1 of them only the write time is known" in project.cli("prune", "-n", "--older-than", "1h").stderr
+
+
+def test_only_what_is_recognised_is_removed(project):
+    key, outside = project.add(), project.root / "outside"
+    outside.mkdir()
+    for name in (key, make_key("jit_orphan", 0), "target"):
+        (outside / name).write_text("precious")
+    for name in (
+        "notes-cache",
+        "x-atime",
+        f"blob-{'b' * 64}",
+        "xla_gpu_kernel_cache_file",
+        "xla_gpu_per_fusion_autotune_cache_dir/a/b",
+    ):
+        project.write(f"cache/{name}", "x" * 1000)
+    (project.cache / f"{make_key('jit_link', 0)}-cache").symlink_to(outside / "target")
+    (project.cache / ".jaxcache").mkdir()
+    (project.cache / ".jaxcache/records").symlink_to(outside)
+    before = set(os.listdir(project.cache))
+    done = project.json("prune", "--all")
+    assert (done["removed"], done["xla_cache_bytes"]) == ([key], 2000)
+    project.cli("verify", "--fix")
+    assert before - set(os.listdir(project.cache)) == {f"{key}-cache", f"{key}-atime"} and len(os.listdir(outside)) == 3
+
+
+def test_bad_usage_removes_nothing(project):
+    key = project.add()
+    other = project.write(f"elsewhere/{key}-cache", "")
+    assert "say what to prune" in project.fails("prune")
+    assert "no unit" in project.fails("prune", "--max-size", "500")
+    assert "no entry" in project.fails("prune", key, "misspelt")
+    assert "not in" in project.fails("prune", other)
+    assert project.stored() == [key]
+
+
+def test_it_deletes_only_under_jaxs_lock(project):
+    key = project.add()
+    with open(project.cache / ".lockfile", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        waiting = project.start([*JAXCACHE, "prune", "--all"])
+        with pytest.raises(Exception, match="timed out"):
+            waiting.wait(1.5)
+        assert project.stored() == [key]
+    finish(waiting)
+    assert project.stored() == []
+
+
+def test_what_is_used_or_vanishes_after_the_plan_is_not_counted_as_freed(project, monkeypatch):
+    used, vanished, idle = (project.add(age=DAY) for _ in range(3))
+    cache, fill = LocalEntryStore(str(project.cache)), pruning.fill_details
+
+    def meanwhile(*arguments):
+        cache.note_use(used, time.time_ns())
+        (project.cache / f"{vanished}-cache").unlink()
+        fill(*arguments)
+
+    monkeypatch.setattr(pruning, "fill_details", meanwhile)
+    result = pruning.prune(cache, pruning.Criteria(max_size=0))
+    assert (result.removed, result.freed_bytes, result.remaining_bytes, result.limit_met) == ([idle], SIZE, SIZE, False)

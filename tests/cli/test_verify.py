@@ -1,0 +1,146 @@
+import os
+import shutil
+
+import zstandard
+
+from jaxcache_cli.formats import entry
+
+from ..support import DATA, DAY, backdate, make_key, sample_bytes, snapshot
+
+PLAIN = entry.decompress(sample_bytes())
+
+
+def kinds(result):
+    return {problem["kind"]: problem["key"] for problem in result["problems"]}
+
+
+def test_every_sample_is_sound_and_fully_checked(project):
+    project.add_samples(*os.listdir(DATA / "caches"))
+    for flags in ([], ["--deep"]):
+        result = project.json("verify", *flags)
+        assert (result["checked"], result["without_checksum"], result["problems"], result["not_checked"]) == (
+            29,
+            25,
+            [],
+            {},
+        )
+
+
+def test_each_kind_of_damage_is_found_and_fixed(project):
+    sealed = bytearray(entry.compress(PLAIN, "zstd"))
+    sealed[2000] ^= 1
+    damaged = {
+        "empty": b"",
+        "truncated": sample_bytes()[:-9],
+        "undecodable": bytes(sealed),
+        "short-header": entry.compress(b"abc", "zlib"),
+        "broken-executable": entry.compress(PLAIN[:-700], "zstd"),
+    }
+    expected = {kind: project.add(data=data, age=DAY) for kind, data in damaged.items()}
+    good = [project.add(age=DAY) for _ in range(2)]
+    expected |= {
+        "damaged-record": good[0],
+        "malformed-atime": good[1],
+        "orphan-atime": make_key("jit_gone", 0),
+        "abandoned-temporary": None,
+    }
+    for name in (
+        f".jaxcache/records/{good[0]}",
+        f"{good[1]}-atime",
+        f"{expected['orphan-atime']}-atime",
+        f".jaxcache/tmp/1-{'0' * 16}.tmp",
+    ):
+        backdate(project.root / project.write(f"cache/{name}", "bad"), DAY)
+    before = snapshot(project.cache)
+    assert kinds(project.json("verify", status=1)) == expected and snapshot(project.cache) == before
+    assert project.json("verify", good[0][-64:], status=1)["checked"] == 1
+    assert all(problem["fixed"] for problem in project.json("verify", "--fix")["problems"])
+    assert project.json("verify")["problems"] == [] and project.stored() == sorted(good)
+    assert len(project.json("ls", "--older-than", "12h")["entries"]) == 2
+
+
+def test_what_may_still_be_being_written_is_left(project):
+    key = project.add(data=sample_bytes()[:100])
+    project.write(f"cache/.jaxcache/tmp/1-{'0' * 16}.tmp", "")
+    [problem] = project.json("verify", "--fix", status=1)["problems"]
+    assert not problem["fixed"] and "still be being written" in problem["message"] and project.stored() == [key]
+
+
+def test_a_missing_atime_matters_only_under_a_cap(project):
+    key = project.add(atime=False, age=DAY)
+    atime = project.cache / f"{key}-atime"
+    assert project.json("verify", "--fix")["problems"] == [] and not atime.exists()
+    capped = {"JAX_COMPILATION_CACHE_MAX_SIZE": 10**9}
+    assert kinds(project.json("verify", env=capped, status=1)) == {"missing-atime": key}
+    project.add()
+    assert project.json("verify")["problems"] == []
+    assert project.json("verify", "--fix")["restored_atimes"] == 1
+    atime.unlink()
+    (project.cache / ".lockfile").touch()
+    assert project.json("verify", "--fix")["problems"][0]["fixed"]
+    assert int.from_bytes(atime.read_bytes(), "little") == (project.cache / f"{key}-cache").stat().st_mtime_ns
+
+
+def test_what_cannot_be_checked_is_never_damage(project):
+    project.add(data=entry.compress(bytes(4) + b"XLA9" * 100, "zstd"), age=DAY)
+    project.add(data=b"\x28\xb5\x2f\xfd\xc0\x00" + (1 << 40).to_bytes(8, "little") + bytes(20), age=DAY)
+    result = project.json("verify", "--deep", "--fix")
+    assert result["problems"] == [] and sum(result["not_checked"].values()) == len(project.stored()) == 2
+
+
+def test_seal_keeps_contents_and_last_use_and_skips_what_fails_deep(project):
+    good = project.add(age=5 * DAY, atime=False)
+    at = PLAIN.index(b"\x12\x09parameter")
+    broken = zstandard.compress(PLAIN[:at] + b"\x17" + PLAIN[at + 1 :])
+    bad = project.add(data=broken, age=DAY, atime=False)
+    assert project.json("verify")["problems"] == []
+    before = project.json("ls")["entries"]
+    done = project.cli("verify", "--seal", "--json", status=1)
+    assert (done.json["sealed"], kinds(done.json)) == (1, {"broken-executable": bad}) and "later damage" in done.stderr
+    assert [row["last_used"] for row in project.json("ls")["entries"]] == [row["last_used"] for row in before]
+    sealed = (project.cache / f"{good}-cache").read_bytes()
+    assert entry.has_checksum(sealed) and zstandard.decompress(sealed) == PLAIN
+    assert (project.cache / f"{bad}-cache").read_bytes() == broken
+
+
+def test_a_terminal_gets_a_progress_bar(project):
+    project.add()
+    assert "Verifying" in project.on_terminal("verify") and project.cli("verify").stderr == ""
+
+
+FAULTY_LOADER = """
+import os, sys, time
+def fail(frame, event, argument):
+    if event == "call" and frame.f_code.co_name == "load_executable":
+        name = frame.f_back.f_locals["name"]
+        os.abort() if "crash" in name else time.sleep(600 * ("hang" in name))
+sys.setprofile(fail)
+"""
+
+
+def test_load_pins_a_failure_on_its_entry(project):
+    project.program()
+    project.stock()
+    project.add_samples("cuda-0.10.2", "cpu-0.6.2")
+    good = project.entry("step").read_bytes()
+    plain = entry.decompress(good)
+    expected = {
+        "load-crash": project.add("jit_crash", good, age=DAY),
+        "load-hang": project.add("jit_hang", good, age=DAY),
+        "load-error": project.add(
+            "jit_bad", entry.compress(plain.replace(b"\x12\x04tanh", b"\x12\x04tank"), "zstd"), age=DAY
+        ),
+    }
+    project.write("faults/sitecustomize.py", FAULTY_LOADER)
+    result = project.json("verify", "--load", "--fix", "--timeout", "4", env={"PYTHONPATH": "faults"})
+    assert kinds(result) == expected and result["loaded"] == 2
+    assert result["not_loaded"] == {"for another backend": 2, "from another jaxlib, by estimate": 2}
+    assert len(project.stored()) == 6
+
+
+def test_load_on_each_release(on_release):
+    on_release.program()
+    on_release.hooked()
+    shutil.rmtree(on_release.cache / ".jaxcache/records")
+    result = on_release.json("verify", "--load", "--python", on_release.python.path)
+    assert (result["loaded"], result["problems"]) == (2, [])

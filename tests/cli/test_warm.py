@@ -1,0 +1,285 @@
+import codecs
+import shutil
+
+import pytest
+
+from jaxcache_cli import JaxCacheError
+from jaxcache_cli.keys.record import Record
+from jaxcache_cli.ops.spec import read_spec
+from jaxcache_cli.store.local import LocalEntryStore
+
+from ..support import Project, make_key
+
+MODEL = """
+import functools, os
+import jax, jax.numpy as jnp, numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+
+def train_step(params, batch, rate, key, *, mode, scale):
+    noise = jax.random.normal(key, ()) if mode == "train" else 0
+    return {"w": params["w"] - rate * batch.sum() * scale + noise, "b": params["b"]}
+
+@functools.partial(jax.jit, static_argnames=["axes", "name"])
+def reduce(x, axes, name):
+    return x.sum(axes) + len(name)
+
+def serve(x):
+    return x @ x.T
+
+def serve_inputs():
+    sharding = NamedSharding(Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model")), P("data", "model"))
+    yield (jax.ShapeDtypeStruct((4, 4), "f4", sharding=sharding),), {}
+
+def raises(x):
+    raise ValueError("no such layer")
+
+def crashes(x):
+    os.abort()
+
+def chatty(x):
+    jax.debug.print("{}", x)
+    return x + 1
+"""
+SPEC = """
+[env]
+XLA_FLAGS = "--xla_force_host_platform_device_count=4"
+[config]
+jax_enable_x64 = true
+
+[[function]]
+target = "model:train_step"
+donate_argnums = [0]
+static_argnames = ["mode"]
+args = [{ w = "float32[16, 8]", b = "F32[8]" }, "f32[{batch},16]", 0.1, "key[]"]
+kwargs = { mode = "train", scale = 2 }
+matrix = { batch = [8, 16] }
+
+[[function]]
+target = "model:reduce"
+args = ["f64[2,3]", [0, 1], "f32[not a shape]"]
+
+[[function]]
+target = "model:serve"
+inputs = "model:serve_inputs"
+
+[[command]]
+run = ["python", "-c", "import jax; jax.random.key(0)"]
+"""
+REAL_CALLS = """
+import model
+key = jax.random.key(0)
+step = jax.jit(model.train_step, donate_argnums=0, static_argnames="mode")
+for batch in (8, 16):
+    step({"b": np.ones(8, "f4"), "w": np.ones((16, 8), "f4")}, np.ones((batch, 16), "f4"), 0.5, key, mode="train", scale=3)
+model.reduce(np.ones((2, 3)), (0, 1), "f32[not a shape]")
+[(abstract,), _], = model.serve_inputs()
+jax.jit(model.serve)(jax.device_put(np.ones((4, 4), "f4"), abstract.sharding))
+"""
+REAL_ENV = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4", "JAX_ENABLE_X64": 1}
+
+
+@pytest.fixture(scope="module")
+def warmed(python, tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("warmed"), python)
+    project.write("model.py", MODEL)
+    project.write("jaxcache.toml", SPEC)
+    project.result = project.json("warm", "-j2", "--python", python.path, env={"GITHUB_STEP_SUMMARY": "summary.md"})
+    project.cli("pack", "-o", "full.tar")
+    project.cli("pack", "-o", "recipes.tar", "--recipes-only")
+    return project
+
+
+def elsewhere(tmp_path, python):
+    project = Project(tmp_path, python)
+    project.write("model.py", MODEL)
+    project.program(REAL_CALLS)
+    return project
+
+
+def all_hit(project, env=None):
+    hits, requests = project.stock(env=REAL_ENV | (env or {})).score
+    return hits == requests == len(project.stored()) >= 5
+
+
+def test_a_warmed_key_is_the_key_of_the_real_call(warmed):
+    assert (warmed.result["compiled"], warmed.result["failed"]) == (len(warmed.stored()), [])
+    assert "4 x cpu" in warmed.result["devices"] and "compiled in" in (warmed.root / "summary.md").read_text()
+    warmed.program(REAL_CALLS)
+    assert all_hit(warmed)
+
+
+@pytest.mark.parametrize("codec", ["zstd", "zlib"])
+@pytest.mark.parametrize("command", [["unpack", "full.tar"], ["warm", "--from", "recipes.tar"]], ids=["unpack", "replay"])
+def test_a_bundle_gives_stock_jax_every_hit_at_another_path(warmed, tmp_path, command, codec):
+    project = elsewhere(tmp_path, warmed.python)
+    shutil.copy(warmed.root / command[-1], project.root)
+    if codec == "zstd":
+        env = project.python.with_package("zstandard")
+    else:
+        # Only for the interpreter under test: jaxcache itself needs zstandard.
+        project.write("site/sitecustomize.py", "import sys\nif '-m' not in sys.orig_argv: sys.modules['zstandard'] = None")
+        env = {"PYTHONPATH": project.root / "site"}
+    result = project.json(*command, "--python", project.python.path, env=env)
+    assert not result["skipped"] and result["python"] == project.python.path
+    assert {row["codec"] for row in project.json("ls")["entries"]} == {codec} and all_hit(project, env)
+    explained = project.json("explain", "reduce")
+    assert explained["key_verified"] and "reduce (model.py:" in explained["components"][0]["summary"]
+
+
+def test_check_compiles_nothing_and_failures_do_not_stop_the_rest(project):
+    project.write("model.py", MODEL)
+    items = "".join(f'[[function]]\ntarget = "model:{name}"\nargs = ["f32[2,2]"]\n' for name in ("raises", "crashes", "serve", "chatty"))
+    project.write("good.toml", items[items.index('[[function]]\ntarget = "model:serve"') :])
+    project.write("bad.toml", items + '[[command]]\nrun = ["sh", "-c", "echo sorry; exit 3"]\n[[command]]\nrun = ["nope"]')
+    stores_callbacks = project.python.at_least("0.11.0")
+    assert len(project.json("warm", "good.toml", "--check", status=1)["missing"]) == 1 + stores_callbacks
+    assert "has only cpu" in project.fails("warm", "good.toml", "--require-platform", "gpu")
+    assert not project.cache.exists()
+    result = project.json("warm", "bad.toml", "--require-platform", "cpu", status=2)
+    assert (result["compiled"], len(result["skipped"])) == (1 + stores_callbacks, 1 - stores_callbacks)
+    for failure, words in zip(result["failed"], ["no such layer", "crashed", "status 3: sorry", "cannot run nope"], strict=True):
+        assert words in failure["reason"]
+    assert project.json("warm", "good.toml", "--check")["cached"] == result["compiled"]
+
+
+def test_exported_artifacts_with_fixed_and_symbolic_shapes(project):
+    exporting = """
+        from jax import export
+        for name, shape in (("fixed", (3, 16)), ("symbolic", export.symbolic_shape("b, 16"))):
+            open(f"{name}.bin", "wb").write(export.export(jax.jit(jnp.tanh))(jax.ShapeDtypeStruct(shape, "f4")).serialize())
+    """
+    project.stock(project.program(exporting, "exporting.py"))
+    spec = '[[exported]]\npath = "fixed.bin"\n[[exported]]\npath = "symbolic.bin"\n'
+    assert "exported 2 (symbolic.bin), args: needed" in project.fails("warm", project.write("bad.toml", spec))
+    project.write("jaxcache.toml", spec + 'args = ["f32[{batch},16]"]\nmatrix = { batch = [1, 8] }')
+    assert project.json("warm")["compiled"] == 3
+    calling = """
+        from jax import export
+        for name, batch in (("fixed", 3), ("symbolic", 1), ("symbolic", 8)):
+            jax.jit(export.deserialize(bytearray(open(f"{name}.bin", "rb").read())).call)(np.ones((batch, 16), "f4"))
+    """
+    assert project.stock(project.program(calling)).score == (3, 3)
+
+
+def test_mistakes_that_take_jax_to_find_come_before_any_compiling(project):
+    project.write("model.py", MODEL)
+    mistakes = {
+        'target = "model:serv"': "target: model has no 'serv'",
+        'target = "model:os"': "not a function",
+        'target = "model:serve"\nargs = ["f33[2]"]': "args[0]: 'f33[2]' has the unknown dtype",
+        'target = "model:serve"\nargs = [{ w = "f32[{n}]" }]': "args[0].w: 'f32[{n}]' has the dimension",
+        'target = "model:serve"\nargs = ["f32[-1]"]': "the dimension '-1'",
+        'target = "model:serve"\nargs = ["train"]': "only as a static argument",
+        'target = "model:serve"\nargs = []': "args: missing a required argument: 'x'",
+        'target = "model:serve"\nkwargs = { y = 1 }': "kwargs: got an unexpected keyword argument 'y'",
+        'target = "model:serve"\nstatic_argnames = ["mode"]': "static_argnames: ",
+        'target = "model:reduce"\ndonate_argnums = 0': "donate_argnums: the target is jitted already",
+        'target = "modle:serve"': "there is no module 'modle'",
+    }
+    good = 'target = "model:serve"\nargs = ["f32[2,2]"]'
+    project.write("jaxcache.toml", "".join(f"[[function]]\n{item}\n" for item in [good, *mistakes]))
+    message = project.fails("warm")
+    for number, words in enumerate(mistakes.values(), 2):
+        assert words in message.partition(f"function {number} (")[2].partition(f"function {number + 1} (")[0]
+    project.write("jaxcache.toml", f"[config]\njax_enable_x65 = true\n[[function]]\n{good}")
+    assert "[config], jax_enable_x65" in project.fails("warm") and not project.cache.exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[[function]\n", "not valid TOML"),
+        ("[[functions]]\n", "functions: unknown key. Did you mean function?"),
+        ("[function]\ntarget = 'm:f'", "two brackets"),
+        ("[[function]]\nargs = []", "function 1, target: missing"),
+        ("[[function]]\ntarget = 'model.f'", 'not like "module:function"'),
+        ("[[function]]\ntarget = 'm:f'\nkwarg = {}", "function 1 (m:f), kwarg: unknown key. Did you mean kwargs?"),
+        ("[[function]]\ntarget = 'm:f'\nargs = 'f32[2]'", "args: must be an array"),
+        ("[[function]]\ntarget = 'm:f'\nargs = [2026-01-01]", "args[0]: a date"),
+        ("[[function]]\ntarget = 'm:f'\nstatic_argnums = ['a']", "static_argnums: must be an array of numbers"),
+        ("[[function]]\ntarget = 'm:f'\ninputs = 'm:g'\nargs = []", "args: cannot be given together"),
+        ("[[function]]\ntarget = 'm:f'\nmatrix = { n = [] }", "matrix.n: must be an array"),
+        ("[[function]]\ntarget = 'm:f'\nargs = ['f32[{m}]']\nmatrix = { n = [1] }", "{n} is in no argument, though {m} is"),
+        ("[[exported]]\npath = 'missing.bin'", "exported 1 (missing.bin), path: cannot read"),
+        ("[[exported]]\npath = 'spec.toml'", "is not a serialized"),
+        ("[[command]]\nrun = 'python x.py'", "run: must be an array of strings"),
+        ("[env]\nXLA_FLAGS = ['a']", "[env], XLA_FLAGS"),
+    ],
+)
+def test_mistakes_name_the_item_and_the_field(project, text, words):
+    with pytest.raises(JaxCacheError) as raised:
+        read_spec(str(project.root / project.write("spec.toml", text)))
+    assert words in str(raised.value)
+
+
+@pytest.mark.parametrize("encode", [lambda text: codecs.BOM_UTF8 + text.encode(), lambda text: text.encode("utf-16")])
+def test_a_spec_saved_on_windows(project, encode):
+    path = project.root / project.write("spec.toml", SPEC)
+    plain = read_spec(str(path))
+    path.write_bytes(encode(SPEC.replace("\n", "\r\n")))
+    assert read_spec(str(path)) == plain and [case["label"] for case in plain.items[0].cases] == ["batch=8", "batch=16"]
+
+
+WITH_CALLBACK = """
+import model
+print(jax.jit(model.chatty)(1.0), jax.jit(jnp.linalg.cholesky)(np.eye(2, dtype="f4") * 4)[0, 0])
+"""
+
+
+def test_a_replayed_cache_never_breaks_a_program_with_callbacks(on_release):
+    on_release.write("model.py", MODEL)
+    on_release.program(WITH_CALLBACK)
+    first = on_release.hooked(env={"JAX_COMPILATION_CACHE_DIR": "first"})
+    result = on_release.json("warm", "--from", "first", "--python", on_release.python.path)
+    assert result["failed"] == [] and result["compiled"] + len(result["skipped"]) == len(on_release.stored(on_release.root / "first"))
+    assert on_release.stock().printed == first.printed
+
+
+def test_what_cannot_be_replayed_is_skipped_with_its_reason(project):
+    capture = """
+        from jaxcache_cli.hooks import capture, jax_internals
+        def partitioned(x):
+            return jax.ffi.ffi_call("CustomSPMDPartitioning", x)(x)
+        def foreign(x):
+            return jax.ffi.ffi_call("not_registered", x)(x)
+        for function in (partitioned, foreign, jnp.sin):
+            ask = jax_internals.compile_afresh(jax.jit(function).lower(1.0))
+            record = jax_internals.patches.preview(ask, lambda c, key: capture.make_record(c, key, c.components(key), {}))
+            open(function.__name__ + ".record", "wb").write(record.encode())
+    """
+    project.stock(project.program(capture))
+    records = {path.stem: Record.decode(path.read_bytes()) for path in project.root.glob("*.record")}
+    sine = records["sin"]
+    with_callback = sine.with_components(sine.key, sine.components)
+    with_callback.facts["callbacks"] = 1
+    cases = {
+        "custom partitioning": records["partitioned"],
+        "FFI target": records["foreign"],
+        "from jaxlib 0.0.1": sine.with_header(jaxlib="0.0.1"),
+        "platform tpu": sine.with_header(platform="tpu"),
+        "lacks the module": sine.without("module"),
+        "no record": None,
+    }
+    if not project.python.at_least("0.11.2"):
+        cases["crashes the program"] = with_callback.with_components(sine.key, sine.components)
+    source = LocalEntryStore(str(project.root / "source"))
+    for words, record in cases.items():
+        source.put(key := make_key("jit_f", words), b"", record and record.with_header(key=key))
+    result = project.json("warm", "--from", "source")
+    reasons = {row["key"]: row["reason"] for row in result["skipped"]}
+    assert all(words in reasons[make_key("jit_f", words)] for words in cases) and project.stored() == []
+
+
+def test_the_fingerprint_follows_the_environments_part_of_the_key(project):
+    def fingerprint(*arguments, **env):
+        return project.cli("fingerprint", *arguments, env=env).stdout
+
+    plain = fingerprint()
+    assert plain == fingerprint("-d", "other", JAX_ENABLE_X64=1, PYTHONHASHSEED=5, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=9)
+    project.write("spec.toml", '[env]\nXLA_FLAGS = "--xla_cpu_enable_fast_math=true"')
+    flagged = fingerprint("spec.toml")
+    assert flagged == fingerprint(XLA_FLAGS="--xla_cpu_enable_fast_math=true")
+    project.write("site/sitecustomize.py", "import sys\nif '-m' not in sys.orig_argv: sys.modules['zstandard'] = None")
+    others = [fingerprint(XLA_FLAGS="--xla_force_host_platform_device_count=2"), fingerprint(PYTHONPATH="site")]
+    assert len({plain, flagged, *others}) == 4 and len(plain) < 50
+    assert "has no JAX" in project.fails("fingerprint", "--python", "false")

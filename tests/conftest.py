@@ -1,0 +1,52 @@
+import json
+import os
+
+import pytest
+
+from .support import OWN_PYTHON, RELEASES, Project
+
+# Nothing listens on this port. Without an endpoint and credentials, obstore would ask a cloud's metadata service.
+NOWHERE = "http://127.0.0.1:1"
+
+
+def google_key(endpoint):
+    key = {"gcs_base_url": endpoint, "disable_oauth": True, "client_email": "", "private_key": "", "private_key_id": ""}
+    return json.dumps(key)
+
+
+def pytest_configure(config):
+    for name in list(os.environ):
+        is_ours = name.startswith(("JAX", "XLA_", "AWS_", "GOOGLE_", "GITHUB_", "LIBTPU")) or name == "NO_COLOR"
+        if is_ours and not name.startswith("JAXCACHE_TEST_"):
+            del os.environ[name]
+    os.environ.update(
+        JAX_PLATFORMS="cpu",
+        AWS_ENDPOINT_URL=NOWHERE,
+        AWS_ACCESS_KEY_ID="dummy-id",
+        AWS_SECRET_ACCESS_KEY="dummy-secret-value",
+        AWS_REGION="us-east-1",
+        AWS_EC2_METADATA_DISABLED="true",
+        GOOGLE_SERVICE_ACCOUNT_KEY=google_key(NOWHERE),
+        PATH=os.pathsep.join([os.path.dirname(OWN_PYTHON.path), os.environ["PATH"]]),
+    )
+
+
+@pytest.fixture(autouse=True)
+def user_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.fixture(scope="session", params=RELEASES, ids=lambda python: python.version)
+def python(request):
+    """Each release under test. Tests that do not ask for this run on our own interpreter alone."""
+    return request.param
+
+
+@pytest.fixture
+def on_release(tmp_path, python):
+    return Project(tmp_path, python)

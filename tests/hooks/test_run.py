@@ -1,0 +1,205 @@
+import json
+import os
+import signal
+import sys
+
+import pytest
+
+from ..support import JAXCACHE, TWO_FUNCTIONS, finish
+
+FAMILY = """
+import multiprocessing, os, subprocess
+def work(size):
+    jax.jit(lambda x: x + size)(np.ones(size))
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        for size, method in ((2, "fork"), (3, "spawn")):
+            child = multiprocessing.get_context(method).Process(target=work, args=(size,))
+            child.start(), child.join()
+        subprocess.run([sys.executable, os.path.abspath(__file__), "child"], check=True, cwd="/")
+    work(4 + len(sys.argv))
+"""
+
+
+def test_forked_spawned_and_sub_processes_are_one_run_in_one_place(on_release):
+    on_release.program(FAMILY)
+    report = on_release.hooked(env={"JAX_COMPILATION_CACHE_DIR": "cache"}).report
+    assert (report["processes"], report["requests"], len(on_release.stored())) == (4, 4, 4)
+    assert (report["directory"], report["state"]) == (str(on_release.cache), "done")
+
+
+def test_pytest_xdist(project):
+    body = "import pytest\n@pytest.mark.parametrize('n', range(1, 5))\ndef test(n): jax.jit(jnp.sin)(np.ones(n))"
+    project.program(body, "test_it.py")
+    arguments = ["-m", "pytest", "-n2", "-p", "no:cacheprovider", "test_it.py"]
+    cold, warm = project.hooked(*arguments).report, project.hooked(*arguments).report
+    assert (cold["processes"], cold["hits"], warm["hits"], warm["requests"]) == (2, 0, 4, 4)
+    assert warm["program"] == "python -m pytest"
+
+
+def test_streams_and_status_pass_through_and_silence_is_named(project):
+    done = project.cli("run", "sh", "-c", "cat; echo err >&2; exit 7", "--dir", stdin="in", status=7)
+    assert done.stdout == "in" and done.stderr.startswith("err\n") and "no process reported" in done.stderr
+    project.cli("run", "--", "sh", "-c", "kill -SEGV $$", status=128 + signal.SIGSEGV)
+    assert project.cli("run", "--", "sh", "-c", "yes | head -n 1").stderr.count("\n") == 1
+    assert not project.cache.exists()
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1])
+def test_signals_reach_the_program(project, number):
+    code = f"import signal, sys, time; signal.signal({int(number)}, lambda *_: sys.exit(42)); print(flush=True); time.sleep(99)"
+    process = project.start([*JAXCACHE, "run", "--", sys.executable, "-c", code])
+    process.stdout.readline()
+    process.send_signal(number)
+    finish(process, 42)
+
+
+def test_bad_usage_is_found_before_the_program_starts(project):
+    project.write("file", "")
+    for flags, cause in [
+        (["-d", "file"], "is a file"),
+        (["--max-size", "5"], "no unit"),
+        (["--remote", "ftp://host/x"], "unknown scheme"),
+        (["--remote", "s3://key:secret@bucket/x"], "no credentials"),
+        (["--report", "nowhere/r.json"], "report"),
+        (["--allow-reason", "old"], "not a reason"),
+    ]:
+        message = project.fails("run", *flags, "--", "touch", "started")
+        assert cause in message and "secret" not in message
+    assert not (project.root / "started").exists()
+    assert "no such command" in project.fails("run", "--", "no-such-program")
+
+
+def test_the_environments_own_sitecustomize_still_runs_and_our_packages_stay_ours(on_release):
+    on_release.write("site/sitecustomize.py", "print('theirs')")
+    code = "import sys, sitecustomize; print(sitecustomize.__file__, sys.path)"
+    env = {"PYTHONPATH": on_release.root / "site"}
+    assert on_release.hooked("-c", code, env=env).printed[1:] == on_release.stock("-c", code, env=env).printed
+
+
+@pytest.mark.parametrize("start", ["run", "install"])
+def test_the_programs_own_directory_wins(project, start):
+    before = "import jaxcache_cli; jaxcache_cli.install()\n" * (start == "install")
+    project.program("jax.config.update('jax_compilation_cache_dir', 'mine')" + TWO_FUNCTIONS, before=before)
+    done = project.hooked() if start == "run" else project.stock()
+    assert len(project.stored(project.root / "mine")) == 2 and not project.cache.exists()
+    assert project.json("why")["directory"] == str(project.root / "mine")
+    assert ("mine, set by the program" in done.stderr) == (start == "run")
+
+
+INSTALLING = """
+import os, jaxcache_cli
+from jax._src import compiler
+stock = compiler.compile_or_get_cached
+def compile_one(size):
+    jax.jit(jnp.cos)(np.ones(size))
+compile_one(1)
+os.environ["JAX_COMPILATION_CACHE_DIR"] = "~/late"
+jaxcache_cli.install(), jaxcache_cli.install()
+compile_one(2)
+jaxcache_cli.install("second")
+os.makedirs("elsewhere"), os.chdir("elsewhere")
+compile_one(3)
+jax.config.update("jax_compilation_cache_dir", "../third")
+compile_one(4)
+print(jaxcache_cli.why().requests, len(jaxcache_cli.why().directories))
+jaxcache_cli.uninstall(), jaxcache_cli.uninstall()
+print(compiler.compile_or_get_cached is stock, jax.config.jax_persistent_cache_min_compile_time_secs)
+compile_one(5)
+"""
+
+
+def test_install_works_at_any_time_and_uninstall_gives_jax_back(project):
+    project.program(INSTALLING)
+    done = project.execute([sys.executable, "main.py"], env={"JAX_COMPILATION_CACHE_DIR": None, "HOME": project.root})
+    assert done.printed == ["3 3", "True 1.0"] and done.warnings == []
+    assert [len(project.stored(project.root / name)) for name in ("late", "second", "third")] == [1, 1, 1]
+    assert not (project.root / "~").exists()
+
+
+def test_install_under_run_hooks_once(project):
+    ending = "print(jaxcache_cli.why().requests, jaxcache_cli.lookup(jax.jit(scale).lower(np.float32(2))).cached)"
+    project.program("import jaxcache_cli; jaxcache_cli.install()" + TWO_FUNCTIONS + ending)
+    done = project.hooked()
+    assert (done.report["processes"], done.report["requests"], done.printed[-1]) == (1, 2, "2 True")
+
+
+def test_an_unrecognised_jax_gets_one_warning_and_stock_behaviour(project):
+    rename = """
+        import inspect, jax._src.cache_key as module
+        exec(inspect.getsource(module).replace("_log_cache_key_hash", "_renamed"), vars(module))
+        del module._log_cache_key_hash
+        import jaxcache_cli; jaxcache_cli.install("cache"); jaxcache_cli.install("cache")
+    """
+    project.program(before=rename)
+    cold, warm = project.stock(), project.stock()
+    assert len(cold.warnings) == 1 and "not one that we recognise" in cold.warnings[0]
+    assert warm.score == (2, 2) and not (project.cache / ".jaxcache").exists()
+
+
+def test_the_gate(project):
+    project.program()
+    cold = project.hooked(flags=["--fail-on-miss", "--allow-module", "sca*"], status=1)
+    assert "1 compilation missed" in cold.stderr and "[new] step (main.py:" in cold.stderr
+    project.hooked(flags=["--fail-on-miss"])
+    project.cli("prune", "step")
+    project.hooked(flags=["--fail-on-miss", "--allow-reason", "evicted"])
+    assert "cache was off" in project.hooked(flags=["--fail-on-miss"], env={"JAX_ENABLE_COMPILATION_CACHE": 0}, status=2).stderr
+    assert "no process reported" in project.hooked("-I", "-c", "", flags=["--fail-on-miss"], status=2).stderr
+    project.hooked("-c", "exit(5)", flags=["--fail-on-miss"], status=5)
+
+
+def test_a_shared_run_id_counters_and_prune_unused(project):
+    project.program()
+    project.program("jax.jit(jnp.cos)(1.0)", "other.py")
+    stale, job = project.add("jit_stale"), {"JAXCACHE_RUN_ID": "job/7"}
+    assert "no run has been recorded" in project.fails("prune", "--unused")
+    project.hooked(env=job)
+    report = project.hooked("other.py", env=job).report
+    assert (report["run"], report["requests"], report["processes"]) == ("job/7", 3, 2)
+    assert project.json("prune", "--unused")["removed"] == [stale]
+    warm = project.hooked().report
+    stats = project.json("stats")
+    assert (stats["hits"], stats["misses"], [run["hits"] for run in stats["runs"]]) == (2, 3, [2, 0])
+    assert stats["seconds_saved"] == warm["seconds_saved"] > 0 and stats["seconds_compiling"] == report["seconds_compiling"]
+    assert project.json("why", "--run", "job/7")["misses"] == report["misses"]
+    assert [run["run"] for run in project.json("why", "--list")["runs"]] == [warm["run"], "job/7"]
+    assert "no run 'nope'" in project.fails("why", "--run", "nope")
+    assert [key[:7] for key in project.json("prune", "--unused")["removed"]] == ["jit_cos"]
+
+
+def test_prune_unused_refuses_a_run_that_it_cannot_trust(project):
+    stale = project.add("jit_stale")
+    project.program("jax.jit(jnp.cos)(1.0); print(flush=True); sys.exit(int(input()))")
+
+    def refusal():
+        return project.fails("prune", "--unused")
+
+    live = project.start(project.hooked_command(), stdin=-1, start_new_session=True)
+    live.stdout.readline()
+    assert "still going" in refusal() and project.json("why")["state"] == "live" and project.json("why")["requests"] == 1
+    os.killpg(live.pid, signal.SIGKILL)
+    finish(live, -9)
+    assert "cut short" in refusal()
+    project.hooked(stdin="3", status=3)
+    assert "failed" in refusal()
+    project.cli("run", "true")
+    assert "made no request" in refusal()
+    run = project.hooked(stdin="0").report["run"]
+    if os.geteuid() == 0:
+        os.chown(project.cache / f"{stale}-cache", 1234, 1234)
+        assert "of other users" in refusal()
+    for journal in project.cache.glob(f".jaxcache/runs/{run}/*"):
+        start, *rest = journal.read_text().splitlines(keepends=True)
+        journal.write_text(json.dumps(json.loads(start) | {"user": 4321}) + "\n" + "".join(rest))
+    assert "another user's" in refusal()
+    assert project.json("prune", "--unused", "--force")["removed"] == [stale]
+
+
+def test_the_step_summary_keeps_text_as_text(project):
+    project.program("jax.jit(lambda x: x + 1)(1.0)", name := "<img>|*b*[a](u).py")
+    project.write("summary.md", "earlier\n")
+    project.hooked(name, env={"GITHUB_STEP_SUMMARY": "summary.md"})
+    summary = (project.root / "summary.md").read_text()
+    assert summary.startswith("earlier\n") and "1 miss" in summary and "&#60;lambda&#62;" in summary
+    assert not set("<>*[]") & set(summary) and summary.splitlines()[-1].count("|") == 3

@@ -1,0 +1,111 @@
+"""Real S3 servers on loopback, and a proxy that breaks what passes through it."""
+
+import contextlib
+import http.client
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+
+def wait_until_listening(endpoint):
+    deadline = time.monotonic() + 60
+    while True:
+        try:
+            return socket.create_connection(("127.0.0.1", urlsplit(endpoint).port)).close()
+        except ConnectionRefusedError:
+            assert time.monotonic() < deadline, f"nothing listens at {endpoint}"
+            time.sleep(0.1)
+
+
+@contextlib.contextmanager
+def moto_server():
+    """Yields its endpoint and its process."""
+    with socket.create_server(("127.0.0.1", 0)) as reserved:
+        port = reserved.getsockname()[1]
+    command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_until_listening(endpoint := f"http://127.0.0.1:{port}")
+            yield endpoint, process
+        finally:
+            process.kill()
+
+
+def s3_client(endpoint):
+    import boto3
+
+    credentials = {"aws_access_key_id": "dummy-id", "aws_secret_access_key": "dummy-secret-value"}
+    return boto3.client("s3", endpoint_url=endpoint, region_name="us-east-1", **credentials)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def relay(self):
+        proxy = self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
+        proxy.requests.append((self.command, self.path, self.headers.get("Range")))
+        fault = proxy.fault(self.command, self.path)
+        time.sleep(proxy.latency)
+        if fault == "stall":
+            proxy.closing.wait()
+        if fault in ("stall", "reset"):
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.close_connection = True
+        elif isinstance(fault, int):
+            self.answer(fault, {}, b"<Error><AWSAccessKeyId>dummy-id</AWSAccessKeyId>dummy-secret-value</Error>")
+        else:
+            self.answer(*self.ask_upstream(body), cut=fault == "cut")
+
+    def ask_upstream(self, body):
+        headers = dict(self.headers)
+        # What GCS's XML API spells differently from S3's, as far as obstore uses it.
+        if headers.pop("x-goog-if-generation-match", None) == "0":
+            headers["If-None-Match"] = "*"
+        if headers.get("authorization", "").startswith("Bearer"):
+            del headers["authorization"]
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.upstream_port)) as upstream:
+            upstream.request(self.command, self.path, body, headers)
+            reply = upstream.getresponse()
+            return reply.status, {name.lower(): value for name, value in reply.getheaders()}, reply.read()
+
+    def answer(self, status, headers, body, cut=False):
+        self.send_response_only(status)
+        if self.command != "HEAD" or "content-length" not in headers:
+            headers["content-length"] = str(len(body))
+        for name, value in headers.items():
+            if name not in ("transfer-encoding", "connection"):
+                self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(b"" if self.command == "HEAD" else body[: len(body) // 2] if cut else body)
+        self.close_connection = cut
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
+
+
+class Proxy(ThreadingHTTPServer):
+    """`fault` gives, for a method and a path: None, "reset", "stall", "cut" or a status."""
+
+    request_queue_size = 128
+
+    def __init__(self, upstream, latency=0):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.upstream_port, self.latency = urlsplit(upstream).port, latency
+        self.endpoint = f"http://127.0.0.1:{self.server_port}"
+        self.requests, self.closing = [], threading.Event()
+        self.fault = lambda method, path: None
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def handle_error(self, request, client_address):
+        """Clients that have been killed hang up."""
+
+    def __exit__(self, *exception):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()

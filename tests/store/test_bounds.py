@@ -1,0 +1,91 @@
+"""History and journals stay bounded, and the counters lose nothing as they do."""
+
+import json
+import os
+
+from jaxcache_cli.keys.record import Record
+from jaxcache_cli.store import history, runs
+from jaxcache_cli.store.folder import FolderStore
+from jaxcache_cli.store.journal import Journal, run_folder, this_process
+
+from ..support import make_key
+
+
+def note(key, size=10):
+    header = dict.fromkeys(("jaxlib", "build", "platform", "seconds", "signature", "function"), "") | {"key": key}
+    return Record.create(header, {"computation": b""}, {}, os.urandom(size).hex())
+
+
+def journal_of(folder, run_id, hits, *, end=True):
+    journal = Journal(run_id, command="c", root=this_process(), is_root=True, program="test")
+    journal.keep_in(folder)
+    journal.write("cache", directory=folder.place, spelled="", origin="", read_only=False)
+    for _ in range(hits):
+        journal.write("hit", key=make_key("jit_f", run_id), seconds=2)
+    if end:
+        journal.write("end", status=0)
+    return journal
+
+
+def test_a_function_keeps_the_notes_that_were_asked_for_last(tmp_path, monkeypatch):
+    monkeypatch.setattr(history, "MAX_NOTES_PER_FUNCTION", 3)
+    kept, keys = history.History(FolderStore(str(tmp_path))), [make_key("jit_f", number) for number in range(6)]
+    for number, key in enumerate(keys):
+        kept.add(note(key))
+        os.utime(next(tmp_path.rglob(key[-64:])), (number, number))
+    kept.touch(keys[0])
+    kept.trim()
+    assert [key for key in keys if kept.note(key)] == [keys[0], keys[4], keys[5]]
+
+
+def test_history_is_bounded_in_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(history, "MAX_BYTES", 200_000)
+    monkeypatch.setattr(history, "MAX_REMOVED_BYTES", 1000)
+    for number in range(100):
+        kept = history.History(FolderStore(str(tmp_path)))
+        kept.add(note(key := make_key(f"jit_f{number}", 0), 10_000))
+        kept.note_removed([key], "prune")
+        kept.trim()
+        assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 202_000
+    assert kept.note(key) and kept.removal(key, float("inf")).cause == "prune"
+
+
+def test_old_runs_are_rolled_up_but_a_live_one_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "KEPT_RUNS", 3)
+    folder = FolderStore(str(tmp_path))
+    journal_of(folder, "live", 1, end=False)
+    for number in range(10):
+        journal_of(folder, f"run{number}", 5)
+        runs.Runs(folder).expire()
+    assert [run.id for run in runs.Runs(folder).recent()] == ["run9", "run8", "run7", "live"]
+    assert runs.Runs(folder).totals() == runs.Counters(hits=51, seconds_saved=102)
+
+
+def test_dying_between_adding_and_deleting_counts_nothing_twice(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "MAX_BYTES", 1)
+    folder = FolderStore(str(tmp_path))
+    journal_of(folder, "old", 4)
+    journal_of(folder, "new", 1)
+    with monkeypatch.context() as fault:
+        fault.setattr(folder, "delete", lambda name: False)
+        runs.Runs(folder).expire()
+    assert runs.Runs(folder).totals().hits == 5
+    runs.Runs(folder).expire()
+    assert runs.Runs(folder).totals().hits == 5 and runs.Runs(folder).get("old") is None
+
+
+def test_a_torn_journal_gives_its_whole_lines(tmp_path):
+    folder = FolderStore(str(tmp_path))
+    journal_of(folder, "torn", 2, end=False)
+    with next(tmp_path.rglob("*.jsonl")).open("a") as file:
+        file.write('\0\0\0\n[1]\n{"event":"hit"}\n' + json.dumps({"event": "hit", "key": "k", "seconds": 1})[:-3])
+    assert runs.Runs(folder).get("torn").counters.hits == 2
+
+
+def test_any_run_id_is_a_safe_and_distinct_folder():
+    ids = ["../../x", "a/b", "a_b", "..", "é" * 500, "job 1"]
+    folders = [run_folder(run_id) for run_id in ids]
+    assert len(set(folders)) == len(ids)
+    assert all(
+        os.path.dirname(os.path.normpath(folder)) == ".jaxcache/runs" and len(folder) < 200 for folder in folders
+    )

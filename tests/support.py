@@ -1,0 +1,254 @@
+"""Real processes and real entries, for all the tests."""
+
+import hashlib
+import json
+import os
+import pty
+import re
+import shutil
+import subprocess
+import sys
+import termios
+import textwrap
+import time
+from importlib.metadata import distributions
+from pathlib import Path
+
+import pytest
+
+from jaxcache_cli.units import version_tuple
+
+ROOT = Path(__file__).parent.parent
+DATA = ROOT / "tests" / "data"
+DAY = 86400
+JAXCACHE = [sys.executable, "-m", "jaxcache_cli"]
+
+
+class Python:
+    """An interpreter with JAX. Beside each that `.ci/run` makes are folders of packages that a test can add."""
+
+    def __init__(self, path):
+        self.path = str(path)
+        self.prefix = Path(path).parent.parent
+        found = distributions(name="jax", path=[str(site) for site in self.prefix.glob("lib/*/site-packages")])
+        self.version = next(iter(found)).version
+
+    def at_least(self, version):
+        return version_tuple(self.version) >= version_tuple(version)
+
+    @property
+    def hashes_path(self):
+        return self.at_least("0.4.38") and not self.at_least("0.11.0")
+
+    def with_package(self, name):
+        if self.path == sys.executable and name == "zstandard":
+            return {}
+        if not (self.prefix / name).is_dir():
+            pytest.skip(f"this environment has no {name} to add")
+        return {"PYTHONPATH": str(self.prefix / name)}
+
+
+OWN_PYTHON = Python(sys.executable)
+RELEASES = [Python(path) for path in os.environ.get("JAXCACHE_TEST_PYTHONS", "").split(os.pathsep) if path] or [
+    OWN_PYTHON
+]
+
+COUNTING = """
+import atexit, collections, json, sys
+import jax, jax.numpy as jnp, numpy as np
+EVENTS = collections.Counter()
+jax.monitoring.register_event_listener(lambda name, **_: EVENTS.update([name.rpartition("/")[2]]))
+jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: EVENTS.update([name.rpartition("/")[2]]))
+atexit.register(lambda: print("EVENTS", json.dumps(EVENTS)))
+"""
+TWO_FUNCTIONS = """
+@jax.jit
+def step(params, batch):
+    return jnp.tanh(batch["x"] @ params["w"]).sum()
+
+def scale(x):
+    return x * 3
+
+print(float(step({"w": np.ones((4, 2), "f4")}, {"x": np.ones((8, 4), "f4")})), float(jax.jit(scale)(np.float32(2))))
+"""
+
+
+class Done(subprocess.CompletedProcess):
+    report = None
+
+    @property
+    def json(self):
+        data = json.loads(self.stdout)
+        assert data["schema"] == 1
+        return data
+
+    @property
+    def events(self):
+        return json.loads(re.findall(r"^EVENTS (.*)", self.stdout, re.MULTILINE)[-1])
+
+    @property
+    def printed(self):
+        return [line for line in self.stdout.splitlines() if not line.startswith("EVENTS")]
+
+    @property
+    def score(self):
+        """Hits and requests, as JAX itself counts them."""
+        return self.events.get("cache_hits", 0), self.events.get("compile_requests_use_cache", 0)
+
+    @property
+    def warnings(self):
+        return [line for line in self.stderr.splitlines() if "warning:" in line.lower()]
+
+    def miss(self, function):
+        [found] = [miss for miss in self.report["misses"] if miss["function"] == function]
+        return found
+
+
+class Project:
+    """A folder with a program, a cache and a user's home of its own."""
+
+    def __init__(self, root, python=OWN_PYTHON):
+        self.root, self.python, self.cache = Path(root), python, Path(root) / "cache"
+        self.root.mkdir(exist_ok=True)
+        self.env = {"XDG_CACHE_HOME": str(self.root / "xdg"), "JAX_COMPILATION_CACHE_DIR": str(self.cache)}
+
+    def write(self, name, text):
+        (self.root / name).parent.mkdir(parents=True, exist_ok=True)
+        (self.root / name).write_text(textwrap.dedent(text))
+        return name
+
+    def program(self, body=TWO_FUNCTIONS, name="main.py", before=""):
+        return self.write(name, textwrap.dedent(before) + COUNTING + textwrap.dedent(body))
+
+    def without(self, package):
+        """The environment in which a package cannot be imported."""
+        self.write(f"no-{package}/{package}.py", "raise ImportError('not installed')")
+        return {"PYTHONPATH": str(self.root / f"no-{package}")}
+
+    def environment(self, env=None):
+        return {
+            name: str(value) for name, value in {**os.environ, **self.env, **(env or {})}.items() if value is not None
+        }
+
+    def start(self, command, env=None, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": self.root, **options}
+        return subprocess.Popen(list(map(str, command)), env=self.environment(env), **options)
+
+    def execute(self, command, env=None, status=0, stdin=None, **options):
+        process = self.start(command, env, stdin=subprocess.PIPE, **options)
+        return finish(process, status, stdin)
+
+    def cli(self, *arguments, **options):
+        return self.execute([*JAXCACHE, *arguments], **options)
+
+    def json(self, *arguments, **options):
+        return self.cli(*arguments, "--json", **options).json
+
+    def fails(self, *arguments, **options):
+        """The message of a command that must exit 2, briefly."""
+        done = self.cli(*arguments, status=2, **options)
+        assert "Traceback" not in done.stderr and "a bug in jaxcache" not in done.stderr, done.stderr
+        return done.stderr
+
+    def hooked_command(self, *arguments, flags=()):
+        return [*JAXCACHE, "run", *flags, "--", self.python.path, *(arguments or ["main.py"])]
+
+    def hooked(self, *arguments, flags=(), prefix=(), **options):
+        report = self.root / "report.json"
+        done = self.execute([*prefix, *self.hooked_command(*arguments, flags=["--report", report, *flags])], **options)
+        done.report = json.loads(report.read_text())
+        report.unlink()
+        assert done.report["hits"] + len(done.report["misses"]) == done.report["requests"]
+        return done
+
+    def stock(self, *arguments, env=None, **options):
+        env = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0, **(env or {})}
+        return self.execute([self.python.path, *(arguments or ["main.py"])], env=env, **options)
+
+    def on_terminal(self, *arguments, env=None):
+        """What an 80-column terminal is sent."""
+        ours, theirs = pty.openpty()
+        termios.tcsetwinsize(theirs, (24, 80))
+        process = self.start([*JAXCACHE, *arguments], {"TERM": "xterm", **(env or {})}, stdout=theirs, stderr=theirs)
+        os.close(theirs)
+        shown = b""
+        with open(ours, "rb", buffering=0) as screen:
+            try:
+                while chunk := screen.read(65536):
+                    shown += chunk
+            except OSError:
+                pass
+        process.wait()
+        return shown.decode().replace("\r\n", "\n")
+
+    def stored(self, cache=None):
+        return sorted(path.name.removesuffix("-cache") for path in (cache or self.cache).glob("*-cache"))
+
+    def entry(self, module):
+        [path] = self.cache.glob(f"jit_{module}-*-cache")
+        return path
+
+    def add(self, module="jit_f", data=None, *, seed=None, age=0, atime=True):
+        """Put an entry in the cache as stock JAX would have, `age` seconds ago."""
+        self.cache.mkdir(exist_ok=True)
+        key = make_key(module, len(os.listdir(self.cache)) if seed is None else seed)
+        (self.cache / f"{key}-cache").write_bytes(sample_bytes() if data is None else data)
+        backdate(self.cache / f"{key}-cache", age)
+        if atime:
+            (self.cache / f"{key}-atime").write_bytes((time.time_ns() - int(age * 1e9)).to_bytes(8, "little"))
+            backdate(self.cache / f"{key}-atime", age)
+        return key
+
+    def add_samples(self, *names):
+        for name in names:
+            shutil.copytree(DATA / "caches" / name, self.cache, dirs_exist_ok=True)
+
+
+def finish(process, status=0, stdin=None):
+    try:
+        stdout, stderr = process.communicate(stdin, timeout=240)
+    finally:
+        process.kill()
+    assert status is None or process.returncode == status, f"exit {process.returncode}\n{stdout}\n{stderr}"
+    return Done(process.args, process.returncode, stdout, stderr)
+
+
+def make_key(module, seed):
+    return f"{module}-{hashlib.sha256(f'{module}{seed}'.encode()).hexdigest()}"
+
+
+def sample(release="cpu-0.10.2", module="train_step"):
+    return next(path for path in (DATA / "caches" / release).glob(f"jit_{module}-*") if not path.name.endswith("atime"))
+
+
+def sample_bytes(release="cpu-0.10.2"):
+    return sample(release).read_bytes()
+
+
+def backdate(path, seconds):
+    os.utime(path, (time.time() - seconds,) * 2)
+
+
+def snapshot(folder):
+    return {path: (path.lstat().st_mtime_ns, path.lstat().st_size) for path in [folder, *folder.rglob("*")]}
+
+
+def footprint(cache):
+    """What a cap counts."""
+    files = [*cache.glob("*-cache"), *cache.glob("*-atime"), *cache.glob(".jaxcache/records/*")]
+    return sum(path.stat().st_size for path in files)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+
+
+def as_user(uid, gid=None):
+    """A command prefix. It keeps only the right to read, since the interpreter may be in root's home."""
+    if os.geteuid() != 0 or not shutil.which("setpriv"):
+        pytest.skip("acting as another user needs root and setpriv")
+    rights = ["--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]
+    return ["setpriv", f"--reuid={uid}", f"--regid={uid}", f"--groups={gid or uid}", *rights]

@@ -1,0 +1,116 @@
+"""What the docs and the examples show is run."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from jaxcache_cli.ops.diagnosis import REASONS
+from jaxcache_cli.ops.spec import read_spec
+from tools.command_reference import reference
+
+from .remote.servers import moto_server, s3_client
+from .support import DATA, OWN_PYTHON, ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def checkout(project):
+    shutil.copytree(ROOT / "examples", project.root / "examples")
+    return project
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
+def test_the_commands_on_a_page(checkout, page):
+    commands = "\n".join(line[2:] for block in blocks(page, "console") for line in block.splitlines() if line.startswith("$ "))
+    if "s3://" not in commands:
+        checkout.execute(["sh", "-ec", commands])
+        return
+    with moto_server() as (endpoint, _):
+        s3_client(endpoint).create_bucket(Bucket="team")
+        checkout.execute(["sh", "-ec", commands], env={"AWS_ENDPOINT_URL": endpoint})
+
+
+def test_the_librarys_examples(project):
+    printed = [project.execute([sys.executable, "-c", code]).stdout for code in blocks(ROOT / "docs/library.md", "python")]
+    assert "not seen before" in printed[0] and re.match(r"jit__lambda_? \d+ True", printed[1])
+
+
+def test_the_spec_on_the_ci_page_is_valid(project):
+    shutil.copy(DATA / "exported/0.6.2.bin", project.root / "model.bin")
+    spec = read_spec(str(project.root / project.write("spec.toml", blocks(ROOT / "docs/ci.md", "toml")[0])))
+    assert [len(item.cases) for item in spec.items] == [3, 1, 2, 1]
+
+
+def test_the_command_reference_is_current():
+    assert (ROOT / "docs/commands.md").read_text() == reference(), "run `make docs`"
+
+
+def test_each_reason_has_a_section():
+    assert sorted(re.findall(r"^### (.*)", (ROOT / "docs/misses.md").read_text(), re.MULTILINE)) == sorted(REASONS)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = (page.parent / path if path else page).read_text()
+        assert not anchor or anchor in [title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", target, re.MULTILINE)]
+
+
+def test_the_workflows_steps(checkout):
+    steps = yaml.safe_load((ROOT / "examples/github-workflow.yml").read_text())["jobs"]["test"]["steps"]
+    script = "\n".join(step["run"] for step in steps if "run" in step and step["name"] != "Install")
+    for attempt in ("first", "second"):
+        env = {"JAXCACHE_RUN_ID": attempt, "JAX_COMPILATION_CACHE_DIR": checkout.root / attempt, "GITHUB_OUTPUT": "output"}
+        shown = checkout.execute(["bash", "-ec", script], env=env).stdout
+    assert "0 compiled in 0.0 s, 4 cached" in shown and "Packed 4 entries" in shown
+    assert len(set((checkout.root / "output").read_text().split())) == 1
+
+
+@pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
+def test_the_workflow_passes_actionlint():
+    subprocess.run(["actionlint", ROOT / "examples/github-workflow.yml"], check=True)
+
+
+def test_the_dockerfiles_steps(checkout):
+    text = (ROOT / "examples/Dockerfile").read_text()
+    for theirs, ours in {"/opt/venv": OWN_PYTHON.prefix, "/opt/tool": OWN_PYTHON.prefix, "/app": checkout.root / "examples"}.items():
+        text = text.replace(theirs, str(ours))
+    [(name, value)], [folder] = re.findall(r"^ENV (\w+)=(.*)", text, re.MULTILINE), re.findall(r"^WORKDIR (.*)", text, re.MULTILINE)
+    [warm] = [command for command in re.findall(r"^RUN (.*)", text, re.MULTILINE) if "pip" not in command]
+    checkout.execute(["sh", "-ec", warm], env={name: value}, cwd=folder)
+    command = yaml.safe_load(re.findall(r"^CMD (.*)", text, re.MULTILINE)[0])
+    logged = checkout.execute(command, env={name: value, "JAX_LOG_COMPILES": 1}, cwd=folder).stderr
+    assert logged.count("Persistent compilation cache hit") == logged.count("Finished XLA compilation") == 2
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs_outside_the_checkout_when_installed(checkout, source):
+    copy, pip = checkout.root / "source", [sys.executable, "-m", "pip", "--quiet"]
+    shutil.copytree(ROOT / "jaxcache_cli", copy / "jaxcache_cli", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    if source == "wheel":
+        checkout.execute([*pip, "wheel", *offline, copy])
+        [requirement] = checkout.root.glob("*.whl")
+    else:
+        commit = "git init -q && git add . && git -c user.name=test -c user.email=test@localhost commit -qm test"
+        checkout.execute(["sh", "-ec", commit], cwd=copy)
+        requirement = f"git+file://{copy}"
+    checkout.execute([*pip, "install", *offline, "--target", "site", requirement])
+    shutil.rmtree(copy)
+    env = {"PYTHONPATH": checkout.root / "site", "PATH": f"{checkout.root / 'site/bin'}:{os.environ['PATH']}"}
+    assert checkout.execute([sys.executable, "-c", "import jaxcache_cli; print(jaxcache_cli.__file__)"], env=env).stdout.startswith(str(checkout.root))
+    shown = checkout.execute(["sh", "examples/demo.sh"], env=env).stdout
+    assert "batch['tokens'] changed from s32[32,16] to s32[48,16]" in shown and "Verified" in shown and "no problems" in shown
+    assert (checkout.root / "site/jaxcache_cli/py.typed").exists()
