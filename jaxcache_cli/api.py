@@ -181,7 +181,7 @@ class Cache:
 
         with self._doing("verify", writes=fix):
             verification = Verification(self._cache, fix=fix)
-            verification.check_entries(self._cache.scan(), deep=deep)
+            verification.check_everything(deep=deep, is_capped=self._limit is not None)
             verification.remove_damaged()
             verification.check_surroundings(is_capped=self._limit is not None, is_whole_cache=True)
         return verification.result

@@ -46,6 +46,9 @@ def locate(given: str | os.PathLike[str] | None, origin: str = "--dir") -> Locat
     if not text or "\0" in text:
         raise JaxCacheError(f"the path from {origin} is {'not valid' if text else 'empty'}. Name a directory.")
     if is_url(text):
+        if "@" in text or "?" in text:
+            # The URL is not repeated, since it may hold a secret.
+            raise JaxCacheError("a URL takes no credentials and no query. Set the provider's environment variables.")
         return Location(text, text.rstrip("/"), origin)
     if text.startswith("file://"):
         from urllib.parse import unquote
@@ -61,9 +64,10 @@ def split_bucket_url(url: str) -> tuple[str, str, str]:
     bucket, _, prefix = rest.partition("/")
     if scheme not in _BUCKET_SCHEMES:
         raise JaxCacheError(f"unknown scheme {scheme}://. Use s3://, gs://, or the path of a shared folder.")
-    if "@" in rest.partition("?")[0].partition("/")[0] or ":" in bucket or "?" in rest:
-        # The URL is not repeated, since it may hold a secret.
-        raise JaxCacheError("a URL takes no credentials, port or query. Set the provider's environment variables.")
+    if ":" in bucket:
+        raise JaxCacheError(
+            "a URL names a bucket, not a host. Set the endpoint in the provider's environment variables."
+        )
     parts = prefix.strip("/").split("/") if prefix.strip("/") else []
     if not bucket or {"", ".", ".."} & set(parts):
         raise JaxCacheError(f"{url} is not a bucket and a prefix. Write it like {scheme}://bucket/team/jax.")

@@ -21,6 +21,7 @@ def pytest_configure(config):
             del os.environ[name]
     os.environ.update(
         JAX_PLATFORMS="cpu",
+        OPENBLAS_NUM_THREADS="1",
         AWS_ENDPOINT_URL=NOWHERE,
         AWS_ACCESS_KEY_ID="dummy-id",
         AWS_SECRET_ACCESS_KEY="dummy-secret-value",

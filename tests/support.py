@@ -5,6 +5,7 @@ import json
 import os
 import pty
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -124,6 +125,15 @@ class Project:
         """The environment in which a package cannot be imported."""
         self.write(f"no-{package}/{package}.py", "raise ImportError('not installed')")
         return {"PYTHONPATH": str(self.root / f"no-{package}")}
+
+    def python_with(self, env):
+        """An interpreter that has these variables, which jaxcache itself must not see."""
+        settings = " ".join(f"{name}={shlex.quote(str(value))}" for name, value in env.items())
+        path = self.root / self.write(
+            "bin/python", f'#!/bin/sh\n{settings} exec {shlex.quote(self.python.path)} "$@"\n'
+        )
+        path.chmod(0o755)
+        return str(path)
 
     def environment(self, env=None):
         return {

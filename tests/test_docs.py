@@ -31,7 +31,9 @@ def checkout(project):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
 def test_the_commands_on_a_page(checkout, page):
-    commands = "\n".join(line[2:] for block in blocks(page, "console") for line in block.splitlines() if line.startswith("$ "))
+    commands = "\n".join(
+        line[2:] for block in blocks(page, "console") for line in block.splitlines() if line.startswith("$ ")
+    )
     if "s3://" not in commands:
         checkout.execute(["sh", "-ec", commands])
         return
@@ -41,7 +43,9 @@ def test_the_commands_on_a_page(checkout, page):
 
 
 def test_the_librarys_examples(project):
-    printed = [project.execute([sys.executable, "-c", code]).stdout for code in blocks(ROOT / "docs/library.md", "python")]
+    printed = [
+        project.execute([sys.executable, "-c", code]).stdout for code in blocks(ROOT / "docs/library.md", "python")
+    ]
     assert "not seen before" in printed[0] and re.match(r"jit__lambda_? \d+ True", printed[1])
 
 
@@ -63,14 +67,20 @@ def test_each_reason_has_a_section():
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = (page.parent / path if path else page).read_text()
-        assert not anchor or anchor in [title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", target, re.MULTILINE)]
+        assert not anchor or anchor in [
+            title.lower().replace(" ", "-") for title in re.findall(r"^#+ (.*)", target, re.MULTILINE)
+        ]
 
 
 def test_the_workflows_steps(checkout):
     steps = yaml.safe_load((ROOT / "examples/github-workflow.yml").read_text())["jobs"]["test"]["steps"]
     script = "\n".join(step["run"] for step in steps if "run" in step and step["name"] != "Install")
     for attempt in ("first", "second"):
-        env = {"JAXCACHE_RUN_ID": attempt, "JAX_COMPILATION_CACHE_DIR": checkout.root / attempt, "GITHUB_OUTPUT": "output"}
+        env = {
+            "JAXCACHE_RUN_ID": attempt,
+            "JAX_COMPILATION_CACHE_DIR": checkout.root / attempt,
+            "GITHUB_OUTPUT": "output",
+        }
         shown = checkout.execute(["bash", "-ec", script], env=env).stdout
     assert "0 compiled in 0.0 s, 4 cached" in shown and "Packed 4 entries" in shown
     assert len(set((checkout.root / "output").read_text().split())) == 1
@@ -83,9 +93,16 @@ def test_the_workflow_passes_actionlint():
 
 def test_the_dockerfiles_steps(checkout):
     text = (ROOT / "examples/Dockerfile").read_text()
-    for theirs, ours in {"/opt/venv": OWN_PYTHON.prefix, "/opt/tool": OWN_PYTHON.prefix, "/app": checkout.root / "examples"}.items():
+    for theirs, ours in {
+        "/opt/venv": OWN_PYTHON.prefix,
+        "/opt/tool": OWN_PYTHON.prefix,
+        "/app": checkout.root / "examples",
+    }.items():
         text = text.replace(theirs, str(ours))
-    [(name, value)], [folder] = re.findall(r"^ENV (\w+)=(.*)", text, re.MULTILINE), re.findall(r"^WORKDIR (.*)", text, re.MULTILINE)
+    [(name, value)], [folder] = (
+        re.findall(r"^ENV (\w+)=(.*)", text, re.MULTILINE),
+        re.findall(r"^WORKDIR (.*)", text, re.MULTILINE),
+    )
     [warm] = [command for command in re.findall(r"^RUN (.*)", text, re.MULTILINE) if "pip" not in command]
     checkout.execute(["sh", "-ec", warm], env={name: value}, cwd=folder)
     command = yaml.safe_load(re.findall(r"^CMD (.*)", text, re.MULTILINE)[0])
@@ -110,7 +127,13 @@ def test_the_demo_runs_outside_the_checkout_when_installed(checkout, source):
     checkout.execute([*pip, "install", *offline, "--target", "site", requirement])
     shutil.rmtree(copy)
     env = {"PYTHONPATH": checkout.root / "site", "PATH": f"{checkout.root / 'site/bin'}:{os.environ['PATH']}"}
-    assert checkout.execute([sys.executable, "-c", "import jaxcache_cli; print(jaxcache_cli.__file__)"], env=env).stdout.startswith(str(checkout.root))
+    assert checkout.execute(
+        [sys.executable, "-c", "import jaxcache_cli; print(jaxcache_cli.__file__)"], env=env
+    ).stdout.startswith(str(checkout.root))
     shown = checkout.execute(["sh", "examples/demo.sh"], env=env).stdout
-    assert "batch['tokens'] changed from s32[32,16] to s32[48,16]" in shown and "Verified" in shown and "no problems" in shown
+    assert (
+        "batch['tokens'] changed from s32[32,16] to s32[48,16]" in shown
+        and "Verified" in shown
+        and "no problems" in shown
+    )
     assert (checkout.root / "site/jaxcache_cli/py.typed").exists()

@@ -1,5 +1,6 @@
 """The entry point: builds the app, and turns errors into a message and an exit status."""
 
+import gc
 import importlib
 import os
 import sys
@@ -84,6 +85,8 @@ def _command_in(arguments: list[str]) -> str | None:
 def main() -> None:
     arguments = sys.argv[1:]
     output.prepare()
+    # A listing makes 100,000 objects with no cycles, and collecting every 700 would take a third of its time.
+    gc.set_threshold(100_000)
     try:
         build_app(None if "_JAXCACHE_COMPLETE" in os.environ else _command_in(arguments))(prog_name="jaxcache")
     except KeyboardInterrupt:

@@ -11,6 +11,7 @@ from ..ops import running
 from ..ops.caches import open_cache
 from ..ops.files import replacing
 from ..ops.report import RunReport, describe_group, group_misses, tally
+from ..ops.supervising import run_program
 from ..settings import locate_remote, read_only_by_default, size_limit_by_default
 from ..store.runs import Run
 from ..units import count, format_seconds
@@ -58,7 +59,7 @@ def run(
     )
     status = 2
     try:
-        status = running.run_program(command, launched.environment(with_hooks=True))
+        status = run_program(command, launched.environment(with_hooks=True))
     finally:
         launched.finish(status)
     try:

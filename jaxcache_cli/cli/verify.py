@@ -42,11 +42,15 @@ def verify(
     selector = options.selector_of(context)
     cache = open_cache(options.location_of(context))
     local = local_only(cache, "--load" if load else "--seal") if load or seal else None
-    selection = options.selected(cache, selector, resolve_all(cache, keys) if keys else None)
+    is_whole, is_capped, unjudged = not keys and selector.is_empty, size_limit_by_default() is not None, 0
     verification = Verification(cache, fix=fix)
     output.note(cache.newer_format)
     with output.progress("Verifying") as progress:
-        verification.check_entries(selection.entries, deep=deep or seal, progress=progress)
+        if is_whole and not local:
+            verification.check_everything(deep=deep, is_capped=is_capped, progress=progress)
+        else:
+            entries, unjudged, _ = options.selected(cache, selector, resolve_all(cache, keys) if keys else None)
+            verification.check_entries(entries, deep=deep or seal, progress=progress)
         if load and local:
             from ..ops.interpreter import choose_python
             from ..ops.loading import load_entries
@@ -54,14 +58,13 @@ def verify(
             python = choose_python(python)
             load_entries(local, verification, python, timeout, progress)
         verification.remove_damaged()
-        is_capped = size_limit_by_default() is not None
-        verification.check_surroundings(is_capped=is_capped, is_whole_cache=not keys and selector.is_empty)
+        verification.check_surroundings(is_capped=is_capped, is_whole_cache=is_whole)
         if seal:
             verification.seal(progress)
     result = verification.result
     if load:
         output.note(f"Loaded with {python}.")
-    output.emit(result, unjudged=selection.unjudged, python=python) if as_json else _show(result, fix)
+    output.emit(result, unjudged=unjudged, python=python) if as_json else _show(result, fix)
     if seal:
         output.note("A seal guards only against later damage: it cannot vouch for the bytes that were there.")
     raise typer.Exit(any(not problem.fixed for problem in result.problems))

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
-from ..errors import JaxCacheError
+from ..errors import JaxCacheError, ProgramInterrupt
 from ..formats import entry
 from ..units import version_tuple
 
@@ -268,6 +268,8 @@ class Patches:
         self._current.call = call
         try:
             return original(*args, **kwargs)
+        except ProgramInterrupt as interrupt:
+            raise interrupt.error from None
         finally:
             self._current.call = outer
             if call.observer:

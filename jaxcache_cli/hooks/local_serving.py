@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from .remote_tier import RemoteTier
     from .session import Session
 
+_REMOVAL_PATIENCE_SECONDS = 0.5
+
 
 class LocalServing(Serving):
     def __init__(self, session: Session, location: Location, remote: str | None, *, read_only: bool) -> None:
@@ -36,7 +38,6 @@ class LocalServing(Serving):
         super().__init__(session, location, read_only=read_only)
         self._remote_place = remote
         self._remote: RemoteTier | None = None
-        self._may_upload = not read_only
         self._paths = HashedPaths(self.cache)
         self._cap: Cap | None = None
         if not self.cache.newer_format:
@@ -77,7 +78,7 @@ class LocalServing(Serving):
         for key in self.equivalents(request):
             if served := self.read(request, key):
                 return served
-        if request.never_stored() is None:
+        if request.never_stored() is None and not request.call.is_multi_process():
             # A claim only saves work, so one that cannot be made is no fault.
             with contextlib.suppress(OSError):
                 request.held.enter_context(claim(self.cache.folder, request.key, lambda age: _will_store(request, age)))
@@ -123,27 +124,28 @@ class LocalServing(Serving):
         if request and request.record:
             record = request.record.with_header(seconds=round(request.compile_seconds or 0, 4))
         outcome = self._write(request, key, value, record)
-        if outcome[0] == "stored" and self._may_upload and (tier := self._tier()):
-            tier.upload(key)
+        if outcome[0] != "kept" and (tier := self._tier()):
+            tier.upload(key) if outcome[0] == "stored" else tier.upload_unstored(key, value, record)
         return outcome
 
     def _write(self, request: Request | None, key: str, value: bytes, record: Record | None) -> tuple[str, str]:
         obstacle = request.obstacle["kind"] if request and request.obstacle and request.obstacle["is_own"] else None
         if obstacle == "no-decoder":
             return "kept", "its key holds an entry that this environment cannot decode"
-        if obstacle == "other-build" and (old := self.cache.find(key)):
-            # Replacing it in place would, for a moment, pair one build's record with the other's entry.
-            self.cache.remove([old], "replaced", patience=1)
+        # The cap would count the old entry too, and one build's record must never sit beside another's entry.
+        if obstacle and (old := self.cache.find(key)):
+            self.cache.remove([old], "replaced", patience=_REMOVAL_PATIENCE_SECONDS)
         if obstacle != "corrupt" and self.cache.has(key):
             return ("kept", "another build's entry could not be removed") if obstacle else ("stored", "")
         if not os.path.isdir(self.location.place):
             self.session.run.warn("fault", f"{self.location.place} has vanished. It is made again, empty.")
         name = key + ENTRY_SUFFIX * jax_internals.writes_suffix()
         cap = self._current_cap()
+        was_crowded_out = request and request.earlier and request.earlier["outcome"] == "crowded-out"
         with self.cache.staging(key, value, record, name=name) as (size, publish):
             if cap is None:
                 publish()
-            elif not cap.admit(size, publish):
+            elif not cap.admit(size, publish, insisting=key if was_crowded_out else None):
                 if size > cap.limit:
                     return "too-large", f"it takes {format_size(size)} and the cap is {format_size(cap.limit)}"
                 return "crowded-out", f"the cap of {format_size(cap.limit)}"
@@ -178,6 +180,14 @@ class LocalServing(Serving):
                     self._add_record(request, served)
             if not self.history.touch(request.key) or is_copy:
                 self.remember(request, "stored")
+
+    def finish_miss(self, request: Request) -> None:
+        """A damaged entry that nothing has replaced would be found again on every run."""
+        super().finish_miss(request)
+        is_damaged = request.obstacle and request.obstacle["is_own"] and request.obstacle["kind"] == "corrupt"
+        is_unreplaced = is_damaged and request.outcome == "below-threshold"
+        if is_unreplaced and (old := self.cache.find(request.key)):
+            self.cache.remove([old], "replaced", patience=_REMOVAL_PATIENCE_SECONDS)
 
     def _record_of(self, request: Request, served: Served) -> Record:
         """We did not compile it, so its build and its compile time are those recorded with it, or not known."""

@@ -8,9 +8,9 @@ import os
 import re
 import sys
 import zlib
+from collections.abc import Iterable
 from itertools import islice
 from types import CodeType, FrameType
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ..keys.program import is_library

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import os
+import select
 import sys
 import threading
+import time
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import BinaryIO
 
@@ -38,8 +42,8 @@ class _Helper:
         self._uploads: list[Future[None]] = []
         self._damaged: dict[str, list[str]] = {}
 
-    def reply(self, message: Json, payload: bytes = b"") -> None:
-        self._output.writelines([to_json(message) + b"\n", payload])
+    def reply(self, message: Json) -> None:
+        self._output.write(to_json(message) + b"\n")
         self._output.flush()
 
     def _find(self, question: Json) -> list[str]:
@@ -59,20 +63,37 @@ class _Helper:
             self.reply({"key": None})
             return
         with ThreadPoolExecutor(1) as beside:
-            download = beside.submit(self._download, key)
+            download = beside.submit(self._begin_download, key + ENTRY_SUFFIX)
             self.reply({"key": key, "header": entries.record_header(key)})
-            data = download.result()
-        self.reply({"size": None if data is None else len(data)}, data or b"")
+            size, chunks = download.result()
+        self.reply({"size": size})
+        try:
+            for chunk in chunks:
+                self._output.write(chunk)
+                self._output.flush()
+                size = (size or 0) - len(chunk)
+        except Exception:
+            size = -1
+        if size:
+            os._exit(1)  # No message fits in the middle of an entry. The program sees the pipe close.
 
-    def _download(self, key: str) -> bytes | None:
+    def _begin_download(self, name: str) -> tuple[int | None, Iterable[bytes]]:
+        """Only an entry that takes several chunks costs a second request, for its size."""
+        store = self._remote.entries.store
         with contextlib.suppress(MissingError):
-            return self._remote.entries.store.read(key + ENTRY_SUFFIX)
-        return None
+            rest = store.stream(name)
+            first = list(itertools.islice(rest, 2))
+            if len(first) < 2:
+                return sum(map(len, first)), first
+            if item := store.stat(name):
+                return item.size, itertools.chain(first, rest)
+        return None, ()
 
-    def _upload(self, key: str) -> None:
+    def _upload(self, key: str, place: str | None) -> None:
         self._checked.result()
-        if entry := self._local.find(key):
-            self._remote.upload(key, self._local.source(entry), self._local.usable_record(key))
+        local = LocalEntryStore(place) if place else self._local
+        if entry := local.find(key):
+            self._remote.upload(key, local.source(entry), local.usable_record(key))
             others = (self._remote.entries.find(other) for other in self._damaged.pop(key, ()) if other != key)
             self._remote.entries.remove(list(filter(None, others)), "corrupt")
 
@@ -87,16 +108,13 @@ class _Helper:
         elif "damaged" in message:
             self._damaged.setdefault(message["for"], []).append(message["damaged"])
         elif "upload" in message:
-            self._uploads.append(self._uploader.submit(self._upload, message["upload"]))
+            self._uploads.append(self._uploader.submit(self._upload, message["upload"], message["from"]))
         else:
             self.reply(self.flush(message["flush"]))
 
 
 def _exit_when_orphaned() -> None:
     """A program that is killed, or leaves by `os._exit`, asks for no flush. Its uploads get the same time."""
-    import select
-    import time
-
     poller = select.poll()
     poller.register(0, select.POLLHUP)
     poller.poll()
@@ -105,6 +123,8 @@ def _exit_when_orphaned() -> None:
 
 
 def main() -> None:
+    if os.fork():
+        os._exit(0)
     threading.Thread(target=_exit_when_orphaned, daemon=True).start()
     output, messages = sys.stdout.buffer, map(json.loads, sys.stdin.buffer)
     opening = next(messages)

@@ -10,13 +10,18 @@ import contextlib
 import json
 import os
 import select
+import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
 
+from ..errors import ProgramInterrupt
 from ..keys.record import Json, Record, to_json
+from ..store.local import LocalEntryStore
 from ..store.remote import alias_id
 from ..units import count
 from .membership import Membership
@@ -46,6 +51,7 @@ class RemoteTier:
         self._pipes: list[int] = []
         self._received = bytearray()
         self._uploads = 0
+        self._overflow: str | None = None
         self._lock = threading.Lock()
 
     def _send(self, message: Json) -> None:
@@ -71,21 +77,28 @@ class RemoteTier:
         finally:
             os.close(their_input)
             os.close(their_output)
+        # It forks and leaves at once, so that a program which waits for all its children does not wait for ours.
+        self._helper.wait(ANSWER_SECONDS)
         os.set_blocking(our_output, False)
         self._send(self._opening)
 
     def _fill(self, deadline: float) -> None:
         poller = select.poll()
         poller.register(self._pipes[1], select.POLLIN)
-        if (remaining := deadline - time.monotonic()) <= 0 or not poller.poll(remaining * 1000):
+        try:
+            is_ready = (remaining := deadline - time.monotonic()) > 0 and poller.poll(remaining * 1000)
+        except Exception as error:
+            raise ProgramInterrupt(error) from None
+        if not is_ready:
             raise _UnavailableError("it did not answer in time")
         if not (chunk := os.read(self._pipes[1], 1 << 20)):
             raise _UnavailableError("its helper process ended")
         self._received += chunk
 
-    def _take(self, size: int, deadline: float) -> bytes:
+    def _take(self, size: int, deadline: float, worth: float = 0) -> bytes:
+        """Each share of the bytes that arrives earns that share of `worth` as extra time, but a stall earns none."""
         while len(self._received) < size:
-            self._fill(deadline)
+            self._fill(min(deadline + worth * len(self._received) / size, time.monotonic() + ANSWER_SECONDS))
         taken = bytes(memoryview(self._received)[:size])
         del self._received[:size]
         return taken
@@ -104,7 +117,7 @@ class RemoteTier:
             started = time.monotonic()
             try:
                 yield
-            except (_UnavailableError, OSError) as error:
+            except (_UnavailableError, OSError, subprocess.TimeoutExpired) as error:
                 self._fail(str(error))
             except BaseException:
                 # An interrupted exchange leaves the pipe out of step. The next one starts a new helper.
@@ -141,12 +154,11 @@ class RemoteTier:
         self._send({"fetch": question})
         if (reply := self._reply(deadline))["key"] is None:
             return None
-        # Waiting as long as compiling would have taken costs the run nothing.
         saved = (reply["header"] and reply["header"]["seconds"]) or 0
-        size = self._reply(deadline + saved)["size"]
+        size = self._reply(deadline)["size"]
         if size is None:
             return None
-        data = self._take(size, deadline + saved)
+        data = self._take(size, deadline, saved)
         self._balance += saved
         return Served(reply["key"], data, b"", reply["header"], is_remote=True)
 
@@ -156,11 +168,18 @@ class RemoteTier:
             with self._exchange():
                 self._send({"damaged": damaged, "for": wanted})
 
-    def upload(self, key: str) -> None:
+    def upload(self, key: str, place: str | None = None) -> None:
         self._uploads += 1
         if self.failure is None:
             with self._exchange():
-                self._send({"upload": key})
+                self._send({"upload": key, "from": place})
+
+    def upload_unstored(self, key: str, value: bytes, record: Record | None) -> None:
+        """The local cap had no room for it, but other machines may."""
+        if self.failure is None:
+            self._overflow = self._overflow or tempfile.mkdtemp(prefix="jaxcache-")
+            LocalEntryStore(self._overflow).put(key, value, record)
+            self.upload(key, self._overflow)
 
     def close(self) -> None:
         left = self._uploads
@@ -178,22 +197,20 @@ class RemoteTier:
         if self.failure is None and self._opening_balance - self._balance > _NOTABLE_LOSS_SECONDS:
             self._run.add_seconds_lost(self._opening_balance - self._balance)
         self._stop()
+        if self._overflow:
+            shutil.rmtree(self._overflow, ignore_errors=True)
 
     def _left_behind(self, number: int) -> str:
         return f"{count(number, 'entry')} not uploaded: `jaxcache push {self.place}` finishes the job"
 
     def _stop(self) -> None:
         if self._helper:
-            self._helper.kill()
-            # A helper that is stuck on a dead mount cannot even be killed.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._helper.wait(0.5)
+            with contextlib.suppress(OSError):
+                os.killpg(self._helper.pid, signal.SIGKILL)
         self.abandon()
 
     def abandon(self) -> None:
         """Let go of the helper. In a forked child it is the parent's."""
-        if self._helper:
-            self._helper.returncode = 0
         while self._pipes:
             os.close(self._pipes.pop())
         self._helper, self._received = None, bytearray()

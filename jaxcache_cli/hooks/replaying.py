@@ -20,6 +20,10 @@ def replay(path: str, check: bool) -> Iterator[Json]:
     with open(path, "rb") as file:
         record = Record.decode(file.read())
     session, facts = hooked_session(), record.facts
+
+    def skipped(reason: str) -> Json:
+        return {"status": "skipped", "reason": reason, "key": record.key}
+
     sys.argv[1:] = facts["flags"].get("argv", [])
     jax_internals.add_flag_prefixes(sys.argv[1:])
     jax_internals.set_custom_hook(record.components.get("custom_hook", b"").decode())
@@ -28,11 +32,11 @@ def replay(path: str, check: bool) -> Iterator[Json]:
     try:
         backend = jax_internals.get_backend(facts["backend"][0])
     except RuntimeError:
-        yield {"status": "skipped", "reason": f"it is for {record.header['platform']}, which this machine lacks"}
+        yield skipped(f"it is for {record.header['platform']}, which this machine lacks")
         return
     by_id = {device.id: device for device in backend.devices()}
     if not by_id.keys() >= set(facts["devices"]["used"]):
-        yield {"status": "skipped", "reason": "it runs on devices that this machine lacks"}
+        yield skipped("it runs on devices that this machine lacks")
         return
     options = with_cache_path(record.components["compile_options"], setting(DIRECTORY))
     devices = [by_id[number] for number in facts["devices"]["used"]]
@@ -49,7 +53,7 @@ def replay(path: str, check: bool) -> Iterator[Json]:
     key, is_faithful = patches.preview(compile_now, compare)
     serving = session.serving_for(setting(DIRECTORY))
     if not is_faithful:
-        yield {"status": "skipped", "reason": "replaying it does not give the key that the program would look up"}
+        yield skipped("replaying it does not give the key that the program would look up")
     elif check:
         yield {"status": "cached" if serving.read(None, key) else "missing", "key": key}
     else:
@@ -59,7 +63,4 @@ def replay(path: str, check: bool) -> Iterator[Json]:
         except RuntimeError as error:
             if "NOT_FOUND" not in str(error) and "No registered implementation" not in str(error):
                 raise
-            yield {
-                "status": "skipped",
-                "reason": f"it calls an FFI target that is not registered here: {str(error)[:200]}",
-            }
+            yield skipped(f"it calls an FFI target that is not registered here: {str(error)[:200]}")

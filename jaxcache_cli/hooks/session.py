@@ -176,18 +176,19 @@ class Session:
         return None
 
     def _switch_to(self, spelled: str) -> Serving:
+        serving, previous = self.serving_for(spelled), self._serving
+        if serving is not previous:
+            if previous and previous.location.spelled != spelled:
+                message = f"the program changed its cache to {spelled} after first use, which stock JAX ignores."
+                self.run.notice_once("late-change", message)
+            # Never under our lock: JAX holds its own while it asks us for a cache.
+            jax_internals.forget_cache()
+            self._serving = serving
         with self._lock:
-            serving = self.serving_for(spelled)
-            if serving is not self._serving:
-                if self._serving and self._serving.location.spelled != spelled:
-                    message = f"the program changed its cache to {spelled} after first use, which stock JAX ignores."
-                    self.run.notice_once("late-change", message)
-                jax_internals.forget_cache()
-                self._serving = serving
             if serving is not self._announced:
                 serving.announce()
                 self._announced = serving
-            return serving
+        return serving
 
     def make_record(self, request: Request) -> Record:
         from .capture import make_record

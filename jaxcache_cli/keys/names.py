@@ -10,6 +10,7 @@ ENTRY_SUFFIX = "-cache"
 ATIME_SUFFIX = "-atime"
 
 KEY = re.compile(r"[^/\\\x00]+-[0-9a-f]{64}")
+_ENTRY_END = re.compile(r"-[0-9a-f]{64}-cache")
 # JAX 0.4.30 wrote no suffix. Other tools name files `<word>-<sha256>` too, so only JAX's own prefixes count.
 _BARE_ENTRY = re.compile(r"(?:jit|pjit|pmap|xmap)_[^/\\\x00]*-[0-9a-f]{64}")
 
@@ -21,8 +22,9 @@ def is_key(text: str) -> bool:
 def entry_key(file_name: str) -> str | None:
     """The key of the entry that has this file name, or None if it is not an entry's."""
     if file_name.endswith(ENTRY_SUFFIX):
-        key = file_name[: -len(ENTRY_SUFFIX)]
-        return key if KEY.fullmatch(key) else None
+        # Matching from the end alone spares the backtracking, which shows in a listing of 100,000.
+        is_entry = _ENTRY_END.match(file_name, len(file_name) - 71) and len(file_name) > 71 and "/" not in file_name
+        return file_name[:-6] if is_entry else None
     return file_name if _BARE_ENTRY.fullmatch(file_name) else None
 
 

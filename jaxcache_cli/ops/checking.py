@@ -13,6 +13,7 @@ from ..store.base import RECORDS
 from ..store.entries import Entry, EntryStore
 
 _READ_WHOLE_BYTES = 8 << 20
+_SMALL_RECORD_BYTES = 32 << 10
 _FAST_PLAIN_BYTES = 16 << 20
 
 Finding = tuple[str, str]
@@ -78,8 +79,8 @@ def _check_entry(cache: EntryStore, entry: Entry, deep: bool) -> Checked | None:
 def _check_record(cache: EntryStore, key: str, deep: bool) -> Finding | None:
     name = f"{RECORDS}/{key}"
     try:
-        head = cache.store.read(name, _READ_WHOLE_BYTES // 64)
-        check_record([head] if len(head) < _READ_WHOLE_BYTES // 64 else cache.store.stream(name))
+        head = cache.store.read(name, _SMALL_RECORD_BYTES)
+        check_record([head] if len(head) < _SMALL_RECORD_BYTES else cache.store.stream(name))
         if deep:
             record = Record.decode(cache.store.read(name))
             if record.key != key or (record.has_module and not record.proves_key()):

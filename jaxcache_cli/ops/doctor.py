@@ -84,6 +84,13 @@ def _directory(cache: LocalEntryStore) -> Iterator[Finding]:
     if not cache.is_writable() and not read_only_by_default():
         message = f"{cache.place} is not writable, so nothing new is stored."
         yield Finding("directory-unwritable", "error", message, "Fix its permissions, or set JAXCACHE_READ_ONLY=1.")
+    elif (
+        os.path.isdir(ours := cache.folder.path(TEMPORARY))
+        and not read_only_by_default()
+        and not LocalEntryStore(ours).is_writable()
+    ):
+        message = f"{ours} is not writable, so nothing new is stored. It was made before the directory was shared."
+        yield Finding("directory-unwritable", "error", message, f"As its owner: chmod -R g+w {cache.place}")
     if os.stat(cache.place).st_mode & stat.S_IWOTH:
         message = f"{cache.place} is writable by everyone, and an entry is native code that gets run."
         yield Finding("world-writable", "error", message, f"chmod o-w {cache.place}")

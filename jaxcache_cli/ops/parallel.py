@@ -47,14 +47,14 @@ def _run_forked(start: int) -> Any:
     return _forked_work(start)
 
 
-def _collect(pool: Executor, batches: Iterator[list[R]], total: int, progress: Progress) -> list[R]:
+def _collect(pool: Executor, batches: Iterator[list[R]], starts: range, progress: Progress) -> list[R]:
     from concurrent.futures import BrokenExecutor
 
     results: list[R] = []
     try:
-        for batch in batches:
+        for start, batch in zip(starts, batches, strict=True):
             results += batch
-            progress(len(results), total)
+            progress(min(start + starts.step, starts.stop), starts.stop)
     except BrokenExecutor:
         raise JaxCacheError("a worker process was killed, perhaps for want of memory.") from None
     finally:
@@ -75,14 +75,25 @@ def map_items(
     Small entries are bound by the interpreter, so many of them go to processes. Large ones are bound by the codec,
     which releases the GIL, so threads will do.
     """
+    return map_batches(lambda batch: list(map(work, batch)), items, is_remote, is_slow, progress)
+
+
+def map_batches(
+    work: Callable[[Sequence[T]], list[R]],
+    items: Sequence[T],
+    is_remote: bool = False,
+    is_slow: bool = False,
+    progress: Progress = no_progress,
+) -> list[R]:
+    """The same, for work that takes several items at a time, and may return more or fewer results."""
     global _forked_work
     is_many = len(items) >= _FORK_FROM_ITEMS
     if not (is_remote or is_slow or is_many):
-        return list(map(work, items))
+        return work(items)
     size = 1 if is_remote and len(items) < 20 * _FORK_FROM_ITEMS else max(1, min(_BATCH, len(items) // 200))
 
     def work_on_batch(start: int) -> list[R]:
-        return list(map(work, items[start : start + size]))
+        return work(items[start : start + size])
 
     starts = range(0, len(items), size)
     if is_many and not is_remote and _can_fork():
@@ -94,8 +105,8 @@ def map_items(
         pool: Executor = ProcessPoolExecutor(
             _cores(), multiprocessing.get_context("fork"), signal.signal, (signal.SIGINT, signal.SIG_IGN)
         )
-        return _collect(pool, pool.map(_run_forked, starts), len(items), progress)
+        return _collect(pool, pool.map(_run_forked, starts), starts, progress)
     from concurrent.futures import ThreadPoolExecutor
 
     pool = ThreadPoolExecutor(CONNECTIONS if is_remote else min(_cores(), 4))
-    return _collect(pool, pool.map(work_on_batch, starts), len(items), progress)
+    return _collect(pool, pool.map(work_on_batch, starts), starts, progress)

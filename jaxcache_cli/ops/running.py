@@ -6,10 +6,9 @@ import contextlib
 import functools
 import json
 import os
-import signal
 from collections.abc import Sequence
 
-from ..errors import JaxCacheError, from_os_error
+from ..errors import JaxCacheError
 from ..hooks.membership import close_journal, open_journal, start_command
 from ..hooks.start import BOOT_FOLDER
 from ..keys.record import Json
@@ -22,9 +21,6 @@ from .diagnosis import REASONS, Miss
 from .report import RunReport, build_report
 from .selection import matches_module
 from .workers import plain_environment
-
-_FORWARDED = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
-_KERNEL_SENT = 0x80
 
 
 class Command:
@@ -86,43 +82,6 @@ class Command:
 
 def add_hooks(environment: dict[str, str]) -> dict[str, str]:
     return environment | {"PYTHONPATH": os.pathsep.join(filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")]))}
-
-
-def run_program(arguments: Sequence[str], environment: dict[str, str]) -> int:
-    """Return its exit status as a shell would. It keeps our streams, and gets the signals that we are sent."""
-    watched = {*_FORWARDED, signal.SIGCHLD}
-    handler = signal.signal(signal.SIGCHLD, lambda *_: None)
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
-    try:
-        try:
-            # Python ignores these two, and a child would inherit that.
-            defaults = [signal.SIGPIPE, signal.SIGXFSZ]
-            child = os.posix_spawnp(arguments[0], list(arguments), environment, setsigmask=mask, setsigdef=defaults)
-        except FileNotFoundError:
-            raise JaxCacheError(f"cannot run {arguments[0]}: there is no such command. Check it, and PATH.") from None
-        except OSError as error:
-            raise from_os_error(error, f"run {arguments[0]}") from None
-        while not (ended := os.waitpid(child, os.WNOHANG))[0]:
-            number, is_from_terminal = _next_signal(watched)
-            # The terminal signals the whole foreground group, so the child has that one already.
-            if number != signal.SIGCHLD and not is_from_terminal:
-                os.kill(child, number)
-        while pending := signal.sigpending() & watched:
-            signal.sigwait(pending)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        signal.signal(signal.SIGCHLD, handler)
-    status = os.waitstatus_to_exitcode(ended[1])
-    return status if status >= 0 else 128 - status
-
-
-def _next_signal(watched: set[signal.Signals]) -> tuple[int, bool]:
-    keys = (signal.SIGINT, signal.SIGQUIT)
-    if hasattr(signal, "sigwaitinfo"):
-        info = signal.sigwaitinfo(watched)
-        return info.si_signo, info.si_code == _KERNEL_SENT and info.si_signo in keys
-    number = signal.sigwait(watched)
-    return number, number in keys and os.isatty(0)
 
 
 def check_allowed_reasons(reasons: Sequence[str]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..errors import FormatError, MissingError, UnsupportedError
-from ..formats.entry import Source
+from ..formats.entry import Source, measure
 from ..keys.rekey import Target
 from ..store.base import CHUNK_BYTES, RECORDS
 from ..store.entries import Entry, EntryStore
@@ -50,16 +50,32 @@ def _copy_all(entries: Sequence[Entry], copy: Callable[[Entry], _Copied], progre
     return result
 
 
+def _is_damaged(cache: EntryStore, entry: Entry) -> bool:
+    try:
+        measure(cache.source(entry))
+    except (FormatError, MissingError):
+        return True
+    return False
+
+
 def push(cache: LocalEntryStore, entries: Sequence[Entry], place: str, progress: Progress) -> SyncResult:
     remote = Remote(place)
     remote.check()
-    remote.list_keys()
+    theirs = {entry.key: entry for entry in remote.entries.scan()}
+    remote.keys.update(theirs)
     remote.list_aliases()
     recorded = set(remote.entries.store.names(RECORDS))
 
     def copy(entry: Entry) -> _Copied:
         record = cache.usable_record(entry.key)
-        if entry.key in remote.keys:
+        if (
+            entry.key in theirs
+            and theirs[entry.key].size != entry.size
+            and _is_damaged(remote.entries, theirs[entry.key])
+        ):
+            remote.upload(entry.key, cache.source(entry), record)
+            return True, False, None
+        if entry.key in theirs:
             # An interrupted push may have got no further than the entry.
             if record and not remote.has_alias(record):
                 if entry.key not in recorded:

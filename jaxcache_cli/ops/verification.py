@@ -5,8 +5,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -20,7 +19,7 @@ from ..store.local import LocalEntryStore, parse_atime
 from ..store.locks import stock_lock
 from .caches import local_only
 from .checking import Checked, check
-from .parallel import Progress, map_items, no_progress
+from .parallel import Progress, map_batches, map_items, no_progress
 
 _TEMPORARY_NAME = re.compile(r"\d+-[0-9a-f]{16}\.tmp")
 
@@ -91,40 +90,67 @@ class Verification:
         self._damaged = []
 
     def check_entries(self, entries: Sequence[Entry], *, deep: bool = False, progress: Progress = no_progress) -> None:
+        """Afterwards, `sound` holds those that passed."""
+        check_one, is_remote = self._checker(deep), is_url(self._cache.place)
+        found = map_items(check_one, entries, is_remote=is_remote, is_slow=True, progress=progress)
+        self._take((entry, checked) for entry, checked in zip(entries, found, strict=True) if checked)
+
+    def check_everything(self, *, deep: bool = False, is_capped: bool, progress: Progress = no_progress) -> None:
+        """Faster for a whole folder: the workers list it too, and report only the entries that need attention."""
+        cache = self._cache
+        if not isinstance(cache, LocalEntryStore):
+            self.check_entries(cache.scan(), deep=deep, progress=progress)
+            return
+        check_one, (names, atimes) = self._checker(deep), cache.split_names()
+        do_atimes_matter = is_capped or bool(atimes) or cache.has_stock_cap()
+
+        def check_batch(batch: Sequence[str]) -> list[tuple[list[bool], list[tuple[Entry, Checked]]]]:
+            checksums, notable = [], []
+            for entry in cache.describe(list(batch), atimes):
+                if checked := check_one(entry):
+                    if any(checked[1:]) or (do_atimes_matter and not entry.has_sound_atime):
+                        notable.append((entry, checked))
+                    else:
+                        checksums.append(checked.has_checksum)
+            return [(checksums, notable)]
+
+        for checksums, notable in map_batches(check_batch, names, is_slow=True, progress=progress):
+            self.result.checked += len(checksums)
+            self.result.without_checksum += checksums.count(False)
+            self._take(notable)
+
+    def _checker(self, deep: bool) -> Callable[[Entry], Checked | None]:
         cache = self._cache
         recorded = set() if cache.newer_format else set(cache.store.names(RECORDS))
+        return lambda entry: check(cache, entry, has_record=entry.key in recorded, deep=deep)
 
-        def check_one(entry: Entry) -> Checked | None:
-            return check(cache, entry, has_record=entry.key in recorded, deep=deep)
-
-        found = map_items(check_one, entries, is_remote=is_url(cache.place), is_slow=True, progress=progress)
-        for entry, checked in zip(entries, found, strict=True):
-            if checked is None:
-                continue
+    def _take(self, found: Iterable[tuple[Entry, Checked]]) -> None:
+        cache, not_checked = self._cache, self.result.not_checked
+        for entry, checked in found:
             self.result.checked += 1
             if checked.damage:
                 self.report_damage(entry, *checked.damage)
             else:
                 self.sound.append((entry, checked))
+                self.result.without_checksum += not checked.has_checksum
+            if checked.not_checked:
+                not_checked[checked.not_checked] = not_checked.get(checked.not_checked, 0) + 1
             if checked.record_damage:
                 name = f"{RECORDS}/{entry.key}"
                 self._report(entry.key, name, *checked.record_damage, partial(cache.store.delete, name))
-        self.result.without_checksum = sum(not checked.has_checksum for _, checked in self.sound)
-        self.result.not_checked = dict(Counter(checked.not_checked for _, checked in self.sound if checked.not_checked))
 
     def check_surroundings(self, *, is_capped: bool, is_whole_cache: bool) -> None:
         """The `-atime` files of the sound entries and, for a whole cache, what belongs to no entry."""
         cache = self._cache
         if not isinstance(cache, LocalEntryStore):
             return
-        names = cache.folder.names()
-        atimes = {name for name in names if name.endswith(ATIME_SUFFIX)}
+        names, atimes = cache.split_names()
         is_needed = is_capped or cache.has_stock_cap()
         for entry, _ in self.sound if atimes or is_needed else ():
             self._check_atime(cache, entry, entry.key + ATIME_SUFFIX in atimes, is_needed)
         if not is_whole_cache:
             return
-        for name, kind, message in _strays(cache, atimes, {entry.key for entry, _ in self.sound} if atimes else set()):
+        for name, kind, message in _strays(cache, atimes, names if atimes else []):
             key = name.removesuffix(ATIME_SUFFIX) if kind == "orphan-atime" else None
             self._report(key, name, kind, message, partial(cache.folder.delete, name))
 
@@ -156,8 +182,8 @@ class Verification:
         self.result.without_checksum -= self.result.sealed
 
 
-def _strays(cache: LocalEntryStore, atimes: set[str], keys: set[str]) -> Iterator[tuple[str, str, str]]:
-    for item in cache.orphan_atimes(atimes, keys):
+def _strays(cache: LocalEntryStore, atimes: set[str], names: list[str]) -> Iterator[tuple[str, str, str]]:
+    for item in cache.orphan_atimes(names, atimes):
         yield item.name, "orphan-atime", "this -atime file has no entry"
     for item in () if cache.newer_format else cache.folder.items(TEMPORARY):
         if _TEMPORARY_NAME.fullmatch(item.name) and is_settled(item.modified_ns):

@@ -48,8 +48,8 @@ class Cap:
         """After a scan that made no room, this much more is decided the same way without another."""
         self._is_eviction_blocked = False
 
-    def admit(self, size: int, publish: Callable[[], None]) -> bool:
-        """Publish `size` more bytes if room can be made for them."""
+    def admit(self, size: int, publish: Callable[[], None], *, insisting: str | None = None) -> bool:
+        """Publish `size` more bytes if room can be made for them. `insisting` is their key, if it was refused before."""
         if size > self.limit:
             return False
         with locked(self._cache.folder, LEDGER, self._patience) as ledger:
@@ -59,7 +59,7 @@ class Cap:
             self._patience = _PUT_PATIENCE_SECONDS
             count = self._read(ledger)
             if count is None or (count.total + size > self.limit and size > self._unscanned_bytes):
-                count = self._make_room(size, 0 if self._is_eviction_blocked else _PUT_PATIENCE_SECONDS)
+                count = self._make_room(size, 0 if self._is_eviction_blocked else _PUT_PATIENCE_SECONDS, insisting)
                 self._unscanned_bytes = self.limit * HEADROOM if count.total + size > self.limit else 0
             if count.total + size <= self.limit:
                 self._overshoot = 0
@@ -106,7 +106,7 @@ class Cap:
     def _directory_ns(self) -> int:
         return os.stat(self._cache.place).st_mtime_ns
 
-    def _make_room(self, size: int, patience: float) -> _Count:
+    def _make_room(self, size: int, patience: float, insisting: str | None = None) -> _Count:
         before_ns = self._directory_ns()
         entries = self._cache.scan(with_records=True)
         is_exact = self._directory_ns() == before_ns
@@ -114,19 +114,21 @@ class Cap:
         for record in self._cache.orphan_records({entry.key for entry in entries}):
             self._cache.remove_record(record.name)
         self._is_eviction_blocked = False
-        if total + size > self.limit and (victims := self._choose(entries, total, size)):
+        if total + size > self.limit and (victims := self._choose(entries, total, size, insisting)):
             pins = self._cache.is_pinned
             removal = self._cache.remove(victims, "cap", spare=lambda entry: pins(entry.key), patience=patience)
             self._is_eviction_blocked = removal.blocked is not None
             total -= removal.freed_bytes if removal.blocked else sum(v.footprint for v in victims if not pins(v.key))
         return _Count(total, int(is_exact), int(time.time()))
 
-    def _choose(self, entries: list[Entry], total: int, size: int) -> list[Entry]:
+    def _choose(self, entries: list[Entry], total: int, size: int, insisting: str | None) -> list[Entry]:
         """Least recently used first, but never what is in use for the sake of something new.
 
         A program that loops over a little more than the cap would otherwise evict just what it needs next.
         """
         this_run, last_run = self._in_use()
+        if insisting and insisting not in last_run:
+            last_run = set()  # Of two programs that take turns, one would otherwise never get in.
         candidates = sorted(
             (entry for entry in entries if not entry.pinned),
             key=lambda entry: (entry.key in this_run, entry.key in last_run, entry.last_used_ns),

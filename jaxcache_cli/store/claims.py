@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from ..errors import ProgramInterrupt
 from ..keys.names import hash_of
 from .base import OURS
 from .folder import FolderStore
@@ -19,6 +20,7 @@ SILENCE_SECONDS = 10.0
 LONGEST_WAIT_SECONDS = 3600.0
 
 _BEAT_SECONDS = 1.0
+_POLL_SECONDS = 0.01
 
 
 class _Heartbeat:
@@ -100,7 +102,11 @@ def _age(descriptor: int) -> float:
 def _wait(descriptor: int) -> bool:
     started = heard = time.monotonic()
     last_beat = os.fstat(descriptor).st_mtime_ns
-    while not acquire(descriptor, 0.25):
+    while not acquire(descriptor, 0):
+        try:
+            time.sleep(_POLL_SECONDS)
+        except Exception as error:
+            raise ProgramInterrupt(error) from None
         now, beat = time.monotonic(), os.fstat(descriptor).st_mtime_ns
         if beat != last_beat:
             last_beat, heard = beat, now

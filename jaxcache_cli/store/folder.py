@@ -58,9 +58,9 @@ class FolderStore:
             return None
 
     def _reach(self, name: str) -> str:
-        if not self._is_real(name.rpartition("/")[0]):
+        if "/" in name and not self._is_real(name.rpartition("/")[0]):
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.path(name))
-        return self.path(name)
+        return f"{self.place}/{name}"
 
     def _scan(self, folder: str) -> Iterator[os.DirEntry[str]]:
         if self._is_real(folder):
@@ -202,7 +202,7 @@ class FolderStore:
             if not self._is_real(folder):
                 raise NotADirectoryError(errno.ENOTDIR, "it is not a plain directory", self.path(folder)) from None
             return
-        self._share(self.path(folder), 0o077)
+        self._share(self.path(folder), 0o1077)
         if folder == OURS:
             self.write(FORMAT_FILE, b"%d\n" % VERSION)
 
@@ -210,10 +210,12 @@ class FolderStore:
         """In a directory that others may write, they must be able to update our files: JAX rewrites `-atime`."""
         if (sharing := self._sharing) is None:
             root = os.stat(self.place)
-            # A sticky directory, like /tmp, says that users are not to touch each other's files.
-            others = 0o007 * bool(root.st_mode & stat.S_IWOTH and not root.st_mode & stat.S_ISVTX)
-            sharing = self._sharing = 0o070 * bool(root.st_mode & stat.S_IWGRP) | others, root.st_gid
+            mask = 0o070 * bool(root.st_mode & stat.S_IWGRP) | 0o007 * bool(root.st_mode & stat.S_IWOTH)
+            sharing = self._sharing = mask and mask | root.st_mode & stat.S_ISVTX, root.st_gid
         mask, group = sharing
+        # A sticky directory, like /tmp, lets users add files but not touch each other's.
+        if mask & stat.S_ISVTX and not bits & stat.S_ISVTX:
+            return
         if mask:
             status = os.stat(target)
             with contextlib.suppress(OSError):

@@ -60,22 +60,32 @@ class LocalEntryStore(EntryStore):
         finally:
             os.close(descriptor)
 
-    def _list(self) -> list[Entry]:
+    def split_names(self) -> tuple[list[str], set[str]]:
+        """The names that may be entries', and those of the `-atime` files."""
+        try:
+            names = os.listdir(self.place)
+        except FileNotFoundError:
+            names = []
+        atimes = {name for name in names if name.endswith(ATIME_SUFFIX)}
+        return [name for name in names if name not in atimes] if atimes else names, atimes
+
+    def describe(self, names: list[str], atime_names: set[str]) -> list[Entry]:
+        """The entries among `names`, without their pins."""
         with contextlib.suppress(FileNotFoundError), self._opened() as root:
-            names = os.listdir(root)
-            return self._describe(root, names, {name for name in names if name.endswith(ATIME_SUFFIX)})
+            return self._describe(root, names, atime_names)
         return []
 
+    def _list(self) -> list[Entry]:
+        return self.describe(*self.split_names())
+
     def _stat(self, key: str, name: str) -> Entry | None:
-        with contextlib.suppress(FileNotFoundError), self._opened() as root:
-            return next(iter(self._describe(root, [name], {key + ATIME_SUFFIX})), None)
-        return None
+        return next(iter(self.describe([name], {key + ATIME_SUFFIX})), None)
 
     def _describe(self, root: int, names: list[str], atime_names: set[str]) -> list[Entry]:
         """The inner loop of every listing."""
         entries, own_reads, now_ns = [], self._own_reads.load(), time.time_ns()
         for name in names:
-            if name in atime_names or (key := entry_key(name)) is None:
+            if (key := entry_key(name)) is None:
                 continue
             try:
                 status = os.lstat(name, dir_fd=root)
@@ -227,12 +237,11 @@ class LocalEntryStore(EntryStore):
         now = self.find(listed.key)
         return now is not None and (bool(now.pinned) or now.last_used_ns > listed.last_used_ns)
 
-    def orphan_atimes(self, names: Iterable[str], keys: set[str]) -> Iterator[Item]:
-        for name in names:
+    def orphan_atimes(self, names: Iterable[str], atime_names: set[str]) -> Iterator[Item]:
+        """An entry that is a link is not ours to list, but stock JAX still needs its `-atime`."""
+        for name in atime_names.difference([name.removesuffix(ENTRY_SUFFIX) + ATIME_SUFFIX for name in names]):
             key = name.removesuffix(ATIME_SUFFIX)
-            is_orphan = key not in keys and key != name and is_key(key)
-            # An entry that is a link is not ours to list, but stock JAX still needs its `-atime`.
-            if is_orphan and not any(os.path.lexists(self.folder.path(entry)) for entry in entry_names(key)):
+            if is_key(key) and not any(os.path.lexists(self.folder.path(entry)) for entry in entry_names(key)):
                 yield from filter(None, [self.folder.stat(name)])
 
     def atime_content(self, key: str) -> bytes | None:

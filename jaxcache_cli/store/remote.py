@@ -71,6 +71,9 @@ class Remote:
             self.entries.store.write(FORMAT_FILE, b"%d\n" % VERSION)
             self._is_marked = True
         entry_format.measure(source)
+        if key in self.keys:
+            # It may be another build's, and must not be left beside our record if we are cut off.
+            self.entries.store.delete(key + ENTRY_SUFFIX)
         self.entries.put(key, source(), record)
         self.keys.add(key)
         if record:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
@@ -19,6 +20,7 @@ from .locks import locked
 KEPT_RUNS = 100
 MAX_BYTES = 32_000_000
 
+_UNFINISHED_SECONDS = 7 * 86400
 _TOTALS = f"{OURS}/totals"
 _EXPIRY_LOCK = f"{OURS}/totals.lock"
 _JOURNAL_NAME = re.compile(r"(\d+)-\d+\.jsonl")
@@ -188,13 +190,23 @@ class Runs:
             counters.add(process.requests)
         return counters if journals or counted else None
 
+    def _may_be_going(self, journals: list[str]) -> bool:
+        """A run on another machine cannot be asked, so it gets some days."""
+        if (run := self._run(journals)) is None:
+            return False
+        is_recent = time.time() - run.processes[-1].start["time"] < _UNFINISHED_SECONDS
+        return run.state == "live" or (run.state == "unfinished" and is_recent)
+
     def expire(self) -> None:
         expiring, total = [], 0
         for index, journals in enumerate(self._newest_first()):
+            surplus = []
             for position, name in enumerate(reversed(journals)):
                 total += item.size if (item := self._folder.stat(name)) else 0
                 if index >= KEPT_RUNS or (total > MAX_BYTES and (index or position)):
-                    expiring.append(name)
+                    surplus.append(name)
+            if surplus and not self._may_be_going(journals):
+                expiring += surplus
         if expiring:
             with locked(self._folder, _EXPIRY_LOCK, 0) as lock:
                 if lock is not None:
@@ -206,9 +218,8 @@ class Runs:
         done = [name for name in counted if name.startswith(RUNS) and ".." not in name and self._folder.stat(name)]
         for name in (name for name in names if name not in counted):
             process = self._process(name)
-            if process is None or process.end or not is_alive(process.start["process"]):
-                counters.add(process.requests if process else [])
-                done.append(name)
+            counters.add(process.requests if process else [])
+            done.append(name)
         if done:
             self._folder.write(_TOTALS, to_json({"version": VERSION, "counters": asdict(counters), "journals": done}))
         for name in done:

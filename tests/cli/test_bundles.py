@@ -43,7 +43,9 @@ def test_a_bundle_is_a_plain_tar_with_digests_and_the_same_cache_gives_the_same_
         assert json.load(archive.extractfile("manifest.json"))["version"] == 1
         digests = dict(line.split()[::-1] for line in archive.extractfile("SHA256SUMS").read().decode().splitlines())
         assert len(digests) == 6
-        assert all(hashlib.sha256(archive.extractfile(name).read()).hexdigest() == digest for name, digest in digests.items())
+        assert all(
+            hashlib.sha256(archive.extractfile(name).read()).hexdigest() == digest for name, digest in digests.items()
+        )
 
 
 def test_unpack_merges_keeps_pins_and_lists_what_it_could_not_rekey(filled, project):
@@ -116,7 +118,9 @@ def test_relocate_keeps_old_keys_pins_and_last_use(filled, copy):
     assert {row["last_used"] for row in copy.json("ls")["entries"]} == {"2001-09-09T01:46:40Z"}
     moved = copy.json("relocate", "--codec", "zlib", "--move")
     assert (moved["rekeyed"], moved["removed"], len(copy.stored())) == (0, 2, 3)
-    assert [path.name for path in copy.cache.glob(".jaxcache/pins/*")] == [copy.entry("step").name.removesuffix("-cache")]
+    assert [path.name for path in copy.cache.glob(".jaxcache/pins/*")] == [
+        copy.entry("step").name.removesuffix("-cache")
+    ]
     assert copy.stock(env=lacking).score == (2, 2)
 
 

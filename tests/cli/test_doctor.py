@@ -41,7 +41,11 @@ def test_settings_and_entries_that_do_not_fit(project):
     project.add_samples("cpu-0.4.30", "cpu-0.6.2")
     project.cli("pin", "train_step")
     project.cache.chmod(0o777)
-    env = {"JAX_COMPILATION_CACHE_MAX_SIZE": 10**9, "JAX_ENABLE_COMPILATION_CACHE": 0, "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": 99}
+    env = {
+        "JAX_COMPILATION_CACHE_MAX_SIZE": 10**9,
+        "JAX_ENABLE_COMPILATION_CACHE": 0,
+        "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": 99,
+    }
     code = "import sys, jax.version; sys.modules['filelock'] = None; sys.modules['jax'].__version__ = '0.99.0'"
     project.write("site/sitecustomize.py", f"import sys\nif 'worker' in sys.orig_argv: {code}")
     assert checks(project, env=env | {"PYTHONPATH": "site"}) == {

@@ -70,7 +70,8 @@ import model
 key = jax.random.key(0)
 step = jax.jit(model.train_step, donate_argnums=0, static_argnames="mode")
 for batch in (8, 16):
-    step({"b": np.ones(8, "f4"), "w": np.ones((16, 8), "f4")}, np.ones((batch, 16), "f4"), 0.5, key, mode="train", scale=3)
+    params = {"b": np.ones(8, "f4"), "w": np.ones((16, 8), "f4")}
+    step(params, np.ones((batch, 16), "f4"), 0.5, key, mode="train", scale=3)
 model.reduce(np.ones((2, 3)), (0, 1), "f32[not a shape]")
 [(abstract,), _], = model.serve_inputs()
 jax.jit(model.serve)(jax.device_put(np.ones((4, 4), "f4"), abstract.sharding))
@@ -109,18 +110,16 @@ def test_a_warmed_key_is_the_key_of_the_real_call(warmed):
 
 
 @pytest.mark.parametrize("codec", ["zstd", "zlib"])
-@pytest.mark.parametrize("command", [["unpack", "full.tar"], ["warm", "--from", "recipes.tar"]], ids=["unpack", "replay"])
+@pytest.mark.parametrize(
+    "command", [["unpack", "full.tar"], ["warm", "--from", "recipes.tar"]], ids=["unpack", "replay"]
+)
 def test_a_bundle_gives_stock_jax_every_hit_at_another_path(warmed, tmp_path, command, codec):
     project = elsewhere(tmp_path, warmed.python)
     shutil.copy(warmed.root / command[-1], project.root)
-    if codec == "zstd":
-        env = project.python.with_package("zstandard")
-    else:
-        # Only for the interpreter under test: jaxcache itself needs zstandard.
-        project.write("site/sitecustomize.py", "import sys\nif '-m' not in sys.orig_argv: sys.modules['zstandard'] = None")
-        env = {"PYTHONPATH": project.root / "site"}
-    result = project.json(*command, "--python", project.python.path, env=env)
-    assert not result["skipped"] and result["python"] == project.python.path
+    env = project.python.with_package("zstandard") if codec == "zstd" else project.without("zstandard")
+    python = project.python_with(env)
+    result = project.json(*command, "--python", python)
+    assert not result["skipped"] and result["python"] == python
     assert {row["codec"] for row in project.json("ls")["entries"]} == {codec} and all_hit(project, env)
     explained = project.json("explain", "reduce")
     assert explained["key_verified"] and "reduce (model.py:" in explained["components"][0]["summary"]
@@ -128,16 +127,23 @@ def test_a_bundle_gives_stock_jax_every_hit_at_another_path(warmed, tmp_path, co
 
 def test_check_compiles_nothing_and_failures_do_not_stop_the_rest(project):
     project.write("model.py", MODEL)
-    items = "".join(f'[[function]]\ntarget = "model:{name}"\nargs = ["f32[2,2]"]\n' for name in ("raises", "crashes", "serve", "chatty"))
+    items = "".join(
+        f'[[function]]\ntarget = "model:{name}"\nargs = ["f32[2,2]"]\n'
+        for name in ("raises", "crashes", "serve", "chatty")
+    )
     project.write("good.toml", items[items.index('[[function]]\ntarget = "model:serve"') :])
-    project.write("bad.toml", items + '[[command]]\nrun = ["sh", "-c", "echo sorry; exit 3"]\n[[command]]\nrun = ["nope"]')
+    project.write(
+        "bad.toml", items + '[[command]]\nrun = ["sh", "-c", "echo sorry; exit 3"]\n[[command]]\nrun=["nope"]'
+    )
     stores_callbacks = project.python.at_least("0.11.0")
     assert len(project.json("warm", "good.toml", "--check", status=1)["missing"]) == 1 + stores_callbacks
     assert "has only cpu" in project.fails("warm", "good.toml", "--require-platform", "gpu")
     assert not project.cache.exists()
     result = project.json("warm", "bad.toml", "--require-platform", "cpu", status=2)
     assert (result["compiled"], len(result["skipped"])) == (1 + stores_callbacks, 1 - stores_callbacks)
-    for failure, words in zip(result["failed"], ["no such layer", "crashed", "status 3: sorry", "cannot run nope"], strict=True):
+    for failure, words in zip(
+        result["failed"], ["no such layer", "crashed", "status 3: sorry", "cannot run nope"], strict=True
+    ):
         assert words in failure["reason"]
     assert project.json("warm", "good.toml", "--check")["cached"] == result["compiled"]
 
@@ -199,7 +205,10 @@ def test_mistakes_that_take_jax_to_find_come_before_any_compiling(project):
         ("[[function]]\ntarget = 'm:f'\nstatic_argnums = ['a']", "static_argnums: must be an array of numbers"),
         ("[[function]]\ntarget = 'm:f'\ninputs = 'm:g'\nargs = []", "args: cannot be given together"),
         ("[[function]]\ntarget = 'm:f'\nmatrix = { n = [] }", "matrix.n: must be an array"),
-        ("[[function]]\ntarget = 'm:f'\nargs = ['f32[{m}]']\nmatrix = { n = [1] }", "{n} is in no argument, though {m} is"),
+        (
+            "[[function]]\ntarget = 'm:f'\nargs = ['f32[{m}]']\nmatrix = { n = [1] }",
+            "{n} is in no argument, though {m} is",
+        ),
         ("[[exported]]\npath = 'missing.bin'", "exported 1 (missing.bin), path: cannot read"),
         ("[[exported]]\npath = 'spec.toml'", "is not a serialized"),
         ("[[command]]\nrun = 'python x.py'", "run: must be an array of strings"),
@@ -231,7 +240,9 @@ def test_a_replayed_cache_never_breaks_a_program_with_callbacks(on_release):
     on_release.program(WITH_CALLBACK)
     first = on_release.hooked(env={"JAX_COMPILATION_CACHE_DIR": "first"})
     result = on_release.json("warm", "--from", "first", "--python", on_release.python.path)
-    assert result["failed"] == [] and result["compiled"] + len(result["skipped"]) == len(on_release.stored(on_release.root / "first"))
+    assert result["failed"] == [] and result["compiled"] + len(result["skipped"]) == len(
+        on_release.stored(on_release.root / "first")
+    )
     assert on_release.stock().printed == first.printed
 
 
@@ -242,9 +253,11 @@ def test_what_cannot_be_replayed_is_skipped_with_its_reason(project):
             return jax.ffi.ffi_call("CustomSPMDPartitioning", x)(x)
         def foreign(x):
             return jax.ffi.ffi_call("not_registered", x)(x)
+        def describe(call, key):
+            return capture.make_record(call, key, call.components(key), {})
         for function in (partitioned, foreign, jnp.sin):
             ask = jax_internals.compile_afresh(jax.jit(function).lower(1.0))
-            record = jax_internals.patches.preview(ask, lambda c, key: capture.make_record(c, key, c.components(key), {}))
+            record = jax_internals.patches.preview(ask, describe)
             open(function.__name__ + ".record", "wb").write(record.encode())
     """
     project.stock(project.program(capture))
@@ -275,11 +288,13 @@ def test_the_fingerprint_follows_the_environments_part_of_the_key(project):
         return project.cli("fingerprint", *arguments, env=env).stdout
 
     plain = fingerprint()
-    assert plain == fingerprint("-d", "other", JAX_ENABLE_X64=1, PYTHONHASHSEED=5, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=9)
+    assert plain == fingerprint(
+        "-d", "other", JAX_ENABLE_X64=1, PYTHONHASHSEED=5, JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=9
+    )
     project.write("spec.toml", '[env]\nXLA_FLAGS = "--xla_cpu_enable_fast_math=true"')
     flagged = fingerprint("spec.toml")
     assert flagged == fingerprint(XLA_FLAGS="--xla_cpu_enable_fast_math=true")
-    project.write("site/sitecustomize.py", "import sys\nif '-m' not in sys.orig_argv: sys.modules['zstandard'] = None")
-    others = [fingerprint(XLA_FLAGS="--xla_force_host_platform_device_count=2"), fingerprint(PYTHONPATH="site")]
+    lacking = project.python_with(project.without("zstandard"))
+    others = [fingerprint(XLA_FLAGS="--xla_force_host_platform_device_count=2"), fingerprint("--python", lacking)]
     assert len({plain, flagged, *others}) == 4 and len(plain) < 50
     assert "has no JAX" in project.fails("fingerprint", "--python", "false")

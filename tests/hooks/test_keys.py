@@ -20,7 +20,10 @@ LOGGED_NAMES = {"jax_lib version": "jaxlib_version", "backend version": "backend
 
 
 def test_keys_events_and_entries_are_stock_jaxs(on_release):
-    project, env = on_release, {"JAX_COMPILATION_CACHE_DIR": "./cache/", "XLA_FLAGS": "--xla_cpu_enable_fast_math=false"}
+    project, env = (
+        on_release,
+        {"JAX_COMPILATION_CACHE_DIR": "./cache/", "XLA_FLAGS": "--xla_cpu_enable_fast_math=false"},
+    )
     project.program()
     stock_cold = project.stock("-c", WITH_DEBUG_LOG, env=env)
     stock_keys = project.stored()

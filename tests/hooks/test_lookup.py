@@ -30,7 +30,9 @@ except jaxcache_cli.JaxCacheError as error:
 @pytest.mark.parametrize("mode", ["hooked", "stock"])
 def test_lookup_compiles_nothing_and_gives_jaxs_key(on_release, mode):
     on_release.program(LOOKING)
-    *lines, error = on_release.stock("main.py", mode, env={"PYTHONPATH": ROOT, "JAX_COMPILATION_CACHE_DIR": "cache"}).printed
+    *lines, error = on_release.stock(
+        "main.py", mode, env={"PYTHONPATH": ROOT, "JAX_COMPILATION_CACHE_DIR": "cache"}
+    ).printed
     first, before, after, other = map(json.loads, lines)
     assert [first[0], before[0], after[0]] == on_release.stored() * 3
     assert [row[1:3] for row in (before, after)] == [[False, "new"], [True, None]]

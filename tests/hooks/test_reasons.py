@@ -141,7 +141,9 @@ def test_a_changed_program(changed, function, reason, words):
 
 def test_an_edit_shows_its_operation_and_line(changed):
     miss = changed.done.miss("edited")
-    assert miss["reason"] == "program" and miss["message"].startswith(f"edited (main.py:{line_of(changed, 'def edited')}), ")
+    assert miss["reason"] == "program" and miss["message"].startswith(
+        f"edited (main.py:{line_of(changed, 'def edited')}), "
+    )
     assert f"at main.py:{line_of(changed, 'EDIT')}: `sine " in miss["message"] and "became `cosine " in miss["message"]
     assert "source did not change" not in miss["message"]
     assert changed.json("diff", miss["nearest"], miss["key"])["changes"] == miss["changes"]
@@ -190,12 +192,24 @@ def verdict(done):
 @pytest.mark.parametrize(
     ("reason", "words", "change"),
     [
-        ("xla-flags", "--xla_cpu_enable_fast_math changed from unset to true", {"env": {"XLA_FLAGS": "--xla_cpu_enable_fast_math=true"}}),
+        (
+            "xla-flags",
+            "--xla_cpu_enable_fast_math changed from unset to true",
+            {"env": {"XLA_FLAGS": "--xla_cpu_enable_fast_math=true"}},
+        ),
         ("devices", ") to 4 x cpu", {"env": {"XLA_FLAGS": FOUR_DEVICES}}),
-        ("compile-options", "xla_embed_ir_in_executable changed from", {"options": {"compiler_options": {"xla_embed_ir_in_executable": True}}}),
+        (
+            "compile-options",
+            "xla_embed_ir_in_executable changed from",
+            {"options": {"compiler_options": {"xla_embed_ir_in_executable": True}}},
+        ),
         ("custom-hook", "from '' to 'v2'", {"setup": "jax._src.cache_key.custom_hook = lambda: 'v2'"}),
         ("source-locations", "was turned on", {"env": {"JAX_COMPILATION_CACHE_INCLUDE_METADATA_IN_KEY": 1}}),
-        ("backend-version", "cuda 13", {"setup": "jax._src.cache_key._hash_platform = lambda h, _: h.update(b'cuda 13')"}),
+        (
+            "backend-version",
+            "cuda 13",
+            {"setup": "jax._src.cache_key._hash_platform = lambda h, _: h.update(b'cuda 13')"},
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) and " " not in value else "",
 )
@@ -245,7 +259,10 @@ def test_evicted_and_corrupt_are_remembered_after_the_entry_is_gone(ran_once):
     backdate(ran_once.cache / f"{damaged}-cache", DAY)
     ran_once.cli("verify", "--fix")
     assert not ran_once.json("explain", pruned)["key_verified"]
-    assert {miss["key"]: miss["reason"] for miss in small(ran_once).report["misses"]} == {pruned: "evicted", damaged: "corrupt"}
+    assert {miss["key"]: miss["reason"] for miss in small(ran_once).report["misses"]} == {
+        pruned: "evicted",
+        damaged: "corrupt",
+    }
 
 
 def test_entries_with_no_record_give_unknown_and_diff_says_what_it_can(ran_once):
@@ -275,7 +292,8 @@ def test_never_stored(on_release, reason, how):
 
 RANKS = """
 address = f"127.0.0.1:{sys.argv[1]}"
-jax.distributed.initialize(address, 2, int(sys.argv[2]), coordinator_bind_address=address, cluster_detection_method="deactivate")
+loopback = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+jax.distributed.initialize(address, 2, int(sys.argv[2]), **loopback)
 def f(x):
     return x * 2
 print(jax.jit(f)(np.float32(4)))
@@ -296,4 +314,7 @@ def test_only_process_0_writes(on_release):
     assert [miss["reason"] for miss in on_release.json("why")["misses"]] == ["new", "new"]
     two_ranks(on_release, "second")
     report = on_release.json("why")
-    assert (report["hits"], [(miss["reason"], miss["not_stored"]) for miss in report["misses"]]) == (1, [("not-writer",) * 2])
+    assert (report["hits"], [(miss["reason"], miss["not_stored"]) for miss in report["misses"]]) == (
+        1,
+        [("not-writer",) * 2],
+    )

@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import sys
+import time
 
 import pytest
 
@@ -45,13 +46,24 @@ def test_streams_and_status_pass_through_and_silence_is_named(project):
     assert not project.cache.exists()
 
 
+COUNTING_SIGNALS = """
+import signal, sys, time
+signal.signal(int(sys.argv[1]), lambda *_: print("signal", flush=True))
+print("ready", flush=True)
+sys.exit(int(input()))
+"""
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1])
-def test_signals_reach_the_program(project, number):
-    code = f"import signal, sys, time; signal.signal({int(number)}, lambda *_: sys.exit(42)); print(flush=True); time.sleep(99)"
-    process = project.start([*JAXCACHE, "run", "--", sys.executable, "-c", code])
-    process.stdout.readline()
-    process.send_signal(number)
-    finish(process, 42)
+def test_a_signal_reaches_the_program_once_whether_sent_to_us_or_to_the_group(project, number):
+    command = [*JAXCACHE, "run", "--", sys.executable, "-c", COUNTING_SIGNALS, int(number)]
+    process = project.start(command, stdin=-1, start_new_session=True)
+    assert process.stdout.readline() == "ready\n"
+    for send in (os.kill, os.killpg, os.killpg, os.kill):
+        send(process.pid, number)
+        assert process.stdout.readline() == "signal\n"
+        time.sleep(0.2)
+    assert finish(process, 42, "42").stdout == ""
 
 
 def test_bad_usage_is_found_before_the_program_starts(project):
@@ -61,6 +73,7 @@ def test_bad_usage_is_found_before_the_program_starts(project):
         (["--max-size", "5"], "no unit"),
         (["--remote", "ftp://host/x"], "unknown scheme"),
         (["--remote", "s3://key:secret@bucket/x"], "no credentials"),
+        (["-d", "s3://key:secret@bucket/x"], "no credentials"),
         (["--report", "nowhere/r.json"], "report"),
         (["--allow-reason", "old"], "not a reason"),
     ]:
@@ -144,7 +157,10 @@ def test_the_gate(project):
     project.hooked(flags=["--fail-on-miss"])
     project.cli("prune", "step")
     project.hooked(flags=["--fail-on-miss", "--allow-reason", "evicted"])
-    assert "cache was off" in project.hooked(flags=["--fail-on-miss"], env={"JAX_ENABLE_COMPILATION_CACHE": 0}, status=2).stderr
+    assert (
+        "cache was off"
+        in project.hooked(flags=["--fail-on-miss"], env={"JAX_ENABLE_COMPILATION_CACHE": 0}, status=2).stderr
+    )
     assert "no process reported" in project.hooked("-I", "-c", "", flags=["--fail-on-miss"], status=2).stderr
     project.hooked("-c", "exit(5)", flags=["--fail-on-miss"], status=5)
 
@@ -161,7 +177,10 @@ def test_a_shared_run_id_counters_and_prune_unused(project):
     warm = project.hooked().report
     stats = project.json("stats")
     assert (stats["hits"], stats["misses"], [run["hits"] for run in stats["runs"]]) == (2, 3, [2, 0])
-    assert stats["seconds_saved"] == warm["seconds_saved"] > 0 and stats["seconds_compiling"] == report["seconds_compiling"]
+    assert (
+        stats["seconds_saved"] == warm["seconds_saved"] > 0
+        and stats["seconds_compiling"] == report["seconds_compiling"]
+    )
     assert project.json("why", "--run", "job/7")["misses"] == report["misses"]
     assert [run["run"] for run in project.json("why", "--list")["runs"]] == [warm["run"], "job/7"]
     assert "no run 'nope'" in project.fails("why", "--run", "nope")
@@ -177,7 +196,9 @@ def test_prune_unused_refuses_a_run_that_it_cannot_trust(project):
 
     live = project.start(project.hooked_command(), stdin=-1, start_new_session=True)
     live.stdout.readline()
-    assert "still going" in refusal() and project.json("why")["state"] == "live" and project.json("why")["requests"] == 1
+    assert (
+        "still going" in refusal() and project.json("why")["state"] == "live" and project.json("why")["requests"] == 1
+    )
     os.killpg(live.pid, signal.SIGKILL)
     finish(live, -9)
     assert "cut short" in refusal()

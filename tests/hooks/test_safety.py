@@ -198,3 +198,38 @@ def test_nobody_waits_for_what_will_not_be_stored(project, why):
     wait_for(lambda: len(marked(project, "compiling")) == 2, 60)
     project.write("go", "")
     assert [finish(process).score for process in processes] == [(0, 1)] * 2
+
+
+def test_a_timeout_that_the_program_set_ends_its_wait(project):
+    project.program(SLOW)
+    compiler = project.start(project.hooked_command("main.py", "go"))
+    wait_for(lambda: marked(project, "compiling"))
+    alarm = "import signal\ndef ring(*_): raise TimeoutError('mine')\nsignal.signal(signal.SIGALRM, ring); signal.alarm(1)\n"
+    project.program(SLOW.replace("lowered.compile()", alarm + "lowered.compile()"), "impatient.py")
+    assert "TimeoutError: mine" in project.hooked("impatient.py", "main.py", status=1).stderr
+    project.write("go", "")
+    finish(compiler)
+
+
+def test_changing_the_directory_while_threads_compile(project):
+    body = """
+        from concurrent.futures import ThreadPoolExecutor
+        sys.setswitchinterval(1e-5)
+        def work(n):
+            jax.config.update("jax_compilation_cache_dir", f"cache{n % 2}")
+            return float(jax.jit(lambda x: x + 1)(1.0))
+        print(sum(ThreadPoolExecutor(4).map(work, range(100))))
+    """
+    project.program(body)
+    done = project.hooked()
+    assert (done.printed, done.warnings) == (["200.0"], [])
+
+
+def test_a_full_cache_replaces_damage_and_admits_a_program_that_takes_turns(project):
+    project.program(TWENTY.replace("20", "3"))
+    project.hooked("main.py", 2)
+    flags = ["--max-size", f"{footprint(project.cache) + 300}B"]
+    damaged = project.cache / f"{project.stored()[0]}-cache"
+    damaged.write_bytes(damaged.read_bytes()[:-1])
+    scores = [project.hooked("main.py", first, flags=flags).score[0] for first in (2, 50, 2, 50, 2, 50)]
+    assert scores[:3] == [2, 0, 3] and scores[5] >= 2

@@ -33,14 +33,19 @@ def connect(request, monkeypatch, tmp_path):
         if not endpoint:
             pytest.skip("needs MinIO, which .ci/run starts")
         wait_until_listening(endpoint)
-        client, bucket = s3_client(endpoint), f"test-{uuid.uuid4().hex}"
+        client, bucket = s3_client(endpoint), f"test{uuid.uuid4().hex}"
         client.create_bucket(Bucket=bucket)
         proxy = Proxy(endpoint)
         request.addfinalizer(proxy.__exit__)
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
         monkeypatch.setenv("GOOGLE_SERVICE_ACCOUNT_KEY", google_key(proxy.endpoint))
         if kind == "gcs":
-            rule = {"Effect": "Allow", "Principal": "*", "Action": "s3:*", "Resource": [f"arn:aws:s3:::{bucket}{end}" for end in ("", "/*")]}
+            rule = {
+                "Effect": "Allow",
+                "Principal": "*",
+                "Action": "s3:*",
+                "Resource": [f"arn:aws:s3:::{bucket}{end}" for end in ("", "/*")],
+            }
             client.put_bucket_policy(Bucket=bucket, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]}))
         return Remote(kind, f"{'gs' if kind == 'gcs' else 's3'}://{bucket}/team/jax", proxy)
 

@@ -101,7 +101,7 @@ def test_a_fault_is_retried_or_is_an_error_and_never_wrong_bytes(any_bucket, mon
 def test_each_mistake_has_its_own_error_and_shows_no_secret(any_bucket, project):
     project.add()
     assert "unknown scheme az://" in project.fails("ls", "-d", "az://bucket/x")
-    missing = any_bucket.url.replace("test-", "none-")
+    missing = any_bucket.url.replace("://test", "://none")
     # To a stranger, MinIO does not say whether a bucket exists.
     for command in (["ls", "-d", missing], ["push", missing], ["pull", missing]) if any_bucket.kind != "gcs" else ():
         assert "does not exist. Check its name" in project.fails(*command)
@@ -119,6 +119,8 @@ def test_push_and_pull_resume_and_rekey(any_remote, project):
     store.delete(".jaxcache/aliases/" + store.names(".jaxcache/aliases")[0])
     result = project.json("push", any_remote.url, "-d", "first")
     assert (result["copied"], result["skipped"], len(store.names(".jaxcache/aliases"))) == (1, 1, 2)
+    store.write(next(name for name in store.names() if name.endswith("-cache")), b"damaged")
+    assert project.json("push", any_remote.url, "-d", "first")["copied"] == 1
     assert project.json("explain", "step", "-d", any_remote.url)["key_verified"]
     assert project.json("pull", any_remote.url, "--codec", "zlib", "--module", "scale")["copied"] == 1
     result = project.json("pull", any_remote.url, "--codec", "zlib")

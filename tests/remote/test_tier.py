@@ -162,3 +162,25 @@ def test_doctor_checks_a_remote(s3, project):
     assert remote_findings(1)["remote-writable"] == "error"
     s3.proxy.fault = lambda method, path: "reset"
     assert remote_findings(1) == {"remote-reachable": "error"}
+
+
+LARGE = """
+import os
+weights = np.random.RandomState(0).rand(1000, 1000).astype("f4")
+jax.config.update("jax_use_simplified_jaxpr_constants", False) if jax.__version_info__ >= (0, 11) else None
+print(float(jax.jit(lambda x: (x @ weights).sum())(np.ones(1000, "f4"))))
+try:
+    os.waitpid(-1, os.WNOHANG)
+except ChildProcessError:
+    print("no children")
+"""
+
+
+def test_a_large_entry_that_the_local_cap_refuses_still_goes_up_and_comes_down(s3, project):
+    first = machine(project, "first", LARGE).hooked(flags=["--remote", s3.url, "--max-size", "100k"])
+    assert (first.report["misses"][0]["not_stored"], first.printed[1]) == ("too-large", "no children")
+    second = machine(project, "second", LARGE).hooked(flags=["--remote", s3.url])
+    assert (second.score, second.printed) == ((1, 1), first.printed)
+    s3.proxy.fault = lambda method, path: "cut" if path.endswith("-cache") and method == "GET" else None
+    third = machine(project, "third", LARGE).hooked(flags=["--remote", s3.url])
+    assert third.printed == first.printed and third.score[0] == len(third.warnings) - 1 == 0

@@ -89,3 +89,16 @@ def test_any_run_id_is_a_safe_and_distinct_folder():
     assert all(
         os.path.dirname(os.path.normpath(folder)) == ".jaxcache/runs" and len(folder) < 200 for folder in folders
     )
+
+
+def test_the_finished_children_of_a_live_run_are_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(runs, "KEPT_RUNS", 1)
+    folder = FolderStore(str(tmp_path))
+    for run_id, root in (("here", this_process()), ("elsewhere", this_process() | {"host": "other"})):
+        child = Journal(run_id, command="c", root=root, is_root=False, program="test")
+        child.keep_in(folder)
+        child.write("end", status=0)
+    journal_of(folder, "old", 1)
+    journal_of(folder, "new", 1)
+    runs.Runs(folder).expire()
+    assert [run.id for run in runs.Runs(folder).recent()] == ["new", "elsewhere", "here"]
