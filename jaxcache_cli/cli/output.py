@@ -163,7 +163,7 @@ def progress(description: str) -> Iterator[Progress]:
                     auto_refresh=False,
                     redirect_stdout=False,
                 )
-                stack.enter_context(display).add_task(description)
+                stack.enter_context(display).add_task(description, total=total)
             display.update(display.task_ids[0], completed=done, total=total, refresh=True)
             drawn = time.monotonic()
 

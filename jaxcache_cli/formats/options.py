@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pathlib
 
@@ -15,7 +16,9 @@ PATH_FIELDS = {310: AUTOTUNE_FOLDER, 306: KERNEL_CACHE_FILE}
 _DEBUG_OPTIONS = (3, 3)
 
 
-def _cache_paths(options: wire.Buffer) -> dict[int, str]:
+# A program compiles with the same few options again and again, and parsing them is a fifth of what a miss costs us.
+@functools.lru_cache(maxsize=64)
+def _cache_paths(options: bytes) -> dict[int, str]:
     debug = wire.Message(options).child(*_DEBUG_OPTIONS)
     values = {number: os.fsdecode(bytes(debug.blob(number))) for number in PATH_FIELDS}
     # A path with any other ending is the user's own setting, not the cache's location.
@@ -23,7 +26,7 @@ def _cache_paths(options: wire.Buffer) -> dict[int, str]:
 
 
 def cache_path(options: wire.Buffer) -> str | None:
-    for value in _cache_paths(options).values():
+    for value in _cache_paths(bytes(options)).values():
         folder, slash, _ = value.rpartition("/")
         return folder or slash or "."
     return None
@@ -34,6 +37,7 @@ def as_hashed(directory: str) -> str:
     return directory.rstrip("/") if "://" in directory else str(pathlib.PurePosixPath(directory))
 
 
+@functools.lru_cache(maxsize=256)
 def with_cache_path(options: bytes, directory: str) -> bytes:
     hashed = as_hashed(directory)
     prefix = "" if hashed == "." else hashed.rstrip("/") + "/"

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import enum
 import functools
 import os
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator
 from itertools import islice
-from types import FunctionType
 from typing import Any
 
 from ..keys.names import function_of, module_of
@@ -21,11 +17,17 @@ from ..keys.record import Json, Record, digest, to_json
 from . import jax_internals
 from .jax_internals import Call, setting
 from .origin import describe_function, source_digest
+from .statics import describe_statics
 
 MAX_TEXT_CHARACTERS = 64_000_000
 
 _LARGEST_PRINTED_CONSTANT = 64
-_LISTED_STATICS = 64
+_TRACING_SETTINGS = (
+    "jax_enable_x64",
+    "jax_default_matmul_precision",
+    "jax_default_prng_impl",
+    "jax_threefry_partitionable",
+)
 _SOURCE_FILE = re.compile(r'= loc\("([^"\n]+)":\d')
 
 
@@ -44,7 +46,7 @@ def make_record(
     )
     files = (file for file in set(_SOURCE_FILE.findall(text)) if not is_library(file))
     arguments = traced.arguments and [(name, _type(value), used) for name, value, used in traced.arguments]
-    statics = None if traced.statics is None else dict(islice(_described(traced.statics), _LISTED_STATICS))
+    statics = None if traced.statics is None else describe_statics(traced.statics)
     header = {
         "key": key,
         "jaxlib": versions.jaxlib,
@@ -65,6 +67,7 @@ def make_record(
         "siblings": siblings,
         "sources": {os.path.basename(file): found for file in sorted(files) if (found := source_digest(file))},
         "large_constants": _large_constant_digests(call.module) if ELIDED in text else [],
+        "settings": {name: str(setting(name)) for name in _TRACING_SETTINGS},
         "callbacks": len(call.callbacks or ()),
         "locations_hashed": bool(setting("jax_compilation_cache_include_metadata_in_key")),
         "pointers_removed": bool(setting("jax_remove_custom_partitioning_ptr_from_cache_key")),
@@ -72,7 +75,10 @@ def make_record(
     if replayed:
         # Bytecode has no names or source lines, so those come from the record that it was taken from.
         header |= {name: replayed.header[name] for name in ("function", "signature")}
-        facts |= {name: replayed.facts[name] for name in ("arguments", "statics", "siblings", "sources", "callbacks")}
+        facts |= {
+            name: replayed.facts[name]
+            for name in ("arguments", "statics", "siblings", "sources", "settings", "callbacks")
+        }
         text = replayed.text
     return Record.create(header, joined(chunks), facts, text if len(text) <= MAX_TEXT_CHARACTERS else "")
 
@@ -93,31 +99,6 @@ def _type(value: Any) -> str:
         short = re.sub(r"^(?:(bf|f)loat|(u)int|(c)omplex)", r"\1\2\3", re.sub(r"^int", "s", name)).replace("_", "")
     weak = "weakly typed " if getattr(value, "weak_type", False) else ""
     return f"{weak}{short}[{','.join(map(str, getattr(value, 'shape', ())))}]"
-
-
-def _described(values: dict[str, object], depth: int = 0) -> Iterator[tuple[str, str]]:
-    """Never calls the program's own `repr`, which may be slow, fail, or hold an address."""
-    for name, value in values.items():
-        if (text := _plain_text(value)) is not None:
-            yield name, text if len(text) <= 80 else f"{text[:64]}...{zlib.crc32(text.encode(errors='replace')):08x}"
-        elif depth < 3 and dataclasses.is_dataclass(value) and not isinstance(value, type):
-            fields = (field.name for field in dataclasses.fields(value) if field.compare)
-            yield from _described({f"{name}.{field}": getattr(value, field, None) for field in fields}, depth + 1)
-        else:
-            yield name, f"a {type(value).__name__}"
-
-
-def _plain_text(value: object, depth: int = 0) -> str | None:
-    if value is None or type(value) in (bool, int, float, complex, str):
-        return repr(value)
-    if isinstance(value, enum.Enum):
-        return f"{type(value).__name__}.{value.name}"
-    if isinstance(value, tuple) and len(value) <= 32 and depth < 3:
-        items = [_plain_text(item, depth + 1) for item in value]
-        return None if None in items else f"({', '.join(map(str, items))}{',' * (len(items) == 1)})"
-    if type(value).__module__.startswith("numpy") and not getattr(value, "ndim", 0):
-        return str(value)
-    return value.__name__ if isinstance(value, (type, FunctionType)) else None
 
 
 def _flags(chunks: list[bytes]) -> dict[str, list[str]]:

@@ -160,8 +160,9 @@ class Call:
         debug = getattr(lowering.get("all_args_info"), "debug_info", None)
         names, types = getattr(debug, "arg_names", None), getattr(lowering.get("all_args_info"), "in_avals", ())
         used = lowering.get("kept_var_idx", ())
+        names = [f"argument {index}" for index in range(len(types))] if names is None else names
         arguments = None
-        if names is not None and len(names) == len(types):
+        if lowering.get("all_args_info") and len(names) == len(types):
             arguments = [
                 (name, kind, index in used) for index, (name, kind) in enumerate(zip(names, types, strict=True))
             ]

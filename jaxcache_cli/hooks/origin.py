@@ -109,10 +109,13 @@ def _code_digest(function: object, line: int) -> str | None:
     return None
 
 
-def _caller(frame: FrameType | None, jax_folder: str) -> FrameType | None:
+def _caller(frame: FrameType | None, jax_folder: str) -> tuple[FrameType | None, str]:
+    """The innermost frame of the user's code, and the way from it through libraries: one call may compile much."""
+    way = []
     while frame and (is_library(file := frame.f_code.co_filename) or file.startswith((jax_folder, _OUR_FOLDER))):
+        way.append(f"{frame.f_code.co_name} {frame.f_lasti}")
         frame = frame.f_back
-    return frame
+    return frame, " ".join(way)
 
 
 def _call_digest(caller: FrameType) -> str:
@@ -128,7 +131,7 @@ def _call_digest(caller: FrameType) -> str:
 def _library_origin(name: str, file: str, line: int, frame: FrameType | None, jax_folder: str) -> Json:
     inside = "jax/" + file.removeprefix(jax_folder) if file.startswith(jax_folder) else file
     inside = re.sub(r".*(?:site|dist)-packages/|.*/lib/python3[^/]*/", "", inside)
-    caller = _caller(frame, jax_folder)
+    caller, way = _caller(frame, jax_folder)
     return {
         "kind": "library",
         "name": name,
@@ -136,7 +139,7 @@ def _library_origin(name: str, file: str, line: int, frame: FrameType | None, ja
         "line": line,
         "package": inside.partition("/")[0] or "jax",
         "caller": (caller.f_code.co_filename, caller.f_lineno) if caller else None,
-        "call_digest": _call_digest(caller) if caller else None,
+        "call_digest": _crc(_call_digest(caller) + way) if caller else None,
     }
 
 

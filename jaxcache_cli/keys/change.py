@@ -27,3 +27,7 @@ def listing(items: Sequence[str], separator: str = "; ", limit: int = _LISTED) -
 
 def clipped(text: str, limit: int = 100) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def program_change(reason: str, items: Sequence[str], remedy: str | None = None) -> list[Change]:
+    return [Change("computation", reason, listing(items), remedy, weight=len(items))] if items else []

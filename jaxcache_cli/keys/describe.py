@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from ..formats import options, releases
@@ -11,16 +12,25 @@ from .identity import display_name, display_source
 from .program import Program, Slot
 from .record import Json, Record
 
-_LISTED_ARGUMENTS = 8
+_LISTED_ARGUMENTS = 16
+_LISTED_LEAVES = 6
+
+
+def _describe_slot(slot: Slot) -> str:
+    return " ".join(filter(None, (slot.name and f"{slot.name}:", slot.type, slot.sharding, slot.donated * "donated")))
 
 
 def describe_arguments(slots: Sequence[Slot]) -> str:
-    items = [
-        " ".join(
-            filter(None, (f"{slot.name}:" if slot.name else None, slot.type, slot.sharding, slot.donated * "donated"))
-        )
-        for slot in slots
-    ]
+    """A large tree is summed up, so that a model's parameters do not hide the batch behind them."""
+    trees: dict[str, list[Slot]] = {}
+    for index, slot in enumerate(slots):
+        trees.setdefault(re.split(r"[\[.]", slot.name or f"#{index}")[0], []).append(slot)
+    items = []
+    for name, leaves in trees.items():
+        if len(leaves) <= _LISTED_LEAVES:
+            items += map(_describe_slot, leaves)
+        else:
+            items.append(f"{name}: {len(leaves)} arrays{' donated' * all(leaf.donated for leaf in leaves)}")
     return listing(items, ", ", _LISTED_ARGUMENTS) or "no arguments"
 
 

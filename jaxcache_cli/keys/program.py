@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import struct
+from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -51,6 +52,10 @@ class Operation(NamedTuple):
     """Without its location, and with each constant operand masked."""
     constants: tuple[Constant, ...]
     location: str
+
+
+def labels(slots: Sequence[Slot], noun: str = "argument") -> list[str]:
+    return [slot.name or f"{noun} {index}" for index, slot in enumerate(slots)]
 
 
 def is_library(path: str) -> bool:

@@ -17,8 +17,6 @@ from .parallel import Progress
 from .verification import Verification
 from .workers import TaskError, Worker, WorkerDiedError, plain_environment
 
-LOAD_SECONDS = 120.0
-
 
 def _misfit(facts: Executable, record: Record | None, here: Json, own: Record) -> str | None:
     if facts.platform != here["platform"] or not facts.options or not facts.devices:
@@ -85,7 +83,7 @@ def _load(worker: Worker, cache: LocalEntryStore, entry: Entry, devices: int, ti
         if not has_started:
             return "skipped", "not readable by that interpreter"
         if isinstance(error, WorkerDiedError):
-            return "load-hang" if error.is_hang else "load-crash", f"loading it {error}"
+            return f"load-{error.how}", f"loading it {error}"
         if "RESOURCE_EXHAUSTED" in str(error) or "No FFI handler" in str(error) or "No registered impl" in str(error):
             return "skipped", "in need of memory or FFI targets that this process lacks"
         return "load-error", f"it does not load: {error}"

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..errors import JaxCacheError
+from ..store.forking import FORK_FROM_ITEMS, can_fork, cores
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -22,7 +20,6 @@ Progress = Callable[[int, int], None]
 CONNECTIONS = 32
 
 _MAX_WORKERS = 8
-_FORK_FROM_ITEMS = 2000
 _BATCH = 500
 
 _forked_work: Callable[[int], Any]
@@ -30,17 +27,6 @@ _forked_work: Callable[[int], Any]
 
 def no_progress(done: int, total: int) -> None:
     pass
-
-
-def _cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MAX_WORKERS)
-
-
-def _can_fork() -> bool:
-    """A process with threads, as any that has used JAX or obstore is, cannot be forked safely."""
-    is_single_threaded = threading.active_count() == 1 and not {"jax", "obstore"} & sys.modules.keys()
-    return sys.platform == "linux" and is_single_threaded and _cores() > 1
 
 
 def _run_forked(start: int) -> Any:
@@ -87,26 +73,29 @@ def map_batches(
 ) -> list[R]:
     """The same, for work that takes several items at a time, and may return more or fewer results."""
     global _forked_work
-    is_many = len(items) >= _FORK_FROM_ITEMS
+    is_many = len(items) >= FORK_FROM_ITEMS
     if not (is_remote or is_slow or is_many):
         return work(items)
-    size = 1 if is_remote and len(items) < 20 * _FORK_FROM_ITEMS else max(1, min(_BATCH, len(items) // 200))
+    size = 1 if is_remote and len(items) < 20 * FORK_FROM_ITEMS else max(1, min(_BATCH, len(items) // 200))
 
     def work_on_batch(start: int) -> list[R]:
         return work(items[start : start + size])
 
     starts = range(0, len(items), size)
-    if is_many and not is_remote and _can_fork():
+    if is_many and not is_remote and can_fork():
         import multiprocessing
         import signal
         from concurrent.futures import ProcessPoolExecutor
 
         _forked_work = work_on_batch
         pool: Executor = ProcessPoolExecutor(
-            _cores(), multiprocessing.get_context("fork"), signal.signal, (signal.SIGINT, signal.SIG_IGN)
+            min(cores(), _MAX_WORKERS),
+            multiprocessing.get_context("fork"),
+            signal.signal,
+            (signal.SIGINT, signal.SIG_IGN),
         )
         return _collect(pool, pool.map(_run_forked, starts), starts, progress)
     from concurrent.futures import ThreadPoolExecutor
 
-    pool = ThreadPoolExecutor(CONNECTIONS if is_remote else min(_cores(), 4))
+    pool = ThreadPoolExecutor(CONNECTIONS if is_remote else min(cores(), 4))
     return _collect(pool, pool.map(work_on_batch, starts), starts, progress)

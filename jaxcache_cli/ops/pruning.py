@@ -68,7 +68,7 @@ def _by_value(cache: EntryStore, entries: list[Entry]) -> list[Entry]:
 
 
 def _over_limit(cache: EntryStore, entries: list[Entry], limit: int, policy: str) -> list[Entry]:
-    excess = sum(entry.size + entry.companion_bytes for entry in entries) - limit
+    excess = sum(entry.footprint for entry in entries) - limit
     if excess <= 0:
         return []
     candidates = [entry for entry in entries if not entry.pinned]
@@ -78,7 +78,7 @@ def _over_limit(cache: EntryStore, entries: list[Entry], limit: int, policy: str
         if excess <= 0:
             break
         victims.append(entry)
-        excess -= entry.size + entry.companion_bytes
+        excess -= entry.footprint
     if policy == "lru":
         return victims
     # One large victim may have made room for smaller ones that were chosen before it.
@@ -168,14 +168,14 @@ def prune(cache: EntryStore, criteria: Criteria, *, dry_run: bool = False) -> Pr
     freed, error = _collect_orphans(cache, entries, dry_run), None
     planned = len(victims)
     if dry_run:
-        freed += sum(entry.size + entry.companion_bytes for entry in victims)
+        freed += sum(entry.footprint for entry in victims)
         gone = victims
     else:
         victims, entry_bytes, error = _remove(cache, victims, is_named=bool(criteria.keys or criteria.everything))
         freed += entry_bytes
         gone = victims if len(victims) == planned else [entry for entry in scope if not cache.has(entry.key)]
-    gone_bytes = sum(entry.size + entry.companion_bytes for entry in gone)
-    scope_bytes = sum(entry.size + entry.companion_bytes for entry in scope)
+    gone_bytes = sum(entry.footprint for entry in gone)
+    scope_bytes = sum(entry.footprint for entry in scope)
     total_bytes = scope_bytes if len(scope) == len(entries) else sum(entry.footprint for entry in entries)
     limit_met = criteria.max_size is None or scope_bytes - gone_bytes <= criteria.max_size
     if not limit_met and not error:

@@ -124,6 +124,11 @@ class Evidence:
         ]
         # After an upgrade or an edit, a function's second shape misses for that reason, not because of its first.
         from_before = [relative for relative in relatives if relative.header["seen"]["run"] != seen["run"]]
+        if (record.header["function"] or {}).get("kind") == "library":
+            # Differentiating one call outside `jit` compiles several programs under its name. None is an edit.
+            relatives = [
+                relative for relative in relatives if relative in from_before or "program" not in relative.reasons
+            ]
         if same_call := [relative for relative in from_before if "signature" not in relative.reasons]:
             explained = {reason for relative in same_call for reason in relative.reasons}
             relatives = [relative for relative in relatives if relative in from_before or relative.reasons <= explained]

@@ -22,6 +22,13 @@ class RelocateResult:
     skipped: list[Skipped] = field(default_factory=list)
 
 
+def _carry_over(cache: LocalEntryStore, old: Entry, key: str) -> None:
+    if old.pinned:
+        cache.set_pinned(key, True)
+    if (new := cache.find(key)) and new.last_used_ns < old.last_used_ns:
+        cache.note_use(key, old.last_used_ns)
+
+
 def relocate(
     cache: LocalEntryStore, target: Target, *, move: bool, dry_run: bool, progress: Progress
 ) -> RelocateResult:
@@ -48,8 +55,8 @@ def relocate(
             made.add(planned.key)
             result.rekeyed += codec != target.codec
             result.unchanged += codec == target.codec
-            if entry.pinned and not dry_run:
-                cache.set_pinned(planned.key, True)
+            if not dry_run and planned.key != entry.key:
+                _carry_over(cache, entry, planned.key)
             superseded += [entry] if move and planned.key != entry.key else []
     result.removed = len(superseded)
     if not dry_run:

@@ -23,7 +23,7 @@ MAX_CASES = 10_000
 _JIT_OPTIONS = {"donate_argnums": int, "donate_argnames": str, "static_argnums": int, "static_argnames": str}
 _FIELDS = {
     "function": ("target", "inputs", "args", "kwargs", "matrix", *_JIT_OPTIONS),
-    "exported": ("path", "args", "kwargs", "matrix"),
+    "exported": ("path", "inputs", "args", "kwargs", "matrix"),
     "command": ("run",),
 }
 _REFERENCE = re.compile(r"[^\W\d][\w-]*(\.[\w-]+)*:[^\W\d]\w*(\.\w+)*")
@@ -133,13 +133,13 @@ def _function(table: Json, folder: str) -> Json:
         options[name] = table[name] if isinstance(table[name], list) else [table[name]]
         if any(type(item) is not _JIT_OPTIONS[name] for item in options[name]):
             raise JaxCacheError(f"{name}: must be an array of {'numbers' if name.endswith('nums') else 'names'}.")
+    return {"target": _reference(table, "target", required=True), "inputs": _inputs(table), "jit": options}
+
+
+def _inputs(table: Json) -> str | None:
     if "inputs" in table and (clash := table.keys() & {"args", "kwargs", "matrix"}):
         raise JaxCacheError(f"{min(clash)}: cannot be given together with inputs.")
-    return {
-        "target": _reference(table, "target", required=True),
-        "inputs": _reference(table, "inputs", required=False),
-        "jit": options,
-    }
+    return _reference(table, "inputs", required=False)
 
 
 def _exported(table: Json, folder: str) -> Json:
@@ -153,7 +153,7 @@ def _exported(table: Json, folder: str) -> Json:
         raise JaxCacheError(f"path: cannot read {path}: {getattr(error, 'strerror', error)}.") from None
     if not is_exported:
         raise JaxCacheError(f"path: {path} is not a serialized jax.export.Exported.")
-    return {"path": path}
+    return {"path": path, "inputs": _inputs(table)}
 
 
 def _command(table: Json, folder: str) -> Json:

@@ -6,10 +6,14 @@ import os
 from collections.abc import Sequence
 
 from ..errors import JaxCacheError
+from ..keys.rekey import portable_id
+from ..settings import locate
 from ..store.entries import Entry, EntryStore
-from ..store.runs import Run, Runs
-from ..units import count
+from ..store.runs import KEPT_RUNS, Run
+from ..units import SECOND_NS, count
 from .caches import local_only
+from .relatives import Evidence
+from .report import recent_runs
 
 _STATES = {
     "live": "is still going",
@@ -31,13 +35,24 @@ def _objection(run: Run | None) -> str | None:
     return None
 
 
+def _without_relocated(cache: EntryStore, entries: list[Entry], run: Run) -> list[Entry]:
+    """What `relocate` has made since the run, out of what the run used, is used too."""
+    started_ns = run.processes[0].start["time"] * SECOND_NS
+    records = (cache.usable_record(entry.key) for entry in entries if entry.modified_ns > started_ns)
+    later = {record.key: portable_id(record) for record in records if record}
+    notes = map(Evidence(cache.place).note, run.keys if later else ())
+    used = set(map(portable_id, filter(None, notes)))
+    return [entry for entry in entries if later.get(entry.key) not in used]
+
+
 def unused_entries(cache: EntryStore, entries: Sequence[Entry], *, force: bool) -> list[Entry]:
     local = local_only(cache, "--unused")
-    runs = list(Runs(local.folder).recent())
+    runs = recent_runs(locate(local.place), KEPT_RUNS)
     last = runs[0] if runs else None
     objection = _objection(last)
     used = {key for run in runs if run is last or run.state == "live" for key in run.keys}
     unused = [entry for entry in entries if entry.key not in used]
+    unused = _without_relocated(local, unused, last) if last else unused
     owners = (local.folder.status(entry.name) for entry in unused if not entry.pinned)
     if not objection and (foreign := sum(status.st_uid != os.geteuid() for status in owners if status)):
         objection = f"{count(foreign, 'entry')} of other users would go"

@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 from ..errors import FormatError, MissingError, UnsupportedError
 from ..formats import entry as entry_format
@@ -21,6 +21,8 @@ from .caches import local_only
 from .checking import Checked, check
 from .parallel import Progress, map_batches, map_items, no_progress
 
+# These may be the fault of the machine, not of the entry, so --fix leaves them.
+_UNPROVEN = ("unreadable", "load-hang", "load-killed")
 _TEMPORARY_NAME = re.compile(r"\d+-[0-9a-f]{16}\.tmp")
 
 
@@ -76,7 +78,7 @@ class Verification:
             self._damaged.append((entry, self.result.problems[-1]))
             return False
 
-        self._report(entry.key, entry.name, kind, message, None if kind == "unreadable" else queue)
+        self._report(entry.key, entry.name, kind, message, None if kind in _UNPROVEN else queue)
 
     def remove_damaged(self) -> None:
         def was_replaced(entry: Entry) -> bool:
@@ -101,7 +103,7 @@ class Verification:
         if not isinstance(cache, LocalEntryStore):
             self.check_entries(cache.scan(), deep=deep, progress=progress)
             return
-        check_one, (names, atimes) = self._checker(deep), cache.split_names()
+        check_one, (names, atimes) = self._checker(deep), self._names
         do_atimes_matter = is_capped or bool(atimes) or cache.has_stock_cap()
 
         def check_batch(batch: Sequence[str]) -> list[tuple[list[bool], list[tuple[Entry, Checked]]]]:
@@ -114,10 +116,16 @@ class Verification:
                         checksums.append(checked.has_checksum)
             return [(checksums, notable)]
 
-        for checksums, notable in map_batches(check_batch, names, is_slow=True, progress=progress):
+        for checksums, notable in map_batches(
+            check_batch, [name for name in names if name[0] != "."], is_slow=True, progress=progress
+        ):
             self.result.checked += len(checksums)
             self.result.without_checksum += checksums.count(False)
             self._take(notable)
+
+    @cached_property
+    def _names(self) -> tuple[list[str], set[str]]:
+        return local_only(self._cache, "this").split_names()
 
     def _checker(self, deep: bool) -> Callable[[Entry], Checked | None]:
         cache = self._cache
@@ -144,7 +152,7 @@ class Verification:
         cache = self._cache
         if not isinstance(cache, LocalEntryStore):
             return
-        names, atimes = cache.split_names()
+        names, atimes = self._names
         is_needed = is_capped or cache.has_stock_cap()
         for entry, _ in self.sound if atimes or is_needed else ():
             self._check_atime(cache, entry, entry.key + ATIME_SUFFIX in atimes, is_needed)

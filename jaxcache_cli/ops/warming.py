@@ -37,7 +37,7 @@ def directory_in(spec: Spec) -> str | None:
 
 
 def _group(item: Item) -> str:
-    return str(item.definition.get("target", "").partition(":")[0])
+    return str((item.definition.get("target") or item.definition.get("inputs") or "").partition(":")[0])
 
 
 def _validate(spec: Spec, config: Json, options: WarmOptions) -> None:

@@ -26,9 +26,10 @@ class TaskError(JaxCacheError):
 
 
 class WorkerDiedError(TaskError):
-    def __init__(self, message: str, *, is_hang: bool = False) -> None:
+    def __init__(self, message: str, how: str) -> None:
         super().__init__(message)
-        self.is_hang = is_hang
+        self.how = how
+        """One of crash, killed (as for want of memory) and hang."""
 
 
 def plain_environment() -> dict[str, str]:
@@ -94,11 +95,12 @@ class Worker:
                 yield json.loads(line)
             if not chunk and (is_readable or process.poll() is not None):
                 self._stop()
-                raise WorkerDiedError(describe_exit(process.returncode) + last_line(self._output))
+                how = "killed" if process.returncode == -signal.SIGKILL else "crash"
+                raise WorkerDiedError(describe_exit(process.returncode) + last_line(self._output), how)
             if deadline and time.monotonic() > deadline:
                 self.kill()
                 self._stop()
-                raise WorkerDiedError(f"hung for {later_timeout:g} s", is_hang=True)
+                raise WorkerDiedError(f"hung for {later_timeout:g} s", "hang")
 
     def kill(self) -> None:
         if process := self._process:

@@ -49,7 +49,7 @@ class Cap:
         self._is_eviction_blocked = False
 
     def admit(self, size: int, publish: Callable[[], None], *, insisting: str | None = None) -> bool:
-        """Publish `size` more bytes if room can be made for them. `insisting` is their key, if it was refused before."""
+        """Publish `size` more bytes if room can be made for them. `insisting` is their key, if it was once refused."""
         if size > self.limit:
             return False
         with locked(self._cache.folder, LEDGER, self._patience) as ledger:

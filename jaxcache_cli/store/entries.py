@@ -63,6 +63,12 @@ def is_settled(modified_ns: int) -> bool:
     return abs(time.time_ns() - modified_ns) > SETTLE_SECONDS * SECOND_NS
 
 
+def add_record_sizes(entries: list[Entry], sizes: dict[str, int]) -> list[Entry]:
+    for entry in entries if sizes else ():
+        entry.companion_bytes += sizes.pop(entry.key, 0)
+    return entries
+
+
 class EntryStore:
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -86,22 +92,18 @@ class EntryStore:
         return [key for key in map(entry_key, self.store.names()) if key]
 
     def scan(self, *, with_records: bool = False) -> list[Entry]:
-        entries = self._list()
+        entries = self._list(with_records and not self.newer_format)
         pins = self.pins()
         if pins or self.newer_format:
             for entry in entries:
                 entry.pinned = None if self.newer_format else entry.key in pins
-        if with_records and not self.newer_format:
-            sizes = self._record_sizes()
-            for entry in entries if sizes else ():
-                entry.companion_bytes += sizes.pop(entry.key, 0)
         return entries
 
-    def _list(self) -> list[Entry]:
-        return [Entry(key, *item) for item in self.store.items() if (key := entry_key(item.name))]
-
-    def _record_sizes(self) -> dict[str, int]:
-        return {item.name: item.size for item in self.store.items(RECORDS)}
+    def _list(self, with_records: bool) -> list[Entry]:
+        entries = [Entry(key, *item) for item in self.store.items() if (key := entry_key(item.name))]
+        return add_record_sizes(
+            entries, {item.name: item.size for item in self.store.items(RECORDS)} if with_records else {}
+        )
 
     def find(self, key: str) -> Entry | None:
         entry = next(filter(None, (self._stat(key, name) for name in entry_names(key))), None)

@@ -153,8 +153,13 @@ class FolderStore:
         name = f"{TEMPORARY}/{os.getpid()}-{os.urandom(8).hex()}.tmp"
         descriptor = self.create(name, os.O_WRONLY | os.O_EXCL)
         try:
-            with open(descriptor, "wb") as file:
-                file.writelines([data] if isinstance(data, bytes) else data)
+            try:
+                for chunk in [data] if isinstance(data, bytes) else data:
+                    rest = memoryview(chunk)
+                    while rest:
+                        rest = rest[os.write(descriptor, rest) :]
+            finally:
+                os.close(descriptor)
             yield self.path(name)
         finally:
             with contextlib.suppress(OSError):

@@ -13,8 +13,9 @@ from ..errors import MissingError, from_os_error
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, entry_names, is_key
 from ..units import SECOND_NS
 from .base import RECORDS, Item
-from .entries import Entry, EntryStore, Removal
+from .entries import Entry, EntryStore, Removal, add_record_sizes
 from .folder import SAFE_OPEN, FolderStore
+from .forking import beside
 from .locks import STOCK_LOCK, stock_lock
 from .own_reads import OwnReads
 
@@ -72,42 +73,47 @@ class LocalEntryStore(EntryStore):
     def describe(self, names: list[str], atime_names: set[str]) -> list[Entry]:
         """The entries among `names`, without their pins."""
         with contextlib.suppress(FileNotFoundError), self._opened() as root:
-            return self._describe(root, names, atime_names)
+
+            def read_atimes() -> list[bytes]:
+                wanted = (name.removesuffix(ENTRY_SUFFIX) + ATIME_SUFFIX for name in names)
+                return [_read_atime(root, name) if name in atime_names else b"" for name in wanted]
+
+            with beside(read_atimes, min(len(names), len(atime_names))) as atimes:
+                entries = self._read_statuses(root, names)
+                if atime_names:
+                    _apply_atimes(entries, atimes())
+            return [entry for entry in entries if entry]
         return []
 
-    def _list(self) -> list[Entry]:
-        return self.describe(*self.split_names())
+    def _list(self, with_records: bool) -> list[Entry]:
+        names, atime_names = self.split_names()
+        if not with_records:
+            return self.describe(names, atime_names)
+        with beside(self._record_sizes, len(names)) as record_sizes:
+            return add_record_sizes(self.describe(names, atime_names), record_sizes())
 
     def _stat(self, key: str, name: str) -> Entry | None:
         return next(iter(self.describe([name], {key + ATIME_SUFFIX})), None)
 
-    def _describe(self, root: int, names: list[str], atime_names: set[str]) -> list[Entry]:
-        """The inner loop of every listing."""
-        entries, own_reads, now_ns = [], self._own_reads.load(), time.time_ns()
+    def _read_statuses(self, root: int, names: list[str]) -> list[Entry | None]:
+        """The inner loop of every listing. It gives None for each name that is not an entry's."""
+        entries: list[Entry | None] = []
+        own_reads = self._own_reads.load()
         for name in names:
-            if (key := entry_key(name)) is None:
-                continue
             try:
-                status = os.lstat(name, dir_fd=root)
+                status = os.lstat(name, dir_fd=root) if (key := entry_key(name)) else None
             except OSError:
+                status = None
+            if not key or status is None or not stat.S_ISREG(status.st_mode):
+                entries.append(None)
                 continue
-            if not stat.S_ISREG(status.st_mode):
-                continue
-            entry = Entry(key, name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-            if atime_names and (atime_name := key + ATIME_SUFFIX) in atime_names:
-                content = _read_atime(root, atime_name)
-                entry.companion_bytes = len(content)
-                # It outranks the time of writing, which a copy of the directory resets.
-                if (used_ns := parse_atime(content, now_ns)) is not None:
-                    entry.last_used_ns = used_ns
-                    entry.is_use_known = entry.has_sound_atime = True
+            entries.append(entry := Entry(key, name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
             accessed_ns = status.st_atime_ns
             if own_reads and (noted := own_reads.get(name)) and noted[1] == accessed_ns:
                 accessed_ns = noted[0]
             # An uncapped stock JAX leaves no other trace of a hit.
             if accessed_ns > entry.modified_ns + _COPY_SLACK_NS:
-                entry.last_used_ns, entry.is_use_known = max(entry.last_used_ns, accessed_ns), True
-            entries.append(entry)
+                entry.last_used_ns, entry.is_use_known = accessed_ns, True
         return entries
 
     def _record_sizes(self) -> dict[str, int]:
@@ -249,6 +255,18 @@ class LocalEntryStore(EntryStore):
             return self.folder.read(key + ATIME_SUFFIX, 64)
         except MissingError:
             return None
+
+
+def _apply_atimes(entries: list[Entry | None], contents: list[bytes]) -> None:
+    now_ns = time.time_ns()
+    for entry, content in zip(entries, contents, strict=True):
+        if entry and content:
+            entry.companion_bytes = len(content)
+            # It outranks the time of writing, which a copy of the directory resets, but not a later read.
+            if (used_ns := parse_atime(content, now_ns)) is not None:
+                if not entry.is_use_known or used_ns > entry.last_used_ns:
+                    entry.last_used_ns = used_ns
+                entry.is_use_known = entry.has_sound_atime = True
 
 
 def _read_atime(root: int, name: str) -> bytes:

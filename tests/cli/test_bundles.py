@@ -116,7 +116,10 @@ def test_relocate_keeps_old_keys_pins_and_last_use(filled, copy):
     assert (plan["rekeyed"], [row["key"] for row in plan["skipped"]]) == (2, [filled.unrecorded])
     assert set(old) < set(copy.stored())
     assert {row["last_used"] for row in copy.json("ls")["entries"]} == {"2001-09-09T01:46:40Z"}
+    for key in old:
+        (copy.cache / f"{key}-atime").write_bytes((11 * 10**17).to_bytes(8, "little"))
     moved = copy.json("relocate", "--codec", "zlib", "--move")
+    assert {row["last_used"][:4] for row in copy.json("ls")["entries"]} == {"2004"}
     assert (moved["rekeyed"], moved["removed"], len(copy.stored())) == (0, 2, 3)
     assert [path.name for path in copy.cache.glob(".jaxcache/pins/*")] == [
         copy.entry("step").name.removesuffix("-cache")

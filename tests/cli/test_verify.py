@@ -132,10 +132,10 @@ def test_load_pins_a_failure_on_its_entry(project):
         ),
     }
     project.write("faults/sitecustomize.py", FAULTY_LOADER)
-    result = project.json("verify", "--load", "--fix", "--timeout", "4", env={"PYTHONPATH": "faults"})
+    result = project.json("verify", "--load", "--fix", "--timeout", "3", env={"PYTHONPATH": "faults"}, status=1)
     assert kinds(result) == expected and result["loaded"] == 2
     assert result["not_loaded"] == {"for another backend": 2, "from another jaxlib, by estimate": 2}
-    assert len(project.stored()) == 6
+    assert len(project.stored()) == 7 and expected["load-hang"] in project.stored()
 
 
 def test_load_on_each_release(on_release):

@@ -30,6 +30,13 @@ def serve_inputs():
     sharding = NamedSharding(Mesh(np.array(jax.devices()).reshape(2, 2), ("data", "model")), P("data", "model"))
     yield (jax.ShapeDtypeStruct((4, 4), "f4", sharding=sharding),), {}
 
+class Layer:
+    @functools.partial(jax.jit, static_argnums=(0, 2))
+    def apply(self, x, mode):
+        return x * len(mode)
+
+layer, summed = Layer(), functools.partial(reduce, name="bound")
+
 def raises(x):
     raise ValueError("no such layer")
 
@@ -62,6 +69,14 @@ args = ["f64[2,3]", [0, 1], "f32[not a shape]"]
 target = "model:serve"
 inputs = "model:serve_inputs"
 
+[[function]]
+target = "model:layer.apply"
+args = ["f32[2]", "eval"]
+
+[[function]]
+target = "model:summed"
+args = ["f32[2]", 0]
+
 [[command]]
 run = ["python", "-c", "import jax; jax.random.key(0)"]
 """
@@ -73,6 +88,7 @@ for batch in (8, 16):
     params = {"b": np.ones(8, "f4"), "w": np.ones((16, 8), "f4")}
     step(params, np.ones((batch, 16), "f4"), 0.5, key, mode="train", scale=3)
 model.reduce(np.ones((2, 3)), (0, 1), "f32[not a shape]")
+model.layer.apply(np.ones(2, "f4"), "eval"), model.summed(np.ones(2, "f4"), 0)
 [(abstract,), _], = model.serve_inputs()
 jax.jit(model.serve)(jax.device_put(np.ones((4, 4), "f4"), abstract.sharding))
 """
@@ -152,19 +168,23 @@ def test_exported_artifacts_with_fixed_and_symbolic_shapes(project):
     exporting = """
         from jax import export
         for name, shape in (("fixed", (3, 16)), ("symbolic", export.symbolic_shape("b, 16"))):
-            open(f"{name}.bin", "wb").write(export.export(jax.jit(jnp.tanh))(jax.ShapeDtypeStruct(shape, "f4")).serialize())
+            exported = export.export(jax.jit(jnp.tanh))(jax.ShapeDtypeStruct(shape, "f4"))
+            open(f"{name}.bin", "wb").write(exported.serialize())
     """
     project.stock(project.program(exporting, "exporting.py"))
     spec = '[[exported]]\npath = "fixed.bin"\n[[exported]]\npath = "symbolic.bin"\n'
     assert "exported 2 (symbolic.bin), args: needed" in project.fails("warm", project.write("bad.toml", spec))
     project.write("jaxcache.toml", spec + 'args = ["f32[{batch},16]"]\nmatrix = { batch = [1, 8] }')
-    assert project.json("warm")["compiled"] == 3
+    project.write("given.py", "import numpy\ndef inputs(): yield (numpy.ones((5, 16), 'f4'),), {}")
+    with (project.root / "jaxcache.toml").open("a") as file:
+        file.write('\n[[exported]]\npath = "symbolic.bin"\ninputs = "given:inputs"')
+    assert project.json("warm")["compiled"] == 4
     calling = """
         from jax import export
-        for name, batch in (("fixed", 3), ("symbolic", 1), ("symbolic", 8)):
+        for name, batch in (("fixed", 3), ("symbolic", 1), ("symbolic", 5), ("symbolic", 8)):
             jax.jit(export.deserialize(bytearray(open(f"{name}.bin", "rb").read())).call)(np.ones((batch, 16), "f4"))
     """
-    assert project.stock(project.program(calling)).score == (3, 3)
+    assert project.stock(project.program(calling)).score == (4, 4)
 
 
 def test_mistakes_that_take_jax_to_find_come_before_any_compiling(project):

@@ -104,3 +104,10 @@ def test_diff_across_two_caches(project):
     assert "stablehlo.tanh" in project.cli("extract", "step", "--as", "stablehlo").stdout
     shown = project.on_terminal("explain", "step", env={"NO_COLOR": 1})
     assert "Verified" in shown and "\x1b" not in shown
+
+
+def test_a_librarys_function_is_followed_by_the_call_that_led_to_it(on_release):
+    on_release.program("x, y = jnp.ones(3), jnp.ones(int(sys.argv[1]))\njax.scipy.stats.norm.pdf(x), jnp.cov(x)")
+    assert {miss["reason"] for miss in on_release.hooked("main.py", 5).report["misses"]} == {"new"}
+    [miss] = on_release.hooked("main.py", 7).report["misses"]
+    assert miss["cause"] == "its result changed from f32[5] to f32[7]" and miss["source"].startswith("main.py:")

@@ -42,6 +42,27 @@ def moded(x, mode):
     return jnp.sin(x) if mode == "train" else x
 jax.jit(moded, static_argnames="mode")(x, mode="eval" if LATER else "train")
 
+class Config:
+    def __init__(self, depth):
+        self.depth = depth
+    __hash__, __eq__ = lambda self: self.depth, lambda self, other: self.depth == other.depth
+def configured(x, activation, config):
+    return activation(x) ** config.depth
+jax.jit(configured, static_argnums=(1, 2))(x, jax.nn.silu if LATER else jnp.sin, Config(2 + LATER))
+
+def both(batch):
+    return batch.mean() * (0.2 if LATER else 0.1)
+jax.jit(both)(np.ones(3 + LATER, "f4"))
+
+def renamed(x):
+    return {"cost" if LATER else "loss": x + x}
+jax.jit(renamed)(x)
+
+def precise(x):
+    return x @ x
+with jax.default_matmul_precision("highest" if LATER else "bfloat16"):
+    jax.jit(precise)(x)
+
 def edited(x):
     y = x + x
     return jax.lax.sin(y)  # EDIT
@@ -125,6 +146,11 @@ def changed(python, tmp_path_factory):
         ("closing", "constant", "changed from 0.1 to 0.2"),
         ("embedding", "constant", "the values of a constant f32[120] used at main.py:"),
         ("moded", "constant", "the static argument mode changed from 'train' to 'eval'"),
+        ("configured", "constant", "from sin to silu; the static argument config.depth changed from 2 to 3."),
+        ("both", "signature", "f32[3] to f32[4]; a constant f32[] used at main.py:"),
+        ("both", "signature", "changed from 0.1 to 0.2."),
+        ("renamed", "signature", "['loss'] is now returned as "),
+        ("precise", "program", "s: jax_default_matmul_precision changed from bfloat16 to highest."),
         ("unordered", "program", "tree['"),
         ("twice", "signature", "batch changed from f32[3] to f32[4]; state is now donated"),
         ("partitioned", "unstable-pointer", "jax_remove_custom_partitioning_ptr_from_cache_key"),

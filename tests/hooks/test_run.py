@@ -80,7 +80,7 @@ def test_bad_usage_is_found_before_the_program_starts(project):
         message = project.fails("run", *flags, "--", "touch", "started")
         assert cause in message and "secret" not in message
     assert not (project.root / "started").exists()
-    assert "no such command" in project.fails("run", "--", "no-such-program")
+    assert all("no such command" in project.fails("run", "--", name) for name in ("no-such-program", ""))
 
 
 def test_the_environments_own_sitecustomize_still_runs_and_our_packages_stay_ours(on_release):
@@ -184,6 +184,11 @@ def test_a_shared_run_id_counters_and_prune_unused(project):
     assert project.json("why", "--run", "job/7")["misses"] == report["misses"]
     assert [run["run"] for run in project.json("why", "--list")["runs"]] == [warm["run"], "job/7"]
     assert "no run 'nope'" in project.fails("why", "--run", "nope")
+    assert [key[:7] for key in project.json("prune", "--unused")["removed"]] == ["jit_cos"]
+    project.cli("relocate", "--codec", "zlib", "--move")
+    assert project.json("prune", "--unused")["removed"] == []
+    project.hooked("other.py")
+    project.hooked(flags=["--read-only"])
     assert [key[:7] for key in project.json("prune", "--unused")["removed"]] == ["jit_cos"]
 
 

@@ -204,7 +204,8 @@ def test_a_timeout_that_the_program_set_ends_its_wait(project):
     project.program(SLOW)
     compiler = project.start(project.hooked_command("main.py", "go"))
     wait_for(lambda: marked(project, "compiling"))
-    alarm = "import signal\ndef ring(*_): raise TimeoutError('mine')\nsignal.signal(signal.SIGALRM, ring); signal.alarm(1)\n"
+    alarm = "import signal\ndef ring(*_): raise TimeoutError('mine')\n"
+    alarm += "signal.signal(signal.SIGALRM, ring); signal.alarm(1)\n"
     project.program(SLOW.replace("lowered.compile()", alarm + "lowered.compile()"), "impatient.py")
     assert "TimeoutError: mine" in project.hooked("impatient.py", "main.py", status=1).stderr
     project.write("go", "")
