@@ -1,0 +1,40 @@
+"""Measures each row as a ratio within one run, and prints the table of docs/performance.md.
+
+make bench
+make bench ARGS="--only commands --entries 10000 --rounds 3"
+"""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from . import commands, programs, puts, remote
+from .measuring import Bench
+
+GROUPS = {
+    "commands": commands.measure,
+    "memory": commands.measure_memory,
+    "inspect": commands.measure_inspect,
+    "programs": programs.measure,
+    "puts": puts.measure,
+    "remote": remote.measure,
+}
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
+parser.add_argument("--entries", type=int, default=100_000)
+parser.add_argument("--rounds", type=int, default=9)
+parser.add_argument("--keep", type=Path, help="build the caches here and leave them, to use again")
+arguments = parser.parse_args()
+
+with tempfile.TemporaryDirectory() as scratch:
+    root = (arguments.keep or Path(scratch)).resolve()
+    root.mkdir(exist_ok=True)
+    for name in [name for name in os.environ if name.startswith(("JAX", "XLA_", "AWS_", "PYTHON"))]:
+        del os.environ[name]
+    os.environ.update(XDG_CACHE_HOME=str(root / "xdg"), JAX_PLATFORMS="cpu")
+    bench = Bench(root, arguments.entries, arguments.rounds)
+    print("| Work | Against | Best times | Ratio | Target | Holds |\n|---|---|---|---|---|---|", flush=True)
+    for group in arguments.only:
+        GROUPS[group](bench)

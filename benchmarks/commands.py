@@ -1,0 +1,144 @@
+"""The commands, as whole processes."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from jaxcache_cli.formats import container, entry, wire
+
+from .caches import build, new_key, real_entries, run_program
+from .measuring import JAXCACHE, timed
+
+EMPTY_APP = "import typer\napp = typer.Typer()\n@app.command()\ndef main(): pass\napp()"
+# A launcher of its own, because a child's peak starts from its parent's.
+PEAK = """
+import os, sys
+print(os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)[2].ru_maxrss, file=sys.stderr)
+"""
+LARGE_EXECUTABLE = 25_000_000
+
+
+def _forget_index(bench):
+    return lambda: shutil.rmtree(bench.root / "xdg/jaxcache-cli/caches", ignore_errors=True)
+
+
+def measure(bench):
+    small = timed(JAXCACHE, "ls", "-d", build(bench.root, 20, hooked=True))
+    bench.compare(
+        "`ls` on 20 entries", "an empty Typer app", small, timed(sys.executable, "-c", EMPTY_APP), at_most=1.3
+    )
+    for hooked in (False, True):
+        folder, kind = build(bench.root, bench.entries, hooked=hooked), "recorded" if hooked else "stock"
+        size = f"{bench.entries:,} {kind} entries"
+        listing, first, again, prune = bench.best(
+            timed("ls", "-l", folder),
+            timed(JAXCACHE, "ls", "--json", "-d", folder, before=_forget_index(bench)),
+            timed(JAXCACHE, "ls", "--json", "-d", folder),
+            timed(JAXCACHE, "prune", "--max-size", bench.entries * 2000, "--dry-run", "-d", folder),
+        )
+        bench.row(f"`ls --json` on {size}, first time", "`ls -l`", first, listing, at_most=3)
+        bench.row("The same again", "`ls -l`", again, listing, at_most=1.5)
+        bench.row(f"`prune --max-size --dry-run` on {size}", "`ls -l`", prune, listing, at_most=1.5)
+        files = bench.root / "files"
+        files.write_text("".join(f"{name}\n" for name in os.listdir(folder) if name.endswith("-cache")))
+        zstd = timed("zstd", "-tq", "--filelist", files, cwd=folder)
+        bench.compare(f"`verify` on {size}", "`zstd -t`", timed(JAXCACHE, "verify", "-d", folder), zstd, at_most=1)
+    _measure_analysis(bench)
+
+
+def _measure_analysis(bench):
+    folders = [build(bench.root, count, hooked=True) for count in (bench.entries, bench.entries // 100)]
+    for folder in folders:
+        if not (folder / ".jaxcache/runs").exists():
+            run_program(bench.root, folder, 48, "and a function never seen before")
+    for command in (["explain", "step"], ["why"]):
+        sides = [timed(JAXCACHE, *command, "-d", folder) for folder in folders]
+        bench.compare(f"`{command[0]}` with {bench.entries:,} recorded entries", "with a hundredth", *sides, at_most=2)
+    tenth = build(bench.root, bench.entries // 10, hooked=True)
+    for command in (["ls", "--json"], ["verify"]):
+        sides = [timed(JAXCACHE, *command, "-d", folder, before=_forget_index(bench)) for folder in (folders[0], tenth)]
+        bench.compare(f"`{command[0]}` with {bench.entries:,} recorded entries", "with a tenth", *sides, at_most=10)
+
+
+def _with_module(executable, change):
+    """A real CPU executable whose HLO module has been changed."""
+    header, body = container.split_header(memoryview(executable))
+    module = bytes(container.open_container(memoryview(executable)).module.blob(1))
+    return wire.encode_varint(len(header)) + header + wire.replace(body, (1, 1), {1: change(module)})
+
+
+def measure_inspect(bench):
+    data = next(data for data, record in real_entries(bench.root) if "step" in record.key)
+    executable = entry.decompress(data)[4:]
+
+    def more_computations(module):
+        computations = b"".join(wire.encode_field(3, blob) for blob in wire.Message(module).blobs(3)[:-1])
+        return computations * (LARGE_EXECUTABLE // len(computations)) + module
+
+    def large_constant(module):
+        shape = b"\x10\x0b" + wire.encode_field(3, wire.encode_varint(LARGE_EXECUTABLE // 4))
+        fields = {1: b"constant.1", 2: b"constant", 3: shape, 8: wire.encode_field(8, os.urandom(LARGE_EXECUTABLE))}
+        instruction = b"".join(wire.encode_field(*field) for field in fields.items())
+        return module + wire.encode_field(3, wire.encode_field(2, instruction))
+
+    for kind, change in (("instructions", more_computations), ("a constant", large_constant)):
+        (large := bench.root / "large").write_bytes(entry.compress(bytes(4) + _with_module(executable, change), "zstd"))
+        ours, start_up, jax = bench.best(
+            timed(JAXCACHE, "inspect", large), timed(JAXCACHE, "--version"), timed(sys.executable, "-c", "import jax")
+        )
+        bench.row(f"`inspect` on 25 MB of {kind}, less start-up", "`import jax`", ours - start_up, jax, at_most=0.5)
+
+
+def _gigabyte_cache(bench):
+    folder, pieces = bench.root / "gigabyte", 1000
+    if not folder.exists():
+        folder.mkdir()
+        executable = entry.decompress(real_entries(bench.root)[0][0])
+        plain = [executable + b"\x7a" + wire.encode_varint(pieces << 20), *[os.urandom(4 << 20)] * (pieces // 4)]
+        with open(folder / f"{new_key(0)}-cache", "wb") as file:
+            file.writelines(entry.compress_stream(plain, sum(map(len, plain)), "zstd"))
+    return folder
+
+
+def measure_memory(bench):
+    folder, scratch = build(bench.root, bench.entries, hooked=True), bench.root / "scratch"
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir()
+    _forget_index(bench)()
+    commands = [
+        *(["ls"], ["ls", "--json"], ["stats"], ["explain", "step"], ["verify"], ["doctor"]),
+        ["prune", "--max-size", "1M", "--policy", "value", "--dry-run"],
+        ["relocate", "--codec", "zlib", "--dry-run"],
+        ["pack", "-o", scratch / "bundle"],
+        ["unpack", scratch / "bundle", "--codec", "zstd", "-d", scratch / "unpacked"],
+        ["push", scratch / "shared"],
+        ["pull", scratch / "shared", "--codec", "zstd", "-d", scratch / "pulled"],
+    ]
+    peaks = {
+        " ".join(w for w in command[:2] if w == command[0] or w == "--json"): _peak("-d", folder, *command)
+        for command in commands
+    }
+    largest = max(peaks, key=peaks.get)
+    print("Peak MB:", ", ".join(f"{name} {peak:.0f}" for name, peak in peaks.items()), file=sys.stderr)
+    _memory_row(f"Peak memory at {bench.entries:,} entries (`{largest}` has the most)", peaks[largest])
+    _memory_row(
+        "Peak memory of `verify --deep` on a 1 GB entry", _peak("verify", "--deep", "-d", _gigabyte_cache(bench))
+    )
+    shutil.rmtree(scratch)
+
+
+def _peak(*arguments):
+    command = [sys.executable, "-S", "-c", PEAK, JAXCACHE, *map(str, arguments)]
+    *messages, peak = subprocess.run(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, check=True
+    ).stderr.splitlines()
+    assert not any("error" in message for message in messages), messages
+    return int(peak) * 1024 / 1e6
+
+
+def _memory_row(work, peak):
+    print(
+        f"| {work} | 300 MB | {peak:.0f} MB | {peak / 300:.2f}x | at most 1x | {'yes' if peak <= 300 else 'NO'} |",
+        flush=True,
+    )

@@ -1,0 +1,48 @@
+"""Programs with and without the hooks, timed inside them."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from .measuring import EXAMPLES, JAXCACHE
+
+# The worst case: nothing but compiling, and each function as small as can be.
+TINY_FUNCTIONS = """
+import time, jax, jax.numpy as jnp, numpy as np
+started = time.perf_counter()
+for n in range(100):
+    jax.jit(lambda x: jnp.sin(x) * n)(np.ones(4, "f4")).block_until_ready()
+print(time.perf_counter() - started, "s")
+"""
+
+
+def _inside(program, cache, *, hooked, cold):
+    def run():
+        if cold:
+            shutil.rmtree(cache, ignore_errors=True)
+        environment = os.environ | {
+            "JAX_COMPILATION_CACHE_DIR": str(cache),
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        command = [JAXCACHE, "run", "--"] * hooked + [sys.executable, str(program)]
+        return float(
+            subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.split()[-2]
+        )
+
+    return run
+
+
+def measure(bench):
+    (tiny := bench.root / "tiny.py").write_text(TINY_FUNCTIONS)
+    for name, program in (("`examples/train.py`", EXAMPLES / "train.py"), ("100 one-line functions", tiny)):
+        for cold in (True, False):
+            sides = [
+                _inside(program, bench.root / f"program-{hooked}", hooked=hooked, cold=cold) for hooked in (True, False)
+            ]
+            bench.compare(
+                f"{name}, {'cold' if cold else 'warm'}, under the hooks",
+                "stock JAX, caching everything",
+                *sides,
+                at_most=1.05,
+            )

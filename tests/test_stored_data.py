@@ -1,0 +1,91 @@
+"""What a release stored must open whole in every later one. Never regenerate `data/format-1`."""
+
+import json
+import shutil
+
+import pytest
+
+from jaxcache_cli import Cache, JaxCacheError
+
+from .support import DATA, DAY, backdate, make_key, snapshot
+
+STORED = DATA / "format-1"
+
+
+@pytest.fixture
+def stored(project):
+    shutil.copytree(STORED / "cache", project.cache)
+    return project
+
+
+def assert_whole(project, *directory):
+    result = project.json("verify", "--deep", *directory)
+    assert (result["checked"], result["problems"], result["not_checked"]) == (2, [], {})
+    summaries = set()
+    for key in project.cli("ls", "-q", "--jaxlib", "0.10.2", *directory).printed:
+        explained = project.json("explain", key, *directory)
+        assert explained["key_verified"]
+        summaries.add(explained["components"][0]["summary"])
+    assert summaries == {f"step (train.py:7) of params['w']: f32[2], batch['x']: f32[{size}]" for size in (8, 16)}
+
+
+def test_the_cache_with_its_records_pins_history_and_counters(stored):
+    assert_whole(stored)
+    [pinned] = [row["key"] for row in stored.json("ls")["entries"] if row["pinned"]]
+    stats = stored.json("stats")
+    assert (stats["hits"], stats["misses"], [run["run"] for run in stats["runs"]]) == (0, 3, ["third", "second"])
+    [miss] = stored.json("why", "-d", "cache")["misses"]
+    assert (miss["key"], miss["reason"], miss["cause"]) == (pinned, "evicted", "`jaxcache prune` removed its entry")
+    [miss] = stored.json("why", "-d", "cache", "--run", "second")["misses"]
+    assert (miss["nearest"], miss["cause"]) == (pinned, "batch['x'] changed from f32[8] to f32[16]")
+    stored.cli("prune", "--all")
+    assert stored.stored() == [pinned]
+
+
+def test_the_bundle(project):
+    result = project.json("unpack", STORED / "bundle.tar", "--codec", "zlib")
+    assert (result["entries"], result["rekeyed"], result["skipped"]) == (2, 2, 0)
+    assert_whole(project)
+    assert sum(row["pinned"] for row in project.json("ls")["entries"]) == 1
+
+
+def test_the_remote_and_its_portable_ids(project):
+    shutil.copytree(STORED / "remote", project.root / "remote")
+    assert project.json("pull", "remote", "--codec", "zlib")["rekeyed"] == 2
+    assert_whole(project)
+    assert project.json("push", "remote")["copied"] == 0
+
+
+def test_a_newer_directory_is_served_and_left_untouched(project):
+    project.program()
+    project.hooked()
+    (project.cache / ".jaxcache/format").write_text("2\n")
+    before = snapshot(project.cache)
+    listed = project.cli("ls", "--json")
+    assert [row["pinned"] for row in listed.json["entries"]] == [None, None] and "format version 2" in listed.stderr
+    for command in (
+        ["prune", "--all"],
+        ["pin", "step"],
+        ["verify", "--fix"],
+        ["relocate"],
+        ["unpack", STORED / "bundle.tar"],
+    ):
+        assert "Upgrade jaxcache-cli" in project.fails(*command)
+    with pytest.raises(JaxCacheError, match="format version 2"):
+        Cache(project.cache).put(make_key("jit_f", 0), b"")
+    done = project.hooked()
+    assert (done.score, len(done.warnings)) == ((2, 2), 1) and snapshot(project.cache) == before
+
+
+def test_a_newer_record_or_journal_is_not_damage(stored):
+    record = next(stored.cache.glob(".jaxcache/records/*"))
+    record.write_bytes(b"jaxcache-record 2 whatever\n")
+    backdate(record, DAY)
+    assert stored.json("verify", "--deep", "--fix")["problems"] == []
+    assert "format version 2" in stored.json("explain", record.name)["note"]
+    stored.cli("unpin", "step")
+    stored.cli("prune", "--all")
+    assert record.exists()
+    journal = next(stored.cache.glob(".jaxcache/runs/third/*"))
+    journal.write_text(json.dumps({"event": "start", "version": 2}) + "\n")
+    assert "format version 2" in stored.fails("why", "-d", "cache")
