@@ -1,20 +1,18 @@
-"""The one module that knows JAX's private names, and how they differ between releases."""
+"""JAX's private names, and how they differ between releases. Only this module and `patches` know any."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import importlib
 import inspect
 import os
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
-from ..errors import JaxCacheError, ProgramInterrupt
+from ..errors import JaxCacheError
 from ..formats import entry
 from ..units import version_tuple
 
@@ -23,32 +21,14 @@ _COMPONENT_NAMES = {
     "backend version": "backend_version",
     "XLA flags": "xla_flags",
 }
-_LEADING_PARAMETERS = ["backend", "computation", "devices", "compile_options", "host_callbacks"]
-_WRAPPED = (
-    ("compiler", "compile_or_get_cached"),
-    ("compiler", "_cache_write"),
-    ("cache_key", "_log_cache_key_hash"),
-    ("compilation_cache", "get_cache_key"),
-    ("compilation_cache", "get_file_cache"),
-    ("compilation_cache", "get_executable_and_time"),
-    ("compilation_cache", "compress_executable"),
-    ("compilation_cache", "decompress_executable"),
-)
-_READ = (
-    ("compilation_cache", "_cache"),
-    ("compilation_cache", "_cache_initialized"),
-    ("compilation_cache", "is_cache_used"),
-    ("compilation_cache", "_cache_initialized_mutex"),
-    ("dispatch", "log_elapsed_time"),
-    ("distributed", "global_state"),
-)
+LEADING_PARAMETERS = ["backend", "computation", "devices", "compile_options", "host_callbacks"]
 
 
 class UnrecognisedError(JaxCacheError):
     pass
 
 
-def _module(name: str) -> Any:
+def private_module(name: str) -> Any:
     return sys.modules.get(f"jax._src.{name}") or importlib.import_module(f"jax._src.{name}")
 
 
@@ -78,31 +58,31 @@ def writes_suffix() -> bool:
 
 @functools.cache
 def stores_callbacks() -> bool:
-    return "host_callbacks" not in inspect.signature(_module("compiler")._cache_write).parameters
+    return "host_callbacks" not in inspect.signature(private_module("compiler")._cache_write).parameters
 
 
 @functools.cache
 def stock_codec() -> str | None:
     """What this environment's JAX writes and can read."""
-    return entry.codec_of(inspect.unwrap(_module("compilation_cache").compress_executable)(b""))
+    return entry.codec_of(inspect.unwrap(private_module("compilation_cache").compress_executable)(b""))
 
 
 def codec_label() -> str:
     """The name that JAX hashes, which on Python 3.14 is not that of the codec it writes."""
-    return "zlib" if getattr(_module("compilation_cache"), "zstandard", None) is None else "zstandard"
+    return "zlib" if getattr(private_module("compilation_cache"), "zstandard", None) is None else "zstandard"
 
 
 def open_stock_cache(path: str) -> Any:
-    return inspect.unwrap(_module("compilation_cache").get_file_cache)(path)[0]
+    return inspect.unwrap(private_module("compilation_cache").get_file_cache)(path)[0]
 
 
 def rank() -> int:
-    return int(_module("distributed").global_state.process_id)
+    return int(private_module("distributed").global_state.process_id)
 
 
 def forget_cache() -> None:
     """Make JAX ask for its cache again. Its own reset_cache() would fire a monitoring event a second time."""
-    cache = _module("compilation_cache")
+    cache = private_module("compilation_cache")
     with cache._cache_initialized_mutex:
         cache._cache, cache._cache_initialized = None, False
 
@@ -115,13 +95,13 @@ class Call:
     """One call of `compile_or_get_cached`."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], frame: FrameType | None) -> None:
-        given = {**dict(zip(_LEADING_PARAMETERS, args, strict=False)), **kwargs}
-        self.backend, self.module, self.devices, self.options, self.callbacks = map(given.get, _LEADING_PARAMETERS)
+        given = {**dict(zip(LEADING_PARAMETERS, args, strict=False)), **kwargs}
+        self.backend, self.module, self.devices, self.options, self.callbacks = map(given.get, LEADING_PARAMETERS)
         self.frame = frame
         self.hashers: dict[str, list[tuple[str, Callable[[Any], None]]]] = {}
         """By key: PGLE computes two."""
         self.pending: list[tuple[str, Callable[[Any], None]]] = []
-        self.observer: Observer | None = None
+        self.observer: Any = None
 
     backend: Any
     module: Any
@@ -146,12 +126,12 @@ class Call:
         """On a GPU, XLA writes its autotuning results into the cache. The mode is not part of the key."""
         debug = self.options.executable_build_options.debug_options
         if getattr(debug, "xla_gpu_per_fusion_autotune_cache_dir", None):
-            debug.xla_gpu_experimental_autotune_cache_mode = _module("lib").xla_client.AutotuneCacheMode.READ
+            debug.xla_gpu_experimental_autotune_cache_mode = private_module("lib").xla_client.AutotuneCacheMode.READ
 
     def traced(self) -> Traced:
         """What only JAX's own frames know."""
         found: dict[str, Any] = {}
-        frame, inside = self.frame, os.path.dirname(_module("compiler").__file__)
+        frame, inside = self.frame, os.path.dirname(private_module("compiler").__file__)
         while frame is not None and frame.f_code.co_filename.startswith(inside) and "cache_miss" not in found:
             if frame.f_code.co_name in ("from_hlo", "cache_miss"):
                 found.setdefault(frame.f_code.co_name, frame.f_locals)
@@ -198,176 +178,6 @@ def static_parameters(jitted: Any) -> tuple[tuple[int, ...], tuple[str, ...]] | 
         return None
 
 
-class Observer(Protocol):
-    """Follows one request. No method may raise."""
-
-    def look_up(self, key: str, load: Callable[[], tuple[Any, Any]]) -> tuple[Any, Any]: ...
-    def decoded(self, data: bytes) -> bytes | None: ...
-    def compiled(self, seconds: float) -> None: ...
-    def finish(self) -> None: ...
-
-
-class Handler(Protocol):
-    def begin(self, call: Call) -> Observer | None: ...
-    def open_cache(self, path: str) -> Any: ...
-
-
-class _KeyComputed(BaseException):
-    """Ends a preview. JAX catches `Exception` around the cache."""
-
-
-class _Current(threading.local):
-    call: Call | None = None
-    describe: Callable[[Call, str], Any] | None = None
-    """Set during a preview."""
-
-
-class Patches:
-    """The wrappers. With no handler they only serve previews."""
-
-    def __init__(self) -> None:
-        self.handler: Handler | None = None
-        self._current = _Current()
-        self._applied: list[tuple[Any, str, Any]] = []
-        self._users = 0
-        self._lock, self._preview_lock = threading.Lock(), threading.Lock()
-
-    def attach(self) -> None:
-        with self._lock:
-            if not self._applied:
-                check_recognised()
-                for owner, name in _WRAPPED:
-                    self._wrap(_module(owner), name)
-            self._users += 1
-
-    def _wrap(self, owner: Any, name: str) -> None:
-        original, replacement = getattr(owner, name), getattr(self, "_" + name.lstrip("_"))
-        wrapper = functools.update_wrapper(functools.partial(replacement, original), original)
-        setattr(owner, name, wrapper)
-        self._applied.append((owner, name, wrapper))
-
-    def detach(self) -> None:
-        with self._lock:
-            self._users -= 1
-            # If somebody has wrapped one of ours since, all stay: without a handler they do nothing.
-            if not self._users and all(getattr(owner, name) is ours for owner, name, ours in self._applied):
-                for owner, name, ours in self._applied:
-                    setattr(owner, name, ours.__wrapped__)
-                self._applied = []
-
-    @property
-    def observer(self) -> Any:
-        return self._current.call and self._current.call.observer
-
-    def _compile_or_get_cached(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call, outer = Call(args, kwargs, sys._getframe(1)), self._current.call
-        is_preview = self._current.describe is not None
-        if is_preview and not _module("compilation_cache").is_cache_used(call.backend):
-            raise JaxCacheError("JAX's compilation cache is disabled, or this backend has none, so there is no key.")
-        if self.handler and not is_preview:
-            call.observer = self.handler.begin(call)
-        self._current.call = call
-        try:
-            return original(*args, **kwargs)
-        except ProgramInterrupt as interrupt:
-            raise interrupt.error from None
-        finally:
-            self._current.call = outer
-            if call.observer:
-                call.observer.finish()
-            # These lead back to the program's frames, and would keep its arrays alive until the next collection.
-            call.observer = call.frame = None
-
-    def _log_cache_key_hash(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (call := self._current.call) and len(args) == 3:
-            call.pending.append(args[1:])
-        return original(*args, **kwargs)
-
-    def _get_cache_key(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        key = original(*args, **kwargs)
-        if call := self._current.call:
-            call.hashers[key], call.pending = call.pending, []
-            if describe := self._current.describe:
-                raise _KeyComputed(describe(call, key))
-        return key
-
-    def _get_file_cache(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.handler is None:
-            return original(*args, **kwargs)
-        path = args[0] if args else kwargs["path"]
-        cache = self.handler.open_cache(os.fspath(path))
-        if cache is None:
-            return original(*args, **kwargs)
-        if setting("jax_compilation_cache_check_contents"):
-            cache = _module("compilation_cache").VerificationCache(cache)
-        return cache, path
-
-    def _get_executable_and_time(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (observer := self.observer) and args:
-            return observer.look_up(args[0], lambda: original(*args, **kwargs))
-        return original(*args, **kwargs)
-
-    def _cache_write(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (observer := self.observer) and len(args) > 1:
-            observer.compiled(args[1])
-        return original(*args, **kwargs)
-
-    def _compress_executable(self, original: Any, /, executable: bytes) -> Any:
-        if self.handler and stock_codec() == entry.ZSTD:
-            return entry.compress(executable, entry.ZSTD)
-        return original(executable)
-
-    def _decompress_executable(self, original: Any, /, executable: bytes) -> Any:
-        if self.handler is None or entry.codec_of(executable) is None:
-            return original(executable)
-        return (self.observer and self.observer.decoded(executable)) or entry.decompress(executable)
-
-    @contextlib.contextmanager
-    def _untimed(self) -> Iterator[None]:
-        """JAX would otherwise log the preview, and report it to monitoring, as a compilation."""
-        dispatch, previewer = _module("dispatch"), threading.get_ident()
-
-        def timer(*args: Any, **kwargs: Any) -> Any:
-            return contextlib.nullcontext() if threading.get_ident() == previewer else original(*args, **kwargs)
-
-        with self._preview_lock:
-            original, dispatch.log_elapsed_time = dispatch.log_elapsed_time, timer
-            try:
-                yield
-            finally:
-                dispatch.log_elapsed_time = original
-
-    def preview(self, compile_now: Callable[[], object], describe: Callable[[Call, str], Any]) -> Any:
-        """Follow JAX's own path as far as the key, and return what `describe` makes of it."""
-        self.attach()
-        self._current.describe = describe
-        try:
-            with self._untimed():
-                compile_now()
-        except _KeyComputed as computed:
-            return computed.args[0]
-        finally:
-            self._current.describe = None
-            self.detach()
-        raise UnrecognisedError("JAX computed no key for this program.")
-
-
-patches = Patches()
-
-
-def check_recognised() -> None:
-    try:
-        missing = [name for owner, name in _WRAPPED + _READ if not hasattr(_module(owner), name)]
-        if missing:
-            raise UnrecognisedError(f"it has no {missing[0]}")
-        parameters = list(inspect.signature(_module("compiler").compile_or_get_cached).parameters)
-    except (ImportError, TypeError, ValueError) as error:
-        raise UnrecognisedError(str(error)) from None
-    # A program may have wrapped it before us, with (*args, **kwargs).
-    if parameters[: len(_LEADING_PARAMETERS)] != _LEADING_PARAMETERS and len(parameters) > 2:
-        raise UnrecognisedError("its compile_or_get_cached takes other arguments")
-
-
 def compile_afresh(lowered: Any) -> Callable[[], object]:
     """A way to compile `lowered` that passes JAX's in-memory caches by, and leaves it as it was."""
     lowering = copy.copy(getattr(lowered, "_lowering", None))
@@ -381,27 +191,27 @@ def compile_afresh(lowered: Any) -> Callable[[], object]:
 
 
 def set_custom_hook(value: str) -> None:
-    _module("cache_key").custom_hook = lambda: value
+    private_module("cache_key").custom_hook = lambda: value
 
 
 def add_flag_prefixes(prefixes: list[str]) -> None:
-    _module("cache_key").add_flag_prefixes(prefixes)
+    private_module("cache_key").add_flag_prefixes(prefixes)
 
 
 def get_backend(platform: str | None = None) -> Any:
-    return _module("xla_bridge").get_backend(platform)
+    return private_module("xla_bridge").get_backend(platform)
 
 
 def parse_options(serialized: bytes) -> Any:
-    return _module("lib").xla_client.CompileOptions.ParseFromString(serialized)
+    return private_module("lib").xla_client.CompileOptions.ParseFromString(serialized)
 
 
 def _device_list(devices: list[Any]) -> Any:
-    return _module("lib").xla_client.DeviceList(tuple(devices))
+    return private_module("lib").xla_client.DeviceList(tuple(devices))
 
 
 def _takes_device_list() -> bool:
-    return "executable_devices" in inspect.signature(_module("compiler").compile_or_get_cached).parameters
+    return "executable_devices" in inspect.signature(private_module("compiler").compile_or_get_cached).parameters
 
 
 def load_executable(backend: Any, executable: bytes, devices: list[Any], options: Any) -> None:
@@ -413,16 +223,16 @@ def compile_bytecode(backend: Any, bytecode: bytes, devices: list[Any], serializ
     import numpy
 
     options = parse_options(serialized_options)
-    if cuda := getattr(_module("lib"), "cuda_path", None):
+    if cuda := getattr(private_module("lib"), "cuda_path", None):
         options.executable_build_options.debug_options.xla_gpu_cuda_data_dir = cuda
-    with _module("interpreters.mlir").make_ir_context():
-        module = _module("lib.mlir").ir.Module.parse(bytecode)
+    with private_module("interpreters.mlir").make_ir_context():
+        module = private_module("lib.mlir").ir.Module.parse(bytecode)
         extra = [_device_list(devices)] if _takes_device_list() else []
-        _module("compiler").compile_or_get_cached(backend, module, numpy.array(devices), options, [], *extra)
+        private_module("compiler").compile_or_get_cached(backend, module, numpy.array(devices), options, [], *extra)
 
 
 def walk_operations(module: Any, visit: Callable[[Any], None]) -> None:
-    advance = _module("lib.mlir").ir.WalkResult.ADVANCE
+    advance = private_module("lib.mlir").ir.WalkResult.ADVANCE
 
     def step(operation: Any) -> Any:
         visit(operation)

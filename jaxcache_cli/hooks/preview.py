@@ -14,8 +14,9 @@ from ..store.history import History
 from ..store.local import LocalEntryStore
 from . import jax_internals
 from .capture import make_record
-from .jax_internals import Call, patches, setting
+from .jax_internals import Call, setting
 from .local_serving import LocalServing
+from .patches import patches
 from .request import Request
 from .session import DIRECTORY, Session
 

@@ -14,6 +14,7 @@ from ..store.folder import FolderStore
 from . import jax_internals
 from .capture import describe_devices, platform_name
 from .jax_internals import UnrecognisedError, set_setting, setting
+from .patches import check_recognised
 from .preview import preview
 from .request import SIZE_THRESHOLD, TIME_THRESHOLD
 from .session import DIRECTORY
@@ -37,7 +38,7 @@ def probe(config: dict[str, Any], with_devices: bool) -> Iterator[Json]:
     found["settings"] = {name: setting(name) for name in _SETTINGS}
     found["packages"] = [name for name in ("filelock", "obstore", "zstandard") if importlib.util.find_spec(name)]
     try:
-        jax_internals.check_recognised()
+        check_recognised()
         found |= {"codec": jax_internals.stock_codec(), "label": jax_internals.codec_label(), "unrecognised": None}
         found |= _probe_devices() if with_devices else {}
     except UnrecognisedError as error:

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from ..formats.options import with_cache_path
 from ..keys.record import Json, Record, digest
 from . import jax_internals
-from .jax_internals import Call, patches, setting
+from .jax_internals import Call, setting
+from .patches import patches
 from .probing import apply_config
 from .session import DIRECTORY
 from .warming import compile_once, hooked_session

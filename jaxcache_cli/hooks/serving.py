@@ -13,6 +13,7 @@ from ..store.history import History
 from ..store.journal import NEVER_STORED
 from ..store.user import CompanionStore
 from . import jax_internals
+from .patches import patches
 from .request import Request, Served
 
 if TYPE_CHECKING:
@@ -43,7 +44,7 @@ class Serving:
 
     def get(self, key: str) -> bytes | None:
         with self.session.failing_open():
-            request: Request | None = jax_internals.patches.observer
+            request: Request | None = patches.observer
             if request is None or not request.is_looking_up:
                 # PGLE asking whether a key exists, or JAX checking contents.
                 served = self.read(None, key)
@@ -53,7 +54,7 @@ class Serving:
         return None
 
     def put(self, key: str, value: bytes) -> None:
-        request: Request | None = jax_internals.patches.observer
+        request: Request | None = patches.observer
         request = request if request and request.key == key else None
         outcome, detail = "failed", "an error in jaxcache"
         with self.session.failing_open():

@@ -15,9 +15,10 @@ from ..errors import JaxCacheError
 from ..keys.record import Record
 from ..settings import DIRECTORY_VARIABLE, Location
 from . import jax_internals
-from .jax_internals import Call, UnrecognisedError, patches, set_setting, setting
+from .jax_internals import Call, UnrecognisedError, set_setting, setting
 from .local_serving import LocalServing
 from .membership import Membership
+from .patches import patches
 from .request import TIME_THRESHOLD, Request
 from .serving import Serving, UrlServing
 

@@ -25,7 +25,7 @@ def describe_arguments(slots: Sequence[Slot]) -> str:
     trees: dict[str, list[Slot]] = {}
     for index, slot in enumerate(slots):
         trees.setdefault(re.split(r"[\[.]", slot.name or f"#{index}")[0], []).append(slot)
-    items = []
+    items: list[str] = []
     for name, leaves in trees.items():
         if len(leaves) <= _LISTED_LEAVES:
             items += map(_describe_slot, leaves)

@@ -28,6 +28,7 @@ _FIELDS = {
 }
 _REFERENCE = re.compile(r"[^\W\d][\w-]*(\.[\w-]+)*:[^\W\d]\w*(\.\w+)*")
 _PLACEHOLDER = re.compile(r"\{\s*(\w+)\s*\}")
+_PASTED = {"\xa0": "a no-break space", "\u201c": "curly quotes", "```": "a Markdown fence"}
 _SCALARS = (str, int, float, bool)
 _TYPE_NAMES: dict[type, str] = {dict: "a table", list: "an array", str: "a string"}
 
@@ -61,12 +62,16 @@ def _parse(path: str) -> Json:
     try:
         # Windows editors add a BOM, and PowerShell redirects in UTF-16.
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return tomllib.loads(re.sub(r"\r\n?", "\n", data.decode("utf-16" if is_wide else "utf-8-sig")))
+        text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if is_wide else "utf-8-sig"))
+        return tomllib.loads(text)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise JaxCacheError(f"{path} is not UTF-8 at line {line}. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise JaxCacheError(f"{path} is not valid TOML: {error}.") from None
+        hint = next(
+            (f" It holds {what}, as pasted text often does." for mark, what in _PASTED.items() if mark in text), ""
+        )
+        raise JaxCacheError(f"{path} is not valid TOML: {error}.{hint}") from None
 
 
 def _check_keys(table: Json, known: Iterable[str]) -> None:

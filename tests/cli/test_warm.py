@@ -215,6 +215,7 @@ def test_mistakes_that_take_jax_to_find_come_before_any_compiling(project):
     ("text", "words"),
     [
         ("[[function]\n", "not valid TOML"),
+        ("[env]\nA =\xa01", "a no-break space"),
         ("[[functions]]\n", "functions: unknown key. Did you mean function?"),
         ("[function]\ntarget = 'm:f'", "two brackets"),
         ("[[function]]\nargs = []", "function 1, target: missing"),
@@ -268,7 +269,7 @@ def test_a_replayed_cache_never_breaks_a_program_with_callbacks(on_release):
 
 def test_what_cannot_be_replayed_is_skipped_with_its_reason(project):
     capture = """
-        from jaxcache_cli.hooks import capture, jax_internals
+        from jaxcache_cli.hooks import capture, jax_internals, patches
         def partitioned(x):
             return jax.ffi.ffi_call("CustomSPMDPartitioning", x)(x)
         def foreign(x):
@@ -277,7 +278,7 @@ def test_what_cannot_be_replayed_is_skipped_with_its_reason(project):
             return capture.make_record(call, key, call.components(key), {})
         for function in (partitioned, foreign, jnp.sin):
             ask = jax_internals.compile_afresh(jax.jit(function).lower(1.0))
-            record = jax_internals.patches.preview(ask, describe)
+            record = patches.patches.preview(ask, describe)
             open(function.__name__ + ".record", "wb").write(record.encode())
     """
     project.stock(project.program(capture))
