@@ -38,16 +38,22 @@ def _table() -> dict[str, Any]:
     return table
 
 
+def _is_set_by_jax(name: str) -> bool:
+    return name in _SET_BY_JAX or name.startswith("xla_dump_")
+
+
 def debug_fields(options: Buffer) -> set[int]:
     return set(Message(options).child(3, 3).values)
 
 
 def estimate_release(options: Buffer) -> list[str]:
     """The releases that write these debug options. Empty if none comes close."""
-    present = debug_fields(options)
+    # JAX sets some options just before hashing, so a key has them where an executable may not.
+    blanked = {int(number) for number, (name, *_) in _table()["debug"].items() if _is_set_by_jax(name)}
+    present = debug_fields(options) - blanked
     distances = {}
     for version, release in _table()["releases"].items():
-        written = {int(number) for number in release["written"].split()}
+        written = {int(number) for number in release["written"].split()} - blanked
         # A flag adds a field, but little removes one, so a missing field says more than an extra one.
         distances[version] = 3 * len(written - present) + len(present - written)
     best = min(distances.values())
@@ -69,7 +75,7 @@ def named_options(options: Buffer, table: dict[str, Any] | None = None) -> dict[
         for number, values in message.values.items():
             name, kind, enum = table[level].get(str(number), (f"{level} option {number}", 0, None))
             is_cache_path = level == "debug" and number in PATH_FIELDS and cache_path(options) is not None
-            if name not in _SET_BY_JAX and not name.startswith("xla_dump_") and not is_cache_path:
+            if not _is_set_by_jax(name) and not is_cache_path:
                 labels = table["enums"].get(enum, {})
                 texts = [_value_text(message, number, value, kind, labels) for value in values]
                 # A map is written in no fixed order, and an empty string means the same as none.

@@ -74,6 +74,8 @@ class LocalServing(Serving):
     def serve(self, request: Request) -> Served | None:
         if served := self.read(request, request.key):
             return served
+        if not self.is_read_only and not os.path.lexists(self.location.place):
+            self.session.run.warn("fault", f"{self.location.place} has vanished. It is made again, empty.")
         request.earlier = self.recall(request.key)
         for key in self.equivalents(request):
             if served := self.read(request, key):
@@ -137,8 +139,6 @@ class LocalServing(Serving):
             self.cache.remove([old], "replaced", patience=_REMOVAL_PATIENCE_SECONDS)
         if obstacle != "corrupt" and self.cache.has(key):
             return ("kept", "another build's entry could not be removed") if obstacle else ("stored", "")
-        if not os.path.isdir(self.location.place):
-            self.session.run.warn("fault", f"{self.location.place} has vanished. It is made again, empty.")
         name = key + ENTRY_SUFFIX * jax_internals.writes_suffix()
         cap = self._current_cap()
         was_crowded_out = request and request.earlier and request.earlier["outcome"] == "crowded-out"

@@ -8,10 +8,8 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Iterable
-from itertools import islice
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..keys.program import is_library
 from ..keys.record import Json
@@ -123,9 +121,8 @@ def _call_digest(caller: FrameType) -> str:
     file, number = caller.f_code.co_filename, caller.f_lineno or 0
     source = _read(file, _version(file))
     line = source.lines[number - 1] if source and 0 < number <= len(source.lines) else str(number)
-    positions: Iterable[Any] = getattr(caller.f_code, "co_positions", tuple)()  # From Python 3.11.
-    column = next(islice(positions, max(caller.f_lasti, 0) // 2, None), (None,) * 4)[2] or 0
-    return _crc(f"{'' if _CELL.search(file) else os.path.basename(file)} {column - _indent(line)} {line.strip()}")
+    begins = next((start for start, _, line_number in caller.f_code.co_lines() if line_number == number), 0)
+    return _crc(f"{'' if _CELL.search(file) else os.path.basename(file)} {caller.f_lasti - begins} {line.strip()}")
 
 
 def _library_origin(name: str, file: str, line: int, frame: FrameType | None, jax_folder: str) -> Json:

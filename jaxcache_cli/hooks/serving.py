@@ -121,7 +121,11 @@ class Serving:
             if served.key != request.key
             else None
         )
-        self._report("hit", key=request.key, seconds=round(max(seconds - request.load_seconds, 0), 4), via=via)
+        # Without a copy under its own key, it is the equivalent entry that the run depends on.
+        borrowed = {"served": served.key} if served and via == "equivalent" and request.never_stored() else {}
+        self._report(
+            "hit", key=request.key, seconds=round(max(seconds - request.load_seconds, 0), 4), via=via, **borrowed
+        )
         self.session.observe(request)
 
     def finish_miss(self, request: Request) -> None:

@@ -43,7 +43,7 @@ def body_changes(old: Record, before: Program, new: Record, after: Program) -> l
     )
     if not same_text or is_reordered:
         return [_first_difference(old, first, before, new, second, after)]
-    return _constant_changes(constants, after) or _invisible_changes(old, before, new, after)
+    return _constant_changes(constants, after) or invisible_changes(old, before, new, after)
 
 
 def _follows_from(resizing: set[tuple[int, int]], old: Constant, new: Constant) -> bool:
@@ -145,15 +145,17 @@ def _first_difference(
     return Change("computation", "program", message, remedy, weight=2)
 
 
-def _invisible_changes(old: Record, before: Program, new: Record, after: Program) -> list[Change]:
-    """The operations and their constants read the same."""
+def invisible_changes(old: Record, before: Program, new: Record, after: Program) -> list[Change]:
+    """What does not show in the operations or their constants. The two must have the same outline."""
     pairs = list(zip(before.operations, after.operations, strict=True))
     for a, b in pairs:
-        if a.text != b.text and CUSTOM_PARTITIONING not in b.name:
+        if _without_pointer(b) == b or _POINTER.findall(a.text) == _POINTER.findall(b.text):
+            continue
+        if CUSTOM_PARTITIONING not in b.name:
             return program_change(
                 "host-callback", [f"its key holds the address of {after.callback() or 'a host callback'}"]
             )
-        if a.text != b.text and not (old.facts["pointers_removed"] and new.facts["pointers_removed"]):
+        if not (old.facts["pointers_removed"] and new.facts["pointers_removed"]):
             where = f" at {source}" if (source := after.source_of(b)) else ""
             message = f"custom_partitioning{where} puts a pointer in the key, so each process has a new key"
             return program_change(

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from .change import Change, listing, program_change
-from .compare_operations import body_changes, constants_beside_shapes
+from .compare_operations import body_changes, constants_beside_shapes, invisible_changes
 from .program import Program, Slot, labels
 from .record import Record
 
@@ -27,7 +27,7 @@ def compare_programs(old: Record, new: Record) -> list[Change]:
         placement = placement or _mesh_changes(before, after)
         changes += placement
         beside_shapes = None if resizing is None else constants_beside_shapes(before, after, resizing)
-        changes += beside_shapes or ()
+        changes += [] if beside_shapes is None else beside_shapes + invisible_changes(old, before, new, after)
         for change in body_changes(old, before, new, after) if beside_shapes is None else ():
             # Donation leaves the body alone. Shardings leave its constants alone.
             resharded = change.reason == "program" and any(other.reason == "sharding" for other in placement)

@@ -30,7 +30,9 @@ class _Witness:
         with contextlib.suppress(OSError):
             # It ends when its input does, which is when we do.
             command, actions = ["sh", "-c", "ulimit -c 0; read _"], [(os.POSIX_SPAWN_DUP2, self._input, 0)]
-            return os.posix_spawn("/bin/sh", command, {}, file_actions=actions, setsigmask=self._mask)
+            return os.posix_spawn(
+                "/bin/sh", command, {}, file_actions=actions, setsigmask=self._mask, setsigdef=_FORWARDED
+            )
         return None
 
     def got_it_too(self) -> bool:

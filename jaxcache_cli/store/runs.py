@@ -70,7 +70,7 @@ class Run:
 
     @property
     def keys(self) -> set[str]:
-        return {request["key"] for request in self.requests}
+        return {request.get("served") or request["key"] for request in self.requests}
 
     @property
     def counters(self) -> Counters:

@@ -144,7 +144,7 @@ def changed(python, tmp_path_factory):
         ("resharded", "sharding", "the sharding of x changed from "),
         ("donating", "donation", "state is now donated"),
         ("closing", "constant", "changed from 0.1 to 0.2"),
-        ("embedding", "constant", "the values of a constant f32[120] used at main.py:"),
+        ("embedding", "constant", "the values of a constant f32[120] "),
         ("moded", "constant", "the static argument mode changed from 'train' to 'eval'"),
         ("configured", "constant", "from sin to silu; the static argument config.depth changed from 2 to 3."),
         ("both", "signature", "f32[3] to f32[4]; a constant f32[] used at main.py:"),

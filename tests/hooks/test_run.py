@@ -215,7 +215,7 @@ def test_prune_unused_refuses_a_run_that_it_cannot_trust(project):
     if os.geteuid() == 0:
         os.chown(project.cache / f"{stale}-cache", 1234, 1234)
         assert "of other users" in refusal()
-    for journal in project.cache.glob(f".jaxcache/runs/{run}/*"):
+    for journal in project.root.glob(f"**/.jaxcache/runs/{run}/*"):
         start, *rest = journal.read_text().splitlines(keepends=True)
         journal.write_text(json.dumps(json.loads(start) | {"user": 4321}) + "\n" + "".join(rest))
     assert "another user's" in refusal()
