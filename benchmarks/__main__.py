@@ -14,6 +14,8 @@ from .measuring import Bench
 
 GROUPS = {
     "commands": commands.measure,
+    "analysis": commands.measure_analysis,
+    "growth": commands.measure_growth,
     "memory": commands.measure_memory,
     "inspect": commands.measure_inspect,
     "programs": programs.measure,

@@ -44,10 +44,9 @@ def measure(bench):
         files.write_text("".join(f"{name}\n" for name in os.listdir(folder) if name.endswith("-cache")))
         zstd = timed("zstd", "-tq", "--filelist", files, cwd=folder)
         bench.compare(f"`verify` on {size}", "`zstd -t`", timed(JAXCACHE, "verify", "-d", folder), zstd, at_most=1)
-    _measure_analysis(bench)
 
 
-def _measure_analysis(bench):
+def measure_analysis(bench):
     folders = [build(bench.root, count, hooked=True) for count in (bench.entries, bench.entries // 100)]
     for folder in folders:
         if not (folder / ".jaxcache/runs").exists():
@@ -55,9 +54,13 @@ def _measure_analysis(bench):
     for command in (["explain", "step"], ["why"]):
         sides = [timed(JAXCACHE, *command, "-d", folder) for folder in folders]
         bench.compare(f"`{command[0]}` with {bench.entries:,} recorded entries", "with a hundredth", *sides, at_most=2)
+
+
+def measure_growth(bench):
+    whole = build(bench.root, bench.entries, hooked=True)
     tenth = build(bench.root, bench.entries // 10, hooked=True)
     for command in (["ls", "--json"], ["verify"]):
-        sides = [timed(JAXCACHE, *command, "-d", folder, before=_forget_index(bench)) for folder in (folders[0], tenth)]
+        sides = [timed(JAXCACHE, *command, "-d", folder, before=_forget_index(bench)) for folder in (whole, tenth)]
         bench.compare(f"`{command[0]}` with {bench.entries:,} recorded entries", "with a tenth", *sides, at_most=10)
 
 

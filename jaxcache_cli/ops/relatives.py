@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from ..keys.change import Change
@@ -11,6 +13,7 @@ from ..keys.identity import same_function
 from ..keys.names import entry_key, function_of, module_of
 from ..keys.record import Json, Record
 from ..settings import is_url
+from ..store.base import RECORDS
 from ..store.folder import FolderStore
 from ..store.history import History, Removed, Sighting
 from ..store.local import LocalEntryStore
@@ -19,6 +22,7 @@ from ..units import SECOND_NS
 
 _SHORTLIST = 6
 _LATEST = 3
+_NAMESAKES_TRIED = 200
 _ENVIRONMENT = ("jaxlib_version", "xla_flags", "accelerator_config", "custom_hook")
 
 
@@ -59,7 +63,6 @@ class Evidence:
             self._histories.append(History(FolderStore(place)))
         self._namesakes: dict[str, list[Sighting]] = {}
         self._notes: dict[str, Record | None] = {}
-        self._names: list[str] | None = None
         self._unrecorded: dict[str, list[int]] = {}
 
     def note(self, key: str) -> Record | None:
@@ -77,18 +80,23 @@ class Evidence:
     def has_entry(self, key: str) -> bool:
         return self._cache is not None and self._cache.has(key)
 
+    @cached_property
+    def _names_by_function(self) -> dict[str, list[str]]:
+        functions: dict[str, list[str]] = {}
+        for module, names in self._cache.names_by_module().items() if self._cache else ():
+            functions.setdefault(function_of(module), []).extend(names)
+        return functions
+
     def has_unknown_namesakes(self, key: str, before: float) -> bool:
         """Whether the cache held entries of this name that nothing describes."""
         function = function_of(module_of(key))
         if self._cache is None:
             return False
         if function not in self._unrecorded:
-            self._names = self._cache.folder.names() if self._names is None else self._names
-            needle = f"_{function}"
-            keys = filter(None, (entry_key(name) for name in self._names if needle in name))
             known = {sighting.header["key"] for sighting in self._sightings(key)}
-            others = [other for other in keys if other not in known and function_of(module_of(other)) == function]
-            found = (self._cache.find(other) for other in others[:200] if not self._cache.record_header(other))
+            keys = filter(None, map(entry_key, self._names_by_function.get(function, ())))
+            others = islice((other for other in keys if other not in known), _NAMESAKES_TRIED)
+            found = (self._cache.find(other) for other in others if not self._cache.store.stat(f"{RECORDS}/{other}"))
             self._unrecorded[function] = [entry.modified_ns for entry in found if entry]
         return any(written_ns < before * SECOND_NS for written_ns in self._unrecorded[function])
 

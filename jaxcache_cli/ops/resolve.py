@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ..errors import JaxCacheError, MissingError
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, hash_of, is_key, module_of
@@ -25,13 +25,15 @@ def _bare(text: str) -> str:
     return text.removesuffix(ENTRY_SUFFIX).removesuffix(ATIME_SUFFIX)
 
 
-def _by_module(keys: list[str], name: str) -> list[str]:
+def _modules_named(modules: Collection[str], name: str) -> list[str]:
     """An exact name wins, so that `jit_f` does not also mean `jit_jit_f`."""
-    for modules in ({name}, {f"{prefix}_{name}" for prefix in ("jit", "pjit", "pmap")}):
-        starts, lengths = tuple(modules), {len(module) + 65 for module in modules}
-        if found := [key for key in keys if key.startswith(starts) and len(key) in lengths and key[:-65] in modules]:
-            return found
-    return _by_module(keys, "jit__lambda_") + _by_module(keys, "jit__lambda") if name in ("lambda", "<lambda>") else []
+    names = ("_lambda_", "_lambda") if name in ("lambda", "<lambda>") else (name,)
+    prefixed = [f"{prefix}_{name}" for prefix in ("jit", "pjit", "pmap") for name in names]
+    return [name] if name and name in modules else [module for module in prefixed if module in modules]
+
+
+def _keys(names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(entry_key, names))))
 
 
 def _matching_keys(cache: EntryStore, text: str) -> tuple[list[str], bool]:
@@ -41,13 +43,11 @@ def _matching_keys(cache: EntryStore, text: str) -> tuple[list[str], bool]:
     digits = digits.lower()
     if is_key(f"{module}-{digits}") and cache.has(f"{module}-{digits}"):
         return [f"{module}-{digits}"], False
-    # Sifting names by substring first is ten times faster than parsing them all.
-    names = cache.store.names()
-    needle = "lambda" if text == "<lambda>" else text
-    keys = list(dict.fromkeys(filter(None, (entry_key(n) for n in names if needle in n or (is_hash and digits in n)))))
-    by_hash = [key for key in keys if is_hash and hash_of(key).startswith(digits)]
-    by_hash = _by_module(by_hash, module) if module else by_hash
-    by_module = _by_module(keys, text)
+    names = cache.names_by_module()
+    searched = (_modules_named(names, module) if module else names) if is_hash else ()
+    containing = _keys(name for found in searched for name in names[found] if digits in name)
+    by_hash = [key for key in containing if hash_of(key).startswith(digits)]
+    by_module = _keys(name for found in _modules_named(names, text) for name in names[found])
     if len(by_hash) > 1 or (by_hash and by_module):
         candidates = sorted({*by_hash, *by_module})
         listed = ", ".join(
@@ -60,12 +60,12 @@ def _matching_keys(cache: EntryStore, text: str) -> tuple[list[str], bool]:
     return by_hash or by_module, not by_hash
 
 
-def _suggestion(names: list[str], text: str) -> str:
+def _suggestion(names: dict[str, list[str]], text: str) -> str:
     import difflib
 
     if re.fullmatch(r"[0-9a-fA-F]{1,3}", text):
         return "A hash needs at least 4 digits."
-    modules = {module.removeprefix("jit_") for module in map(module_of, filter(None, map(entry_key, names)))}
+    modules = {module.removeprefix("jit_") for module, found in names.items() if any(map(entry_key, found))}
     wanted = (module_of(_bare(text)) if is_key(_bare(text)) else text).removeprefix("jit_")
     near = difflib.get_close_matches(wanted, modules, 3) or sorted(m for m in modules if wanted and wanted in m)[:3]
     return f"Did you mean {' or '.join(near)}?" if near else "`jaxcache ls` shows what there is."
@@ -96,7 +96,7 @@ def resolve_in(cache: EntryStore, text: str) -> Entry:
     """A module's name means its most recently used entry."""
     entries = list(filter(None, map(cache.find, _matching_keys(cache, text)[0])))
     if not entries:
-        raise MissingError(f"the entry for {text!r} has just been removed.")
+        raise MissingError(f"the entry for {text!r} has just been removed, or is not a plain file.")
     return max(entries, key=lambda entry: entry.last_used_ns)
 
 

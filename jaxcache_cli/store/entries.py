@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -90,6 +91,19 @@ class EntryStore:
 
     def keys(self) -> list[str]:
         return [key for key in map(entry_key, self.store.names()) if key]
+
+    def _top_names(self) -> list[str]:
+        return self.store.names()
+
+    def names_by_module(self) -> dict[str, list[str]]:
+        """For finding a few among 100,000. The names are cut by length alone, so check each that is used."""
+        modules: dict[str, list[str]] = defaultdict(list)
+        for name in self._top_names():
+            if name[-6:] == ENTRY_SUFFIX:
+                modules[name[:-71]].append(name)
+            elif name[-6:] != ATIME_SUFFIX:
+                modules[name[:-65]].append(name)
+        return modules
 
     def scan(self, *, with_records: bool = False) -> list[Entry]:
         entries = self._list(with_records and not self.newer_format)

@@ -61,12 +61,15 @@ class LocalEntryStore(EntryStore):
         finally:
             os.close(descriptor)
 
+    def _top_names(self) -> list[str]:
+        try:
+            return os.listdir(self.place)
+        except FileNotFoundError:
+            return []
+
     def split_names(self) -> tuple[list[str], set[str]]:
         """The names that may be entries', and those of the `-atime` files."""
-        try:
-            names = os.listdir(self.place)
-        except FileNotFoundError:
-            names = []
+        names = self._top_names()
         atimes = {name for name in names if name.endswith(ATIME_SUFFIX)}
         return [name for name in names if name not in atimes] if atimes else names, atimes
 
