@@ -118,16 +118,12 @@ def measure_memory(bench):
         ["push", scratch / "shared"],
         ["pull", scratch / "shared", "--codec", "zstd", "-d", scratch / "pulled"],
     ]
-    peaks = {
-        " ".join(w for w in command[:2] if w == command[0] or w == "--json"): _peak("-d", folder, *command)
-        for command in commands
-    }
-    largest = max(peaks, key=peaks.get)
-    print("Peak MB:", ", ".join(f"{name} {peak:.0f}" for name, peak in peaks.items()), file=sys.stderr)
-    _memory_row(f"Peak memory at {bench.entries:,} entries (`{largest}` has the most)", peaks[largest])
     _memory_row(
         "Peak memory of `verify --deep` on a 1 GB entry", _peak("verify", "--deep", "-d", _gigabyte_cache(bench))
     )
+    for command in commands:
+        name = " ".join(word for word in command[:2] if word in (command[0], "--json"))
+        _memory_row(f"Peak memory of `{name}` on {bench.entries:,} recorded entries", _peak("-d", folder, *command))
     shutil.rmtree(scratch)
 
 

@@ -192,7 +192,8 @@ class Project:
         return shown.decode().replace("\r\n", "\n")
 
     def stored(self, cache=None):
-        return sorted(path.name.removesuffix("-cache") for path in (cache or self.cache).glob("*-cache"))
+        names = [path.name for path in (cache or self.cache).glob("jit*") if not path.name.endswith("-atime")]
+        return sorted(name.removesuffix("-cache") for name in names)
 
     def entry(self, module):
         [path] = self.cache.glob(f"jit_{module}-*-cache")

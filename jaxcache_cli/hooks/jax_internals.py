@@ -119,6 +119,10 @@ class Call:
             raise UnrecognisedError("its keys have other components")
         return found
 
+    def uses_cache(self) -> bool:
+        is_used = getattr(private_module("compilation_cache"), "is_cache_used", None)  # From 0.4.31.
+        return bool(is_used(self.backend) if is_used else setting("jax_enable_compilation_cache"))
+
     def is_multi_process(self) -> bool:
         return len(self.backend.devices()) > len(self.backend.local_devices()) > 0 or rank() > 0
 

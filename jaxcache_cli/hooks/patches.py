@@ -28,7 +28,6 @@ _WRAPPED = (
 _READ = (
     ("compilation_cache", "_cache"),
     ("compilation_cache", "_cache_initialized"),
-    ("compilation_cache", "is_cache_used"),
     ("compilation_cache", "_cache_initialized_mutex"),
     ("dispatch", "log_elapsed_time"),
     ("distributed", "global_state"),
@@ -99,7 +98,7 @@ class Patches:
     def _compile_or_get_cached(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         call, outer = Call(args, kwargs, sys._getframe(1)), self._current.call
         is_preview = self._current.describe is not None
-        if is_preview and not private_module("compilation_cache").is_cache_used(call.backend):
+        if is_preview and not call.uses_cache():
             raise JaxCacheError("JAX's compilation cache is disabled, or this backend has none, so there is no key.")
         if self.handler and not is_preview:
             call.observer = self.handler.begin(call)
