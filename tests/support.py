@@ -212,7 +212,7 @@ class Project:
 
     def add_samples(self, *names):
         for name in names:
-            shutil.copytree(DATA / "caches" / name, self.cache, dirs_exist_ok=True)
+            shutil.copytree(DATA / "caches" / name, self.cache, dirs_exist_ok=True, copy_function=shutil.copy)
 
 
 def finish(process, status=0, stdin=None):
