@@ -5,8 +5,7 @@ Importing this package loads neither JAX, Typer nor Rich.
 
 TYPE_CHECKING = False  # Importing typing for this would slow every process under `jaxcache run`.
 if TYPE_CHECKING:
-    from .api import Cache, install, lookup, uninstall, why
-    from .errors import JaxCacheError
+    from .api import Cache, JaxCacheError, install, lookup, uninstall, why
 
 __version__ = "0.1.0"
 __all__ = ["Cache", "JaxCacheError", "install", "lookup", "uninstall", "why"]

@@ -1,4 +1,4 @@
-"""Sizes, durations and times, as people write and read them."""
+"""Sizes, durations, times and version numbers, as people write and read them."""
 
 from __future__ import annotations
 
@@ -63,16 +63,5 @@ def iso_time(nanoseconds: int) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(nanoseconds // SECOND_NS))
 
 
-def count(number: int, singular: str, plural: str | None = None) -> str:
-    if number == 1:
-        return f"1 {singular}"
-    return f"{number:,} {plural or (singular[:-1] + 'ies' if singular.endswith('ry') else singular + 's')}"
-
-
 def version_tuple(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"[0-9]{1,9}", version)[:3])
-
-
-def printable(text: str) -> str:
-    """Text from a file or a file name must not steer the terminal that shows it."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import typer
 
 from ..keys.change import Change
-from ..keys.names import hash_of, module_of
-from ..ops import explanation
-from ..ops.resolve import cache_of, short_name
+from ..keys.names import hash_of, module_of, short_name
+from ..ops import difference, explanation
+from ..ops.resolve import cache_of
+from ..ops.subject import Subject
 from . import options, output
 
 
-def _subject(context: typer.Context, key: str) -> explanation.Subject:
-    return explanation.Subject(*cache_of(options.location_of(context), key))
+def _subject(context: typer.Context, key: str) -> Subject:
+    return Subject(*cache_of(options.location_of(context), key))
 
 
 def explain(
@@ -56,7 +57,7 @@ def diff(
     debug: options.Debug = False,
 ) -> None:
     """Show what makes two keys differ. Either may be a path into another cache."""
-    found = explanation.diff(_subject(context, first), _subject(context, second))
+    found = difference.diff(_subject(context, first), _subject(context, second))
     if as_json:
         output.emit(found)
         return

@@ -1,6 +1,5 @@
-"""`inspect` and `extract`."""
+"""`inspect`."""
 
-import enum
 import os
 import sys
 from collections import Counter
@@ -9,16 +8,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..errors import JaxCacheError
 from ..formats.arrays import Array
 from ..formats.entry import HEADER_BYTES
 from ..formats.executable import Executable
-from ..keys.change import listing
+from ..keys.names import hash_of
 from ..keys.program import is_library
 from ..ops import inspection
-from ..ops.files import replacing
 from ..ops.inspection import Artifact
-from ..units import count, format_seconds, format_size, iso_time, printable
+from ..units import format_seconds, format_size, iso_time
+from ..words import count, listing
 from . import options, output
 
 if TYPE_CHECKING:
@@ -27,25 +25,10 @@ if TYPE_CHECKING:
 _SHOWN_ARRAYS = 12
 _SHOWN_ITEMS = 6
 
-Subject = Annotated[
-    str,
-    typer.Argument(
-        metavar="KEY|FILE",
-        help="An entry, a serialized Exported or an AOT pickle.",
-        autocompletion=options.complete_key,
-    ),
-]
-
-
-class Part(str, enum.Enum):
-    executable = "executable"
-    hlo = "hlo"
-    stablehlo = "stablehlo"
-
 
 def inspect(
     context: typer.Context,
-    subject: Subject,
+    subject: options.KeyOrFile,
     everything: Annotated[
         bool, typer.Option("--all", "-a", help="List every parameter, result and CPU feature.")
     ] = False,
@@ -64,36 +47,6 @@ def inspect(
         _show_exported(artifact, facts, everything)
     if isinstance(facts, Executable) and facts.unread:
         output.note(f"Some facts are unknown: {'; '.join(facts.unread)}.")
-
-
-def extract(
-    context: typer.Context,
-    subject: Subject,
-    part: Annotated[Part, typer.Option("--as", help="The raw executable, optimized HLO text or StableHLO text.")],
-    path: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="FILE", help="Write here, not to stdout.")
-    ] = None,
-    directory: options.Directory = None,
-    debug: options.Debug = False,
-) -> None:
-    """Write out one part of an entry, an Exported or an AOT pickle."""
-    path = None if path == "-" else path
-    if part is Part.executable and path is None and sys.stdout.isatty():
-        raise JaxCacheError("an executable is binary, and stdout is a terminal. Pass -o FILE, or redirect it.")
-    artifact = inspection.open_artifact(options.location_of(context), subject)
-    if path and os.path.realpath(path) == artifact.path:
-        raise JaxCacheError(f"{path} is the file that is being read. Choose another for -o.")
-    as_text = inspection.extract_hlo if part is Part.hlo else inspection.extract_stablehlo
-    data = inspection.extract_executable(artifact) if part is Part.executable else memoryview(as_text(artifact))
-    if path is not None:
-        with replacing(path) as file:
-            if part is Part.executable and file.isatty():
-                raise JaxCacheError(f"an executable is binary, and {path} is a terminal. Name a file.")
-            file.write(data)
-    elif sys.stdout.isatty():
-        output.write("\n".join(map(printable, str(data, "utf-8", "replace").split("\n"))))
-    else:
-        output.write(data)
 
 
 def _data(artifact: Artifact, facts: "Executable | Exported") -> dict[str, Any]:
@@ -147,6 +100,14 @@ def _target(facts: Executable, everything: bool) -> str:
     return ", ".join(filter(None, [facts.platform or "unknown", devices])) + (f" ({'; '.join(words)})" if words else "")
 
 
+def _compile_time(artifact: Artifact) -> str | None:
+    if artifact.record and (seconds := artifact.record.header["seconds"]):
+        return format_seconds(seconds)
+    if artifact.compile_seconds is None:
+        return None
+    return f"{artifact.compile_seconds} s" if artifact.compile_seconds else "under 1 s"
+
+
 def _show_executable(artifact: Artifact, facts: Executable, everything: bool) -> None:
     entry, memory, limit = artifact.entry, facts.memory, sys.maxsize if everything else _SHOWN_ITEMS
     sizes = {"arguments": memory.argument_bytes, "outputs": memory.output_bytes, "temporaries": memory.temp_bytes}
@@ -154,29 +115,18 @@ def _show_executable(artifact: Artifact, facts: Executable, everything: bool) ->
     if artifact.codec:
         checksum = "with" if artifact.checksummed else "no"
         size += f" ({artifact.codec}, {checksum} checksum), {format_size(len(artifact.content))} uncompressed"
-    seconds = artifact.record and artifact.record.header["seconds"]
-    whole = artifact.compile_seconds
     own_first = sorted(facts.sources or (), key=lambda source: (is_library(source.file), source.function == "<module>"))
     sources = [f"{os.path.basename(source.file)}:{source.line} ({source.function})" for source in own_first]
     output.line((entry.module if entry else facts.module) or os.path.basename(artifact.path), bold=True)
     output.labelled(
         [
-            ("Hash", entry.key[-64:] if entry else None),
+            ("Hash", hash_of(entry.key) if entry else None),
             ("Kind", "a pickled executable (not unpickled)" if artifact.kind == "aot" else None),
             ("Runs on", _target(facts, everything)),
-            (
-                "Compile",
-                format_seconds(seconds)
-                if seconds
-                else None
-                if whole is None
-                else f"{whole} s"
-                if whole
-                else "under 1 s",
-            ),
+            ("Compile", _compile_time(artifact)),
             ("Size", size),
             ("Memory", ", ".join(f"{name} {'unknown' if n is None else format_size(n)}" for name, n in sizes.items())),
-            ("Last used", iso_time(entry.last_used_ns) + " (pinned)" * bool(entry.pinned) if entry else None),
+            ("Last used", iso_time(entry.last_used_ns) + (" (pinned)" if entry.pinned else "") if entry else None),
             ("Source", listing(sources, ", ", limit if everything else 3)),
         ]
     )

@@ -7,10 +7,12 @@ from typing import Annotated
 
 import typer
 
+from ..keys.names import SHORT_HASH, hash_of
 from ..ops.caches import open_cache
 from ..ops.listing import list_entries
 from ..store.entries import Entry
-from ..units import SECOND_NS, count, format_age, format_seconds, format_size, iso_time, printable
+from ..units import SECOND_NS, format_age, format_seconds, format_size, iso_time
+from ..words import count, printable
 from . import options, output
 
 _BATCH = 5000
@@ -93,15 +95,15 @@ def _json_rows(entries: Sequence[Entry]) -> Iterator[str]:
 
 def _hash_length(entries: Sequence[Entry]) -> int:
     """Enough digits that each works as a KEY."""
-    distinct = len({entry.key[-64:] for entry in entries})
-    return next(n for n in (8, 12, 16, 64) if len({entry.key[-64:][:n] for entry in entries}) == distinct)
+    hashes = {hash_of(entry.key) for entry in entries}
+    return next(n for n in (SHORT_HASH, 12, 16, 64) if len({digits[:n] for digits in hashes}) == len(hashes))
 
 
 def show_entries(entries: Sequence[Entry]) -> None:
     now_ns, digits = time.time_ns(), _hash_length(entries)
     rows = [
         (
-            entry.key[-64:][:digits],
+            hash_of(entry.key)[:digits],
             entry.module,
             format_size(entry.size),
             "?" if entry.compile_seconds is None else f"{entry.compile_seconds} s" if entry.compile_seconds else "<1 s",

@@ -68,6 +68,14 @@ Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback with an e
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", "-n", help="Show the plan and change nothing.")]
 Key = Annotated[str, typer.Argument(metavar="KEY", help=_KEY_HELP, autocompletion=complete_key)]
+KeyOrFile = Annotated[
+    str,
+    typer.Argument(
+        metavar="KEY|FILE",
+        help="An entry, a serialized Exported or an AOT pickle.",
+        autocompletion=complete_key,
+    ),
+]
 Keys = Annotated[list[str], typer.Argument(metavar="KEY...", help=_KEY_HELP, autocompletion=complete_key)]
 OptionalKeys = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY...]", help=_KEY_HELP, autocompletion=complete_key)

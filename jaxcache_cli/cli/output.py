@@ -12,7 +12,7 @@ from typing import IO, Any
 import typer
 
 from ..ops.parallel import Progress
-from ..units import printable
+from ..words import printable
 
 SCHEMA = 1
 
@@ -29,7 +29,10 @@ def prepare() -> None:
 def write(data: str | bytes | memoryview) -> None:
     """A reader that has had enough, such as `head`, is no error."""
     try:
-        sys.stdout.write(data) if isinstance(data, str) else _write_all(memoryview(data))
+        if isinstance(data, str):
+            sys.stdout.write(data)
+        else:
+            _write_all(memoryview(data))
         sys.stdout.flush()
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

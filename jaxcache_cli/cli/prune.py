@@ -1,4 +1,4 @@
-"""`prune`, `pin` and `unpin`."""
+"""`prune`."""
 
 import enum
 from typing import Annotated
@@ -8,7 +8,8 @@ import typer
 from ..errors import JaxCacheError
 from ..ops import pruning
 from ..ops.caches import open_cache
-from ..units import count, format_seconds, format_size
+from ..units import format_seconds, format_size
+from ..words import count
 from . import options, output
 from .ls import show_entries
 
@@ -53,7 +54,7 @@ def prune(
         if len(result.entries) > _SHOWN_ENTRIES:
             output.line(f"and {len(result.entries) - _SHOWN_ENTRIES:,} more, which --json lists")
         removed = f"{'Would remove' if dry_run else 'Removed'} {count(len(result.removed), 'entry')}"
-        given_up = f" and giving up {format_seconds(result.compile_seconds)} of compile time" * bool(result.removed)
+        given_up = f" and giving up {format_seconds(result.compile_seconds)} of compile time" if result.removed else ""
         output.line(f"{removed}, freeing {format_size(result.freed_bytes)}{given_up}.")
         output.line(f"That leaves {count(result.remaining_entries, 'entry')}, {format_size(result.remaining_bytes)}.")
     for note in result.notes:
@@ -61,31 +62,3 @@ def prune(
     if result.error:
         raise JaxCacheError(f"pruning stopped short: {result.error}")
     raise typer.Exit(not result.limit_met)
-
-
-def _set_pins(context: typer.Context, keys: list[str], as_json: bool, *, pinned: bool) -> None:
-    changed = pruning.set_pins(open_cache(options.location_of(context)), keys, pinned=pinned)
-    word = "pinned" if pinned else "unpinned"
-    output.emit(**{word: changed}) if as_json else output.line(f"{word.capitalize()} {count(len(changed), 'entry')}.")
-
-
-def pin(
-    context: typer.Context,
-    keys: options.Keys,
-    as_json: options.Json = False,
-    directory: options.Directory = None,
-    debug: options.Debug = False,
-) -> None:
-    """Protect entries from pruning and from the hooks' eviction."""
-    _set_pins(context, keys, as_json, pinned=True)
-
-
-def unpin(
-    context: typer.Context,
-    keys: options.Keys,
-    as_json: options.Json = False,
-    directory: options.Directory = None,
-    debug: options.Debug = False,
-) -> None:
-    """Let pinned entries be removed again."""
-    _set_pins(context, keys, as_json, pinned=False)

@@ -7,14 +7,15 @@ import typer
 
 from ..errors import JaxCacheError, from_os_error
 from ..hooks.membership import program_name
-from ..ops import running
+from ..ops import gate, running
 from ..ops.caches import open_cache
 from ..ops.files import replacing
 from ..ops.report import RunReport, describe_group, group_misses, tally
 from ..ops.supervising import run_program
 from ..settings import locate_remote, read_only_by_default, size_limit_by_default
 from ..store.runs import Run
-from ..units import count, format_seconds
+from ..units import format_seconds
+from ..words import count
 from . import options, output, step_summary
 
 _SHOWN_GROUPS = 10
@@ -43,7 +44,7 @@ def run(
 ) -> None:
     """Run an unmodified program with the hooks."""
     location, limit = options.location_of(context), options.parse_limit(max_size)
-    running.check_allowed_reasons(allow_reason or ())
+    gate.check_allowed_reasons(allow_reason or ())
     if limit is None:
         size_limit_by_default()
     if not location.is_url:
@@ -99,7 +100,7 @@ def _summarise(report: RunReport, run: Run) -> None:
         output.note(
             f"jaxcache: JAX's thresholds kept out {count(len(lost), 'compilation')}, {seconds} lost on each run"
         )
-    notices = [notice for process in run.processes for notice in process.notices]
+    notices = run.notices
     if left := [notice for notice in notices if notice["kind"] == "uploads-left"]:
         number = count(sum(notice["count"] for notice in left), "entry")
         output.note(f"jaxcache: {number} not uploaded; `jaxcache push {left[0]['remote']}` finishes the job")
@@ -110,12 +111,12 @@ def _summarise(report: RunReport, run: Run) -> None:
 
 
 def _gate(report: RunReport, run: Run, modules: list[str], reasons: list[str]) -> int:
-    if misses := running.unaccepted_misses(report, modules, reasons):
+    if misses := gate.unaccepted_misses(report, modules, reasons):
         output.note(f"jaxcache: --fail-on-miss: {count(len(misses), 'compilation')} missed the cache")
         groups = group_misses(misses)
         for group in groups[:_SHOWN_GROUPS]:
             output.note(f"[{group[0].reason}] {describe_group(group)}")
         return 1
-    if blind_spot := running.blind_spot(run, report):
+    if blind_spot := gate.blind_spot(run, report):
         raise JaxCacheError(f"--fail-on-miss has nothing to judge by, because {blind_spot}.")
     return 0

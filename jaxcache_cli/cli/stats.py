@@ -8,7 +8,8 @@ import typer
 from ..ops.caches import open_cache
 from ..ops.stats import Group, Stats, gather_stats
 from ..store.runs import Counters
-from ..units import count, format_seconds, format_size
+from ..units import format_seconds, format_size
+from ..words import count
 from . import options, output
 
 _SHOWN_GROUPS = 8
@@ -96,7 +97,7 @@ def _counters(counters: Counters) -> str:
 
 def _show(found: Stats, place: str) -> None:
     total, counters = found.total, found.counters
-    bound = "at least " * (found.recorded < total.entries)
+    bound = "at least " if found.recorded < total.entries else ""
     output.labelled(
         [
             ("Cache", place),
@@ -104,10 +105,7 @@ def _show(found: Stats, place: str) -> None:
             ("Size", format_size(total.size_bytes)),
             ("Holds", f"{bound}{format_seconds(total.precise_compile_seconds)} of compile time"),
             ("Requests", _counters(counters) if counters else "unknown: only the hooks count them"),
-            (
-                "Time",
-                counters.describe_time() if counters else None,
-            ),
+            ("Time", counters.describe_time() if counters else None),
         ]
     )
     _chart("By module", found.modules)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from ..ops.report import RunReport, describe_group, group_misses, tally
-from ..units import printable
+from ..words import printable
 from . import output
 
 if TYPE_CHECKING:

@@ -4,11 +4,13 @@ from typing import Annotated
 
 import typer
 
+from ..keys.names import short_name
+from ..ops import sealing
 from ..ops.caches import local_only, open_cache
-from ..ops.resolve import resolve_all, short_name
+from ..ops.resolve import resolve_all
 from ..ops.verification import Verification, VerifyResult
 from ..settings import size_limit_by_default
-from ..units import count
+from ..words import count
 from . import options, output
 
 
@@ -59,12 +61,15 @@ def verify(
             load_entries(local, verification, python, timeout, progress)
         verification.remove_damaged()
         verification.check_surroundings(is_capped=is_capped, is_whole_cache=is_whole)
-        if seal:
-            verification.seal(progress)
+        if seal and local:
+            sealing.seal(local, verification, progress)
     result = verification.result
     if load:
         output.note(f"Loaded with {python}.")
-    output.emit(result, unjudged=unjudged, python=python) if as_json else _show(result, fix)
+    if as_json:
+        output.emit(result, unjudged=unjudged, python=python)
+    else:
+        _show(result, fix)
     if seal:
         output.note("A seal guards only against later damage: it cannot vouch for the bytes that were there.")
     raise typer.Exit(any(not problem.fixed for problem in result.problems))
@@ -74,13 +79,13 @@ def _show(result: VerifyResult, fix: bool) -> None:
     for problem in result.problems:
         name = short_name(problem.key) if problem.key else problem.path
         output.line(
-            f"{name}: {problem.kind}: {problem.message}.{' Fixed.' * problem.fixed}",
+            f"{name}: {problem.kind}: {problem.message}.{' Fixed.' if problem.fixed else ''}",
             None if problem.fixed else "red",
             hang=2,
         )
     found = count(len(result.problems), "problem") if result.problems else "no problems"
     fixed = f", {sum(problem.fixed for problem in result.problems)} fixed" if fix else ". --fix removes or mends them"
-    output.line(f"Checked {count(result.checked, 'entry')}: {found}{fixed * bool(result.problems)}.")
+    output.line(f"Checked {count(result.checked, 'entry')}: {found}{fixed if result.problems else ''}.")
     for reason, number in result.not_checked.items():
         output.line(f"{number:,} not checked in full: {reason}.")
     if result.loaded is not None:

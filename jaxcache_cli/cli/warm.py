@@ -1,4 +1,4 @@
-"""`warm` and `fingerprint`."""
+"""`warm`."""
 
 import enum
 from typing import Annotated
@@ -65,7 +65,10 @@ def warm(
     summary = _summary(result, check)
     for warning in result.warnings:
         output.note(f"jaxcache: warning: {warning}")
-    output.emit(result, directory=location.place) if as_json else _show(result, summary)
+    if as_json:
+        output.emit(result, directory=location.place)
+    else:
+        _show(result, summary)
     step_summary.add_warm(result, summary)
     raise typer.Exit(2 if result.failed else bool(result.missing))
 
@@ -88,21 +91,3 @@ def _show(result: WarmResult, summary: str) -> None:
         if len(outcomes) > _SHOWN_ITEMS:
             output.line(f"and {len(outcomes) - _SHOWN_ITEMS:,} more {state}, which --json lists")
     output.line(summary)
-
-
-def fingerprint(
-    spec: Annotated[
-        str | None, typer.Argument(metavar="[SPEC]", help="A warm spec whose [env] and [config] apply.")
-    ] = None,
-    python: options.Python = None,
-    as_json: options.Json = False,
-    directory: options.Directory = None,
-    debug: options.Debug = False,
-) -> None:
-    """Print a short string for a CI cache key, which changes when the environment's part of JAX's key does."""
-    parsed = None if spec is None else read_spec(spec)
-    found = interpreter.fingerprint(
-        interpreter.choose_python(python), parsed.environment if parsed else {}, parsed.config if parsed else {}
-    )
-    output.note(f"Using {found.python}.")
-    output.emit(found) if as_json else output.line(found.fingerprint)

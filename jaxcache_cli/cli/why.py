@@ -4,9 +4,11 @@ from typing import Annotated
 
 import typer
 
-from ..ops.report import RunReport, build_report, describe_group, find_run, group_misses, recent_runs, tally
+from ..keys.names import SHORT_HASH, hash_of
+from ..ops.recent import find_run, recent_runs
+from ..ops.report import RunReport, build_report, describe_group, group_misses, tally
 from ..settings import Location
-from ..units import SECOND_NS, iso_time
+from ..units import iso_time
 from . import options, output
 
 _SHOWN_GROUPS = 15
@@ -34,20 +36,17 @@ def why(
         _list(location, as_json)
         return
     report = build_report(find_run(location, run))
-    output.emit(report) if as_json else _show(report, everything)
+    if as_json:
+        output.emit(report)
+    else:
+        _show(report, everything)
 
 
 def _list(location: Location | None, as_json: bool) -> None:
     runs = [
-        {
-            "run": run.id,
-            "started": iso_time(int(start["time"] * SECOND_NS)),
-            "program": start["program"],
-            "state": run.state,
-        }
+        {"run": run.id, "started": iso_time(run.started_ns), "program": run.program, "state": run.state}
         | {"hits": run.counters.hits, "misses": run.counters.misses}
         for run in recent_runs(location, _LISTED_RUNS)
-        for start in [run.processes[0].start]
     ]
     if as_json:
         output.emit(runs=runs)
@@ -70,7 +69,7 @@ def _show(report: RunReport, everything: bool) -> None:
         output.line()
     if everything:
         for miss in report.misses:
-            output.line(f"{miss.key[-64:-56]} {miss.message}", hang=2)
+            output.line(f"{hash_of(miss.key)[:SHORT_HASH]} {miss.message}", hang=2)
         return
     groups = group_misses(report.misses)
     for group in groups[:_SHOWN_GROUPS]:

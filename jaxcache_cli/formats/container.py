@@ -63,22 +63,33 @@ def split_header(executable: memoryview) -> tuple[memoryview, memoryview]:
     return header, executable[start:]
 
 
+def _open_outer(executable: memoryview) -> Container | Message:
+    """A TPU's container is whole at this level. Any other backend's has the options here, and the rest nested."""
+    body = split_header(executable)[1]
+    if not riegeli.is_riegeli(body):
+        return Message(body) if _PROTOBUF_BODY.match(body) else _open_tpu_frames(body)
+    kind, message = riegeli.read_message(body)
+    if kind == "xla.TpuExecutableProto":
+        return Container(message.child(2), message.blob(4), message, message.child(1, 2))
+    if kind != "xla.ExecutableAndOptionsProto":
+        raise UnknownLayoutError
+    return message
+
+
 def open_container(executable: memoryview) -> Container:
     """Raises FormatError where a known layout is broken, and UnsupportedError where the layout is not known."""
-    body = split_header(executable)[1]
-    if riegeli.is_riegeli(body):
-        kind, message = riegeli.read_message(body)
-        if kind == "xla.TpuExecutableProto":
-            return Container(message.child(2), message.blob(4), message, message.child(1, 2))
-        if kind != "xla.ExecutableAndOptionsProto":
-            raise UnknownLayoutError
-    elif _PROTOBUF_BODY.match(body):
-        message = Message(body)
-    else:
-        return _open_tpu_frames(body)
-    inner = message.blob(1)
+    outer = _open_outer(executable)
+    if isinstance(outer, Container):
+        return outer
+    inner = outer.blob(1)
     native = riegeli.read_message(inner)[1] if riegeli.is_riegeli(inner) else Message(inner)
-    return Container(native.child(1), message.blob(2), native)
+    return Container(native.child(1), outer.blob(2), native)
+
+
+def compile_options(executable: memoryview) -> memoryview:
+    """The rest of a GPU's executable takes snappy to open, which the user's interpreter may lack."""
+    outer = _open_outer(executable)
+    return outer.options if isinstance(outer, Container) else outer.blob(2)
 
 
 def _frames(body: memoryview) -> Iterator[memoryview]:

@@ -16,14 +16,14 @@ from .wire import Buffer, Message, Value, decode_text, signed
 # Types as descriptor.proto numbers them.
 _DOUBLE, _FLOAT, _BOOL, _STRING, _MESSAGE, _BYTES = 1, 2, 8, 9, 11, 12
 
-# What JAX sets for each program or blanks before hashing: never the user's choice of option.
+# What JAX or its client sets for each program, or blanks before hashing: never the user's choice of option.
 _SET_BY_JAX = {
     *("executable_build_options", "debug_options", "env_option_overrides", "argument_layouts", "result_layout"),
     *("device_ordinal", "num_replicas", "num_partitions", "device_assignment", "use_spmd_partitioning"),
     *("allow_spmd_sharding_propagation_to_parameters", "allow_spmd_sharding_propagation_to_output", "comp_envs"),
     *("parameter_is_tupled_arguments", "allow_in_place_mlir_modification", "process_index", "process_count"),
     *("xla_detailed_logging", "xla_force_host_platform_device_count", "xla_gpu_cuda_data_dir", "target_config"),
-    *("xla_gpu_experimental_autotune_cache_mode", "gpu_topology"),
+    *("xla_gpu_experimental_autotune_cache_mode", "gpu_topology", "device_memory_size"),
 }
 
 

@@ -11,11 +11,12 @@ from collections import Counter
 from itertools import islice
 from typing import Any
 
+from ..encoding import Json, digest, to_json
 from ..keys.names import function_of, module_of
 from ..keys.program import ELIDED, is_library
-from ..keys.record import Json, Record, digest, to_json
+from ..keys.record import Record
 from . import jax_internals
-from .jax_internals import Call, setting
+from .jax_internals import Call, Components, setting
 from .origin import describe_function, source_digest
 from .statics import describe_statics
 
@@ -31,13 +32,7 @@ _TRACING_SETTINGS = (
 _SOURCE_FILE = re.compile(r'= loc\("([^"\n]+)":\d')
 
 
-def joined(chunks: dict[str, list[bytes]]) -> dict[str, bytes]:
-    return {name: b"".join(pieces) for name, pieces in chunks.items()}
-
-
-def make_record(
-    call: Call, key: str, chunks: dict[str, list[bytes]], seen: Json, replayed: Record | None = None
-) -> Record:
+def make_record(call: Call, key: str, components: Components, seen: Json, replayed: Record | None = None) -> Record:
     """Call this before compiling: the compiler may change the module in place."""
     traced, versions = call.traced(), jax_internals.versions()
     function, siblings = describe_function(traced.source, function_of(module_of(key)), traced.function, call.frame)
@@ -61,7 +56,7 @@ def make_record(
         "jax": versions.jax,
         "backend": [call.backend.platform, call.backend.platform_version],
         "devices": {**describe_devices(call.backend), "used": [device.id for device in call.devices.flat]},
-        "flags": _flags(chunks.get("xla_flags", [])),
+        "flags": _by_origin(components.flags),
         "arguments": arguments,
         "statics": statics,
         "siblings": siblings,
@@ -80,7 +75,7 @@ def make_record(
             for name in ("arguments", "statics", "siblings", "sources", "settings", "callbacks")
         }
         text = replayed.text
-    return Record.create(header, joined(chunks), facts, text if len(text) <= MAX_TEXT_CHARACTERS else "")
+    return Record.create(header, components, facts, text if len(text) <= MAX_TEXT_CHARACTERS else "")
 
 
 def _signature(text: str, statics: dict[str, str] | None) -> bytes:
@@ -101,10 +96,10 @@ def _type(value: Any) -> str:
     return f"{weak}{short}[{','.join(map(str, getattr(value, 'shape', ())))}]"
 
 
-def _flags(chunks: list[bytes]) -> dict[str, list[str]]:
+def _by_origin(flags: list[str]) -> dict[str, list[str]]:
     """The hashed flags, by where each was given."""
     found: dict[str, list[str]] = {}
-    for flag in (chunk.decode(errors="replace") for chunk in chunks):
+    for flag in flags:
         given = (name for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS") if flag in os.environ.get(name, "").split())
         found.setdefault(next(given, "argv"), []).append(flag)
     return found

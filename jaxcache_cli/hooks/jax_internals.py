@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from ..errors import JaxCacheError
 from ..formats import entry
-from ..units import version_tuple
+from ..formats.options import AUTOTUNE_FOLDER, KERNEL_CACHE_FILE
 
 _COMPONENT_NAMES = {
     "jax_lib version": "jaxlib_version",
@@ -52,10 +52,6 @@ def versions() -> Versions:
     return Versions(sys.modules["jax"].__version__, jaxlib.__version__, getattr(jaxlib, "_git_hash", None))
 
 
-def writes_suffix() -> bool:
-    return version_tuple(versions().jax) >= (0, 4, 31)
-
-
 @functools.cache
 def stores_callbacks() -> bool:
     return "host_callbacks" not in inspect.signature(private_module("compiler")._cache_write).parameters
@@ -91,6 +87,13 @@ class _Chunks(list[bytes]):
     update = list.append
 
 
+class Components(dict[str, bytes]):
+    """Each component's bytes, in the order in which JAX hashes them."""
+
+    flags: list[str]
+    """The XLA flags one by one, since they are hashed with no separator."""
+
+
 class Call:
     """One call of `compile_or_get_cached`."""
 
@@ -109,15 +112,17 @@ class Call:
     options: Any
     callbacks: Any
 
-    def components(self, key: str) -> dict[str, list[bytes]]:
-        """Each component's bytes, in the pieces in which JAX hashes them. This serializes the module again."""
+    def components(self, key: str) -> Components:
+        """This serializes the module again."""
         found = {}
         for name, hasher in self.hashers.get(key, ()):
             hasher(chunks := _Chunks())
-            found[_COMPONENT_NAMES.get(name, name)] = list(chunks)
+            found[_COMPONENT_NAMES.get(name, name)] = chunks
         if next(iter(found), None) != "computation" or not found.keys() >= {"compile_options", "compression"}:
             raise UnrecognisedError("its keys have other components")
-        return found
+        components = Components({name: b"".join(chunks) for name, chunks in found.items()})
+        components.flags = [flag.decode(errors="replace") for flag in found.get("xla_flags", ())]
+        return components
 
     def uses_cache(self) -> bool:
         is_used = getattr(private_module("compilation_cache"), "is_cache_used", None)  # From 0.4.31.
@@ -127,10 +132,12 @@ class Call:
         return len(self.backend.devices()) > len(self.backend.local_devices()) > 0 or rank() > 0
 
     def stop_xla_writing(self) -> None:
-        """On a GPU, XLA writes its autotuning results into the cache. The mode is not part of the key."""
+        """On a GPU, XLA has caches of its own in the directory. Call this after the key, which may hash them."""
         debug = self.options.executable_build_options.debug_options
-        if getattr(debug, "xla_gpu_per_fusion_autotune_cache_dir", None):
+        if getattr(debug, "xla_gpu_per_fusion_autotune_cache_dir", "").endswith(AUTOTUNE_FOLDER):
             debug.xla_gpu_experimental_autotune_cache_mode = private_module("lib").xla_client.AutotuneCacheMode.READ
+        if getattr(debug, "xla_gpu_kernel_cache_file", "").endswith(KERNEL_CACHE_FILE):
+            debug.xla_gpu_kernel_cache_file = ""  # It has no mode in which it is only read.
 
     def traced(self) -> Traced:
         """What only JAX's own frames know."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import JaxCacheError
 from ..formats import entry, options
-from ..keys.names import ENTRY_SUFFIX, module_of
+from ..keys.names import entry_name, module_of
 from ..keys.record import Record
 from ..keys.rekey import equivalent_keys
 from ..settings import Location
@@ -88,8 +88,8 @@ class LocalServing(Serving):
         return self.read(request, request.key) or self._fetch(request)
 
     def equivalents(self, request: Request) -> Iterator[str]:
-        computation, *_ = request.components.values()
-        others = dict(list(request.components.items())[1:])
+        others = dict(request.components)
+        computation = others.pop("computation")
         if options.cache_path(others["compile_options"]) is not None:
             self._paths.learn_from_entries(module_of(request.key), persist=not self.is_read_only)
         return equivalent_keys(request.key, computation, others, self._paths.known())
@@ -127,7 +127,10 @@ class LocalServing(Serving):
             record = request.record.with_header(seconds=round(request.compile_seconds or 0, 4))
         outcome = self._write(request, key, value, record)
         if outcome[0] != "kept" and (tier := self._tier()):
-            tier.upload(key) if outcome[0] == "stored" else tier.upload_unstored(key, value, record)
+            if outcome[0] == "stored":
+                tier.upload(key)
+            else:
+                tier.upload_unstored(key, value, record)
         return outcome
 
     def _write(self, request: Request | None, key: str, value: bytes, record: Record | None) -> tuple[str, str]:
@@ -139,7 +142,7 @@ class LocalServing(Serving):
             self.cache.remove([old], "replaced", patience=_REMOVAL_PATIENCE_SECONDS)
         if obstacle != "corrupt" and self.cache.has(key):
             return ("kept", "another build's entry could not be removed") if obstacle else ("stored", "")
-        name = key + ENTRY_SUFFIX * jax_internals.writes_suffix()
+        name = entry_name(key, jax_internals.versions().jax)
         cap = self._current_cap()
         was_crowded_out = request and request.earlier and request.earlier["outcome"] == "crowded-out"
         with self.cache.staging(key, value, record, name=name) as (size, publish):
@@ -210,7 +213,10 @@ class LocalServing(Serving):
             def publish() -> None:
                 self.cache.folder.publish(staged, f"{RECORDS}/{request.key}")
 
-            publish() if cap is None else cap.admit(len(encoded), publish)
+            if cap is None:
+                publish()
+            else:
+                cap.admit(len(encoded), publish)
         self._paths.add(options.cache_path(request.components["compile_options"]))
 
     def forked(self) -> None:

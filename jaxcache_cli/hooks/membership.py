@@ -10,8 +10,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+from ..encoding import Json
 from ..errors import JaxCacheError, MissingError
-from ..keys.record import Json
 from ..settings import PARENT_VARIABLE, RUN_ID_VARIABLE
 from ..store.journal import Journal, new_run_id, run_folder, this_process
 from ..store.user import user_store
@@ -25,7 +25,7 @@ def program_name(arguments: Sequence[str]) -> str:
     for previous, argument in itertools.pairwise(arguments[:8]):
         is_module = previous == "-m" and names[0].startswith("python")
         if is_module or (argument.endswith(".py") and not argument.startswith("-") and previous != "-c"):
-            return f"{names[0]} {'-m ' * is_module}{os.path.basename(argument)}"
+            return f"{names[0]} {'-m ' if is_module else ''}{os.path.basename(argument)}"
     return names[0]
 
 

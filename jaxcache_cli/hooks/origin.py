@@ -7,21 +7,16 @@ import linecache
 import os
 import re
 import sys
-import zlib
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from ..encoding import Json, short_digest
 from ..keys.program import is_library
-from ..keys.record import Json
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _CELL = re.compile(r"<ipython-input-|ipykernel_\d+/|<stdin>|<python-input-|__marimo__cell_|<console>")
 _HEADER = re.compile(r"\s*(?:async\s+)?(?:def|class)\s+(\w+)")
 _LISTED_SIBLINGS = 256
-
-
-def _crc(text: str) -> str:
-    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
 class _Source(NamedTuple):
@@ -54,7 +49,7 @@ def _read(file: str, version: object) -> _Source | None:
                 text = opened.read()
         except OSError:
             return None
-    return _Source(tuple(text.split("\n")), _crc(text)) if text else None
+    return _Source(tuple(text.split("\n")), short_digest(text)) if text else None
 
 
 def source_digest(file: str) -> str | None:
@@ -73,7 +68,7 @@ def _body(lines: tuple[str, ...], start: int) -> str:
     ):
         end += 1
     code = (line.strip() for line in lines[start:end])
-    return _crc("\n".join(line for line in code if line and not line.startswith("#")))
+    return short_digest("\n".join(line for line in code if line and not line.startswith("#")))
 
 
 @functools.lru_cache(maxsize=256)
@@ -89,7 +84,7 @@ def _index(file: str, version: object) -> dict[str, list[_Definition]]:
             enclosing.pop()
         if "lambda" in text:
             scope = ".".join(name for _, name in enclosing)
-            found.setdefault("<lambda>", []).append(_Definition(index + 1, scope, _crc(text)))
+            found.setdefault("<lambda>", []).append(_Definition(index + 1, scope, short_digest(text)))
         if text.startswith(("def", "class", "async")) and (header := _HEADER.match(line)):
             scope = ".".join(name for _, name in enclosing)
             found.setdefault(header[1], []).append(_Definition(index + 1, scope, _body(source.lines, index)))
@@ -97,12 +92,16 @@ def _index(file: str, version: object) -> dict[str, list[_Definition]]:
     return found
 
 
+def bytecode_digest(code: CodeType) -> str:
+    constants = [value for value in code.co_consts if isinstance(value, (int, float, str))]
+    return short_digest(repr((code.co_code, code.co_names, constants)))
+
+
 def _code_digest(function: object, line: int) -> str | None:
     for _ in range(8):
         code = getattr(function, "__code__", None)
         if isinstance(code, CodeType) and code.co_firstlineno == line:
-            constants = [value for value in code.co_consts if isinstance(value, (int, float, str))]
-            return _crc(repr((code.co_code, code.co_names, constants)))
+            return bytecode_digest(code)
         function = function.func if isinstance(function, functools.partial) else getattr(function, "__wrapped__", None)
     return None
 
@@ -122,7 +121,8 @@ def _call_digest(caller: FrameType) -> str:
     source = _read(file, _version(file))
     line = source.lines[number - 1] if source and 0 < number <= len(source.lines) else str(number)
     begins = next((start for start, _, line_number in caller.f_code.co_lines() if line_number == number), 0)
-    return _crc(f"{'' if _CELL.search(file) else os.path.basename(file)} {caller.f_lasti - begins} {line.strip()}")
+    name = "" if _CELL.search(file) else os.path.basename(file)
+    return short_digest(f"{name} {caller.f_lasti - begins} {line.strip()}")
 
 
 def _library_origin(name: str, file: str, line: int, frame: FrameType | None, jax_folder: str) -> Json:
@@ -136,7 +136,7 @@ def _library_origin(name: str, file: str, line: int, frame: FrameType | None, ja
         "line": line,
         "package": inside.partition("/")[0] or "jax",
         "caller": (caller.f_code.co_filename, caller.f_lineno) if caller else None,
-        "call_digest": _crc(_call_digest(caller) + way) if caller else None,
+        "call_digest": short_digest(_call_digest(caller) + way) if caller else None,
     }
 
 
@@ -148,9 +148,8 @@ def describe_function(
     jax_folder = os.path.dirname(sys.modules["jax"].__file__ or "") + "/"
     name, file, line = (match[1], match[2], int(match[3])) if match else (fallback_name, "", 0)
     if not match or is_library(file) or file.startswith(jax_folder):
-        return _library_origin(
-            name if match and name.isidentifier() else fallback_name, file, line, frame, jax_folder
-        ), []
+        name = name if name.isidentifier() else fallback_name
+        return _library_origin(name, file, line, frame, jax_folder), []
     version = _version(file)
     source = _read(file, version)
     index = _index(file, version)
@@ -159,6 +158,7 @@ def describe_function(
     namesakes = index.get(name, [])
     own = min((item for item in namesakes if item.line >= line), default=None) or min(following, default=None)
     text = source.lines[line - 1] if source and line <= len(source.lines) else ""
+    lead = text.partition("lambda")[0].strip()
     in_scope = [item for item in namesakes if own and item.scope == own.scope]
     is_cell = _CELL.search(file) is not None
     origin = {
@@ -167,12 +167,12 @@ def describe_function(
         "file": os.path.realpath(file) if version else file,
         "line": line,
         "caller": None,
-        "project": _crc(os.getcwd() + os.environ.get("JPY_SESSION_NAME", "")) if is_cell or not own else None,
+        "project": short_digest(os.getcwd() + os.environ.get("JPY_SESSION_NAME", "")) if is_cell or not own else None,
         "file_digest": source.digest if source else None,
         "scope": own.scope if own else None,
         "body": own.body if own else None,
         "position": [in_scope.index(own), len(in_scope)] if own and own in in_scope else None,
-        "lead": _crc(lead.strip()) if "=" in (lead := text.partition("lambda")[0]) and name == "<lambda>" else None,
+        "lead": short_digest(lead) if "=" in lead and name == "<lambda>" else None,
         "code": _code_digest(function, line) if not own or text.count("lambda") > 1 else None,
         "python": f"{sys.version_info[0]}.{sys.version_info[1]}",
     }

@@ -7,9 +7,9 @@ import time
 from typing import Any
 
 from .. import settings
+from ..encoding import Json
 from ..errors import JaxCacheError
 from ..formats import entry
-from ..keys.record import Json
 from ..store.history import History
 from ..store.local import LocalEntryStore
 from . import jax_internals
@@ -64,6 +64,10 @@ def _look_as_stock(location: settings.Location, key: str) -> Json:
             }
     header = History(cache.folder).header(key)
     cached = data is not None and obstacle is None
-    return {"directory": location.place, "exact": cached, "cached": cached, "obstacle": obstacle} | {
-        "earlier": header and header["seen"]
+    return {
+        "directory": location.place,
+        "exact": cached,
+        "cached": cached,
+        "obstacle": obstacle,
+        "earlier": header and header["seen"],
     }

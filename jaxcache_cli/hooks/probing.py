@@ -7,9 +7,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from ..encoding import Json
 from ..errors import JaxCacheError
 from ..formats import container, entry
-from ..keys.record import Json, Record
+from ..keys.record import Record
 from ..store.folder import FolderStore
 from . import jax_internals
 from .capture import describe_devices, platform_name
@@ -61,6 +62,6 @@ def load(place: str, name: str, devices: int) -> Iterator[Json]:
     importlib.import_module("jax")
     backend = jax_internals.get_backend()
     executable = entry.decompress(FolderStore(place).read(name))[entry.HEADER_BYTES :]
-    options = jax_internals.parse_options(bytes(container.open_container(memoryview(executable)).options))
+    options = jax_internals.parse_options(bytes(container.compile_options(memoryview(executable))))
     yield {"starting": True}
     jax_internals.load_executable(backend, executable, backend.devices()[:devices], options)

@@ -14,9 +14,9 @@ from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import BinaryIO
 
+from ..encoding import Json, to_json
 from ..errors import JaxCacheError, MissingError, from_os_error
 from ..keys.names import ENTRY_SUFFIX
-from ..keys.record import Json, to_json
 from ..store.local import LocalEntryStore
 from ..store.remote import Remote
 from .remote_tier import BUDGET_SECONDS

@@ -19,11 +19,12 @@ import threading
 import time
 from collections.abc import Iterator
 
+from ..encoding import Json, to_json
 from ..errors import ProgramInterrupt
-from ..keys.record import Json, Record, to_json
+from ..keys.record import Record
 from ..store.local import LocalEntryStore
 from ..store.remote import alias_id
-from ..units import count
+from ..words import count
 from .membership import Membership
 from .request import Served
 from .start import LAUNCHER

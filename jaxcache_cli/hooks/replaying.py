@@ -6,8 +6,9 @@ import functools
 import sys
 from collections.abc import Iterator
 
+from ..encoding import Json, digest
 from ..formats.options import with_cache_path
-from ..keys.record import Json, Record, digest
+from ..keys.record import Record
 from . import jax_internals
 from .jax_internals import Call, setting
 from .patches import patches
@@ -49,7 +50,7 @@ def replay(path: str, check: bool) -> Iterator[Json]:
         expected = {name: record.header["digests"][name] for name in ("computation", "xla_flags", "custom_hook")}
         expected["compile_options"] = digest(options)
         found = call.components(key)
-        return key, all(digest(b"".join(found[name])) == value for name, value in expected.items())
+        return key, all(digest(found[name]) == value for name, value in expected.items())
 
     key, is_faithful = patches.preview(compile_now, compare)
     serving = session.serving_for(setting(DIRECTORY))

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..keys.record import Json, Record
+from ..encoding import Json
+from ..keys.record import Record
 from . import jax_internals
-from .jax_internals import Call, setting
+from .jax_internals import Call, Components, setting
 
 if TYPE_CHECKING:
     from .serving import Serving
@@ -50,12 +51,8 @@ class Request:
         self._serving = serving
 
     @cached_property
-    def chunks(self) -> dict[str, list[bytes]]:
+    def components(self) -> Components:
         return self.call.components(self.key)
-
-    @cached_property
-    def components(self) -> dict[str, bytes]:
-        return {name: b"".join(pieces) for name, pieces in self.chunks.items()}
 
     def capture(self) -> Record:
         if self.record is None:
@@ -79,6 +76,9 @@ class Request:
             self.served = None
             with self._serving.session.failing_open():
                 self.capture()
+            if self._serving.is_read_only:
+                with self._serving.session.failing_open():
+                    self.call.stop_xla_writing()
         return result
 
     def decoded(self, data: bytes) -> bytes | None:
@@ -97,11 +97,8 @@ class Request:
 
     def _settle_outcome(self) -> None:
         """JAX never called `put`."""
-        seconds, least_seconds, least_bytes = (
-            self.compile_seconds,
-            setting(TIME_THRESHOLD, 0),
-            setting(SIZE_THRESHOLD, 0),
-        )
+        seconds = self.compile_seconds
+        least_seconds, least_bytes = setting(TIME_THRESHOLD, 0), setting(SIZE_THRESHOLD, 0)
         self.outcome = self.never_stored()
         if self.outcome is None and seconds is not None and (seconds < least_seconds or least_bytes > 0):
             self.outcome = "below-threshold"

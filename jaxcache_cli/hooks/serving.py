@@ -5,9 +5,10 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Any
 
+from ..encoding import Json
 from ..errors import FormatError
 from ..formats import entry
-from ..keys.record import Json
+from ..keys.names import short_name
 from ..settings import Location
 from ..store.history import History
 from ..store.journal import NEVER_STORED
@@ -100,7 +101,7 @@ class Serving:
         self._hinder(request, candidate, {"kind": "corrupt", "detail": problem})
         where = "the remote" if candidate.is_remote else self.location.place
         fate = "compiled again" if self.is_read_only else "compiled again and replaced"
-        name = f"{candidate.key[:-65]}-{candidate.key[-64:-52]}"
+        name = short_name(candidate.key)
         self.session.run.warn("corrupt", f"the entry {name} in {where} is damaged: {problem}. It is {fate}.")
 
     def recall(self, key: str) -> Json | None:
@@ -109,23 +110,18 @@ class Serving:
         return max((header["seen"] for header in headers), key=lambda seen: seen["time"], default=None)
 
     def finish_hit(self, request: Request) -> None:
-        served, seconds = request.served, 0.0
+        served, fields = request.served, dict[str, Any](seconds=0.0, via=None)
         if served:
             seconds = (served.header and served.header["seconds"]) or entry.compile_seconds(served.plain)
-        via = (
-            None
-            if not served
-            else "remote"
-            if served.is_remote
-            else "equivalent"
-            if served.key != request.key
-            else None
-        )
-        # Without a copy under its own key, it is the equivalent entry that the run depends on.
-        borrowed = {"served": served.key} if served and via == "equivalent" and request.never_stored() else {}
-        self._report(
-            "hit", key=request.key, seconds=round(max(seconds - request.load_seconds, 0), 4), via=via, **borrowed
-        )
+            fields["seconds"] = round(max(seconds - request.load_seconds, 0), 4)
+            if served.is_remote:
+                fields["via"] = "remote"
+            elif served.key != request.key:
+                fields["via"] = "equivalent"
+                if request.never_stored():
+                    # Without a copy under its own key, it is the equivalent entry that the run depends on.
+                    fields["served"] = served.key
+        self._report("hit", key=request.key, **fields)
         self.session.observe(request)
 
     def finish_miss(self, request: Request) -> None:
@@ -164,30 +160,3 @@ class Serving:
 
     def close(self) -> None:
         self.history.trim()
-
-
-class UrlServing(Serving):
-    """JAX's own cache at a URL, which it reaches through etils. We add the checks and the journal."""
-
-    def __init__(self, session: Session, location: Location, stock: Any, *, read_only: bool) -> None:
-        super().__init__(session, location, read_only=read_only)
-        self._stock = stock
-
-    def read(self, request: Request | None, key: str) -> Served | None:
-        data = self._stock.get(key)
-        return None if data is None else self.decode(request, Served(key, data, b"", None))
-
-    def serve(self, request: Request) -> Served | None:
-        request.earlier = self.recall(request.key)
-        return self.read(request, request.key)
-
-    def store(self, request: Request | None, key: str, value: bytes) -> tuple[str, str]:
-        if request and request.obstacle and request.obstacle["kind"] == "corrupt":
-            (self._stock._path / f"{key}{'-cache' * jax_internals.writes_suffix()}").unlink()
-        self._stock.put(key, value)
-        return "stored", ""
-
-    def finish_hit(self, request: Request) -> None:
-        super().finish_hit(request)
-        if not self.history.touch(request.key):
-            self.remember(request, "stored")

@@ -20,7 +20,8 @@ from .local_serving import LocalServing
 from .membership import Membership
 from .patches import patches
 from .request import TIME_THRESHOLD, Request
-from .serving import Serving, UrlServing
+from .serving import Serving
+from .url_serving import UrlServing
 
 DIRECTORY = "jax_compilation_cache_dir"
 _STOCK_TIME_THRESHOLD = 1.0
@@ -170,10 +171,7 @@ class Session:
                 return None
             if os.environ.get(DIRECTORY_VARIABLE) not in (self._variable_at_hook, directory, None):
                 self.run.notice_once("late-variable", f"{DIRECTORY_VARIABLE} was set after `import jax`, and ignored.")
-            serving = self._switch_to(os.fspath(directory))
-            if serving.is_read_only:
-                call.stop_xla_writing()
-            return Request(call, serving)
+            return Request(call, self._switch_to(os.fspath(directory)))
         return None
 
     def _switch_to(self, spelled: str) -> Serving:
@@ -197,7 +195,7 @@ class Session:
         now = time.time()
         seen = {"time": now, "first": now, "run": self.run.id, "process": self.run.journal.id}
         seen |= {"rank": jax_internals.rank(), "outcome": "stored", "detail": None}
-        return make_record(request.call, request.key, request.chunks, seen, self.record_template)
+        return make_record(request.call, request.key, request.components, seen, self.record_template)
 
     def observe(self, request: Request) -> None:
         if self.on_request:

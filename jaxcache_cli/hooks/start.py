@@ -78,7 +78,10 @@ def _hook_when_imported() -> None:
 
 def install_from_environment() -> None:
     if in_charge() is sys.modules[__name__]:
-        _hook() if "jax" in sys.modules else _hook_when_imported()
+        if "jax" in sys.modules:
+            _hook()
+        else:
+            _hook_when_imported()
 
 
 def install(
@@ -90,7 +93,10 @@ def install(
     _session = _session or Session()
     _last_run = _session.run.id, _session.run.user_place
     _session.configure(directory, max_size, read_only, remote)
-    _session.hook() if "jax" in sys.modules else _hook_when_imported()
+    if "jax" in sys.modules:
+        _session.hook()
+    else:
+        _hook_when_imported()
     return _session
 
 

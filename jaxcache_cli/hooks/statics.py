@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 import enum
 import functools
-import zlib
 from collections.abc import Iterator
 from itertools import islice
 from types import FunctionType
+
+from ..encoding import short_digest
+from .origin import bytecode_digest
 
 _LISTED = 64
 _DEPTH = 3
@@ -18,14 +20,10 @@ def describe_statics(values: dict[str, object]) -> dict[str, str]:
     return dict(islice(_described(values, 0), _LISTED))
 
 
-def _crc(text: str) -> str:
-    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
-
-
 def _described(values: dict[str, object], depth: int) -> Iterator[tuple[str, str]]:
     for name, value in values.items():
         if (text := _plain_text(value, 0)) is not None:
-            yield name, text if len(text) <= 80 else f"{text[:64]}...{_crc(text)}"
+            yield name, text if len(text) <= 80 else f"{text[:64]}...{short_digest(text)}"
         elif depth < _DEPTH and (fields := _compared_fields(value)):
             yield from _described({f"{name}.{field}": item for field, item in fields.items()}, depth + 1)
         else:
@@ -49,7 +47,7 @@ def _plain_text(value: object, depth: int) -> str | None:
         return f"{type(value).__name__}.{value.name}"
     if type(value) is tuple and len(value) <= 32 and depth < _DEPTH:
         items = [_plain_text(item, depth + 1) for item in value]
-        return None if None in items else f"({', '.join(map(str, items))}{',' * (len(items) == 1)})"
+        return None if None in items else f"({', '.join(map(str, items))}{',' if len(items) == 1 else ''})"
     if type(value).__module__.startswith("numpy") and not getattr(value, "ndim", 0):
         return str(value)
     return _callable_text(value, depth) if callable(value) and depth < _DEPTH else None
@@ -61,8 +59,6 @@ def _callable_text(value: object, depth: int) -> str | None:
         given += [f"{name}={_plain_text(item, depth + 1) or '...'}" for name, item in value.keywords.items()]
         return f"partial({', '.join(given)})"
     if isinstance(value, FunctionType) and value.__name__ == "<lambda>":
-        code = value.__code__
-        constants = [item for item in code.co_consts if isinstance(item, (int, float, str))]
-        return f"lambda #{_crc(repr((code.co_code, code.co_names, constants)))[:4]}"
+        return f"lambda #{bytecode_digest(value.__code__)[:4]}"
     name = getattr(value, "__name__", None)
     return name if isinstance(name, str) else None

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..encoding import Json
 from ..errors import JaxCacheError
-from ..keys.record import Json
 from . import jax_internals
 from .arguments import abstract
 
@@ -93,21 +93,16 @@ def _written_case(function: Any, case: Json) -> Case:
     _check_binding(function, args, kwargs)
     jitted, skipped = (function.function, function.skipped) if isinstance(function, _Bound) else (function, 0)
     statics = jax_internals.static_parameters(jitted)
+
+    def positional(index: int) -> Any:
+        is_static = statics and (index + skipped in statics[0] or index - len(args) in statics[0])
+        return abstract(args[index], f"args[{index}]", is_static=is_static)
+
+    def keyword(name: str) -> Any:
+        return abstract(kwargs[name], f"kwargs.{name}", is_static=statics and name in statics[1])
+
     try:
-        return (
-            tuple(
-                abstract(
-                    value,
-                    f"args[{i}]",
-                    is_static=statics and (i + skipped in statics[0] or i - len(args) in statics[0]),
-                )
-                for i, value in enumerate(args)
-            ),
-            {
-                name: abstract(value, f"kwargs.{name}", is_static=statics and name in statics[1])
-                for name, value in kwargs.items()
-            },
-        )
+        return tuple(map(positional, range(len(args)))), {name: keyword(name) for name in kwargs}
     except JaxCacheError as error:
         raise MistakeError(str(error)) from None
 

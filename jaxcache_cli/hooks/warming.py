@@ -6,14 +6,16 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator
 
+from ..encoding import Json
 from ..errors import JaxCacheError
-from ..keys.record import Json
 from . import jax_internals, start
 from .probing import apply_config
 from .request import SIZE_THRESHOLD, TIME_THRESHOLD, Request
 from .session import Session
 from .targets import MistakeError, prepare
 from .worker import describe_error
+
+_HAS_CALLBACK = {"status": "skipped", "reason": "this JAX never stores a program with a host callback"}
 
 
 def _enter(folder: str, config: Json) -> None:
@@ -55,7 +57,7 @@ def compile_once(session: Session, compile_now: Callable[[], object]) -> Json:
     if request.is_hit or request.outcome == "stored":
         return found | {"status": "cached" if request.is_hit else "compiled"}
     if request.outcome == "host-callback":
-        return found | {"status": "skipped", "reason": "this JAX never stores a program with a host callback"}
+        return found | _HAS_CALLBACK
     return found | {"status": "failed", "reason": f"not stored: {request.outcome}, {request.detail or 'see the docs'}"}
 
 
@@ -70,7 +72,7 @@ def warm(folder: str, config: Json, item: Json, case: Json, check: bool) -> Iter
             lowered = function.lower(*pair[0], **pair[1])
             found = start.in_charge().preview(lowered)
             if found["not_stored"] == "host-callback":
-                yield {"status": "skipped", "reason": "this JAX never stores a program with a host callback"}
+                yield _HAS_CALLBACK
             elif check:
                 yield {"status": "cached" if found["exact"] else "missing", "key": found["key"]}
             else:

@@ -10,8 +10,8 @@ import json
 import os
 import sys
 
+from ..encoding import to_json
 from ..errors import JaxCacheError
-from ..keys.record import to_json
 
 _TASKS = {
     "probe": "probing",

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from ..formats import options, releases
 from ..formats.wire import Message
-from .change import Change, clipped, listing
+from ..words import clipped, listing
+from .change import Change
 from .compare_programs import compare_programs
 from .describe import component_text, describe_backend, describe_devices, flags_of
 from .record import Record

@@ -8,7 +8,8 @@ from collections import Counter
 from dataclasses import replace
 from itertools import zip_longest
 
-from .change import Change, clipped, program_change
+from ..words import clipped
+from .change import Change, program_change
 from .program import CUSTOM_PARTITIONING, Constant, Operation, Program, labels, short_type, short_values
 from .record import Record
 

@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from .change import Change, listing, program_change
+from ..words import listing
+from .change import Change, program_change
 from .compare_operations import body_changes, constants_beside_shapes, invisible_changes
 from .program import Program, Slot, labels
 from .record import Record

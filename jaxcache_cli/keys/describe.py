@@ -5,19 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from ..encoding import Json
 from ..formats import options, releases
-from ..units import count
-from .change import listing
+from ..words import count, listing
 from .identity import display_name, display_source
 from .program import Program, Slot
-from .record import Json, Record
+from .record import Record
 
 _LISTED_ARGUMENTS = 16
 _LISTED_LEAVES = 6
 
 
 def _describe_slot(slot: Slot) -> str:
-    return " ".join(filter(None, (slot.name and f"{slot.name}:", slot.type, slot.sharding, slot.donated * "donated")))
+    words = (slot.name and f"{slot.name}:", slot.type, slot.sharding, "donated" if slot.donated else None)
+    return " ".join(filter(None, words))
 
 
 def describe_arguments(slots: Sequence[Slot]) -> str:
@@ -30,7 +31,8 @@ def describe_arguments(slots: Sequence[Slot]) -> str:
         if len(leaves) <= _LISTED_LEAVES:
             items += map(_describe_slot, leaves)
         else:
-            items.append(f"{name}: {len(leaves)} arrays{' donated' * all(leaf.donated for leaf in leaves)}")
+            donated = " donated" if all(leaf.donated for leaf in leaves) else ""
+            items.append(f"{name}: {len(leaves)} arrays{donated}")
     return listing(items, ", ", _LISTED_ARGUMENTS) or "no arguments"
 
 
@@ -43,7 +45,8 @@ def describe_devices(devices: Json) -> str:
 
 def describe_backend(record: Record) -> str:
     platform, version = record.facts["backend"]
-    return " ".join(f"{platform} {version}".split()) if version != platform else str(platform)
+    # A GPU's version names its platform, as in "cuda 13000".
+    return " ".join((version if platform in (version, "gpu") else f"{platform} {version}").split())
 
 
 def describe_options(serialized: bytes, versions: list[str], path_note: str = "cache path") -> str:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 
+from ..encoding import Json
 from .names import function_of, module_of
-from .record import Json
-
-_ENVIRONMENT = ("jaxlib_version", "backend_version", "xla_flags", "accelerator_config", "compression", "custom_hook")
+from .record import ENVIRONMENT
 
 
 def same_function(now: Json, siblings: list[str], earlier: Json) -> bool:
@@ -20,7 +19,7 @@ def same_function(now: Json, siblings: list[str], earlier: Json) -> bool:
     if new["kind"] == "library":
         # Libraries jit the same few functions for everybody, so it is the user's calling line that tells them apart.
         same_call = new["caller"] is not None and new["call_digest"] == old["call_digest"]
-        moved = any(now["digests"].get(name) != earlier["digests"].get(name) for name in _ENVIRONMENT)
+        moved = any(now["digests"].get(name) != earlier["digests"].get(name) for name in ENVIRONMENT)
         return new["package"] == old["package"] and (same_call or (moved and now["signature"] == earlier["signature"]))
     if new["kind"] == "cell":
         return bool(new["project"] == old["project"] and new["scope"] == old["scope"] and _same_binding(new, old))

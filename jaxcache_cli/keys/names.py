@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 
 from ..errors import JaxCacheError
+from ..units import version_tuple
 
 ENTRY_SUFFIX = "-cache"
 ATIME_SUFFIX = "-atime"
+SHORT_HASH = 8
 
 KEY = re.compile(r"[^/\\\x00]+-[0-9a-f]{64}")
 _ENTRY_END = re.compile(r"-[0-9a-f]{64}-cache")
@@ -28,6 +30,11 @@ def entry_key(file_name: str) -> str | None:
     return file_name if _BARE_ENTRY.fullmatch(file_name) else None
 
 
+def entry_name(key: str, jax_version: str) -> str:
+    """The file name that this JAX gives an entry."""
+    return key + ENTRY_SUFFIX if version_tuple(jax_version) >= (0, 4, 31) else key
+
+
 def entry_names(key: str) -> list[str]:
     """The file names that this key's entry can have."""
     return [key + ENTRY_SUFFIX, key] if _BARE_ENTRY.fullmatch(key) else [key + ENTRY_SUFFIX]
@@ -39,6 +46,10 @@ def module_of(key: str) -> str:
 
 def hash_of(key: str) -> str:
     return key[-64:]
+
+
+def short_name(key: str) -> str:
+    return f"{module_of(key)}-{hash_of(key)[:SHORT_HASH]}"
 
 
 def function_of(module: str) -> str:

@@ -7,8 +7,8 @@ import json
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import Any
 
+from ..encoding import Json, digest, to_json
 from ..errors import FormatError, NewerFormatError
 from .names import hash_of
 
@@ -23,23 +23,16 @@ COMPONENTS = (
     "compression",
     "custom_hook",
 )
+ENVIRONMENT = frozenset(COMPONENTS) - {"computation", "compile_options"}
+"""The components that are the same for every program of a process."""
 MAX_MODULE_BYTES = 512_000_000
 HEADER_READ_BYTES = 8192
 """Enough for the first two lines of nearly every record."""
 
-Json = dict[str, Any]
 
 _MAGIC = b"jaxcache-record"
 _SECTIONS = ("facts", "text", "module")
 _HEADER_FIELDS = {"key", "jaxlib", "build", "platform", "seconds", "digests", "signature", "function", "sections"}
-
-
-def digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-def to_json(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def _pack(data: bytes) -> bytes:

@@ -6,10 +6,11 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from ..encoding import digest, to_json
 from ..errors import UnsupportedError
 from ..formats import entry, options
 from .names import module_of
-from .record import Record, digest, to_json
+from .record import Record
 
 LABELS = {entry.ZSTD: "zstandard", entry.ZLIB: "zlib"}
 """The name that JAX hashes for each codec."""

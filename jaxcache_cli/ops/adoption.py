@@ -9,13 +9,12 @@ from ..errors import FormatError, MissingError, UnsupportedError
 from ..formats import entry as entry_format
 from ..formats.entry import Source
 from ..formats.options import as_hashed, cache_path
-from ..keys.names import ENTRY_SUFFIX
+from ..keys.names import entry_name
 from ..keys.record import Record
 from ..keys.rekey import Target, rekey
 from ..store.hashed_paths import HashedPaths
 from ..store.history import History
 from ..store.local import LocalEntryStore
-from ..units import version_tuple
 
 NO_RECORD = "it has no record: run the program once under the hooks first"
 
@@ -65,12 +64,9 @@ class Adopter:
         if is_fit:
             entry_format.measure(source)
         data = source() if is_fit else entry_format.transcode(source, self._target.codec)
-        has_suffix = version_tuple(record.facts["jax"]) >= (0, 4, 31) if record else name.endswith(ENTRY_SUFFIX)
-        with self._cache.staging(key, data, record, name=key + ENTRY_SUFFIX * has_suffix, used_ns=used_ns) as (
-            _,
-            publish,
-        ):
-            publish()
+        name = entry_name(key, record.facts["jax"]) if record else name
+        with self._cache.staging(key, data, record, name=name, used_ns=used_ns) as staged:
+            staged.publish()
         if record:
             self._history.add(record.with_header(seen={**record.header["seen"], "outcome": "stored"}))
             self._paths.add(cache_path(record.components["compile_options"]))

@@ -11,10 +11,11 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO, NamedTuple
 
+from ..encoding import Json
 from ..errors import FormatError, JaxCacheError, NewerFormatError, from_os_error
 from ..formats.entry import Source
 from ..keys.names import entry_key, is_key
-from ..keys.record import Json, Record
+from ..keys.record import Record
 from ..store.base import CHUNK_BYTES
 
 VERSION = 1

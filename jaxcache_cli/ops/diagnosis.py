@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from ..encoding import Json
 from ..keys.change import Change
 from ..keys.identity import display_name, display_source
 from ..keys.names import module_of
 from ..keys.program import Program
-from ..keys.record import Json, Record
+from ..keys.record import Record
 from ..store.journal import NEVER_STORED
 from ..units import format_seconds
 from .relatives import Evidence
@@ -149,10 +150,8 @@ def _sequel(miss: Json, verdict: _Verdict, note: Record | None) -> tuple[str, st
     """That it will miss again, where the reason does not already say so."""
     if miss["not_stored"] and verdict.cause.startswith("never stored"):
         return "", None
-    if miss["not_stored"]:
-        return f"; not stored, because {_because(miss['not_stored'], miss.get('detail'), note)}", _REMEDIES[
-            miss["not_stored"]
-        ]
+    if reason := miss["not_stored"]:
+        return f"; not stored, because {_because(reason, miss.get('detail'), note)}", _REMEDIES[reason]
     if miss.get("outcome") == "crowded-out" and "dropped at once" not in verdict.cause:
         return f"; not kept, because entries in use fill {miss['detail']}", None
     return f"; not stored: {miss['detail']}" if miss.get("outcome") == "failed" else "", None

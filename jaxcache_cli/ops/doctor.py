@@ -11,22 +11,24 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ..encoding import Json
 from ..errors import JaxCacheError, MissingError, from_os_error
 from ..formats import options, releases
-from ..formats.container import open_container
+from ..formats.container import compile_options
 from ..hooks.request import SIZE_THRESHOLD, TIME_THRESHOLD
 from ..keys.names import ENTRY_SUFFIX
-from ..keys.record import Json, Record
+from ..keys.record import Record
 from ..settings import DIRECTORY_VARIABLE, JAX_MAX_SIZE_VARIABLE, Location, is_url, read_only_by_default
 from ..store.base import TEMPORARY
 from ..store.entries import Entry, EntryStore
 from ..store.local import LocalEntryStore
 from ..store.remote import Remote
-from ..units import count, format_size, version_tuple
+from ..units import format_size, version_tuple
+from ..words import count
 from .details import fill_details
 from .inspection import open_entry
 from .interpreter import probe
-from .report import recent_runs
+from .recent import recent_runs
 
 TESTED_RELEASES = ("0.4.30", "0.4.38", "0.5.3", "0.6.2", "0.7.2", "0.8.3", "0.9.2", "0.10.2", "0.11.2", "0.12.1")
 
@@ -70,10 +72,8 @@ def _setting(location: Location, given: str | None) -> Iterator[Finding]:
         yield Finding("literal-tilde", "warning", message, "Use os.path.expanduser. Mind the shell: it is ./~, not ~.")
     with contextlib.suppress(JaxCacheError):
         for process in (process for run in recent_runs(None, 1) for process in run.processes):
-            for cache in process.caches:
-                yield from (
-                    _spelling(cache["spelled"], "The last run's directory") if cache["origin"] == "the program" else ()
-                )
+            for cache in (cache for cache in process.caches if cache["origin"] == "the program"):
+                yield from _spelling(cache["spelled"], "The last run's directory")
             for notice in (notice for notice in process.notices if notice["kind"] in _NOTICE_REMEDIES):
                 yield Finding(
                     notice["kind"], "warning", f"In the last run, {notice['message']}", _NOTICE_REMEDIES[notice["kind"]]
@@ -148,7 +148,7 @@ def _origins(cache: EntryStore, entries: list[Entry]) -> Iterator[tuple[str | No
                 yield options.cache_path(record.components["compile_options"]), [record.header["jaxlib"]], True
             elif entry.size <= budget:
                 budget -= entry.size
-                serialized = open_container(open_entry(cache, entry).content).options
+                serialized = compile_options(open_entry(cache, entry).content)
                 yield options.cache_path(serialized), releases.estimate_release(serialized), False
 
 

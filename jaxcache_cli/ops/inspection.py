@@ -1,21 +1,17 @@
-"""`inspect` and `extract`: opens an entry, an Exported or an AOT pickle, telling which by its content."""
+"""Opens an entry, an Exported or an AOT pickle, telling which by its content."""
 
 from __future__ import annotations
 
 import contextlib
-import importlib
 import mmap
 import os
-import subprocess
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ..errors import FormatError, JaxCacheError, UnsupportedError
 from ..formats import entry as entry_format
 from ..formats.arrays import Array
-from ..formats.container import open_container
 from ..formats.executable import Executable, read_executable
 from ..keys.names import entry_key
 from ..keys.record import Record
@@ -43,7 +39,7 @@ class Artifact:
 
 
 @contextlib.contextmanager
-def _naming(path: str) -> Iterator[None]:
+def naming(path: str) -> Iterator[None]:
     try:
         yield
     except FormatError as error:
@@ -54,7 +50,7 @@ def _naming(path: str) -> Iterator[None]:
 
 def _open_compressed(cache: EntryStore, name: str, size: int, entry: Entry | None) -> Artifact:
     path, head = f"{cache.place}/{name}", cache.store.read(name, 32)
-    with _naming(path):
+    with naming(path):
         plain = entry_format.open_plain(lambda: cache.store.stream(name))
     return Artifact(
         "entry",
@@ -80,7 +76,7 @@ def _open_file(path: str) -> Artifact:
     cache, size, key = LocalEntryStore(folder), os.path.getsize(path), entry_key(name)
     is_compressed = entry_format.codec_of(cache.store.read(name, 32)) is not None
     if size and not (key and is_compressed):
-        with open(path, "rb") as file, _naming(path):
+        with open(path, "rb") as file, naming(path):
             data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
             # An Exported has no magic number, and its first bytes can look like anything.
             if exported.find_module(data) is not None:
@@ -107,7 +103,7 @@ def read_facts(artifact: Artifact) -> Executable | Exported:
     if artifact.kind == "exported":
         from ..formats.exported import read_exported
 
-        with _naming(artifact.path):
+        with naming(artifact.path):
             return read_exported(artifact.content)
     facts = read_executable(artifact.content)
     if artifact.record:
@@ -124,46 +120,3 @@ def _named(arrays: list[Array] | None, names: list[str | None]) -> list[Array] |
     if arrays is None or len(arrays) != len(names):
         return arrays
     return [replace(array, name=array.name or name) for array, name in zip(arrays, names, strict=True)]
-
-
-def extract_executable(artifact: Artifact) -> memoryview:
-    if artifact.kind == "exported":
-        raise JaxCacheError(f"{artifact.path} is an Exported, which has not been compiled. Try --as stablehlo.")
-    return artifact.content
-
-
-def extract_hlo(artifact: Artifact) -> bytes:
-    with _naming(artifact.path):
-        return _as_text("hlo", [open_container(extract_executable(artifact)).module.blob(1)])
-
-
-def extract_stablehlo(artifact: Artifact) -> bytes:
-    from ..formats.exported import find_module
-
-    if artifact.kind == "exported":
-        return _as_text("portable", [find_module(artifact.content) or b""])
-    if artifact.record is None:
-        raise JaxCacheError(
-            f"{artifact.path} has no record, and an executable holds only optimized HLO. "
-            "Try --as hlo, or run the program once under `jaxcache run`."
-        )
-    if not artifact.record.has_module:
-        raise JaxCacheError(f"the module of {artifact.path} was too large to record. Try --as hlo.")
-    return _as_text(
-        "bytecode", artifact.record.module(), f" It was written by jaxlib {artifact.record.header['jaxlib']}."
-    )
-
-
-def _as_text(kind: str, pieces: Iterable[bytes | memoryview], hint: str = "") -> bytes:
-    """In a child process, because XLA's parsers abort on some input."""
-    script = os.path.join(os.path.dirname(__file__), "module_text.py")
-    done = subprocess.run(
-        [sys.executable, "-P", script, kind], input=b"".join(pieces), capture_output=True, check=False
-    )
-    if done.returncode:
-        version = importlib.import_module("importlib.metadata").version("jaxlib")
-        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200] or "it crashed"
-        raise JaxCacheError(
-            f"the installed jaxlib, {version}, cannot read this module ({cause}).{hint} Try another jaxlib."
-        )
-    return done.stdout

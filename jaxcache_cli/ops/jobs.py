@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..encoding import Json
 from ..errors import JaxCacheError
 from ..keys.describe import describe_devices
-from ..keys.record import Json
 from .parallel import Progress
 from .workers import TaskError, Worker, WorkerDiedError
 
@@ -57,7 +57,8 @@ class WarmResult:
 
 def begin(python: str, probed: Json, required_platform: str | None) -> WarmResult:
     platform, devices = probed["platform"], describe_devices(probed["devices"])
-    if required_platform and required_platform not in (platform, "gpu" * (platform in ("cuda", "rocm"))):
+    names = (platform, "gpu") if platform in ("cuda", "rocm") else (platform,)
+    if required_platform and required_platform not in names:
         raise JaxCacheError(
             f"--require-platform {required_platform}, but {python} has only {platform}: {devices}. "
             "Nothing was compiled. Warm on the hardware that will run the program."

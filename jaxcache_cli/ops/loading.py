@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 
+from ..encoding import Json
 from ..errors import JaxCacheError
 from ..formats import releases
 from ..formats.executable import Executable, read_executable
-from ..keys.record import Json, Record
+from ..keys.record import Record
 from ..store.entries import Entry
 from ..store.local import LocalEntryStore
 from .inspection import open_entry
@@ -81,7 +82,7 @@ def _load(worker: Worker, cache: LocalEntryStore, entry: Entry, devices: int, ti
             has_started = True
     except TaskError as error:
         if not has_started:
-            return "skipped", "not readable by that interpreter"
+            return "skipped", f"not readable by that interpreter ({error})"
         if isinstance(error, WorkerDiedError):
             return f"load-{error.how}", f"loading it {error}"
         if "RESOURCE_EXHAUSTED" in str(error) or "No FFI handler" in str(error) or "No registered impl" in str(error):

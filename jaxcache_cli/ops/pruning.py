@@ -13,7 +13,8 @@ from ..errors import JaxCacheError
 from ..formats.options import AUTOTUNE_FOLDER, KERNEL_CACHE_FILE
 from ..store.entries import Entry, EntryStore, is_settled
 from ..store.local import LocalEntryStore
-from ..units import SECOND_NS, count, format_size
+from ..units import SECOND_NS, format_size
+from ..words import count
 from .details import best_seconds, fill_details, read_recorded
 from .resolve import resolve_all
 from .selection import Selector, select
@@ -213,13 +214,3 @@ def _remove(cache: EntryStore, victims: list[Entry], *, is_named: bool) -> tuple
                     cache.folder.delete(item.name)
     cache.remove_dangling_aliases()
     return removal
-
-
-def set_pins(cache: EntryStore, texts: Sequence[str], *, pinned: bool) -> list[str]:
-    """A pin outlives its entry, so that it holds again after a recompile. Its full key releases it even then."""
-    cache.require_known_format()
-    held = set() if pinned else cache.pins() & set(texts)
-    keys = [*held, *(entry.key for entry in resolve_all(cache, (text for text in texts if text not in held)))]
-    for key in keys:
-        cache.set_pinned(key, pinned)
-    return keys

@@ -7,11 +7,12 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
+from ..encoding import Json
 from ..keys.change import Change
 from ..keys.compare import compare
 from ..keys.identity import same_function
 from ..keys.names import entry_key, function_of, module_of
-from ..keys.record import Json, Record
+from ..keys.record import Record
 from ..settings import is_url
 from ..store.base import RECORDS
 from ..store.folder import FolderStore
@@ -23,7 +24,6 @@ from ..units import SECOND_NS
 _SHORTLIST = 6
 _LATEST = 3
 _NAMESAKES_TRIED = 200
-_ENVIRONMENT = ("jaxlib_version", "xla_flags", "accelerator_config", "custom_hook")
 
 
 class Relative(NamedTuple):
@@ -50,7 +50,8 @@ def _rough_distance(now: Json, earlier: Json) -> int:
     if "jaxlib_version" in differing:
         return 1 + int(now["signature"] != earlier["signature"])
     is_other_options = "compile_options" in differing and not differing & {"xla_flags", "computation"}
-    return len(differing & {*_ENVIRONMENT, "computation"}) + is_other_options
+    # The backend's version follows from the devices, and the hooks see past the codec.
+    return len(differing - {"compile_options", "backend_version", "compression"}) + is_other_options
 
 
 class Evidence:

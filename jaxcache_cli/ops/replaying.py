@@ -7,10 +7,12 @@ import os
 import tempfile
 from collections.abc import Iterator
 
+from ..encoding import Json
 from ..errors import JaxCacheError
 from ..formats.wire import Message
+from ..keys.names import short_name
 from ..keys.program import CUSTOM_PARTITIONING
-from ..keys.record import Json, Record
+from ..keys.record import Record
 from ..keys.rekey import portable_id
 from ..settings import Location, locate
 from ..units import version_tuple
@@ -19,7 +21,6 @@ from .caches import open_cache, open_local
 from .interpreter import probe, with_host_devices
 from .jobs import Job, WarmResult, begin
 from .parallel import Progress
-from .resolve import short_name
 from .running import Command
 from .warming import WarmOptions, carry_out
 from .workers import Worker

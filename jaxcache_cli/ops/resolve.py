@@ -7,18 +7,13 @@ import re
 from collections.abc import Collection, Iterable
 
 from ..errors import JaxCacheError, MissingError
-from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, hash_of, is_key, module_of
+from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, SHORT_HASH, entry_key, hash_of, is_key, module_of
 from ..settings import Location, is_url, locate
 from ..store.entries import Entry, EntryStore
+from ..words import listing
 from .caches import open_cache
 
-SHORT_HASH = 8
-
 _LISTED = 6
-
-
-def short_name(key: str) -> str:
-    return f"{module_of(key)}-{hash_of(key)[:SHORT_HASH]}"
 
 
 def _bare(text: str) -> str:
@@ -49,12 +44,10 @@ def _matching_keys(cache: EntryStore, text: str) -> tuple[list[str], bool]:
     by_hash = [key for key in containing if hash_of(key).startswith(digits)]
     by_module = _keys(name for found in _modules_named(names, text) for name in names[found])
     if len(by_hash) > 1 or (by_hash and by_module):
-        candidates = sorted({*by_hash, *by_module})
-        listed = ", ".join(
-            f"{module_of(key)}-{hash_of(key)[: len(digits) + SHORT_HASH]}" for key in candidates[:_LISTED]
-        )
-        more = f" and {len(candidates) - _LISTED} more" * (len(candidates) > _LISTED)
-        raise JaxCacheError(f"{text!r} is ambiguous. It could be {listed}{more}. Give more of the hash.")
+        shown = len(digits) + SHORT_HASH
+        candidates = [f"{module_of(key)}-{hash_of(key)[:shown]}" for key in sorted({*by_hash, *by_module})]
+        listed = listing(candidates, ", ", _LISTED)
+        raise JaxCacheError(f"{text!r} is ambiguous. It could be {listed}. Give more of the hash.")
     if not by_hash and not by_module:
         raise MissingError(f"no entry in {cache.place} matches {text!r}. {_suggestion(names, text)}")
     return by_hash or by_module, not by_hash

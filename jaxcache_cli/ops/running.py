@@ -6,20 +6,17 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Sequence
 
+from ..encoding import Json
 from ..errors import JaxCacheError
 from ..hooks.membership import close_journal, open_journal, start_command
 from ..hooks.start import BOOT_FOLDER
-from ..keys.record import Json
 from ..settings import DIRECTORY_VARIABLE, PARENT_VARIABLE, READ_ONLY_VARIABLE, REMOTE_VARIABLE, Location, is_url
 from ..store.cap import Cap
 from ..store.local import LocalEntryStore
 from ..store.runs import Run, Runs
 from ..store.user import user_store
-from .diagnosis import REASONS, Miss
 from .report import RunReport, build_report
-from .selection import matches_module
 from .workers import plain_environment
 
 
@@ -82,28 +79,3 @@ class Command:
 
 def add_hooks(environment: dict[str, str]) -> dict[str, str]:
     return environment | {"PYTHONPATH": os.pathsep.join(filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")]))}
-
-
-def check_allowed_reasons(reasons: Sequence[str]) -> None:
-    for reason in reasons:
-        if reason not in REASONS:
-            raise JaxCacheError(f"{reason!r} is not a reason. Choose from {', '.join(REASONS)}.")
-
-
-def unaccepted_misses(report: RunReport, modules: Sequence[str], reasons: Sequence[str]) -> list[Miss]:
-    return [
-        miss
-        for miss in report.misses
-        if not {miss.reason, miss.not_stored} & set(reasons)
-        and not any(matches_module(miss.module, m) for m in modules)
-    ]
-
-
-def blind_spot(run: Run, report: RunReport) -> str | None:
-    """Why a lack of misses proves nothing."""
-    if not report.processes:
-        return "no process reported"
-    for notice in (notice for process in run.processes for notice in process.notices):
-        if notice["kind"] in ("fell-back", "cache-off"):
-            return "the hooks fell back to stock JAX" if notice["kind"] == "fell-back" else "the cache was off"
-    return None if report.requests else "nothing was compiled or looked up"

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from ..errors import JaxCacheError
 from ..store.entries import Entry, EntryStore
-from ..units import SECOND_NS, count
+from ..units import SECOND_NS
+from ..words import count
 from .details import fill_platforms, read_recorded
 
 _PLATFORMS = {"cpu": {"cpu"}, "cuda": {"cuda"}, "rocm": {"rocm"}, "tpu": {"tpu"}, "gpu": {"cuda", "rocm", "gpu"}}

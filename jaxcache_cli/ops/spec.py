@@ -14,8 +14,8 @@ from typing import Any
 
 import tomllib
 
+from ..encoding import Json
 from ..errors import JaxCacheError, from_os_error
-from ..keys.record import Json
 
 DEFAULT_PATH = "jaxcache.toml"
 MAX_CASES = 10_000

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from ..store.entries import Entry, EntryStore
 from ..store.local import LocalEntryStore
@@ -69,9 +70,8 @@ def gather_stats(cache: EntryStore, entries: Sequence[Entry], progress: Progress
     counters, runs = None, []
     if isinstance(cache, LocalEntryStore) and not cache.newer_format:
         counters = Runs(cache.folder).totals()
-        for run, _ in zip(Runs(cache.folder).recent(), range(_LISTED_RUNS), strict=False):
-            start = run.processes[0].start
-            runs.append(RunCounters(run.id, iso_time(int(start["time"] * SECOND_NS)), start["program"], run.counters))
+        for run in islice(Runs(cache.folder).recent(), _LISTED_RUNS):
+            runs.append(RunCounters(run.id, iso_time(run.started_ns), run.program, run.counters))
     return Stats(
         total=summed(None, entries),
         pinned=sum(bool(entry.pinned) for entry in entries),

@@ -10,10 +10,10 @@ from ..keys.rekey import portable_id
 from ..settings import locate
 from ..store.entries import Entry, EntryStore
 from ..store.runs import KEPT_RUNS, Run
-from ..units import SECOND_NS, count
+from ..words import count
 from .caches import local_only
+from .recent import recent_runs
 from .relatives import Evidence
-from .report import recent_runs
 
 _STATES = {
     "live": "is still going",
@@ -37,8 +37,7 @@ def _objection(run: Run | None) -> str | None:
 
 def _without_relocated(cache: EntryStore, entries: list[Entry], run: Run) -> list[Entry]:
     """What `relocate` has made since the run, out of what the run used, is used too."""
-    started_ns = run.processes[0].start["time"] * SECOND_NS
-    records = (cache.usable_record(entry.key) for entry in entries if entry.modified_ns > started_ns)
+    records = (cache.usable_record(entry.key) for entry in entries if entry.modified_ns > run.started_ns)
     later = {record.key: portable_id(record) for record in records if record}
     notes = map(Evidence(cache.place).note, run.keys if later else ())
     used = set(map(portable_id, filter(None, notes)))

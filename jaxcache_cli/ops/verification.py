@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
-from ..errors import FormatError, MissingError, UnsupportedError
-from ..formats import entry as entry_format
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX
 from ..settings import is_url
 from ..store.base import RECORDS, TEMPORARY
 from ..store.entries import Entry, EntryStore, is_settled
 from ..store.local import LocalEntryStore, parse_atime
-from ..store.locks import stock_lock
 from .caches import local_only
 from .checking import Checked, check
 from .parallel import Progress, map_batches, map_items, no_progress
@@ -179,16 +175,6 @@ class Verification:
                 restore()
                 self.result.restored_atimes += 1
 
-    def seal(self, progress: Progress = no_progress) -> None:
-        """Call this after a deep check: a checksum over damage would make it look sound for good."""
-        cache = local_only(self._cache, "--seal")
-        cache.require_known_format()
-        unsealed = [entry for entry, checked in self.sound if not checked.has_checksum]
-        self.result.sealed = sum(
-            map_items(lambda entry: _seal(cache, entry), unsealed, is_slow=True, progress=progress)
-        )
-        self.result.without_checksum -= self.result.sealed
-
 
 def _strays(cache: LocalEntryStore, atimes: set[str], names: list[str]) -> Iterator[tuple[str, str, str]]:
     for item in cache.orphan_atimes(names, atimes):
@@ -196,18 +182,3 @@ def _strays(cache: LocalEntryStore, atimes: set[str], names: list[str]) -> Itera
     for item in () if cache.newer_format else cache.folder.items(TEMPORARY):
         if _TEMPORARY_NAME.fullmatch(item.name) and is_settled(item.modified_ns):
             yield f"{TEMPORARY}/{item.name}", "abandoned-temporary", "a writer died and left this file"
-
-
-def _seal(cache: LocalEntryStore, entry: Entry) -> bool:
-    try:
-        sealed = entry_format.transcode(cache.source(entry), entry_format.ZSTD)
-        with cache.folder.staged(sealed) as staged, stock_lock(cache.folder, 15) as held:
-            # Under the lock, so that an entry which JAX has just evicted does not come back without its -atime.
-            status = cache.folder.status(entry.name)
-            if not held or status is None or (status.st_size, status.st_mtime_ns) != (entry.size, entry.modified_ns):
-                return False
-            os.utime(staged, ns=(status.st_atime_ns, status.st_mtime_ns))
-            cache.folder.publish(staged, entry.name)
-    except (MissingError, FormatError, UnsupportedError):
-        return False
-    return True

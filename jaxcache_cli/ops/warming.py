@@ -9,8 +9,9 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ..encoding import Json
 from ..errors import JaxCacheError
-from ..keys.record import Json
+from ..keys.names import module_of
 from ..settings import DIRECTORY_VARIABLE, PARENT_VARIABLE, Location
 from .caches import open_local
 from .interpreter import probe
@@ -91,11 +92,11 @@ def _unchecked(_: Worker) -> list[Json]:
 
 
 def _request_result(request: Json) -> Json:
-    if request["event"] == "hit" or request["stored"]:
-        return (
-            {"status": "cached"} if request["event"] == "hit" else {"status": "compiled", "seconds": request["seconds"]}
-        )
-    reason = f"{request['key'][:-65]} was not stored: {request['outcome']}"
+    if request["event"] == "hit":
+        return {"status": "cached"}
+    if request["stored"]:
+        return {"status": "compiled", "seconds": request["seconds"]}
+    reason = f"{module_of(request['key'])} was not stored: {request['outcome']}"
     return {"status": "skipped" if request["not_stored"] else "failed", "reason": reason, "key": request["key"]}
 
 
@@ -128,8 +129,7 @@ def carry_out(
         status = int(bool(result.failed))
     finally:
         command.finish(status)
-    notices = (notice["message"] for process in command.own_part().processes for notice in process.notices)
-    result.warnings += dict.fromkeys(notices)
+    result.warnings += dict.fromkeys(notice["message"] for notice in command.own_part().notices)
 
 
 def warm(spec: Spec, location: Location, options: WarmOptions, progress: Progress) -> WarmResult:

@@ -13,9 +13,9 @@ import time
 from collections.abc import Iterator
 from typing import IO, Any
 
+from ..encoding import Json, to_json
 from ..errors import JaxCacheError
 from ..hooks.start import BOOT_FOLDER, LAUNCHER
-from ..keys.record import Json, to_json
 from ..settings import PARENT_VARIABLE
 
 _EXIT_SECONDS = 30

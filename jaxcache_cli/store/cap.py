@@ -101,7 +101,8 @@ class Cap:
         return count if count.directory_ns == self._directory_ns() else count._replace(directory_ns=0)
 
     def _write(self, ledger: int, count: _Count) -> None:
-        os.pwrite(ledger, b"%20d %20d %20d\n" % (count.total, count.directory_ns and self._directory_ns(), count[2]), 0)
+        directory_ns = count.directory_ns and self._directory_ns()
+        os.pwrite(ledger, b"%20d %20d %20d\n" % (count.total, directory_ns, count.counted_at), 0)
 
     def _directory_ns(self) -> int:
         return os.stat(self._cache.place).st_mtime_ns

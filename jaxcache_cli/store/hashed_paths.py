@@ -62,8 +62,8 @@ class HashedPaths:
         folder = self._cache.folder
         unrecorded = (name for name in names[:64] if folder.status(f"{RECORDS}/{entry_key(name)}") is None)
         for item in sorted(filter(None, map(folder.stat, unrecorded)), key=lambda item: item.size)[:_SAMPLES]:
-            from ..formats.container import open_container
+            from ..formats.container import compile_options
 
             with contextlib.suppress(JaxCacheError, OSError):
                 plain = memoryview(entry.decompress(folder.read(item.name)))
-                self.add(options.cache_path(open_container(plain[entry.HEADER_BYTES :]).options), persist=persist)
+                self.add(options.cache_path(compile_options(plain[entry.HEADER_BYTES :])), persist=persist)

@@ -13,9 +13,10 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..encoding import Json, digest
 from ..errors import JaxCacheError, MissingError
 from ..keys.names import function_of, hash_of, module_of
-from ..keys.record import HEADER_READ_BYTES, Json, Record, digest, read_header
+from ..keys.record import HEADER_READ_BYTES, Record, read_header
 from .base import OURS
 from .folder import FolderStore
 

@@ -6,10 +6,9 @@ import contextlib
 import os
 import re
 import time
-import zlib
 from typing import Any
 
-from ..keys.record import Json, to_json
+from ..encoding import Json, short_digest, to_json
 from .base import OURS
 from .folder import SAFE_OPEN, FolderStore
 
@@ -27,7 +26,7 @@ def run_folder(run_id: str) -> str:
     if re.fullmatch(r"\w[\w.-]{0,99}", run_id, re.ASCII):
         return f"{RUNS}/{run_id}"
     readable = re.sub(r"[^\w.-]", "_", run_id, flags=re.ASCII)[:80]
-    return f"{RUNS}/_{readable}-{zlib.crc32(run_id.encode(errors='replace')):08x}"
+    return f"{RUNS}/_{readable}-{short_digest(run_id)}"
 
 
 def _birth(pid: int) -> str | None:
@@ -46,7 +45,7 @@ def _birth(pid: int) -> str | None:
 
 
 def _host() -> str:
-    return f"{zlib.crc32(os.uname().nodename.encode(errors='replace')):08x}"
+    return short_digest(os.uname().nodename)
 
 
 def this_process() -> Json:

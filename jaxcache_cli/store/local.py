@@ -7,7 +7,7 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import MissingError, from_os_error
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, entry_names, is_key
@@ -36,6 +36,12 @@ _FUTURE_SLACK_NS = 86400 * SECOND_NS
 def parse_atime(content: bytes, now_ns: int) -> int | None:
     used_ns = int.from_bytes(content, "little")
     return used_ns if len(content) == ATIME_BYTES and used_ns < now_ns + _FUTURE_SLACK_NS else None
+
+
+class Staged(NamedTuple):
+    size: int
+    """The bytes that it will add."""
+    publish: Callable[[], None]
 
 
 class LocalEntryStore(EntryStore):
@@ -167,8 +173,8 @@ class LocalEntryStore(EntryStore):
             os.close(descriptor)
 
     def put(self, key: str, data: bytes | Iterable[bytes], record: Record | None = None) -> None:
-        with self.staging(key, data, record) as (_, publish):
-            publish()
+        with self.staging(key, data, record) as staged:
+            staged.publish()
 
     @contextlib.contextmanager
     def staging(
@@ -179,8 +185,8 @@ class LocalEntryStore(EntryStore):
         *,
         name: str | None = None,
         used_ns: int | None = None,
-    ) -> Iterator[tuple[int, Callable[[], None]]]:
-        """Do the slow writing now. Yield the bytes that it will add, and a quick step that makes it visible."""
+    ) -> Iterator[Staged]:
+        """Do the slow writing now, and leave a quick step that makes it visible."""
         encoded = record.encode() if record else b""
         with contextlib.ExitStack() as stack:
             staged_entry = stack.enter_context(self.folder.staged(data))
@@ -197,7 +203,7 @@ class LocalEntryStore(EntryStore):
                 if self.folder.status(key + ATIME_SUFFIX) is None:
                     self.note_use(key, used_ns)  # Somebody removed the key's last entry just now.
 
-            yield os.stat(staged_entry).st_size + len(encoded) + ATIME_BYTES, publish
+            yield Staged(os.stat(staged_entry).st_size + len(encoded) + ATIME_BYTES, publish)
 
     def remove(
         self,

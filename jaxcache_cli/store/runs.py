@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
+from ..encoding import Json, to_json
 from ..errors import MissingError, NewerFormatError
-from ..keys.record import Json, to_json
-from ..units import format_seconds
+from ..units import SECOND_NS, format_seconds
 from .base import OURS
 from .folder import FolderStore
 from .journal import RUNS, VERSION, is_alive, run_folder
@@ -63,6 +63,19 @@ class Run:
     @property
     def id(self) -> str:
         return str(self.processes[0].start["run"])
+
+    @property
+    def program(self) -> str:
+        roots = (process for process in self.processes if process.start["is_root"])
+        return str(next(roots, self.processes[0]).start["program"])
+
+    @property
+    def started_ns(self) -> int:
+        return int(self.processes[0].start["time"] * SECOND_NS)
+
+    @property
+    def notices(self) -> list[Json]:
+        return [notice for process in self.processes for notice in process.notices]
 
     @property
     def requests(self) -> list[Json]:

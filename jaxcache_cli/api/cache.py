@@ -1,4 +1,4 @@
-"""The public names. See docs/library.md."""
+"""`Cache`: a cache directory, for a program that may have no JAX."""
 
 from __future__ import annotations
 
@@ -9,25 +9,18 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from typing import TYPE_CHECKING
 
-from . import settings
-from .errors import FormatError, JaxCacheError, UnsupportedError, from_os_error
-from .formats import entry as entry_format
-from .hooks import start
-from .keys.names import check_key, is_key
-from .store.cap import Cap
-from .store.local import LocalEntryStore
-from .units import SECOND_NS, parse_duration
+from .. import settings
+from ..errors import FormatError, JaxCacheError, UnsupportedError, from_os_error
+from ..formats import entry as entry_format
+from ..keys.names import check_key, is_key
+from ..store.cap import Cap
+from ..store.local import LocalEntryStore
+from ..units import SECOND_NS, parse_duration
 
 if TYPE_CHECKING:
-    from .keys.change import Change
-    from .ops.explanation import Explanation
-    from .ops.pruning import PruneResult
-    from .ops.report import RunReport
-    from .ops.verification import VerifyResult
-
-__all__ = ["Cache", "JaxCacheError", "install", "lookup", "uninstall", "why"]
-
-Path = str | os.PathLike[str]
+    from ..ops.explanation import Explanation
+    from ..ops.pruning import PruneResult
+    from ..ops.verification import VerifyResult
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,23 +34,16 @@ class EntryInfo:
     pinned: bool | None
 
 
-@dataclass(frozen=True)
-class Lookup:
-    key: str
-    cached: bool
-    reason: str | None
-    message: str
-    nearest: str | None = None
-    changes: Sequence[Change] = ()
-
-
 class Cache:
     """A cache directory. It needs no JAX, and is safe beside other processes and threads."""
 
     def __init__(
-        self, directory: Path | None = None, max_size: int | str | None = None, read_only: bool = False
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        max_size: int | str | None = None,
+        read_only: bool = False,
     ) -> None:
-        from .ops.caches import open_cache
+        from ..ops.caches import open_cache
 
         self._location = settings.locate(directory, "Cache()")
         if self._location.is_url:
@@ -122,7 +108,10 @@ class Cache:
             self._cache.require_known_format()
             if key in self._damaged or not self._cache.has(key):
                 with self._cache.staging(key, bytes(value), None) as (size, publish):
-                    self._cap.admit(size, publish) if self._cap else publish()
+                    if self._cap:
+                        self._cap.admit(size, publish)
+                    else:
+                        publish()
                 self._has_written = True
                 self._damaged.discard(key)
 
@@ -135,7 +124,7 @@ class Cache:
 
     def entries(self) -> list[EntryInfo]:
         """The most recently used first."""
-        from .ops.listing import list_entries
+        from ..ops.listing import list_entries
 
         with self._doing("list"):
             return [
@@ -145,7 +134,8 @@ class Cache:
 
     def explain(self, key: str) -> Explanation:
         """`key` may also be a prefix of the hash, or a module's name."""
-        from .ops.explanation import Subject, explain
+        from ..ops.explanation import explain
+        from ..ops.subject import Subject
 
         with self._doing("read"):
             return explain(Subject(self._cache, check_key(key)))
@@ -161,8 +151,8 @@ class Cache:
         dry_run: bool = False,
     ) -> PruneResult:
         """As `jaxcache prune`. With no criterion, it prunes to this cache's own `max_size`."""
-        from .ops.pruning import Criteria, prune
-        from .ops.selection import Selector
+        from ..ops.pruning import Criteria, prune
+        from ..ops.selection import Selector
 
         age = older_than.total_seconds() if isinstance(older_than, timedelta) else None
         age = age if older_than is None or age is not None else parse_duration(str(older_than))
@@ -177,7 +167,7 @@ class Cache:
 
     def verify(self, *, deep: bool = False, fix: bool = False) -> VerifyResult:
         """As `jaxcache verify`."""
-        from .ops.verification import Verification
+        from ..ops.verification import Verification
 
         with self._doing("verify", writes=fix):
             verification = Verification(self._cache, fix=fix)
@@ -199,62 +189,3 @@ def _decodes(data: bytes) -> bool:
     except (FormatError, UnsupportedError) as error:
         return isinstance(error, UnsupportedError)
     return True
-
-
-def install(
-    directory: Path | None = None,
-    *,
-    max_size: int | str | None = None,
-    read_only: bool = False,
-    remote: Path | None = None,
-) -> None:
-    """Turn the hooks on, before or after `import jax`. Calling it again changes the settings, and nothing else."""
-    if directory is not None:
-        directory = settings.locate(directory, "install()").spelled
-    read_only = read_only or settings.read_only_by_default()
-    limit = -1 if str(max_size) == "-1" else settings.size_limit(max_size)
-    start.in_charge().install(directory, limit, read_only, settings.locate_remote(remote))
-
-
-def uninstall() -> None:
-    """Turn the hooks off, and give JAX back the settings that `install` changed."""
-    start.in_charge().uninstall()
-
-
-def lookup(lowered: object) -> Lookup:
-    """JAX's key for `jax.jit(f).lower(...)`, whether it is cached, and if not why. Compiles nothing."""
-    from .keys.record import Record
-    from .ops.diagnosis import diagnose
-    from .ops.relatives import Evidence
-
-    try:
-        found = start.in_charge().preview(lowered)
-    except OSError as error:
-        raise from_os_error(error, "read the cache") from error
-    except Exception as error:
-        # Under `run` the hooks are another copy of this package, with error classes of its own.
-        if any(kind.__name__ == JaxCacheError.__name__ for kind in type(error).__mro__):
-            raise JaxCacheError(str(error)) from None
-        raise
-    if found["cached"]:
-        return Lookup(
-            found["key"], True, None, "It is cached." if found["exact"] else "It is cached under an equivalent key."
-        )
-    if found["directory"] is None:
-        return Lookup(found["key"], False, "unknown", "JAX has no cache directory. Call jaxcache_cli.install().")
-    run = start.in_charge().current_run()
-    miss = diagnose(found, Evidence(found["directory"], run[1] if run else None), Record.decode(found["record"]))
-    return Lookup(miss.key, False, miss.reason, miss.message, miss.nearest, miss.changes)
-
-
-def why() -> RunReport:
-    """This run's report so far."""
-    from .ops.report import build_report
-    from .store.runs import Runs
-    from .store.user import user_store
-
-    current = start.in_charge().current_run()
-    run = current and Runs(user_store(current[1])).get(current[0])
-    if not run:
-        raise JaxCacheError("this process is in no run yet. Call jaxcache_cli.install() and import JAX first.")
-    return build_report(run, current[1])

@@ -1,0 +1,7 @@
+"""The public names. See docs/library.md."""
+
+from ..errors import JaxCacheError
+from .cache import Cache
+from .program import install, lookup, uninstall, why
+
+__all__ = ["Cache", "JaxCacheError", "install", "lookup", "uninstall", "why"]

@@ -1,0 +1,85 @@
+"""What a JAX program calls."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from .. import settings
+from ..errors import JaxCacheError, from_os_error
+from ..hooks import start
+
+if TYPE_CHECKING:
+    from ..keys.change import Change
+    from ..ops.report import RunReport
+
+
+@dataclass(frozen=True)
+class Lookup:
+    key: str
+    cached: bool
+    reason: str | None
+    message: str
+    nearest: str | None = None
+    changes: Sequence[Change] = ()
+
+
+def install(
+    directory: str | os.PathLike[str] | None = None,
+    *,
+    max_size: int | str | None = None,
+    read_only: bool = False,
+    remote: str | os.PathLike[str] | None = None,
+) -> None:
+    """Turn the hooks on, before or after `import jax`. Calling it again changes the settings, and nothing else."""
+    if directory is not None:
+        directory = settings.locate(directory, "install()").spelled
+    read_only = read_only or settings.read_only_by_default()
+    limit = -1 if str(max_size) == "-1" else settings.size_limit(max_size)
+    start.in_charge().install(directory, limit, read_only, settings.locate_remote(remote))
+
+
+def uninstall() -> None:
+    """Turn the hooks off, and give JAX back the settings that `install` changed."""
+    start.in_charge().uninstall()
+
+
+def lookup(lowered: object) -> Lookup:
+    """JAX's key for `jax.jit(f).lower(...)`, whether it is cached, and if not why. Compiles nothing."""
+    from ..keys.record import Record
+    from ..ops.diagnosis import diagnose
+    from ..ops.relatives import Evidence
+
+    try:
+        found = start.in_charge().preview(lowered)
+    except OSError as error:
+        raise from_os_error(error, "read the cache") from error
+    except Exception as error:
+        # Under `run` the hooks are another copy of this package, with error classes of its own.
+        if any(kind.__name__ == JaxCacheError.__name__ for kind in type(error).__mro__):
+            raise JaxCacheError(str(error)) from None
+        raise
+    if found["cached"]:
+        return Lookup(
+            found["key"], True, None, "It is cached." if found["exact"] else "It is cached under an equivalent key."
+        )
+    if found["directory"] is None:
+        return Lookup(found["key"], False, "unknown", "JAX has no cache directory. Call jaxcache_cli.install().")
+    run = start.in_charge().current_run()
+    miss = diagnose(found, Evidence(found["directory"], run[1] if run else None), Record.decode(found["record"]))
+    return Lookup(miss.key, False, miss.reason, miss.message, miss.nearest, miss.changes)
+
+
+def why() -> RunReport:
+    """This run's report so far."""
+    from ..ops.report import build_report
+    from ..store.runs import Runs
+    from ..store.user import user_store
+
+    current = start.in_charge().current_run()
+    run = current and Runs(user_store(current[1])).get(current[0])
+    if not run:
+        raise JaxCacheError("this process is in no run yet. Call jaxcache_cli.install() and import JAX first.")
+    return build_report(run, current[1])

@@ -1,0 +1,23 @@
+"""JSON and digests, as every stored format writes them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import zlib
+from typing import Any
+
+Json = dict[str, Any]
+
+
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def to_json(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def short_digest(text: str) -> str:
+    """Enough to tell whether a text has changed."""
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"

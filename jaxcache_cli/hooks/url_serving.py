@@ -1,0 +1,41 @@
+"""The cache that JAX is given when its own directory is a URL."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from ..keys.names import entry_name
+from ..settings import Location
+from . import jax_internals
+from .request import Request, Served
+from .serving import Serving
+
+if TYPE_CHECKING:
+    from .session import Session
+
+
+class UrlServing(Serving):
+    """JAX's own cache at a URL, which it reaches through etils. We add the checks and the journal."""
+
+    def __init__(self, session: Session, location: Location, stock: Any, *, read_only: bool) -> None:
+        super().__init__(session, location, read_only=read_only)
+        self._stock = stock
+
+    def read(self, request: Request | None, key: str) -> Served | None:
+        data = self._stock.get(key)
+        return None if data is None else self.decode(request, Served(key, data, b"", None))
+
+    def serve(self, request: Request) -> Served | None:
+        request.earlier = self.recall(request.key)
+        return self.read(request, request.key)
+
+    def store(self, request: Request | None, key: str, value: bytes) -> tuple[str, str]:
+        if request and request.obstacle and request.obstacle["kind"] == "corrupt":
+            (self._stock._path / entry_name(key, jax_internals.versions().jax)).unlink()
+        self._stock.put(key, value)
+        return "stored", ""
+
+    def finish_hit(self, request: Request) -> None:
+        super().finish_hit(request)
+        if not self.history.touch(request.key):
+            self.remember(request, "stored")

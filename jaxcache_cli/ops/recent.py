@@ -1,0 +1,50 @@
+"""Finds runs, among this user's journals and a cache's."""
+
+from __future__ import annotations
+
+from itertools import islice
+
+from ..errors import MissingError
+from ..settings import Location
+from ..store.runs import Run, Runs
+from ..store.user import user_store
+from .caches import open_local
+
+
+def _moved_to(run: Run, place: str) -> Run:
+    """The journals in a cache are of requests to that cache, wherever it was then."""
+    for process in run.processes:
+        for cache in process.caches:
+            cache["directory"] = place
+    return run
+
+
+def recent_runs(location: Location | None, limit: int) -> list[Run]:
+    """This user's or, given a location, that cache's. The newest first."""
+    own = Runs(user_store()).recent()
+    if location is None:
+        return list(islice(own, limit))
+    # A run that could not write to the cache left its journal only with its user.
+    mine = (run for run in own if any(c["directory"] == location.place for p in run.processes for c in p.caches))
+    runs = {run.id: run for run in islice(mine, limit)}
+    if not location.is_url:
+        kept = Runs(open_local(location, "why", may_be_missing=bool(runs)).folder).recent()
+        for run in islice(kept, limit):
+            if run.id not in runs or len(run.requests) > len(runs[run.id].requests):
+                runs[run.id] = _moved_to(run, location.place)
+    return sorted(runs.values(), key=lambda run: -run.processes[-1].start["time"])[:limit]
+
+
+def find_run(location: Location | None, run_id: str | None) -> Run:
+    if run_id is None:
+        found = recent_runs(location, 1)
+    elif location is None and (run := Runs(user_store()).get(run_id)):
+        found = [run]
+    else:
+        found = [run for run in recent_runs(location, 1000) if run.id == run_id]
+    if found:
+        return found[0]
+    where = f" in {location.spelled}" if location else ""
+    if run_id is not None:
+        raise MissingError(f"there is no run {run_id!r}{where}. `jaxcache why --list` shows those that are kept.")
+    raise MissingError(f"no run has been recorded{where}. Run your program with `jaxcache run -- CMD` first.")
