@@ -5,12 +5,33 @@ import shutil
 
 import pytest
 
-from jaxcache_cli.formats import entry
+from jaxcache_cli.formats import entry, wire
 
 from ..support import DATA, sample
 
 EXPECTED = json.loads((DATA / "expected.json").read_text())
 RELEASES = sorted(path.stem for path in (DATA / "exported").iterdir())
+DEVICE_MEMORY_SIZE = wire.encode_field(3, wire.encode_varint(15 << 3) + wire.encode_varint(80 << 30))
+WITH_EFFECTS = """
+import dataclasses
+from jax import export
+from jax._src import core, effects
+from jax.interpreters import mlir
+@dataclasses.dataclass(frozen=True)
+class InOrder(effects.Effect): pass
+@dataclasses.dataclass(frozen=True)
+class AnyOrder(effects.Effect): pass
+effects.ordered_effects.add_type(InOrder)
+for kind in (InOrder, AnyOrder):
+    effects.lowerable_effects.add_type(kind)
+def lower(context, x):
+    context.set_tokens_out(context.tokens_in)
+    return [x]
+log = core.Primitive("log")
+log.def_effectful_abstract_eval(lambda x: (x, {InOrder(), AnyOrder()}))
+mlir.register_lowering(log, lower)
+open("logged.bin", "wb").write(export.export(jax.jit(lambda x: log.bind(x)))(1.0).serialize())
+"""
 
 
 def signature(arrays):
@@ -59,6 +80,30 @@ def test_targets(project):
     assert "H100" in target("cuda-0.12.1")["device"]
     assert target("tpu-0.10.2")["chip"] == target("tpu-0.12.1")["chip"] == "v5e"
     assert "avx2" in target("cpu-0.12.1")["features"].split(",") and target("cpu-0.6.2") is None
+
+
+def test_a_rocm_target_and_the_memory_size_that_a_real_gpu_adds(project):
+    """XLA's schema says where these go. No sample has them, so a CUDA sample is edited."""
+    plain = entry.decompress(sample("cuda-0.8.3").read_bytes())
+    architecture = wire.encode_field(6, wire.encode_field(2, wire.encode_field(1, b"gfx942")))
+    without_code = wire.replace(wire.Message(plain[4:]).blob(1), (), {3: b"", 4: b""})
+    rocm = wire.replace(plain[4:], (), {1: without_code + architecture})
+    found = project.json("inspect", project.add("jit_amd", entry.compress(plain[:4] + rocm, "zlib")))
+    assert (found["platform"], found["target"]) == ("rocm", {"architecture": "gfx942"})
+    assert project.cli("ls", "-q", "--platform", "gpu").printed == [found["key"]]
+    with_memory = plain + wire.encode_field(2, bytes(wire.Message(plain[4:]).blob(2)) + DEVICE_MEMORY_SIZE)
+    keys = [project.add("jit_f", entry.compress(data, "zlib")) for data in (plain, with_memory)]
+    assert [change["reason"] for change in project.json("diff", *keys)["changes"]] == ["unknown"]
+
+
+def test_an_exported_with_effects(project):
+    project.program(WITH_EFFECTS)
+    project.stock()
+    found = project.json("inspect", "logged.bin")
+    assert [name.rpartition(".")[2] for name in found["ordered_effects"] + found["unordered_effects"]] == [
+        "InOrder'>",
+        "AnyOrder'>",
+    ]
 
 
 @pytest.mark.parametrize("release", RELEASES)

@@ -187,6 +187,29 @@ def test_exported_artifacts_with_fixed_and_symbolic_shapes(project):
     assert project.stock(project.program(calling)).score == (4, 4)
 
 
+SHARDED = """
+import jax, numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+rows = NamedSharding(Mesh(np.array(jax.devices()), "data"), PartitionSpec("data"))
+x = jax.device_put(np.ones((4, 16), "f4"), rows)
+def inputs():
+    yield (x,), {}
+"""
+
+
+def test_a_sharded_exported_is_warmed_through_inputs(project):
+    project.env["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+    project.write("sharded.py", SHARDED)
+    before = "from sharded import x\nfrom jax import export\n"
+    project.program(before + "open('f.bin', 'wb').write(export.export(jax.jit(jnp.tanh))(x).serialize())")
+    project.stock()
+    spec = '[[exported]]\npath = "f.bin"\n'
+    assert "inputs: needed to give shardings" in project.fails("warm", project.write("bad.toml", spec))
+    assert project.json("warm", project.write("good.toml", spec + 'inputs = "sharded:inputs"'))["compiled"] == 1
+    project.program(before + "jax.jit(export.deserialize(bytearray(open('f.bin', 'rb').read())).call)(x)")
+    assert project.stock().score == (1, 1)
+
+
 def test_mistakes_that_take_jax_to_find_come_before_any_compiling(project):
     project.write("model.py", MODEL)
     mistakes = {

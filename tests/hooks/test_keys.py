@@ -1,14 +1,17 @@
 """The hooks change neither JAX's keys nor its events, and what either writes the other reads."""
 
+import json
+import os
 import re
 import shutil
 import zlib
 
 import pytest
+import zstandard
 
 from jaxcache_cli.keys.record import COMPONENTS
 
-from ..support import COUNTING, TWO_FUNCTIONS, Project
+from ..support import COUNTING, RELEASES, TWO_FUNCTIONS, Project, Python
 
 WITH_DEBUG_LOG = """
 import jax, logging, runpy
@@ -62,6 +65,14 @@ def test_a_moved_cache_hits_even_with_no_records_and_then_does_for_stock_jax(on_
     assert len(on_release.stored()) == (4 if on_release.python.hashes_path else 2)
 
 
+@pytest.mark.parametrize("release", ["cuda-0.10.2", "cuda-0.12.1", "tpu-0.10.2"])
+def test_the_hashed_path_is_read_from_an_accelerators_entry_with_nothing_but_jax(project, release):
+    project.add_samples(release)
+    project.program()
+    project.hooked(env=project.without("cramjam"))
+    assert "cache" in json.loads((project.cache / ".jaxcache/paths").read_text())
+
+
 def test_gaining_zstandard_hits_and_losing_it_is_cured_by_relocate(on_release):
     project = on_release
     gained, lacking = project.python.with_package("zstandard"), project.without("zstandard")
@@ -79,8 +90,6 @@ def test_gaining_zstandard_hits_and_losing_it_is_cured_by_relocate(on_release):
 
 
 def test_zstd_under_a_zlib_key_is_told_by_its_bytes_and_is_not_damage(project):
-    import zstandard
-
     lacking = project.without("zstandard")
     project.program()
     project.hooked(env=lacking)
@@ -92,10 +101,6 @@ def test_zstd_under_a_zlib_key_is_told_by_its_bytes_and_is_not_damage(project):
 
 
 def test_python_314_and_313_share_a_cache(tmp_path):
-    import os
-
-    from ..support import RELEASES, Python
-
     if "JAXCACHE_TEST_PYTHON_314" not in os.environ:
         pytest.skip("needs Python 3.14")
     new, old = Project(tmp_path, Python(os.environ["JAXCACHE_TEST_PYTHON_314"])), Project(tmp_path, RELEASES[-1])

@@ -60,6 +60,26 @@ def test_read_only_writes_nothing(project):
     assert project.json("why", "-d", "cache")["misses"][0]["not_stored"] == "read-only"
 
 
+SHOWING_XLA_CACHES = """
+from jax._src import compiler
+original = compiler.backend_compile_and_load
+def compile(backend, module, devices, options, *rest):
+    debug = options.executable_build_options.debug_options
+    print(debug.xla_gpu_experimental_autotune_cache_mode.name, bool(debug.xla_gpu_kernel_cache_file))
+    return original(backend, module, devices, options, *rest)
+compiler.backend_compile_and_load = compile
+jax.jit(jnp.sin)(1.0)
+"""
+
+
+def test_read_only_keeps_xla_from_writing_its_own_caches_and_keeps_the_key(project):
+    project.program(SHOWING_XLA_CACHES)
+    env = {"JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES": "all"}
+    read_only, writing = project.hooked(env=env, flags=["--read-only"]), project.hooked(env=env)
+    assert (read_only.printed, writing.printed) == (["READ False"], ["UPDATE True"])
+    assert read_only.miss("sin")["key"] == writing.miss("sin")["key"]
+
+
 def test_a_capped_directory_that_cannot_be_written_hits_without_a_warning(project):
     other = as_user(1234)
     project.program()

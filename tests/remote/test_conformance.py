@@ -1,7 +1,10 @@
 """One contract, on every store."""
 
+import itertools
 import os
 import random
+import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,10 +12,11 @@ import pytest
 
 from jaxcache_cli.errors import MissingError, RemoteError
 from jaxcache_cli.formats import entry
+from jaxcache_cli.ops.parallel import CONNECTIONS
 from jaxcache_cli.store import bucket
 from jaxcache_cli.store.remote import open_entries
 
-from ..support import make_key, sample_bytes
+from ..support import JAXCACHE, finish, make_key, sample_bytes, wait_for
 
 
 def store_at(url):
@@ -129,3 +133,25 @@ def test_push_and_pull_resume_and_rekey(any_remote, project):
     assert project.json("push", any_remote.url)["copied"] == 0
     project.cli("prune", "--all", "-d", any_remote.url)
     assert store.names(".jaxcache/aliases") == store.names(".jaxcache/records") == []
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
+def test_an_interrupted_push_or_pull_is_finished_by_the_next(s3, project, number, status):
+    keys = sorted(project.add() for _ in range(70))
+    for command, method in ((["push", s3.url], "PUT"), (["pull", s3.url, "--codec", "zstd", "-d", "pulled"], "GET")):
+        transfers, release = itertools.count(), threading.Event()
+
+        def hold_up(used, path, method=method, transfers=transfers, release=release):
+            if used == method and path.endswith("-cache") and next(transfers) >= 3:
+                release.wait()
+
+        s3.proxy.fault = hold_up
+        s3.proxy.requests.clear()
+        process = project.start([*JAXCACHE, *command])
+        wait_for(lambda: sum(path.endswith("-cache") for _, path, _ in s3.proxy.requests) >= 3 + CONNECTIONS)
+        process.send_signal(number)
+        release.set()
+        assert "Traceback" not in finish(process, status).stderr
+        result = project.json(*command)
+        assert result["copied"] > 0 and result["skipped"] >= 3
+    assert project.stored(project.root / "pulled") == keys and project.json("verify", "-d", "pulled")["problems"] == []

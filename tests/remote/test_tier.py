@@ -5,7 +5,6 @@ import signal
 
 import pytest
 
-from jaxcache_cli.hooks import remote_tier
 from jaxcache_cli.store.remote import open_entries
 
 from ..hooks.test_reasons import two_ranks
@@ -73,7 +72,15 @@ def test_a_broken_remote_costs_a_whole_run_one_warning(s3, moto, project, how):
     assert [miss["reason"] for miss in done.report["misses"]] == ["remote-unavailable"] * 3
     assert "used up" in done.miss("cos")["message"], "the second process must not wait again"
     assert "3 entries not uploaded" in done.stderr and project.json("push", s3.url)["copied"] == 3
-    assert remote_tier.ANSWER_SECONDS < remote_tier.BUDGET_SECONDS < 9
+
+
+def test_a_remote_that_answers_slowly_is_given_up_when_it_has_cost_its_budget(s3, project):
+    body = "for size in range(1, 13): jax.jit(jnp.sin)(np.ones(size))"
+    machine(project, "first", body).hooked(flags=["--remote", s3.url])
+    s3.proxy.latency = 1
+    done = machine(project, "second", body).hooked(flags=["--remote", s3.url])
+    assert 0 < done.score[0] < 10 and len(done.warnings) == 1
+    assert {miss["reason"] for miss in done.report["misses"]} == {"remote-unavailable"}
 
 
 def test_uploads_that_stall_are_left_for_push(s3, project):
