@@ -27,6 +27,9 @@ def extract(
     path: Annotated[
         str | None, typer.Option("--output", "-o", metavar="FILE", help="Write here, not to stdout.")
     ] = None,
+    python: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Whose jaxlib prints the text. Default: ours, else `python`'s.")
+    ] = None,
     directory: options.Directory = None,
     debug: options.Debug = False,
 ) -> None:
@@ -38,7 +41,7 @@ def extract(
     if path and os.path.realpath(path) == artifact.path:
         raise JaxCacheError(f"{path} is the file that is being read. Choose another for -o.")
     as_text = extraction.extract_hlo if part is Part.hlo else extraction.extract_stablehlo
-    data = extraction.extract_executable(artifact) if part is Part.executable else memoryview(as_text(artifact))
+    data = extraction.extract_executable(artifact) if part is Part.executable else memoryview(as_text(artifact, python))
     if path is not None:
         with replacing(path) as file:
             if part is Part.executable and file.isatty():

@@ -83,7 +83,7 @@ def _show_arrays(title: str, arrays: Sequence[Array] | None, everything: bool) -
         rest = arrays[len(shown) :]
         kinds = [f"{number} x {kind}" for kind, number in Counter(array.type for array in rest).most_common()]
         donated = f"; {number} donated" if (number := sum(bool(array.donated) for array in rest)) else ""
-        output.line(f"and {len(rest):,} more (--all lists them): {listing(kinds, ', ', 4)}{donated}", indent=2)
+        output.line(f"and {len(rest):,} more (--all lists them): {listing(kinds, ', ', 4)}{donated}", indent=2, hang=2)
 
 
 def _target(facts: Executable, everything: bool) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
@@ -65,10 +66,9 @@ def _wrapped(text: str, first: str, later: str, columns: int | None) -> str:
         return first + text
     import textwrap
 
-    # A path or a key stays in one piece, so that it can be copied.
-    return textwrap.fill(
-        text, columns, initial_indent=first, subsequent_indent=later, break_long_words=False, break_on_hyphens=False
-    )
+    # A path or a key stays in one piece, so that it can be copied. So does a number with its unit.
+    wrapper = textwrap.TextWrapper(columns, first, later, break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(re.sub(r"(?<=\d) (?=(?:[kMGT]?B|s|min|h|x|more)\b)|(?<=\d x) ", "\0", text)).replace("\0", " ")
 
 
 def line(

@@ -56,7 +56,8 @@ def prune(
         removed = f"{'Would remove' if dry_run else 'Removed'} {count(len(result.removed), 'entry')}"
         given_up = f" and giving up {format_seconds(result.compile_seconds)} of compile time" if result.removed else ""
         output.line(f"{removed}, freeing {format_size(result.freed_bytes)}{given_up}.")
-        output.line(f"That leaves {count(result.remaining_entries, 'entry')}, {format_size(result.remaining_bytes)}.")
+        left = count(result.remaining_entries, "entry")
+        output.line(f"That leaves {left}, {format_size(result.remaining_bytes)} with any records.")
     for note in result.notes:
         output.note(note)
     if result.error:

@@ -32,6 +32,10 @@ def cache_path(options: wire.Buffer) -> str | None:
     return None
 
 
+def has_kernel_cache(options: wire.Buffer) -> bool:
+    return any(PATH_FIELDS[number] == KERNEL_CACHE_FILE for number in _cache_paths(bytes(options)))
+
+
 def as_hashed(directory: str) -> str:
     """JAX hashes the directory as pathlib prints it, without making it absolute."""
     return directory.rstrip("/") if "://" in directory else str(pathlib.PurePosixPath(directory))

@@ -7,10 +7,11 @@ import json
 import os
 import re
 import struct
+from collections.abc import Collection
 from typing import Any
 
 from ..units import version_tuple
-from .options import PATH_FIELDS, cache_path
+from .options import PATH_FIELDS, cache_path, has_kernel_cache
 from .wire import Buffer, Message, Value, decode_text, signed
 
 # Types as descriptor.proto numbers them.
@@ -60,6 +61,12 @@ def estimate_release(options: Buffer) -> list[str]:
     if best > 12 or any(str(number) not in _table()["debug"] for number in present):
         return []
     return [version for version, distance in distances.items() if distance == best]
+
+
+def hashes_path(options: Buffer, versions: Collection[str]) -> bool | None:
+    """Whether the cache path in an executable's options went into its key. None if the releases leave that open."""
+    answers = {has_kernel_cache(options) or version_tuple(version) < (0, 11) for version in versions}
+    return answers.pop() if len(answers) == 1 else None
 
 
 def describe_estimate(versions: list[str]) -> str | None:

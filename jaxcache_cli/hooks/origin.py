@@ -17,6 +17,10 @@ _OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _CELL = re.compile(r"<ipython-input-|ipykernel_\d+/|<stdin>|<python-input-|__marimo__cell_|<console>")
 _HEADER = re.compile(r"\s*(?:async\s+)?(?:def|class)\s+(\w+)")
 _LISTED_SIBLINGS = 256
+_SCRIPTS_FOLDER = os.path.dirname(sys.executable)
+_PACKAGES = re.compile(r"(?:site|dist)-packages/")
+# Where JAX runs an operation for each leaf of a tree, or for each step of a derivative.
+_MAPPING_FILES = ("/_src/tree_util.py", "/_src/interpreters/ad.py")
 
 
 class _Source(NamedTuple):
@@ -106,13 +110,19 @@ def _code_digest(function: object, line: int) -> str | None:
     return None
 
 
-def _caller(frame: FrameType | None, jax_folder: str) -> tuple[FrameType | None, str]:
-    """The innermost frame of the user's code, and the way from it through libraries: one call may compile much."""
+def _is_users(file: str, jax_folder: str) -> bool:
+    """Generated code and a package's console script only lead to the program, as pytest's and xdist's do."""
+    is_launcher = file == "<string>" or (os.path.dirname(file) == _SCRIPTS_FOLDER and not file.endswith(".py"))
+    return not (is_launcher or is_library(file) or file.startswith((jax_folder, _OUR_FOLDER)))
+
+
+def _way_from_user(frame: FrameType | None, jax_folder: str) -> tuple[FrameType | None, list[FrameType]]:
+    """The innermost frame of the user's code, and the frames inside it: one call may compile much."""
     way = []
-    while frame and (is_library(file := frame.f_code.co_filename) or file.startswith((jax_folder, _OUR_FOLDER))):
-        way.append(f"{frame.f_code.co_name} {frame.f_lasti}")
+    while frame and not _is_users(frame.f_code.co_filename, jax_folder):
+        way.append(frame)
         frame = frame.f_back
-    return frame, " ".join(way)
+    return frame, way
 
 
 def _call_digest(caller: FrameType) -> str:
@@ -128,15 +138,23 @@ def _call_digest(caller: FrameType) -> str:
 def _library_origin(name: str, file: str, line: int, frame: FrameType | None, jax_folder: str) -> Json:
     inside = "jax/" + file.removeprefix(jax_folder) if file.startswith(jax_folder) else file
     inside = re.sub(r".*(?:site|dist)-packages/|.*/lib/python3[^/]*/", "", inside)
-    caller, way = _caller(frame, jax_folder)
+    package = inside.partition("/")[0] or "jax"
+    user, way = _way_from_user(frame, jax_folder)
+    outside_jax = [frame for frame in way if not frame.f_code.co_filename.startswith((jax_folder, _OUR_FOLDER))]
+    # A program that is itself installed has no frame that we can tell from a library's.
+    caller = user or next(iter(outside_jax), None)
+    steps = " ".join(f"{frame.f_code.co_name} {frame.f_lasti}" for frame in way)
+    is_relayed = any(_PACKAGES.search(frame.f_code.co_filename) for frame in outside_jax)
+    is_mapped = any(frame.f_code.co_filename.endswith(_MAPPING_FILES) for frame in way)
     return {
         "kind": "library",
         "name": name,
         "file": inside,
         "line": line,
-        "package": inside.partition("/")[0] or "jax",
+        "package": package,
         "caller": (caller.f_code.co_filename, caller.f_lineno) if caller else None,
-        "call_digest": short_digest(_call_digest(caller) + way) if caller else None,
+        "call_digest": short_digest(_call_digest(caller) + steps) if caller else None,
+        "one_of_many": package == "jax" and (is_relayed or is_mapped),
     }
 
 

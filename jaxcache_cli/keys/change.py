@@ -16,7 +16,7 @@ class Change:
     remedy: str | None = None
     side_effect: bool = False
     """It may well follow from an earlier change in the list."""
-    weight: int = field(default=1, repr=False)
+    weight: float = field(default=1, repr=False)
     """How many things differ, for finding the nearest relative."""
 
 

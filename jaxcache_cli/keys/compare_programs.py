@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 from ..words import listing
 from .change import Change, program_change
@@ -51,6 +52,12 @@ def types_by_name(slots: Sequence[Slot]) -> dict[str, str]:
     return {label: slot.type for label, slot in zip(labels(slots), slots, strict=True)}
 
 
+def _distance(old_type: str, new_type: str) -> float:
+    """One change, and a little more for each dimension, so that f32[64,256] is nearer f32[64,128] than f32[4,16]."""
+    parts = zip_longest(re.findall(r"\w+", old_type), re.findall(r"\w+", new_type))
+    return 1 + (sum(a != b for a, b in parts) - 1) / 100
+
+
 def signature_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[Change]:
     if list(before.values()) == list(after.values()):
         return []  # Names are not hashed.
@@ -70,16 +77,17 @@ def signature_changes(before: Mapping[str, str], after: Mapping[str, str]) -> li
     remedy = None
     if any(("weak" in before[name]) != ("weak" in after[name]) for name in changed):
         remedy = "A Python scalar has a weak type and an array does not: always pass the same kind."
-    weight = max(1, len(changed) + len(added) + len(removed))
+    weight = max(1, sum(_distance(before[name], after[name]) for name in changed) + len(added) + len(removed))
     return [Change("computation", "signature", "; ".join(items), remedy, weight=weight)]
 
 
 def _result_changes(before: Program, after: Program) -> list[Change]:
     """An operation like `jnp.ones` takes its shape from no argument."""
-    pairs = zip(before.results, after.results, strict=False)
-    return program_change(
-        "signature", [f"its result changed from {a.type} to {b.type}" for a, b in pairs if a.type != b.type]
-    )
+    names = labels(after.results, "result") if len(after.results) > 1 else ["its result"]
+    results = zip(names, before.results, after.results, strict=False)
+    changed = [(name, a.type, b.type) for name, a, b in results if a.type != b.type]
+    found = program_change("signature", [f"{name} changed from {a} to {b}" for name, a, b in changed])
+    return [replace(change, weight=sum(_distance(a, b) for _, a, b in changed)) for change in found]
 
 
 def _renamed_results(before: Program, after: Program) -> list[Change]:

@@ -73,7 +73,7 @@ def describe_components(record: Record) -> dict[str, str]:
     if program.is_known or facts["arguments"] is not None:
         computation += f" of {describe_arguments(slots)}"
     if facts["statics"]:
-        computation += "; static " + listing([f"{name}={value}" for name, value in facts["statics"].items()], ", ", 6)
+        computation += "; static: " + listing([f"{name}={value}" for name, value in facts["statics"].items()], ", ", 6)
     build = f", build {header['build'][:12]}" if header["build"] else ""
     is_hashed = "backend_version" in record.components
     return {

@@ -8,6 +8,8 @@ from ..encoding import Json
 from .names import function_of, module_of
 from .record import ENVIRONMENT
 
+_LIBRARY_CALL = ("call_digest", "file", "line")
+
 
 def same_function(now: Json, siblings: list[str], earlier: Json) -> bool:
     """`now` and `earlier` are headers. `siblings` are digests of every definition of that name in the file now."""
@@ -18,7 +20,7 @@ def same_function(now: Json, siblings: list[str], earlier: Json) -> bool:
         return False
     if new["kind"] == "library":
         # Libraries jit the same few functions for everybody, so it is the user's calling line that tells them apart.
-        same_call = new["caller"] is not None and new["call_digest"] == old["call_digest"]
+        same_call = new["caller"] is not None and all(new[part] == old[part] for part in _LIBRARY_CALL)
         moved = any(now["digests"].get(name) != earlier["digests"].get(name) for name in ENVIRONMENT)
         return new["package"] == old["package"] and (same_call or (moved and now["signature"] == earlier["signature"]))
     if new["kind"] == "cell":

@@ -52,7 +52,7 @@ def _revealed_changes(first: Subject, second: Subject) -> list[Change]:
         changes += [change for change in placement if change.reason != "sharding" or not is_upgraded]
     if old_codec and new_codec and old_codec != new_codec:
         changes.append(compare.codec_change(old_codec, new_codec))
-    if is_comparable:
+    if is_comparable and releases.hashes_path(new.options or b"", old_versions | new_versions):
         changes += compare.path_changes(old.options or b"", new.options or b"")
     return changes or [Change("computation", "unknown", "their executables do not show what differs")]
 

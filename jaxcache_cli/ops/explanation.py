@@ -13,6 +13,8 @@ from ..keys.names import function_of, module_of
 from ..keys.record import COMPONENTS
 from .subject import GET_A_RECORD, Subject, as_slots, describe_target_devices, possible_releases
 
+_PATH_NOTES = {True: "hashed cache path", False: "unhashed cache path", None: "cache path"}
+
 
 @dataclass(frozen=True)
 class Component:
@@ -43,7 +45,8 @@ def _revealed_summaries(subject: Subject) -> dict[str, str | None]:
         )
     if facts.options and versions:
         summaries["jaxlib_version"] = f"about {releases.describe_estimate(versions)} (an estimate, from its options)"
-        summaries["compile_options"] = describe_options(facts.options, versions, "cache path (hashed up to JAX 0.10.2)")
+        path_note = _PATH_NOTES[releases.hashes_path(facts.options, versions)]
+        summaries["compile_options"] = describe_options(facts.options, versions, path_note)
     elif facts.options and (path := options.cache_path(facts.options)):
         summaries["compile_options"] = f"defaults not known for its release; cache path {path}"
     if codec:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import importlib
-import os
 import subprocess
 import sys
 from collections.abc import Iterable
 
 from ..errors import JaxCacheError
 from ..formats.container import open_container
+from ..hooks.start import LAUNCHER
 from .inspection import Artifact, naming
+from .interpreter import choose_python
 
 
 def extract_executable(artifact: Artifact) -> memoryview:
@@ -19,16 +19,16 @@ def extract_executable(artifact: Artifact) -> memoryview:
     return artifact.content
 
 
-def extract_hlo(artifact: Artifact) -> bytes:
+def extract_hlo(artifact: Artifact, python: str | None) -> bytes:
     with naming(artifact.path):
-        return _as_text("hlo", [open_container(extract_executable(artifact)).module.blob(1)])
+        return _as_text("hlo", [open_container(extract_executable(artifact)).module.blob(1)], python)
 
 
-def extract_stablehlo(artifact: Artifact) -> bytes:
+def extract_stablehlo(artifact: Artifact, python: str | None) -> bytes:
     from ..formats.exported import find_module
 
     if artifact.kind == "exported":
-        return _as_text("portable", [find_module(artifact.content) or b""])
+        return _as_text("portable", [find_module(artifact.content) or b""], python)
     if artifact.record is None:
         raise JaxCacheError(
             f"{artifact.path} has no record, and an executable holds only optimized HLO. "
@@ -37,20 +37,24 @@ def extract_stablehlo(artifact: Artifact) -> bytes:
     if not artifact.record.has_module:
         raise JaxCacheError(f"the module of {artifact.path} was too large to record. Try --as hlo.")
     return _as_text(
-        "bytecode", artifact.record.module(), f" It was written by jaxlib {artifact.record.header['jaxlib']}."
+        "bytecode", artifact.record.module(), python, f" It was written by jaxlib {artifact.record.header['jaxlib']}."
     )
 
 
-def _as_text(kind: str, pieces: Iterable[bytes | memoryview], hint: str = "") -> bytes:
+def _print_module(kind: str, module: bytes, python: str) -> subprocess.CompletedProcess[bytes]:
     """In a child process, because XLA's parsers abort on some input."""
-    script = os.path.join(os.path.dirname(__file__), "module_text.py")
-    done = subprocess.run(
-        [sys.executable, "-P", script, kind], input=b"".join(pieces), capture_output=True, check=False
-    )
+    return subprocess.run([python, LAUNCHER, "module_text", kind], input=module, capture_output=True, check=False)
+
+
+def _as_text(kind: str, pieces: Iterable[bytes | memoryview], python: str | None, hint: str = "") -> bytes:
+    """Our own jaxlib is tried first, unless told otherwise. The program's may be newer."""
+    module = b"".join(pieces)
+    done = _print_module(kind, module, choose_python(python) if python else sys.executable)
+    if done.returncode and not python and (theirs := choose_python(None)) != sys.executable:
+        done = _print_module(kind, module, theirs)
     if done.returncode:
-        version = importlib.import_module("importlib.metadata").version("jaxlib")
         cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200] or "it crashed"
         raise JaxCacheError(
-            f"the installed jaxlib, {version}, cannot read this module ({cause}).{hint} Try another jaxlib."
+            f"the jaxlib in {done.args[0]} cannot read this module ({cause}).{hint} Pass another's --python."
         )
     return done.stdout

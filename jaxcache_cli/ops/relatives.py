@@ -108,11 +108,14 @@ class Evidence:
         return self._namesakes[function]
 
     def _candidates(self, record: Record, before: float, seen: Json) -> Iterable[tuple[Json, float]]:
+        is_one_of_many = (record.header["function"] or {}).get("one_of_many")
         for header, last_seen_ns in self._sightings(record.key):
             earlier = header["seen"]
             is_other_rank = earlier["run"] == seen["run"] and earlier["rank"] != seen["rank"]
             is_eligible = header["key"] != record.key and earlier["first"] < before and not is_other_rank
-            if is_eligible and same_function(record.header, record.facts["siblings"], header):
+            # Initializing a model runs one operation on many shapes from one line. None is a change of another.
+            is_sibling = is_one_of_many and earlier["run"] == record.header["seen"]["run"]
+            if is_eligible and not is_sibling and same_function(record.header, record.facts["siblings"], header):
                 yield (
                     header,
                     next(t for t in (last_seen_ns / SECOND_NS, earlier["time"], earlier["first"]) if t < before),

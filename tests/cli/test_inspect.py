@@ -134,6 +134,22 @@ def test_a_pickle_is_never_unpickled(project):
     assert not (project.root / "sprung").exists()
 
 
+@pytest.mark.parametrize(("release", "reason"), [("cpu-0.10.2", "cache-path"), ("cpu-0.12.1", "unknown")])
+def test_diff_blames_the_path_only_where_the_release_hashed_it(project, release, reason):
+    plain = entry.decompress(sample(release).read_bytes())
+    moved = plain.replace(b"cache/xla_gpu", b"other/xla_gpu")
+    keys = [project.add("jit_f", entry.compress(data, "zlib")) for data in (plain, moved)]
+    assert [change["reason"] for change in project.json("diff", *keys)["changes"]] == [reason]
+
+
+def test_extract_reads_each_releases_module_with_its_own_jaxlib(on_release):
+    on_release.program()
+    on_release.hooked()
+    path = {"PATH": f"{os.path.dirname(on_release.python.path)}:{os.environ['PATH']}"}
+    assert "stablehlo.tanh" in on_release.cli("extract", "step", "--as", "stablehlo", env=path).stdout
+    assert "HloModule" in on_release.cli("extract", "step", "--as", "hlo", "--python", on_release.python.path).stdout
+
+
 def test_extract(project):
     path = sample("cpu-0.4.30")
     project.cli("extract", path, "--as", "executable", "-o", "out")

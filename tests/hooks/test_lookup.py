@@ -111,3 +111,44 @@ def test_a_librarys_function_is_followed_by_the_call_that_led_to_it(on_release):
     assert {miss["reason"] for miss in on_release.hooked("main.py", 5).report["misses"]} == {"new"}
     [miss] = on_release.hooked("main.py", 7).report["misses"]
     assert miss["cause"] == "its result changed from f32[5] to f32[7]" and miss["source"].startswith("main.py:")
+
+
+LAYERS = """
+import jax, jax.numpy as jnp
+def init(sizes):
+    return [jnp.ones(size) for size in sizes]
+def descent():
+    def update(x): return x - 1
+    return update
+def ascent():
+    def update(x): return x + 1
+    return update
+def step(rule, size):
+    return jax.jit(rule())(jnp.zeros(size))
+"""
+
+
+def test_what_a_library_compiles_for_one_line_is_not_a_series_of_changes(on_release):
+    on_release.write("site-packages/layers.py", LAYERS)
+    on_release.env["PYTHONPATH"] = "site-packages"
+    on_release.program("""
+        import layers
+        layers.init([(2, int(sys.argv[1])), (4, 5)])
+        jax.tree.map(jnp.negative, [np.ones(2), np.ones(3)])
+        for rule in (layers.descent, layers.ascent, layers.ascent):
+            layers.step(rule, 6)
+        for size in (2, 3):
+            jnp.sin(np.ones(size))
+    """)
+    misses = on_release.hooked("main.py", 3).report["misses"]
+    assert [(miss["function"], miss["reason"]) for miss in misses if miss["reason"] != "new"] == [("sin", "signature")]
+    [miss] = on_release.hooked("main.py", 7).report["misses"]
+    assert miss["cause"] == "its result changed from f32[2,3] to f32[2,7]"
+
+
+def test_an_installed_program_is_placed_by_its_own_lines(project):
+    project.write("site-packages/layers.py", LAYERS)
+    code = "import layers, sys\nfor size in (6, 7): layers.step(layers.ascent, size)"
+    misses = project.hooked("-c", code, env={"PYTHONPATH": "site-packages"}).report["misses"]
+    updates = sorted((miss["reason"], miss["source"]) for miss in misses if miss["function"] == "update")
+    assert updates == [("new", "layers.py:12"), ("signature", "layers.py:12")]

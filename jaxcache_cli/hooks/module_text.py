@@ -1,4 +1,4 @@
-"""A script that prints a module from standard input as text. It imports jaxlib, but never JAX."""
+"""A child process that prints a module from standard input as text. It imports jaxlib, but never JAX."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ def _hlo_text(module: bytes) -> str:
 def _stablehlo_text(module: bytes, *, is_portable: bool) -> str:
     ir, stablehlo = import_module("jaxlib.mlir.ir"), import_module("jaxlib.mlir.dialects.stablehlo")
     context = ir.Context()
-    with contextlib.suppress(ImportError):
-        registry = ir.DialectRegistry()
-        import_module("jaxlib.mlir._mlir_libs._jax_mlir_ext").register_dialects(registry)
-        context.append_dialect_registry(registry)
+    for home in ("_jax_mlir_ext", "register_jax_dialects"):
+        with contextlib.suppress(ImportError):
+            registry = ir.DialectRegistry()
+            import_module(f"jaxlib.mlir._mlir_libs.{home}").register_dialects(registry)
+            context.append_dialect_registry(registry)
     context.load_all_available_dialects()
     stablehlo.register_dialect(context)
     for name in ("sdy", "chlo", "mhlo", "mpmd"):
@@ -34,7 +35,7 @@ def _stablehlo_text(module: bytes, *, is_portable: bool) -> str:
         return str(ir.Module.parse(module))
 
 
-if __name__ == "__main__":
+def main() -> None:
     kind, data = sys.argv[1], sys.stdin.buffer.read()
     try:
         text = _hlo_text(data) if kind == "hlo" else _stablehlo_text(data, is_portable=kind == "portable")
