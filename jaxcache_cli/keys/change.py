@@ -21,4 +21,6 @@ class Change:
 
 
 def program_change(reason: str, items: Sequence[str], remedy: str | None = None) -> list[Change]:
-    return [Change("computation", reason, listing(items), remedy, weight=len(items))] if items else []
+    # Each constant takes a whole clause, with its place and both values.
+    message = listing(items, limit=2) if reason == "constant" else listing(items)
+    return [Change("computation", reason, message, remedy, weight=len(items))] if items else []

@@ -6,6 +6,7 @@ import os
 
 from ..encoding import Json
 from .names import function_of, module_of
+from .program import short_source
 from .record import ENVIRONMENT
 
 _LIBRARY_CALL = ("call_digest", "file", "line")
@@ -71,4 +72,4 @@ def display_source(header: Json | None) -> str | None:
     if not function:
         return None
     file, line = function["caller"] or (function["file"], function["line"])
-    return f"{os.path.basename(file)}:{line}" if file else None
+    return short_source(file, line) if file else None

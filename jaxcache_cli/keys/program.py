@@ -62,6 +62,12 @@ def is_library(path: str) -> bool:
     return re.search(r"(?:site|dist)-packages/|/lib/python3[^/]*/|/jax/_src/|^<frozen ", path) is not None
 
 
+def short_source(path: str, line: object) -> str:
+    """A bare `_errors.py` would send users looking among their own files, so a package's file keeps its folders."""
+    installed = re.match(r".*(?:site|dist)-packages/(.*)", path)
+    return f"{installed[1] if installed else os.path.basename(path)}:{line}"
+
+
 def short_type(tensor: str) -> str:
     """`tensor<4x2xi32>` as `s32[4,2]`."""
     match = re.fullmatch(r"tensor<((?:[0-9?]+x)*)(.*)>", tensor)
@@ -191,7 +197,7 @@ class Program:
         matches = (re.match(rf"({_STRING}):(\d+)", text) for text in self._walk(operation.location))
         frames = [(_unquote(match[1]), match[2]) for match in matches if match]
         chosen = next((frame for frame in frames if not is_library(frame[0])), frames[0] if frames else None)
-        return f"{os.path.basename(chosen[0])}:{chosen[1]}" if chosen else None
+        return short_source(*chosen) if chosen else None
 
     def locations(self, operation: Operation) -> list[str]:
         return [re.sub(r"#loc\d*", "", text) for text in self._walk(operation.location)]

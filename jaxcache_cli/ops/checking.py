@@ -1,17 +1,24 @@
-"""Checks one entry and its record, in bounded memory."""
+"""Checks entries and their records, in bounded memory."""
 
 from __future__ import annotations
 
+import time
+from collections.abc import Sequence
+from itertools import repeat
 from typing import NamedTuple
 
-from ..errors import FormatError, MissingError, TruncatedError, UnsupportedError
+from ..errors import FormatError, JaxCacheError, MissingError, TruncatedError, UnsupportedError
 from ..formats import entry as entry_format
 from ..formats.container import check_framing
 from ..formats.executable import check_structure
+from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key
 from ..keys.record import Record, check_record
 from ..store.base import RECORDS
 from ..store.entries import Entry, EntryStore
+from ..store.local import LocalEntryStore
+from ..store.scanning import ATIME_BYTES, parse_atime
 
+_SIFTED_BYTES = 64 << 10
 _READ_WHOLE_BYTES = 8 << 20
 _SMALL_RECORD_BYTES = 32 << 10
 _FAST_PLAIN_BYTES = 16 << 20
@@ -92,9 +99,46 @@ def _check_record(cache: EntryStore, key: str, deep: bool) -> Finding | None:
     return None
 
 
-def check(cache: EntryStore, entry: Entry, *, has_record: bool, deep: bool) -> Checked | None:
+def check(cache: EntryStore, entry: Entry, *, may_have_record: bool, deep: bool) -> Checked | None:
     """None if it has vanished."""
     checked = _check_entry(cache, entry, deep)
-    if checked and has_record and (damage := _check_record(cache, entry.key, deep)):
+    if checked and may_have_record and (damage := _check_record(cache, entry.key, deep)):
         return checked._replace(record_damage=damage)
     return checked
+
+
+def sift(cache: LocalEntryStore, names: Sequence[str], *, needs_atime: bool) -> tuple[list[bool], list[str]]:
+    """Pass the small entries that are plainly sound, without the overhead that would be most of their cost.
+
+    Return whether each of those has a checksum, and the other names, which are for `check` to judge.
+    """
+    keys, doubtful = [], []
+    for name in names:
+        if name.endswith(ENTRY_SUFFIX) and (key := entry_key(name)):
+            keys.append(key)
+        else:
+            doubtful.append(name)
+    read, now_ns = cache.folder.read_each, time.time_ns()
+    entries = read("", [key + ENTRY_SUFFIX for key in keys], _SIFTED_BYTES)
+    records = repeat(None) if cache.newer_format else read(RECORDS, keys, _SIFTED_BYTES)
+    atimes = read("", [key + ATIME_SUFFIX for key in keys], ATIME_BYTES + 1) if needs_atime else repeat(None)
+    checksums = []
+    for key, data, record, atime in zip(keys, entries, records, atimes, strict=False):
+        if data and _is_plainly_sound(data, record) and (not needs_atime or parse_atime(atime or b"", now_ns)):
+            checksums.append(entry_format.has_checksum(data))
+        else:
+            doubtful.append(key + ENTRY_SUFFIX)
+    return checksums, doubtful
+
+
+def _is_plainly_sound(data: bytes, record: bytes | None) -> bool:
+    if len(data) == _SIFTED_BYTES or not (plain := entry_format.decompress_small(data, _FAST_PLAIN_BYTES)):
+        return False
+    try:
+        entry_format.check_length(len(plain))
+        check_framing(memoryview(plain)[entry_format.HEADER_BYTES :])
+        if record is not None:
+            check_record([record])
+    except JaxCacheError:
+        return False
+    return record is None or len(record) < _SIFTED_BYTES

@@ -9,15 +9,18 @@ import contextlib
 import marshal
 import time
 from collections.abc import Sequence
+from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from ..errors import FormatError, MissingError, UnsupportedError
 from ..formats import entry as entry_format
 from ..settings import is_url
 from ..store.entries import Entry, EntryStore
+from ..store.local import LocalEntryStore
 from ..store.user import CompanionStore
 from ..units import SECOND_NS
-from .parallel import Progress, map_items, no_progress
+from .parallel import Progress, map_batches, map_items, no_progress
 
 _INDEX = "index-1"
 _FIRST_READ = 8192
@@ -26,6 +29,8 @@ _LONGEST_READ = 132 * 1024
 _MIN_INDEXED = 64
 _UNREADABLE = (MissingError, FormatError, UnsupportedError, OSError)
 
+Header = tuple[int | None, str | None]
+"""Compile seconds and codec."""
 Row = tuple[int, int, int, int | None, str | None, str | None]
 """Size, two times, then compile seconds, codec and platform. A platform of "" was looked for and not found."""
 
@@ -55,9 +60,15 @@ def _save(store: CompanionStore, rows: dict[str, Row]) -> None:
         store.write(_INDEX, [zlib.crc32(data).to_bytes(4, "little"), data])
 
 
-def _read_header(cache: EntryStore, entry: Entry) -> tuple[int | None, str | None] | None:
+def _read_headers(cache: EntryStore, entries: Sequence[Entry]) -> list[Header | None]:
+    names = [entry.name for entry in entries]
+    heads = cache.folder.read_each("", names, _FIRST_READ) if isinstance(cache, LocalEntryStore) else repeat(None)
+    return [_read_header(cache, entry, head) for entry, head in zip(entries, heads, strict=False)]
+
+
+def _read_header(cache: EntryStore, entry: Entry, head: bytes | None) -> Header | None:
     try:
-        head = cache.store.read(entry.name, _FIRST_READ)
+        head = head or cache.store.read(entry.name, _FIRST_READ)
         seconds = entry_format.peek_compile_seconds(head)
         if seconds is None and len(head) == _FIRST_READ:
             seconds = entry_format.peek_compile_seconds(cache.store.read(entry.name, _LONGEST_READ))
@@ -105,7 +116,7 @@ def fill_details(
         else:
             unread.append(entry)
     learned = []
-    headers = map_items(lambda entry: _read_header(cache, entry), unread, is_remote=is_remote, progress=progress)
+    headers = map_batches(partial(_read_headers, cache), unread, is_remote=is_remote, progress=progress)
     for entry, header in zip(unread, headers, strict=True):
         if header:
             entry.compile_seconds, entry.codec = header

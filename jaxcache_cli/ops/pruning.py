@@ -208,7 +208,7 @@ def _remove(cache: EntryStore, victims: list[Entry], *, is_named: bool) -> tuple
         removal = cache.remove(
             victims, "prune", spare=(lambda e: cache.is_pinned(e.key)) if is_named else cache.was_used_or_pinned_since
         )
-        for item in cache.orphan_atimes(*cache.split_names()):
+        for item in cache.scanner.orphan_atimes(*cache.scanner.split_names()):
             if is_settled(item.modified_ns):
                 with contextlib.suppress(OSError):
                     cache.folder.delete(item.name)

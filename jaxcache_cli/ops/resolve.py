@@ -38,7 +38,7 @@ def _matching_keys(cache: EntryStore, text: str) -> tuple[list[str], bool]:
     digits = digits.lower()
     if is_key(f"{module}-{digits}") and cache.has(f"{module}-{digits}"):
         return [f"{module}-{digits}"], False
-    names = cache.names_by_module()
+    names = cache.names_by_module("" if is_hash else text.strip("<>"))
     searched = (_modules_named(names, module) if module else names) if is_hash else ()
     containing = _keys(name for found in searched for name in names[found] if digits in name)
     by_hash = [key for key in containing if hash_of(key).startswith(digits)]
@@ -49,16 +49,16 @@ def _matching_keys(cache: EntryStore, text: str) -> tuple[list[str], bool]:
         listed = listing(candidates, ", ", _LISTED)
         raise JaxCacheError(f"{text!r} is ambiguous. It could be {listed}. Give more of the hash.")
     if not by_hash and not by_module:
-        raise MissingError(f"no entry in {cache.place} matches {text!r}. {_suggestion(names, text)}")
+        raise MissingError(f"no entry in {cache.place} matches {text!r}. {_suggestion(cache, text)}")
     return by_hash or by_module, not by_hash
 
 
-def _suggestion(names: dict[str, list[str]], text: str) -> str:
+def _suggestion(cache: EntryStore, text: str) -> str:
     import difflib
 
     if re.fullmatch(r"[0-9a-fA-F]{1,3}", text):
         return "A hash needs at least 4 digits."
-    modules = {module.removeprefix("jit_") for module, found in names.items() if any(map(entry_key, found))}
+    modules = {module.removeprefix("jit_") for module in map(module_of, cache.keys())}
     wanted = (module_of(_bare(text)) if is_key(_bare(text)) else text).removeprefix("jit_")
     near = difflib.get_close_matches(wanted, modules, 3) or sorted(m for m in modules if wanted and wanted in m)[:3]
     return f"Did you mean {' or '.join(near)}?" if near else "`jaxcache ls` shows what there is."

@@ -10,11 +10,12 @@ from functools import cached_property, partial
 
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX
 from ..settings import is_url
-from ..store.base import RECORDS, TEMPORARY
+from ..store.base import RECORDS, TEMPORARY, Item
 from ..store.entries import Entry, EntryStore, is_settled
-from ..store.local import LocalEntryStore, parse_atime
+from ..store.local import LocalEntryStore
+from ..store.scanning import parse_atime
 from .caches import local_only
-from .checking import Checked, check
+from .checking import Checked, check, sift
 from .parallel import Progress, map_batches, map_items, no_progress
 
 # These may be the fault of the machine, not of the entry, so --fix leaves them.
@@ -52,6 +53,7 @@ class Verification:
         self.sound: list[tuple[Entry, Checked]] = []
         self._cache, self._fix = cache, fix
         self._damaged: list[tuple[Entry, Problem]] = []
+        self._sifted = 0
 
     def _report(
         self, key: str | None, name: str, kind: str, message: str, mend: Callable[[], object] | None
@@ -89,7 +91,12 @@ class Verification:
 
     def check_entries(self, entries: Sequence[Entry], *, deep: bool = False, progress: Progress = no_progress) -> None:
         """Afterwards, `sound` holds those that passed."""
-        check_one, is_remote = self._checker(deep), is_url(self._cache.place)
+        cache, is_remote = self._cache, is_url(self._cache.place)
+        recorded = set() if cache.newer_format else set(cache.store.names(RECORDS))
+
+        def check_one(entry: Entry) -> Checked | None:
+            return check(cache, entry, may_have_record=entry.key in recorded, deep=deep)
+
         found = map_items(check_one, entries, is_remote=is_remote, is_slow=True, progress=progress)
         self._take((entry, checked) for entry, checked in zip(entries, found, strict=True) if checked)
 
@@ -99,34 +106,31 @@ class Verification:
         if not isinstance(cache, LocalEntryStore):
             self.check_entries(cache.scan(), deep=deep, progress=progress)
             return
-        check_one, (names, atimes) = self._checker(deep), self._names
+        names, atimes = self._names
         do_atimes_matter = is_capped or bool(atimes) or cache.has_stock_cap()
 
-        def check_batch(batch: Sequence[str]) -> list[tuple[list[bool], list[tuple[Entry, Checked]]]]:
-            checksums, notable = [], []
-            for entry in cache.describe(list(batch), atimes):
-                if checked := check_one(entry):
+        def check_batch(batch: Sequence[str]) -> list[tuple[list[bool], int, list[tuple[Entry, Checked]]]]:
+            checksums, doubtful = ([], list(batch)) if deep else sift(cache, batch, needs_atime=do_atimes_matter)
+            sifted, notable = len(checksums), []
+            for entry in cache.scanner.describe(doubtful, atimes):
+                if checked := check(cache, entry, may_have_record=not cache.newer_format, deep=deep):
                     if any(checked[1:]) or (do_atimes_matter and not entry.has_sound_atime):
                         notable.append((entry, checked))
                     else:
                         checksums.append(checked.has_checksum)
-            return [(checksums, notable)]
+            return [(checksums, sifted, notable)]
 
-        for checksums, notable in map_batches(
+        for checksums, sifted, notable in map_batches(
             check_batch, [name for name in names if name[0] != "."], is_slow=True, progress=progress
         ):
+            self._sifted += sifted
             self.result.checked += len(checksums)
             self.result.without_checksum += checksums.count(False)
             self._take(notable)
 
     @cached_property
     def _names(self) -> tuple[list[str], set[str]]:
-        return local_only(self._cache, "this").split_names()
-
-    def _checker(self, deep: bool) -> Callable[[Entry], Checked | None]:
-        cache = self._cache
-        recorded = set() if cache.newer_format else set(cache.store.names(RECORDS))
-        return lambda entry: check(cache, entry, has_record=entry.key in recorded, deep=deep)
+        return local_only(self._cache, "this").scanner.split_names()
 
     def _take(self, found: Iterable[tuple[Entry, Checked]]) -> None:
         cache, not_checked = self._cache, self.result.not_checked
@@ -154,7 +158,10 @@ class Verification:
             self._check_atime(cache, entry, entry.key + ATIME_SUFFIX in atimes, is_needed)
         if not is_whole_cache:
             return
-        for name, kind, message in _strays(cache, atimes, names if atimes else []):
+        # Each sifted entry had its `-atime` file read, so if they are as many, none is left over.
+        may_have_orphans = bool(atimes) and self._sifted != len(atimes)
+        orphans = cache.scanner.orphan_atimes(names, atimes) if may_have_orphans else ()
+        for name, kind, message in _strays(cache, orphans):
             key = name.removesuffix(ATIME_SUFFIX) if kind == "orphan-atime" else None
             self._report(key, name, kind, message, partial(cache.folder.delete, name))
 
@@ -176,8 +183,8 @@ class Verification:
                 self.result.restored_atimes += 1
 
 
-def _strays(cache: LocalEntryStore, atimes: set[str], names: list[str]) -> Iterator[tuple[str, str, str]]:
-    for item in cache.orphan_atimes(names, atimes):
+def _strays(cache: LocalEntryStore, orphan_atimes: Iterable[Item]) -> Iterator[tuple[str, str, str]]:
+    for item in orphan_atimes:
         yield item.name, "orphan-atime", "this -atime file has no entry"
     for item in () if cache.newer_format else cache.folder.items(TEMPORARY):
         if _TEMPORARY_NAME.fullmatch(item.name) and is_settled(item.modified_ns):

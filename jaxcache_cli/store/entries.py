@@ -95,10 +95,11 @@ class EntryStore:
     def _top_names(self) -> list[str]:
         return self.store.names()
 
-    def names_by_module(self) -> dict[str, list[str]]:
+    def names_by_module(self, containing: str = "") -> dict[str, list[str]]:
         """For finding a few among 100,000. The names are cut by length alone, so check each that is used."""
         modules: dict[str, list[str]] = defaultdict(list)
-        for name in self._top_names():
+        names = self._top_names()
+        for name in [name for name in names if containing in name] if containing else names:
             if name[-6:] == ENTRY_SUFFIX:
                 modules[name[:-71]].append(name)
             elif name[-6:] != ATIME_SUFFIX:

@@ -135,6 +135,40 @@ class FolderStore:
         finally:
             self._close(name, descriptor, accessed_ns)
 
+    def read_each(
+        self, folder: str, names: Iterable[str], limit: int, *, unseen: bool = True
+    ) -> Iterator[bytes | None]:
+        """The first bytes of many files, at three system calls each.
+
+        Gives None for a file that is not there, and no bytes for one that needs the care of `read`.
+        """
+        flags, may_read = os.O_RDONLY | SAFE_OPEN | (_NO_ACCESS_TIME if unseen else 0), _NO_ACCESS_TIME or not unseen
+        with contextlib.ExitStack() as stack:
+            try:
+                opened = stack.enter_context(self.opened(folder))
+            except OSError as error:
+                yield from (None if error.errno == errno.ENOENT else b"" for _ in names)
+                return
+            for name in names:
+                try:
+                    descriptor = os.open(name, flags, dir_fd=opened)
+                    try:
+                        content: bytes | None = os.read(descriptor, limit) if may_read else b""
+                    finally:
+                        os.close(descriptor)
+                except OSError as error:
+                    content = None if error.errno == errno.ENOENT else b""
+                yield content
+
+    @contextlib.contextmanager
+    def opened(self, folder: str = "") -> Iterator[int]:
+        """Names resolve faster from a descriptor than from a path."""
+        descriptor = os.open(self._reach(f"{folder}/." if folder else "."), os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
     def stream(self, name: str) -> Iterator[bytes]:
         descriptor, accessed_ns = self._open_unseen(name)
         try:

@@ -10,32 +10,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import MissingError, from_os_error
-from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, entry_names, is_key
-from ..units import SECOND_NS
+from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_names
 from .base import RECORDS, Item
-from .entries import Entry, EntryStore, Removal, add_record_sizes
+from .entries import Entry, EntryStore, Removal
 from .folder import SAFE_OPEN, FolderStore
-from .forking import beside
 from .locks import STOCK_LOCK, stock_lock
-from .own_reads import OwnReads
+from .scanning import ATIME_BYTES, Scanner
 
 if TYPE_CHECKING:
     from ..keys.record import Record
 
-ATIME_BYTES = 8
 LOCK_PATIENCE_SECONDS = 15.0
 
 _BATCH_SECONDS = 0.1
 # filelock polls every 50 ms, so a shorter pause would let us take the lock back before JAX sees it free.
 _PAUSE_BETWEEN_BATCHES = 0.06
-# Some file systems set the access time a moment after the last write.
-_COPY_SLACK_NS = SECOND_NS // 50
-_FUTURE_SLACK_NS = 86400 * SECOND_NS
-
-
-def parse_atime(content: bytes, now_ns: int) -> int | None:
-    used_ns = int.from_bytes(content, "little")
-    return used_ns if len(content) == ATIME_BYTES and used_ns < now_ns + _FUTURE_SLACK_NS else None
 
 
 class Staged(NamedTuple):
@@ -48,8 +37,7 @@ class LocalEntryStore(EntryStore):
     def __init__(self, place: str) -> None:
         self.folder = FolderStore(place)
         super().__init__(self.folder)
-        self._own_reads = OwnReads(place)
-        self.folder.on_access_time_moved = self._own_reads.note
+        self.scanner = Scanner(self.folder)
 
     def is_writable(self) -> bool:
         return os.access(self.place, os.W_OK | os.X_OK, effective_ids=os.access in os.supports_effective_ids)
@@ -58,83 +46,14 @@ class LocalEntryStore(EntryStore):
         """Whether a stock JAX with a size cap has used this directory."""
         return self.folder.status(STOCK_LOCK) is not None
 
-    @contextlib.contextmanager
-    def _opened(self, folder: str = "") -> Iterator[int]:
-        """Names resolve faster from a descriptor than from a path."""
-        descriptor = os.open(self.folder.path(folder), os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            yield descriptor
-        finally:
-            os.close(descriptor)
-
     def _top_names(self) -> list[str]:
-        try:
-            return os.listdir(self.place)
-        except FileNotFoundError:
-            return []
-
-    def split_names(self) -> tuple[list[str], set[str]]:
-        """The names that may be entries', and those of the `-atime` files."""
-        names = self._top_names()
-        atimes = {name for name in names if name.endswith(ATIME_SUFFIX)}
-        return [name for name in names if name not in atimes] if atimes else names, atimes
-
-    def describe(self, names: list[str], atime_names: set[str]) -> list[Entry]:
-        """The entries among `names`, without their pins."""
-        with contextlib.suppress(FileNotFoundError), self._opened() as root:
-
-            def read_atimes() -> list[bytes]:
-                wanted = (name.removesuffix(ENTRY_SUFFIX) + ATIME_SUFFIX for name in names)
-                return [_read_atime(root, name) if name in atime_names else b"" for name in wanted]
-
-            with beside(read_atimes, min(len(names), len(atime_names))) as atimes:
-                entries = self._read_statuses(root, names)
-                if atime_names:
-                    _apply_atimes(entries, atimes())
-            return [entry for entry in entries if entry]
-        return []
+        return self.scanner.names()
 
     def _list(self, with_records: bool) -> list[Entry]:
-        names, atime_names = self.split_names()
-        if not with_records:
-            return self.describe(names, atime_names)
-        with beside(self._record_sizes, len(names)) as record_sizes:
-            return add_record_sizes(self.describe(names, atime_names), record_sizes())
+        return self.scanner.entries(with_records=with_records)
 
     def _stat(self, key: str, name: str) -> Entry | None:
-        return next(iter(self.describe([name], {key + ATIME_SUFFIX})), None)
-
-    def _read_statuses(self, root: int, names: list[str]) -> list[Entry | None]:
-        """The inner loop of every listing. It gives None for each name that is not an entry's."""
-        entries: list[Entry | None] = []
-        own_reads = self._own_reads.load()
-        for name in names:
-            try:
-                status = os.lstat(name, dir_fd=root) if (key := entry_key(name)) else None
-            except OSError:
-                status = None
-            if not key or status is None or not stat.S_ISREG(status.st_mode):
-                entries.append(None)
-                continue
-            entries.append(entry := Entry(key, name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-            accessed_ns = status.st_atime_ns
-            if own_reads and (noted := own_reads.get(name)) and noted[1] == accessed_ns:
-                accessed_ns = noted[0]
-            # An uncapped stock JAX leaves no other trace of a hit.
-            if accessed_ns > entry.modified_ns + _COPY_SLACK_NS:
-                entry.last_used_ns, entry.is_use_known = accessed_ns, True
-        return entries
-
-    def _record_sizes(self) -> dict[str, int]:
-        sizes = {}
-        if names := self.folder.names(RECORDS):
-            with contextlib.suppress(FileNotFoundError), self._opened(RECORDS) as records:
-                for name in names:
-                    try:
-                        sizes[name] = os.lstat(name, dir_fd=records).st_size
-                    except FileNotFoundError:
-                        continue
-        return sizes
+        return next(iter(self.scanner.describe([name], {key + ATIME_SUFFIX})), None)
 
     def _is_abandoned(self, record: Item) -> bool:
         """A put publishes its record and its entry within microseconds, and a hit rewrites a lost record."""
@@ -252,40 +171,8 @@ class LocalEntryStore(EntryStore):
         now = self.find(listed.key)
         return now is not None and (bool(now.pinned) or now.last_used_ns > listed.last_used_ns)
 
-    def orphan_atimes(self, names: Iterable[str], atime_names: set[str]) -> Iterator[Item]:
-        """An entry that is a link is not ours to list, but stock JAX still needs its `-atime`."""
-        for name in atime_names.difference([name.removesuffix(ENTRY_SUFFIX) + ATIME_SUFFIX for name in names]):
-            key = name.removesuffix(ATIME_SUFFIX)
-            if is_key(key) and not any(os.path.lexists(self.folder.path(entry)) for entry in entry_names(key)):
-                yield from filter(None, [self.folder.stat(name)])
-
     def atime_content(self, key: str) -> bytes | None:
         try:
             return self.folder.read(key + ATIME_SUFFIX, 64)
         except MissingError:
             return None
-
-
-def _apply_atimes(entries: list[Entry | None], contents: list[bytes]) -> None:
-    now_ns = time.time_ns()
-    for entry, content in zip(entries, contents, strict=True):
-        if entry and content:
-            entry.companion_bytes = len(content)
-            # It outranks the time of writing, which a copy of the directory resets, but not a later read.
-            if (used_ns := parse_atime(content, now_ns)) is not None:
-                if not entry.is_use_known or used_ns > entry.last_used_ns:
-                    entry.last_used_ns = used_ns
-                entry.is_use_known = entry.has_sound_atime = True
-
-
-def _read_atime(root: int, name: str) -> bytes:
-    try:
-        descriptor = os.open(name, os.O_RDONLY | SAFE_OPEN, dir_fd=root)
-    except OSError:
-        return b""
-    try:
-        return os.read(descriptor, 64)
-    except OSError:
-        return b""
-    finally:
-        os.close(descriptor)

@@ -1,9 +1,10 @@
 import os
+import random
 import shutil
 
 import zstandard
 
-from jaxcache_cli.formats import entry
+from jaxcache_cli.formats import entry, wire
 
 from ..support import DATA, DAY, backdate, make_key, sample_bytes, snapshot
 
@@ -57,6 +58,35 @@ def test_each_kind_of_damage_is_found_and_fixed(project):
     assert all(problem["fixed"] for problem in project.json("verify", "--fix")["problems"])
     assert project.json("verify")["problems"] == [] and project.stored() == sorted(good)
     assert len(project.json("ls", "--older-than", "12h")["entries"]) == 2
+
+
+def test_the_quick_pass_over_a_folder_finds_what_checking_one_by_one_does(project):
+    chance, record = random.Random(0), next((DATA / "format-1").rglob("records/*")).read_bytes()
+    large = entry.compress(PLAIN + wire.encode_field(15, chance.randbytes(70_000)), "zstd")
+
+    def perhaps_damaged(data):
+        at = chance.randrange(len(data))
+        flipped = data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :]
+        return chance.choice([data, data, data, data[:at], flipped, data + b"x", b""])
+
+    (project.cache / ".jaxcache/records").mkdir(parents=True)
+    for _ in range(200):
+        whole = chance.choice([sample_bytes(), entry.compress(PLAIN, "zstd"), entry.compress(PLAIN, "zlib"), large])
+        key = project.add(data=perhaps_damaged(whole))
+        (project.cache / f".jaxcache/records/{key}").write_bytes(perhaps_damaged(record))
+        (project.cache / f"{key}-atime").write_bytes(perhaps_damaged(bytes(range(8))))
+    os.mkfifo(project.cache / f"{make_key('jit_pipe', 0)}-cache")
+    (project.cache / f"{make_key('jit_link', 0)}-cache").symlink_to(f"{key}-cache")
+    quick, slow = (project.json("verify", *flags, status=1) for flags in ([], ["--module", "*"]))
+    for result in (quick, slow):
+        result["problems"].sort(key=str)
+    assert quick == slow and quick["checked"] == 200 and len(kinds(quick)) >= 5
+
+
+def test_an_orphan_among_sound_entries_is_found(project):
+    keys = [project.add(age=DAY) for _ in range(3)]
+    (project.cache / f"{keys[0]}-cache").unlink()
+    assert kinds(project.json("verify", status=1)) == {"orphan-atime": keys[0]}
 
 
 def test_what_may_still_be_being_written_is_left(project):

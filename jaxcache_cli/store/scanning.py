@@ -1,0 +1,121 @@
+"""Lists the entries of a folder, with the time at which each was last used."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+import time
+from collections.abc import Iterable, Iterator
+
+from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, entry_names, is_key
+from ..units import SECOND_NS
+from .base import RECORDS, Item
+from .entries import Entry, add_record_sizes
+from .folder import FolderStore
+from .forking import beside
+from .own_reads import OwnReads
+
+ATIME_BYTES = 8
+
+# Some file systems set the access time a moment after the last write.
+_COPY_SLACK_NS = SECOND_NS // 50
+_FUTURE_SLACK_NS = 86400 * SECOND_NS
+
+
+def parse_atime(content: bytes, now_ns: int) -> int | None:
+    used_ns = int.from_bytes(content, "little")
+    return used_ns if len(content) == ATIME_BYTES and used_ns < now_ns + _FUTURE_SLACK_NS else None
+
+
+class Scanner:
+    def __init__(self, folder: FolderStore) -> None:
+        self._folder = folder
+        self._own_reads = OwnReads(folder.place)
+        folder.on_access_time_moved = self._own_reads.note
+
+    def names(self) -> list[str]:
+        try:
+            return os.listdir(self._folder.place)
+        except FileNotFoundError:
+            return []
+
+    def split_names(self) -> tuple[list[str], set[str]]:
+        """The names that may be entries', and those of the `-atime` files."""
+        names = self.names()
+        atimes = {name for name in names if name.endswith(ATIME_SUFFIX)}
+        return [name for name in names if name not in atimes] if atimes else names, atimes
+
+    def entries(self, *, with_records: bool) -> list[Entry]:
+        names, atime_names = self.split_names()
+        if not with_records:
+            return self.describe(names, atime_names)
+        with beside(self._record_sizes, len(names)) as record_sizes:
+            return add_record_sizes(self.describe(names, atime_names), record_sizes())
+
+    def describe(self, names: list[str], atime_names: set[str]) -> list[Entry]:
+        """The entries among `names`, without their pins."""
+
+        def read_atimes() -> list[bytes | None]:
+            wanted = [name.removesuffix(ENTRY_SUFFIX) + ATIME_SUFFIX for name in names]
+            contents = self._folder.read_each("", filter(atime_names.__contains__, wanted), 64, unseen=False)
+            return [next(contents) if name in atime_names else None for name in wanted]
+
+        with contextlib.suppress(FileNotFoundError), self._folder.opened() as root:
+            with beside(read_atimes, min(len(names), len(atime_names))) as atimes:
+                entries = self._read_statuses(root, names)
+                if atime_names:
+                    _apply_atimes(entries, atimes())
+            return [entry for entry in entries if entry]
+        return []
+
+    def _read_statuses(self, root: int, names: list[str]) -> list[Entry | None]:
+        """The inner loop of every listing. It gives None for each name that is not an entry's."""
+        entries: list[Entry | None] = []
+        own_reads = self._own_reads.load()
+        for name in names:
+            try:
+                status = os.lstat(name, dir_fd=root) if (key := entry_key(name)) else None
+            except OSError:
+                status = None
+            if not key or status is None or not stat.S_ISREG(status.st_mode):
+                entries.append(None)
+                continue
+            entries.append(entry := Entry(key, name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+            accessed_ns = status.st_atime_ns
+            if own_reads and (noted := own_reads.get(name)) and noted[1] == accessed_ns:
+                accessed_ns = noted[0]
+            # An uncapped stock JAX leaves no other trace of a hit.
+            if accessed_ns > entry.modified_ns + _COPY_SLACK_NS:
+                entry.last_used_ns, entry.is_use_known = accessed_ns, True
+        return entries
+
+    def _record_sizes(self) -> dict[str, int]:
+        sizes = {}
+        if names := self._folder.names(RECORDS):
+            with contextlib.suppress(FileNotFoundError), self._folder.opened(RECORDS) as records:
+                for name in names:
+                    try:
+                        sizes[name] = os.lstat(name, dir_fd=records).st_size
+                    except FileNotFoundError:
+                        continue
+        return sizes
+
+    def orphan_atimes(self, names: Iterable[str], atime_names: set[str]) -> Iterator[Item]:
+        """An entry that is a link is not ours to list, but stock JAX still needs its `-atime`."""
+        for name in atime_names.difference([name.removesuffix(ENTRY_SUFFIX) + ATIME_SUFFIX for name in names]):
+            key = name.removesuffix(ATIME_SUFFIX)
+            if is_key(key) and not any(os.path.lexists(self._folder.path(entry)) for entry in entry_names(key)):
+                yield from filter(None, [self._folder.stat(name)])
+
+
+def _apply_atimes(entries: list[Entry | None], contents: list[bytes | None]) -> None:
+    now_ns = time.time_ns()
+    for entry, content in zip(entries, contents, strict=True):
+        if entry and content:
+            entry.companion_bytes = len(content)
+            # It outranks the time of writing, which a copy of the directory resets, but not a later read.
+            if (used_ns := parse_atime(content, now_ns)) is not None:
+                if not entry.is_use_known or used_ns > entry.last_used_ns:
+                    entry.last_used_ns = used_ns
+                entry.is_use_known = entry.has_sound_atime = True
