@@ -46,11 +46,15 @@ def measure(bench):
         bench.compare(f"`verify` on {size}", "`zstd -t`", timed(JAXCACHE, "verify", "-d", folder), zstd, at_most=1)
 
 
+def _with_a_run(bench, count):
+    folder = build(bench.root, count, hooked=True)
+    if not (folder / ".jaxcache/runs").exists():
+        run_program(bench.root, folder, 48, "and a function never seen before")
+    return folder
+
+
 def measure_analysis(bench):
-    folders = [build(bench.root, count, hooked=True) for count in (bench.entries, bench.entries // 100)]
-    for folder in folders:
-        if not (folder / ".jaxcache/runs").exists():
-            run_program(bench.root, folder, 48, "and a function never seen before")
+    folders = [_with_a_run(bench, count) for count in (bench.entries, bench.entries // 100)]
     for command in (["explain", "step"], ["why"]):
         sides = [timed(JAXCACHE, *command, "-d", folder) for folder in folders]
         bench.compare(f"`{command[0]}` with {bench.entries:,} recorded entries", "with a hundredth", *sides, at_most=2)
@@ -105,12 +109,12 @@ def _gigabyte_cache(bench):
 
 
 def measure_memory(bench):
-    folder, scratch = build(bench.root, bench.entries, hooked=True), bench.root / "scratch"
+    folder, scratch = _with_a_run(bench, bench.entries), bench.root / "scratch"
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
     _forget_index(bench)()
     commands = [
-        *(["ls"], ["ls", "--json"], ["stats"], ["explain", "step"], ["verify"], ["doctor"]),
+        *(["ls"], ["ls", "--json"], ["stats"], ["explain", "step"], ["why"], ["verify"], ["doctor"]),
         ["prune", "--max-size", "1M", "--policy", "value", "--dry-run"],
         ["relocate", "--codec", "zlib", "--dry-run"],
         ["pack", "-o", scratch / "bundle"],

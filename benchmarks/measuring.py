@@ -34,6 +34,7 @@ class Bench:
     root: Path
     entries: int
     rounds: int
+    flax_python: str | None
 
     def best(self, *sides):
         """The first round reads the files, and does not count."""

@@ -17,7 +17,7 @@ print(time.perf_counter() - started, "s")
 """
 
 
-def _inside(program, cache, *, hooked, cold):
+def _inside(python, program, cache, *, hooked, cold):
     def run():
         if cold:
             shutil.rmtree(cache, ignore_errors=True)
@@ -25,7 +25,7 @@ def _inside(program, cache, *, hooked, cold):
             "JAX_COMPILATION_CACHE_DIR": str(cache),
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
-        command = [JAXCACHE, "run", "--"] * hooked + [sys.executable, str(program)]
+        command = [JAXCACHE, "run", "--"] * hooked + [python, str(program)]
         return float(
             subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.split()[-2]
         )
@@ -35,10 +35,17 @@ def _inside(program, cache, *, hooked, cold):
 
 def measure(bench):
     (tiny := bench.root / "tiny.py").write_text(TINY_FUNCTIONS)
-    for name, program in (("`examples/train.py`", EXAMPLES / "train.py"), ("100 one-line functions", tiny)):
+    programs = [
+        ("`examples/train.py`", sys.executable, EXAMPLES / "train.py"),
+        ("100 one-line functions", sys.executable, tiny),
+    ]
+    if bench.flax_python:
+        programs.append(("`examples/flax_transformer.py`", bench.flax_python, EXAMPLES / "flax_transformer.py"))
+    for name, python, program in programs:
         for cold in (True, False):
             sides = [
-                _inside(program, bench.root / f"program-{hooked}", hooked=hooked, cold=cold) for hooked in (True, False)
+                _inside(python, program, bench.root / f"program-{hooked}", hooked=hooked, cold=cold)
+                for hooked in (True, False)
             ]
             bench.compare(
                 f"{name}, {'cold' if cold else 'warm'}, under the hooks",

@@ -50,7 +50,7 @@ def test_an_entry_of_stock_jax_is_explained_and_loads_with_nothing_but_jax(gpu):
     paths = [gpu.without("cramjam")["PYTHONPATH"], os.environ.get("PYTHONPATH", "")]
     python = gpu.python_with({"PYTHONPATH": os.pathsep.join(paths)})
     result = gpu.json("verify", "--deep", "--load", "--python", python)
-    assert (result["loaded"], result["problems"]) == (1, [])
+    assert (result["not_loaded"], result["loaded"], result["problems"]) == ({}, 1, [])
 
 
 def test_warming_and_replaying(gpu):

@@ -87,7 +87,7 @@ def open_container(executable: memoryview) -> Container:
 
 
 def compile_options(executable: memoryview) -> memoryview:
-    """The rest of a GPU's executable takes snappy to open, which the user's interpreter may lack."""
+    """Opens the outer level alone, which up to jaxlib 0.10.2 takes no snappy. The user's interpreter may lack that."""
     outer = _open_outer(executable)
     return outer.options if isinstance(outer, Container) else outer.blob(2)
 

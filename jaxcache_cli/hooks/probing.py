@@ -9,7 +9,7 @@ from typing import Any
 
 from ..encoding import Json
 from ..errors import JaxCacheError
-from ..formats import container, entry
+from ..formats import entry
 from ..keys.record import Record
 from ..store.folder import FolderStore
 from . import jax_internals
@@ -58,10 +58,11 @@ def _probe_devices() -> Json:
     return {"platform": platform_name(backend), "devices": describe_devices(backend), "record": record.encode().hex()}
 
 
-def load(place: str, name: str, devices: int) -> Iterator[Json]:
+def load(place: str, name: str, devices: int, options: str) -> Iterator[Json]:
+    """`options` come in hex from the parent: in a GPU's entry they are under snappy, which we may lack here."""
     importlib.import_module("jax")
     backend = jax_internals.get_backend()
     executable = entry.decompress(FolderStore(place).read(name))[entry.HEADER_BYTES :]
-    options = jax_internals.parse_options(bytes(container.compile_options(memoryview(executable))))
+    parsed = jax_internals.parse_options(bytes.fromhex(options))
     yield {"starting": True}
-    jax_internals.load_executable(backend, executable, backend.devices()[:devices], options)
+    jax_internals.load_executable(backend, executable, backend.devices()[:devices], parsed)

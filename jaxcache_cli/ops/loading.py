@@ -8,6 +8,7 @@ from collections import Counter
 from ..encoding import Json
 from ..errors import JaxCacheError
 from ..formats import releases
+from ..formats.container import compile_options
 from ..formats.executable import Executable, read_executable
 from ..keys.record import Record
 from ..store.entries import Entry
@@ -75,10 +76,14 @@ def load_entries(
 
 
 def _load(worker: Worker, cache: LocalEntryStore, entry: Entry, devices: int, timeout: float) -> tuple[str, str]:
-    has_started = False
+    try:
+        options = compile_options(open_entry(cache, entry).content).hex()
+    except JaxCacheError:
+        return "skipped", "changed or removed meanwhile"
+    has_started, task = False, {"place": cache.place, "name": entry.name, "devices": devices, "options": options}
     try:
         # The clock starts once JAX is up and the entry is read, so neither is held against it.
-        for _ in worker.request("load", later_timeout=timeout, place=cache.place, name=entry.name, devices=devices):
+        for _ in worker.request("load", later_timeout=timeout, **task):
             has_started = True
     except TaskError as error:
         if not has_started:

@@ -1,0 +1,111 @@
+"""A script written against a release keeps working. Lines may be added to `data/surface.txt`, but never removed."""
+
+import dataclasses
+import inspect
+import re
+import shutil
+
+import pytest
+import typer.main
+
+import jaxcache_cli
+from jaxcache_cli.api.program import Lookup
+from jaxcache_cli.cli.main import build_app
+from jaxcache_cli.formats.hlo import Constant
+from tools.command_reference import help_of
+
+from .support import DATA, DAY, ROOT, Project
+
+PROMISED = set((DATA / "surface.txt").read_text().splitlines())
+# These are keyed by what was found, not by field names.
+TABLES = {"not_checked", "not_loaded", "operations", "bytes_by_part"}
+SPEC = """
+[[function]]
+target = "jax.numpy:sin"
+args = ["f32[2]"]
+[[function]]
+target = "jax.numpy:matmul"
+args = ["f32[2]", "f32[3]"]
+[[command]]
+run = ["true"]
+"""
+
+
+def commands():
+    root = typer.main.get_command(build_app())
+    for name, command in {"jaxcache": root, **root.commands}.items():
+        for parameter in command.params:
+            spellings = [word for word in (*parameter.opts, *parameter.secondary_opts) if word.startswith("-")]
+            yield from (f"command {name} {word}" for word in spellings)
+        shown = "" if command is root else help_of(name)
+        for option, choices in re.findall(r"(--[\w-]+) <([\w-]+\|[\w|-]+)>", shown):
+            yield from (f"command {name} {option} {choice}" for choice in choices.split("|"))
+
+
+def library():
+    yield from (f"library lookup() {field.name}" for field in dataclasses.fields(Lookup))
+    functions = {name: getattr(jaxcache_cli, name) for name in jaxcache_cli.__all__ if name != "JaxCacheError"}
+    functions |= {f"Cache.{name}": value for name, value in vars(jaxcache_cli.Cache).items() if name[0] != "_"}
+    for name, function in functions.items():
+        yield f"library {name}"
+        for position, parameter in enumerate(inspect.signature(function).parameters.values()):
+            place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else position
+            yield f"library {name} {place} {parameter.replace(annotation=parameter.empty)}"
+
+
+def fields(value, prefix=""):
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.repr}
+    if isinstance(value, list):
+        for item in value:
+            yield from fields(item, f"{prefix[:-1]}[]." if prefix else "")
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield prefix + name
+            yield from () if name in TABLES else fields(item, f"{prefix}{name}.")
+
+
+def outputs(project):
+    shutil.copytree(DATA / "format-1/cache", project.cache)
+    first, second = project.stored()
+    project.add("jit_damaged", b"junk", age=DAY)
+    project.write("jaxcache.toml", SPEC)
+    cache = jaxcache_cli.Cache(project.cache)
+    yield "Cache.entries", cache.entries()
+    yield "Cache.explain", [cache.explain(first), cache.explain(second)]
+    yield "Cache.prune", cache.prune(0, dry_run=True)
+    yield "Cache.verify", cache.verify()
+    # Whether a program's array becomes a constant depends on the release.
+    yield "inspect", {"constants": [Constant("f32[256]", 1024)]}
+    for command in (
+        *(["ls"], ["stats"], ["doctor"], ["verify"], ["fingerprint"], ["prune", "--all", "--dry-run"]),
+        *(["inspect", first], ["inspect", DATA / "exported/0.6.2.bin"]),
+        *(["explain", first], ["explain", second], ["diff", first, second]),
+        *(["why", "-d", "cache", "--run", "second"], ["why", "-d", "cache", "--list"]),
+        *(["pin", first], ["unpin", first], ["pack", "-o", "bundle"], ["unpack", "bundle", "--codec", "zlib"]),
+        *(["push", "shared"], ["pull", "shared", "--codec", "zlib"], ["relocate", "--codec", "zlib", "--dry-run"]),
+        *(["warm", "--check"], ["warm"]),
+    ):
+        done = project.cli(*command, "--json", status=None)
+        assert done.stdout, done.stderr
+        yield command[0], done.json
+
+
+@pytest.fixture(scope="module")
+def surface(tmp_path_factory):
+    results = outputs(Project(tmp_path_factory.mktemp("surface")))
+    return {*commands(), *library(), *(f"field {name} {field}" for name, value in results for field in fields(value))}
+
+
+def test_all_that_was_promised_is_there(surface):
+    assert sorted(PROMISED - surface) == []
+
+
+def test_nothing_is_public_by_accident(surface):
+    assert sorted(surface - PROMISED) == []
+
+
+def test_each_json_field_is_in_the_manual():
+    documented = set(re.findall(r"`(\w+)(?:\[\])?`", (ROOT / "docs/json.md").read_text()))
+    promised = {re.split(r"[ .]", line)[-1] for line in PROMISED if line.startswith("field")}
+    assert sorted(promised - documented) == []
