@@ -47,13 +47,16 @@ def test_the_bundle(project):
     assert (result["entries"], result["rekeyed"], result["skipped"]) == (2, 2, 0)
     assert_whole(project)
     assert sum(row["pinned"] for row in project.json("ls")["entries"]) == 1
+    again = project.json("unpack", STORED / "bundle.tar", "--codec", "zlib")
+    assert (again["already_present"], again["rekeyed"]) == (2, 0)
 
 
 def test_the_remote_and_its_portable_ids(project):
     shutil.copytree(STORED / "remote", project.root / "remote")
     assert project.json("pull", "remote", "--codec", "zlib")["rekeyed"] == 2
     assert_whole(project)
-    assert project.json("push", "remote")["copied"] == 0
+    pushed = project.json("push", "remote")
+    assert (pushed["copied"], pushed["already_present"]) == (0, 2)
 
 
 def test_a_newer_directory_is_served_and_left_untouched(project):

@@ -67,7 +67,7 @@ def verify(
     if load:
         output.note(f"Loaded with {python}.")
     if as_json:
-        output.emit(result, unjudged=unjudged, python=python)
+        output.emit(result, unjudged=unjudged, python=python if load else None)
     else:
         _show(result, fix)
     if seal:

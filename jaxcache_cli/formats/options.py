@@ -1,4 +1,4 @@
-"""The one thing that rekeying needs from serialized compile options: the cache path that JAX writes into them."""
+"""What JAX itself writes into serialized compile options: the cache's path, which rekeying edits, and the devices."""
 
 from __future__ import annotations
 
@@ -47,3 +47,9 @@ def with_cache_path(options: bytes, directory: str) -> bytes:
     prefix = "" if hashed == "." else hashed.rstrip("/") + "/"
     values = {number: os.fsencode(prefix + PATH_FIELDS[number]) for number in _cache_paths(options)}
     return wire.replace(options, _DEBUG_OPTIONS, values) if values else options
+
+
+def assigned_devices(options: wire.Buffer) -> list[int]:
+    """The ids of the devices that a program was compiled for, in JAX's order. Empty if they are not stated."""
+    partitions = [partition.integers(1) for partition in wire.Message(options).child(3, 9).children(3)]
+    return [device for replica in zip(*partitions, strict=False) for device in replica]

@@ -225,6 +225,11 @@ def _takes_device_list() -> bool:
     return "executable_devices" in inspect.signature(private_module("compiler").compile_or_get_cached).parameters
 
 
+def serialize_executable(executable: Any) -> bytes:
+    has_method = hasattr(executable, "serialize")
+    return bytes(executable.serialize() if has_method else get_backend().serialize_executable(executable))
+
+
 def load_executable(backend: Any, executable: bytes, devices: list[Any], options: Any) -> None:
     backend.deserialize_executable(executable, *([_device_list(devices)] if _takes_device_list() else []), options)
 

@@ -58,11 +58,23 @@ def _probe_devices() -> Json:
     return {"platform": platform_name(backend), "devices": describe_devices(backend), "record": record.encode().hex()}
 
 
-def load(place: str, name: str, devices: int, options: str) -> Iterator[Json]:
+def sample() -> Iterator[Json]:
+    """A trivial executable, which names this hardware just as an entry would."""
+    jax = importlib.import_module("jax")
+    set_setting("jax_enable_compilation_cache", False)
+    compiled = jax.jit(lambda x: x + 1).lower(jax.ShapeDtypeStruct((), "int32")).compile()
+    yield {"executable": jax_internals.serialize_executable(compiled.runtime_executable()).hex()}
+
+
+def load(place: str, name: str, devices: list[int], options: str) -> Iterator[Json]:
     """`options` come in hex from the parent: in a GPU's entry they are under snappy, which we may lack here."""
     importlib.import_module("jax")
     backend = jax_internals.get_backend()
+    here = {device.id: device for device in backend.devices()}
+    if not here.keys() >= set(devices):
+        yield {"has_devices": False}
+        return
     executable = entry.decompress(FolderStore(place).read(name))[entry.HEADER_BYTES :]
     parsed = jax_internals.parse_options(bytes.fromhex(options))
-    yield {"starting": True}
-    jax_internals.load_executable(backend, executable, backend.devices()[:devices], parsed)
+    yield {"has_devices": True}
+    jax_internals.load_executable(backend, executable, [here[device] for device in devices], parsed)

@@ -99,10 +99,10 @@ def _check_record(cache: EntryStore, key: str, deep: bool) -> Finding | None:
     return None
 
 
-def check(cache: EntryStore, entry: Entry, *, may_have_record: bool, deep: bool) -> Checked | None:
+def check(cache: EntryStore, entry: Entry, *, has_record: bool, deep: bool) -> Checked | None:
     """None if it has vanished."""
     checked = _check_entry(cache, entry, deep)
-    if checked and may_have_record and (damage := _check_record(cache, entry.key, deep)):
+    if checked and has_record and (damage := _check_record(cache, entry.key, deep)):
         return checked._replace(record_damage=damage)
     return checked
 

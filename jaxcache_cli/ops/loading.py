@@ -10,6 +10,7 @@ from ..errors import JaxCacheError
 from ..formats import releases
 from ..formats.container import compile_options
 from ..formats.executable import Executable, read_executable
+from ..formats.options import assigned_devices
 from ..keys.record import Record
 from ..store.entries import Entry
 from ..store.local import LocalEntryStore
@@ -18,6 +19,9 @@ from .interpreter import probe, with_host_devices
 from .parallel import Progress
 from .verification import Verification
 from .workers import TaskError, Worker, WorkerDiedError, plain_environment
+
+# JAX numbers the CPU devices of the next process from here on.
+_MOST_HOST_DEVICES = 2048
 
 
 def _misfit(facts: Executable, record: Record | None, here: Json, own: Record) -> str | None:
@@ -33,9 +37,26 @@ def _misfit(facts: Executable, record: Record | None, here: Json, own: Record) -
         return "from another jaxlib, by estimate"
     if any("callback" in call or "Partitioning" in call for call in facts.custom_calls or ()):
         return "tied to the program's own callbacks"
-    if facts.platform != "cpu" and facts.devices > sum(here["devices"]["kinds"].values()):
-        return "for more devices than there are"
+    if facts.platform == "cpu" and max(_devices(facts)) >= _MOST_HOST_DEVICES:
+        return "for a multi-process job"
     return None
+
+
+def _devices(facts: Executable) -> list[int]:
+    return assigned_devices(facts.options or b"") or list(range(facts.devices or 1))
+
+
+def _hardware(facts: Executable, devices: Json | None) -> Json:
+    """As far as it is known. `devices` is what a record says of them."""
+    return {**(facts.target or {}), **({"kinds": sorted(devices["kinds"]), "model": devices["cpu"]} if devices else {})}
+
+
+def _own_hardware(worker: Worker, here: Json) -> Json:
+    try:
+        [sample] = worker.request("sample")
+    except TaskError as error:
+        raise JaxCacheError(f"JAX cannot compile in {here['python']}: {error}") from None
+    return _hardware(read_executable(memoryview(bytes.fromhex(sample["executable"]))), here["devices"])
 
 
 def load_entries(
@@ -44,7 +65,7 @@ def load_entries(
     here = probe(python, with_devices=True)
     own = Record.decode(bytes.fromhex(here["record"]))
     skipped: Counter[str] = Counter()
-    fitting: list[tuple[Entry, int]] = []
+    fitting: list[tuple[Entry, list[int], Json]] = []
     for entry, _ in verification.sound:
         try:
             artifact = open_entry(cache, entry)
@@ -57,13 +78,20 @@ def load_entries(
         if misfit:
             skipped[misfit] += 1
         else:
-            fitting.append((entry, facts.devices or 1))
-    environment = with_host_devices(plain_environment(), max((devices for _, devices in fitting), default=1))
+            recorded = artifact.record.facts["devices"] if artifact.record else None
+            fitting.append((entry, _devices(facts), _hardware(facts, recorded)))
+    host_devices = max((max(devices) + 1 for _, devices, _ in fitting), default=1) if here["platform"] == "cpu" else 1
+    environment = with_host_devices(plain_environment(), host_devices)
     failed: set[str] = set()
     loaded = 0
     with contextlib.closing(Worker(python, environment)) as worker:
-        for done, (entry, devices) in enumerate(fitting, 1):
-            outcome, message = _load(worker, cache, entry, devices, timeout)
+        own_hardware = _own_hardware(worker, here) if fitting else {}
+        for done, (entry, devices, hardware) in enumerate(fitting, 1):
+            # A shared cache holds sound entries that would fail here, and --fix must not take them.
+            if any(own_hardware.get(name, value) != value for name, value in hardware.items()):
+                outcome, message = "skipped", "for other hardware"
+            else:
+                outcome, message = _load(worker, cache, entry, devices, timeout)
             loaded += outcome == "loaded"
             if outcome == "skipped":
                 skipped[message] += 1
@@ -75,7 +103,7 @@ def load_entries(
     verification.result.loaded, verification.result.not_loaded = loaded, dict(skipped)
 
 
-def _load(worker: Worker, cache: LocalEntryStore, entry: Entry, devices: int, timeout: float) -> tuple[str, str]:
+def _load(worker: Worker, cache: LocalEntryStore, entry: Entry, devices: list[int], timeout: float) -> tuple[str, str]:
     try:
         options = compile_options(open_entry(cache, entry).content).hex()
     except JaxCacheError:
@@ -83,8 +111,8 @@ def _load(worker: Worker, cache: LocalEntryStore, entry: Entry, devices: int, ti
     has_started, task = False, {"place": cache.place, "name": entry.name, "devices": devices, "options": options}
     try:
         # The clock starts once JAX is up and the entry is read, so neither is held against it.
-        for _ in worker.request("load", later_timeout=timeout, **task):
-            has_started = True
+        for reply in worker.request("load", later_timeout=timeout, **task):
+            has_started = reply["has_devices"]
     except TaskError as error:
         if not has_started:
             return "skipped", f"not readable by that interpreter ({error})"
@@ -93,4 +121,4 @@ def _load(worker: Worker, cache: LocalEntryStore, entry: Entry, devices: int, ti
         if "RESOURCE_EXHAUSTED" in str(error) or "No FFI handler" in str(error) or "No registered impl" in str(error):
             return "skipped", "in need of memory or FFI targets that this process lacks"
         return "load-error", f"it does not load: {error}"
-    return "loaded", ""
+    return ("loaded", "") if has_started else ("skipped", "for devices that are not here")

@@ -73,13 +73,13 @@ def unpack(bundle: Bundle, cache: LocalEntryStore, target: Target, progress: Pro
                     result.already_present += 1
                 else:
                     adopter.adopt(planned, name, bundle.source(key))
+                    result.rekeyed += planned.key != key
             except (FormatError, UnsupportedError) as error:
                 result.problems.append(Skipped(key, f"not unpacked: {error}"))
                 continue
             if key in bundle.pinned:
                 cache.set_pinned(planned.key, True)
             result.entries += 1
-            result.rekeyed += planned.key != key
             result.problems += [Skipped(key, f"not rekeyed: {planned.obstacle}")] if planned.obstacle else []
             progress(done, len(bundle.entry_names))
     return result

@@ -44,7 +44,10 @@ class Selection(NamedTuple):
 
 
 def matches_module(module: str, pattern: str) -> bool:
-    return fnmatch.fnmatchcase(module, pattern) or fnmatch.fnmatchcase(module.partition("_")[2], pattern)
+    name = module.partition("_")[2]
+    if pattern in ("lambda", "<lambda>"):
+        return name in ("_lambda", "_lambda_")
+    return fnmatch.fnmatchcase(module, pattern) or fnmatch.fnmatchcase(name, pattern)
 
 
 def select(cache: EntryStore, entries: Sequence[Entry], selector: Selector) -> Selection:

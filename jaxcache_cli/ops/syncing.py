@@ -24,6 +24,7 @@ class SyncResult:
     copied_bytes: int = 0
     skipped: int = 0
     """Those that were there already, or are damaged."""
+    already_present: int = 0
     rekeyed: int = 0
     problems: list[Skipped] = field(default_factory=list)
 
@@ -33,18 +34,19 @@ _Copied = tuple[bool, bool, str | None]
 
 
 def _copy_all(entries: Sequence[Entry], copy: Callable[[Entry], _Copied], progress: Progress) -> SyncResult:
-    def attempt(entry: Entry) -> _Copied:
+    def attempt(entry: Entry) -> tuple[_Copied, bool]:
         try:
-            return copy(entry)
+            return copy(entry), False
         except (FormatError, UnsupportedError, MissingError) as error:
-            return False, False, f"not copied: {error}"
+            return (False, False, f"not copied: {error}"), True
 
     result = SyncResult()
     outcomes = map_items(attempt, entries, is_remote=True, progress=progress)
-    for entry, (is_copied, is_rekeyed, problem) in zip(entries, outcomes, strict=True):
+    for entry, ((is_copied, is_rekeyed, problem), has_failed) in zip(entries, outcomes, strict=True):
         result.copied += is_copied
         result.copied_bytes += entry.size * is_copied
         result.skipped += not is_copied
+        result.already_present += not (is_copied or has_failed)
         result.rekeyed += is_rekeyed
         result.problems += [Skipped(entry.key, problem)] if problem else []
     return result

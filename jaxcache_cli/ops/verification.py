@@ -95,7 +95,7 @@ class Verification:
         recorded = set() if cache.newer_format else set(cache.store.names(RECORDS))
 
         def check_one(entry: Entry) -> Checked | None:
-            return check(cache, entry, may_have_record=entry.key in recorded, deep=deep)
+            return check(cache, entry, has_record=entry.key in recorded, deep=deep)
 
         found = map_items(check_one, entries, is_remote=is_remote, is_slow=True, progress=progress)
         self._take((entry, checked) for entry, checked in zip(entries, found, strict=True) if checked)
@@ -113,7 +113,8 @@ class Verification:
             checksums, doubtful = ([], list(batch)) if deep else sift(cache, batch, needs_atime=do_atimes_matter)
             sifted, notable = len(checksums), []
             for entry in cache.scanner.describe(doubtful, atimes):
-                if checked := check(cache, entry, may_have_record=not cache.newer_format, deep=deep):
+                has_record = not cache.newer_format and cache.folder.status(f"{RECORDS}/{entry.key}") is not None
+                if checked := check(cache, entry, has_record=has_record, deep=deep):
                     if any(checked[1:]) or (do_atimes_matter and not entry.has_sound_atime):
                         notable.append((entry, checked))
                     else:

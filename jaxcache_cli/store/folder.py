@@ -132,6 +132,8 @@ class FolderStore:
                 return os.read(descriptor, limit)
             with open(descriptor, "rb", buffering=0, closefd=False) as file:
                 return file.read()
+        except IsADirectoryError:
+            raise MissingError(f"{self.path(name)} is a directory") from None
         finally:
             self._close(name, descriptor, accessed_ns)
 
@@ -174,6 +176,8 @@ class FolderStore:
         try:
             while chunk := os.read(descriptor, CHUNK_BYTES):
                 yield chunk
+        except IsADirectoryError:
+            raise MissingError(f"{self.path(name)} is a directory") from None
         finally:
             self._close(name, descriptor, accessed_ns)
 

@@ -240,3 +240,10 @@ def test_version_and_completion(project):
     assert complete("jaxcache -d cache explain tra") == complete("jaxcache pin -d cache tra") == ["train_step"]
     assert complete(f"jaxcache -d cache inspect {key[-64:-60]}") == [key[-64:-52]]
     assert complete("jaxcache -d nowhere explain tra") == []
+
+
+def test_a_lambda_is_selected_as_users_spell_it(project):
+    keys = {project.add("jit__lambda"), project.add("jit__lambda_")}
+    project.add("jit_lambda_like")
+    for spelling in ("lambda", "<lambda>"):
+        assert set(project.cli("ls", "-q", "--module", spelling).printed) == keys

@@ -2,6 +2,7 @@ import os
 import random
 import shutil
 
+import pytest
 import zstandard
 
 from jaxcache_cli.formats import entry, wire
@@ -168,9 +169,35 @@ def test_load_pins_a_failure_on_its_entry(project):
     assert len(project.stored()) == 7 and expected["load-hang"] in project.stored()
 
 
-def test_load_on_each_release(on_release):
-    on_release.program()
-    on_release.hooked()
+ON_LATER_DEVICES = """
+first, second, third, fourth = jax.devices()
+mesh = jax.sharding.Mesh(np.array([fourth, second]), ("x",))
+for place in (first, third, jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x"))):
+    jax.jit(lambda x: x * 3)(jax.device_put(np.ones(2, "f4"), place))
+"""
+
+
+def test_load_on_each_release_and_on_the_devices_that_an_entry_is_for(on_release):
+    on_release.program(ON_LATER_DEVICES)
+    on_release.hooked(env={"XLA_FLAGS": "--xla_force_host_platform_device_count=4"})
     shutil.rmtree(on_release.cache / ".jaxcache/records")
     result = on_release.json("verify", "--load", "--python", on_release.python.path)
-    assert (result["loaded"], result["problems"]) == (2, [])
+    assert (result["loaded"], result["problems"]) == (len(on_release.stored()), []) and result["loaded"] >= 3
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="the flag is for x86")
+def test_load_leaves_what_is_for_other_hardware(project):
+    project.program()
+    project.stock(env={"XLA_FLAGS": "--xla_cpu_max_isa=SSE4_2"})
+    result = project.json("verify", "--load", "--fix")
+    assert (result["loaded"], result["not_loaded"]) == (0, {"for other hardware": 2})
+
+
+def test_a_folder_or_a_pipe_in_the_place_of_a_record_or_an_atime(project):
+    keys = [project.add(atime=False), project.add(), project.add()]
+    (project.cache / f"{keys[0]}-atime").mkdir()
+    (project.cache / f".jaxcache/records/{keys[1]}").mkdir(parents=True)
+    os.mkfifo(project.cache / f".jaxcache/records/{keys[2]}")
+    result = project.json("verify", "--fix", "--python", "unasked", status=1)
+    assert (result["checked"], kinds(result), result["python"]) == (3, {"malformed-atime": keys[0]}, None)
+    assert not project.json("explain", keys[1])["recorded"]
