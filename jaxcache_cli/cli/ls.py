@@ -79,16 +79,18 @@ def _json_rows(entries: Sequence[Entry]) -> Iterator[str]:
     from json.encoder import encode_basestring_ascii as quote
 
     literal = {None: "null", True: "true", False: "false", "zstd": '"zstd"', "zlib": '"zlib"'}
-    times: dict[int, str] = {}
+    hours: dict[int, str] = {}
+    clock = [f"{minute:02}:{second:02}Z" for minute in range(60) for second in range(60)]
     for start in range(0, len(entries), _BATCH):
         rows = []
         for entry in entries[start : start + _BATCH]:
-            key, second, seconds = quote(entry.key), entry.last_used_ns // SECOND_NS, entry.compile_seconds
-            when = times.get(second) or times.setdefault(second, iso_time(entry.last_used_ns))
+            key, seconds = quote(entry.key), entry.compile_seconds
+            hour, second = divmod(entry.last_used_ns // SECOND_NS, 3600)
+            date = hours.get(hour) or hours.setdefault(hour, iso_time(entry.last_used_ns)[:-6])
             rows.append(
                 f'{{"key": {key}, "module": {key[:-66]}", "size_bytes": {entry.size}, '
                 f'"compile_seconds": {"null" if seconds is None else seconds}, "codec": {literal[entry.codec]}, '
-                f'"last_used": "{when}", "pinned": {literal[entry.pinned]}}}'
+                f'"last_used": "{date}{clock[second]}", "pinned": {literal[entry.pinned]}}}'
             )
         yield ", ".join(rows)
 

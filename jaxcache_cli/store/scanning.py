@@ -22,6 +22,9 @@ ATIME_BYTES = 8
 _COPY_SLACK_NS = SECOND_NS // 50
 _FUTURE_SLACK_NS = 86400 * SECOND_NS
 
+_Status = tuple[int, int, int, int]
+"""A file's size, and when it was modified, changed and accessed."""
+
 
 def parse_atime(content: bytes, now_ns: int) -> int | None:
     used_ns = int.from_bytes(content, "little")
@@ -61,32 +64,33 @@ class Scanner:
             contents = self._folder.read_each("", filter(atime_names.__contains__, wanted), 64, unseen=False)
             return [next(contents) if name in atime_names else None for name in wanted]
 
+        # The second core reads the `-atime` files or, if there are none, the larger part of the statuses.
+        ours = len(names) if atime_names else len(names) * 2 // 5
         with contextlib.suppress(FileNotFoundError), self._folder.opened() as root:
-            with beside(read_atimes, min(len(names), len(atime_names))) as atimes:
-                entries = self._read_statuses(root, names)
+            with (
+                beside(read_atimes, min(len(names), len(atime_names))) as atimes,
+                beside(lambda: _read_statuses(root, names[ours:]), len(names) - ours) as other_statuses,
+            ):
+                entries = self._entries(names[:ours], _read_statuses(root, names[:ours]))
+                entries += self._entries(names[ours:], other_statuses())
                 if atime_names:
                     _apply_atimes(entries, atimes())
             return [entry for entry in entries if entry]
         return []
 
-    def _read_statuses(self, root: int, names: list[str]) -> list[Entry | None]:
-        """The inner loop of every listing. It gives None for each name that is not an entry's."""
+    def _entries(self, names: list[str], statuses: list[_Status | None]) -> list[Entry | None]:
         entries: list[Entry | None] = []
         own_reads = self._own_reads.load()
-        for name in names:
-            try:
-                status = os.lstat(name, dir_fd=root) if (key := entry_key(name)) else None
-            except OSError:
-                status = None
-            if not key or status is None or not stat.S_ISREG(status.st_mode):
+        for name, status in zip(names, statuses, strict=True):
+            if status is None:
                 entries.append(None)
                 continue
-            entries.append(entry := Entry(key, name, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-            accessed_ns = status.st_atime_ns
+            size, modified_ns, changed_ns, accessed_ns = status
+            entries.append(entry := Entry(name.removesuffix(ENTRY_SUFFIX), name, size, modified_ns, changed_ns))
             if own_reads and (noted := own_reads.get(name)) and noted[1] == accessed_ns:
                 accessed_ns = noted[0]
             # An uncapped stock JAX leaves no other trace of a hit.
-            if accessed_ns > entry.modified_ns + _COPY_SLACK_NS:
+            if accessed_ns > modified_ns + _COPY_SLACK_NS:
                 entry.last_used_ns, entry.is_use_known = accessed_ns, True
         return entries
 
@@ -107,6 +111,21 @@ class Scanner:
             key = name.removesuffix(ATIME_SUFFIX)
             if is_key(key) and not any(os.path.lexists(self._folder.path(entry)) for entry in entry_names(key)):
                 yield from filter(None, [self._folder.stat(name)])
+
+
+def _read_statuses(root: int, names: list[str]) -> list[_Status | None]:
+    """The inner loop of every listing. It gives None for each name that is not an entry's."""
+    statuses: list[_Status | None] = []
+    for name in names:
+        try:
+            status = os.lstat(name, dir_fd=root) if entry_key(name) else None
+        except OSError:
+            status = None
+        if status and stat.S_ISREG(status.st_mode):
+            statuses.append((status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_atime_ns))
+        else:
+            statuses.append(None)
+    return statuses
 
 
 def _apply_atimes(entries: list[Entry | None], contents: list[bytes | None]) -> None:

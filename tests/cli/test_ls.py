@@ -143,6 +143,21 @@ def test_the_index_never_outranks_the_files(project):
     assert len(done.printed) == 2 and done.stderr == ""
 
 
+@pytest.mark.parametrize("atime", [False, True])
+def test_a_listing_that_takes_two_cores_keeps_each_entrys_own_facts(project, atime):
+    expected = {}
+    for number in range(4000):
+        key, used = project.add(data=b"x" * number, seed=number, atime=atime), 1_700_000_000 + 1009 * number
+        os.utime(project.cache / f"{key}-cache", (used, used))
+        if atime:
+            (project.cache / f"{key}-atime").write_bytes((used * 10**9).to_bytes(8, "little"))
+        expected[key] = number, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(used))
+    for number in range(50):
+        project.write(f"cache/notes-{number}", "")
+    assert {row["key"]: (row["size_bytes"], row["last_used"]) for row in project.json("ls")["entries"]} == expected
+    assert len(project.json("verify", status=1)["problems"]) == 4000
+
+
 def test_damage_never_stops_a_listing(project):
     for data in (b"", b"junk", sample_bytes()[:40], entry.compress(b"ab", "zlib")):
         project.add(data=data)
