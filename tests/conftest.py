@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 
 import pytest
 
@@ -15,6 +16,9 @@ def google_key(endpoint):
 
 
 def pytest_configure(config):
+    # A shell starts a background job with Ctrl-C ignored, and the commands that tests interrupt would inherit that.
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in list(os.environ):
         is_ours = name.startswith(("JAX", "XLA_", "AWS_", "GOOGLE_", "GITHUB_", "LIBTPU")) or name == "NO_COLOR"
         if is_ours and not name.startswith("JAXCACHE_TEST_"):
