@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -96,6 +96,11 @@ def platform_of(executable: memoryview) -> str | None:
         return open_container(executable).platform
     except JaxCacheError:
         return None
+
+
+def targets_differ(first: Mapping[str, object], second: Mapping[str, object]) -> bool:
+    """Only in what both state."""
+    return any(first[name] != second[name] for name in first.keys() & second.keys())
 
 
 def replicas_and_partitions(container: Container) -> tuple[int, int] | None:

@@ -11,14 +11,13 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from ..encoding import Json, short_digest
-from ..keys.program import is_library
+from ..keys.program import installed_path, is_library
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _CELL = re.compile(r"<ipython-input-|ipykernel_\d+/|<stdin>|<python-input-|__marimo__cell_|<console>")
 _HEADER = re.compile(r"\s*(?:async\s+)?(?:def|class)\s+(\w+)")
 _LISTED_SIBLINGS = 256
 _SCRIPTS_FOLDER = os.path.dirname(sys.executable)
-_PACKAGES = re.compile(r"(?:site|dist)-packages/")
 # Where JAX runs an operation for each leaf of a tree, or for each step of a derivative.
 _MAPPING_FILES = ("/_src/tree_util.py", "/_src/interpreters/ad.py")
 
@@ -144,7 +143,7 @@ def _library_origin(name: str, file: str, line: int, frame: FrameType | None, ja
     # A program that is itself installed has no frame that we can tell from a library's.
     caller = user or next(iter(outside_jax), None)
     steps = " ".join(f"{frame.f_code.co_name} {frame.f_lasti}" for frame in way)
-    is_relayed = any(_PACKAGES.search(frame.f_code.co_filename) for frame in outside_jax)
+    is_relayed = any(installed_path(frame.f_code.co_filename) for frame in outside_jax)
     is_mapped = any(frame.f_code.co_filename.endswith(_MAPPING_FILES) for frame in way)
     return {
         "kind": "library",

@@ -57,6 +57,11 @@ def function_of(module: str) -> str:
     return re.sub(r"^(?:jit|pjit|pmap)_", "", module).strip("_") or module
 
 
+def lambda_spellings(name: str) -> tuple[str, ...]:
+    """What JAX's releases call a lambda, if `name` is how a user writes one."""
+    return ("_lambda_", "_lambda") if name in ("lambda", "<lambda>") else ()
+
+
 def check_key(key: object) -> str:
     if not isinstance(key, str) or not key:
         raise JaxCacheError(f"a key must be a string that is not empty, not {key!r}.")

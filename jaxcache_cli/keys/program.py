@@ -62,10 +62,15 @@ def is_library(path: str) -> bool:
     return re.search(r"(?:site|dist)-packages/|/lib/python3[^/]*/|/jax/_src/|^<frozen ", path) is not None
 
 
+def installed_path(path: str) -> str | None:
+    """A file's path from its package down, if it is of an installed one."""
+    installed = re.match(r".*(?:site|dist)-packages/(.*)", path)
+    return installed[1] if installed else None
+
+
 def short_source(path: str, line: object) -> str:
     """A bare `_errors.py` would send users looking among their own files, so a package's file keeps its folders."""
-    installed = re.match(r".*(?:site|dist)-packages/(.*)", path)
-    return f"{installed[1] if installed else os.path.basename(path)}:{line}"
+    return f"{installed_path(path) or os.path.basename(path)}:{line}"
 
 
 def short_type(tensor: str) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..formats import releases
-from ..formats.executable import Executable
+from ..formats.executable import Executable, targets_differ
 from ..keys import compare, compare_programs
 from ..keys.change import Change
 from ..keys.names import function_of, module_of
@@ -35,8 +35,7 @@ def _revealed_changes(first: Subject, second: Subject) -> list[Change]:
     is_upgraded = bool(old_versions and new_versions and not old_versions & new_versions)
     if is_upgraded:
         changes.append(Change("jaxlib_version", "jaxlib-version", f"jaxlib changed from {was} to {now}"))
-    shared = (old.target or {}).keys() & (new.target or {}).keys()
-    is_other_target = any((old.target or {})[name] != (new.target or {})[name] for name in shared)
+    is_other_target = targets_differ(old.target or {}, new.target or {})
     if old.platform and new.platform and (old.platform != new.platform or is_other_target):
         was, now = describe_target_devices(old), describe_target_devices(new)
         message = f"it {was}, and the other {now}" if was != now else "the devices' features or runtime differ"

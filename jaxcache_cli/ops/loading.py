@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections import Counter
+from typing import NamedTuple
 
 from ..encoding import Json
 from ..errors import JaxCacheError
 from ..formats import releases
-from ..formats.container import compile_options
-from ..formats.executable import Executable, read_executable
+from ..formats.executable import Executable, read_executable, targets_differ
 from ..formats.options import assigned_devices
 from ..keys.record import Record
 from ..store.entries import Entry
@@ -22,6 +23,14 @@ from .workers import TaskError, Worker, WorkerDiedError, plain_environment
 
 # JAX numbers the CPU devices of the next process from here on.
 _MOST_HOST_DEVICES = 2048
+
+
+class _Loadable(NamedTuple):
+    entry: Entry
+    devices: list[int]
+    hardware: Json
+    options: str
+    """In hex."""
 
 
 def _misfit(facts: Executable, record: Record | None, here: Json, own: Record) -> str | None:
@@ -65,7 +74,7 @@ def load_entries(
     here = probe(python, with_devices=True)
     own = Record.decode(bytes.fromhex(here["record"]))
     skipped: Counter[str] = Counter()
-    fitting: list[tuple[Entry, list[int], Json]] = []
+    fitting: list[_Loadable] = []
     for entry, _ in verification.sound:
         try:
             artifact = open_entry(cache, entry)
@@ -79,36 +88,35 @@ def load_entries(
             skipped[misfit] += 1
         else:
             recorded = artifact.record.facts["devices"] if artifact.record else None
-            fitting.append((entry, _devices(facts), _hardware(facts, recorded)))
-    host_devices = max((max(devices) + 1 for _, devices, _ in fitting), default=1) if here["platform"] == "cpu" else 1
+            # Most entries have the same options, which need be held only once.
+            options = sys.intern((facts.options or b"").hex())
+            fitting.append(_Loadable(entry, _devices(facts), _hardware(facts, recorded), options))
+    host_devices = max((max(item.devices) + 1 for item in fitting), default=1) if here["platform"] == "cpu" else 1
     environment = with_host_devices(plain_environment(), host_devices)
     failed: set[str] = set()
     loaded = 0
     with contextlib.closing(Worker(python, environment)) as worker:
         own_hardware = _own_hardware(worker, here) if fitting else {}
-        for done, (entry, devices, hardware) in enumerate(fitting, 1):
+        for done, item in enumerate(fitting, 1):
             # A shared cache holds sound entries that would fail here, and --fix must not take them.
-            if any(own_hardware.get(name, value) != value for name, value in hardware.items()):
+            if targets_differ(own_hardware, item.hardware):
                 outcome, message = "skipped", "for other hardware"
             else:
-                outcome, message = _load(worker, cache, entry, devices, timeout)
+                outcome, message = _load(worker, cache, item, timeout)
             loaded += outcome == "loaded"
             if outcome == "skipped":
                 skipped[message] += 1
             elif outcome != "loaded":
-                verification.report_damage(entry, outcome, message)
-                failed.add(entry.name)
+                verification.report_damage(item.entry, outcome, message)
+                failed.add(item.entry.name)
             progress(done, len(fitting))
     verification.sound = [pair for pair in verification.sound if pair[0].name not in failed]
     verification.result.loaded, verification.result.not_loaded = loaded, dict(skipped)
 
 
-def _load(worker: Worker, cache: LocalEntryStore, entry: Entry, devices: list[int], timeout: float) -> tuple[str, str]:
-    try:
-        options = compile_options(open_entry(cache, entry).content).hex()
-    except JaxCacheError:
-        return "skipped", "changed or removed meanwhile"
-    has_started, task = False, {"place": cache.place, "name": entry.name, "devices": devices, "options": options}
+def _load(worker: Worker, cache: LocalEntryStore, item: _Loadable, timeout: float) -> tuple[str, str]:
+    task = {"place": cache.place, "name": item.entry.name, "devices": item.devices, "options": item.options}
+    has_started = False
     try:
         # The clock starts once JAX is up and the entry is read, so neither is held against it.
         for reply in worker.request("load", later_timeout=timeout, **task):

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from ..errors import JaxCacheError, MissingError
-from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, SHORT_HASH, entry_key, hash_of, is_key, module_of
+from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, SHORT_HASH, entry_key, hash_of, is_key, lambda_spellings, module_of
 from ..settings import Location, is_url, locate
 from ..store.entries import Entry, EntryStore
 from ..words import listing
@@ -22,7 +22,7 @@ def _bare(text: str) -> str:
 
 def _modules_named(modules: Collection[str], name: str) -> list[str]:
     """An exact name wins, so that `jit_f` does not also mean `jit_jit_f`."""
-    names = ("_lambda_", "_lambda") if name in ("lambda", "<lambda>") else (name,)
+    names = lambda_spellings(name) or (name,)
     prefixed = [f"{prefix}_{name}" for prefix in ("jit", "pjit", "pmap") for name in names]
     return [name] if name and name in modules else [module for module in prefixed if module in modules]
 

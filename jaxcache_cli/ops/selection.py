@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..errors import JaxCacheError
+from ..keys.names import lambda_spellings
 from ..store.entries import Entry, EntryStore
 from ..units import SECOND_NS
 from ..words import count
@@ -45,8 +46,8 @@ class Selection(NamedTuple):
 
 def matches_module(module: str, pattern: str) -> bool:
     name = module.partition("_")[2]
-    if pattern in ("lambda", "<lambda>"):
-        return name in ("_lambda", "_lambda_")
+    if spellings := lambda_spellings(pattern):
+        return name in spellings
     return fnmatch.fnmatchcase(module, pattern) or fnmatch.fnmatchcase(name, pattern)
 
 

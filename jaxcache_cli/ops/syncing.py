@@ -6,6 +6,7 @@ import contextlib
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..errors import FormatError, MissingError, UnsupportedError
 from ..formats.entry import Source, measure
@@ -29,26 +30,29 @@ class SyncResult:
     problems: list[Skipped] = field(default_factory=list)
 
 
-_Copied = tuple[bool, bool, str | None]
-"""Whether it was copied, whether under a new key, and what was wrong."""
+class _Copy(NamedTuple):
+    is_copied: bool = False
+    is_present: bool = False
+    is_rekeyed: bool = False
+    problem: str | None = None
 
 
-def _copy_all(entries: Sequence[Entry], copy: Callable[[Entry], _Copied], progress: Progress) -> SyncResult:
-    def attempt(entry: Entry) -> tuple[_Copied, bool]:
+def _copy_all(entries: Sequence[Entry], copy: Callable[[Entry], _Copy], progress: Progress) -> SyncResult:
+    def attempt(entry: Entry) -> _Copy:
         try:
-            return copy(entry), False
+            return copy(entry)
         except (FormatError, UnsupportedError, MissingError) as error:
-            return (False, False, f"not copied: {error}"), True
+            return _Copy(problem=f"not copied: {error}")
 
     result = SyncResult()
     outcomes = map_items(attempt, entries, is_remote=True, progress=progress)
-    for entry, ((is_copied, is_rekeyed, problem), has_failed) in zip(entries, outcomes, strict=True):
-        result.copied += is_copied
-        result.copied_bytes += entry.size * is_copied
-        result.skipped += not is_copied
-        result.already_present += not (is_copied or has_failed)
-        result.rekeyed += is_rekeyed
-        result.problems += [Skipped(entry.key, problem)] if problem else []
+    for entry, outcome in zip(entries, outcomes, strict=True):
+        result.copied += outcome.is_copied
+        result.copied_bytes += entry.size * outcome.is_copied
+        result.skipped += not outcome.is_copied
+        result.already_present += outcome.is_present
+        result.rekeyed += outcome.is_rekeyed
+        result.problems += [Skipped(entry.key, outcome.problem)] if outcome.problem else []
     return result
 
 
@@ -68,7 +72,7 @@ def push(cache: LocalEntryStore, entries: Sequence[Entry], place: str, progress:
     remote.list_aliases()
     recorded = set(remote.entries.store.names(RECORDS))
 
-    def copy(entry: Entry) -> _Copied:
+    def copy(entry: Entry) -> _Copy:
         record = cache.usable_record(entry.key)
         if (
             entry.key in theirs
@@ -76,7 +80,7 @@ def push(cache: LocalEntryStore, entries: Sequence[Entry], place: str, progress:
             and _is_damaged(remote.entries, theirs[entry.key])
         ):
             remote.upload(entry.key, cache.source(entry), record)
-            return True, False, None
+            return _Copy(is_copied=True)
         if entry.key in theirs:
             # An interrupted push may have got no further than the entry.
             if record and not remote.has_alias(record):
@@ -85,8 +89,8 @@ def push(cache: LocalEntryStore, entries: Sequence[Entry], place: str, progress:
                 remote.add_alias(record)
         elif not (record and remote.listed_equivalents(alias_id(record), [])):
             remote.upload(entry.key, cache.source(entry), record)
-            return True, False, None
-        return False, False, None
+            return _Copy(is_copied=True)
+        return _Copy(is_present=True)
 
     return _copy_all(entries, copy, progress)
 
@@ -114,14 +118,14 @@ def pull(
     cache.folder.make_folder()
     with contextlib.closing(Adopter(cache, target)) as adopter:
 
-        def copy(entry: Entry) -> _Copied:
+        def copy(entry: Entry) -> _Copy:
             planned = plan(entry.key, remote.usable_record(entry.key) if entry.key in recorded else None, target)
             problem = planned.obstacle and f"not rekeyed: {planned.obstacle}"
             codec = adopter.codec_here(planned.key)
             if codec and (planned.obstacle or codec == target.codec):
-                return False, False, problem
+                return _Copy(is_present=True, problem=problem)
             with _downloaded(remote, entry) as source:
                 adopter.adopt(planned, entry.name, source)
-            return True, planned.key != entry.key, problem
+            return _Copy(is_copied=True, is_rekeyed=planned.key != entry.key, problem=problem)
 
         return _copy_all(entries, copy, progress)

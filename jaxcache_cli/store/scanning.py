@@ -71,28 +71,13 @@ class Scanner:
                 beside(read_atimes, min(len(names), len(atime_names))) as atimes,
                 beside(lambda: _read_statuses(root, names[ours:]), len(names) - ours) as other_statuses,
             ):
-                entries = self._entries(names[:ours], _read_statuses(root, names[:ours]))
-                entries += self._entries(names[ours:], other_statuses())
+                own_reads = self._own_reads.load()
+                entries = _entries(names[:ours], _read_statuses(root, names[:ours]), own_reads)
+                entries += _entries(names[ours:], other_statuses(), own_reads)
                 if atime_names:
                     _apply_atimes(entries, atimes())
             return [entry for entry in entries if entry]
         return []
-
-    def _entries(self, names: list[str], statuses: list[_Status | None]) -> list[Entry | None]:
-        entries: list[Entry | None] = []
-        own_reads = self._own_reads.load()
-        for name, status in zip(names, statuses, strict=True):
-            if status is None:
-                entries.append(None)
-                continue
-            size, modified_ns, changed_ns, accessed_ns = status
-            entries.append(entry := Entry(name.removesuffix(ENTRY_SUFFIX), name, size, modified_ns, changed_ns))
-            if own_reads and (noted := own_reads.get(name)) and noted[1] == accessed_ns:
-                accessed_ns = noted[0]
-            # An uncapped stock JAX leaves no other trace of a hit.
-            if accessed_ns > modified_ns + _COPY_SLACK_NS:
-                entry.last_used_ns, entry.is_use_known = accessed_ns, True
-        return entries
 
     def _record_sizes(self) -> dict[str, int]:
         sizes = {}
@@ -126,6 +111,24 @@ def _read_statuses(root: int, names: list[str]) -> list[_Status | None]:
         else:
             statuses.append(None)
     return statuses
+
+
+def _entries(
+    names: list[str], statuses: list[_Status | None], own_reads: dict[str, tuple[int, int]]
+) -> list[Entry | None]:
+    entries: list[Entry | None] = []
+    for name, status in zip(names, statuses, strict=True):
+        if status is None:
+            entries.append(None)
+            continue
+        size, modified_ns, changed_ns, accessed_ns = status
+        entries.append(entry := Entry(name.removesuffix(ENTRY_SUFFIX), name, size, modified_ns, changed_ns))
+        if own_reads and (noted := own_reads.get(name)) and noted[1] == accessed_ns:
+            accessed_ns = noted[0]
+        # An uncapped stock JAX leaves no other trace of a hit.
+        if accessed_ns > modified_ns + _COPY_SLACK_NS:
+            entry.last_used_ns, entry.is_use_known = accessed_ns, True
+    return entries
 
 
 def _apply_atimes(entries: list[Entry | None], contents: list[bytes | None]) -> None:
