@@ -31,6 +31,11 @@ def parse_duration(text: str) -> float:
     match = re.fullmatch(_NUMBER + r"([smhdw])\s*", text.lower())
     if not match or len(match[1]) > 30:
         raise JaxCacheError(f"{text!r} is not a duration. Write a number and a unit, like 90s, 30m, 12h, 7d or 2w.")
+    if text.strip().endswith("M"):
+        number = float(match[1])
+        raise JaxCacheError(
+            f"{text!r} is ambiguous. Write {number:g}m for minutes, or {number * 30:g}d for months of 30 days."
+        )
     return float(match[1]) * _SECONDS[match[2]]
 
 
