@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
+import shutil
 import signal
 import time
 from collections.abc import Iterable, Sequence
@@ -52,6 +54,11 @@ class _Witness:
         os.close(self._keep_alive)
 
 
+def _is_binary(path: str) -> bool:
+    with open(path, "rb") as file:
+        return b"\0" in file.readline(256)
+
+
 def _spawn(arguments: Sequence[str], environment: dict[str, str], mask: Iterable[int]) -> int:
     # Python ignores these two, and a child would inherit that.
     defaults = [signal.SIGPIPE, signal.SIGXFSZ]
@@ -60,6 +67,8 @@ def _spawn(arguments: Sequence[str], environment: dict[str, str], mask: Iterable
     except (FileNotFoundError, ValueError):
         raise JaxCacheError(f"cannot run {arguments[0]!r}: there is no such command. Check it, and PATH.") from None
     except OSError as error:
+        if error.errno == errno.ENOEXEC and (script := shutil.which(arguments[0])) and not _is_binary(script):
+            return _spawn(["/bin/sh", script, *arguments[1:]], environment, mask)  # As env, nohup and timeout do.
         raise from_os_error(error, f"run {arguments[0]}") from None
 
 
