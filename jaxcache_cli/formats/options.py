@@ -53,3 +53,15 @@ def assigned_devices(options: wire.Buffer) -> list[int]:
     """The ids of the devices that a program was compiled for, in JAX's order. Empty if they are not stated."""
     partitions = [partition.integers(1) for partition in wire.Message(options).child(3, 9).children(3)]
     return [device for replica in zip(*partitions, strict=False) for device in replica]
+
+
+def with_devices(options: bytes, devices: list[int]) -> bytes:
+    """Put back the ids that JAX leaves out of a key: on a GPU, and from 0.12.2 on a CPU too."""
+    assigned = assigned_devices(options)
+    if assigned == devices or len(assigned) != len(devices):
+        return options
+    replicas, partitions = (wire.Message(options).child(3, 9).integer(number) for number in (1, 2))
+    columns = (b"".join(map(wire.encode_varint, devices[index::partitions])) for index in range(partitions))
+    counts = b"\x08" + wire.encode_varint(replicas) + b"\x10" + wire.encode_varint(partitions)
+    assignment = counts + b"".join(wire.encode_field(3, wire.encode_field(1, column)) for column in columns)
+    return wire.replace(options, (3,), {9: assignment})

@@ -29,14 +29,34 @@ _SET_BY_JAX = {
 
 
 @functools.cache
-def _table() -> dict[str, Any]:
+def table() -> dict[str, Any]:
     with open(os.path.join(os.path.dirname(__file__), "releases.json"), encoding="utf-8") as file:
-        table: dict[str, Any] = json.load(file)
+        stored: dict[str, Any] = json.load(file)
     known: dict[str, str | None] = {}
-    for release in table["releases"].values():
+    for release in stored["releases"].values():
         known = {name: value for name, value in {**known, **release["defaults"]}.items() if value is not None}
         release["defaults"] = known
-    return table
+    return stored
+
+
+def is_known(version: str) -> bool:
+    return version in table()["releases"]
+
+
+def newest() -> str:
+    return str(next(reversed(table()["releases"])))
+
+
+def add_release(version: str, names: dict[str, Any], default_options: bytes) -> None:
+    """In memory only. `names` is what `descriptors` reads."""
+    known = table()
+    for level in ("top", "build", "debug"):
+        known[level] |= names[level]
+    for enum, labels in names["enums"].items():
+        known["enums"][enum] = known["enums"].get(enum, {}) | labels
+    written = " ".join(map(str, sorted(debug_fields(default_options))))
+    every = known["releases"] | {version: {"written": written, "defaults": named_options(default_options)}}
+    known["releases"] = {each: every[each] for each in sorted(every, key=version_tuple)}
 
 
 def _is_set_by_jax(name: str) -> bool:
@@ -50,15 +70,15 @@ def debug_fields(options: Buffer) -> set[int]:
 def estimate_release(options: Buffer) -> list[str]:
     """The releases that write these debug options. Empty if none comes close."""
     # JAX sets some options just before hashing, so a key has them where an executable may not.
-    blanked = {int(number) for number, (name, *_) in _table()["debug"].items() if _is_set_by_jax(name)}
+    blanked = {int(number) for number, (name, *_) in table()["debug"].items() if _is_set_by_jax(name)}
     present = debug_fields(options) - blanked
     distances = {}
-    for version, release in _table()["releases"].items():
+    for version, release in table()["releases"].items():
         written = {int(number) for number in release["written"].split()} - blanked
         # A flag adds a field, but little removes one, so a missing field says more than an extra one.
         distances[version] = 3 * len(written - present) + len(present - written)
     best = min(distances.values())
-    if best > 12 or any(str(number) not in _table()["debug"] for number in present):
+    if best > 12 or any(str(number) not in table()["debug"] for number in present):
         return []
     return [version for version, distance in distances.items() if distance == best]
 
@@ -73,17 +93,16 @@ def describe_estimate(versions: list[str]) -> str | None:
     return None if not versions else versions[0] if len(versions) == 1 else f"{versions[0]} to {versions[-1]}"
 
 
-def named_options(options: Buffer, table: dict[str, Any] | None = None) -> dict[str, str]:
+def named_options(options: Buffer) -> dict[str, str]:
     """Every option that is the user's to choose, by name, with its value as text."""
-    table = table or _table()
-    top = Message(options)
+    known, top = table(), Message(options)
     named = {}
     for level, message in (("top", top), ("build", top.child(3)), ("debug", top.child(3, 3))):
         for number, values in message.values.items():
-            name, kind, enum = table[level].get(str(number), (f"{level} option {number}", 0, None))
+            name, kind, enum = known[level].get(str(number), (f"{level} option {number}", 0, None))
             is_cache_path = level == "debug" and number in PATH_FIELDS and cache_path(options) is not None
             if not _is_set_by_jax(name) and not is_cache_path:
-                labels = table["enums"].get(enum, {})
+                labels = known["enums"].get(enum, {})
                 texts = [_value_text(message, number, value, kind, labels) for value in values]
                 # A map is written in no fixed order, and an empty string means the same as none.
                 if text := ",".join(sorted(texts) if kind == _MESSAGE else texts):
@@ -115,7 +134,7 @@ def _value_text(message: Message, number: int, value: Value, kind: int, labels: 
 
 def defaults_of(version: str) -> list[dict[str, str]]:
     """The release's defaults. For one that the table lacks, those of its neighbours."""
-    releases = _table()["releases"]
+    releases = table()["releases"]
     if version in releases:
         return [releases[version]["defaults"]]
     older = [known for known in releases if version_tuple(known) <= version_tuple(version)]
@@ -131,7 +150,7 @@ def changed_options(options: Buffer, versions: list[str]) -> dict[str, str]:
     names = named.keys() | {name for name in candidates[0] if all(name in defaults for defaults in candidates)}
     changed = {}
     for name in sorted(names):
-        is_known = " option " not in name or all(version in _table()["releases"] for version in versions)
-        if is_known and all(named.get(name) != defaults.get(name) for defaults in candidates):
+        is_named = " option " not in name or all(map(is_known, versions))
+        if is_named and all(named.get(name) != defaults.get(name) for defaults in candidates):
             changed[name] = named.get(name, "unset")
     return changed
