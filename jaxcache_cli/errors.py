@@ -54,10 +54,3 @@ def from_os_error(error: OSError, action: str) -> JaxCacheError:
     """Word an OS error for a person. `action` completes "cannot ..."."""
     remedy = _REMEDIES.get(error.errno or 0, "")
     return JaxCacheError(f"cannot {action}: {error.strerror or error}. {remedy}".rstrip())
-
-
-class ProgramInterrupt(BaseException):
-    """Carries what the program's own signal handler raised while we waited, past everything that catches Exception."""
-
-    def __init__(self, error: Exception) -> None:
-        self.error = error

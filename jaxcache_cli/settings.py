@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import NamedTuple
 
@@ -119,7 +120,27 @@ def size_limit(value: int | str | None) -> int | None:
 
 
 def size_limit_by_default() -> int | None:
+    """For programs with no JAX. This takes a size with a unit too, but never advises one: JAX would refuse it."""
+    text = os.environ.get(JAX_MAX_SIZE_VARIABLE) or None
     try:
-        return size_limit(os.environ.get(JAX_MAX_SIZE_VARIABLE) or None)
-    except JaxCacheError as error:
-        raise JaxCacheError(f"{JAX_MAX_SIZE_VARIABLE}: {error}") from None
+        return size_limit(text)
+    except JaxCacheError:
+        raise _bad_size_variable(text or "") from None
+
+
+def check_jax_size_variable() -> None:
+    """`import jax` dies of anything that `int` refuses."""
+    text = os.environ.get(JAX_MAX_SIZE_VARIABLE, "-1")
+    try:
+        int(text)
+    except ValueError:
+        raise _bad_size_variable(text) from None
+
+
+def _bad_size_variable(text: str) -> JaxCacheError:
+    advice = "Write one like 500000000, or unset it."
+    for read in (parse_size, lambda number: int(float(number))):
+        with contextlib.suppress(JaxCacheError, ValueError, OverflowError):
+            advice = f"Write {read(text)}."
+            break
+    return JaxCacheError(f"{JAX_MAX_SIZE_VARIABLE} is {text!r}, and JAX takes only a whole number of bytes. {advice}")

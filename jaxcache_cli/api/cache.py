@@ -158,7 +158,10 @@ class Cache:
         age = age if older_than is None or age is not None else parse_duration(str(older_than))
         selector, named = Selector(module=module, older_than=age), [keys] if isinstance(keys, str) else list(keys)
         is_bare = max_size is None and selector.is_empty and not named
-        criteria = Criteria(self._limit if is_bare else settings.size_limit(max_size), policy, selector, named)
+        # A cap of 0 means that nothing is stored, not that everything is to go.
+        criteria = Criteria(
+            (self._limit or None) if is_bare else settings.size_limit(max_size), policy, selector, named
+        )
         with self._doing("prune", writes=not dry_run):
             result = prune(self._cache, criteria, dry_run=dry_run)
         if result.error:

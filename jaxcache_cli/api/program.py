@@ -48,6 +48,11 @@ def uninstall() -> None:
 
 def lookup(lowered: object) -> Lookup:
     """JAX's key for `jax.jit(f).lower(...)`, whether it is cached, and if not why. Compiles nothing."""
+    found: Lookup = start.in_charge().shielded(_lookup, lowered)
+    return found
+
+
+def _lookup(lowered: object) -> Lookup:
     from ..keys.record import Record
     from ..ops.diagnosis import diagnose
     from ..ops.relatives import Evidence
@@ -74,6 +79,11 @@ def lookup(lowered: object) -> Lookup:
 
 def why() -> RunReport:
     """This run's report so far."""
+    report: RunReport = start.in_charge().shielded(_why)
+    return report
+
+
+def _why() -> RunReport:
     from ..ops.report import build_report
     from ..store.runs import Runs
     from ..store.user import user_store

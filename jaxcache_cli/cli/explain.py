@@ -1,24 +1,33 @@
 """`explain` and `diff`."""
 
 from collections.abc import Sequence
+from typing import Annotated
 
 import typer
 
 from ..keys.change import Change
 from ..keys.names import hash_of, module_of, short_name
 from ..ops import difference, explanation
+from ..ops.interpreter import choose_python
 from ..ops.resolve import cache_of
 from ..ops.subject import Subject
 from . import options, output
 
+_Python = Annotated[
+    str | None,
+    typer.Option(metavar="PATH", help="An interpreter to ask for the defaults of a jaxlib that is new to us."),
+]
+
 
 def _subject(context: typer.Context, key: str) -> Subject:
-    return Subject(*cache_of(options.location_of(context), key))
+    python = context.params["python"]
+    return Subject(*cache_of(options.location_of(context), key), python and choose_python(python))
 
 
 def explain(
     context: typer.Context,
     key: options.Key,
+    python: _Python = None,
     as_json: options.Json = False,
     directory: options.Directory = None,
     debug: options.Debug = False,
@@ -52,6 +61,7 @@ def diff(
     context: typer.Context,
     first: options.Key,
     second: options.Key,
+    python: _Python = None,
     as_json: options.Json = False,
     directory: options.Directory = None,
     debug: options.Debug = False,

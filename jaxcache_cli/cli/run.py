@@ -12,13 +12,15 @@ from ..ops.caches import open_cache
 from ..ops.files import replacing
 from ..ops.report import RunReport, describe_group, group_misses, tally
 from ..ops.supervising import run_program
-from ..settings import locate_remote, read_only_by_default, size_limit_by_default
+from ..settings import check_jax_size_variable, locate_remote, read_only_by_default
 from ..store.runs import Run
 from ..units import format_seconds
 from ..words import count
 from . import options, output, step_summary
 
 _SHOWN_GROUPS = 10
+# The hooks have warned of the rest themselves.
+_SHOWN_NOTICES = ("cache-off", "off-ignored", "late-variable", "dump", "uncounted")
 
 
 def run(
@@ -45,8 +47,7 @@ def run(
     """Run an unmodified program with the hooks."""
     location, limit = options.location_of(context), options.parse_limit(max_size)
     gate.check_allowed_reasons(allow_reason or ())
-    if limit is None:
-        size_limit_by_default()
+    check_jax_size_variable()
     if not location.is_url:
         open_cache(location, may_be_missing=True)
     if report is not None and (os.path.isdir(report) or not os.path.isdir(os.path.dirname(report) or ".")):
@@ -67,6 +68,8 @@ def run(
         part = launched.own_part()
         own = launched.report_on(part)
         _summarise(own, part)
+        for note in launched.notes:
+            output.note(f"jaxcache: {note}")
         step_summary.add_run(own)
         if report is not None:
             whole = launched.whole_run()
@@ -87,7 +90,7 @@ def run(
 def _summarise(report: RunReport, run: Run) -> None:
     if not report.processes:
         output.note(
-            "jaxcache: warning: no process reported. The program did not import JAX, "
+            "jaxcache: warning: no process reported. The program did not import JAX, or failed to, "
             "or its Python ignores PYTHONPATH (-I, -E, or a cleared environment)."
         )
         return
@@ -104,7 +107,7 @@ def _summarise(report: RunReport, run: Run) -> None:
     if left := [notice for notice in notices if notice["kind"] == "uploads-left"]:
         number = count(sum(notice["count"] for notice in left), "entry")
         output.note(f"jaxcache: {number} not uploaded; `jaxcache push {left[0]['remote']}` finishes the job")
-    for message in {notice["message"] for notice in notices if notice["kind"] in ("cache-off", "late-variable")}:
+    for message in dict.fromkeys(notice["message"] for notice in notices if notice["kind"] in _SHOWN_NOTICES):
         output.note(f"jaxcache: {message}")
     if any(miss.reason != "new" or miss.not_stored for miss in report.misses):
         output.note("jaxcache: `jaxcache why` explains the misses")

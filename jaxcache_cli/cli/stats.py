@@ -34,6 +34,7 @@ def stats(
     output.note(cache.newer_format)
     with output.progress("Reading") as progress:
         found = gather_stats(cache, selection.entries, progress)
+    output.note(found.note)
     if not as_json:
         _show(found, cache.place)
         return

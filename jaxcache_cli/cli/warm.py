@@ -70,6 +70,8 @@ def warm(
     else:
         _show(result, summary)
     step_summary.add_warm(result, summary)
+    if check and not (result.cached or result.missing or result.failed):
+        raise JaxCacheError("--check had nothing to check, since everything was skipped.")
     raise typer.Exit(2 if result.failed else bool(result.missing))
 
 

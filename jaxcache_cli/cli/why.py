@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ..keys.names import SHORT_HASH, hash_of
-from ..ops.recent import find_run, recent_runs
+from ..ops.recent import every_run, find_run
 from ..ops.report import RunReport, build_report, describe_group, group_misses, tally
 from ..settings import Location
 from ..units import iso_time
@@ -43,10 +43,14 @@ def why(
 
 
 def _list(location: Location | None, as_json: bool) -> None:
+    found = every_run(location, _LISTED_RUNS)
+    for run in (run for run in found if not run.is_readable):
+        output.note(f"Run {run.id} is not listed. {run.newer or 'Its journal is damaged.'}")
     runs = [
         {"run": run.id, "started": iso_time(run.started_ns), "program": run.program, "state": run.state}
         | {"hits": run.counters.hits, "misses": run.counters.misses}
-        for run in recent_runs(location, _LISTED_RUNS)
+        for run in found
+        if run.is_readable
     ]
     if as_json:
         output.emit(runs=runs)

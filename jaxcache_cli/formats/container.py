@@ -48,9 +48,10 @@ class Container(NamedTuple):
         return "cpu" if is_entry_function and 4 in native else None
 
 
-def _gpu_binary_platform(binary: memoryview) -> str | None:
+def _gpu_binary_platform(binary: memoryview) -> str:
+    """A program with no kernel, such as a copy or a reshape, has no binary to name its vendor."""
     machine = int.from_bytes(binary[18:20], "little") if bytes(binary[:4]) == b"\x7fELF" else 0
-    return {190: "cuda", 224: "rocm"}.get(machine)
+    return {190: "cuda", 224: "rocm"}.get(machine, "gpu")
 
 
 def split_header(executable: memoryview) -> tuple[memoryview, memoryview]:

@@ -106,7 +106,13 @@ def compress_stream(pieces: Iterable[bytes], size: int, codec: str) -> Iterator[
 
 
 def compress(plain: bytes, codec: str) -> bytes:
-    return b"".join(compress_stream([plain], len(plain), codec))
+    """In one call, since joining a stream's pieces would hold a large entry twice."""
+    if codec == ZLIB:
+        return zlib.compress(plain)
+    library = _zstd()
+    if library.__name__ == "zstandard":
+        return bytes(library.ZstdCompressor(write_checksum=True).compress(plain))
+    return bytes(library.compress(plain, options={library.CompressionParameter.checksum_flag: 1}))
 
 
 def decompress_stream(chunks: Iterable[bytes], limit: int | None = MAX_PLAIN_BYTES) -> Iterator[bytes]:

@@ -98,6 +98,11 @@ def platform_of(executable: memoryview) -> str | None:
         return None
 
 
+def platforms_differ(first: str, second: str) -> bool:
+    """The platform "gpu" is one whose vendor is not known."""
+    return first != second and {first, second} not in ({"gpu", "cuda"}, {"gpu", "rocm"})
+
+
 def targets_differ(first: Mapping[str, object], second: Mapping[str, object]) -> bool:
     """Only in what both state."""
     return any(first[name] != second[name] for name in first.keys() & second.keys())
@@ -160,7 +165,7 @@ def _bytes_by_part(container: Container, platform: str | None, found: hlo.Instru
     }
     if platform == "cpu":
         parts |= {"machine code": native.size(4) + native.size(8), "thunks": native.size(6), "buffers": native.size(2)}
-    elif platform in ("cuda", "rocm"):
+    elif platform in ("cuda", "rocm", "gpu"):
         parts |= {"machine code": native.size(3) + native.size(4), "thunks": native.size(13), "buffers": native.size(2)}
         parts["large constants"] += native.size(12)
     parts["program and metadata" if platform == "tpu" else "other"] = total - sum(parts.values())

@@ -4,23 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import os
 import re
 import zlib
 from collections import Counter
+from collections.abc import Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..encoding import Json, digest, to_json
+from ..encoding import Json, digest, short_digest, to_json
 from ..keys.names import function_of, module_of
 from ..keys.program import ELIDED, is_library
 from ..keys.record import Record
-from . import jax_internals
-from .jax_internals import Call, Components, setting
+from .jax import state
+from .jax.call import Call
+from .jax.frames import traced
+from .jax.state import setting
 from .origin import describe_function, source_digest
 from .statics import describe_statics
 
 MAX_TEXT_CHARACTERS = 64_000_000
+MAX_CONSTANT_BYTES = 4_000_000
+"""A program with more is recorded without its module, which would hold every constant a second time."""
 
 _LARGEST_PRINTED_CONSTANT = 64
 _TRACING_SETTINGS = (
@@ -30,23 +36,26 @@ _TRACING_SETTINGS = (
     "jax_threefry_partitionable",
 )
 _SOURCE_FILE = re.compile(r'= loc\("([^"\n]+)":\d')
+_CALLBACK = re.compile(r"custom_call @\w*callback")
 
 
-def make_record(call: Call, key: str, components: Components, seen: Json, replayed: Record | None = None) -> Record:
+def make_record(call: Call, key: str, seen: Json, replayed: Record | None = None) -> Record:
     """Call this before compiling: the compiler may change the module in place."""
-    traced, versions = call.traced(), jax_internals.versions()
-    function, siblings = describe_function(traced.source, function_of(module_of(key)), traced.function, call.frame)
-    text = call.module.operation.get_asm(
+    computed, trace, versions = call.keys[key], traced(call.frame), state.versions()
+    components, backend = computed.components, computed.backend
+    function, siblings = describe_function(trace.source, function_of(module_of(key)), trace.function, call.frame)
+    text = computed.module.operation.get_asm(
         enable_debug_info=True, large_elements_limit=_LARGEST_PRINTED_CONSTANT, assume_verified=True
     )
     files = (file for file in set(_SOURCE_FILE.findall(text)) if not is_library(file))
-    arguments = traced.arguments and [(name, _type(value), used) for name, value, used in traced.arguments]
-    statics = None if traced.statics is None else describe_statics(traced.statics)
+    arguments = trace.arguments and [(name, _type(value), used) for name, value, used in trace.arguments]
+    statics = None if trace.statics is None else describe_statics(trace.statics)
+    constants = _large_constants(computed.module) if ELIDED in text else []
     header = {
         "key": key,
         "jaxlib": versions.jaxlib,
         "build": versions.build,
-        "platform": platform_name(call.backend),
+        "platform": platform_name(backend),
         "seconds": None,
         "signature": digest(_signature(text, statics))[:16],
         "function": function,
@@ -54,16 +63,16 @@ def make_record(call: Call, key: str, components: Components, seen: Json, replay
     }
     facts = {
         "jax": versions.jax,
-        "backend": [call.backend.platform, call.backend.platform_version],
-        "devices": {**describe_devices(call.backend), "used": [device.id for device in call.devices.flat]},
+        "backend": [backend.platform, backend.platform_version],
+        "devices": {**describe_devices(backend), "used": [device.id for device in computed.devices]},
         "flags": _by_origin(components.flags),
         "arguments": arguments,
         "statics": statics,
         "siblings": siblings,
         "sources": {os.path.basename(file): found for file in sorted(files) if (found := source_digest(file))},
-        "large_constants": _large_constant_digests(call.module) if ELIDED in text else [],
+        "large_constants": [constant.digest for constant in constants],
         "settings": {name: str(setting(name)) for name in _TRACING_SETTINGS},
-        "callbacks": len(call.callbacks or ()),
+        "callbacks": len(_CALLBACK.findall(text)) if call.callbacks is None else call.callbacks,
         "locations_hashed": bool(setting("jax_compilation_cache_include_metadata_in_key")),
         "pointers_removed": bool(setting("jax_remove_custom_partitioning_ptr_from_cache_key")),
     }
@@ -75,7 +84,8 @@ def make_record(call: Call, key: str, components: Components, seen: Json, replay
             for name in ("arguments", "statics", "siblings", "sources", "settings", "callbacks")
         }
         text = replayed.text
-    return Record.create(header, components, facts, text if len(text) <= MAX_TEXT_CHARACTERS else "")
+    module = computed.bytecode() if sum(constant.size for constant in constants) <= MAX_CONSTANT_BYTES else None
+    return Record.create(header, components, facts, text if len(text) <= MAX_TEXT_CHARACTERS else "", module)
 
 
 def _signature(text: str, statics: dict[str, str] | None) -> bytes:
@@ -96,34 +106,50 @@ def _type(value: Any) -> str:
     return f"{weak}{short}[{','.join(map(str, getattr(value, 'shape', ())))}]"
 
 
-def _by_origin(flags: list[str]) -> dict[str, list[str]]:
-    """The hashed flags, by where each was given."""
-    found: dict[str, list[str]] = {}
+def _by_origin(flags: Sequence[str]) -> dict[str, list[str]]:
+    """The hashed flags, by where each was given. The places are in the order in which JAX reads them."""
+    given = {name: Counter(os.environ.get(name, "").split()) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")}
+    found: dict[str, list[str]] = {name: [] for name in (*given, "argv")}
     for flag in flags:
-        given = (name for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS") if flag in os.environ.get(name, "").split())
-        found.setdefault(next(given, "argv"), []).append(flag)
-    return found
+        origin = next((name for name, left in given.items() if left[flag] > 0), "argv")
+        found[origin].append(flag)
+        if origin in given:
+            given[origin][flag] -= 1
+    return {origin: listed for origin, listed in found.items() if listed}
 
 
-def _large_constant_digests(module: Any) -> list[str | None]:
+class _Weighed(NamedTuple):
+    size: int
+    digest: str | None
+
+
+def _weigh(value: Any) -> _Weighed:
+    try:
+        data = memoryview(value)
+    except (TypeError, ValueError, BufferError, RuntimeError):
+        # MLIR has no buffer for some types, such as bf16. Printing a large one would take longer than compiling it.
+        size = 2 * len(value)
+        return _Weighed(size, short_digest(str(value)) if size <= MAX_CONSTANT_BYTES else None)
+    return _Weighed(data.nbytes, f"{zlib.crc32(data if data.c_contiguous else data.tobytes()):08x}")
+
+
+def _large_constants(module: Any) -> list[_Weighed]:
     """One for each constant that the text leaves out, in order."""
-    digests: list[str | None] = []
+    found: list[_Weighed] = []
 
-    def visit(operation: Any) -> None:
+    def visit(operation: Any) -> Any:
         if operation.name.endswith(".constant"):
             value = operation.attributes["value"]
             if len(value) > _LARGEST_PRINTED_CONSTANT and not value.is_splat:
-                try:
-                    data = memoryview(value).tobytes()
-                except (TypeError, ValueError, BufferError, RuntimeError):
-                    data = str(value).encode()  # MLIR has no buffer for some types, such as bf16.
-                digests.append(f"{zlib.crc32(data):08x}")
+                found.append(_weigh(value))
+        return advance
 
     try:
-        jax_internals.walk_operations(module, visit)
+        advance = importlib.import_module("jaxlib.mlir.ir").WalkResult.ADVANCE
+        module.operation.walk(visit)
     except Exception:
         return []
-    return digests
+    return found
 
 
 def platform_name(backend: Any) -> str:

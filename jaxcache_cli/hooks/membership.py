@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from ..encoding import Json
 from ..errors import JaxCacheError, MissingError
 from ..settings import PARENT_VARIABLE, RUN_ID_VARIABLE
-from ..store.journal import Journal, new_run_id, run_folder, this_process
+from ..store.journal import Journal, is_alive, new_run_id, run_folder, this_process
 from ..store.user import user_store
 
 _log = logging.getLogger("jaxcache")
@@ -30,7 +30,13 @@ def program_name(arguments: Sequence[str]) -> str:
 
 
 def start_command() -> Json:
-    """What the first process of a command hands down to the rest."""
+    """What the first process of a command hands down to the rest. Inside another command, it is part of that one."""
+    own = {"command": os.urandom(6).hex(), "root": this_process()}
+    run_id, outer = os.environ.get(RUN_ID_VARIABLE), _inherited()
+    # A shell that outlives the command which started it still has the variable.
+    if outer and is_alive(outer["root"]) is not False:
+        within = [*outer.get("within", ()), outer["command"]]
+        return own | {"run": run_id or outer["run"], "reports": outer["reports"], "within": within}
     user = user_store()
     try:
         user.make_folder()
@@ -40,14 +46,14 @@ def start_command() -> Json:
         import tempfile
 
         user = user_store(os.path.join(tempfile.gettempdir(), f"jaxcache-cli-{os.geteuid()}"))
-    run_id = os.environ.get(RUN_ID_VARIABLE) or new_run_id()
-    return {"run": run_id, "command": os.urandom(6).hex(), "root": this_process(), "reports": user.place}
+    return own | {"run": run_id or new_run_id(), "reports": user.place}
 
 
 def open_journal(command: Json, program: str, *, is_root: bool, is_launcher: bool = False) -> Journal:
     """A launcher is `jaxcache run` or `warm` itself, which asks JAX for nothing."""
-    inherited = {name: command.get(name) for name in ("command", "root", "item")}
-    journal = Journal(command["run"], **inherited, is_root=is_root, is_launcher=is_launcher, program=program)
+    inherited = {name: command.get(name) for name in ("command", "root", "item", "within")}
+    own = {"is_root": is_root, "is_launcher": is_launcher, "program": program}
+    journal = Journal(command["run"], **inherited, **own, python=None if is_launcher else sys.executable)
     with contextlib.suppress(OSError):
         journal.keep_in(user_store(command["reports"]))
     return journal
@@ -101,21 +107,21 @@ class Membership:
 
     def notice(self, kind: str, message: str, **fields: object) -> None:
         """Something for the summary and for `doctor`."""
-        self.journal.write("notice", kind=kind, message=message, only=None, **fields)
+        self.journal.note(kind=kind, message=message, **fields)
 
-    def notice_once(self, kind: str, message: str) -> bool:
+    def notice_once(self, kind: str, message: str, **fields: object) -> bool:
         if kind in self._noticed:
             return False
         self._noticed.add(kind)
-        self.notice(kind, message)
+        self.notice(kind, message, **fields)
         return True
 
     def _marker(self, name: str) -> str:
         return f"{run_folder(self.id)}/{self.command['command']}-{name}.marker"
 
-    def warn(self, kind: str, message: str) -> None:
+    def warn(self, kind: str, message: str, **fields: object) -> None:
         """Once for each kind in a whole command. Through logging, since `-W error` would make a warning fatal."""
-        if not self.notice_once(kind, message):
+        if not self.notice_once(kind, message, **fields):
             return
         try:
             os.close(self._user.create(self._marker(kind), os.O_WRONLY | os.O_EXCL))

@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..encoding import Json, short_digest
 from ..keys.program import installed_path, is_library
@@ -100,12 +100,20 @@ def bytecode_digest(code: CodeType) -> str:
     return short_digest(repr((code.co_code, code.co_names, constants)))
 
 
+def attribute(value: object, name: str) -> Any:
+    """Passes `__getattr__` by. A configuration object's may raise anything, or make the attribute."""
+    try:
+        return type(value).__getattribute__(value, name)
+    except Exception:
+        return None
+
+
 def _code_digest(function: object, line: int) -> str | None:
     for _ in range(8):
-        code = getattr(function, "__code__", None)
+        code = attribute(function, "__code__")
         if isinstance(code, CodeType) and code.co_firstlineno == line:
             return bytecode_digest(code)
-        function = function.func if isinstance(function, functools.partial) else getattr(function, "__wrapped__", None)
+        function = function.func if isinstance(function, functools.partial) else attribute(function, "__wrapped__")
     return None
 
 

@@ -12,18 +12,19 @@ from ..errors import JaxCacheError
 from ..formats import entry
 from ..store.history import History
 from ..store.local import LocalEntryStore
-from . import jax_internals
 from .capture import make_record
-from .jax_internals import Call, setting
-from .local_serving import LocalServing
-from .patches import patches
+from .jax import slot, state
+from .jax.call import Call
+from .jax.compiling import compile_afresh
+from .jax.patches import patches
+from .jax.state import DIRECTORY, setting
 from .request import Request
-from .session import DIRECTORY, Session
+from .session import Session
 
 
 def preview(lowered: object, session: Session | None) -> Json:
     """Plain data, shaped like a journal's miss: the caller may belong to another copy of this package."""
-    found: Json = patches.preview(jax_internals.compile_afresh(lowered), lambda call, key: _look(call, key, session))
+    found: Json = patches.preview(compile_afresh(lowered), lambda call, key: _look(call, key, session))
     return found
 
 
@@ -32,17 +33,17 @@ def _look(call: Call, key: str, session: Session | None) -> Json:
     seen = {"time": now, "first": now, "run": None, "process": session and session.run.journal.id, "rank": 0}
     found: dict[str, Any] = {"key": key, "time": now, "directory": None, "exact": False, "cached": False}
     found |= {"obstacle": None, "earlier": None, "not_stored": None}
-    found["record"] = make_record(call, key, call.components(key), seen).without("module").encode()
+    record = make_record(call, key, seen)
+    found["record"] = record.without("module").encode()
     if not (spelled := setting(DIRECTORY)):
         return found
     if session is None:
         return found | _look_as_stock(settings.locate(spelled), key)
     serving = session.serving_for(os.fspath(spelled))
-    request = Request(call, serving)
-    request.key = key
+    request = Request(call, serving, key)
+    request.record = record
     exact = serving.read(request, key) is not None
-    others = serving.equivalents(request) if isinstance(serving, LocalServing) and not exact else ()
-    cached = exact or any(serving.read(request, other) for other in others)
+    cached = exact or any(serving.read(request, other) for other in serving.others(request))
     found |= {"directory": serving.location.place, "exact": exact, "cached": cached, "obstacle": request.obstacle}
     return found | {"earlier": serving.recall(key), "not_stored": request.never_stored()}
 
@@ -50,11 +51,11 @@ def _look(call: Call, key: str, session: Session | None) -> Json:
 def _look_as_stock(location: settings.Location, key: str) -> Json:
     """Without the hooks, JAX serves only the exact key, in its own codec."""
     cache = LocalEntryStore(location.place)
-    data = jax_internals.open_stock_cache(location.spelled).get(key) if location.is_url else cache.load(key)
+    data = slot.open_stock_cache(location.spelled).get(key) if location.is_url else cache.load(key)
     obstacle = None
     if data is not None:
         try:
-            if entry.codec_of(data) not in (None, jax_internals.stock_codec()):
+            if entry.codec_of(data) not in (None, state.stock_codec()):
                 raise entry.NoDecoderError
             entry.decompress(data)
         except JaxCacheError as error:

@@ -17,8 +17,10 @@ from typing import BinaryIO
 from ..encoding import Json, to_json
 from ..errors import JaxCacheError, MissingError, from_os_error
 from ..keys.names import ENTRY_SUFFIX
+from ..settings import is_url
+from ..store.entries import is_settled
 from ..store.local import LocalEntryStore
-from ..store.remote import Remote
+from ..store.remote import Remote, alias_id
 from .remote_tier import BUDGET_SECONDS
 
 _LISTING_PATIENCE_SECONDS = 1.0
@@ -40,7 +42,6 @@ class _Helper:
         self._patience = _LISTING_PATIENCE_SECONDS
         self._uploader = ThreadPoolExecutor(_UPLOAD_THREADS)
         self._uploads: list[Future[None]] = []
-        self._damaged: dict[str, list[str]] = {}
 
     def reply(self, message: Json) -> None:
         self._output.write(to_json(message) + b"\n")
@@ -89,13 +90,34 @@ class _Helper:
                 return item.size, itertools.chain(first, rest)
         return None, ()
 
-    def _upload(self, key: str, place: str | None) -> None:
+    def _upload(self, key: str, place: str | None, damaged: list[str]) -> None:
         self._checked.result()
-        local = LocalEntryStore(place) if place else self._local
-        if entry := local.find(key):
+        local, theirs = LocalEntryStore(place) if place else self._local, self._remote.entries
+        if (entry := local.find(key)) is None:
+            return
+        # One that is there and sound stays, though it was no use to this program: it may be another build's.
+        may_be_there = key in self._remote.keys or not self._listings[0].done()
+        if not may_be_there or (old := theirs.find(key)) is None or theirs.is_damaged(old):
             self._remote.upload(key, local.source(entry), local.usable_record(key))
-            others = (self._remote.entries.find(other) for other in self._damaged.pop(key, ()) if other != key)
-            self._remote.entries.remove(list(filter(None, others)), "corrupt")
+        others = filter(None, (theirs.find(other) for other in damaged if other != key))
+        # In a folder, stock JAX writes in place, so a new entry that is cut short may yet be finished.
+        finished = (other for other in others if is_url(theirs.place) or is_settled(other.modified_ns))
+        theirs.remove(list(filter(theirs.is_damaged, finished)), "corrupt")
+
+    def note_uses(self, keys: list[str], is_read_only: bool) -> None:
+        self._checked.result()
+        for listing in self._listings:
+            listing.result()
+        folder = self._remote.entries
+        assert isinstance(folder, LocalEntryStore)
+        for key in keys:
+            record = self._local.usable_record(key)
+            for theirs in self._remote.listed_equivalents(alias_id(record) if record else None, [key]):
+                with contextlib.suppress(OSError):
+                    if is_read_only or not folder.is_writable():
+                        folder.touch_by_reading(theirs)
+                    else:
+                        folder.note_use(theirs)
 
     def flush(self, patience: float) -> Json:
         done = wait(self._uploads, patience).done
@@ -105,10 +127,12 @@ class _Helper:
     def handle(self, message: Json) -> None:
         if "fetch" in message:
             self.fetch(message["fetch"])
-        elif "damaged" in message:
-            self._damaged.setdefault(message["for"], []).append(message["damaged"])
+        elif "used" in message:
+            self.note_uses(message["used"], message["read_only"])
+            self.reply({"noted": True})
         elif "upload" in message:
-            self._uploads.append(self._uploader.submit(self._upload, message["upload"], message["from"]))
+            upload = self._uploader.submit(self._upload, message["upload"], message["from"], message["damaged"])
+            self._uploads.append(upload)
         else:
             self.reply(self.flush(message["flush"]))
 

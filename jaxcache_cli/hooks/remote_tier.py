@@ -20,10 +20,10 @@ import time
 from collections.abc import Iterator
 
 from ..encoding import Json, to_json
-from ..errors import ProgramInterrupt
 from ..keys.record import Record
 from ..store.local import LocalEntryStore
-from ..store.remote import alias_id
+from ..store.remote import ALIAS_LENGTH
+from ..store.told import ToldToday
 from ..words import count
 from .membership import Membership
 from .request import Served
@@ -35,18 +35,32 @@ ANSWER_SECONDS = 5.0
 
 _MAX_CANDIDATES = 3
 _NOTABLE_LOSS_SECONDS = 1.0
+_USE_PATIENCE_SECONDS = 2.0
 
 
 class _UnavailableError(Exception):
     pass
 
 
+def _await(pipe: int, event: int, deadline: float) -> None:
+    poller = select.poll()
+    poller.register(pipe, event)
+    if (remaining := deadline - time.monotonic()) <= 0 or not poller.poll(remaining * 1000):
+        raise _UnavailableError("it did not answer in time")
+
+
 class RemoteTier:
-    def __init__(self, place: str, local_place: str, run: Membership) -> None:
+    def __init__(self, place: str, local_place: str, run: Membership, *, read_only: bool) -> None:
         self.place = place
         self.failure: str | None = None
         self._run = run
-        self._opening = {"remote": place, "local": local_place, "path": [p for p in sys.path if isinstance(p, str)]}
+        self._opening: Json = {
+            "remote": place,
+            "local": local_place,
+            "path": [p for p in sys.path if isinstance(p, str)],
+        }
+        self._is_read_only = read_only
+        self._used: set[str] = set()
         self._balance = self._opening_balance = BUDGET_SECONDS - run.seconds_lost()
         self._helper: subprocess.Popen[bytes] | None = None
         self._pipes: list[int] = []
@@ -60,9 +74,10 @@ class RemoteTier:
             raise _UnavailableError(f"it has used up the {BUDGET_SECONDS:g} s that it may cost this run")
         if self._helper is None:
             self._start()
-        line = to_json(message) + b"\n"
-        if os.write(self._pipes[0], line) != len(line):
-            raise _UnavailableError("its helper process is stuck")
+        rest, deadline = to_json(message) + b"\n", time.monotonic() + min(self._balance, ANSWER_SECONDS)
+        while rest:
+            _await(self._pipes[0], select.POLLOUT, deadline)
+            rest = rest[os.write(self._pipes[0], rest) :]
 
     def _start(self) -> None:
         (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
@@ -84,14 +99,7 @@ class RemoteTier:
         self._send(self._opening)
 
     def _fill(self, deadline: float) -> None:
-        poller = select.poll()
-        poller.register(self._pipes[1], select.POLLIN)
-        try:
-            is_ready = (remaining := deadline - time.monotonic()) > 0 and poller.poll(remaining * 1000)
-        except Exception as error:
-            raise ProgramInterrupt(error) from None
-        if not is_ready:
-            raise _UnavailableError("it did not answer in time")
+        _await(self._pipes[1], select.POLLIN, deadline)
         if not (chunk := os.read(self._pipes[1], 1 << 20)):
             raise _UnavailableError("its helper process ended")
         self._received += chunk
@@ -137,11 +145,11 @@ class RemoteTier:
             "`jaxcache push` can upload what this run compiles.",
         )
 
-    def candidates(self, record: Record, keys: list[str]) -> Iterator[Served]:
+    def candidates(self, portable: str | None, keys: list[str]) -> Iterator[Served]:
         """Entries for this program, not yet checked. `keys` are those under which one with no record may be."""
         tried: list[str] = []
         while self.failure is None and len(tried) < _MAX_CANDIDATES:
-            question = {"portable": alias_id(record), "keys": keys[:16], "tried": tried}
+            question = {"portable": portable and portable[:ALIAS_LENGTH], "keys": keys[:16], "tried": tried}
             found = None
             with self._exchange():
                 found = self._fetch(question)
@@ -163,24 +171,33 @@ class RemoteTier:
         self._balance += saved
         return Served(reply["key"], data, b"", reply["header"], is_remote=True)
 
-    def note_damaged(self, wanted: str, damaged: str) -> None:
-        """It is removed when `wanted` has been compiled and goes up in its place."""
-        if self.failure is None:
-            with self._exchange():
-                self._send({"damaged": damaged, "for": wanted})
+    def note_use(self, key: str) -> None:
+        """For a folder, which is pruned by last use. It is told at the end, so that no hit waits for it."""
+        self._used.add(key)
 
-    def upload(self, key: str, place: str | None = None) -> None:
+    def _report_uses(self) -> None:
+        """Once a day for each key, so that most warm runs start no helper. A failure here costs the program nothing."""
+        told = ToldToday(self._opening["local"], self.place, self._run.user_place)
+        if self.failure is None and (untold := sorted(self._used - told.keys())):
+            with self._lock, contextlib.suppress(_UnavailableError, OSError, subprocess.TimeoutExpired):
+                self._send({"used": untold, "read_only": self._is_read_only})
+                # This may be the late answer to a flush.
+                if "noted" in self._reply(time.monotonic() + _USE_PATIENCE_SECONDS):
+                    told.add(untold)
+
+    def upload(self, key: str, damaged: list[str], place: str | None = None) -> None:
+        """`damaged` are the remote's entries that it takes the place of."""
         self._uploads += 1
         if self.failure is None:
             with self._exchange():
-                self._send({"upload": key, "from": place})
+                self._send({"upload": key, "from": place, "damaged": damaged})
 
-    def upload_unstored(self, key: str, value: bytes, record: Record | None) -> None:
+    def upload_unstored(self, key: str, damaged: list[str], value: bytes, record: Record | None) -> None:
         """The local cap had no room for it, but other machines may."""
         if self.failure is None:
             self._overflow = self._overflow or tempfile.mkdtemp(prefix="jaxcache-")
             LocalEntryStore(self._overflow).put(key, value, record)
-            self.upload(key, self._overflow)
+            self.upload(key, damaged, self._overflow)
 
     def close(self) -> None:
         left = self._uploads
@@ -197,6 +214,7 @@ class RemoteTier:
             self._run.notice("uploads-left", self._left_behind(left), count=left, remote=self.place)
         if self.failure is None and self._opening_balance - self._balance > _NOTABLE_LOSS_SECONDS:
             self._run.add_seconds_lost(self._opening_balance - self._balance)
+        self._report_uses()
         self._stop()
         if self._overflow:
             shutil.rmtree(self._overflow, ignore_errors=True)

@@ -6,14 +6,14 @@ import functools
 import sys
 from collections.abc import Iterator
 
-from ..encoding import Json, digest
+from ..encoding import Json
 from ..formats.options import with_cache_path
 from ..keys.record import Record
-from . import jax_internals
-from .jax_internals import Call, setting
-from .patches import patches
+from .jax import compiling, state
+from .jax.call import Call
+from .jax.patches import patches
+from .jax.state import DIRECTORY, setting
 from .probing import apply_config
-from .session import DIRECTORY
 from .warming import compile_once, hooked_session
 
 
@@ -27,12 +27,11 @@ def replay(path: str, check: bool) -> Iterator[Json]:
         return {"status": "skipped", "reason": reason, "key": record.key}
 
     sys.argv[1:] = facts["flags"].get("argv", [])
-    jax_internals.add_flag_prefixes(sys.argv[1:])
-    jax_internals.set_custom_hook(record.components.get("custom_hook", b"").decode())
+    compiling.hash_as_recorded(record.components.get("custom_hook", b"").decode(), sys.argv[1:])
     if facts["locations_hashed"] or setting("jax_compilation_cache_include_metadata_in_key"):
         apply_config({"jax_compilation_cache_include_metadata_in_key": facts["locations_hashed"]})
     try:
-        backend = jax_internals.get_backend(facts["backend"][0])
+        backend = state.get_backend(facts["backend"][0])
     except RuntimeError:
         yield skipped(f"it is for {record.header['platform']}, which this machine lacks")
         return
@@ -42,15 +41,14 @@ def replay(path: str, check: bool) -> Iterator[Json]:
         return
     options = with_cache_path(record.components["compile_options"], setting(DIRECTORY))
     devices = [by_id[number] for number in facts["devices"]["used"]]
-    compile_now = functools.partial(
-        jax_internals.compile_bytecode, backend, b"".join(record.module()), devices, options
-    )
+    compile_now = functools.partial(compiling.compile_bytecode, backend, b"".join(record.module()), devices, options)
 
     def compare(call: Call, key: str) -> tuple[str, bool]:
-        expected = {name: record.header["digests"][name] for name in ("computation", "xla_flags", "custom_hook")}
-        expected["compile_options"] = digest(options)
-        found = call.components(key)
-        return key, all(digest(found[name]) == value for name, value in expected.items())
+        found = call.keys[key].components
+        expected = {name: record.components.get(name) for name in ("xla_flags", "custom_hook")}
+        is_same = all(found.others.get(name) == value for name, value in expected.items())
+        is_same_module = found.module_digest == record.header["digests"]["computation"]
+        return key, is_same and is_same_module and found.others["compile_options"] == options
 
     key, is_faithful = patches.preview(compile_now, compare)
     serving = session.serving_for(setting(DIRECTORY))

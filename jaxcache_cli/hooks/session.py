@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -14,16 +15,18 @@ from .. import settings
 from ..errors import JaxCacheError
 from ..keys.record import Record
 from ..settings import DIRECTORY_VARIABLE, Location
-from . import jax_internals
-from .jax_internals import Call, UnrecognisedError, set_setting, setting
+from . import signals
+from .jax import capabilities, executables, slot, state
+from .jax.call import Call
+from .jax.names import UnrecognisedError
+from .jax.patches import patches
+from .jax.state import DIRECTORY, ENABLED, MAX_SIZE, TIME_THRESHOLD, set_setting, setting
 from .local_serving import LocalServing
 from .membership import Membership
-from .patches import patches
-from .request import TIME_THRESHOLD, Request
+from .request import Request
 from .serving import Serving
 from .url_serving import UrlServing
 
-DIRECTORY = "jax_compilation_cache_dir"
 _STOCK_TIME_THRESHOLD = 1.0
 
 
@@ -41,6 +44,8 @@ class Session:
         self._servings: dict[str, Serving] = {}
         self._serving: Serving | None = None
         self._announced: Serving | None = None
+        self._used_directory: str | None = None
+        """The one that JAX has last turned to, since its cache was reset."""
         self._changed_settings: dict[str, tuple[object, object]] = {}
         self._is_hooked = self._is_closed = False
         self._variable_at_hook: str | None = None
@@ -67,18 +72,22 @@ class Session:
     def hook(self) -> None:
         """JAX has been imported."""
         self._variable_at_hook = os.environ.get(DIRECTORY_VARIABLE)
-        try:
-            if not self._is_hooked:
-                patches.attach()
-                patches.handler, self._is_hooked = self, True
-                jax_internals.forget_cache()
-            is_untouched = setting(TIME_THRESHOLD) == _STOCK_TIME_THRESHOLD and TIME_THRESHOLD.upper() not in os.environ
-            if is_untouched and TIME_THRESHOLD not in self._changed_settings:
-                self._change(TIME_THRESHOLD, 0.0)
-        except UnrecognisedError as error:
-            self._fall_back(error)
+        if not self._is_hooked:
+            patches.start(self)
+            self._is_hooked = True
+        is_untouched = setting(TIME_THRESHOLD) == _STOCK_TIME_THRESHOLD and TIME_THRESHOLD.upper() not in os.environ
+        if is_untouched and TIME_THRESHOLD not in self._changed_settings:
+            self._change(TIME_THRESHOLD, 0.0)
         self._choose_directory()
         self.run.journal  # noqa: B018 (opening it is what reports this process)
+        if lost := capabilities.losses():
+            self._report_losses(lost)
+        if self._read_only and not capabilities.has("store"):
+            # JAX's own store has no such mode, but it keeps to its thresholds.
+            self._change(TIME_THRESHOLD, math.inf)
+
+    def _report_losses(self, lost: dict[str, str]) -> None:
+        self.run.warn("degraded", capabilities.describe(lost), lost=sorted(lost))
 
     def _choose_directory(self) -> None:
         configured = setting(DIRECTORY)
@@ -99,20 +108,11 @@ class Session:
         if (change := self._changed_settings.pop(name, None)) and setting(name) == change[1]:
             set_setting(name, change[0])
 
-    def _detach(self) -> None:
-        if self._is_hooked:
-            patches.handler, self._is_hooked = None, False
-            patches.detach()
-            jax_internals.forget_cache()
-        self._restore(TIME_THRESHOLD)
-
-    def _fall_back(self, error: UnrecognisedError) -> None:
-        self._detach()
-        version = getattr(sys.modules["jax"], "__version__", "?")
-        self.run.warn("fell-back", f"JAX {version} is not one that we recognise ({error}), so it uses its own cache.")
-
     def unhook(self) -> None:
-        self._detach()
+        if self._is_hooked:
+            self._is_hooked = False
+            patches.stop()
+        self._restore(TIME_THRESHOLD)
         self._restore(DIRECTORY)
         self.close()
         atexit.unregister(self.close)
@@ -123,7 +123,8 @@ class Session:
         try:
             yield
         except UnrecognisedError as error:
-            self._fall_back(error)
+            # Only a key shows this, so it could not be known at the start.
+            self._report_losses(capabilities.without_keys(str(error)))
         except OSError as error:
             place = self._serving.location.place if self._serving else "the cache"
             self.run.warn("fault", f"cannot use {place}: {error.strerror or error}. The program goes on.")
@@ -134,8 +135,13 @@ class Session:
     def size_limit(self) -> int | None:
         if self._max_size is not None:
             return settings.size_limit(self._max_size)
-        configured = setting("jax_compilation_cache_max_size", -1)
+        configured = setting(MAX_SIZE, -1)
         return int(configured) if configured >= 0 else settings.size_limit_by_default()
+
+    @property
+    def is_cap_jaxs(self) -> bool:
+        """Whether the cap comes from JAX's own setting, and not from `run` or `install`."""
+        return self._max_size is None
 
     def serving_for(self, spelled: str) -> Serving:
         with self._lock:
@@ -149,7 +155,7 @@ class Session:
         remote = self._remote
         if location.is_url:
             try:
-                stock = jax_internals.open_stock_cache(location.spelled)
+                stock = slot.open_stock_cache(location.spelled)
                 return UrlServing(self, location, stock, read_only=self._read_only)
             except Exception:
                 # JAX cannot reach it by itself, so it becomes the remote of the default local cache.
@@ -158,31 +164,54 @@ class Session:
         serving.prepare()
         return serving
 
-    def open_cache(self, path: str) -> Serving | None:
+    def _directory(self) -> str | None:
+        """JAX keeps a cache that it has opened, even if the setting is then cleared."""
+        configured = setting(DIRECTORY)
+        return os.fspath(configured) if configured else self._used_directory
+
+    def get(self, key: str) -> bytes | None:
+        """Outside any request that we follow."""
         with self.failing_open():
-            return self.serving_for(path)
+            if directory := self._directory():
+                return self.serving_for(directory).peek(key)
         return None
+
+    def put(self, key: str, value: bytes) -> None:
+        with self.failing_open():
+            if directory := self._directory():
+                self.serving_for(directory).put(None, key, value)
+
+    def was_reset(self) -> None:
+        self._used_directory = None
 
     def begin(self, call: Call) -> Request | None:
         with self.failing_open():
-            directory = setting(DIRECTORY)
-            if not directory or not setting("jax_enable_compilation_cache", True):
-                self.run.notice_once("cache-off", "JAX's compilation cache was turned off for some compilations.")
+            signals.watch()
+            executables.loaded.sweep()
+            executables.survive_forks(call.backend)
+            if (directory := self._directory()) is None:
                 return None
+            if not setting(ENABLED, True):
+                self.run.notice_once("off-ignored", "JAX ignores turning its cache off after the first compilation.")
             if os.environ.get(DIRECTORY_VARIABLE) not in (self._variable_at_hook, directory, None):
                 self.run.notice_once("late-variable", f"{DIRECTORY_VARIABLE} was set after `import jax`, and ignored.")
-            return Request(call, self._switch_to(os.fspath(directory)))
+            return Request(call, self._switch_to(directory))
         return None
 
+    def passed_by(self, call: Call) -> None:
+        with self.failing_open():
+            executables.survive_forks(call.backend)
+            if call.has_asked and self._directory():
+                self.run.notice_once("uncounted", "some compilations could not be counted.")
+            else:
+                self.run.notice_once("cache-off", "JAX's compilation cache was turned off for some compilations.")
+
     def _switch_to(self, spelled: str) -> Serving:
-        serving, previous = self.serving_for(spelled), self._serving
-        if serving is not previous:
-            if previous and previous.location.spelled != spelled:
-                message = f"the program changed its cache to {spelled} after first use, which stock JAX ignores."
-                self.run.notice_once("late-change", message)
-            # Never under our lock: JAX holds its own while it asks us for a cache.
-            jax_internals.forget_cache()
-            self._serving = serving
+        serving = self._serving = self.serving_for(spelled)
+        if self._used_directory not in (None, spelled):
+            message = f"the program changed its cache to {spelled} after first use, which stock JAX ignores."
+            self.run.notice_once("late-change", message)
+        self._used_directory = spelled
         with self._lock:
             if serving is not self._announced:
                 serving.announce()
@@ -194,8 +223,8 @@ class Session:
 
         now = time.time()
         seen = {"time": now, "first": now, "run": self.run.id, "process": self.run.journal.id}
-        seen |= {"rank": jax_internals.rank(), "outcome": "stored", "detail": None}
-        return make_record(request.call, request.key, request.components, seen, self.record_template)
+        seen |= {"rank": state.rank(), "outcome": "stored", "detail": None}
+        return make_record(request.call, request.key, seen, self.record_template)
 
     def observe(self, request: Request) -> None:
         if self.on_request:
@@ -217,7 +246,11 @@ class Session:
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True
-            self._close_servings()
-            # An uncaught exception is the only failure that a process can see in itself.
-            is_interactive = hasattr(sys, "ps1") or "IPython" in sys.modules
+            signals.shielded(self._close)
+
+    def _close(self) -> None:
+        self._close_servings()
+        # An uncaught exception is the only failure that a process can see in itself.
+        is_interactive = hasattr(sys, "ps1") or "IPython" in sys.modules
+        with self.failing_open():
             self.run.leave(int(hasattr(sys, "last_value") and not is_interactive))

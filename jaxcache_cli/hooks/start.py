@@ -7,12 +7,14 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any
+    from typing import Any, TypeVar
 
     from .session import Session
+
+    T = TypeVar("T")
 
 BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 LAUNCHER = os.path.join(BOOT_FOLDER, "sitecustomize.py")
@@ -62,6 +64,13 @@ _finder = _AfterImportingJax()
 
 
 def _hook() -> None:
+    from . import signals
+
+    signals.watch()
+    signals.shielded(_hook_or_warn)
+
+
+def _hook_or_warn() -> None:
     try:
         if _session is None:
             install()
@@ -69,6 +78,13 @@ def _hook() -> None:
             _session.hook()
     except Exception as error:
         sys.stderr.write(f"jaxcache: warning: the hooks could not start, so JAX runs without them: {error}\n")
+
+
+def shielded(function: Callable[..., T], /, *args: Any) -> T:
+    """For the public functions, which may belong to another copy of this package."""
+    from . import signals
+
+    return signals.shielded(function, *args)
 
 
 def _hook_when_imported() -> None:
@@ -87,6 +103,13 @@ def install_from_environment() -> None:
 def install(
     directory: str | None = None, max_size: int | None = None, read_only: bool = False, remote: str | None = None
 ) -> Session:
+    from . import signals
+
+    signals.watch()
+    return signals.shielded(_install, directory, max_size, read_only, remote)
+
+
+def _install(directory: str | None, max_size: int | None, read_only: bool, remote: str | None) -> Session:
     global _session, _last_run
     from .session import Session
 
@@ -105,8 +128,11 @@ def uninstall() -> None:
     if _finder in sys.meta_path:
         sys.meta_path.remove(_finder)
     if _session is not None:
+        from . import signals
+
         session, _session = _session, None
-        session.unhook()
+        signals.shielded(session.unhook)
+        signals.unwatch()
 
 
 def current_run() -> tuple[str, str] | None:

@@ -10,7 +10,7 @@ from itertools import islice
 from types import FunctionType
 
 from ..encoding import short_digest
-from .origin import bytecode_digest
+from .origin import attribute, bytecode_digest
 
 _LISTED = 64
 _DEPTH = 3
@@ -32,12 +32,14 @@ def _described(values: dict[str, object], depth: int) -> Iterator[tuple[str, str
 
 def _compared_fields(value: object) -> dict[str, object]:
     """The attributes of an object that compares by value. Any other's may change without mattering."""
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value) if field.compare}
+    if dataclasses.is_dataclass(kind := type(value)):
+        return {field.name: attribute(value, field.name) for field in dataclasses.fields(kind) if field.compare}
     if isinstance(value, tuple):
-        return dict(zip(getattr(value, "_fields", ()), value, strict=False))
-    attributes = getattr(value, "__dict__", {}) if type(value).__eq__ is not object.__eq__ else {}
-    return {name: item for name, item in attributes.items() if not name.startswith("_")}
+        return dict(zip(attribute(value, "_fields") or (), value, strict=False))
+    attributes = attribute(value, "__dict__") if type(value).__eq__ is not object.__eq__ else None
+    # An attribute-dict is often its own `__dict__`, with keys of any type and methods of its own.
+    items = dict.items(attributes) if isinstance(attributes, dict) else ()
+    return {name: item for name, item in items if isinstance(name, str) and not name.startswith("_")}
 
 
 def _plain_text(value: object, depth: int) -> str | None:
@@ -48,7 +50,7 @@ def _plain_text(value: object, depth: int) -> str | None:
     if type(value) is tuple and len(value) <= 32 and depth < _DEPTH:
         items = [_plain_text(item, depth + 1) for item in value]
         return None if None in items else f"({', '.join(map(str, items))}{',' if len(items) == 1 else ''})"
-    if type(value).__module__.startswith("numpy") and not getattr(value, "ndim", 0):
+    if type(value).__module__.startswith("numpy") and not attribute(value, "ndim"):
         return str(value)
     return _callable_text(value, depth) if callable(value) and depth < _DEPTH else None
 
@@ -60,5 +62,5 @@ def _callable_text(value: object, depth: int) -> str | None:
         return f"partial({', '.join(given)})"
     if isinstance(value, FunctionType) and value.__name__ == "<lambda>":
         return f"lambda #{bytecode_digest(value.__code__)[:4]}"
-    name = getattr(value, "__name__", None)
+    name = attribute(value, "__name__")
     return name if isinstance(name, str) else None

@@ -11,8 +11,8 @@ from typing import Any
 
 from ..encoding import Json
 from ..errors import JaxCacheError
-from . import jax_internals
 from .arguments import abstract
+from .jax.frames import static_parameters
 
 Case = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -92,7 +92,7 @@ def _written_case(function: Any, case: Json) -> Case:
     args, kwargs = case["args"], case["kwargs"]
     _check_binding(function, args, kwargs)
     jitted, skipped = (function.function, function.skipped) if isinstance(function, _Bound) else (function, 0)
-    statics = jax_internals.static_parameters(jitted)
+    statics = static_parameters(jitted)
 
     def positional(index: int) -> Any:
         is_static = statics and (index + skipped in statics[0] or index - len(args) in statics[0])

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..keys.names import entry_name
 from ..settings import Location
-from . import jax_internals
+from .jax import slot, state
 from .request import Request, Served
 from .serving import Serving
 
@@ -21,17 +21,24 @@ class UrlServing(Serving):
         super().__init__(session, location, read_only=read_only)
         self._stock = stock
 
+    def _file(self, key: str) -> Any:
+        return slot.path_of(self._stock) / entry_name(key, state.versions().jax)
+
+    def has(self, key: str) -> bool:
+        return bool(self._file(key).exists())
+
     def read(self, request: Request | None, key: str) -> Served | None:
         data = self._stock.get(key)
         return None if data is None else self.decode(request, Served(key, data, b"", None))
 
-    def serve(self, request: Request) -> Served | None:
+    def serve(self, request: Request, *, may_wait: bool) -> Served | None:
         request.earlier = self.recall(request.key)
         return self.read(request, request.key)
 
     def store(self, request: Request | None, key: str, value: bytes) -> tuple[str, str]:
-        if request and request.obstacle and request.obstacle["kind"] == "corrupt":
-            (self._stock._path / entry_name(key, jax_internals.versions().jax)).unlink()
+        if key in self.damaged:
+            self._file(key).unlink()
+            self.damaged.discard(key)
         self._stock.put(key, value)
         return "stored", ""
 

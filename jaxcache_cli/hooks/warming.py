@@ -8,25 +8,30 @@ from collections.abc import Callable, Iterator
 
 from ..encoding import Json
 from ..errors import JaxCacheError
-from . import jax_internals, start
+from . import start
+from .jax.compiling import compile_afresh
+from .jax.state import ENABLED, SIZE_THRESHOLD, TIME_THRESHOLD
 from .probing import apply_config
-from .request import SIZE_THRESHOLD, TIME_THRESHOLD, Request
+from .request import Request
 from .session import Session
 from .targets import MistakeError, prepare
 from .worker import describe_error
 
 _HAS_CALLBACK = {"status": "skipped", "reason": "this JAX never stores a program with a host callback"}
+_entered: set[str] = set()
 
 
 def _enter(folder: str, config: Json) -> None:
-    if folder not in sys.path:
+    """Once for a worker: the user's module may change a setting as it is imported, just as in the real program."""
+    if folder not in _entered:
         sys.path.insert(0, folder)
         apply_config(config)
+        _entered.add(folder)
 
 
 def validate(folder: str, config: Json, item: Json, cases: list[Json]) -> Iterator[Json]:
     """Yield the spec's mistake, if it has one. A failure of the user's code is left for `warm` to report."""
-    _enter(folder, {**config, "jax_enable_compilation_cache": False})
+    _enter(folder, {**config, ENABLED: False})
     try:
         for case in cases:
             prepare(item, case)
@@ -51,7 +56,7 @@ def compile_once(session: Session, compile_now: Callable[[], object]) -> Json:
     finally:
         session.on_request = None
     if not requests:
-        raise JaxCacheError("JAX did not use the cache: it is disabled, or this JAX is not one that we recognise.")
+        raise JaxCacheError("JAX did not use the cache: it is disabled, or this backend has none.")
     request = requests[-1]
     found = {"key": request.key, "seconds": request.compile_seconds}
     if request.is_hit or request.outcome == "stored":
@@ -76,6 +81,6 @@ def warm(folder: str, config: Json, item: Json, case: Json, check: bool) -> Iter
             elif check:
                 yield {"status": "cached" if found["exact"] else "missing", "key": found["key"]}
             else:
-                yield compile_once(session, jax_internals.compile_afresh(lowered))
+                yield compile_once(session, compile_afresh(lowered))
         except Exception as error:
             yield {"status": "failed", "reason": describe_error(error)}

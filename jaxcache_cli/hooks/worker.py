@@ -15,6 +15,7 @@ from ..errors import JaxCacheError
 
 _TASKS = {
     "probe": "probing",
+    "default_options": "probing",
     "sample": "probing",
     "load": "probing",
     "validate": "warming",

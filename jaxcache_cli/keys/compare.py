@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -70,7 +71,7 @@ def _environment_changes(old: Record, new: Record, differing: set[str]) -> list[
         backend = [Change("backend_version", "backend-version", message, side_effect=upgraded or other_platform)]
     changes += backend + devices
     if "xla_flags" in differing:
-        items = _setting_changes(_flag_values(old), _flag_values(new))
+        items = _flag_changes(_flags_by_name(old), _flags_by_name(new))
         message = f"the XLA flag {listing(items)}" if items else "the XLA flags changed"
         changes.append(Change("xla_flags", "xla-flags", message, weight=max(1, len(items))))
     if "custom_hook" in differing:
@@ -79,12 +80,27 @@ def _environment_changes(old: Record, new: Record, differing: set[str]) -> list[
     return changes
 
 
-def _flag_values(record: Record) -> dict[str, str]:
+def _flags_by_name(record: Record) -> dict[str, list[str]]:
+    """Each flag's values, in the order in which they were given. `-flag` and `--noflag` are spellings of `--flag`."""
     values: dict[str, list[str]] = {}
     for flag in flags_of(record):
         name, equals, value = flag.partition("=")
-        values.setdefault(name, []).append(value if equals else "set")
-    return {name: " and ".join(given) for name, given in values.items()}
+        if spelled := re.fullmatch(r"--?(no(?=xla))?(.+)" if not equals else r"--?()(.+)", name):
+            name, value = f"--{spelled[2]}", value if equals else "negated" if spelled[1] else "set"
+        values.setdefault(name, []).append(value if equals or spelled else "set")
+    return values
+
+
+def _flag_changes(before: dict[str, list[str]], after: dict[str, list[str]]) -> list[str]:
+    items = []
+    for name in sorted({*before, *after}):
+        was, now = (flags.get(name, ["unset"]) for flags in (before, after))
+        if was != now and sorted(was) == sorted(now):
+            orders = (clipped(" then ".join(values)) for values in (was, now))
+            items.append("{} is repeated in another order: it was {}, and is now {}".format(name, *orders))
+        elif was != now:
+            items.append(f"{name} changed from {clipped(' and '.join(was))} to {clipped(' and '.join(now))}")
+    return items
 
 
 def _differing(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
@@ -115,7 +131,9 @@ def option_changes(old: bytes, new: bytes) -> list[Change]:
 
 def _device_choice_changes(old: Record, new: Record, is_explained: bool) -> list[Change]:
     was, now = (listing(list(map(str, record.facts["devices"]["used"])), ", ", 8) for record in (old, new))
-    if was == now or old.header["digests"]["compile_options"] == new.header["digests"]["compile_options"]:
+    # On a GPU, and from JAX 0.12.2 on a CPU too, the options do not say which devices they are for.
+    hashed = [options.assigned_devices(record.components["compile_options"]) for record in (old, new)]
+    if was == now or hashed[0] == hashed[1]:
         return []
     message = f"the devices that it runs on changed from [{was}] to [{now}]"
     return [Change("compile_options", "devices", message, side_effect=is_explained)]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from ..encoding import Json, digest, to_json
 from ..errors import FormatError, NewerFormatError
@@ -35,11 +36,30 @@ _SECTIONS = ("facts", "text", "module")
 _HEADER_FIELDS = {"key", "jaxlib", "build", "platform", "seconds", "digests", "signature", "function", "sections"}
 
 
+class Components(NamedTuple):
+    """What a key is the hash of. The computation comes first, and may be large, so only its hash is held."""
+
+    module_hash: hashlib._Hash
+    others: dict[str, bytes]
+    """In the order in which they are hashed."""
+    flags: Sequence[str] = ()
+    """The XLA flags one by one, since they are hashed with no separator."""
+
+    @property
+    def module_digest(self) -> str:
+        return self.module_hash.hexdigest()
+
+    def hash(self) -> str:
+        state = self.module_hash.copy()
+        state.update(b"".join(self.others.values()))
+        return state.hexdigest()
+
+    def changing(self, **changes: bytes) -> Components:
+        return self._replace(others={**self.others, **changes})
+
+
 def _pack(data: bytes) -> bytes:
-    # Embedded weights do not compress, and trying would hold the program up for seconds.
-    middle = data[len(data) // 2 : len(data) // 2 + 65536]
-    is_noise = len(data) > 1 << 22 and len(zlib.compress(middle, 1)) > 0.8 * len(middle)
-    return zlib.compress(data, 0 if is_noise else 1)
+    return zlib.compress(data, 1)
 
 
 def _unpack(section: bytes | memoryview) -> Iterator[bytes]:
@@ -106,15 +126,15 @@ class Record:
         self._sections = sections
 
     @classmethod
-    def create(cls, header: Json, components: dict[str, bytes], facts: Json, text: str) -> Record:
-        module = components["computation"]
-        small = {name: value.hex() for name, value in components.items() if name != "computation"}
+    def create(cls, header: Json, components: Components, facts: Json, text: str, module: bytes | None) -> Record:
+        small = {name: value.hex() for name, value in components.others.items()}
+        digests = {name: digest(value) for name, value in components.others.items()}
         return cls(
-            {**header, "digests": {name: digest(value) for name, value in components.items()}},
+            {**header, "digests": {"computation": components.module_digest, **digests}},
             {
                 "facts": _pack(to_json({**facts, "components": small})),
                 "text": _pack(text.encode(errors="replace")),
-                "module": _pack(module) if len(module) <= MAX_MODULE_BYTES else b"",
+                "module": b"" if module is None or len(module) > MAX_MODULE_BYTES else _pack(module),
             },
         )
 
@@ -165,16 +185,14 @@ class Record:
         """The computation component: MLIR bytecode."""
         return _unpack(self._sections["module"])
 
-    def module_hash(self) -> hashlib._Hash:
+    def hashed(self) -> Components:
         state = hashlib.sha256()
         for piece in self.module():
             state.update(piece)
-        return state
+        return Components(state, self.components)
 
     def proves_key(self) -> bool:
-        state = self.module_hash()
-        state.update(b"".join(self.components.values()))
-        return self.has_module and state.hexdigest() == hash_of(self.key)
+        return self.has_module and self.hashed().hash() == hash_of(self.key)
 
     def with_header(self, **changes: object) -> Record:
         return Record({**self.header, **changes}, self._sections)

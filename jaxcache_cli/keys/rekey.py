@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from ..encoding import digest, to_json
 from ..errors import UnsupportedError
 from ..formats import entry, options
 from .names import module_of
-from .record import Record
+from .record import Components, Record
 
 LABELS = {entry.ZSTD: "zstandard", entry.ZLIB: "zlib"}
 """The name that JAX hashes for each codec."""
@@ -30,40 +29,37 @@ def _retargeted(components: dict[str, bytes], directory: str, label: str) -> dic
     return {**components, "compile_options": moved, "compression": label.encode()}
 
 
-def _key(module: str, module_hash: hashlib._Hash, components: dict[str, bytes]) -> str:
-    state = module_hash.copy()
-    state.update(b"".join(components.values()))
-    return f"{module}-{state.hexdigest()}"
+def key_of(like: str, components: Components) -> str:
+    """The key with these components, and the module's name that `like` has."""
+    return f"{module_of(like)}-{components.hash()}"
 
 
 def rekey(record: Record, target: Target) -> Record:
     if not record.has_module:
         raise UnsupportedError("its module was too large to record")
-    module, module_hash = module_of(record.key), record.module_hash()
-    if _key(module, module_hash, record.components) != record.key:
+    hashed = record.hashed()
+    if key_of(record.key, hashed) != record.key:
         raise UnsupportedError("its recorded components do not hash to its key")
-    components = _retargeted(record.components, target.directory, target.label)
-    return record.with_components(_key(module, module_hash, components), components)
+    moved = hashed.changing(**_retargeted(record.components, target.directory, target.label))
+    return record.with_components(key_of(record.key, moved), moved.others)
 
 
-def equivalent_keys(key: str, computation: bytes, components: dict[str, bytes], paths: Iterable[str]) -> Iterator[str]:
+def equivalent_keys(key: str, components: Components, paths: Iterable[str]) -> Iterator[str]:
     """The other keys that this program has with either codec, at its own path and at each of `paths`."""
-    module, module_hash = module_of(key), hashlib.sha256(computation)
-    if _key(module, module_hash, components) != key:
-        return
-    own = components["compile_options"]
+    own = components.others["compile_options"]
     own_path = options.cache_path(own)
     others = [] if own_path is None else [path for path in paths if path != own_path]
     for path in [None, *others]:
         moved = own if path is None else options.with_cache_path(own, path)
         for label in LABELS.values():
-            other = _key(module, module_hash, {**components, "compile_options": moved, "compression": label.encode()})
-            if other != key:
+            if (other := key_of(key, components.changing(compile_options=moved, compression=label.encode()))) != key:
                 yield other
 
 
 def portable_id(record: Record) -> str:
+    return portable_id_of(record.key, record.header["digests"]["computation"], record.components)
+
+
+def portable_id_of(key: str, module_digest: str, others: dict[str, bytes]) -> str:
     """The same for all equivalent keys, and for no others."""
-    neutral = _retargeted(record.components, ".", "")
-    digests = [record.header["digests"]["computation"], *map(digest, neutral.values())]
-    return digest(to_json([module_of(record.key), *digests]))
+    return digest(to_json([module_of(key), module_digest, *map(digest, _retargeted(others, ".", "").values())]))

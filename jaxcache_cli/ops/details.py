@@ -22,7 +22,7 @@ from ..store.user import CompanionStore
 from ..units import SECOND_NS
 from .parallel import Progress, map_batches, map_items, no_progress
 
-_INDEX = "index-1"
+_INDEX = "index-2"
 _FIRST_READ = 8192
 # The header is in zstd's first block, which is decoded whole and takes up to 128 KiB.
 _LONGEST_READ = 132 * 1024

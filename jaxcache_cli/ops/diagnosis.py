@@ -17,7 +17,16 @@ from .relatives import Evidence
 REASONS = (
     *("new", "jaxlib-version", "backend-version", "devices", "xla-flags", "compile-options", "compression"),
     *("cache-path", "custom-hook", "signature", "sharding", "donation", "constant", "program", "source-locations"),
-    *("unstable-pointer", "evicted", "corrupt", "remote-unavailable", *NEVER_STORED, "unknown"),
+    *(
+        "unstable-pointer",
+        "evicted",
+        "corrupt",
+        "remote-unavailable",
+        "load-failed",
+        "dump-requested",
+        *NEVER_STORED,
+        "unknown",
+    ),
 )
 
 _REMEDIES = {
@@ -90,8 +99,19 @@ def _obstacle(obstacle: Json) -> _Verdict:
         builds = f"{obstacle['was'][:12]}, and this is {obstacle['now'][:12]}"
         cause = f"its entry is from another build of this jaxlib version, {builds}"
         return _Verdict("jaxlib-version", cause, "Give each build its own cache.")
+    if obstacle["kind"] != "remote-unavailable":
+        return _Verdict("unknown", f"a newer jaxcache gave the reason {obstacle['kind']}")
     cause = f"the remote could not be asked: {obstacle['detail']}"
     return _Verdict("remote-unavailable", cause, "`jaxcache doctor --remote URL` checks it.")
+
+
+def _unserved(unserved: Json) -> _Verdict:
+    if unserved["reason"] == "dump-requested":
+        return _Verdict("dump-requested", "XLA was asked for a dump, which only compiling writes in full")
+    if unserved["reason"] == "load-failed":
+        remedy = "`jaxcache verify --load` tries it in a process of its own."
+        return _Verdict("load-failed", f"its entry is sound, but could not be loaded: {unserved['detail']}", remedy)
+    return _Verdict("unknown", f"a newer jaxcache gave the reason {unserved['reason']}")
 
 
 def _same_key(miss: Json, note: Record | None, evidence: Evidence) -> _Verdict | None:
@@ -134,6 +154,8 @@ def _relative(miss: Json, note: Record, evidence: Evidence) -> _Verdict | None:
 
 
 def _judge(miss: Json, note: Record | None, evidence: Evidence) -> _Verdict:
+    if miss.get("unserved"):
+        return _unserved(miss["unserved"])
     if miss["obstacle"]:
         return _obstacle(miss["obstacle"])
     if verdict := _same_key(miss, note, evidence) or (note and _relative(miss, note, evidence)):
@@ -143,6 +165,8 @@ def _judge(miss: Json, note: Record | None, evidence: Evidence) -> _Verdict:
     if evidence.has_unknown_namesakes(miss["key"], miss["time"]):
         cause = "the cache has entries of this name, but with no record to compare"
         return _Verdict("unknown", cause, "`jaxcache diff` shows what their executables reveal.")
+    if evidence.has_lost_namesakes(miss["key"], miss["time"]):
+        return _Verdict("unknown", "this run compiled that name before, but too often for every note to be kept")
     return _Verdict("new", "not seen before")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..formats import releases
-from ..formats.executable import Executable, targets_differ
+from ..formats.executable import Executable, platforms_differ, targets_differ
 from ..keys import compare, compare_programs
 from ..keys.change import Change
 from ..keys.names import function_of, module_of
@@ -36,7 +36,7 @@ def _revealed_changes(first: Subject, second: Subject) -> list[Change]:
     if is_upgraded:
         changes.append(Change("jaxlib_version", "jaxlib-version", f"jaxlib changed from {was} to {now}"))
     is_other_target = targets_differ(old.target or {}, new.target or {})
-    if old.platform and new.platform and (old.platform != new.platform or is_other_target):
+    if old.platform and new.platform and (platforms_differ(old.platform, new.platform) or is_other_target):
         was, now = describe_target_devices(old), describe_target_devices(new)
         message = f"it {was}, and the other {now}" if was != now else "the devices' features or runtime differ"
         changes.append(Change("accelerator_config", "devices", message))
@@ -62,6 +62,7 @@ def diff(first: Subject, second: Subject) -> Difference:
         return Difference(keys, recorded, [], "They are the same key.")
     is_same_name = function_of(module_of(first.key)) == function_of(module_of(second.key))
     notes = [first.problem, second.problem, None if is_same_name else "They are of different functions."]
+    notes += [first.learn_release(), second.learn_release()]
     if first.record and second.record:
         changes = compare.compare(first.record, second.record)
     else:

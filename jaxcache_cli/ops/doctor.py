@@ -10,12 +10,14 @@ import stat
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..encoding import Json
 from ..errors import JaxCacheError, MissingError, from_os_error
 from ..formats import options, releases
 from ..formats.container import compile_options
-from ..hooks.request import SIZE_THRESHOLD, TIME_THRESHOLD
+from ..hooks.jax.capabilities import DESCRIPTIONS
+from ..hooks.jax.state import SIZE_THRESHOLD, TIME_THRESHOLD
 from ..keys.names import ENTRY_SUFFIX
 from ..keys.record import Record
 from ..settings import DIRECTORY_VARIABLE, JAX_MAX_SIZE_VARIABLE, Location, is_url, read_only_by_default
@@ -23,15 +25,15 @@ from ..store.base import TEMPORARY
 from ..store.entries import Entry, EntryStore
 from ..store.local import LocalEntryStore
 from ..store.remote import Remote
-from ..units import format_size, version_tuple
+from ..units import format_size
 from ..words import count
 from .details import fill_details
 from .inspection import open_entry
 from .interpreter import probe
 from .recent import recent_runs
+from .trial import try_capabilities
 
-TESTED_RELEASES = ("0.4.30", "0.4.38", "0.5.3", "0.6.2", "0.7.2", "0.8.3", "0.9.2", "0.10.2", "0.11.2", "0.12.1")
-
+_ESSENTIAL = ("store", "counting")
 _SAMPLED_ENTRIES = 200
 _SAMPLED_BYTES = 500_000_000
 _LOW_DISK_BYTES = 1_000_000_000
@@ -40,6 +42,8 @@ _NOTICE_REMEDIES = {
     "late-variable": "Set it before `import jax`, or call jaxcache_cli.install() afterwards.",
     "late-change": "Set the directory before the first compilation.",
     "cache-off": "Check jax_enable_compilation_cache and jax_compilation_cache_dir in the program.",
+    "off-ignored": "Turn it off before the first compilation, or call reset_cache() afterwards.",
+    "dump": "Take the --xla_dump flags away, or narrow them with --xla_dump_hlo_module_re.",
     "fell-back": "Upgrade jaxcache-cli.",
 }
 
@@ -100,21 +104,34 @@ def _directory(cache: LocalEntryStore) -> Iterator[Finding]:
         yield Finding("disk-space", "warning", message, "Run `jaxcache prune --max-size SIZE`.")
 
 
+def tested_releases() -> list[str]:
+    lines = (Path(__file__).parent.parent / "tested_releases.txt").read_text().splitlines()
+    return [line.split()[0] for line in lines if not line.startswith("#")]
+
+
+def _capabilities(python: str, here: Json) -> Iterator[Finding]:
+    try:
+        problems = try_capabilities(python, here)
+    except JaxCacheError as error:
+        yield Finding("trial", "error", f"Under the hooks, {error}.", "Upgrade jaxcache-cli.")
+        return
+    for name, problem in problems.items():
+        if problem is None:
+            yield Finding(f"capability-{name}", "ok", f"Working: {DESCRIPTIONS[name]}.")
+        else:
+            message = f"Not working: {DESCRIPTIONS[name]} ({problem})."
+            yield Finding(
+                f"capability-{name}", "error" if name in _ESSENTIAL else "warning", message, "Upgrade jaxcache-cli."
+            )
+
+
 def _jax(here: Json) -> Iterator[Finding]:
     settings, name = here["settings"], f"JAX {here['jax']} in {here['python']}"
-    if here["unrecognised"]:
-        yield Finding(
-            "jax-release",
-            "error",
-            f"The hooks cannot work with {name}: {here['unrecognised']}.",
-            "Upgrade jaxcache-cli.",
-        )
-    elif here["jax"] not in TESTED_RELEASES:
-        is_between = version_tuple(TESTED_RELEASES[0]) < version_tuple(here["jax"]) < version_tuple(TESTED_RELEASES[-1])
-        remedy = "Releases on both sides of it have been." if is_between else "Upgrade jaxcache-cli if anything is odd."
-        yield Finding("jax-release", "warning", f"{name} has not been tested with jaxcache.", remedy)
-    else:
+    if here["jax"] in tested_releases():
         yield Finding("jax-release", "ok", f"{name}, writing {here['codec']}.")
+    else:
+        remedy = "Go by what the trial of each capability says. Upgrade jaxcache-cli if anything is odd."
+        yield Finding("jax-release", "warning", f"{name} has not been tested with jaxcache.", remedy)
     cap = settings["jax_compilation_cache_max_size"]
     if not settings["jax_enable_compilation_cache"] or cap == 0:
         variable = JAX_MAX_SIZE_VARIABLE if cap == 0 else "JAX_ENABLE_COMPILATION_CACHE"
@@ -241,7 +258,7 @@ def _cache(location: Location, here: Json | None) -> Iterator[Finding]:
     yield from _cap(
         cache, entries, here is not None and here["settings"]["jax_compilation_cache_max_size"] not in (None, -1)
     )
-    if here and not here["unrecognised"]:
+    if here and here["record"]:
         yield from _fit(cache, entries, location, here)
 
 
@@ -249,8 +266,8 @@ def examine(location: Location, given: str | None, remote: str | None, python: s
     """`given` is the directory as it was typed, if it was."""
     findings, here = list(_setting(location, given)), None
     try:
-        here = probe(python, with_devices=True, must_recognise=False)
-        findings += _jax(here)
+        here = probe(python, with_devices=True)
+        findings += [*_jax(here), *_capabilities(python, here)]
     except JaxCacheError as error:
         findings.append(
             Finding("jax-starts", "error", str(error), "Check the JAX_* and XLA_FLAGS variables, or pass --python.")

@@ -56,7 +56,7 @@ def _revealed_summaries(subject: Subject) -> dict[str, str | None]:
 
 
 def explain(subject: Subject) -> Explanation:
-    record = subject.record
+    record, caveat = subject.record, subject.learn_release()
     if record is None:
         revealed = _revealed_summaries(subject)
         components = [
@@ -82,5 +82,5 @@ def explain(subject: Subject) -> Explanation:
         components=components,
         nearest=relative.key if relative else None,
         changes=relative.changes if relative else [],
-        note=subject.problem or (None if is_proven else doubt),
+        note=" ".join(filter(None, [subject.problem or (None if is_proven else doubt), caveat])) or None,
     )

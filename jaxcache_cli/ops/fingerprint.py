@@ -10,6 +10,7 @@ from ..formats import options
 from ..keys.describe import describe_backend, describe_components, describe_devices
 from ..keys.record import Record
 from .interpreter import probe
+from .new_releases import ensure_known
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,12 @@ class Fingerprint:
 
 
 def fingerprint(python: str, environment: dict[str, str], config: Json) -> Fingerprint:
-    found = probe(python, with_devices=True, environment=environment, config=config)
+    found = probe(python, with_devices=True, environment=environment, config=config, needing="previews")
     record = Record.decode(bytes.fromhex(found["record"]))
     # The path is left out because `unpack` and the hooks see past it.
     hashed = record.components | {"compile_options": options.with_cache_path(record.components["compile_options"], ".")}
     everything = to_json([[digest(value) for value in hashed.values()], found["devices"]["kinds"], found["codec"]])
+    ensure_known(found["jaxlib"], python)
     summaries = describe_components(record)
     parts = {
         "jaxlib": found["jaxlib"],

@@ -26,11 +26,22 @@ def unaccepted_misses(report: RunReport, modules: Sequence[str], reasons: Sequen
     ]
 
 
+def counting_gap(run: Run) -> str | None:
+    """Why the run may have made requests that its journals do not show."""
+    for notice in run.notices:
+        if notice["kind"] == "fell-back" or (notice["kind"] == "degraded" and "counting" in notice["lost"]):
+            return "the hooks could not count requests on this JAX"
+        if notice["kind"] == "uncounted":
+            return "some requests could not be counted"
+    return "a journal is damaged" if run.is_damaged else None
+
+
 def blind_spot(run: Run, report: RunReport) -> str | None:
     """Why a lack of misses proves nothing."""
     if not report.processes:
         return "no process reported"
-    for notice in run.notices:
-        if notice["kind"] in ("fell-back", "cache-off"):
-            return "the hooks fell back to stock JAX" if notice["kind"] == "fell-back" else "the cache was off"
+    if gap := counting_gap(run):
+        return gap
+    if any(notice["kind"] == "cache-off" for notice in run.notices):
+        return "the cache was off"
     return None if report.requests else "nothing was compiled or looked up"

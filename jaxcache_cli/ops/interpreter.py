@@ -11,8 +11,9 @@ import sys
 
 from ..encoding import Json
 from ..errors import JaxCacheError
+from ..hooks.jax.capabilities import explain_loss
 from ..keys.rekey import LABELS, Target
-from ..settings import Location, locate
+from ..settings import Location, check_jax_size_variable, locate
 from .workers import TaskError, Worker, plain_environment
 
 _HAS_JAX = "import importlib.util, sys; sys.exit(importlib.util.find_spec('jax') is None)"
@@ -53,16 +54,18 @@ def probe(
     with_devices: bool,
     environment: dict[str, str] | None = None,
     config: Json | None = None,
-    must_recognise: bool = True,
+    needing: str | None = None,
 ) -> Json:
+    """`needing` is a capability that the caller cannot do without."""
+    check_jax_size_variable()
     with contextlib.closing(Worker(python, plain_environment() | (environment or {}))) as worker:
         try:
             [found] = worker.request("probe", config=config or {}, with_devices=with_devices)
         except TaskError as error:
             is_config = str(error).startswith("[config]")
             raise JaxCacheError(str(error) if is_config else f"JAX does not start in {python}: {error}") from None
-    if found["unrecognised"] and must_recognise:
-        raise JaxCacheError(f"JAX {found['jax']} in {python} is not one that we recognise: {found['unrecognised']}.")
+    if needing and (problem := found["lost"].get(needing)):
+        raise JaxCacheError(f"in {python}, {explain_loss(found['jax'], needing, problem)}")
     return found
 
 
@@ -74,5 +77,5 @@ def choose_target(
     if codec is not None:
         return Target(directory, LABELS[codec], codec), None
     python = choose_python(python)
-    found = probe(python, with_devices=False)
+    found = probe(python, with_devices=False, needing="rekeying")
     return Target(directory, found["label"], found["codec"]), python

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 import sys
 from collections import Counter
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from ..encoding import Json
 from ..errors import JaxCacheError
 from ..formats import releases
-from ..formats.executable import Executable, read_executable, targets_differ
+from ..formats.executable import Executable, platforms_differ, read_executable, targets_differ
 from ..formats.options import assigned_devices
 from ..keys.record import Record
 from ..store.entries import Entry
@@ -23,6 +24,9 @@ from .workers import TaskError, Worker, WorkerDiedError, plain_environment
 
 # JAX numbers the CPU devices of the next process from here on.
 _MOST_HOST_DEVICES = 2048
+_NOT_ITS_FAULT = re.compile(
+    r"RESOURCE_EXHAUSTED|MemoryError|bad_alloc|out of memory|allocate memory|No FFI handler|No registered impl", re.I
+)
 
 
 class _Loadable(NamedTuple):
@@ -34,7 +38,7 @@ class _Loadable(NamedTuple):
 
 
 def _misfit(facts: Executable, record: Record | None, here: Json, own: Record) -> str | None:
-    if facts.platform != here["platform"] or not facts.options or not facts.devices:
+    if platforms_differ(facts.platform or "", here["platform"]) or not facts.options or not facts.devices:
         return "for another backend" if facts.platform and facts.devices else "in a format that is not known"
     if record:
         builds = record.header["build"], here["build"]
@@ -71,7 +75,7 @@ def _own_hardware(worker: Worker, here: Json) -> Json:
 def load_entries(
     cache: LocalEntryStore, verification: Verification, python: str, timeout: float, progress: Progress
 ) -> None:
-    here = probe(python, with_devices=True)
+    here = probe(python, with_devices=True, needing="loading")
     own = Record.decode(bytes.fromhex(here["record"]))
     skipped: Counter[str] = Counter()
     fitting: list[_Loadable] = []
@@ -103,6 +107,10 @@ def load_entries(
                 outcome, message = "skipped", "for other hardware"
             else:
                 outcome, message = _load(worker, cache, item, timeout)
+            if outcome in ("load-crash", "load-error"):
+                # What earlier entries left in that process may be to blame, and --fix removes this one.
+                with contextlib.closing(Worker(python, environment)) as alone:
+                    outcome, message = _load(alone, cache, item, timeout)
             loaded += outcome == "loaded"
             if outcome == "skipped":
                 skipped[message] += 1
@@ -124,9 +132,9 @@ def _load(worker: Worker, cache: LocalEntryStore, item: _Loadable, timeout: floa
     except TaskError as error:
         if not has_started:
             return "skipped", f"not readable by that interpreter ({error})"
+        if _NOT_ITS_FAULT.search(str(error)):
+            return "skipped", "in need of memory or FFI targets that this process lacks"
         if isinstance(error, WorkerDiedError):
             return f"load-{error.how}", f"loading it {error}"
-        if "RESOURCE_EXHAUSTED" in str(error) or "No FFI handler" in str(error) or "No registered impl" in str(error):
-            return "skipped", "in need of memory or FFI targets that this process lacks"
         return "load-error", f"it does not load: {error}"
     return ("loaded", "") if has_started else ("skipped", "for devices that are not here")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from itertools import islice
 
-from ..errors import MissingError
+from ..errors import FormatError, MissingError
 from ..settings import Location
+from ..store.journal import run_folder
 from ..store.runs import Run, Runs
 from ..store.user import user_store
 from .caches import open_local
@@ -19,29 +20,41 @@ def _moved_to(run: Run, place: str) -> Run:
     return run
 
 
-def recent_runs(location: Location | None, limit: int) -> list[Run]:
-    """This user's or, given a location, that cache's. The newest first."""
-    own = Runs(user_store()).recent()
+def every_run(location: Location | None, limit: int) -> list[Run]:
+    """This user's or, given a location, that cache's. The newest first, with those that cannot be read."""
     if location is None:
-        return list(islice(own, limit))
+        return list(islice(Runs(user_store()).every(), limit))
     # A run that could not write to the cache left its journal only with its user.
+    own = Runs(user_store()).recent()
     mine = (run for run in own if any(c["directory"] == location.place for p in run.processes for c in p.caches))
     runs = {run.id: run for run in islice(mine, limit)}
     if not location.is_url:
-        kept = Runs(open_local(location, "why", may_be_missing=bool(runs)).folder).recent()
+        kept = Runs(open_local(location, "why", may_be_missing=bool(runs)).folder).every()
         for run in islice(kept, limit):
-            if run.id not in runs or len(run.requests) > len(runs[run.id].requests):
+            copy = runs.get(run.id)
+            if copy is None or run.newer or len(run.requests) > len(copy.requests):
                 runs[run.id] = _moved_to(run, location.place)
-    return sorted(runs.values(), key=lambda run: -run.processes[-1].start["time"])[:limit]
+            runs[run.id].order = run.order
+    return sorted(runs.values(), key=lambda run: -run.order)[:limit]
+
+
+def recent_runs(location: Location | None, limit: int) -> list[Run]:
+    return [run for run in every_run(location, limit) if run.is_readable]
 
 
 def find_run(location: Location | None, run_id: str | None) -> Run:
     if run_id is None:
-        found = recent_runs(location, 1)
+        found = every_run(location, 1)
     elif location is None and (run := Runs(user_store()).get(run_id)):
         found = [run]
     else:
-        found = [run for run in recent_runs(location, 1000) if run.id == run_id]
+        found = [
+            run for run in every_run(location, 1000) if run_folder(run_id).endswith(f"/{run.id}") or run.id == run_id
+        ]
+    if found and found[0].newer:
+        raise found[0].newer
+    if found and not found[0].processes:
+        raise FormatError(f"the journal of run {found[0].id} is damaged. `jaxcache why --list` shows the other runs.")
     if found:
         return found[0]
     where = f" in {location.spelled}" if location else ""

@@ -9,7 +9,7 @@ from ..errors import FormatError, JaxCacheError, MissingError, UnsupportedError
 from ..keys.rekey import Target
 from ..store.entries import Entry
 from ..store.local import LocalEntryStore
-from .adoption import Adopter, Skipped, plan
+from .adoption import Adopter, Plan, Skipped, plan
 from .parallel import Progress
 
 
@@ -27,6 +27,12 @@ def _carry_over(cache: LocalEntryStore, old: Entry, key: str) -> None:
         cache.set_pinned(key, True)
     if (new := cache.find(key)) and new.last_used_ns < old.last_used_ns:
         cache.note_use(key, old.last_used_ns)
+
+
+def _is_other_build(cache: LocalEntryStore, planned: Plan) -> bool:
+    there = cache.record_header(planned.key)
+    builds = there and there["build"], planned.record and planned.record.header["build"]
+    return all(builds) and builds[0] != builds[1]
 
 
 def relocate(
@@ -47,6 +53,8 @@ def relocate(
                 codec = target.codec if planned.key in made else adopter.codec_here(planned.key)
                 if codec not in (None, target.codec) and not move:
                     raise UnsupportedError(f"its key holds {codec} bytes, which only --move replaces")
+                if codec and move and _is_other_build(cache, planned):
+                    raise UnsupportedError("its new key holds the entry of another build of jaxlib")
                 if codec != target.codec and not dry_run:
                     adopter.adopt(planned, entry.name, cache.source(entry), entry.last_used_ns)
             except (FormatError, UnsupportedError, MissingError) as error:

@@ -68,7 +68,7 @@ def _environment(record: Record, base: dict[str, str]) -> dict[str, str]:
 
 def replay(source: str, location: Location, options: WarmOptions, progress: Progress) -> WarmResult:
     open_local(location, "warm", may_be_missing=True)
-    here = probe(options.python, with_devices=True)
+    here = probe(options.python, with_devices=True, needing="replaying")
     result = begin(options.python, here, options.required_platform)
     with tempfile.TemporaryDirectory() as scratch:
         chosen: dict[str, tuple[str, dict[str, str], object]] = {}

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ..formats import releases
 from ..store.runs import Counters, Run
 from ..units import format_seconds, iso_time
 from ..words import count, listing, printable
 from .diagnosis import Miss, diagnose
+from .new_releases import learn
 from .relatives import Evidence
 
 
@@ -41,8 +44,16 @@ def build_report(run: Run, user_place: str | None = None) -> RunReport:
     caches = {cache["directory"]: cache for process in run.processes for cache in process.caches}
     busiest = Counter(request["cache"]["directory"] for request in requests)
     directories = sorted(caches, key=lambda place: -busiest[place])
-    evidence = {place: Evidence(place, user_place) for place in directories}
-    misses = [diagnose(miss, evidence[miss["cache"]["directory"]]) for miss in requests if miss["event"] == "miss"]
+    missed = [request for request in requests if request["event"] == "miss"]
+    evidence = {
+        place: Evidence(place, user_place, [miss for miss in missed if miss["cache"]["directory"] == place])
+        for place in directories
+    }
+    misses = [diagnose(miss, evidence[miss["cache"]["directory"]]) for miss in missed]
+    if _learns_options(misses, evidence.values()):
+        misses = [diagnose(miss, evidence[miss["cache"]["directory"]]) for miss in missed]
+    notices = [notice["message"] for notice in run.notices]
+    notices += ["part of its journal is damaged, so some requests may be missing."] * run.is_damaged
     return RunReport(
         run=run.id,
         program=run.program,
@@ -57,8 +68,16 @@ def build_report(run: Run, user_place: str | None = None) -> RunReport:
         seconds_saved=round(counters.seconds_saved, 4),
         seconds_compiling=round(counters.seconds_compiling, 4),
         misses=sorted(misses, key=lambda miss: -miss.seconds),
-        notices=list(dict.fromkeys(notice["message"] for notice in run.notices)),
+        notices=list(dict.fromkeys(notices)),
     )
+
+
+def _learns_options(misses: list[Miss], evidence: Iterable[Evidence]) -> bool:
+    """Only where an option changed is it worth a second to ask a new jaxlib for its name."""
+    keys = [miss.key for miss in misses if miss.reason == "compile-options"][:1]
+    notes = (each.note(key) for each in evidence for key in keys)
+    versions = {note.header["jaxlib"] for note in notes if note}
+    return any(not releases.is_known(version) and learn(version) for version in versions)
 
 
 def tally(report: RunReport) -> str:

@@ -70,6 +70,9 @@ def select(cache: EntryStore, entries: Sequence[Entry], selector: Selector) -> S
         if unknown := sum(not entry.platform for entry in chosen):
             unjudged += unknown
             notes.append(f"--platform could not judge {count(unknown, 'entry')} that it cannot read.")
+        if selector.platform.lower() in ("cuda", "rocm") and (unknown := sum(e.platform == "gpu" for e in chosen)):
+            unjudged += unknown
+            notes.append(f"--platform could not tell the vendor of {count(unknown, 'GPU entry')}; `gpu` selects those.")
         chosen = [entry for entry in chosen if entry.platform in _PLATFORMS[selector.platform.lower()]]
     if selector.jaxlib is not None:
         if unknown := sum(entry.key not in recorded for entry in chosen):

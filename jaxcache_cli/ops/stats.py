@@ -46,6 +46,7 @@ class Stats:
     platforms: list[Group]
     ages: list[Group]
     runs: list[RunCounters]
+    note: str | None
 
 
 def gather_stats(cache: EntryStore, entries: Sequence[Entry], progress: Progress) -> Stats:
@@ -67,9 +68,9 @@ def gather_stats(cache: EntryStore, entries: Sequence[Entry], progress: Progress
     def age_of(entry: Entry) -> str:
         return next((name for name, limit in _AGES.items() if now_ns - entry.last_used_ns < limit * SECOND_NS), _OLDER)
 
-    counters, runs = None, []
+    counters, runs, note = None, [], None
     if isinstance(cache, LocalEntryStore) and not cache.newer_format:
-        counters = Runs(cache.folder).totals()
+        counters, note = Runs(cache.folder).totals(), Runs(cache.folder).note_on_newer()
         for run in islice(Runs(cache.folder).recent(), _LISTED_RUNS):
             runs.append(RunCounters(run.id, iso_time(run.started_ns), run.program, run.counters))
     return Stats(
@@ -81,4 +82,5 @@ def gather_stats(cache: EntryStore, entries: Sequence[Entry], progress: Progress
         platforms=grouped(lambda entry: entry.platform or None),
         ages=sorted(grouped(age_of), key=lambda group: [*_AGES, _OLDER].index(group.name or _OLDER)),
         runs=runs,
+        note=note,
     )

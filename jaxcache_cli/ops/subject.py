@@ -13,6 +13,7 @@ from ..keys.program import Slot
 from ..store.entries import Entry, EntryStore
 from ..words import count
 from .inspection import open_entry
+from .new_releases import ensure_known, learn
 from .relatives import Evidence
 from .resolve import resolve_in
 
@@ -22,8 +23,9 @@ GET_A_RECORD = "Run the program once under `jaxcache run` to record the rest, ev
 class Subject:
     """A key that was asked about: its record if it has one, and its executable if that is needed."""
 
-    def __init__(self, cache: EntryStore, text: str) -> None:
+    def __init__(self, cache: EntryStore, text: str, python: str | None = None) -> None:
         self.evidence, self._cache, self.problem = Evidence(cache.place), cache, None
+        self._python = python
         self.entry: Entry | None = None
         try:
             self.entry = resolve_in(cache, text)
@@ -41,6 +43,15 @@ class Subject:
             self.record, self.problem = None, f"Its record is damaged: {error}. `jaxcache verify --fix` removes it."
         except UnsupportedError as error:
             self.record, self.problem = None, str(error)
+
+    def learn_release(self) -> str | None:
+        """Make sure that its compile options can be named. Return a caveat if they cannot."""
+        if self.record:
+            return ensure_known(self.record.header["jaxlib"], self._python)
+        facts = self.revealed[0]
+        if facts.options and (possible_releases(facts) or [releases.newest()])[-1] == releases.newest():
+            learn(None, self._python)
+        return None
 
     @cached_property
     def revealed(self) -> tuple[Executable, str | None]:

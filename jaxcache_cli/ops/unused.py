@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Sequence
 
 from ..errors import JaxCacheError
@@ -12,9 +13,11 @@ from ..store.entries import Entry, EntryStore
 from ..store.runs import KEPT_RUNS, Run
 from ..words import count
 from .caches import local_only
-from .recent import recent_runs
+from .gate import counting_gap
+from .recent import every_run
 from .relatives import Evidence
 
+_CLOCK_SLACK_SECONDS = 2
 _STATES = {
     "live": "is still going",
     "unfinished": "has not ended, or was cut short on another machine",
@@ -26,6 +29,12 @@ _STATES = {
 def _objection(run: Run | None) -> str | None:
     if run is None:
         return "no run has been recorded in this cache"
+    if run.is_damaged:
+        return f"the last run, {run.id}, has a damaged journal"
+    if run.processes[-1].start["time"] > time.time() + _CLOCK_SLACK_SECONDS:
+        return f"the last run, {run.id}, is dated in the future, so it may not be the last"
+    if gap := counting_gap(run):
+        return f"in the last run, {run.id}, {gap}"
     if run.state in _STATES:
         return f"the last run, {run.id}, {_STATES[run.state]}"
     if not run.requests:
@@ -33,6 +42,12 @@ def _objection(run: Run | None) -> str | None:
     if any(process.start["user"] != os.geteuid() for process in run.processes):
         return f"the last run, {run.id}, was another user's"
     return None
+
+
+def _counts_with(last: Run, run: Run) -> bool:
+    """A run that could not write here has no place in the order, so where clocks disagree it may be the later one."""
+    is_unordered = run.order > last.started_ns and all(cache["read_only"] for p in run.processes for cache in p.caches)
+    return bool(run.commands & last.commands) or run.state == "live" or is_unordered
 
 
 def _without_relocated(cache: EntryStore, entries: list[Entry], run: Run) -> list[Entry]:
@@ -46,10 +61,13 @@ def _without_relocated(cache: EntryStore, entries: list[Entry], run: Run) -> lis
 
 def unused_entries(cache: EntryStore, entries: Sequence[Entry], *, force: bool) -> list[Entry]:
     local = local_only(cache, "--unused")
-    runs = recent_runs(locate(local.place), KEPT_RUNS)
+    runs = every_run(locate(local.place), KEPT_RUNS)
+    if newer := next((run.newer for run in runs if run.newer), None):
+        raise newer
+    objection = _objection(runs[0] if runs else None)
+    runs = [run for run in runs if run.is_readable]
     last = runs[0] if runs else None
-    objection = _objection(last)
-    used = {key for run in runs if run is last or run.state == "live" for key in run.keys}
+    used = {key for run in runs if last and _counts_with(last, run) for key in run.keys}
     unused = [entry for entry in entries if entry.key not in used]
     unused = _without_relocated(local, unused, last) if last else unused
     owners = (local.folder.status(entry.name) for entry in unused if not entry.pinned)

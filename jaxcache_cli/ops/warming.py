@@ -137,8 +137,15 @@ def warm(spec: Spec, location: Location, options: WarmOptions, progress: Progres
         raise JaxCacheError(f"{spec.path} has no [[function]], [[exported]] or [[command]] to warm.")
     open_local(location, "warm", may_be_missing=True)
     config = {name: value for name, value in spec.config.items() if name != _DIRECTORY_SETTING}
+    has_only_commands = all(item.definition["kind"] == "command" for item in spec.items)
+    if options.check and has_only_commands:
+        raise JaxCacheError(
+            f"--check has nothing to check: {spec.path} has only commands, which cannot be checked without running "
+            "them. Use `jaxcache run --read-only --fail-on-miss -- CMD`."
+        )
+    needed = "counting" if has_only_commands else "previews"
     try:
-        probed = probe(options.python, with_devices=True, environment=spec.environment, config=config)
+        probed = probe(options.python, with_devices=True, environment=spec.environment, config=config, needing=needed)
     except JaxCacheError as error:
         raise JaxCacheError(f"{spec.path}: {error}") from None
     result = begin(options.python, probed, options.required_platform)

@@ -48,7 +48,9 @@ class Cap:
         """After a scan that made no room, this much more is decided the same way without another."""
         self._is_eviction_blocked = False
 
-    def admit(self, size: int, publish: Callable[[], None], *, insisting: str | None = None) -> bool:
+    def admit(
+        self, size: int, publish: Callable[[], None], *, insisting: str | None = None, may_evict: bool = True
+    ) -> bool:
         """Publish `size` more bytes if room can be made for them. `insisting` is their key, if it was once refused."""
         if size > self.limit:
             return False
@@ -58,6 +60,11 @@ class Cap:
                 return self._overshoot_by(size, publish)
             self._patience = _PUT_PATIENCE_SECONDS
             count = self._read(ledger)
+            if not may_evict:
+                count = count or self._count()[1]
+                if count.total + size > self.limit:
+                    self._write(ledger, count)
+                    return False
             if count is None or (count.total + size > self.limit and size > self._unscanned_bytes):
                 count = self._make_room(size, 0 if self._is_eviction_blocked else _PUT_PATIENCE_SECONDS, insisting)
                 self._unscanned_bytes = self.limit * HEADROOM if count.total + size > self.limit else 0
@@ -79,7 +86,9 @@ class Cap:
         return True
 
     def settle(self) -> None:
-        """Make the cap hold. Call this when done."""
+        """Make the cap hold. Call this when done. A cap of 0 turns storing off, as in JAX, and evicts nothing."""
+        if self.limit == 0:
+            return
         with locked(self._cache.folder, LEDGER, _CLOSE_PATIENCE_SECONDS) as ledger:
             if ledger is None and not self._overshoot:
                 return  # Whoever holds it is counting.
@@ -107,11 +116,15 @@ class Cap:
     def _directory_ns(self) -> int:
         return os.stat(self._cache.place).st_mtime_ns
 
-    def _make_room(self, size: int, patience: float, insisting: str | None = None) -> _Count:
+    def _count(self) -> tuple[list[Entry], _Count]:
         before_ns = self._directory_ns()
         entries = self._cache.scan(with_records=True)
         is_exact = self._directory_ns() == before_ns
-        total = sum(entry.footprint for entry in entries)
+        return entries, _Count(sum(entry.footprint for entry in entries), int(is_exact), int(time.time()))
+
+    def _make_room(self, size: int, patience: float, insisting: str | None = None) -> _Count:
+        entries, count = self._count()
+        total = count.total
         for record in self._cache.orphan_records({entry.key for entry in entries}):
             self._cache.remove_record(record.name)
         self._is_eviction_blocked = False
@@ -120,7 +133,7 @@ class Cap:
             removal = self._cache.remove(victims, "cap", spare=lambda entry: pins(entry.key), patience=patience)
             self._is_eviction_blocked = removal.blocked is not None
             total -= removal.freed_bytes if removal.blocked else sum(v.footprint for v in victims if not pins(v.key))
-        return _Count(total, int(is_exact), int(time.time()))
+        return count._replace(total=total)
 
     def _choose(self, entries: list[Entry], total: int, size: int, insisting: str | None) -> list[Entry]:
         """Least recently used first, but never what is in use for the sake of something new.

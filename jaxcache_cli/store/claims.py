@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from ..errors import ProgramInterrupt
 from ..keys.names import hash_of
 from .base import OURS
 from .folder import FolderStore
@@ -103,10 +102,7 @@ def _wait(descriptor: int) -> bool:
     started = heard = time.monotonic()
     last_beat = os.fstat(descriptor).st_mtime_ns
     while not acquire(descriptor, 0):
-        try:
-            time.sleep(_POLL_SECONDS)
-        except Exception as error:
-            raise ProgramInterrupt(error) from None
+        time.sleep(_POLL_SECONDS)
         now, beat = time.monotonic(), os.fstat(descriptor).st_mtime_ns
         if beat != last_beat:
             last_beat, heard = beat, now

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..errors import FormatError, MissingError, NewerFormatError
+from ..errors import FormatError, MissingError, NewerFormatError, UnsupportedError
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, entry_names, is_key, module_of
 from ..units import SECOND_NS
 from .base import ALIASES, FORMAT_FILE, PINS, RECORDS, SETTLE_SECONDS, VERSION, Item, Store
@@ -134,6 +134,20 @@ class EntryStore:
 
     def source(self, entry: Entry) -> Source:
         return lambda: self.store.stream(entry.name)
+
+    def is_damaged(self, entry: Entry) -> bool:
+        """Whether its bytes, as they are now, fail their own checks."""
+        from ..formats.container import check_framing
+        from ..formats.entry import HEADER_BYTES, decompress_stream, open_plain
+
+        try:
+            # With no limit, since the size that it states may be what is damaged.
+            for _ in decompress_stream(self.store.stream(entry.name), None):
+                pass
+            check_framing(open_plain(self.source(entry))[HEADER_BYTES:])
+        except (FormatError, UnsupportedError, MissingError) as error:
+            return isinstance(error, FormatError)
+        return False
 
     def record(self, key: str) -> Record | None:
         """Raises FormatError for a damaged record, and NewerFormatError for a later one."""

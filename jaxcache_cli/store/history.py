@@ -30,6 +30,7 @@ _REMOVED = f"{OURS}/history/removed"
 _WRITTEN = f"{OURS}/history/written"
 _BLOCK = 4096
 _TRIM_TO = 0.75
+_SPARING_TRIM_TO = 0.9
 _NOTE_NAME = re.compile(r"[0-9a-f]{64}")
 
 
@@ -54,16 +55,21 @@ def _name(key: str) -> str:
 class History:
     def __init__(self, folder: FolderStore) -> None:
         self._folder = folder
-        self._written_to: set[str] = set()
-        self._is_trim_due = False
+        self._counts: dict[str, int] = {}
+        """How many notes each folder that we have written to may hold by now."""
         self._removed: bytes | None = None
 
     def add(self, record: Record) -> None:
         note = record.without("module").encode()
         self._folder.write(_name(record.key), note)
-        self._written_to.add(_folder(record.key))
+        folder = _folder(record.key)
+        self._counts[folder] = self._counts[folder] + 1 if folder in self._counts else len(self._folder.names(folder))
+        if self._counts[folder] > MAX_NOTES_PER_FUNCTION:
+            # Now, since a program that is killed trims nothing. With room to spare, so that it is not done each time.
+            self._counts[folder] = len(self._keep_latest(folder, int(MAX_NOTES_PER_FUNCTION * _SPARING_TRIM_TO)))
         blocks = self._folder.append(_WRITTEN, b"." * (len(note) // _BLOCK + 1))
-        self._is_trim_due |= blocks * _BLOCK > MAX_BYTES * (1 - _TRIM_TO)
+        if blocks * _BLOCK > MAX_BYTES * (1 - _TRIM_TO):
+            self._trim_to_size()
 
     def touch(self, key: str) -> bool:
         """False if the key has no note."""
@@ -117,23 +123,26 @@ class History:
                 return Removed(line[1].decode(), float(line[2]))
         return None
 
+    def _keep_latest(self, folder: str, number: int) -> list[tuple[int, int, str]]:
+        """Drop the notes that were asked for longest ago. Return the time, size and name of each that is left."""
+        items = (item for item in self._folder.items(folder) if _NOTE_NAME.fullmatch(item.name))
+        notes = sorted(((item.modified_ns, item.size, f"{folder}/{item.name}") for item in items), reverse=True)
+        for _, _, name in notes[number:]:
+            self._folder.delete(name)
+        return notes[:number]
+
+    def _trim_to_size(self) -> None:
+        self._folder.delete(_WRITTEN)
+        folders, total = self._folder.folders(_FUNCTIONS), 0
+        notes = [note for folder in folders for note in self._keep_latest(folder, MAX_NOTES_PER_FUNCTION)]
+        for _, size, name in sorted(notes, reverse=True):
+            total += (size // _BLOCK + 1) * _BLOCK
+            if total > MAX_BYTES * _TRIM_TO:
+                self._folder.delete(name)
+                self._folder.remove_if_empty(name.rpartition("/")[0])
+
     def trim(self) -> None:
-        """Drop the notes that were asked for longest ago, where this process's writing has passed a bound."""
-        folders = self._folder.folders(_FUNCTIONS) if self._is_trim_due else self._written_to
-        kept: list[tuple[int, int, str]] = []
-        for folder in folders:
-            if self._is_trim_due or len(self._folder.names(folder)) > MAX_NOTES_PER_FUNCTION:
-                items = (item for item in self._folder.items(folder) if _NOTE_NAME.fullmatch(item.name))
-                notes = sorted(((item.modified_ns, item.size, f"{folder}/{item.name}") for item in items), reverse=True)
-                kept += notes[:MAX_NOTES_PER_FUNCTION]
-                for _, _, name in notes[MAX_NOTES_PER_FUNCTION:]:
-                    self._folder.delete(name)
-        if self._is_trim_due:
-            total = 0
-            for _, size, name in sorted(kept, reverse=True):
-                total += (size // _BLOCK + 1) * _BLOCK
-                if total > MAX_BYTES * _TRIM_TO:
-                    self._folder.delete(name)
-                    self._folder.remove_if_empty(name.rpartition("/")[0])
-            self._folder.delete(_WRITTEN)
-        self._written_to, self._is_trim_due = set(), False
+        """Call this when done: other processes may have added to the same functions meanwhile."""
+        for folder in list(self._counts):
+            if len(self._folder.names(folder)) > MAX_NOTES_PER_FUNCTION:
+                self._keep_latest(folder, MAX_NOTES_PER_FUNCTION)

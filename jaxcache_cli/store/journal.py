@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from ..encoding import Json, short_digest, to_json
@@ -15,6 +16,17 @@ from .folder import SAFE_OPEN, FolderStore
 VERSION = 1
 RUNS = f"{OURS}/runs"
 NEVER_STORED = ("below-threshold", "host-callback", "not-writer", "read-only", "too-large")
+JOURNAL_NAME = re.compile(r"(\d+)-\d+\.jsonl")
+
+_ORDER_NAME = re.compile(r"(\d+)(?:-\d+\.jsonl|\.order\.marker)")
+
+
+def order_of(names: Iterable[str]) -> int:
+    """A run's place among others, from the names in its folder: when its latest process started, or later.
+
+    File times would not survive a copy.
+    """
+    return max((int(match[1]) for match in map(_ORDER_NAME.fullmatch, names) if match), default=0)
 
 
 def new_run_id() -> str:
@@ -74,6 +86,14 @@ class Journal:
         if folder.place not in self._copies:
             folder.append(self._name, b"".join(to_json(event) + b"\n" for event in self._opening))
             self._copies[folder.place] = folder
+            self._follow_the_latest(folder)
+
+    def _follow_the_latest(self, folder: FolderStore) -> None:
+        """A run that is here already came before this one, though its machine's clock may put it in the future."""
+        with contextlib.suppress(OSError):
+            latest = max(order_of(folder.names(run)) for run in folder.folders(RUNS) or [RUNS])
+            if latest > time.time_ns():
+                folder.append(f"{self._name.rpartition('/')[0]}/{latest + 1}.order.marker", b"")
 
     def write(self, event: str, /, *, only: tuple[str, ...] | None = None, **fields: Any) -> None:
         line = to_json({"event": event, **fields}) + b"\n"
@@ -86,6 +106,11 @@ class Journal:
                         os.write(descriptor, line)
                     finally:
                         os.close(descriptor)
+
+    def note(self, **fields: Any) -> None:
+        """A notice is about the whole process, so a copy that is begun later gets it too."""
+        self._opening.append({"event": "notice", **fields})
+        self.write("notice", **fields)
 
     @property
     def folders(self) -> list[FolderStore]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import stat
 import time
@@ -59,17 +60,23 @@ class LocalEntryStore(EntryStore):
         """A put publishes its record and its entry within microseconds, and a hit rewrites a lost record."""
         return True
 
-    def load(self, key: str) -> bytes | None:
+    def touch_by_reading(self, key: str) -> None:
+        """All that a reader may do to show a use: move the file's access time."""
+        self.load(key, 1)
+
+    def load(self, key: str, limit: int = -1) -> bytes | None:
         """Read an entry in order to use it. Takes no lock, and follows a link as stock JAX does."""
         for name in entry_names(key):
             try:
                 descriptor = os.open(self.folder.path(name), os.O_RDONLY | os.O_NONBLOCK)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
+            except OSError as error:
+                if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+                    continue
+                raise
             try:
                 if stat.S_ISREG(os.fstat(descriptor).st_mode):
                     with open(descriptor, "rb", buffering=0, closefd=False) as file:
-                        return file.read()
+                        return file.read(limit)
             finally:
                 os.close(descriptor)
         return None

@@ -19,6 +19,8 @@ from .base import ALIASES, FORMAT_FILE, VERSION
 from .entries import EntryStore
 from .local import LocalEntryStore
 
+ALIAS_LENGTH = 32
+
 
 def open_entries(place: str) -> EntryStore:
     if not is_url(place):
@@ -29,7 +31,7 @@ def open_entries(place: str) -> EntryStore:
 
 
 def alias_id(record: Record) -> str:
-    return portable_id(record)[:32]
+    return portable_id(record)[:ALIAS_LENGTH]
 
 
 class Remote:
@@ -60,9 +62,10 @@ class Remote:
     def listed_equivalents(self, portable: str | None, keys: Iterable[str]) -> list[str]:
         return [key for key in dict.fromkeys([*keys, *self._aliases.get(portable or "", ())]) if key in self.keys]
 
-    def ask_for_equivalents(self, portable: str, keys: Iterable[str]) -> list[str]:
+    def ask_for_equivalents(self, portable: str | None, keys: Iterable[str]) -> list[str]:
         """For while the listing is still coming in."""
-        aliased = [name.partition(".")[2] for name in self.entries.store.names_starting(ALIASES, portable)]
+        names = self.entries.store.names_starting(ALIASES, portable) if portable else []
+        aliased = [name.partition(".")[2] for name in names]
         return [*filter(is_key, aliased)] or [key for key in keys if self.entries.store.stat(key + ENTRY_SUFFIX)]
 
     def upload(self, key: str, source: entry_format.Source, record: Record | None) -> None:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-import re
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
 
 from ..encoding import Json, to_json
-from ..errors import MissingError, NewerFormatError
+from ..errors import FormatError, MissingError, NewerFormatError
 from ..units import SECOND_NS, format_seconds
+from ..words import count
 from .base import OURS
+from .events import Process, read_journal
 from .folder import FolderStore
-from .journal import RUNS, VERSION, is_alive, run_folder
+from .journal import JOURNAL_NAME, RUNS, VERSION, is_alive, order_of, run_folder
 from .locks import locked
 
 KEPT_RUNS = 100
@@ -23,7 +24,7 @@ MAX_BYTES = 32_000_000
 _UNFINISHED_SECONDS = 7 * 86400
 _TOTALS = f"{OURS}/totals"
 _EXPIRY_LOCK = f"{OURS}/totals.lock"
-_JOURNAL_NAME = re.compile(r"(\d+)-\d+\.jsonl")
+_FIRST_LINE_BYTES = 4096
 
 
 @dataclass
@@ -47,22 +48,23 @@ class Counters:
 
 
 @dataclass
-class Process:
-    start: Json
-    requests: list[Json] = field(default_factory=list)
-    """Hits and misses, each with the `cache` event that was in force."""
-    caches: list[Json] = field(default_factory=list)
-    notices: list[Json] = field(default_factory=list)
-    end: Json | None = None
-
-
-@dataclass
 class Run:
+    id: str
     processes: list[Process]
+    """Empty only if none of its journals can be read."""
+    order: int = 0
+    """Greater for a later run, even where clocks disagree."""
+    newer: NewerFormatError | None = None
+    """Set if a later jaxcache wrote some of it."""
+    has_damaged_journal: bool = False
 
     @property
-    def id(self) -> str:
-        return str(self.processes[0].start["run"])
+    def is_readable(self) -> bool:
+        return bool(self.processes) and self.newer is None
+
+    @property
+    def is_damaged(self) -> bool:
+        return self.has_damaged_journal or any(process.is_damaged for process in self.processes)
 
     @property
     def program(self) -> str:
@@ -108,76 +110,69 @@ class Run:
                 states.add({True: "live", False: "cut-short", None: "unfinished"}[is_alive(process.start["root"])])
         return next(state for state in ("live", "unfinished", "cut-short", "failed", "done") if state in states)
 
+    @property
+    def commands(self) -> set[str]:
+        """Its own, and those that they were started inside."""
+        return {command for process in self.processes for command in _commands(process)}
+
     def of_command(self, command: str) -> Run:
-        return Run([process for process in self.processes if process.start["command"] == command])
+        """With the commands that ran inside it."""
+        return replace(self, processes=[process for process in self.processes if command in _commands(process)])
 
 
-def _events(data: bytes) -> Iterator[Json]:
-    """A line that is cut short or damaged is passed over."""
-    for line in data.split(b"\n")[:-1]:
-        with contextlib.suppress(ValueError):
-            if isinstance(event := json.loads(line), dict) and "event" in event:
-                yield event
+def _commands(process: Process) -> list[str]:
+    return [process.start["command"], *(process.start.get("within") or ())]
 
 
-_REQUIRED = {
-    "start": {"run", "time", "user", "process", "root", "is_root", "command", "program"},
-    "cache": {"directory", "spelled", "origin", "read_only"},
-    "hit": {"key", "seconds"},
-    "miss": {"key", "seconds", "time", "stored", "not_stored"},
-    "notice": {"kind", "message"},
-    "end": {"status"},
-}
-
-
-def _parse(data: bytes) -> Process | None:
-    process = None
-    for event in _events(data):
-        kind = event["event"]
-        if kind == "start" and event.get("version", 0) > VERSION:
-            raise NewerFormatError("A run's journal", event["version"], VERSION)
-        if not event.keys() >= _REQUIRED.get(kind, set()):
-            continue
-        if process is None:
-            process = Process(event) if kind == "start" else None
-        elif kind in ("hit", "miss") and process.caches:
-            process.requests.append(event | {"cache": process.caches[-1], "run": process.start["run"]})
-        elif kind == "cache":
-            process.caches.append(event)
-        elif kind == "notice":
-            process.notices.append(event)
-        elif kind == "end":
-            process.end = event
-    return process
+class _Listed(NamedTuple):
+    order: int
+    folder: str
+    journals: list[str]
 
 
 class Runs:
     def __init__(self, folder: FolderStore) -> None:
         self._folder = folder
 
-    def _journals(self, folder: str) -> list[str]:
-        return [f"{folder}/{name}" for name in sorted(self._folder.names(folder)) if _JOURNAL_NAME.fullmatch(name)]
+    def _list(self, folder: str) -> _Listed:
+        names = sorted(self._folder.names(folder))
+        return _Listed(order_of(names), folder, [f"{folder}/{name}" for name in names if JOURNAL_NAME.fullmatch(name)])
 
-    def _newest_first(self) -> list[list[str]]:
-        """By when each run's latest process started. File times would not survive a copy."""
-        journals = filter(None, map(self._journals, self._folder.folders(RUNS)))
-        return sorted(journals, key=lambda names: names[-1].rpartition("/")[2], reverse=True)
+    def _newest_first(self) -> list[_Listed]:
+        return sorted((run for run in map(self._list, self._folder.folders(RUNS)) if run.journals), reverse=True)
 
-    def _process(self, name: str) -> Process | None:
-        try:
-            return _parse(self._folder.read(name))
-        except (MissingError, PermissionError):
-            return None
-
-    def _run(self, journals: list[str]) -> Run | None:
-        processes = list(filter(None, map(self._process, journals)))
-        return Run(processes) if processes else None
+    def _run(self, listed: _Listed, limit: int | None = None) -> Run:
+        run = Run(listed.folder.rpartition("/")[2], [], listed.order)
+        for name in listed.journals:
+            try:
+                run.processes += filter(None, [read_journal(self._folder.read(name, limit))])
+            except MissingError:
+                continue
+            except NewerFormatError as error:
+                run.newer = error
+            except (FormatError, PermissionError):
+                run.has_damaged_journal = True
+        return replace(run, id=run.processes[0].start["run"]) if run.processes else run
 
     def get(self, run_id: str) -> Run | None:
-        return self._run(self._journals(run_folder(run_id)))
+        run = self._run(self._list(run_folder(run_id)))
+        return run if run.processes or run.newer or run.is_damaged else None
+
+    def every(self) -> Iterator[Run]:
+        """The newest first, with those that cannot be read."""
+        return (run for run in map(self._run, self._newest_first()) if run.processes or run.newer or run.is_damaged)
 
     def recent(self) -> Iterator[Run]:
-        return filter(None, map(self._run, self._newest_first()))
+        return (run for run in self.every() if run.is_readable)
+
+    def note_on_newer(self) -> str | None:
+        """What to tell the user if a later jaxcache has left something here that is passed by."""
+        try:
+            self._expired()
+        except NewerFormatError as error:
+            return str(error)
+        newer = [run.newer for listed in self._newest_first() if (run := self._run(listed, _FIRST_LINE_BYTES)).newer]
+        return f"{count(len(newer), 'run')} of a newer jaxcache passed by. {newer[0]}" if newer else None
 
     def keys_in_use(self, run_id: str) -> tuple[set[str], set[str]]:
         """The keys of this run, and of the last other one that asked for any."""
@@ -196,29 +191,34 @@ class Runs:
             return Counters(), set()
 
     def totals(self) -> Counters | None:
-        """None if the hooks have never reported here."""
-        counters, counted = self._expired()
-        journals = [name for names in self._newest_first() for name in names if name not in counted]
-        for process in filter(None, map(self._process, journals)):
-            counters.add(process.requests)
-        return counters if journals or counted else None
+        """None if the hooks have never reported here, or a later jaxcache keeps the totals."""
+        try:
+            counters, counted = self._expired()
+        except NewerFormatError:
+            return None
+        runs = self._newest_first()
+        for listed in runs:
+            uncounted = [name for name in listed.journals if name not in counted]
+            counters.add(self._run(listed._replace(journals=uncounted)).requests)
+        return counters if runs or counted else None
 
-    def _may_be_going(self, journals: list[str]) -> bool:
-        """A run on another machine cannot be asked, so it gets some days."""
-        if (run := self._run(journals)) is None:
-            return False
+    def _must_stay(self, listed: _Listed) -> bool:
+        """A run on another machine cannot be asked whether it is still going, so it gets some days."""
+        run = self._run(listed)
+        if not run.is_readable:
+            return run.newer is not None
         is_recent = time.time() - run.processes[-1].start["time"] < _UNFINISHED_SECONDS
         return run.state == "live" or (run.state == "unfinished" and is_recent)
 
     def expire(self) -> None:
         expiring, total = [], 0
-        for index, journals in enumerate(self._newest_first()):
+        for index, listed in enumerate(self._newest_first()):
             surplus = []
-            for position, name in enumerate(reversed(journals)):
+            for position, name in enumerate(reversed(listed.journals)):
                 total += item.size if (item := self._folder.stat(name)) else 0
                 if index >= KEPT_RUNS or (total > MAX_BYTES and (index or position)):
                     surplus.append(name)
-            if surplus and not self._may_be_going(journals):
+            if surplus and not self._must_stay(listed):
                 expiring += surplus
         if expiring:
             with locked(self._folder, _EXPIRY_LOCK, 0) as lock:
@@ -230,15 +230,14 @@ class Runs:
         counters, counted = self._expired()
         done = [name for name in counted if name.startswith(RUNS) and ".." not in name and self._folder.stat(name)]
         for name in (name for name in names if name not in counted):
-            process = self._process(name)
-            counters.add(process.requests if process else [])
+            counters.add(self._run(_Listed(0, "", [name])).requests)
             done.append(name)
         if done:
             self._folder.write(_TOTALS, to_json({"version": VERSION, "counters": asdict(counters), "journals": done}))
         for name in done:
             self._folder.delete(name)
             folder = name.rpartition("/")[0]
-            if not self._journals(folder):
+            if not self._list(folder).journals:
                 for marker in self._folder.names(folder):
                     if marker.endswith(".marker"):
                         self._folder.delete(f"{folder}/{marker}")

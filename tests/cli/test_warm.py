@@ -292,15 +292,16 @@ def test_a_replayed_cache_never_breaks_a_program_with_callbacks(on_release):
 
 def test_what_cannot_be_replayed_is_skipped_with_its_reason(project):
     capture = """
-        from jaxcache_cli.hooks import capture, jax_internals, patches
+        from jaxcache_cli.hooks import capture
+        from jaxcache_cli.hooks.jax import compiling, patches
         def partitioned(x):
             return jax.ffi.ffi_call("CustomSPMDPartitioning", x)(x)
         def foreign(x):
             return jax.ffi.ffi_call("not_registered", x)(x)
         def describe(call, key):
-            return capture.make_record(call, key, call.components(key), {})
+            return capture.make_record(call, key, {})
         for function in (partitioned, foreign, jnp.sin):
-            ask = jax_internals.compile_afresh(jax.jit(function).lower(1.0))
+            ask = compiling.compile_afresh(jax.jit(function).lower(1.0))
             record = patches.patches.preview(ask, describe)
             open(function.__name__ + ".record", "wb").write(record.encode())
     """

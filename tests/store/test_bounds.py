@@ -1,9 +1,10 @@
 """History and journals stay bounded, and the counters lose nothing as they do."""
 
+import hashlib
 import json
 import os
 
-from jaxcache_cli.keys.record import Record
+from jaxcache_cli.keys.record import Components, Record
 from jaxcache_cli.store import history, runs
 from jaxcache_cli.store.folder import FolderStore
 from jaxcache_cli.store.journal import Journal, run_folder, this_process
@@ -13,7 +14,7 @@ from ..support import make_key
 
 def note(key, size=10):
     header = dict.fromkeys(("jaxlib", "build", "platform", "seconds", "signature", "function"), "") | {"key": key}
-    return Record.create(header, {"computation": b""}, {}, os.urandom(size).hex())
+    return Record.create(header, Components(hashlib.sha256(), {}), {}, os.urandom(size).hex(), b"")
 
 
 def journal_of(folder, run_id, hits, *, end=True):
@@ -27,15 +28,14 @@ def journal_of(folder, run_id, hits, *, end=True):
     return journal
 
 
-def test_a_function_keeps_the_notes_that_were_asked_for_last(tmp_path, monkeypatch):
-    monkeypatch.setattr(history, "MAX_NOTES_PER_FUNCTION", 3)
+def test_a_function_keeps_the_notes_that_were_asked_for_last_even_if_its_writer_is_killed(tmp_path, monkeypatch):
+    monkeypatch.setattr(history, "MAX_NOTES_PER_FUNCTION", 4)
     kept, keys = history.History(FolderStore(str(tmp_path))), [make_key("jit_f", number) for number in range(6)]
     for number, key in enumerate(keys):
         kept.add(note(key))
         os.utime(next(tmp_path.rglob(key[-64:])), (number, number))
-    kept.touch(keys[0])
-    kept.trim()
-    assert [key for key in keys if kept.note(key)] == [keys[0], keys[4], keys[5]]
+        kept.touch(keys[0])
+    assert [key for key in keys if kept.note(key)] == [keys[0], *keys[3:]]
 
 
 def test_history_is_bounded_in_bytes(tmp_path, monkeypatch):

@@ -1,0 +1,129 @@
+"""The private names of JAX that we use, each with the parameters that we read or pass."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+from ...errors import JaxCacheError
+
+Arguments = dict[str, Any]
+
+
+class UnrecognisedError(JaxCacheError):
+    """This JAX differs from those that we know, in something that is needed now."""
+
+
+class Name(NamedTuple):
+    module: str
+    """Below `jax._src`."""
+    path: str
+    parameters: tuple[str, ...] = ()
+    mentions: tuple[str, ...] = ()
+    """Variables, attributes and inner functions that its code must have."""
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.path}"
+
+    def owner(self) -> Any:
+        return sys.modules.get(f"jax._src.{self.module}") or importlib.import_module(f"jax._src.{self.module}")
+
+    def get(self) -> Any:
+        return functools.reduce(getattr, self.path.split("."), self.owner())
+
+    def set(self, value: object) -> None:
+        setattr(self.owner(), self.path, value)
+
+    @property
+    def problem(self) -> str | None:
+        """How this JAX differs, if it does."""
+        return _problem(self)
+
+
+REQUEST = Name("compiler", "compile_or_get_cached")
+WRITE = Name("compiler", "_cache_write", ("compile_time_secs",))
+KEY = Name("cache_key", "get", ("module", "devices", "compile_options", "backend", "compression_algorithm"))
+COMPONENT = Name("cache_key", "_log_cache_key_hash", ("hash_obj", "last_serialized", "hashfn"))
+CUSTOM_HOOK = Name("cache_key", "custom_hook")
+FLAG_PREFIXES = Name("cache_key", "add_flag_prefixes", ("flag_prefixes",))
+LABELLED_KEY = Name("compilation_cache", "get_cache_key")
+LOOKUP = Name("compilation_cache", "get_executable_and_time", ("cache_key", "compile_options"))
+IS_USED = Name("compilation_cache", "is_cache_used", ("backend",))
+OPEN = Name("compilation_cache", "get_file_cache", ("path",))
+RESET = Name("compilation_cache", "reset_cache")
+SLOT = Name("compilation_cache", "_cache")
+IS_OPENED = Name("compilation_cache", "_cache_initialized")
+SLOT_LOCK = Name("compilation_cache", "_cache_initialized_mutex")
+COMPRESS = Name("compilation_cache", "compress_executable", ("executable",))
+DECOMPRESS = Name("compilation_cache", "decompress_executable", ("executable",))
+VERIFIER = Name("compilation_cache", "VerificationCache", ("base_cache",))
+INTERFACE = Name("compilation_cache_interface", "CacheInterface")
+TIMER = Name("dispatch", "log_elapsed_time")
+RANK = Name("distributed", "global_state.process_id")
+JITTED_CALL = Name("pjit", "_cpp_pjit", mentions=("cache_miss", "jit_info"))
+FROM_HLO = Name("interpreters.pxla", "UnloadedMeshExecutable.from_hlo", ("all_args_info", "kept_var_idx"))
+ARGUMENT_TYPES = Name("interpreters.pxla", "AllArgsInfo.in_avals")
+LOWERING = Name("interpreters.pxla", "MeshComputation.__init__", mentions=("compile_args", "_executable"))
+LOWERED = Name("stages", "Lowered.__init__", mentions=("_lowering",))
+IR_CONTEXT = Name("interpreters.mlir", "make_ir_context")
+XLA = Name("lib", "xla_client")
+CUDA_PATH = Name("lib", "cuda_path")
+
+
+@functools.cache
+def _problem(name: Name) -> str | None:
+    try:
+        found = name.get()
+    except (ImportError, AttributeError):
+        return f"it has no {name}"
+    if name.parameters and (lacking := [each for each in name.parameters if each not in parameters_of(name)]):
+        return f"{name} does not take {lacking[0]}"
+    if name.mentions:
+        words = set(_words(getattr(inspect.unwrap(found), "__code__", None)))
+        return next((f"{name} has no {word}" for word in name.mentions if word not in words), None)
+    return None
+
+
+def _words(code: object) -> Iterator[str]:
+    if isinstance(code, CodeType):
+        yield from (code.co_name, *code.co_names, *code.co_varnames)
+        for constant in code.co_consts:
+            yield from _words(constant)
+
+
+@functools.cache
+def parameters_of(name: Name) -> dict[str, inspect.Parameter]:
+    try:
+        parameters = inspect.signature(name.get()).parameters.values()
+    except (ImportError, AttributeError, TypeError, ValueError):
+        return {}
+    return {each.name: each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+
+
+def required_parameters(name: Name) -> list[str]:
+    return [each.name for each in parameters_of(name).values() if each.default is each.empty]
+
+
+def binder(name: Name) -> Callable[[tuple[Any, ...], Arguments], Arguments]:
+    """Gives a call's arguments by name. Unlike `Signature.bind` it never raises: a wrong call is JAX's to refuse."""
+    parameters = parameters_of(name).values()
+    positional = [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY]
+    defaults = {each.name: None if each.default is each.empty else each.default for each in parameters}
+    return lambda args, kwargs: {**defaults, **dict(zip(positional, args, strict=False)), **kwargs}
+
+
+def call(name: Name, *, unwrapped: bool = False, **offered: Any) -> Any:
+    """Call it with those of `offered` that it takes. `unwrapped` passes our own wrapper by."""
+    function = inspect.unwrap(name.get()) if unwrapped else name.get()
+    return function(**{each: offered[each] for each in parameters_of(name) if each in offered})
+
+
+def uncallable(name: Name, *offered: str) -> str | None:
+    """Why `call` cannot call it with these."""
+    unknown = [each for each in required_parameters(name) if each not in offered]
+    return name.problem or (f"{name} needs {unknown[0]}" if unknown else None)

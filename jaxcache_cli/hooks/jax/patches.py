@@ -1,0 +1,313 @@
+"""The wrappers around JAX's private functions. Each is put on only if its function is there, and fits."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NoReturn, Protocol
+
+from ...errors import JaxCacheError
+from ...formats import entry
+from ..signals import shielded
+from . import capabilities, names, state
+from .call import Call, Observer, will_use_cache
+from .keys import ComputedKey, Hashed
+from .monitoring import Listeners
+from .names import Arguments, Name, UnrecognisedError
+from .slot import PUBLIC_MODULE, Slot
+
+Proceed = Callable[[], Any]
+"""Calls JAX's own function, with the arguments that it was given."""
+
+
+class Handler(Protocol):
+    """No method raises an error of its own."""
+
+    def begin(self, call: Call) -> Observer | None:
+        """JAX has turned to its cache."""
+
+    def passed_by(self, call: Call) -> None:
+        """JAX has compiled without it."""
+
+    def get(self, key: str) -> bytes | None: ...
+    def put(self, key: str, value: bytes) -> None: ...
+    def was_reset(self) -> None: ...
+
+
+class _KeyComputed(BaseException):
+    """Ends a preview, with its result or its error. JAX catches `Exception` around the cache."""
+
+
+def _end_preview(describe: Callable[[Call, str], Any], call: Call, key: str) -> NoReturn:
+    try:
+        found = describe(call, key)
+    except Exception as error:
+        found = error
+    raise _KeyComputed(found)
+
+
+class _Current(threading.local):
+    call: Call | None = None
+    describe: Callable[[Call, str], Any] | None = None
+    """Set during a preview."""
+
+
+class Patches:
+    """With no handler they only serve previews."""
+
+    def __init__(self) -> None:
+        self.handler: Handler | None = None
+        self._current = _Current()
+        self._slot = Slot(lambda key: shielded(self._get, key), lambda key, value: shielded(self._put, key, value))
+        self._is_slot_decided = False
+        self._listeners = Listeners(self._heard_hit, lambda: shielded(self._heard_end))
+        self._applied: list[tuple[Any, Name, Any]] = []
+        self._users = 0
+        self._lock, self._preview_lock = threading.Lock(), threading.Lock()
+
+    def start(self, handler: Handler) -> None:
+        self._attach()
+        self.handler, self._is_slot_decided = handler, False
+        if capabilities.has("store"):
+            self._slot.occupy()
+
+    def stop(self) -> None:
+        self.handler = None
+        if capabilities.has("store"):
+            self._slot.vacate()
+        self._detach()
+
+    def _attach(self) -> None:
+        with self._lock:
+            if not self._applied:
+                capabilities.losses()  # It has to see JAX as it is.
+                for name, replacement in self._replacements().items():
+                    if not name.problem:
+                        self._wrap(name, replacement)
+            self._users += 1
+
+    def _replacements(self) -> dict[Name, Callable[[Proceed, Arguments, FrameType], Any]]:
+        return {
+            names.REQUEST: self._request,
+            names.KEY: self._key,
+            names.COMPONENT: self._component,
+            names.LOOKUP: self._lookup,
+            names.WRITE: self._write,
+            names.OPEN: self._open,
+            names.RESET: self._reset,
+            names.COMPRESS: self._compress,
+            names.DECOMPRESS: self._decompress,
+        }
+
+    def _wrap(self, name: Name, replacement: Callable[[Proceed, Arguments, FrameType], Any]) -> None:
+        original, bind = name.get(), names.binder(name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            proceed = functools.partial(original, *args, **kwargs)
+            return shielded(replacement, proceed, bind(args, kwargs), sys._getframe(1))
+
+        for owner in (name.owner(), sys.modules.get(PUBLIC_MODULE)):
+            if getattr(owner, name.path, None) is original:
+                setattr(owner, name.path, wrapper)
+                self._applied.append((owner, name, wrapper))
+
+    def _is_ours(self, name: Name) -> bool:
+        return all(getattr(owner, name.path, None) is ours for owner, each, ours in self._applied if each == name)
+
+    def _detach(self) -> None:
+        with self._lock:
+            self._users -= 1
+            # If somebody has wrapped one of ours since, all stay: without a handler they do nothing.
+            if not self._users and all(self._is_ours(name) for _, name, _ in self._applied):
+                for owner, name, ours in self._applied:
+                    setattr(owner, name.path, ours.__wrapped__)
+                self._applied = []
+
+    def _begin(self, call: Call) -> Call:
+        self._current.call = call
+        if self.handler and capabilities.has("counting") and (names.REQUEST.problem or names.LOOKUP.problem):
+            self._listeners.ensure()
+        if self.handler and capabilities.has("store") and not self._is_slot_decided:
+            self._is_slot_decided = True
+            self._slot.reconsider(is_opener_ours=self._is_ours(names.OPEN))
+        return call
+
+    def _end(self, call: Call, *, has_compiled: bool) -> None:
+        try:
+            call.has_compiled = has_compiled
+            if self._current.describe:
+                return
+            if call.observer:
+                call.observer.finish()
+            elif has_compiled and self.handler and capabilities.has("counting"):
+                self.handler.passed_by(call)
+        finally:
+            call.release()
+
+    def _request(self, proceed: Proceed, arguments: Arguments, caller: FrameType) -> Any:
+        callbacks = len(arguments["host_callbacks"] or ()) if "host_callbacks" in arguments else None
+        call, outer, executable = Call(caller, callbacks), self._current.call, None
+        call.backend = arguments.get("backend")
+        if self._current.describe and not will_use_cache(call.backend):
+            raise JaxCacheError("JAX's compilation cache is disabled, or this backend has none, so there is no key.")
+        try:
+            self._begin(call)
+            executable = proceed()
+            return executable
+        finally:
+            self._current.call = outer
+            self._end(call, has_compiled=executable is not None)
+
+    def _ongoing(self, caller: FrameType) -> Call | None:
+        """Where nothing wraps the request, it begins with the first that we see of it."""
+        call = self._current.call
+        if not names.REQUEST.problem or not (self._current.describe or capabilities.has("counting")):
+            return call
+        if call and call.has_looked_up and not names.LOOKUP.problem:
+            self._end(call, has_compiled=False)  # It failed, and some releases then report no end.
+        elif call:
+            return call
+        return self._begin(Call(caller))
+
+    def _heard_hit(self) -> None:
+        if names.LOOKUP.problem and (call := self._current.call) and call.observer:
+            call.observer.note_hit()
+
+    def _heard_end(self) -> None:
+        if names.REQUEST.problem and not self._current.describe:
+            call, self._current.call = self._current.call or Call(None), None
+            self._end(call, has_compiled=True)
+
+    def _observer(self, call: Call | None) -> Observer | None:
+        if call and not call.has_asked and self.handler and capabilities.has("counting"):
+            call.has_asked, call.observer = True, self.handler.begin(call)
+        return call.observer if call else None
+
+    def _key(self, proceed: Proceed, arguments: Arguments, caller: FrameType) -> Any:
+        if (call := self._ongoing(caller)) is None:
+            return proceed()
+        call.hashed = []
+        key = proceed()
+        call.keys[key] = computed = ComputedKey(key, arguments, call.hashed)
+        call.backend, call.options = computed.backend, computed.options
+        if state.uses_pgle():
+            # Some releases put a profile in the options only for as long as they hash them.
+            with contextlib.suppress(UnrecognisedError):
+                computed.components  # noqa: B018
+        # With PGLE, the key that counts is known only at the lookup.
+        if (describe := self._current.describe) and not state.uses_pgle():
+            _end_preview(describe, call, key)
+        return key
+
+    def _component(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
+        if (call := self._current.call) and not names.KEY.problem:
+            call.hashed.append(Hashed(arguments["last_serialized"], arguments["hashfn"], arguments["hash_obj"].copy()))
+        return proceed()
+
+    def _lookup(self, proceed: Proceed, arguments: Arguments, caller: FrameType) -> Any:
+        if call := self._ongoing(caller):
+            call.options, call.has_looked_up = arguments["compile_options"], True
+            if describe := self._current.describe:
+                _end_preview(describe, call, arguments["cache_key"])
+        if (observer := self._observer(call)) is None:
+            return proceed()
+        observer.start_lookup(arguments["cache_key"])
+        try:
+            found = proceed()
+        except Exception as error:
+            is_ours = observer.was_served
+            observer.end_lookup(None, error)
+            if is_ours:
+                return None, None
+            raise
+        observer.end_lookup(found[0], None)
+        return found
+
+    def _get(self, key: str) -> bytes | None:
+        call = self._current.call
+        if names.LOOKUP.problem and (call := self._ongoing(sys._getframe(1))) and (observer := self._observer(call)):
+            # Any `get` may be the lookup, and the last one is.
+            observer.start_lookup(key)
+            if (data := observer.get(key)) is None:
+                observer.end_lookup(None, None)
+            return data
+        source = self._observer(call) or self.handler
+        return source.get(key) if source else None
+
+    def _put(self, key: str, value: bytes) -> None:
+        call = self._current.call
+        if target := (call and call.observer) or self.handler:
+            target.put(key, value)
+
+    def _write(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
+        if (call := self._current.call) and call.observer:
+            call.observer.compiled(arguments["compile_time_secs"])
+        return proceed()
+
+    def _open(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
+        if self.handler and capabilities.has("store") and arguments["path"] == state.setting(state.DIRECTORY):
+            return self._slot.as_configured(), arguments["path"]
+        return proceed()
+
+    def _reset(self, proceed: Proceed, *_: object) -> Any:
+        result = proceed()
+        if self.handler:
+            self.handler.was_reset()
+            self._is_slot_decided = False
+            if capabilities.has("store") and not capabilities.slot_problem():
+                self._slot.occupy()
+        return result
+
+    def _compress(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
+        if self.handler and state.stock_codec() == entry.ZSTD:
+            return entry.compress(arguments["executable"], entry.ZSTD)
+        return proceed()
+
+    def _decompress(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
+        data, call = arguments["executable"], self._current.call
+        if self.handler is None or entry.codec_of(data) is None:
+            return proceed()
+        return (call and call.observer and call.observer.decoded(data)) or entry.decompress(data)
+
+    @contextlib.contextmanager
+    def _untimed(self) -> Iterator[None]:
+        """JAX would otherwise log the preview, and report it to monitoring, as a compilation."""
+        previewer = threading.get_ident()
+
+        def timer(*args: Any, **kwargs: Any) -> Any:
+            return contextlib.nullcontext() if threading.get_ident() == previewer else original(*args, **kwargs)
+
+        with self._preview_lock:
+            original = names.TIMER.get()
+            names.TIMER.set(timer)
+            try:
+                yield
+            finally:
+                names.TIMER.set(original)
+
+    def preview(self, compile_now: Callable[[], object], describe: Callable[[Call, str], Any]) -> Any:
+        """Follow JAX's own path as far as the key, and return what `describe` makes of it."""
+        if state.uses_pgle() and names.LOOKUP.problem:
+            raise UnrecognisedError(f"with PGLE this JAX's key cannot be known, because {names.LOOKUP.problem}.")
+        self._attach()
+        self._current.describe, outer = describe, self._current.call
+        try:
+            with contextlib.nullcontext() if names.TIMER.problem else self._untimed():
+                self._current.call = None
+                compile_now()
+        except _KeyComputed as computed:
+            if isinstance(computed.args[0], Exception):
+                raise computed.args[0] from None
+            return computed.args[0]
+        finally:
+            self._current.describe, self._current.call = None, outer
+            self._detach()
+        raise UnrecognisedError("JAX computed no key for this program.")
+
+
+patches = Patches()
