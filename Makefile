@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint bench docs
+.PHONY: demo test lint bench docs release
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -31,6 +31,9 @@ lint: $(VENV)/.dev-installed
 bench: $(VENV)/.dev-installed
 	$(BIN)/python -m compileall -q jaxcache_cli
 	$(BIN)/python -m benchmarks $(ARGS)
+
+release: $(VENV)/.installed
+	$(BIN)/python tools/take_release.py --python $(PYTHON) "$(JAX)"
 
 docs: $(VENV)/.installed
 	$(BIN)/python tools/command_reference.py > docs/commands.md
