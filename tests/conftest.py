@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from .support import OWN_PYTHON, RELEASES, Project
+from .support import EVERY_RELEASE, OWN_PYTHON, RELEASES, Project
 
 # Nothing listens on this port. Without an endpoint and credentials, obstore would ask a cloud's metadata service.
 NOWHERE = "http://127.0.0.1:1"
@@ -55,3 +55,8 @@ def python(request):
 @pytest.fixture
 def on_release(tmp_path, python):
     return Project(tmp_path, python)
+
+
+@pytest.fixture(params=EVERY_RELEASE, ids=lambda python: python.version)
+def on_every_release(tmp_path, request):
+    return Project(tmp_path, request.param)

@@ -50,13 +50,19 @@ class Python:
 
 
 OWN_PYTHON = Python(sys.executable)
-RELEASES = [Python(path) for path in os.environ.get("JAXCACHE_TEST_PYTHONS", "").split(os.pathsep) if path] or [
-    OWN_PYTHON
-]
 
+
+def _listed(variable):
+    return [Python(path) for path in os.environ.get(variable, "").split(os.pathsep) if path] or [OWN_PYTHON]
+
+
+RELEASES = _listed("JAXCACHE_TEST_PYTHONS")
+EVERY_RELEASE = _listed("JAXCACHE_TEST_EVERY_PYTHON")
+
+# Keeping the collector off JAX's modules saves a third of a short program's time.
 COUNTING = """
-import atexit, collections, json, sys
-import jax, jax.numpy as jnp, numpy as np
+import atexit, collections, gc, json, sys; gc.disable()
+import jax, jax.numpy as jnp, numpy as np; gc.freeze(); gc.enable()
 EVENTS = collections.Counter()
 jax.monitoring.register_event_listener(lambda name, **_: EVENTS.update([name.rpartition("/")[2]]))
 jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: EVENTS.update([name.rpartition("/")[2]]))

@@ -40,5 +40,10 @@ def test_durations():
             parse_duration(text)
 
 
+def test_a_capital_m_could_be_minutes_or_months():
+    with pytest.raises(JaxCacheError, match=r"3m\b.*90d"):
+        parse_duration("3M")
+
+
 def test_a_size_never_rounds_up_to_a_thousand():
     assert [format_size(size) for size in (999, 1000, 999_999)] == ["999 B", "1.0 kB", "1.0 MB"]

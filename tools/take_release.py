@@ -17,7 +17,7 @@ from jaxcache_cli.units import version_tuple
 
 ROOT = Path(__file__).resolve().parent.parent
 LIST, MANUAL = "jaxcache_cli/tested_releases.txt", "docs/releases.md"
-HOOK_TESTS = ["tests/hooks", "tests/cli/test_warm.py", "tests/cli/test_verify.py", "tests/cli/test_doctor.py"]
+HOOK_TESTS = ["tests/hooks", *(f"tests/cli/test_{name}.py" for name in ("warm", "verify", "doctor"))]
 
 
 def run(step, *command):

@@ -192,7 +192,8 @@ class Request:
         with self._failing_open(), self.held:
             if self.key and self.is_hit:
                 self._serving.finish_hit(self)
-            elif self.key:
+            elif self.key and (self.call.has_compiled or not self.is_looking_up):
+                # One that is interrupted during its lookup is neither a hit nor a miss.
                 self._close_lookup()
                 if self.outcome is None:
                     self.outcome, self.detail = self._outcome_without_put()

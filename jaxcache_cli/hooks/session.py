@@ -82,12 +82,19 @@ class Session:
         self.run.journal  # noqa: B018 (opening it is what reports this process)
         if lost := capabilities.losses():
             self._report_losses(lost)
+        self._announce_if_blind()
         if self._read_only and not capabilities.has("store"):
             # JAX's own store has no such mode, but it keeps to its thresholds.
             self._change(TIME_THRESHOLD, math.inf)
 
     def _report_losses(self, lost: dict[str, str]) -> None:
         self.run.warn("degraded", capabilities.describe(lost), lost=sorted(lost))
+
+    def _announce_if_blind(self) -> None:
+        """No request will bring our journal to the cache, and `prune --unused` must not go by an earlier run."""
+        with self.failing_open():
+            if self._is_hooked and not capabilities.has("counting") and (directory := self._directory()):
+                self.serving_for(directory).announce()
 
     def _choose_directory(self) -> None:
         configured = setting(DIRECTORY)
@@ -249,6 +256,7 @@ class Session:
             signals.shielded(self._close)
 
     def _close(self) -> None:
+        self._announce_if_blind()
         self._close_servings()
         # An uncaught exception is the only failure that a process can see in itself.
         is_interactive = hasattr(sys, "ps1") or "IPython" in sys.modules

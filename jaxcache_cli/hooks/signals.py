@@ -25,9 +25,14 @@ class _Carried(BaseException):
         self.error, self.shield = error, shield
 
 
+def _inside(function: Callable[..., T], args: tuple[Any, ...]) -> T:
+    """Its frame proves that the shield is within its `try`, as the shield's own frame does not."""
+    return function(*args)
+
+
 def shielded(function: Callable[..., T], /, *args: Any) -> T:
     try:
-        return function(*args)
+        return _inside(function, args)
     except _Carried as carried:
         if carried.shield is not sys._getframe():
             raise
@@ -47,10 +52,9 @@ class _Handler:
         try:
             return self.handler(number, frame)
         except Exception as error:
-            # A shield that is struck in its own frame may be outside its `try`, so only those around it count.
-            shield, outer = None, frame.f_back if frame else None
-            while outer:
-                shield, outer = outer if outer.f_code is shielded.__code__ else shield, outer.f_back
+            shield = None
+            while frame:
+                shield, frame = frame.f_back if frame.f_code is _inside.__code__ else shield, frame.f_back
             if shield is None:
                 raise
             raise _Carried(error, shield) from None

@@ -26,7 +26,8 @@ from .running import add_hooks
 from .workers import Worker, describe_exit, last_line, plain_environment
 
 _PROGRAM = """
-import contextlib, pathlib, signal, sys
+import contextlib, gc, pathlib, signal, sys
+gc.disable()  # It would only slow so short a program.
 import jax
 from jax.experimental import serialize_executable
 
@@ -42,6 +43,7 @@ def struck(values):
 def expire(*_):
     raise TimeoutError
 
+gc.freeze()
 values = jax.device_put(2)
 jax.jit(kept, static_argnums=1)(values, 3), jax.jit(cut)(values)
 if sys.argv[1] == "warm":

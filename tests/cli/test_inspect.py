@@ -237,3 +237,14 @@ def test_a_sharded_exported_and_a_bare_pickle_with_a_large_constant(project):
         f"f32[{p['shape'][0]},100]" for p in found["parameters"][1:]
     ]
     assert found["kind"] == "aot" and embedded == ["f32[100,100]"]
+
+
+def test_a_gpu_entry_with_no_kernel_is_a_gpus_of_unknown_vendor(project):
+    """No sample is a bare copy or reshape, so one has its code taken out."""
+    plain = entry.decompress(sample("cuda-0.8.3").read_bytes())
+    without_code = wire.replace(wire.Message(plain[4:]).blob(1), (), {3: b"", 4: b""})
+    key = project.add("jit_copy", entry.compress(plain[:4] + wire.replace(plain[4:], (), {1: without_code}), "zlib"))
+    assert project.cli("ls", "-q", "--platform", "gpu").printed == [key]
+    assert project.json("inspect", key)["platform"] == "gpu"
+    by_vendor = project.json("ls", "--platform", "cuda")
+    assert (by_vendor["entries"], by_vendor["unjudged"]) == ([], 1)

@@ -126,7 +126,7 @@ def test_the_index_never_outranks_the_files(project):
         return {row["key"]: row["compile_seconds"] for row in project.json("ls")["entries"]}
 
     assert seconds() == dict.fromkeys(keys, 1)
-    [index] = project.root.glob("xdg/jaxcache-cli/caches/*/index-1")
+    [index] = project.root.glob("xdg/jaxcache-cli/caches/*/index-*")
     # As rsync would: other bytes, with the same size and times.
     replaced = project.cache / f"{keys[0]}-cache"
     status = replaced.stat()

@@ -182,7 +182,9 @@ def test_load_on_each_release_and_on_the_devices_that_an_entry_is_for(on_release
     on_release.hooked(env={"XLA_FLAGS": "--xla_force_host_platform_device_count=4"})
     shutil.rmtree(on_release.cache / ".jaxcache/records")
     result = on_release.json("verify", "--load", "--python", on_release.python.path)
-    assert (result["loaded"], result["problems"]) == (len(on_release.stored()), []) and result["loaded"] >= 3
+    assert (result["loaded"], result["problems"]) == (len(on_release.stored()), [])
+    # From 0.12.2 a key does not say which device it is for.
+    assert result["loaded"] >= (2 if on_release.python.at_least("0.12.2") else 3)
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="the flag is for x86")

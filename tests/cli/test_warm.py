@@ -343,3 +343,27 @@ def test_the_fingerprint_follows_the_environments_part_of_the_key(project):
     others = [fingerprint(XLA_FLAGS="--xla_force_host_platform_device_count=2"), fingerprint("--python", lacking)]
     assert len({plain, flagged, *others}) == 4 and len(plain) < 50
     assert "has no JAX" in project.fails("fingerprint", "--python", "false")
+
+
+def test_a_check_that_could_check_nothing_is_an_error(project):
+    project.write("jaxcache.toml", '[[command]]\nrun = ["true"]')
+    assert "has only commands" in project.fails("warm", "--check")
+    project.add()
+    assert "nothing to check" in project.fails("warm", "--from", "cache", "--dir", "other", "--check")
+
+
+def test_a_specs_config_holds_when_its_folder_is_already_on_the_path(project):
+    project.write("model.py", "def double(x):\n    return x * 2")
+    spec = '[config]\njax_enable_x64 = true\n[[function]]\ntarget = "model:double"\nargs = ["f64[4]"]'
+    project.cli("warm", project.write("jaxcache.toml", spec), env={"PYTHONPATH": project.root})
+    assert project.json("inspect", "double")["parameters"][0]["dtype"] in ("f64", "float64")
+
+
+def test_replay_keeps_repeated_flags_and_later_devices(on_release):
+    project = on_release
+    flags = "--xla_cpu_enable_fast_math=true --xla_force_host_platform_device_count=3 --xla_cpu_enable_fast_math=false"
+    project.program("print(jax.jit(lambda x: x * 3)(jax.device_put(np.ones(2), jax.devices()[2])).devices())")
+    first = project.hooked(env={"XLA_FLAGS": flags}, flags=["--dir", "first"])
+    assert project.json("warm", "--from", "first", "--python", project.python.path)["compiled"] == 1
+    stock = project.stock(env={"XLA_FLAGS": flags})
+    assert (stock.score, stock.printed) == ((1, 1), first.printed)

@@ -108,8 +108,12 @@ def test_python_314_and_313_share_a_cache(tmp_path):
     new.hooked()
     assert new.json("inspect", "step")["checksummed"] and new.stock().score == (2, 2)
     assert {miss["reason"] for miss in old.hooked().report["misses"]} == {"compression"}
+    assert old.stock().score == new.stock().score == (2, 2)
+    shutil.rmtree(new.cache)
+    new.hooked()
     assert old.json("relocate", "--codec", "zlib", "--move")["rekeyed"] == 2
     assert old.stock().score == new.hooked().score == (2, 2)
+    assert old.json("relocate", "--python", new.python.path)["skipped"] == [] and new.stock().score == (2, 2)
 
 
 OTHER_COMPONENTS = {
@@ -140,7 +144,8 @@ def test_another_build_is_a_miss_and_an_unknown_one_is_served(project):
     other = project.hooked("main.py", "b" * 40)
     assert other.score == (0, 2) and other.miss("step")["reason"] == "jaxlib-version"
     assert "a" * 12 in other.miss("step")["message"] and other.miss("step")["stored"]
-    assert project.hooked("main.py", "b" * 40).score == project.hooked("main.py").score == (2, 2)
+    for build in (["b" * 40], ["a" * 40], []):
+        assert project.hooked("main.py", *build).score == (2, 2)
 
 
 def test_pgle_and_content_checks_count_each_request_once(project):

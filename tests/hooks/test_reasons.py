@@ -247,6 +247,19 @@ def test_a_changed_environment(ran_once, reason, words, change):
     assert ran_once.cli("why").printed[-1].startswith("2 misses (f), ")
 
 
+def test_a_repeated_flag_reads_as_a_flag_and_its_order_is_named(ran_once):
+    flags = ["--xla_cpu_enable_fast_math=true", "--xla_cpu_enable_fast_math=false"]
+    first = small(ran_once, env={"XLA_FLAGS": " ".join(flags)})
+    assert verdict(first)[0] == "xla-flags" and "\\x00" not in verdict(first)[1]
+    [summary] = [row["summary"] for row in ran_once.json("explain", "f")["components"] if row["name"] == "xla_flags"]
+    assert sorted(summary.split()) == sorted(flags)
+    reason, cause = verdict(small(ran_once, env={"XLA_FLAGS": " ".join(reversed(flags))}))
+    if ran_once.python.at_least("0.12.2"):
+        assert reason == "xla-flags" and "it was true then false, and is now false then true" in cause
+    else:
+        assert reason == "compile-options" and "xla_cpu_enable_fast_math" in cause
+
+
 def test_two_changes_give_the_cause_first_and_list_both(ran_once):
     done = small(ran_once, growth=10, env={"XLA_FLAGS": "--xla_cpu_enable_fast_math=true"})
     miss = next(miss for miss in done.report["misses"] if "to f32[12]" in miss["message"])
@@ -337,10 +350,12 @@ def two_ranks(project, run_id, flags=()):
 
 def test_only_process_0_writes(on_release):
     two_ranks(on_release, "first")
-    assert [miss["reason"] for miss in on_release.json("why")["misses"]] == ["new", "new"]
+    # From 0.12.2 the ranks share a key, so rank 1 may find what rank 0 has just stored.
+    shares_keys = on_release.python.at_least("0.12.2")
+    first = [miss["reason"] for miss in on_release.json("why")["misses"]]
+    assert first == ["new", "new"] or (shares_keys and first == ["new"])
+    assert len(on_release.stored()) == 1
     two_ranks(on_release, "second")
     report = on_release.json("why")
-    assert (report["hits"], [(miss["reason"], miss["not_stored"]) for miss in report["misses"]]) == (
-        1,
-        [("not-writer",) * 2],
-    )
+    misses = [(miss["reason"], miss["not_stored"]) for miss in report["misses"]]
+    assert (report["hits"], misses) == ((2, []) if shares_keys else (1, [("not-writer",) * 2]))

@@ -137,19 +137,6 @@ def test_install_under_run_hooks_once(project):
     assert (done.report["processes"], done.report["requests"], done.printed[-1]) == (1, 2, "2 True")
 
 
-def test_an_unrecognised_jax_gets_one_warning_and_stock_behaviour(project):
-    rename = """
-        import inspect, jax._src.cache_key as module
-        exec(inspect.getsource(module).replace("_log_cache_key_hash", "_renamed"), vars(module))
-        del module._log_cache_key_hash
-        import jaxcache_cli; jaxcache_cli.install("cache"); jaxcache_cli.install("cache")
-    """
-    project.program(before=rename)
-    cold, warm = project.stock(), project.stock()
-    assert len(cold.warnings) == 1 and "not one that we recognise" in cold.warnings[0]
-    assert warm.score == (2, 2) and not (project.cache / ".jaxcache").exists()
-
-
 def test_the_gate(project):
     project.program()
     cold = project.hooked(flags=["--fail-on-miss", "--allow-module", "sca*"], status=1)

@@ -17,12 +17,12 @@ def right(done):
     return [round(float(word), 3) for word in done.printed[-1].split()] == [15.989, 6.0]
 
 
-def test_a_cut_or_unloadable_entry_costs_one_recompile(on_release):
+def test_a_cut_entry_or_executable_costs_one_recompile(on_release):
     on_release.program()
     on_release.hooked()
-    cut, unloadable = on_release.entry("step"), on_release.entry("scale")
+    cut, cut_inside = on_release.entry("step"), on_release.entry("scale")
     cut.write_bytes(cut.read_bytes()[:500])
-    unloadable.write_bytes(entry.compress(bytes(4) + b"not an executable", "zlib"))
+    cut_inside.write_bytes(entry.compress(entry.decompress(cut_inside.read_bytes())[:-200], "zlib"))
     done = on_release.hooked(env={"PYTHONWARNINGS": "error::UserWarning", "JAX_RAISE_PERSISTENT_CACHE_ERRORS": 1})
     assert right(done) and len(done.warnings) == 1 and "damaged" in done.warnings[0]
     assert [(miss["reason"], miss["stored"]) for miss in done.report["misses"]] == [("corrupt", True)] * 2

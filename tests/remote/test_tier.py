@@ -106,12 +106,12 @@ import os, time, types
 from _jaxcache.hooks import start
 jax.jit(jnp.cos)(1.0)
 [serving] = start._session._servings.values()
-record = serving.cache.record(serving.cache.keys()[0])
-while not list(serving._tier().candidates(record, [])):
+keys = serving.cache.keys()
+while not list(serving._tier().candidates(None, keys)):
     time.sleep(0.05)
 if (child := os.fork()) == 0:
     # XLA itself cannot compile in a forked child, so ask the remote directly.
-    os._exit(len(list(serving._tier().candidates(record, []))))
+    os._exit(len(list(serving._tier().candidates(None, keys))))
 print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 jax.jit(jnp.sin)(1.0)
 """

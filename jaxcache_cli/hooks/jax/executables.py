@@ -19,13 +19,13 @@ def survive_forks(client: Any) -> None:
         _clients.add(client)
 
 
-def _leak_clients() -> None:
-    """A client's destructor joins threads that a forked child lacks, so the child would hang or crash as it exits."""
+def _leak_thread_owners() -> None:
+    """Their destructors join threads that a forked child lacks, so the child would hang or crash as it exits."""
     if _clients:
         import ctypes
 
-        for client in _clients:
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(client))
+        for owner in (*_clients, *([] if names.THREAD_POOL.problem else [names.THREAD_POOL.get()])):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
 
 
 class _Loaded:
@@ -81,4 +81,4 @@ def serialize(executable: Any) -> bytes:
 
 
 loaded = _Loaded()
-os.register_at_fork(after_in_child=_leak_clients)
+os.register_at_fork(after_in_child=_leak_thread_owners)

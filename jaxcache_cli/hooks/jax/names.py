@@ -71,6 +71,7 @@ ARGUMENT_TYPES = Name("interpreters.pxla", "AllArgsInfo.in_avals")
 LOWERING = Name("interpreters.pxla", "MeshComputation.__init__", mentions=("compile_args", "_executable"))
 LOWERED = Name("stages", "Lowered.__init__", mentions=("_lowering",))
 IR_CONTEXT = Name("interpreters.mlir", "make_ir_context")
+THREAD_POOL = Name("interpreters.mlir", "global_thread_pool")
 XLA = Name("lib", "xla_client")
 CUDA_PATH = Name("lib", "cuda_path")
 

@@ -1,0 +1,261 @@
+"""Under the hooks a program behaves as it does on stock JAX with its defaults, cold and warm."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from ..support import JAXCACHE, TWO_FUNCTIONS
+
+PROGRAMS = Path(__file__).with_name("programs.py")
+
+
+def by_program(done):
+    return dict(re.findall(r"^== (\w+)\n(.*?)(?=^== |\Z)", done.stdout, re.MULTILINE | re.DOTALL))
+
+
+def test_the_table_of_programs(on_every_release):
+    project = on_every_release
+    stock = project.execute([project.python.path, PROGRAMS, "stock"], env={"JAX_COMPILATION_CACHE_DIR": None})
+    expected = by_program(stock)
+    assert "raised" not in stock.stdout and len(expected) == len(re.findall("^@", PROGRAMS.read_text(), re.MULTILINE))
+    for _ in ("cold", "warm"):
+        hooked = project.hooked(PROGRAMS)
+        assert by_program(hooked) == expected, hooked.stderr[-2000:]
+        assert "jaxcache: warning" not in hooked.stderr
+    # So the warm run did load what it ran.
+    reasons = {miss["reason"] for miss in hooked.report["misses"]}
+    assert hooked.report["hits"] >= 30 and reasons <= {"dump-requested", "host-callback", "unknown"}
+
+
+SAVING = """
+import os, pickle
+from jax.experimental import serialize_executable
+compiled = jax.jit(lambda a: jnp.tanh(a @ a).sum()).lower(np.ones((4, 4), "f4")).compile()
+os.system(sys.argv[1])
+pickled = pickle.dumps(serialize_executable.serialize(compiled))
+open("aot.pkl", "wb").write(pickled)
+"""
+LOADING = """
+import pickle
+from jax.experimental import serialize_executable
+print(serialize_executable.deserialize_and_load(*pickle.load(open("aot.pkl", "rb")))(np.ones((4, 4), "f4")).round(2))
+"""
+
+
+def test_a_pickle_from_a_warm_run_loads_elsewhere_or_is_not_written(on_release):
+    project = on_release
+    project.program(SAVING), project.program(LOADING, "load.py")
+    project.hooked("main.py", "true")
+    assert project.hooked("main.py", "true").score == (1, 1)
+    assert project.stock("load.py", env={"JAX_COMPILATION_CACHE_DIR": None}).printed == ["15.99"]
+    (project.root / "aot.pkl").unlink()
+    gone = project.hooked("main.py", "rm cache/*-cache", status=1)
+    assert "no longer in" in gone.stderr and not (project.root / "aot.pkl").exists()
+
+
+def test_an_executable_that_hit_is_let_go_once_the_program_has(project):
+    body = """
+        for size in range(1, 9):
+            jax.jit(jnp.cos)(np.ones(size)), jax.clear_caches(), gc.collect()
+        print(len(jax.devices()[0].client.live_executables()))
+    """
+    project.program(body)
+    project.hooked()
+    warm = project.hooked()
+    assert warm.score == (8, 8) and int(warm.printed[0]) <= 1
+
+
+# A signal is planted at each call in turn that a request makes into our code, or into JAX's for its cache.
+STRIKING = """
+import inspect, itertools, os, random, signal
+class Deadline(TimeoutError):
+    pass
+def expire(*_):
+    raise Deadline
+if sys.argv[1] == "late":
+    jax.jit(jnp.cos)(1.0)
+signal.signal(signal.SIGUSR1, expire)
+
+def compile_and_strike(lowered, at):
+    places = []
+    def trace(frame, event, _):
+        is_ours = "jaxcache" in frame.f_globals.get("__name__", "")
+        is_the_caches = "cache" in frame.f_code.co_filename.rpartition("/")[2] or "_cache_" in frame.f_code.co_name
+        is_generator = frame.f_code.co_flags & inspect.CO_GENERATOR
+        if event == "call" and (is_ours or is_the_caches) and not is_generator and frame.f_code is not expire.__code__:
+            places.append(frame.f_code.co_name)
+            if len(places) == at:
+                sys.setprofile(None)
+                signal.raise_signal(signal.SIGUSR1)
+    sys.setprofile(trace)
+    try:
+        lowered.compile()
+        return places, False
+    except Deadline:
+        return places, True
+    finally:
+        sys.setprofile(None)
+
+def lower(size):
+    return jax.jit(lambda x: x).lower(np.ones(size))
+
+outcomes, sizes = collections.Counter(), itertools.count(1)
+lower(next(sizes)).compile()
+for choose in (lambda: next(sizes), lambda: 1):
+    calls = len(compile_and_strike(lower(choose()), 0)[0])
+    for at in random.Random(0).sample(range(1, calls), min(calls - 1, 60)):
+        places, has_raised = compile_and_strike(lower(choose()), at)
+        if len(places) >= at:
+            outcomes["raised" if has_raised else f"lost in {places[-1]}"] += 1
+print(json.dumps(outcomes))
+print(jax.jit(lambda x: x + 1)(1))
+"""
+
+
+@pytest.mark.parametrize("registered", ["early", "late"])
+def test_an_exception_from_a_signal_handler_always_reaches_the_program(on_release, registered):
+    on_release.program(STRIKING)
+    done = on_release.hooked("main.py", registered)
+    outcomes = json.loads(done.printed[0])
+    assert outcomes.keys() == {"raised"} and outcomes["raised"] >= 90
+    assert (done.printed[1], done.warnings) == ("2", [])
+    problems = on_release.json("verify", "--deep", status=None)["problems"]
+    assert {problem["kind"] for problem in problems} <= {"orphan-atime"}
+
+
+OWN_CACHE = """
+from jax._src import compilation_cache
+from jax._src.compilation_cache_interface import CacheInterface
+import pathlib
+class Mine(CacheInterface):
+    _path, held = pathlib.Path("mine"), {}
+    get, put = held.get, held.__setitem__
+    get, put = staticmethod(get), staticmethod(put)
+print(isinstance(compilation_cache._cache, CacheInterface))
+jax.jit(jnp.cos)(1.0)
+compilation_cache._cache = mine = Mine()
+jax.jit(jnp.sin)(1.0), jax.clear_caches(), jax.jit(jnp.sin)(1.0)
+print(compilation_cache._cache is mine, len(mine.held))
+"""
+
+
+def test_a_program_keeps_a_cache_object_of_its_own(on_release):
+    on_release.program(OWN_CACHE)
+    done = on_release.hooked()
+    assert (done.printed, done.warnings, len(on_release.stored())) == (["True", "True 1"], [], 1)
+    assert (done.report["hits"], done.report["requests"]) == done.score == (1, 3)
+
+
+def test_a_dump_is_named_and_spares_the_modules_that_it_leaves_out(project):
+    project.program()
+    project.hooked()
+    before = project.entry("step").read_bytes()
+    done = project.hooked(env={"XLA_FLAGS": "--xla_dump_to=dump --xla_dump_hlo_module_re=step"})
+    assert [(miss["function"], miss["reason"]) for miss in done.report["misses"]] == [("step", "dump-requested")]
+    assert "asked for a dump" in done.stderr and list(project.root.glob("dump/*after_optimizations*"))
+    assert done.report["hits"] == 1 and project.entry("step").read_bytes() == before
+
+
+TURNING_OFF = """
+jax.jit(jnp.cos)(1.0)
+jax.config.update("jax_enable_compilation_cache", False)
+jax.jit(jnp.sin)(1.0)
+"""
+
+
+def test_turning_the_cache_off_after_first_use_is_told_as_jax_treats_it(on_every_release):
+    project = on_every_release
+    project.program(TURNING_OFF)
+    project.stock()
+    stored, done = project.stored(), project.hooked()
+    assert done.report["hits"] == done.score[0] == len(stored) and project.stored() == stored
+    assert ("ignores turning its cache off" in done.stderr) == (len(stored) == 2) != ("turned off" in done.stderr)
+    assert project.json("prune", "--unused")["removed"] == []
+
+
+LARGE = """
+table = np.random.default_rng(int(sys.argv[1])).standard_normal(2_000_000, dtype="f4")
+def look_up(index):
+    return jnp.asarray(table)[index]
+jax.jit(look_up)(np.arange(4))
+"""
+
+
+def test_a_large_constant_is_stored_once_and_still_explained(project):
+    project.program(LARGE)
+    project.hooked("main.py", 0)
+    size = project.entry("look_up").stat().st_size
+    assert size > 7_000_000 and sum(path.stat().st_size for path in project.cache.rglob("*")) < size * 1.05
+    project.cache.rename(project.root / "moved")
+    env = {"JAX_COMPILATION_CACHE_DIR": "moved"}
+    assert project.hooked("main.py", 0, env=env, flags=["--read-only"]).score == (1, 1)
+    assert project.hooked("main.py", 1, env=env).miss("look_up")["reason"] == "constant"
+
+
+def test_a_cap_that_fits_an_entry_admits_it_with_as_much_of_its_record_as_fits(project):
+    project.program(LARGE.replace("2_000_000", "200_000"))
+    project.hooked("main.py", 0)
+    flags = ["--max-size", f"{int(project.entry('look_up').stat().st_size * 1.2)}B"]
+    project.cli("prune", "--all")
+    assert [project.hooked("main.py", 0, flags=flags).score for _ in range(2)] == [(0, 1), (1, 1)]
+    assert project.json("explain", "look_up")["recorded"]
+
+
+OPTIMISING = """
+def double(x):
+    return x * 2
+for options in [{}, {"fdo_profile": b"x"}][: len(sys.argv)]:
+    jax.jit(double).lower(jax.ShapeDtypeStruct((4,), "f4")).compile(options)
+"""
+
+
+def test_profile_optimised_keys_are_warmed_checked_and_fetched(on_release):
+    project = on_release
+    if not project.python.at_least("0.6.0"):
+        pytest.skip("this JAX has no jax_compilation_cache_expect_pgle")
+    project.write("model.py", "def double(x):\n    return x * 2")
+    spec = '[config]\njax_enable_pgle = true\n[[function]]\ntarget = "model:double"\nargs = ["f32[4]"]'
+    warm = ["warm", project.write("jaxcache.toml", spec), "--python", project.python.path]
+    project.cli(*warm), project.cli(*warm, "--check")
+    project.program(OPTIMISING)
+    project.hooked("main.py", "optimise", env={"JAX_ENABLE_PGLE": 1}, flags=["--dir", "a", "--remote", "remote"])
+    flags = ["--dir", "b", "--remote", "remote", "--fail-on-miss"]
+    fetched = project.hooked(env={"JAX_COMPILATION_CACHE_EXPECT_PGLE": 1}, flags=flags)
+    assert "PGLE" not in fetched.stderr and len(project.stored(project.root / "b")) == 1
+    assert project.json(*warm, "--dir", "a")["cached"] == project.json(*warm, "--dir", "b", "--check")["cached"] == 1
+
+
+@pytest.mark.parametrize(("typed", "advised"), [("500M", "500000000"), ("1e9", "1000000000"), ("", "like 500000000")])
+def test_a_size_that_would_break_import_jax_is_refused_with_one_that_would_not(project, typed, advised):
+    env = {"JAX_COMPILATION_CACHE_MAX_SIZE": typed}
+    for command in (["run", "--", "touch", "started"], ["fingerprint"]):
+        assert advised in project.fails(*command, env=env)
+    assert not (project.root / "started").exists()
+
+
+def test_a_name_too_long_for_a_file_is_named_as_that(project):
+    project.program("f = lambda a: a + 2; f.__name__ = 'f' * 185; jax.jit(f)(1.0)" + TWO_FUNCTIONS)
+    [warning] = project.hooked().warnings
+    assert "name is too long" in warning and len(project.stored()) == 2
+
+
+def test_a_program_may_use_up_its_descriptors(project):
+    body = """
+        import contextlib, os, resource
+        jax.jit(jnp.cos)(1.0)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        with contextlib.suppress(OSError):
+            while True:
+                os.open(os.devnull, 0)
+    """
+    project.program(body)
+    assert not re.search("Traceback|Error", project.hooked().stderr)
+
+
+def test_a_script_with_no_first_line_runs_and_stdout_may_be_closed(project):
+    (project.root / project.write("script", 'echo "$1"')).chmod(0o755)
+    assert project.cli("run", "--", "./script", "a b").stdout == "a b\n"
+    project.add()
+    assert "Traceback" not in project.execute(["sh", "-c", '"$@" ls >&-', "sh", *JAXCACHE]).stderr
