@@ -1,15 +1,18 @@
-"""What a release stored must open whole in every later one. Never regenerate `data/format-1`."""
+"""What a release stored must open whole in every later one. Never regenerate `data/format-1*`."""
 
 import json
 import shutil
+import time
 
 import pytest
 
 from jaxcache_cli import Cache, JaxCacheError
+from jaxcache_cli.store.told import ToldToday
+from jaxcache_cli.store.user import CompanionStore
 
 from .support import DATA, DAY, backdate, make_key, snapshot
 
-STORED = DATA / "format-1"
+STORED, ADDITIONS = DATA / "format-1", DATA / "format-1-additions"
 
 
 @pytest.fixture
@@ -40,6 +43,22 @@ def test_the_cache_with_its_records_pins_history_and_counters(stored):
     assert (miss["nearest"], miss["cause"]) == (pinned, "batch['x'] changed from f32[8] to f32[16]")
     stored.cli("prune", "--all")
     assert stored.stored() == [pinned]
+
+
+def test_order_markers_unserved_misses_and_an_entry_that_was_set_aside(project):
+    shutil.copytree(ADDITIONS / "cache", project.cache)
+    runs = [run["run"] for run in project.json("why", "-d", "cache", "--list")["runs"]]
+    assert runs == ["told", "short", "other-build", "ahead", "first"]
+    assert project.json("why", "-d", "cache", "--run", "short")["misses"][0]["reason"] == "load-failed"
+    assert project.json("verify", "--deep")["problems"] == []
+    assert [project.json("explain", key)["key_verified"] for key in project.stored()] == [True, True]
+
+
+def test_what_a_folder_was_told(tmp_path, monkeypatch):
+    CompanionStore("/srv/example/cache", str(tmp_path)).write("told", (ADDITIONS / "told").read_bytes())
+    for day, number in ((26, 1), (27, 0)):
+        monkeypatch.setattr(time, "gmtime", lambda day=day: time.strptime(f"2026-12-{day}", "%Y-%m-%d"))
+        assert len(ToldToday("/srv/example/cache", "/srv/example/remote", str(tmp_path)).keys()) == number
 
 
 def test_the_bundle(project):
