@@ -52,6 +52,8 @@ def test_order_markers_unserved_misses_and_an_entry_that_was_set_aside(project):
     assert project.json("why", "-d", "cache", "--run", "short")["misses"][0]["reason"] == "load-failed"
     assert project.json("verify", "--deep")["problems"] == []
     assert [project.json("explain", key)["key_verified"] for key in project.stored()] == [True, True]
+    [change] = project.json("diff", *project.stored())["changes"]
+    assert change["reason"] == "jaxlib-version" and "a" * 12 in change["message"]
 
 
 def test_what_a_folder_was_told(tmp_path, monkeypatch):

@@ -174,6 +174,8 @@ class Request:
     def _outcome_without_put(self) -> tuple[str, str | None]:
         seconds = self.compile_seconds
         least_seconds, least_bytes = setting(TIME_THRESHOLD, 0), setting(SIZE_THRESHOLD, 0)
+        if self.unserved and self._serving.has(self.key):
+            return "kept", "its key holds an entry already"
         if reason := self.never_stored():
             return reason, None
         if seconds is None:

@@ -55,6 +55,9 @@ def _environment_changes(old: Record, new: Record, differing: set[str]) -> list[
     if "jaxlib_version" in differing:
         message = f"jaxlib changed from {old.header['jaxlib']} to {new.header['jaxlib']}"
         changes.append(Change("jaxlib_version", "jaxlib-version", message, "Pin jaxlib, or warm the cache again."))
+    elif "build" in differing:
+        was, now = ((record.header["build"] or "unknown")[:12] for record in (old, new))
+        changes.append(Change("build", "jaxlib-version", f"the build of jaxlib changed from {was} to {now}"))
     upgraded = bool(changes)
     devices = []
     was, now = describe_devices(old.facts["devices"]), describe_devices(new.facts["devices"])
@@ -132,8 +135,8 @@ def option_changes(old: bytes, new: bytes) -> list[Change]:
 def _device_choice_changes(old: Record, new: Record, is_explained: bool) -> list[Change]:
     was, now = (listing(list(map(str, record.facts["devices"]["used"])), ", ", 8) for record in (old, new))
     # On a GPU, and from JAX 0.12.2 on a CPU too, the options do not say which devices they are for.
-    hashed = [options.assigned_devices(record.components["compile_options"]) for record in (old, new)]
-    if was == now or hashed[0] == hashed[1]:
+    hashed = (options.assigned_devices(record.components["compile_options"]) for record in (old, new))
+    if was == now or next(hashed) == next(hashed):
         return []
     message = f"the devices that it runs on changed from [{was}] to [{now}]"
     return [Change("compile_options", "devices", message, side_effect=is_explained)]

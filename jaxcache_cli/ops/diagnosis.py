@@ -17,16 +17,8 @@ from .relatives import Evidence
 REASONS = (
     *("new", "jaxlib-version", "backend-version", "devices", "xla-flags", "compile-options", "compression"),
     *("cache-path", "custom-hook", "signature", "sharding", "donation", "constant", "program", "source-locations"),
-    *(
-        "unstable-pointer",
-        "evicted",
-        "corrupt",
-        "remote-unavailable",
-        "load-failed",
-        "dump-requested",
-        *NEVER_STORED,
-        "unknown",
-    ),
+    *("unstable-pointer", "evicted", "corrupt", "remote-unavailable", "load-failed", "dump-requested"),
+    *(*NEVER_STORED, "unknown"),
 )
 
 _REMEDIES = {
@@ -98,7 +90,7 @@ def _obstacle(obstacle: Json) -> _Verdict:
     if obstacle["kind"] == "other-build":
         builds = f"{obstacle['was'][:12]}, and this is {obstacle['now'][:12]}"
         cause = f"its entry is from another build of this jaxlib version, {builds}"
-        return _Verdict("jaxlib-version", cause, "Give each build its own cache.")
+        return _Verdict("jaxlib-version", cause, "Stock JAX would load it, so keep one build to a cache.")
     if obstacle["kind"] != "remote-unavailable":
         return _Verdict("unknown", f"a newer jaxcache gave the reason {obstacle['kind']}")
     cause = f"the remote could not be asked: {obstacle['detail']}"

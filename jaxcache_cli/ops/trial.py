@@ -120,10 +120,8 @@ class _Trial:
     def counting(self) -> bool:
         runs = (Runs(self._cache.folder).get(name) for name in ("cold", "warm"))
         key = self._entry("kept").key
-        return [run and [each["event"] for each in run.requests if each["key"] == key][:1] for run in runs] == [
-            ["miss"],
-            ["hit"],
-        ]
+        events = [[each["event"] for each in run.requests if each["key"] == key] for run in runs if run]
+        return [each[:1] for each in events] == [["miss"], ["hit"]]
 
     def keys(self) -> bool:
         return self._record().proves_key()

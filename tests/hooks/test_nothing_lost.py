@@ -40,6 +40,7 @@ def test_an_entry_that_memory_is_short_for_stays(on_release):
         done = project.hooked("short.py", env=env)
         assert {miss["reason"] for miss in done.report["misses"]} == {"load-failed"}
         assert "Out of memory" in done.miss("step")["message"] and "damaged" not in done.stderr
+        assert done.miss("step")["not_stored"] is None
         assert len(done.warnings) == 1 and entries(project.cache) == before
     lines = [line for path in project.cache.glob(".jaxcache/runs/*/*.jsonl") for line in path.read_text().splitlines()]
     assert not any(json.loads(line).get("obstacle") for line in lines), "the first release would blame a remote"
