@@ -192,8 +192,9 @@ class Serving:
             rank=state.rank(),
         )
         self.session.observe(request)
-        # Another rank, or an earlier run, may have stored this very key. Its note must then stand.
-        is_anothers = request.outcome == "not-writer" or (request.unserved and request.outcome != "stored")
+        # Another rank, another build or an earlier run may have stored this very key. Its note must then stand.
+        was_passed_by = request.unserved and request.outcome != "stored"
+        is_anothers = request.stored_as or request.outcome == "not-writer" or was_passed_by
         if request.record and not (is_anothers and self.recall(request.key)):
             self.remember(request, request.outcome or "failed")
 

@@ -141,9 +141,11 @@ def test_no_other_component_counts_as_equivalent(project):
 def test_another_build_is_a_miss_and_an_unknown_one_is_served(project):
     project.program(before="import jaxlib.version, sys; jaxlib.version._git_hash = (sys.argv + [None])[1]\n")
     project.hooked("main.py", "a" * 40)
-    other = project.hooked("main.py", "b" * 40)
+    first, other = project.stored(), project.hooked("main.py", "b" * 40)
     assert other.score == (0, 2) and other.miss("step")["reason"] == "jaxlib-version"
     assert "a" * 12 in other.miss("step")["message"] and other.miss("step")["stored"]
+    messages = {project.json("explain", key)["changes"][0]["message"] for key in project.stored() if key not in first}
+    assert messages == {f"the build of jaxlib changed from {'a' * 12} to {'b' * 12}"}
     for build in (["b" * 40], ["a" * 40], []):
         assert project.hooked("main.py", *build).score == (2, 2)
 
