@@ -68,6 +68,13 @@ jax.monitoring.register_event_listener(lambda name, **_: EVENTS.update([name.rpa
 jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: EVENTS.update([name.rpartition("/")[2]]))
 atexit.register(lambda: print("EVENTS", json.dumps(EVENTS)))
 """
+# Newer releases pass a closed-over array as an argument, which leaves it out of the key and the entry.
+EMBED_CONSTANTS = """
+for name, value in [("jax_use_simplified_jaxpr_constants", False), ("jax_embedded_constants_max_bytes", -1)]:
+    if name in jax.config.values:
+        jax.config.update(name, value)
+"""
+
 TWO_FUNCTIONS = """
 @jax.jit
 def step(params, batch):

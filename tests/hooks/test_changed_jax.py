@@ -44,7 +44,7 @@ RENAMINGS = {
     names.JITTED_CALL: (r"\b_cpp_pjit", {"names"}),
     names.FROM_HLO: (r"\bfrom_hlo", {"names"}),
     names.ARGUMENT_TYPES: (
-        r"all_args_info\.in_avals|^  in_avals(?=: Sequence\[core\.\w+\]\n  debug_info)",
+        r"all_args_info\.in_avals|^  in_avals(?=: .*\n  debug_info)",
         {"names"},
     ),
     names.LOWERING: (r"\bcompile_args", WITH_LOWERING),

@@ -70,7 +70,9 @@ def test_the_hashed_path_is_read_from_an_accelerators_entry_with_nothing_but_jax
     project.add_samples(release)
     project.program()
     project.hooked(env=project.without("cramjam"))
-    assert "cache" in json.loads((project.cache / ".jaxcache/paths").read_text())
+    paths = project.cache / ".jaxcache/paths"
+    # A JAX that hashes no path has no use for another's.
+    assert "cache" in json.loads(paths.read_text()) if project.python.hashes_path else not paths.exists()
 
 
 def test_gaining_zstandard_hits_and_losing_it_is_cured_by_relocate(on_release):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ..support import JAXCACHE, TWO_FUNCTIONS
+from ..support import EMBED_CONSTANTS, JAXCACHE, TWO_FUNCTIONS
 
 PROGRAMS = Path(__file__).with_name("programs.py")
 
@@ -175,7 +175,8 @@ def test_turning_the_cache_off_after_first_use_is_told_as_jax_treats_it(on_every
     assert project.json("prune", "--unused")["removed"] == []
 
 
-LARGE = """
+LARGE = f"""
+{EMBED_CONSTANTS}
 table = np.random.default_rng(int(sys.argv[1])).standard_normal(2_000_000, dtype="f4")
 def look_up(index):
     return jnp.asarray(table)[index]

@@ -8,7 +8,7 @@ import pytest
 from jaxcache_cli.store.remote import open_entries
 
 from ..hooks.test_reasons import two_ranks
-from ..support import TWO_FUNCTIONS, Project
+from ..support import EMBED_CONSTANTS, TWO_FUNCTIONS, Project
 
 
 def machine(project, name, body=TWO_FUNCTIONS):
@@ -171,10 +171,10 @@ def test_doctor_checks_a_remote(s3, project):
     assert remote_findings(1) == {"remote-reachable": "error"}
 
 
-LARGE = """
+LARGE = f"""
 import os
+{EMBED_CONSTANTS}
 weights = np.random.RandomState(0).rand(1000, 1000).astype("f4")
-jax.config.update("jax_use_simplified_jaxpr_constants", False) if jax.__version_info__ >= (0, 11) else None
 print(float(jax.jit(lambda x: (x @ weights).sum())(np.ones(1000, "f4"))))
 try:
     os.waitpid(-1, os.WNOHANG)
