@@ -16,6 +16,7 @@ from ..keys.names import check_key, is_key
 from ..store.cap import Cap
 from ..store.local import LocalEntryStore
 from ..units import SECOND_NS, parse_duration
+from .interruption import interruptible
 
 if TYPE_CHECKING:
     from ..ops.explanation import Explanation
@@ -37,6 +38,7 @@ class EntryInfo:
 class Cache:
     """A cache directory. It needs no JAX, and is safe beside other processes and threads."""
 
+    @interruptible
     def __init__(
         self,
         directory: str | os.PathLike[str] | None = None,
@@ -79,6 +81,7 @@ class Cache:
         except OSError as error:
             raise from_os_error(error, f"{action} {self._path}") from error
 
+    @interruptible
     def get(self, key: str) -> bytes | None:
         """The bytes that were put, or None if there are none or they fail their zstd checksum."""
         with self._doing("read"):
@@ -93,6 +96,7 @@ class Cache:
                 self._cache.note_use(key)
         return data
 
+    @interruptible
     def put(self, key: str, value: bytes) -> None:
         """Store the bytes as given. It does nothing if the key exists, they exceed the cap, or we are read-only."""
         check_key(key)
@@ -115,6 +119,7 @@ class Cache:
                 self._has_written = True
                 self._damaged.discard(key)
 
+    @interruptible
     def close(self) -> None:
         """Make sure that the cap holds. The cache can still be used afterwards."""
         if self._cap and self._has_written and os.path.isdir(self._path):
@@ -122,6 +127,7 @@ class Cache:
                 self._cap.settle()
             self._has_written = False
 
+    @interruptible
     def entries(self) -> list[EntryInfo]:
         """The most recently used first."""
         from ..ops.listing import list_entries
@@ -132,6 +138,7 @@ class Cache:
                 for e in list_entries(self._cache)[0]
             ]
 
+    @interruptible
     def explain(self, key: str) -> Explanation:
         """`key` may also be a prefix of the hash, or a module's name."""
         from ..ops.explanation import explain
@@ -140,6 +147,7 @@ class Cache:
         with self._doing("read"):
             return explain(Subject(self._cache, check_key(key)))
 
+    @interruptible
     def prune(
         self,
         max_size: int | str | None = None,
@@ -168,6 +176,7 @@ class Cache:
             raise JaxCacheError(f"pruning stopped short: {result.error}")
         return result
 
+    @interruptible
     def verify(self, *, deep: bool = False, fix: bool = False) -> VerifyResult:
         """As `jaxcache verify`."""
         from ..ops.verification import Verification

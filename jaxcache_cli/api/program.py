@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from .. import settings
 from ..errors import JaxCacheError, from_os_error
 from ..hooks import start
+from .interruption import interruptible
 
 if TYPE_CHECKING:
     from ..keys.change import Change
@@ -46,13 +47,9 @@ def uninstall() -> None:
     start.in_charge().uninstall()
 
 
+@interruptible
 def lookup(lowered: object) -> Lookup:
     """JAX's key for `jax.jit(f).lower(...)`, whether it is cached, and if not why. Compiles nothing."""
-    found: Lookup = start.in_charge().shielded(_lookup, lowered)
-    return found
-
-
-def _lookup(lowered: object) -> Lookup:
     from ..keys.record import Record
     from ..ops.diagnosis import diagnose
     from ..ops.relatives import Evidence
@@ -77,13 +74,9 @@ def _lookup(lowered: object) -> Lookup:
     return Lookup(miss.key, False, miss.reason, miss.message, miss.nearest, miss.changes)
 
 
+@interruptible
 def why() -> RunReport:
     """This run's report so far."""
-    report: RunReport = start.in_charge().shielded(_why)
-    return report
-
-
-def _why() -> RunReport:
     from ..ops.report import build_report
     from ..store.runs import Runs
     from ..store.user import user_store

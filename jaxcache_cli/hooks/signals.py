@@ -107,3 +107,14 @@ def unwatch() -> None:
     if _native.signal is _signal and threading.current_thread() is threading.main_thread():
         _convert_registered(_unwrapped)
         _native.signal, _native.getsignal, _has_adopted = _register, _registered, False
+
+
+def watched(function: Callable[..., T], /, *args: Any) -> T:
+    """As `shielded`, but where the hooks are off it wraps the handlers itself, for as long as the call lasts."""
+    if _native.signal is _signal or threading.current_thread() is not threading.main_thread():
+        return shielded(function, *args)
+    try:
+        watch()
+        return shielded(function, *args)
+    finally:
+        unwatch()

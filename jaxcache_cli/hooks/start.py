@@ -24,7 +24,10 @@ _last_run: tuple[str, str] | None = None
 
 
 def in_charge() -> Any:
-    """The first copy of this module to be used. Under `run`, a program that imports jaxcache_cli has a second."""
+    """The first copy of this module to be used. Under `run`, a program that imports jaxcache_cli has a second.
+
+    The two may be of different releases, so what the public functions call here must keep its name and its meaning.
+    """
     return vars(sys).setdefault("_jaxcache_hooks", sys.modules[__name__])
 
 
@@ -84,7 +87,7 @@ def shielded(function: Callable[..., T], /, *args: Any) -> T:
     """For the public functions, which may belong to another copy of this package."""
     from . import signals
 
-    return signals.shielded(function, *args)
+    return signals.watched(function, *args)
 
 
 def _hook_when_imported() -> None:

@@ -125,6 +125,47 @@ def test_an_exception_from_a_signal_handler_always_reaches_the_program(on_releas
     assert {problem["kind"] for problem in problems} <= {"orphan-atime"}
 
 
+STRIKING_THE_LIBRARY = """
+import os, signal, sys
+import jaxcache_cli
+def expire(*_):
+    raise TimeoutError("the program's")
+signal.signal(signal.SIGUSR1, expire)
+key, cache = "jit_f-" + "0" * 64, jaxcache_cli.Cache("cache", max_size="1M")
+
+def strike_at_a_file(frame, event, called):
+    if event == "c_call" and called in (os.open, os.stat, os.scandir, os.listdir):
+        sys.setprofile(None)
+        signal.raise_signal(signal.SIGUSR1)
+
+for method, *args in [("put", key, b"x"), ("get", key), ("close",), ("entries",), ("verify",), ("prune",)]:
+    try:
+        sys.setprofile(strike_at_a_file)
+        getattr(cache, method)(*args)
+    except TimeoutError as error:
+        print(error)
+    cache.put(key, b"x")
+print(sys.modules["_signal"].getsignal(signal.SIGUSR1) is expire, type(sys.modules["_signal"].signal).__name__)
+"""
+
+
+def test_it_also_gets_out_of_the_library_without_the_hooks_which_then_leaves_the_handlers_alone(project):
+    done = project.stock(project.write("library.py", STRIKING_THE_LIBRARY))
+    assert done.printed == ["the program's"] * 6 + ["True builtin_function_or_method"]
+
+
+def test_the_library_works_under_the_run_of_a_release_that_has_no_shield(project):
+    body = """
+    import jaxcache_cli
+    del sys._jaxcache_hooks.shielded
+    jax.jit(jnp.sin)(1.0)
+    print(jaxcache_cli.lookup(jax.jit(jnp.sin).lower(1.0)).cached, jaxcache_cli.why().requests)
+    print(len(jaxcache_cli.Cache().entries()))
+    """
+    project.program(body)
+    assert project.hooked().printed == ["True 1", "1"]
+
+
 OWN_CACHE = """
 from jax._src import compilation_cache
 from jax._src.compilation_cache_interface import CacheInterface
