@@ -98,6 +98,8 @@ def main() -> None:
             traceback.print_exc()
         if isinstance(error, OSError):
             error = from_os_error(error, f"use {error.filename}" if error.filename else "write")
+        elif isinstance(error, MemoryError):
+            error = JaxCacheError("there is too little memory for this. Free some, or raise the limit.")
         elif not isinstance(error, JaxCacheError):
             error = JaxCacheError(f"{type(error).__name__}: {error}. This is a bug in jaxcache; --debug shows where.")
         output.note(f"jaxcache: error: {error}")

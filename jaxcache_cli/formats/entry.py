@@ -23,6 +23,8 @@ _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _PIECE = 1 << 20
 # zstd's decoder takes no output limit, and 4 bytes can become 128 KiB: this much input gives at most 32 MiB.
 _ZSTD_FEED = 1024
+# The decoders raise one class for everything. These are zstd's words and zlib's code.
+_OUT_OF_MEMORY = ("Allocation error", "Error -4 ")
 _per_thread = threading.local()
 
 
@@ -136,7 +138,14 @@ def decompress_stream(chunks: Iterable[bytes], limit: int | None = MAX_PLAIN_BYT
                 raise TooLargeError
             yield piece
     except failure as error:
-        raise FormatError(f"it does not decompress ({error})") from None
+        raise decoding_failure("it", error) from None
+
+
+def decoding_failure(subject: str, error: Exception) -> Exception:
+    """A lack of memory says nothing of the bytes."""
+    if any(words in str(error) for words in _OUT_OF_MEMORY):
+        return MemoryError(str(error))
+    return FormatError(f"{subject} does not decompress ({error})")
 
 
 def _inflate(chunk: bytes | None, remaining: Iterator[bytes]) -> Iterator[bytes]:

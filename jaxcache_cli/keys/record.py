@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ..encoding import Json, digest, to_json
 from ..errors import FormatError, NewerFormatError
+from ..formats.entry import decoding_failure
 from .names import hash_of
 
 VERSION = 1
@@ -72,7 +73,7 @@ def _unpack(section: bytes | memoryview) -> Iterator[bytes]:
                 raise FormatError("the record is larger than any that jaxcache writes")
             yield piece
     except zlib.error as error:
-        raise FormatError(f"the record does not decompress ({error})") from None
+        raise decoding_failure("the record", error) from None
 
 
 def _split(data: bytes) -> tuple[bytes, int]:
