@@ -141,6 +141,6 @@ def _bad_size_variable(text: str) -> JaxCacheError:
     advice = "Write one like 500000000, or unset it."
     for read in (parse_size, lambda number: int(float(number))):
         with contextlib.suppress(JaxCacheError, ValueError, OverflowError):
-            advice = f"Write {read(text)}."
+            advice = f"Write {size}." if (size := read(text)) >= 0 else "Write -1 for no limit, or a size of 0 or more."
             break
     return JaxCacheError(f"{JAX_MAX_SIZE_VARIABLE} is {text!r}, and JAX takes only a whole number of bytes. {advice}")

@@ -20,7 +20,7 @@ from . import options, output, step_summary
 
 _SHOWN_GROUPS = 10
 # The hooks have warned of the rest themselves.
-_SHOWN_NOTICES = ("cache-off", "off-ignored", "late-variable", "dump", "uncounted")
+_SHOWN_NOTICES = ("cache-off", "off-ignored", "late-variable", "dump", "custom-pass", "uncounted")
 
 
 def run(

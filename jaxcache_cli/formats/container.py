@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ..errors import FormatError, TruncatedError, UnsupportedError
 from . import riegeli
-from .wire import MAX_DEPTH, Message, fields, read_delimited
+from .options import assigned_devices, with_devices
+from .wire import MAX_DEPTH, Message, fields, read_delimited, replace
 
 _IFRT_HEADER = re.compile(rb"[\x80-\xff]{0,4}[\x00-\x7f](?:\x08[\x00-\x7f])?\x12\x09pjrt_ifrt", re.DOTALL)
 _FIRST_FIELD = rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f]"
@@ -91,6 +92,17 @@ def compile_options(executable: memoryview) -> memoryview:
     """Opens the outer level alone, which up to jaxlib 0.10.2 takes no snappy. The user's interpreter may lack that."""
     outer = _open_outer(executable)
     return outer.options if isinstance(outer, Container) else outer.blob(2)
+
+
+def for_devices(executable: bytes, devices: list[int]) -> bytes:
+    """The same executable, for other devices than those that it was compiled for."""
+    options = bytes(compile_options(memoryview(executable)))
+    if assigned_devices(options) in (devices, []):
+        return executable
+    body = split_header(memoryview(executable))[1]
+    if not _PROTOBUF_BODY.match(body):
+        raise UnsupportedError("it was compiled for other devices, and its layout does not let us change them")
+    return executable[: len(executable) - len(body)] + replace(body, (), {2: with_devices(options, devices)})
 
 
 def _frames(body: memoryview) -> Iterator[memoryview]:

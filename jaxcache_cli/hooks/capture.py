@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from ..encoding import Json, digest, short_digest, to_json
 from ..keys.names import function_of, module_of
-from ..keys.program import ELIDED, is_library
+from ..keys.program import CUSTOM_PARTITIONING, ELIDED, is_library
 from ..keys.record import Record
 from .jax import state
 from .jax.call import Call
@@ -37,6 +37,7 @@ _TRACING_SETTINGS = (
 )
 _SOURCE_FILE = re.compile(r'= loc\("([^"\n]+)":\d')
 _CALLBACK = re.compile(r"custom_call @\w*callback")
+_REMOVING_POINTERS = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
 
 def make_record(call: Call, key: str, seen: Json, replayed: Record | None = None) -> Record:
@@ -73,8 +74,9 @@ def make_record(call: Call, key: str, seen: Json, replayed: Record | None = None
         "large_constants": [constant.digest for constant in constants],
         "settings": {name: str(setting(name)) for name in _TRACING_SETTINGS},
         "callbacks": len(_CALLBACK.findall(text)) if call.callbacks is None else call.callbacks,
+        "compile_callback": _compile_callback(text),
         "locations_hashed": bool(setting("jax_compilation_cache_include_metadata_in_key")),
-        "pointers_removed": bool(setting("jax_remove_custom_partitioning_ptr_from_cache_key")),
+        "pointers_removed": bool(setting(_REMOVING_POINTERS)),
     }
     if replayed:
         # Bytecode has no names or source lines, so those come from the record that it was taken from.
@@ -86,6 +88,14 @@ def make_record(call: Call, key: str, seen: Json, replayed: Record | None = None
         text = replayed.text
     module = computed.bytecode() if sum(constant.size for constant in constants) <= MAX_CONSTANT_BYTES else None
     return Record.create(header, components, facts, text if len(text) <= MAX_TEXT_CHARACTERS else "", module)
+
+
+def _compile_callback(text: str) -> str | None:
+    """What makes XLA call the program while it compiles, where the key holds nothing of that code but its address."""
+    if "custom_call @InspectSharding(" in text:
+        return "inspect_array_sharding"
+    is_partitioned = f"custom_call @{CUSTOM_PARTITIONING}(" in text
+    return "custom_partitioning" if is_partitioned and not setting(_REMOVING_POINTERS) else None
 
 
 def _signature(text: str, statics: dict[str, str] | None) -> bytes:

@@ -16,6 +16,14 @@ from .jax.state import SIZE_THRESHOLD, TIME_THRESHOLD, setting
 if TYPE_CHECKING:
     from .serving import Serving
 
+_DUMP_NOTICE = "XLA was asked for a dump, so the cache was passed by. A hit would leave most of the dump out."
+_PASS_NOTICE = "the program registered a compiler pass, which no key shows, so the cache was passed by from then on."
+# Where the program's own code shapes an executable, its key may come to stand for another one.
+_UNSAFE_TO_STORE = {
+    "custom-pass": "it would be served to programs without that pass",
+    "unstable-pointer": "another callback may come to have that address",
+}
+
 
 class Served(NamedTuple):
     key: str
@@ -97,13 +105,21 @@ class Request:
         return served and self._serving.readable(served)
 
     def _serve(self) -> Served | None:
-        if self.call.wants_dump(module_of(self.key)):
-            self.unserved = {"reason": "dump-requested", "detail": None}
-            self.earlier = self._serving.recall(self.key)
-            message = "XLA was asked for a dump, so the cache was passed by. A hit would leave most of the dump out."
-            self._serving.session.run.notice_once("dump", message)
-            return None
-        return self._probed.pop(self.key, None) or self._serving.serve(self, may_wait=True)
+        if self.call.has_custom_pass:
+            self._pass_by("custom-pass", "custom-pass", _PASS_NOTICE)
+        elif self.call.wants_dump(module_of(self.key)):
+            self._pass_by("dump-requested", "dump", _DUMP_NOTICE)
+        else:
+            try:
+                return self._probed.pop(self.key, None) or self._serving.serve(self, may_wait=True)
+            except MemoryError:
+                self._serving.note_unloadable(self, self.key, "there was too little memory to read it")
+        return None
+
+    def _pass_by(self, reason: str, notice: str, message: str) -> None:
+        self.unserved = {"reason": reason, "detail": None}
+        self.earlier = self._serving.recall(self.key)
+        self._serving.session.run.notice_once(notice, message)
 
     def _probe(self, key: str) -> Served | None:
         """PGLE asks whether a key exists before it chooses which to look up."""
@@ -129,7 +145,7 @@ class Request:
                 self.note_hit()
                 executables.survive_forks(executable.client)
                 if capabilities.has("pickles") and executable.client.platform == "cpu":
-                    executables.loaded.add(executable, self._serving.rereader(self))
+                    executables.loaded.add(executable, self.call.options, self._serving.rereader(self))
                 return
             self.is_looking_up = False
             if error and self.served:
@@ -137,7 +153,8 @@ class Request:
             self.served = None
             if not self.has_reached_store:
                 self.earlier = self._serving.recall(self.key)
-            self.capture()
+            if (record := self.capture()) and (callback := record.facts["compile_callback"]):
+                self.unserved = {"reason": "unstable-pointer", "detail": callback}
             if self._serving.is_read_only:
                 self.call.stop_xla_writing()
             self._clock = time.perf_counter()
@@ -158,6 +175,9 @@ class Request:
             if is_own:
                 self.outcome, self.detail = "failed", "an error in jaxcache"
                 self._close_lookup()
+                if harm := self.unserved and _UNSAFE_TO_STORE.get(self.unserved["reason"]):
+                    self.detail = harm
+                    return
             self._serving.put(self if is_own else None, key, value)
 
     def never_stored(self) -> str | None:

@@ -123,11 +123,14 @@ class Serving:
         except FormatError as error:
             self._reject(request, served, str(error))
             return
-        except UnsupportedError:
+        except (UnsupportedError, MemoryError):
             pass
+        self.note_unloadable(request, served.key, problem)
+
+    def note_unloadable(self, request: Request, key: str, problem: str) -> None:
         request.unserved = {"reason": "load-failed", "detail": problem}
         request.earlier = self.recall(request.key)
-        message = f"this process could not load {short_name(served.key)} ({problem}), and compiles it. The entry stays."
+        message = f"this process could not load {short_name(key)} ({problem}), and compiles it. The entry stays."
         self.session.run.warn("load-failed", message)
 
     def deal_with(self, damage: Damage, request: Request) -> None:

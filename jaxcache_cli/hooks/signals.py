@@ -12,6 +12,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
+from .jax import COMPILING
+
 T = TypeVar("T")
 
 # `signal.signal` looks this module's function up at each call, so replacing it also catches `from signal import ...`.
@@ -53,7 +55,8 @@ class _Handler:
             return self.handler(number, frame)
         except Exception as error:
             shield = None
-            while frame:
+            # XLA's compiler runs without us too, and may call the program, which must get its own exception.
+            while frame and not frame.f_code.co_name.startswith(COMPILING):
                 shield, frame = frame.f_back if frame.f_code is _inside.__code__ else shield, frame.f_back
             if shield is None:
                 raise

@@ -13,6 +13,8 @@ from .change import Change, program_change
 from .program import CUSTOM_PARTITIONING, Constant, Operation, Program, labels, short_type, short_values
 from .record import Record
 
+POINTER_REMEDY = "Set jax_remove_custom_partitioning_ptr_from_cache_key=True."
+
 _SHOWN_VALUES = 8
 _POINTER = re.compile(r'backend_config = "[^"]*"')
 _TENSOR = re.compile(r"tensor<(?:[^<>]|<[^<>]*>)*>")
@@ -159,9 +161,7 @@ def invisible_changes(old: Record, before: Program, new: Record, after: Program)
         if not (old.facts["pointers_removed"] and new.facts["pointers_removed"]):
             where = f" at {source}" if (source := after.source_of(b)) else ""
             message = f"custom_partitioning{where} puts a pointer in the key, so each process has a new key"
-            return program_change(
-                "unstable-pointer", [message], "Set jax_remove_custom_partitioning_ptr_from_cache_key=True."
-            )
+            return program_change("unstable-pointer", [message], POINTER_REMEDY)
     setting = "jax_compilation_cache_include_metadata_in_key"
     if old.facts["locations_hashed"] != new.facts["locations_hashed"]:
         return program_change(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ..encoding import Json
 from ..keys.change import Change
+from ..keys.compare_operations import POINTER_REMEDY
 from ..keys.identity import display_name, display_source
 from ..keys.names import module_of
 from ..keys.program import Program
@@ -18,7 +19,7 @@ REASONS = (
     *("new", "jaxlib-version", "backend-version", "devices", "xla-flags", "compile-options", "compression"),
     *("cache-path", "custom-hook", "signature", "sharding", "donation", "constant", "program", "source-locations"),
     *("unstable-pointer", "evicted", "corrupt", "remote-unavailable", "load-failed", "dump-requested"),
-    *(*NEVER_STORED, "unknown"),
+    *("custom-pass", *NEVER_STORED, "unknown"),
 )
 
 _REMEDIES = {
@@ -100,9 +101,15 @@ def _obstacle(obstacle: Json) -> _Verdict:
 def _unserved(unserved: Json) -> _Verdict:
     if unserved["reason"] == "dump-requested":
         return _Verdict("dump-requested", "XLA was asked for a dump, which only compiling writes in full")
+    if unserved["reason"] == "custom-pass":
+        return _Verdict("custom-pass", "the program registered a compiler pass, which the key does not show")
+    if unserved["reason"] == "unstable-pointer":
+        cause = f"{unserved['detail']} puts a pointer in the key, so each process has a new key"
+        remedy = POINTER_REMEDY if unserved["detail"] == "custom_partitioning" else "Take it out once you have looked."
+        return _Verdict("unstable-pointer", cause, remedy)
     if unserved["reason"] == "load-failed":
         remedy = "`jaxcache verify --load` tries it in a process of its own."
-        return _Verdict("load-failed", f"its entry is sound, but could not be loaded: {unserved['detail']}", remedy)
+        return _Verdict("load-failed", f"its entry is there, but could not be loaded: {unserved['detail']}", remedy)
     return _Verdict("unknown", f"a newer jaxcache gave the reason {unserved['reason']}")
 
 
@@ -147,7 +154,10 @@ def _relative(miss: Json, note: Record, evidence: Evidence) -> _Verdict | None:
 
 def _judge(miss: Json, note: Record | None, evidence: Evidence) -> _Verdict:
     if miss.get("unserved"):
-        return _unserved(miss["unserved"])
+        unserved = _unserved(miss["unserved"])
+        # A relative that differs in the pointer also shows where that is.
+        compared = _relative(miss, note, evidence) if note and unserved.reason == "unstable-pointer" else None
+        return compared if compared and compared.reason == unserved.reason else unserved
     if miss["obstacle"]:
         return _obstacle(miss["obstacle"])
     if verdict := _same_key(miss, note, evidence) or (note and _relative(miss, note, evidence)):

@@ -23,6 +23,7 @@ import jax.export
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import checkify, io_callback, serialize_executable
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 TOGETHER, ALONE = [], []
@@ -38,8 +39,8 @@ def alone(program):
     ALONE.append(program)
 
 
-def through_a_pickle(compiled):
-    placed = {"execution_devices": jax.devices()[:1]} if jax.__version_info__ >= (0, 6, 1) else {}
+def through_a_pickle(compiled, devices=None):
+    placed = {"execution_devices": devices or jax.devices()[:1]} if jax.__version_info__ >= (0, 6, 1) else {}
     saved = pickle.loads(pickle.dumps(serialize_executable.serialize(compiled)))
     return serialize_executable.deserialize_and_load(*saved, **placed)
 
@@ -64,6 +65,56 @@ def pickles_programs_that_differ_in_a_constant_while_others_are_freed():
         print(through_a_pickle(compiled)(X))
         del compiled
         jax.clear_caches()
+
+
+@together
+def pickles_one_program_for_each_choice_of_devices():
+    first, second = jax.devices()
+    for devices in ([first], [second], [first, second], [second, first]):
+        x = jax.device_put(X, NamedSharding(Mesh(np.array(devices), ("x",)), PartitionSpec("x")))
+        result = through_a_pickle(jax.jit(lambda x: x * x.sum()).lower(x).compile(), devices)(x)
+        print([(shard.device.id, shard.data) for shard in result.addressable_shards])
+
+
+def sharded():
+    return jax.device_put(X, NamedSharding(Mesh(np.array(jax.devices()), ("x",)), PartitionSpec("x")))
+
+
+def partitioned(make_part):
+    """A function that XLA asks `make_part` for while it compiles."""
+    function = custom_partitioning(lambda x: x)
+    function.def_partition(
+        partition=lambda mesh, args, _: (mesh, make_part(), args[0].sharding, (args[0].sharding,)),
+        infer_sharding_from_operands=lambda mesh, args, _: args[0].sharding,
+        **({"sharding_rule": "i -> i"} if jax.__version_info__ >= (0, 6) else {}),
+    )
+    return jax.jit(function)
+
+
+@together
+def frees_its_compile_time_callbacks_so_that_their_addresses_are_reused():
+    for factor in range(3):
+        print(partitioned(lambda factor=factor: lambda x: x * factor)(sharded()))
+        jax.jit(lambda x: jax.debug.inspect_array_sharding(x, callback=lambda _: print("seen")) or x)(sharded())
+        jax.clear_caches(), gc.collect()
+
+
+@together
+def catches_its_deadline_in_a_compile_time_callback():
+    def expire(*_):
+        raise TimeoutError
+
+    def tune():
+        try:
+            # Some releases compile on another thread, where no handler runs.
+            if threading.current_thread() is threading.main_thread():
+                signal.raise_signal(signal.SIGUSR2)
+        except TimeoutError:
+            return lambda x: -x
+        return lambda x: x
+
+    signal.signal(signal.SIGUSR2, expire)
+    print(partitioned(tune)(sharded()))
 
 
 @together

@@ -51,6 +51,7 @@ RENAMINGS = {
     names.LOWERED: (r"(?<=[.\"])_lowering", WITH_LOWERING),
     names.IR_CONTEXT: (r"\bmake_ir_context", {"replaying"}),
     names.THREAD_POOL: (r"\bglobal_thread_pool", set()),
+    names.REGISTER_PASS: (r"\bregister_hlo_module_transformation", set()),
     names.XLA: (r"(?:lib import |^import jaxlib\.xla_client as )xla_client", {"loading", "replaying", "pickles"}),
     names.CUDA_PATH: (r"\bcuda_path", set()),
 }

@@ -26,7 +26,7 @@ def test_the_table_of_programs(on_every_release):
         assert "jaxcache: warning" not in hooked.stderr
     # So the warm run did load what it ran.
     reasons = {miss["reason"] for miss in hooked.report["misses"]}
-    assert hooked.report["hits"] >= 30 and reasons <= {"dump-requested", "host-callback", "unknown"}
+    assert hooked.report["hits"] >= 30 and reasons <= {"dump-requested", "host-callback", "unknown", "unstable-pointer"}
 
 
 SAVING = """
@@ -197,6 +197,47 @@ def test_a_dump_is_named_and_spares_the_modules_that_it_leaves_out(project):
     assert [(miss["function"], miss["reason"]) for miss in done.report["misses"]] == [("step", "dump-requested")]
     assert "asked for a dump" in done.stderr and list(project.root.glob("dump/*after_optimizations*"))
     assert done.report["hits"] == 1 and project.entry("step").read_bytes() == before
+
+
+CALLED_BACK = """
+sys.path.insert(0, sys.argv[1])
+from programs import partitioned, sharded
+partitioned(lambda: lambda x: x * 2)(sharded())
+jax.jit(lambda x: jax.debug.inspect_array_sharding(x, callback=id) or x)(sharded())
+"""
+
+
+def test_a_key_that_holds_a_callbacks_address_is_not_stored_unless_jax_is_told_to_leave_it_out(on_release):
+    project, env = on_release, {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
+    project.program(CALLED_BACK)
+    misses = project.hooked("main.py", PROGRAMS.parent, env=env).report["misses"]
+    assert [miss["reason"] for miss in misses] == ["unstable-pointer"] * 2 and not project.stored()
+    env["JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY"] = 1
+    assert [project.hooked("main.py", PROGRAMS.parent, env=env).report["hits"] for _ in range(2)] == [0, 1]
+
+
+ADDING_A_PASS = """
+import os, jax.extend.xla
+if sys.argv[1:]:
+    import jaxcache_cli
+    jaxcache_cli.install()
+register = getattr(jax.extend.xla, os.environ["REGISTER"])
+register(lambda *_: print("passed"), name="mine")
+jax.jit(lambda x: x - 1)(1.0)
+"""
+
+
+def test_a_compiler_pass_of_the_programs_runs_each_time_and_its_work_is_not_stored(project):
+    if not project.python.at_least("0.10.2"):
+        pytest.skip("this JAX has no custom passes")
+    project.program()
+    project.hooked()
+    project.program(ADDING_A_PASS + TWO_FUNCTIONS)
+    stored, suffix = project.stored(), "2" * project.python.at_least("0.12.2")
+    done = project.hooked(env={"REGISTER": f"register_hlo_module_transformation{suffix}"})
+    assert [miss["reason"] for miss in done.report["misses"]] == ["custom-pass"] * 3 and "compiler pass" in done.stderr
+    installed = project.stock("main.py", "install", env={"REGISTER": "register_hlo_module_transformation"})
+    assert done.printed.count("passed") == installed.printed.count("passed") == 3 and project.stored() == stored
 
 
 TURNING_OFF = """

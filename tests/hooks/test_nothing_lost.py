@@ -47,6 +47,38 @@ def test_an_entry_that_memory_is_short_for_stays(on_release):
     assert project.hooked().score == (2, 2)
 
 
+NO_MEMORY_TO_DECODE = """
+import zlib, zstandard
+def fail(*_, **__):
+    raise {error}
+class Starved:
+    decompress, eof = fail, False
+zstandard.ZstdDecompressor = zlib.decompressobj = Starved
+"""
+
+
+@pytest.mark.parametrize(
+    ("error", "lacking"),
+    [
+        ("zstandard.ZstdError('zstd decompressor error: Allocation error : not enough memory')", False),
+        ("MemoryError()", False),
+        ("zlib.error('Error -4 while decompressing data')", True),
+    ],
+)
+def test_an_entry_that_there_is_no_memory_to_decode_stays(project, error, lacking):
+    starving = NO_MEMORY_TO_DECODE.format(error=error)
+    project.program(), project.program(starving + TWO_FUNCTIONS, "short.py")
+    project.hooked(env=project.without("zstandard") if lacking else None)
+    for path in project.cache.glob("*-cache"):
+        backdate(path, DAY)
+    before = entries(project.cache)
+    done = project.hooked("short.py")
+    assert {miss["reason"] for miss in done.report["misses"]} == {"load-failed"} and "damaged" not in done.stderr
+    verifying = f"{starving}from jaxcache_cli.cli.main import main\nmain()"
+    assert "too little memory" in project.stock("-c", verifying, "verify", "--fix", status=2).stderr
+    assert entries(project.cache).items() >= before.items()
+
+
 COMPILE_ONLY = """
 from jax._src.lib import xla_client
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -77,6 +109,12 @@ def test_a_cap_of_nothing_stores_nothing_and_removes_nothing(project):
     with_cache = "import jaxcache_cli\nwith jaxcache_cli.Cache('cache') as cache: cache.put('jit_f-' + '0' * 64, b'x')"
     project.stock("-c", with_cache, env={"JAX_COMPILATION_CACHE_MAX_SIZE": 0})
     assert entries(project.cache) == before
+
+
+def test_a_negative_cap_is_not_advised_back(project):
+    project.program()
+    [warning] = project.hooked(env={"JAX_COMPILATION_CACHE_MAX_SIZE": -2}).warnings
+    assert "Write -1 for no limit" in warning
 
 
 @pytest.mark.parametrize("inner_id", [[], ["env", "JAXCACHE_RUN_ID=inner"]])

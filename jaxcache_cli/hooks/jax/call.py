@@ -48,6 +48,8 @@ class Call:
         self.has_asked = False
         """Whether JAX has turned to its cache, which it decides in its own way on each release."""
         self.has_looked_up = self.has_compiled = False
+        self.has_custom_pass = False
+        """Whether the program has added a pass of its own to the compiler."""
         self.observer: Observer | None = None
 
     def release(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import threading
@@ -9,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ...formats.options import assigned_devices
 from . import names
 
 _clients: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -41,12 +43,12 @@ class _Loaded:
         self._requests_since_sweep = 0
         self._lock = threading.Lock()
 
-    def add(self, executable: Any, reread: Callable[[], bytes]) -> None:
+    def add(self, executable: Any, options: Any, reread: Callable[[], bytes]) -> None:
         if not self._is_patched:
             self._is_patched = True
             self._patch(names.XLA.get().Client, "serialize_executable")
             self._patch(type(executable), "serialize")
-        self._table[id(executable)] = executable, reread
+        self._table[id(executable)] = executable, functools.partial(_as_loaded, executable.client, options, reread)
 
     def _patch(self, owner: type, method: str) -> None:
         """For good: an executable may outlive the hooks."""
@@ -69,6 +71,15 @@ class _Loaded:
                     del self._table[identity]
             finally:
                 self._lock.release()
+
+
+def _as_loaded(client: Any, options: Any, reread: Callable[[], bytes]) -> bytes:
+    """From JAX 0.12.2 one entry serves all devices, and its bytes name those that it was compiled for."""
+    from ...formats.container import for_devices
+
+    if client.device_count() == 1:
+        return reread()
+    return for_devices(reread(), assigned_devices(options.SerializeAsString()))
 
 
 def _references(row: tuple[Any, Any]) -> int:

@@ -72,6 +72,7 @@ LOWERING = Name("interpreters.pxla", "MeshComputation.__init__", mentions=("comp
 LOWERED = Name("stages", "Lowered.__init__", mentions=("_lowering",))
 IR_CONTEXT = Name("interpreters.mlir", "make_ir_context")
 THREAD_POOL = Name("interpreters.mlir", "global_thread_pool")
+REGISTER_PASS = Name("xla_transform", "register_hlo_module_transformation")
 XLA = Name("lib", "xla_client")
 CUDA_PATH = Name("lib", "cuda_path")
 

@@ -63,7 +63,7 @@ class Patches:
         self.handler: Handler | None = None
         self._current = _Current()
         self._slot = Slot(lambda key: shielded(self._get, key), lambda key, value: shielded(self._put, key, value))
-        self._is_slot_decided = False
+        self._is_slot_decided = self._has_custom_pass = False
         self._listeners = Listeners(self._heard_hit, lambda: shielded(self._heard_end))
         self._applied: list[tuple[Any, Name, Any]] = []
         self._users = 0
@@ -101,6 +101,8 @@ class Patches:
             names.RESET: self._reset,
             names.COMPRESS: self._compress,
             names.DECOMPRESS: self._decompress,
+            names.REGISTER_PASS: self._register_pass,
+            names.REGISTER_PASS._replace(path=f"{names.REGISTER_PASS.path}2"): self._register_pass,
         }
 
     def _wrap(self, name: Name, replacement: Callable[[Proceed, Arguments, FrameType], Any]) -> None:
@@ -111,7 +113,7 @@ class Patches:
             proceed = functools.partial(original, *args, **kwargs)
             return shielded(replacement, proceed, bind(args, kwargs), sys._getframe(1))
 
-        for owner in (name.owner(), sys.modules.get(PUBLIC_MODULE)):
+        for owner in (name.owner(), *map(sys.modules.get, (PUBLIC_MODULE, "jax.extend.xla"))):
             if getattr(owner, name.path, None) is original:
                 setattr(owner, name.path, wrapper)
                 self._applied.append((owner, name, wrapper))
@@ -129,7 +131,7 @@ class Patches:
                 self._applied = []
 
     def _begin(self, call: Call) -> Call:
-        self._current.call = call
+        self._current.call, call.has_custom_pass = call, self._has_custom_pass
         if self.handler and capabilities.has("counting") and (names.REQUEST.problem or names.LOOKUP.problem):
             self._listeners.ensure()
         if self.handler and capabilities.has("store") and not self._is_slot_decided:
@@ -262,6 +264,10 @@ class Patches:
             if capabilities.has("store") and not capabilities.slot_problem():
                 self._slot.occupy()
         return result
+
+    def _register_pass(self, proceed: Proceed, *_: object) -> Any:
+        self._has_custom_pass = True
+        return proceed()
 
     def _compress(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
         if self.handler and state.stock_codec() == entry.ZSTD:
