@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 LOCK_PATIENCE_SECONDS = 15.0
 
+_PUT_PATIENCE_SECONDS = 0.5
 _BATCH_SECONDS = 0.1
 # filelock polls every 50 ms, so a shorter pause would let us take the lock back before JAX sees it free.
 _PAUSE_BETWEEN_BATCHES = 0.06
@@ -119,13 +120,16 @@ class LocalEntryStore(EntryStore):
             staged_record = stack.enter_context(self.folder.staged(encoded)) if record else None
 
             def publish() -> None:
-                if staged_record:
-                    self.folder.publish(staged_record, f"{RECORDS}/{key}")
-                else:
-                    self.remove_record(key)  # It would describe another compilation.
-                # A capped stock JAX fails on an entry with no `-atime`.
-                self.note_use(key, used_ns)
-                self.folder.publish(staged_entry, name or key + ENTRY_SUFFIX)
+                # An `-atime` that is here already may be about to go, with the entry that is being removed.
+                is_contested = self.folder.status(key + ATIME_SUFFIX) is not None
+                with stock_lock(self.folder, _PUT_PATIENCE_SECONDS) if is_contested else contextlib.nullcontext():
+                    if staged_record:
+                        self.folder.publish(staged_record, f"{RECORDS}/{key}")
+                    else:
+                        self.remove_record(key)  # It would describe another compilation.
+                    # A capped stock JAX fails on an entry with no `-atime`.
+                    self.note_use(key, used_ns)
+                    self.folder.publish(staged_entry, name or key + ENTRY_SUFFIX)
                 if self.folder.status(key + ATIME_SUFFIX) is None:
                     self.note_use(key, used_ns)  # Somebody removed the key's last entry just now.
 

@@ -3,6 +3,7 @@ import os
 import random
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -90,6 +91,18 @@ def test_eviction_waits_for_jaxs_lock_and_overshoots_only_as_stated(project):
             assert set(map(key, range(21))) <= set(project.stored())
             assert footprint(project.cache) == 20_000 * (1 + cap.OVERSHOOT)
     assert footprint(project.cache) <= 20_000
+
+
+def test_a_put_lets_the_removal_of_its_keys_last_entry_finish(project, monkeypatch):
+    monkeypatch.setattr("jaxcache_cli.store.local._PUT_PATIENCE_SECONDS", 60)
+    cache = Cache(project.cache)
+    cache.put(key(0), VALUE)
+    with ThreadPoolExecutor() as pool, open(project.cache / ".lockfile", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (project.cache / f"{key(0)}-cache").unlink()
+        assert not wait([pool.submit(cache.put, key(0), VALUE)], timeout=0.2).done
+        (project.cache / f"{key(0)}-atime").unlink()
+    assert project.stored() == [key(0)] and (project.cache / f"{key(0)}-atime").exists()
 
 
 CHURN = """
