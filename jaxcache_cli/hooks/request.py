@@ -21,7 +21,7 @@ _PASS_NOTICE = "the program registered a compiler pass, which no key shows, so t
 # Where the program's own code shapes an executable, its key may come to stand for another one.
 _UNSAFE_TO_STORE = {
     "custom-pass": "it would be served to programs without that pass",
-    "unstable-pointer": "another callback may come to have that address",
+    "unstable-pointer": "a callback's address in its key may come to be another's",
 }
 
 

@@ -153,11 +153,15 @@ def _relative(miss: Json, note: Record, evidence: Evidence) -> _Verdict | None:
 
 
 def _judge(miss: Json, note: Record | None, evidence: Evidence) -> _Verdict:
-    if miss.get("unserved"):
-        unserved = _unserved(miss["unserved"])
-        # A relative that differs in the pointer also shows where that is.
-        compared = _relative(miss, note, evidence) if note and unserved.reason == "unstable-pointer" else None
-        return compared if compared and compared.reason == unserved.reason else unserved
+    if not miss.get("unserved"):
+        return _judge_by_evidence(miss, note, evidence)
+    unserved = _unserved(miss["unserved"])
+    # A first miss is new all the same, and a relative that differs in the pointer also shows where that is.
+    found = _judge_by_evidence(miss, note, evidence) if unserved.reason == "unstable-pointer" else unserved
+    return found if found.reason in ("new", unserved.reason) else unserved
+
+
+def _judge_by_evidence(miss: Json, note: Record | None, evidence: Evidence) -> _Verdict:
     if miss["obstacle"]:
         return _obstacle(miss["obstacle"])
     if verdict := _same_key(miss, note, evidence) or (note and _relative(miss, note, evidence)):

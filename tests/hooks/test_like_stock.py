@@ -25,8 +25,8 @@ def test_the_table_of_programs(on_every_release):
         assert by_program(hooked) == expected, hooked.stderr[-2000:]
         assert "jaxcache: warning" not in hooked.stderr
     # So the warm run did load what it ran.
-    reasons = {miss["reason"] for miss in hooked.report["misses"]}
-    assert hooked.report["hits"] >= 30 and reasons <= {"dump-requested", "host-callback", "unknown", "unstable-pointer"}
+    reasons = {miss["reason"] for miss in hooked.report["misses"] if "address" not in miss["message"]}
+    assert hooked.report["hits"] >= 30 and reasons <= {"dump-requested", "host-callback", "unknown"}
 
 
 SAVING = """
@@ -210,8 +210,10 @@ jax.jit(lambda x: jax.debug.inspect_array_sharding(x, callback=id) or x)(sharded
 def test_a_key_that_holds_a_callbacks_address_is_not_stored_unless_jax_is_told_to_leave_it_out(on_release):
     project, env = on_release, {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
     project.program(CALLED_BACK)
-    misses = project.hooked("main.py", PROGRAMS.parent, env=env).report["misses"]
-    assert [miss["reason"] for miss in misses] == ["unstable-pointer"] * 2 and not project.stored()
+    for reason in ("new", "unstable-pointer"):
+        misses = project.hooked("main.py", PROGRAMS.parent, env=env).report["misses"]
+        assert [(miss["reason"], "address" in miss["message"]) for miss in misses] == [(reason, True)] * 2
+    assert not project.stored()
     env["JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY"] = 1
     assert [project.hooked("main.py", PROGRAMS.parent, env=env).report["hits"] for _ in range(2)] == [0, 1]
 
