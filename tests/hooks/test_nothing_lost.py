@@ -53,7 +53,7 @@ def fail(*_, **__):
     raise {error}
 class Starved:
     decompress, eof = fail, False
-zstandard.ZstdDecompressor = zlib.decompressobj = Starved
+{decoder} = Starved
 """
 
 
@@ -66,7 +66,9 @@ zstandard.ZstdDecompressor = zlib.decompressobj = Starved
     ],
 )
 def test_an_entry_that_there_is_no_memory_to_decode_stays(project, error, lacking):
-    starving = NO_MEMORY_TO_DECODE.format(error=error)
+    starving = NO_MEMORY_TO_DECODE.format(
+        error=error, decoder="zlib.decompressobj" if lacking else "zstandard.ZstdDecompressor"
+    )
     project.program(), project.program(starving + TWO_FUNCTIONS, "short.py")
     project.hooked(env=project.without("zstandard") if lacking else None)
     for path in project.cache.glob("*-cache"):
