@@ -163,7 +163,7 @@ class LocalServing(Serving):
         if request and (aside := _set_aside(request)):
             key = request.stored_as = key_of(key, aside)
             record = record and record.with_components(key, aside.others)
-        elif request and (reason := _why_kept(request, self.cache.has(key))):
+        elif request and (reason := _why_kept(request)) and self.cache.has(key):
             return "kept", reason
         if key in self.damaged:
             self._remove_if_damaged(key)  # The cap would count the old entry too.
@@ -307,14 +307,14 @@ def _set_aside(request: Request) -> Components | None:
     return None
 
 
-def _why_kept(request: Request, is_there: bool) -> str | None:
-    """Why the key's entry stays, though it could not be served."""
+def _why_kept(request: Request) -> str | None:
+    """Why the key's entry stays if it is still there, though it could not be served."""
     obstacle = request.obstacle["kind"] if request.obstacle and request.obstacle["is_own"] else None
-    if is_there and obstacle == "no-decoder":
+    if obstacle == "no-decoder":
         return "its key holds an entry that this environment cannot decode"
-    if is_there and obstacle == "other-build":
+    if obstacle == "other-build":
         return "its key holds another build's entry"
-    if is_there and request.unserved and request.unserved["reason"] == "load-failed":
+    if request.unserved and request.unserved["reason"] == "load-failed":
         return "its key holds a sound entry, which this process could not load"
     return None
 

@@ -10,7 +10,6 @@ from typing import Any
 from ..encoding import Json
 from ..errors import JaxCacheError
 from ..formats import entry
-from ..keys.record import Record
 from ..store.folder import FolderStore
 from .capture import describe_devices, platform_name
 from .jax import capabilities, compiling, executables, state
@@ -43,20 +42,20 @@ def probe(config: dict[str, Any], with_devices: bool) -> Iterator[Json]:
         backend = state.get_backend()
         found |= {"platform": platform_name(backend), "devices": describe_devices(backend), "record": None}
         try:
-            found["record"] = _trivial_record().encode().hex() if capabilities.has("previews") else None
+            found["record"] = _trivial_record().hex() if capabilities.has("previews") else None
         except UnrecognisedError as error:
             found["lost"] = capabilities.without_keys(str(error))
     yield found
 
 
-def _trivial_record() -> Record:
+def _trivial_record() -> bytes:
     """The key of a trivial program has all of the environment's part in it."""
     jax = sys.modules["jax"]
     set_setting(ENABLED, True)
     # A path with nothing at it. Without a session, a preview only reads.
     set_setting(DIRECTORY, "/dev/null/cache")
     lowered = jax.jit(lambda x: x).lower(jax.ShapeDtypeStruct((), "int32"))
-    return Record.decode(preview(lowered, None)["record"])
+    return bytes(preview(lowered, None)["record"])
 
 
 def default_options() -> Iterator[Json]:

@@ -13,6 +13,7 @@ from .change import Change, program_change
 from .program import CUSTOM_PARTITIONING, Constant, Operation, Program, labels, short_type, short_values
 from .record import Record
 
+POINTER_CAUSE = "puts a pointer in the key, so each process has a new key"
 POINTER_REMEDY = "Set jax_remove_custom_partitioning_ptr_from_cache_key=True."
 
 _SHOWN_VALUES = 8
@@ -160,8 +161,7 @@ def invisible_changes(old: Record, before: Program, new: Record, after: Program)
             )
         if not (old.facts["pointers_removed"] and new.facts["pointers_removed"]):
             where = f" at {source}" if (source := after.source_of(b)) else ""
-            message = f"custom_partitioning{where} puts a pointer in the key, so each process has a new key"
-            return program_change("unstable-pointer", [message], POINTER_REMEDY)
+            return program_change("unstable-pointer", [f"custom_partitioning{where} {POINTER_CAUSE}"], POINTER_REMEDY)
     setting = "jax_compilation_cache_include_metadata_in_key"
     if old.facts["locations_hashed"] != new.facts["locations_hashed"]:
         return program_change(

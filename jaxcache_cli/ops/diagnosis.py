@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from ..encoding import Json
 from ..keys.change import Change
-from ..keys.compare_operations import POINTER_REMEDY
+from ..keys.compare_operations import POINTER_CAUSE, POINTER_REMEDY
 from ..keys.identity import display_name, display_source
 from ..keys.names import module_of
 from ..keys.program import Program
@@ -104,7 +104,7 @@ def _unserved(unserved: Json) -> _Verdict:
     if unserved["reason"] == "custom-pass":
         return _Verdict("custom-pass", "the program registered a compiler pass, which the key does not show")
     if unserved["reason"] == "unstable-pointer":
-        cause = f"{unserved['detail']} puts a pointer in the key, so each process has a new key"
+        cause = f"{unserved['detail']} {POINTER_CAUSE}"
         remedy = POINTER_REMEDY if unserved["detail"] == "custom_partitioning" else "Take it out once you have looked."
         return _Verdict("unstable-pointer", cause, remedy)
     if unserved["reason"] == "load-failed":
@@ -156,9 +156,11 @@ def _judge(miss: Json, note: Record | None, evidence: Evidence) -> _Verdict:
     if not miss.get("unserved"):
         return _judge_by_evidence(miss, note, evidence)
     unserved = _unserved(miss["unserved"])
+    if unserved.reason != "unstable-pointer":
+        return unserved
     # A first miss is new all the same, and a relative that differs in the pointer also shows where that is.
-    found = _judge_by_evidence(miss, note, evidence) if unserved.reason == "unstable-pointer" else unserved
-    return found if found.reason in ("new", unserved.reason) else unserved
+    found = _judge_by_evidence(miss, note, evidence)
+    return found if found.reason in ("new", "unstable-pointer") else unserved
 
 
 def _judge_by_evidence(miss: Json, note: Record | None, evidence: Evidence) -> _Verdict:

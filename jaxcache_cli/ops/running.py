@@ -66,15 +66,20 @@ class Command:
 
     def own_part(self) -> Run:
         """With the commands that ran inside this one, even under a run id of their own."""
-        run, command = self._own_run(), self._command["command"]
-        started_ns = run.of_command(command).started_ns
+        return self._part_of(self._own_run())
+
+    def _part_of(self, run: Run) -> Run:
+        command = self._command["command"]
+        part = run.of_command(command)
+        started_ns = part.started_ns
         later = takewhile(lambda other: other.order >= started_ns, Runs(user_store(self._command["reports"])).recent())
         inner = [process for other in later if other.id != run.id for process in other.of_command(command).processes]
-        return replace(run, processes=run.of_command(command).processes + inner)
+        return replace(part, processes=part.processes + inner)
 
     def whole_run(self) -> Run:
         """JAXCACHE_RUN_ID can make this more than our own part."""
-        run, part = self._own_run(), self.own_part()
+        run = self._own_run()
+        part = self._part_of(run)
         if self._command.get("within") and RUN_ID_VARIABLE not in os.environ:
             return part
         return replace(run, processes=run.processes + [each for each in part.processes if each.start["run"] != run.id])

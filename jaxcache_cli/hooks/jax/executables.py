@@ -78,7 +78,7 @@ def _as_loaded(client: Any, options: Any, reread: Callable[[], bytes]) -> bytes:
     from ...formats.container import for_devices
 
     if client.device_count() == 1:
-        return reread()
+        return reread()  # So that the usual case needs no layout that we know.
     return for_devices(reread(), assigned_devices(options.SerializeAsString()))
 
 

@@ -198,11 +198,11 @@ class Patches:
         call.keys[key] = computed = ComputedKey(key, arguments, call.hashed)
         call.backend, call.options = computed.backend, computed.options
         if state.uses_pgle():
-            # Some releases put a profile in the options only for as long as they hash them.
+            # The key that counts is known only at the lookup, but some releases put a profile in the options only for
+            # as long as they hash them.
             with contextlib.suppress(UnrecognisedError):
                 computed.components  # noqa: B018
-        # With PGLE, the key that counts is known only at the lookup.
-        if (describe := self._current.describe) and not state.uses_pgle():
+        elif describe := self._current.describe:
             _end_preview(describe, call, key)
         return key
 
