@@ -49,17 +49,16 @@ def build(root, count, *, hooked, name=None):
     cache, seeds = LocalEntryStore(str(folder)), real_entries(root)
     history, now = History(cache.folder), time.time()
     cache.folder.make_folder(".jaxcache/records" if hooked else "")
-    seeds = [(data if hooked else zstandard.compress(entry.decompress(data)), r, r.module_hash()) for data, r in seeds]
+    seeds = [(data if hooked else zstandard.compress(entry.decompress(data)), r, r.hashed()) for data, r in seeds]
     for number in range(count):
-        data, record, state = seeds[number % len(seeds)]
+        data, record, parts = seeds[number % len(seeds)]
         module = record.key[:-65] + (f"_{group}" if (group := number % MODULES // len(seeds)) else "")
-        components, state = record.components | {"custom_hook": b"%d" % number}, state.copy()
-        state.update(b"".join(components.values()))
-        key, used = f"{module}-{state.hexdigest()}", now - 3600 - 20 * (count - number)
+        components = parts.changing(custom_hook=b"%d" % number)
+        key, used = f"{module}-{components.hash()}", now - 3600 - 20 * (count - number)
         (folder / f"{key}-cache").write_bytes(data)
         os.utime(folder / f"{key}-cache", (used, used))
         if hooked:
-            record = record.with_components(key, components)
+            record = record.with_components(key, components.others)
             (folder / f"{key}-atime").write_bytes(int(used * 1e9).to_bytes(8, "little"))
             (folder / ".jaxcache/records" / key).write_bytes(record.encode())
             if count - number < 30_000:
