@@ -9,8 +9,8 @@ import sys
 import pytest
 import yaml
 
-from jaxcache_cli.ops.diagnosis import REASONS
-from jaxcache_cli.ops.spec import read_spec
+from jaxcache_cli.explainer.diagnosis import REASONS
+from jaxcache_cli.ops.warm.spec import read_spec
 from tools.command_reference import reference
 
 from .remote.servers import moto_server, s3_client

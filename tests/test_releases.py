@@ -6,7 +6,7 @@ import sys
 
 from jaxcache_cli.formats import releases
 from jaxcache_cli.hooks.jax.capabilities import DESCRIPTIONS
-from jaxcache_cli.ops import doctor
+from jaxcache_cli.ops.doctor import checks as doctor
 from tools import take_release
 
 from .support import EVERY_RELEASE, ROOT

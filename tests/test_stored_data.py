@@ -7,8 +7,8 @@ import time
 import pytest
 
 from jaxcache_cli import Cache, JaxCacheError
-from jaxcache_cli.store.told import ToldToday
-from jaxcache_cli.store.user import CompanionStore
+from jaxcache_cli.store.user.folder import CompanionStore
+from jaxcache_cli.store.user.told import ToldToday
 
 from .support import DATA, DAY, backdate, make_key, snapshot
 

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from jaxcache_cli.formats import releases
-from jaxcache_cli.ops.new_releases import learn_from
+from jaxcache_cli.workers.new_releases import learn_from
 
 
 def with_changes_only(known):

@@ -19,9 +19,9 @@ from ..units import SECOND_NS, parse_duration
 from .interruption import interruptible
 
 if TYPE_CHECKING:
-    from ..ops.explanation import Explanation
-    from ..ops.pruning import PruneResult
-    from ..ops.verification import VerifyResult
+    from ..ops.explain.explain import Explanation
+    from ..ops.prune.plan import PruneResult
+    from ..ops.verify.verify import VerifyResult
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +45,7 @@ class Cache:
         max_size: int | str | None = None,
         read_only: bool = False,
     ) -> None:
-        from ..ops.caches import open_cache
+        from ..ops.open import open_cache
 
         self._location = settings.locate(directory, "Cache()")
         if self._location.is_url:
@@ -130,7 +130,7 @@ class Cache:
     @interruptible
     def entries(self) -> list[EntryInfo]:
         """The most recently used first."""
-        from ..ops.listing import list_entries
+        from ..ops.ls import list_entries
 
         with self._doing("list"):
             return [
@@ -141,8 +141,8 @@ class Cache:
     @interruptible
     def explain(self, key: str) -> Explanation:
         """`key` may also be a prefix of the hash, or a module's name."""
-        from ..ops.explanation import explain
-        from ..ops.subject import Subject
+        from ..ops.explain.explain import explain
+        from ..ops.explain.subject import Subject
 
         with self._doing("read"):
             return explain(Subject(self._cache, check_key(key)))
@@ -159,8 +159,8 @@ class Cache:
         dry_run: bool = False,
     ) -> PruneResult:
         """As `jaxcache prune`. With no criterion, it prunes to this cache's own `max_size`."""
-        from ..ops.pruning import Criteria, prune
-        from ..ops.selection import Selector
+        from ..ops.prune.plan import Criteria, prune
+        from ..ops.select import Selector
 
         age = older_than.total_seconds() if isinstance(older_than, timedelta) else None
         age = age if older_than is None or age is not None else parse_duration(str(older_than))
@@ -179,7 +179,7 @@ class Cache:
     @interruptible
     def verify(self, *, deep: bool = False, fix: bool = False) -> VerifyResult:
         """As `jaxcache verify`."""
-        from ..ops.verification import Verification
+        from ..ops.verify.verify import Verification
 
         with self._doing("verify", writes=fix):
             verification = Verification(self._cache, fix=fix)

@@ -13,8 +13,8 @@ from ..hooks import start
 from .interruption import interruptible
 
 if TYPE_CHECKING:
-    from ..keys.change import Change
-    from ..ops.report import RunReport
+    from ..explainer.changes import Change
+    from ..ops.why.report import RunReport
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ def uninstall() -> None:
 @interruptible
 def lookup(lowered: object) -> Lookup:
     """JAX's key for `jax.jit(f).lower(...)`, whether it is cached, and if not why. Compiles nothing."""
+    from ..explainer.diagnosis import diagnose
+    from ..explainer.relatives import Evidence
     from ..keys.record import Record
-    from ..ops.diagnosis import diagnose
-    from ..ops.relatives import Evidence
 
     try:
         found = start.in_charge().preview(lowered)
@@ -77,9 +77,9 @@ def lookup(lowered: object) -> Lookup:
 @interruptible
 def why() -> RunReport:
     """This run's report so far."""
-    from ..ops.report import build_report
-    from ..store.runs import Runs
-    from ..store.user import user_store
+    from ..ops.why.report import build_report
+    from ..runs.reader import Runs
+    from ..store.user.folder import user_store
 
     current = start.in_charge().current_run()
     run = current and Runs(user_store(current[1])).get(current[0])

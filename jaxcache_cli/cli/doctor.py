@@ -2,9 +2,9 @@
 
 import typer
 
-from ..ops.doctor import examine
-from ..ops.interpreter import choose_python
+from ..ops.doctor.checks import examine
 from ..settings import locate_remote, split_bucket_url
+from ..workers.interpreter import choose_python
 from . import options, output
 
 _COLOURS = {"error": "red", "warning": "yellow", "ok": "green"}

@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
-from ..keys.change import Change
+from ..explainer.changes import Change
 from ..keys.names import hash_of, module_of, short_name
-from ..ops import difference, explanation
-from ..ops.interpreter import choose_python
+from ..ops.explain import diff as difference
+from ..ops.explain import explain as explanation
+from ..ops.explain.subject import Subject
 from ..ops.resolve import cache_of
-from ..ops.subject import Subject
+from ..workers.interpreter import choose_python
 from . import options, output
 
 _Python = Annotated[

@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from ..errors import JaxCacheError
-from ..ops import extraction, inspection
 from ..ops.files import replacing
+from ..ops.inspect import artifact as inspection
+from ..ops.inspect import extract as extraction
 from ..words import printable
 from . import options, output
 

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from ..ops import fingerprint as fingerprinting
-from ..ops import interpreter
-from ..ops.spec import read_spec
+from ..ops.warm.spec import read_spec
+from ..workers import interpreter
 from . import options, output
 
 

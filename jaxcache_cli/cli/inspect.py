@@ -12,9 +12,9 @@ from ..formats.arrays import Array
 from ..formats.entry import HEADER_BYTES
 from ..formats.executable import Executable
 from ..keys.names import hash_of
-from ..keys.program import is_library
-from ..ops import inspection
-from ..ops.inspection import Artifact
+from ..keys.stablehlo import is_library
+from ..ops.inspect import artifact as inspection
+from ..ops.inspect.artifact import Artifact
 from ..units import format_seconds, format_size, iso_time
 from ..words import count, listing
 from . import options, output

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from ..keys.names import SHORT_HASH, hash_of
-from ..ops.caches import open_cache
-from ..ops.listing import list_entries
+from ..ops.ls import list_entries
+from ..ops.open import open_cache
 from ..store.entries import Entry
 from ..units import SECOND_NS, format_age, format_seconds, format_size, iso_time
 from ..words import count, printable

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..errors import JaxCacheError
-from ..ops.selection import Selection, Selector, select
+from ..ops.select import Selection, Selector, select
 from ..settings import Location, locate
 from ..store.entries import Entry, EntryStore
 from ..units import parse_duration, parse_size
@@ -24,7 +24,7 @@ def location_of(context: typer.Context) -> Location:
 
 
 def complete_key(context: typer.Context, incomplete: str) -> list[str]:
-    from ..ops.caches import open_local
+    from ..ops.open import open_local
     from ..ops.resolve import completions
 
     try:

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import typer
 
-from ..ops.parallel import Progress
+from ..store.parallel import Progress
 from ..words import printable
 
 SCHEMA = 1

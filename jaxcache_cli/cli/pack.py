@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from ..errors import JaxCacheError
-from ..ops import packing
-from ..ops.bundle import open_bundle
-from ..ops.caches import open_cache, open_local
+from ..ops.open import open_cache, open_local
+from ..ops.transfer import pack as packing
+from ..store.bundle import open_bundle
 from ..units import format_size
 from ..words import count
 from . import options, output

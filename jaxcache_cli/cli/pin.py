@@ -2,8 +2,8 @@
 
 import typer
 
-from ..ops.caches import open_cache
-from ..ops.pinning import set_pins
+from ..ops.open import open_cache
+from ..ops.pin import set_pins
 from ..words import count
 from . import options, output
 

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from ..errors import JaxCacheError
-from ..ops import pruning
-from ..ops.caches import open_cache
+from ..ops.open import open_cache
+from ..ops.prune import plan as pruning
 from ..units import format_seconds, format_size
 from ..words import count
 from . import options, output

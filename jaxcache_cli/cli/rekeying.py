@@ -6,9 +6,9 @@ import typer
 
 from ..keys.names import short_name
 from ..keys.rekey import Target
-from ..ops.adoption import Skipped, describe_target
-from ..ops.interpreter import choose_target
+from ..ops.transfer.adopt import Skipped, describe_target
 from ..words import listing
+from ..workers.interpreter import choose_target
 from . import options, output
 
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ..ops import relocation
-from ..ops.caches import open_local
+from ..ops.open import open_local
+from ..ops.transfer import relocate as relocation
 from ..words import count
 from . import options, output
 from .rekeying import show_problems, target_of

@@ -6,14 +6,15 @@ from typing import Annotated
 import typer
 
 from ..errors import JaxCacheError, from_os_error
-from ..hooks.membership import program_name
-from ..ops import gate, running
-from ..ops.caches import open_cache
 from ..ops.files import replacing
-from ..ops.report import RunReport, describe_group, group_misses, tally
-from ..ops.supervising import run_program
+from ..ops.open import open_cache
+from ..ops.run import command as running
+from ..ops.run import gate
+from ..ops.run.supervise import run_program
+from ..ops.why.report import RunReport, describe_group, group_misses, tally
+from ..runs.membership import program_name
+from ..runs.reader import Run
 from ..settings import check_jax_size_variable, locate_remote, read_only_by_default
-from ..store.runs import Run
 from ..units import format_seconds
 from ..words import count
 from . import options, output, step_summary

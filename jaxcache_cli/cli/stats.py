@@ -5,9 +5,9 @@ from typing import Any
 
 import typer
 
-from ..ops.caches import open_cache
+from ..ops.open import open_cache
 from ..ops.stats import Group, Stats, gather_stats
-from ..store.runs import Counters
+from ..runs.reader import Counters
 from ..units import format_seconds, format_size
 from ..words import count
 from . import options, output

@@ -7,12 +7,12 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..ops.report import RunReport, describe_group, group_misses, tally
+from ..ops.why.report import RunReport, describe_group, group_misses, tally
 from ..words import printable
 from . import output
 
 if TYPE_CHECKING:
-    from ..ops.jobs import WarmResult
+    from ..ops.warm.jobs import WarmResult
 
 _SHOWN_ROWS = 50
 

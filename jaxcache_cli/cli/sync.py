@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ..ops import syncing
-from ..ops.caches import open_cache, open_local
+from ..ops.open import open_cache, open_local
+from ..ops.transfer import sync as syncing
 from ..settings import locate, locate_remote
 from ..units import format_size
 from ..words import count

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from ..keys.names import short_name
-from ..ops import sealing
-from ..ops.caches import local_only, open_cache
+from ..ops.open import local_only, open_cache
 from ..ops.resolve import resolve_all
-from ..ops.verification import Verification, VerifyResult
+from ..ops.verify import seal as sealing
+from ..ops.verify.verify import Verification, VerifyResult
 from ..settings import size_limit_by_default
 from ..words import count
 from . import options, output
@@ -54,8 +54,8 @@ def verify(
             entries, unjudged, _ = options.selected(cache, selector, resolve_all(cache, keys) if keys else None)
             verification.check_entries(entries, deep=deep or seal, progress=progress)
         if load and local:
-            from ..ops.interpreter import choose_python
-            from ..ops.loading import load_entries
+            from ..ops.verify.load import load_entries
+            from ..workers.interpreter import choose_python
 
             python = choose_python(python)
             load_entries(local, verification, python, timeout, progress)

@@ -6,11 +6,12 @@ from typing import Annotated
 import typer
 
 from ..errors import JaxCacheError
-from ..ops import interpreter, warming
-from ..ops.jobs import WarmResult
-from ..ops.spec import DEFAULT_PATH, read_spec
+from ..ops.warm import from_spec as warming
+from ..ops.warm.jobs import WarmResult
+from ..ops.warm.spec import DEFAULT_PATH, read_spec
 from ..settings import locate
 from ..units import format_seconds
+from ..workers import interpreter
 from . import options, output, step_summary
 
 _SHOWN_ITEMS = 20
@@ -59,7 +60,7 @@ def warm(
         if parsed:
             result = warming.warm(parsed, location, settings, progress)
         else:
-            from ..ops.replaying import replay
+            from ..ops.warm.from_records import replay
 
             result = replay(source or "", location, settings, progress)
     summary = _summary(result, check)

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from ..keys.names import SHORT_HASH, hash_of
-from ..ops.recent import every_run, find_run
-from ..ops.report import RunReport, build_report, describe_group, group_misses, tally
+from ..ops.why.find_run import every_run, find_run
+from ..ops.why.report import RunReport, build_report, describe_group, group_misses, tally
 from ..settings import Location
 from ..units import iso_time
 from . import options, output

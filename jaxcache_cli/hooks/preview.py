@@ -12,7 +12,7 @@ from ..errors import JaxCacheError
 from ..formats import entry
 from ..store.history import History
 from ..store.local import LocalEntryStore
-from .capture import make_record
+from .capture.record import make_record
 from .jax import slot, state
 from .jax.call import Call
 from .jax.compiling import compile_afresh

@@ -14,7 +14,7 @@ from .jax.call import Call
 from .jax.state import SIZE_THRESHOLD, TIME_THRESHOLD, setting
 
 if TYPE_CHECKING:
-    from .serving import Serving
+    from .caches.base import Serving
 
 _DUMP_NOTICE = "XLA was asked for a dump, so the cache was passed by. A hit would leave most of the dump out."
 _PASS_NOTICE = "the program registered a compiler pass, which no key shows, so the cache was passed by from then on."

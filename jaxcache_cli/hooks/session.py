@@ -14,18 +14,17 @@ from collections.abc import Callable, Iterator
 from .. import settings
 from ..errors import JaxCacheError
 from ..keys.record import Record
+from ..runs.membership import Membership
 from ..settings import DIRECTORY_VARIABLE, Location
-from . import signals
-from .jax import capabilities, executables, slot, state
+from .caches.base import Serving
+from .caches.folder import LocalServing
+from .caches.url import UrlServing
+from .jax import capabilities, executables, signals, slot, state
 from .jax.call import Call
 from .jax.names import UnrecognisedError
 from .jax.patches import patches
 from .jax.state import DIRECTORY, ENABLED, MAX_SIZE, TIME_THRESHOLD, set_setting, setting
-from .local_serving import LocalServing
-from .membership import Membership
 from .request import Request
-from .serving import Serving
-from .url_serving import UrlServing
 
 _STOCK_TIME_THRESHOLD = 1.0
 
@@ -226,7 +225,7 @@ class Session:
         return serving
 
     def make_record(self, request: Request) -> Record:
-        from .capture import make_record
+        from .capture.record import make_record
 
         now = time.time()
         seen = {"time": now, "first": now, "run": self.run.id, "process": self.run.journal.id}

@@ -67,7 +67,7 @@ _finder = _AfterImportingJax()
 
 
 def _hook() -> None:
-    from . import signals
+    from .jax import signals
 
     signals.watch()
     signals.shielded(_hook_or_warn)
@@ -85,7 +85,7 @@ def _hook_or_warn() -> None:
 
 def shielded(function: Callable[..., T], /, *args: Any) -> T:
     """For the public functions, which may belong to another copy of this package."""
-    from . import signals
+    from .jax import signals
 
     return signals.watched(function, *args)
 
@@ -106,7 +106,7 @@ def install_from_environment() -> None:
 def install(
     directory: str | None = None, max_size: int | None = None, read_only: bool = False, remote: str | None = None
 ) -> Session:
-    from . import signals
+    from .jax import signals
 
     signals.watch()
     return signals.shielded(_install, directory, max_size, read_only, remote)
@@ -131,7 +131,7 @@ def uninstall() -> None:
     if _finder in sys.meta_path:
         sys.meta_path.remove(_finder)
     if _session is not None:
-        from . import signals
+        from .jax import signals
 
         session, _session = _session, None
         signals.shielded(session.unhook)

@@ -18,9 +18,9 @@ from ..formats import entry as entry_format
 from ..settings import is_url
 from ..store.entries import Entry, EntryStore
 from ..store.local import LocalEntryStore
-from ..store.user import CompanionStore
+from ..store.parallel import Progress, map_batches, map_items, no_progress
+from ..store.user.folder import CompanionStore
 from ..units import SECOND_NS
-from .parallel import Progress, map_batches, map_items, no_progress
 
 _INDEX = "index-2"
 _FIRST_READ = 8192
@@ -140,7 +140,7 @@ def fill_details(
 
 def read_recorded(cache: EntryStore, entries: Sequence[Entry]) -> dict[str, Recorded]:
     """By key, for those that have a record."""
-    from ..store.base import RECORDS
+    from ..store.backends.base import RECORDS
 
     def read(key: str) -> Recorded | None:
         header = cache.record_header(key)

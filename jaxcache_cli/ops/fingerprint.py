@@ -6,11 +6,11 @@ import re
 from dataclasses import dataclass
 
 from ..encoding import Json, digest, to_json
+from ..explainer.components import describe_backend, describe_components, describe_devices
 from ..formats import options
-from ..keys.describe import describe_backend, describe_components, describe_devices
 from ..keys.record import Record
-from .interpreter import probe
-from .new_releases import ensure_known
+from ..workers.interpreter import probe
+from ..workers.new_releases import ensure_known
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, SHORT_HASH, entry_key, hash
 from ..settings import Location, is_url, locate
 from ..store.entries import Entry, EntryStore
 from ..words import listing
-from .caches import open_cache
+from .open import open_cache
 
 _LISTED = 6
 

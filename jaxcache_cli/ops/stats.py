@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from ..runs.reader import Counters, Runs
 from ..store.entries import Entry, EntryStore
 from ..store.local import LocalEntryStore
-from ..store.runs import Counters, Runs
+from ..store.parallel import Progress
 from ..units import SECOND_NS, iso_time
 from .details import best_seconds, fill_platforms, read_recorded
-from .parallel import Progress
 
 _AGES = {"under an hour": 3600, "under a day": 86400, "under a week": 604800, "under 30 days": 2592000}
 _OLDER = "older"

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .base import OURS
+from .backends.base import OURS
 from .entries import Entry
 from .local import LocalEntryStore
 from .locks import locked

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 
 from ..keys.names import hash_of
-from .base import OURS
-from .folder import FolderStore
+from .backends.base import OURS
+from .backends.folder import FolderStore
 from .locks import acquire, is_still_at, lock_file, release
 
 CLAIMS = f"{OURS}/claims"

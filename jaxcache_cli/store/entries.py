@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..errors import FormatError, MissingError, NewerFormatError, UnsupportedError
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, entry_names, is_key, module_of
 from ..units import SECOND_NS
-from .base import ALIASES, FORMAT_FILE, PINS, RECORDS, SETTLE_SECONDS, VERSION, Item, Store
+from .backends.base import ALIASES, FORMAT_FILE, PINS, RECORDS, SETTLE_SECONDS, VERSION, Item, Store
 
 if TYPE_CHECKING:
     from ..formats.entry import Source

@@ -10,7 +10,7 @@ import os
 from ..errors import JaxCacheError
 from ..formats import entry, options
 from ..keys.names import entry_key, module_of
-from .base import OURS, RECORDS
+from .backends.base import OURS, RECORDS
 from .local import LocalEntryStore
 
 _FILE = f"{OURS}/paths"

@@ -17,8 +17,8 @@ from ..encoding import Json, digest
 from ..errors import JaxCacheError, MissingError
 from ..keys.names import function_of, hash_of, module_of
 from ..keys.record import HEADER_READ_BYTES, Record, read_header
-from .base import OURS
-from .folder import FolderStore
+from .backends.base import OURS
+from .backends.folder import FolderStore
 
 MAX_BYTES = 128_000_000
 MAX_NOTES_PER_FUNCTION = 512

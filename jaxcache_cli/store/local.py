@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import MissingError, from_os_error
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_names
-from .base import RECORDS, Item
+from .backends.base import RECORDS, Item
+from .backends.folder import SAFE_OPEN, FolderStore
 from .entries import Entry, EntryStore, Removal
-from .folder import SAFE_OPEN, FolderStore
 from .locks import STOCK_LOCK, stock_lock
 from .scanning import ATIME_BYTES, Scanner
 

@@ -8,7 +8,7 @@ import os
 import time
 from collections.abc import Iterator
 
-from .folder import SAFE_OPEN, FolderStore
+from .backends.folder import SAFE_OPEN, FolderStore
 
 STOCK_LOCK = ".lockfile"
 

@@ -15,7 +15,7 @@ from ..keys.names import ENTRY_SUFFIX, is_key
 from ..keys.record import Record
 from ..keys.rekey import portable_id
 from ..settings import is_url
-from .base import ALIASES, FORMAT_FILE, VERSION
+from .backends.base import ALIASES, FORMAT_FILE, VERSION
 from .entries import EntryStore
 from .local import LocalEntryStore
 
@@ -25,7 +25,7 @@ ALIAS_LENGTH = 32
 def open_entries(place: str) -> EntryStore:
     if not is_url(place):
         return LocalEntryStore(place)
-    from .bucket import BucketStore
+    from .backends.bucket import BucketStore
 
     return EntryStore(BucketStore(place))
 

@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator
 
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, entry_names, is_key
 from ..units import SECOND_NS
-from .base import RECORDS, Item
+from .backends.base import RECORDS, Item
+from .backends.folder import FolderStore
 from .entries import Entry, add_record_sizes
-from .folder import FolderStore
 from .forking import beside
-from .own_reads import OwnReads
+from .user.own_reads import OwnReads
 
 ATIME_BYTES = 8
 

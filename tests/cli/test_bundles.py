@@ -9,10 +9,10 @@ import pytest
 
 from jaxcache_cli import JaxCacheError
 from jaxcache_cli.keys.rekey import Target
-from jaxcache_cli.ops import relocation
-from jaxcache_cli.ops.bundle import open_bundle
-from jaxcache_cli.ops.parallel import no_progress
+from jaxcache_cli.ops.transfer import relocate as relocation
+from jaxcache_cli.store.bundle import open_bundle
 from jaxcache_cli.store.local import LocalEntryStore
+from jaxcache_cli.store.parallel import no_progress
 
 from ..support import DAY, Project, backdate, make_key, snapshot
 

@@ -1,7 +1,7 @@
 import collections
 import shutil
 
-from jaxcache_cli.ops import doctor
+from jaxcache_cli.ops.doctor import checks as doctor
 from jaxcache_cli.store.local import LocalEntryStore
 
 from ..support import JAXCACHE, as_user

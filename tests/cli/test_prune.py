@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from jaxcache_cli.ops import pruning
+from jaxcache_cli.ops.prune import plan as pruning
 from jaxcache_cli.store.local import LocalEntryStore
 
 from ..support import DAY, JAXCACHE, finish, footprint, make_key, sample_bytes, snapshot

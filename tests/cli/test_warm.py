@@ -5,7 +5,7 @@ import pytest
 
 from jaxcache_cli import JaxCacheError
 from jaxcache_cli.keys.record import Record
-from jaxcache_cli.ops.spec import read_spec
+from jaxcache_cli.ops.warm.spec import read_spec
 from jaxcache_cli.store.local import LocalEntryStore
 
 from ..support import Project, make_key
@@ -292,7 +292,7 @@ def test_a_replayed_cache_never_breaks_a_program_with_callbacks(on_release):
 
 def test_what_cannot_be_replayed_is_skipped_with_its_reason(project):
     capture = """
-        from jaxcache_cli.hooks import capture
+        from jaxcache_cli.hooks.capture import record as capture
         from jaxcache_cli.hooks.jax import compiling, patches
         def partitioned(x):
             return jax.ffi.ffi_call("CustomSPMDPartitioning", x)(x)

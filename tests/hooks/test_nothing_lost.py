@@ -9,10 +9,10 @@ import time
 
 import pytest
 
-from jaxcache_cli.keys.compare import compare
-from jaxcache_cli.ops import relatives
-from jaxcache_cli.ops.recent import find_run
-from jaxcache_cli.ops.report import build_report
+from jaxcache_cli.explainer import relatives
+from jaxcache_cli.explainer.compare import compare
+from jaxcache_cli.ops.why.find_run import find_run
+from jaxcache_cli.ops.why.report import build_report
 from jaxcache_cli.store.history import MAX_NOTES_PER_FUNCTION
 
 from ..support import DAY, JAXCACHE, TWO_FUNCTIONS, backdate, snapshot

@@ -5,9 +5,10 @@ import json
 import os
 
 from jaxcache_cli.keys.record import Components, Record
-from jaxcache_cli.store import history, runs
-from jaxcache_cli.store.folder import FolderStore
-from jaxcache_cli.store.journal import Journal, run_folder, this_process
+from jaxcache_cli.runs import reader as runs
+from jaxcache_cli.runs.journal import Journal, run_folder, this_process
+from jaxcache_cli.store import history
+from jaxcache_cli.store.backends.folder import FolderStore
 
 from ..support import make_key
 

@@ -26,13 +26,13 @@ def _load(name: str) -> ModuleType:
     if _PRIVATE_NAME not in sys.modules:
         package = os.path.dirname(os.path.dirname(_HERE))
         _execute(importlib.util.spec_from_file_location(_PRIVATE_NAME, os.path.join(package, "__init__.py")))
-    return importlib.import_module(f"{_PRIVATE_NAME}.hooks.{name}")
+    return importlib.import_module(f"{_PRIVATE_NAME}.{name}")
 
 
 def _start() -> None:
     try:
         if sys.hexversion >= 0x030A0000:
-            _load("start").install_from_environment()
+            _load("hooks.start").install_from_environment()
     except Exception as error:
         sys.stderr.write(f"jaxcache: warning: the hooks could not start, so JAX runs without them: {error}\n")
     # This file hides the environment's own, which still has to run.

@@ -12,12 +12,12 @@ from typing import Any, NoReturn, Protocol
 
 from ...errors import JaxCacheError
 from ...formats import entry
-from ..signals import shielded
 from . import capabilities, names, state
 from .call import Call, Observer, will_use_cache
 from .keys import ComputedKey, Hashed
 from .monitoring import Listeners
 from .names import Arguments, Name, UnrecognisedError
+from .signals import shielded
 from .slot import PUBLIC_MODULE, Slot
 
 Proceed = Callable[[], Any]

@@ -1,0 +1,89 @@
+"""A key's components, in words."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from ..encoding import Json
+from ..formats import options, releases
+from ..keys.record import Record
+from ..keys.stablehlo import Program, Slot
+from ..words import count, listing
+from .identity import display_name, display_source
+
+_LISTED_ARGUMENTS = 16
+_LISTED_LEAVES = 6
+
+
+def _describe_slot(slot: Slot) -> str:
+    words = (slot.name and f"{slot.name}:", slot.type, slot.sharding, "donated" if slot.donated else None)
+    return " ".join(filter(None, words))
+
+
+def describe_arguments(slots: Sequence[Slot]) -> str:
+    """A large tree is summed up, so that a model's parameters do not hide the batch behind them."""
+    trees: dict[str, list[Slot]] = {}
+    for index, slot in enumerate(slots):
+        trees.setdefault(re.split(r"[\[.]", slot.name or f"#{index}")[0], []).append(slot)
+    items: list[str] = []
+    for name, leaves in trees.items():
+        if len(leaves) <= _LISTED_LEAVES:
+            items += map(_describe_slot, leaves)
+        else:
+            donated = " donated" if all(leaf.donated for leaf in leaves) else ""
+            items.append(f"{name}: {len(leaves)} arrays{donated}")
+    return listing(items, ", ", _LISTED_ARGUMENTS) or "no arguments"
+
+
+def describe_devices(devices: Json) -> str:
+    """All that the backend has, since that is what JAX hashes."""
+    kinds = " + ".join(f"{number} x {kind}" for kind, number in devices["kinds"].items())
+    details = [devices["cpu"], devices["processes"] > 1 and count(devices["processes"], "process", "processes")]
+    return f"{kinds} ({', '.join(filter(None, details))})" if any(details) else kinds
+
+
+def describe_backend(record: Record) -> str:
+    platform, version = record.facts["backend"]
+    # A GPU's version names its platform, as in "cuda 13000".
+    return " ".join((version if platform in (version, "gpu") else f"{platform} {version}").split())
+
+
+def describe_options(serialized: bytes, versions: list[str], path_note: str = "cache path") -> str:
+    changed = [f"{name}={value}" for name, value in releases.changed_options(serialized, versions).items()]
+    path = options.cache_path(serialized)
+    return (", ".join(changed) or "the defaults") + (f"; {path_note} {path}" if path is not None else "")
+
+
+def flags_of(record: Record) -> list[str]:
+    return [flag for flags in record.facts["flags"].values() for flag in flags]
+
+
+def component_text(record: Record, name: str) -> str:
+    return record.components.get(name, b"").decode(errors="replace")
+
+
+def describe_components(record: Record) -> dict[str, str]:
+    header, facts, program = record.header, record.facts, Program(record)
+    source = display_source(header)
+    slots = program.arguments or [
+        Slot(name, kind, None, False) for name, kind, used in facts["arguments"] or () if used
+    ]
+    computation = display_name(header, record.key) + (f" ({source})" if source else "")
+    if program.is_known or facts["arguments"] is not None:
+        computation += f" of {describe_arguments(slots)}"
+    if facts["statics"]:
+        computation += "; static: " + listing([f"{name}={value}" for name, value in facts["statics"].items()], ", ", 6)
+    build = f", build {header['build'][:12]}" if header["build"] else ""
+    is_hashed = "backend_version" in record.components
+    return {
+        "computation": computation,
+        "jaxlib_version": f"jaxlib {header['jaxlib']}{build} (with jax {facts['jax']})",
+        "backend_version": describe_backend(record) + ("" if is_hashed else " (this release does not hash it)"),
+        "xla_flags": " ".join(flags_of(record)) or "none",
+        "compile_options": describe_options(record.components["compile_options"], [header["jaxlib"]]),
+        "accelerator_config": f"{describe_devices(facts['devices'])}; runs on {len(facts['devices']['used'])}",
+        "compression": component_text(record, "compression"),
+        "build": "added by the hooks, since another build of jaxlib has the key that JAX makes",
+        "custom_hook": repr(hook) if (hook := component_text(record, "custom_hook")) else "none",
+    }

@@ -1,0 +1,75 @@
+"""Whether two records are of the same function. A name is not enough: half the world's are `<lambda>` or `fn`."""
+
+from __future__ import annotations
+
+import os
+
+from ..encoding import Json
+from ..keys.names import function_of, module_of
+from ..keys.record import ENVIRONMENT
+from ..keys.stablehlo import short_source
+
+_LIBRARY_CALL = ("call_digest", "file", "line")
+
+
+def same_function(now: Json, siblings: list[str], earlier: Json) -> bool:
+    """`now` and `earlier` are headers. `siblings` are digests of every definition of that name in the file now."""
+    if now["digests"]["computation"] == earlier["digests"]["computation"]:
+        return True
+    new, old = now["function"], earlier["function"]
+    if not new or not old or new["kind"] != old["kind"]:
+        return False
+    if new["kind"] == "library":
+        # Libraries jit the same few functions for everybody, so it is the user's calling line that tells them apart.
+        same_call = new["caller"] is not None and all(new[part] == old[part] for part in _LIBRARY_CALL)
+        moved = any(now["digests"].get(name) != earlier["digests"].get(name) for name in ENVIRONMENT)
+        return new["package"] == old["package"] and (same_call or (moved and now["signature"] == earlier["signature"]))
+    if new["kind"] == "cell":
+        return bool(new["project"] == old["project"] and new["scope"] == old["scope"] and _same_binding(new, old))
+    if new["kind"] == "no-source":
+        same_process = now["seen"]["process"] == earlier["seen"]["process"]
+        if same_process or new["name"] == "<lambda>":
+            return bool(new["project"] == old["project"] and new["line"] == old["line"] and _same_text(new, old))
+        return bool(new["project"] == old["project"])
+    return _same_definition(new, siblings, old)
+
+
+def _same_binding(new: Json, old: Json) -> bool:
+    """A `def` has its name. A lambda has only the text before it, such as `loss = jax.jit(`, if that names it."""
+    return bool(new["name"] != "<lambda>" or _same_text(new, old) or (new["lead"] and new["lead"] == old["lead"]))
+
+
+def _same_text(new: Json, old: Json) -> bool:
+    # The line's text cannot tell apart two lambdas on one line, but their bytecode can.
+    is_comparable = new["code"] and old["code"] and new["python"] == old["python"]
+    return bool(new["body"] == old["body"] and (not is_comparable or new["code"] == old["code"]))
+
+
+def _same_definition(new: Json, siblings: list[str], old: Json) -> bool:
+    if new["scope"] != old["scope"]:
+        return False
+    if new["file"] != old["file"]:
+        # Another checkout of the same project, perhaps. Only the very same text says so.
+        return os.path.basename(new["file"]) == os.path.basename(old["file"]) and _same_text(new, old)
+    if new["file_digest"] == old["file_digest"]:
+        return bool(new["line"] == old["line"] and (new["name"] != "<lambda>" or _same_text(new, old)))
+    if new["body"] == old["body"]:
+        return new["name"] != "<lambda>" or _same_text(new, old)
+    if old["body"] in siblings:
+        return False
+    # The old text is gone from the file, so this may be what it became.
+    return bool(new["lead"] == old["lead"] and (new["lead"] or new["position"] == old["position"]))
+
+
+def display_name(header: Json | None, key: str) -> str:
+    function = header and header["function"]
+    return str(function["name"]) if function else function_of(module_of(key))
+
+
+def display_source(header: Json | None) -> str | None:
+    """Where the user would look: the definition, or for a library's function the line that called it."""
+    function = header and header["function"]
+    if not function:
+        return None
+    file, line = function["caller"] or (function["file"], function["line"])
+    return short_source(file, line) if file else None

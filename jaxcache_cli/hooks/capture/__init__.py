@@ -1,0 +1,1 @@
+"""Makes the record of a request."""

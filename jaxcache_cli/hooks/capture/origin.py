@@ -1,0 +1,204 @@
+"""Where a function came from, in enough detail for `keys.identity` to tell it from its namesakes."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+import re
+import sys
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from ...encoding import Json, short_digest
+from ...keys.stablehlo import installed_path, is_library
+
+_OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+_CELL = re.compile(r"<ipython-input-|ipykernel_\d+/|<stdin>|<python-input-|__marimo__cell_|<console>")
+_HEADER = re.compile(r"\s*(?:async\s+)?(?:def|class)\s+(\w+)")
+_LISTED_SIBLINGS = 256
+_SCRIPTS_FOLDER = os.path.dirname(sys.executable)
+# Where JAX runs an operation for each leaf of a tree, or for each step of a derivative.
+_MAPPING_FILES = ("/_src/tree_util.py", "/_src/interpreters/ad.py")
+
+
+class _Source(NamedTuple):
+    lines: tuple[str, ...]
+    digest: str
+
+
+class _Definition(NamedTuple):
+    line: int
+    scope: str
+    body: str
+
+
+def _version(file: str) -> object:
+    try:
+        status = os.stat(file)
+    except (OSError, ValueError):
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+@functools.lru_cache(maxsize=256)
+def _read(file: str, version: object) -> _Source | None:
+    if version is None:
+        # Python 3.13 keeps the text of `-c` under a name that `exec` uses too.
+        text = "" if file == "<string>" else "".join(linecache.getlines(file))
+    else:
+        try:
+            with open(file, encoding="utf-8", errors="replace") as opened:
+                text = opened.read()
+        except OSError:
+            return None
+    return _Source(tuple(text.split("\n")), short_digest(text)) if text else None
+
+
+def source_digest(file: str) -> str | None:
+    source = _read(file, _version(file))
+    return source.digest if source else None
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def _body(lines: tuple[str, ...], start: int) -> str:
+    end = start + 1
+    while end < len(lines) and (
+        _indent(lines[end]) > _indent(lines[start]) or lines[end].strip()[:1] in ("", "#", ")")
+    ):
+        end += 1
+    code = (line.strip() for line in lines[start:end])
+    return short_digest("\n".join(line for line in code if line and not line.startswith("#")))
+
+
+@functools.lru_cache(maxsize=256)
+def _index(file: str, version: object) -> dict[str, list[_Definition]]:
+    """Goes by indentation, because parsing a file would cost more than compiling a small function."""
+    source = _read(file, version)
+    found: dict[str, list[_Definition]] = {}
+    enclosing: list[tuple[int, str]] = []
+    for index, line in enumerate(source.lines if source else ()):
+        if (text := line.strip())[:1] in ("", "#", ")") or source is None:
+            continue
+        while enclosing and enclosing[-1][0] >= len(line) - len(line.lstrip()):
+            enclosing.pop()
+        if "lambda" in text:
+            scope = ".".join(name for _, name in enclosing)
+            found.setdefault("<lambda>", []).append(_Definition(index + 1, scope, short_digest(text)))
+        if text.startswith(("def", "class", "async")) and (header := _HEADER.match(line)):
+            scope = ".".join(name for _, name in enclosing)
+            found.setdefault(header[1], []).append(_Definition(index + 1, scope, _body(source.lines, index)))
+            enclosing.append((_indent(line), header[1]))
+    return found
+
+
+def bytecode_digest(code: CodeType) -> str:
+    constants = [value for value in code.co_consts if isinstance(value, (int, float, str))]
+    return short_digest(repr((code.co_code, code.co_names, constants)))
+
+
+def attribute(value: object, name: str) -> Any:
+    """Passes `__getattr__` by. A configuration object's may raise anything, or make the attribute."""
+    try:
+        return type(value).__getattribute__(value, name)
+    except Exception:
+        return None
+
+
+def _code_digest(function: object, line: int) -> str | None:
+    for _ in range(8):
+        code = attribute(function, "__code__")
+        if isinstance(code, CodeType) and code.co_firstlineno == line:
+            return bytecode_digest(code)
+        function = function.func if isinstance(function, functools.partial) else attribute(function, "__wrapped__")
+    return None
+
+
+def _is_users(file: str, jax_folder: str) -> bool:
+    """Generated code and a package's console script only lead to the program, as pytest's and xdist's do."""
+    is_launcher = file == "<string>" or (os.path.dirname(file) == _SCRIPTS_FOLDER and not file.endswith(".py"))
+    return not (is_launcher or is_library(file) or file.startswith((jax_folder, _OUR_FOLDER)))
+
+
+def _way_from_user(frame: FrameType | None, jax_folder: str) -> tuple[FrameType | None, list[FrameType]]:
+    """The innermost frame of the user's code, and the frames inside it: one call may compile much."""
+    way = []
+    while frame and not _is_users(frame.f_code.co_filename, jax_folder):
+        way.append(frame)
+        frame = frame.f_back
+    return frame, way
+
+
+def _call_digest(caller: FrameType) -> str:
+    """Of the calling line's text and the call's place in it, so that it survives edits elsewhere in the file."""
+    file, number = caller.f_code.co_filename, caller.f_lineno or 0
+    source = _read(file, _version(file))
+    line = source.lines[number - 1] if source and 0 < number <= len(source.lines) else str(number)
+    begins = next((start for start, _, line_number in caller.f_code.co_lines() if line_number == number), 0)
+    name = "" if _CELL.search(file) else os.path.basename(file)
+    return short_digest(f"{name} {caller.f_lasti - begins} {line.strip()}")
+
+
+def _library_origin(name: str, file: str, line: int, frame: FrameType | None, jax_folder: str) -> Json:
+    inside = "jax/" + file.removeprefix(jax_folder) if file.startswith(jax_folder) else file
+    inside = re.sub(r".*(?:site|dist)-packages/|.*/lib/python3[^/]*/", "", inside)
+    package = inside.partition("/")[0] or "jax"
+    user, way = _way_from_user(frame, jax_folder)
+    outside_jax = [frame for frame in way if not frame.f_code.co_filename.startswith((jax_folder, _OUR_FOLDER))]
+    # A program that is itself installed has no frame that we can tell from a library's.
+    caller = user or next(iter(outside_jax), None)
+    steps = " ".join(f"{frame.f_code.co_name} {frame.f_lasti}" for frame in way)
+    is_relayed = any(installed_path(frame.f_code.co_filename) for frame in outside_jax)
+    is_mapped = any(frame.f_code.co_filename.endswith(_MAPPING_FILES) for frame in way)
+    return {
+        "kind": "library",
+        "name": name,
+        "file": inside,
+        "line": line,
+        "package": package,
+        "caller": (caller.f_code.co_filename, caller.f_lineno) if caller else None,
+        "call_digest": short_digest(_call_digest(caller) + steps) if caller else None,
+        "one_of_many": package == "jax" and (is_relayed or is_mapped),
+    }
+
+
+def describe_function(
+    described: str | None, fallback_name: str, function: object, frame: FrameType | None
+) -> tuple[Json, list[str]]:
+    """Return the function's origin, and digests of all the definitions of its name in its file."""
+    match = re.fullmatch(r"(.*?) at (.*):(\d+)", described or "")
+    jax_folder = os.path.dirname(sys.modules["jax"].__file__ or "") + "/"
+    name, file, line = (match[1], match[2], int(match[3])) if match else (fallback_name, "", 0)
+    if not match or is_library(file) or file.startswith(jax_folder):
+        name = name if name.isidentifier() else fallback_name
+        return _library_origin(name, file, line, frame, jax_folder), []
+    version = _version(file)
+    source = _read(file, version)
+    index = _index(file, version)
+    # A decorated function starts at its first decorator, and a wrapper may have given it another name.
+    following = (item for items in index.values() for item in items if item.line >= line)
+    namesakes = index.get(name, [])
+    own = min((item for item in namesakes if item.line >= line), default=None) or min(following, default=None)
+    text = source.lines[line - 1] if source and line <= len(source.lines) else ""
+    lead = text.partition("lambda")[0].strip()
+    in_scope = [item for item in namesakes if own and item.scope == own.scope]
+    is_cell = _CELL.search(file) is not None
+    origin = {
+        "kind": "cell" if is_cell else "file" if own else "no-source",
+        "name": name,
+        "file": os.path.realpath(file) if version else file,
+        "line": line,
+        "caller": None,
+        "project": short_digest(os.getcwd() + os.environ.get("JPY_SESSION_NAME", "")) if is_cell or not own else None,
+        "file_digest": source.digest if source else None,
+        "scope": own.scope if own else None,
+        "body": own.body if own else None,
+        "position": [in_scope.index(own), len(in_scope)] if own and own in in_scope else None,
+        "lead": short_digest(lead) if "=" in lead and name == "<lambda>" else None,
+        "code": _code_digest(function, line) if not own or text.count("lambda") > 1 else None,
+        "python": f"{sys.version_info[0]}.{sys.version_info[1]}",
+    }
+    return origin, [item.body for item in namesakes[:_LISTED_SIBLINGS]]

@@ -1,0 +1,1 @@
+"""The remote, as a program reaches it: through a helper process."""

@@ -1,0 +1,71 @@
+"""`diff`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ...explainer import compare, compare_programs
+from ...explainer.changes import Change
+from ...formats import releases
+from ...formats.executable import Executable, platforms_differ, targets_differ
+from ...keys.names import function_of, module_of
+from ...keys.record import Record
+from .subject import GET_A_RECORD, Subject, as_slots, describe_target_devices, possible_releases
+
+
+@dataclass(frozen=True)
+class Difference:
+    keys: list[str]
+    recorded: list[bool]
+    changes: list[Change]
+    note: str | None
+
+
+def _version(record: Record | None, facts: Executable) -> tuple[set[str], str | None]:
+    if record:
+        return {record.header["jaxlib"]}, record.header["jaxlib"]
+    versions = possible_releases(facts)
+    return set(versions), f"about {releases.describe_estimate(versions)} (an estimate)"
+
+
+def _revealed_changes(first: Subject, second: Subject) -> list[Change]:
+    (old, old_codec), (new, new_codec) = first.revealed, second.revealed
+    (old_versions, was), (new_versions, now) = _version(first.record, old), _version(second.record, new)
+    changes = []
+    is_upgraded = bool(old_versions and new_versions and not old_versions & new_versions)
+    if is_upgraded:
+        changes.append(Change("jaxlib_version", "jaxlib-version", f"jaxlib changed from {was} to {now}"))
+    is_other_target = targets_differ(old.target or {}, new.target or {})
+    if old.platform and new.platform and (platforms_differ(old.platform, new.platform) or is_other_target):
+        was, now = describe_target_devices(old), describe_target_devices(new)
+        message = f"it {was}, and the other {now}" if was != now else "the devices' features or runtime differ"
+        changes.append(Change("accelerator_config", "devices", message))
+    is_comparable = old.options and new.options and not changes
+    if is_comparable:
+        changes += compare.option_changes(old.options or b"", new.options or b"")
+    if old.parameters is not None and new.parameters is not None:
+        before, after = as_slots(old.parameters), as_slots(new.parameters)
+        changes += compare_programs.signature_changes(*map(compare_programs.types_by_name, (before, after)))
+        # Releases write the same sharding in different ways.
+        placement = compare_programs.placement_changes(before, after, [], [])
+        changes += [change for change in placement if change.reason != "sharding" or not is_upgraded]
+    if old_codec and new_codec and old_codec != new_codec:
+        changes.append(compare.codec_change(old_codec, new_codec))
+    if is_comparable and releases.hashes_path(new.options or b"", old_versions | new_versions):
+        changes += compare.path_changes(old.options or b"", new.options or b"")
+    return changes or [Change("computation", "unknown", "their executables do not show what differs")]
+
+
+def diff(first: Subject, second: Subject) -> Difference:
+    keys, recorded = [first.key, second.key], [first.record is not None, second.record is not None]
+    if first.key == second.key:
+        return Difference(keys, recorded, [], "They are the same key.")
+    is_same_name = function_of(module_of(first.key)) == function_of(module_of(second.key))
+    notes = [first.problem, second.problem, None if is_same_name else "They are of different functions."]
+    notes += [first.learn_release(), second.learn_release()]
+    if first.record and second.record:
+        changes = compare.compare(first.record, second.record)
+    else:
+        changes = _revealed_changes(first, second)
+        notes.append(f"Without both records, only the executables were compared. {GET_A_RECORD}")
+    return Difference(keys, recorded, changes, " ".join(dict.fromkeys(filter(None, notes))) or None)

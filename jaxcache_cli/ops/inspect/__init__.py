@@ -1,0 +1,1 @@
+"""`inspect` and `extract`: what one entry, Exported or pickle holds."""

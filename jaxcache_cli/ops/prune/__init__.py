@@ -1,0 +1,1 @@
+"""`prune`: a plan is made, and is then shown or carried out."""

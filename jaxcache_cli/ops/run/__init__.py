@@ -1,0 +1,1 @@
+"""`run`: starts a program under the hooks, and judges what it reports."""

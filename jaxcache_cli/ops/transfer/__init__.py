@@ -1,0 +1,1 @@
+"""The commands that carry entries to another place."""

@@ -1,0 +1,78 @@
+"""`relocate`."""
+
+from __future__ import annotations
+
+import contextlib
+from dataclasses import dataclass, field
+
+from ...errors import FormatError, JaxCacheError, MissingError, UnsupportedError
+from ...keys.rekey import Target
+from ...store.entries import Entry
+from ...store.local import LocalEntryStore
+from ...store.parallel import Progress
+from .adopt import Adopter, Plan, Skipped, plan
+
+
+@dataclass
+class RelocateResult:
+    rekeyed: int = 0
+    unchanged: int = 0
+    """Those that have the right key already, or whose new key is there already."""
+    removed: int = 0
+    skipped: list[Skipped] = field(default_factory=list)
+
+
+def _carry_over(cache: LocalEntryStore, old: Entry, key: str) -> None:
+    if old.pinned:
+        cache.set_pinned(key, True)
+    if (new := cache.find(key)) and new.last_used_ns < old.last_used_ns:
+        cache.note_use(key, old.last_used_ns)
+
+
+def _is_other_build(cache: LocalEntryStore, planned: Plan) -> bool:
+    there = cache.record_header(planned.key)
+    builds = there and there["build"], planned.record and planned.record.header["build"]
+    return all(builds) and builds[0] != builds[1]
+
+
+def relocate(
+    cache: LocalEntryStore, target: Target, *, move: bool, dry_run: bool, progress: Progress
+) -> RelocateResult:
+    """Old keys go only after all the new ones are in place, so an interrupted run loses nothing."""
+    result, made = RelocateResult(), set[str]()
+    superseded: list[Entry] = []
+    # Where several old keys lead to one new key, it gets the latest use among them.
+    entries = sorted(cache.scan(), key=lambda entry: -entry.last_used_ns)
+    with contextlib.closing(Adopter(cache, target)) as adopter:
+        for done, entry in enumerate(entries, 1):
+            progress(done, len(entries))
+            planned = plan(entry.key, cache.usable_record(entry.key), target)
+            try:
+                if planned.obstacle:
+                    raise UnsupportedError(planned.obstacle)
+                codec = target.codec if planned.key in made else adopter.codec_here(planned.key)
+                if codec not in (None, target.codec) and not move:
+                    raise UnsupportedError(f"its key holds {codec} bytes, which only --move replaces")
+                if codec and move and _is_other_build(cache, planned):
+                    raise UnsupportedError("its new key holds the entry of another build of jaxlib")
+                if codec != target.codec and not dry_run:
+                    adopter.adopt(planned, entry.name, cache.source(entry), entry.last_used_ns)
+            except (FormatError, UnsupportedError, MissingError) as error:
+                result.skipped.append(Skipped(entry.key, str(error)))
+                continue
+            made.add(planned.key)
+            result.rekeyed += codec != target.codec
+            result.unchanged += codec == target.codec
+            if not dry_run and planned.key != entry.key:
+                _carry_over(cache, entry, planned.key)
+            superseded += [entry] if move and planned.key != entry.key else []
+    result.removed = len(superseded)
+    if not dry_run:
+        removal = cache.remove(superseded, "moved")
+        for entry in (entry for entry in removal.removed if entry.pinned):
+            cache.set_pinned(entry.key, False)
+        if removal.blocked:
+            raise JaxCacheError(
+                f"the new keys are in place, but some old ones stayed: {removal.blocked}. Run it again."
+            )
+    return result

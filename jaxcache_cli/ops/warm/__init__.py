@@ -1,0 +1,1 @@
+"""`warm`: compiles ahead of time, in workers."""

@@ -1,0 +1,244 @@
+"""Reads the journals in a folder as runs, and rolls old ones up into totals."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
+
+from ..encoding import Json, to_json
+from ..errors import FormatError, MissingError, NewerFormatError
+from ..store.backends.base import OURS
+from ..store.backends.folder import FolderStore
+from ..store.locks import locked
+from ..units import SECOND_NS, format_seconds
+from ..words import count
+from .events import Process, read_journal
+from .journal import JOURNAL_NAME, RUNS, VERSION, is_alive, order_of, run_folder
+
+KEPT_RUNS = 100
+MAX_BYTES = 32_000_000
+
+_UNFINISHED_SECONDS = 7 * 86400
+_TOTALS = f"{OURS}/totals"
+_EXPIRY_LOCK = f"{OURS}/totals.lock"
+_FIRST_LINE_BYTES = 4096
+
+
+@dataclass
+class Counters:
+    hits: int = 0
+    misses: int = 0
+    seconds_saved: float = 0.0
+    seconds_compiling: float = 0.0
+
+    def describe_time(self) -> str:
+        return f"{format_seconds(self.seconds_saved)} saved, {format_seconds(self.seconds_compiling)} compiling"
+
+    def add(self, requests: list[Json]) -> None:
+        for request in requests:
+            if request["event"] == "hit":
+                self.hits += 1
+                self.seconds_saved += request["seconds"]
+            else:
+                self.misses += 1
+                self.seconds_compiling += request["seconds"]
+
+
+@dataclass
+class Run:
+    id: str
+    processes: list[Process]
+    """Empty only if none of its journals can be read."""
+    order: int = 0
+    """Greater for a later run, even where clocks disagree."""
+    newer: NewerFormatError | None = None
+    """Set if a later jaxcache wrote some of it."""
+    has_damaged_journal: bool = False
+
+    @property
+    def is_readable(self) -> bool:
+        return bool(self.processes) and self.newer is None
+
+    @property
+    def is_damaged(self) -> bool:
+        return self.has_damaged_journal or any(process.is_damaged for process in self.processes)
+
+    @property
+    def program(self) -> str:
+        roots = (process for process in self.processes if process.start["is_root"])
+        return str(next(roots, self.processes[0]).start["program"])
+
+    @property
+    def started_ns(self) -> int:
+        return int(self.processes[0].start["time"] * SECOND_NS)
+
+    @property
+    def notices(self) -> list[Json]:
+        return [notice for process in self.processes for notice in process.notices]
+
+    @property
+    def requests(self) -> list[Json]:
+        return [request for process in self.processes for request in process.requests]
+
+    @property
+    def keys(self) -> set[str]:
+        return {request.get("served") or request["key"] for request in self.requests}
+
+    @property
+    def counters(self) -> Counters:
+        counters = Counters()
+        counters.add(self.requests)
+        return counters
+
+    @property
+    def state(self) -> str:
+        """One of live, failed, cut-short, unfinished (on another machine, so either live or cut short) and done.
+
+        A child that was forked or killed by its parent leaves no end marker, so each command's first process decides.
+        """
+        ends = {process.start["command"]: process.end for process in self.processes if process.start["is_root"]}
+        states = set()
+        for process in self.processes:
+            if process.end is None and is_alive(process.start["process"]):
+                return "live"
+            if end := ends.get(process.start["command"]):
+                states.add("failed" if end["status"] else "done")
+            else:
+                states.add({True: "live", False: "cut-short", None: "unfinished"}[is_alive(process.start["root"])])
+        return next(state for state in ("live", "unfinished", "cut-short", "failed", "done") if state in states)
+
+    @property
+    def commands(self) -> set[str]:
+        """Its own, and those that they were started inside."""
+        return {command for process in self.processes for command in _commands(process)}
+
+    def of_command(self, command: str) -> Run:
+        """With the commands that ran inside it."""
+        return replace(self, processes=[process for process in self.processes if command in _commands(process)])
+
+
+def _commands(process: Process) -> list[str]:
+    return [process.start["command"], *(process.start.get("within") or ())]
+
+
+class _Listed(NamedTuple):
+    order: int
+    folder: str
+    journals: list[str]
+
+
+class Runs:
+    def __init__(self, folder: FolderStore) -> None:
+        self._folder = folder
+
+    def _list(self, folder: str) -> _Listed:
+        names = sorted(self._folder.names(folder))
+        return _Listed(order_of(names), folder, [f"{folder}/{name}" for name in names if JOURNAL_NAME.fullmatch(name)])
+
+    def _newest_first(self) -> list[_Listed]:
+        return sorted((run for run in map(self._list, self._folder.folders(RUNS)) if run.journals), reverse=True)
+
+    def _run(self, listed: _Listed, limit: int | None = None) -> Run:
+        run = Run(listed.folder.rpartition("/")[2], [], listed.order)
+        for name in listed.journals:
+            try:
+                run.processes += filter(None, [read_journal(self._folder.read(name, limit))])
+            except MissingError:
+                continue
+            except NewerFormatError as error:
+                run.newer = error
+            except (FormatError, PermissionError):
+                run.has_damaged_journal = True
+        return replace(run, id=run.processes[0].start["run"]) if run.processes else run
+
+    def get(self, run_id: str) -> Run | None:
+        run = self._run(self._list(run_folder(run_id)))
+        return run if run.processes or run.newer or run.is_damaged else None
+
+    def every(self) -> Iterator[Run]:
+        """The newest first, with those that cannot be read."""
+        return (run for run in map(self._run, self._newest_first()) if run.processes or run.newer or run.is_damaged)
+
+    def recent(self) -> Iterator[Run]:
+        return (run for run in self.every() if run.is_readable)
+
+    def note_on_newer(self) -> str | None:
+        """What to tell the user if a later jaxcache has left something here that is passed by."""
+        try:
+            self._expired()
+        except NewerFormatError as error:
+            return str(error)
+        newer = [run.newer for listed in self._newest_first() if (run := self._run(listed, _FIRST_LINE_BYTES)).newer]
+        return f"{count(len(newer), 'run')} of a newer jaxcache passed by. {newer[0]}" if newer else None
+
+    def keys_in_use(self, run_id: str) -> tuple[set[str], set[str]]:
+        """The keys of this run, and of the last other one that asked for any."""
+        this_run = self.get(run_id)
+        others = (run.keys for run in self.recent() if run.id != run_id)
+        return this_run.keys if this_run else set(), next(filter(None, others), set())
+
+    def _expired(self) -> tuple[Counters, set[str]]:
+        """The totals of the journals that are gone, and the names of the last to be added to them."""
+        try:
+            stored = json.loads(self._folder.read(_TOTALS))
+            if stored["version"] > VERSION:
+                raise NewerFormatError(self._folder.path(_TOTALS), stored["version"], VERSION)
+            return Counters(**stored["counters"]), set(stored["journals"])
+        except (MissingError, ValueError, KeyError, TypeError):
+            return Counters(), set()
+
+    def totals(self) -> Counters | None:
+        """None if the hooks have never reported here, or a later jaxcache keeps the totals."""
+        try:
+            counters, counted = self._expired()
+        except NewerFormatError:
+            return None
+        runs = self._newest_first()
+        for listed in runs:
+            uncounted = [name for name in listed.journals if name not in counted]
+            counters.add(self._run(listed._replace(journals=uncounted)).requests)
+        return counters if runs or counted else None
+
+    def _must_stay(self, listed: _Listed) -> bool:
+        """A run on another machine cannot be asked whether it is still going, so it gets some days."""
+        run = self._run(listed)
+        if not run.is_readable:
+            return run.newer is not None
+        is_recent = time.time() - run.processes[-1].start["time"] < _UNFINISHED_SECONDS
+        return run.state == "live" or (run.state == "unfinished" and is_recent)
+
+    def expire(self) -> None:
+        expiring, total = [], 0
+        for index, listed in enumerate(self._newest_first()):
+            surplus = []
+            for position, name in enumerate(reversed(listed.journals)):
+                total += item.size if (item := self._folder.stat(name)) else 0
+                if index >= KEPT_RUNS or (total > MAX_BYTES and (index or position)):
+                    surplus.append(name)
+            if surplus and not self._must_stay(listed):
+                expiring += surplus
+        if expiring:
+            with locked(self._folder, _EXPIRY_LOCK, 0) as lock:
+                if lock is not None:
+                    self._roll_up(expiring)
+
+    def _roll_up(self, names: list[str]) -> None:
+        """The totals name what they hold before it is deleted, so dying in between counts nothing twice."""
+        counters, counted = self._expired()
+        done = [name for name in counted if name.startswith(RUNS) and ".." not in name and self._folder.stat(name)]
+        for name in (name for name in names if name not in counted):
+            counters.add(self._run(_Listed(0, "", [name])).requests)
+            done.append(name)
+        if done:
+            self._folder.write(_TOTALS, to_json({"version": VERSION, "counters": asdict(counters), "journals": done}))
+        for name in done:
+            self._folder.delete(name)
+            folder = name.rpartition("/")[0]
+            if not self._list(folder).journals:
+                for marker in self._folder.names(folder):
+                    if marker.endswith(".marker"):
+                        self._folder.delete(f"{folder}/{marker}")
+                self._folder.remove_if_empty(folder)

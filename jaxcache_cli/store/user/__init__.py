@@ -1,0 +1,1 @@
+"""What we keep for this user, outside any cache."""

@@ -1,0 +1,48 @@
+"""Notes where our own reading moved an entry's access time, so that it does not pass for a use.
+
+Only a file's owner may read it unseen, and only on Linux.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+from ...errors import MissingError
+from .folder import CompanionStore
+
+_FILE = "reads"
+_MAX_BYTES = 48_000_000
+
+
+class OwnReads:
+    def __init__(self, cache_place: str) -> None:
+        self._store = CompanionStore(cache_place)
+        self._loaded: tuple[object, dict[str, tuple[int, int]]] = None, {}
+
+    def note(self, name: str, before_ns: int, after_ns: int) -> None:
+        with contextlib.suppress(OSError):
+            if self._store.append(_FILE, _line(name, before_ns, after_ns)) > _MAX_BYTES:
+                lines = [_line(name, *times) for name, times in self.load().items()]
+                self._store.write(_FILE, lines[-_MAX_BYTES // 2 // len(lines[0]) :])
+
+    def load(self) -> dict[str, tuple[int, int]]:
+        """By file name: the access time that others gave it, and the one that we left."""
+        with contextlib.suppress(OSError, MissingError):
+            if (item := self._store.stat(_FILE)) and item != self._loaded[0]:
+                self._loaded = item, _parse(self._store.read(_FILE))
+        return self._loaded[1]
+
+
+def _line(name: str, before_ns: int, after_ns: int) -> bytes:
+    return b"%d %d %s\n" % (before_ns, after_ns, os.fsencode(name))
+
+
+def _parse(log: bytes) -> dict[str, tuple[int, int]]:
+    reads: dict[str, tuple[int, int]] = {}
+    for line in os.fsdecode(log).split("\n"):
+        with contextlib.suppress(ValueError):
+            before, after, name = line.split(" ", 2)
+            earlier = reads.get(name)
+            reads[name] = earlier[0] if earlier and earlier[1] == int(before) else int(before), int(after)
+    return reads

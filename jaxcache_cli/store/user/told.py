@@ -1,0 +1,29 @@
+"""The keys whose use a shared folder has been told of today, by this user and from one cache."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+
+from ...encoding import short_digest
+from ...errors import MissingError
+from .folder import CompanionStore
+
+_FILE = "told"
+_VERSION = 1
+
+
+class ToldToday:
+    def __init__(self, cache_place: str, remote_place: str, user_place: str) -> None:
+        self._store = CompanionStore(cache_place, user_place)
+        self._heading = f"{_VERSION} {time.strftime('%Y-%m-%d', time.gmtime())} {short_digest(remote_place)}"
+
+    def keys(self) -> set[str]:
+        with contextlib.suppress(OSError, MissingError):
+            heading, *keys = self._store.read(_FILE).decode(errors="replace").split("\n")
+            if heading == self._heading:
+                return set(keys)
+        return set()
+
+    def add(self, keys: list[str]) -> None:
+        self._store.write(_FILE, "\n".join([self._heading, *self.keys().union(keys)]).encode())
