@@ -11,7 +11,7 @@ import sys
 import time
 
 from jaxcache_cli.store.remote import Remote, open_entries
-from tests.remote.servers import s3_client, wait_until_listening
+from tests.servers import s3_client, wait_until_listening
 
 from .caches import build
 from .measuring import JAXCACHE, timed

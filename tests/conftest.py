@@ -1,18 +1,15 @@
-import json
 import os
 import signal
 
 import pytest
 
+from .servers import google_key
 from .support import EVERY_RELEASE, OWN_PYTHON, RELEASES, Project
+
+pytest_plugins = ["tests.buckets"]
 
 # Nothing listens on this port. Without an endpoint and credentials, obstore would ask a cloud's metadata service.
 NOWHERE = "http://127.0.0.1:1"
-
-
-def google_key(endpoint):
-    key = {"gcs_base_url": endpoint, "disable_oauth": True, "client_email": "", "private_key": "", "private_key_id": ""}
-    return json.dumps(key)
 
 
 def pytest_configure(config):

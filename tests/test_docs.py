@@ -13,7 +13,7 @@ from jaxcache_cli.explainer.diagnosis import REASONS
 from jaxcache_cli.ops.warm.spec import read_spec
 from tools.command_reference import reference
 
-from .remote.servers import moto_server, s3_client
+from .servers import moto_server, s3_client
 from .support import DATA, OWN_PYTHON, ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -17,7 +17,10 @@ from jaxcache_cli.units import version_tuple
 
 ROOT = Path(__file__).resolve().parent.parent
 LIST, MANUAL = "jaxcache_cli/tested_releases.txt", "docs/releases.md"
-HOOK_TESTS = ["tests/hooks", *(f"tests/cli/test_{name}.py" for name in ("warm", "verify", "doctor"))]
+HOOK_TESTS = [
+    *("tests/hooks", "tests/api/test_lookup.py"),
+    *(f"tests/ops/{command}" for command in ("run", "why", "warm", "verify", "doctor")),
+]
 
 
 def run(step, *command):

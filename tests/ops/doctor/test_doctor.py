@@ -4,7 +4,7 @@ import shutil
 from jaxcache_cli.ops.doctor import checks as doctor
 from jaxcache_cli.store.local import LocalEntryStore
 
-from ..support import JAXCACHE, as_user
+from ...support import JAXCACHE, as_user
 
 QUIET = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0}
 

@@ -16,7 +16,7 @@ from jaxcache_cli.store.backends import bucket
 from jaxcache_cli.store.parallel import CONNECTIONS
 from jaxcache_cli.store.remote import open_entries
 
-from ..support import JAXCACHE, finish, make_key, sample_bytes, wait_for
+from ...support import JAXCACHE, finish, make_key, sample_bytes, wait_for
 
 
 def store_at(url):

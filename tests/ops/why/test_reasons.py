@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from ..support import DAY, RELEASES, Project, backdate, finish
+from ...support import DAY, RELEASES, Project, backdate, finish
 
 FOUR_DEVICES = "--xla_force_host_platform_device_count=4"
 PROGRAM = """

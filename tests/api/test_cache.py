@@ -9,7 +9,7 @@ import pytest
 import jaxcache_cli
 from jaxcache_cli import Cache, JaxCacheError
 
-from .support import DAY, make_key, sample_bytes, snapshot
+from ..support import DAY, make_key, sample_bytes, snapshot
 
 KEY = make_key("jit_f", "api")
 

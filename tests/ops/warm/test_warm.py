@@ -8,7 +8,7 @@ from jaxcache_cli.keys.record import Record
 from jaxcache_cli.ops.warm.spec import read_spec
 from jaxcache_cli.store.local import LocalEntryStore
 
-from ..support import Project, make_key
+from ...support import Project, make_key
 
 MODEL = """
 import functools, os

@@ -7,8 +7,8 @@ import pytest
 from jaxcache_cli.ops.prune import plan as pruning
 from jaxcache_cli.store.local import LocalEntryStore
 
-from ..support import DAY, JAXCACHE, finish, footprint, make_key, sample_bytes, snapshot
-from .test_ls import with_seconds
+from ...cli.test_ls import with_seconds
+from ...support import DAY, JAXCACHE, finish, footprint, make_key, sample_bytes, snapshot
 
 SIZE = len(sample_bytes()) + 8
 

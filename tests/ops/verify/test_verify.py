@@ -7,7 +7,7 @@ import zstandard
 
 from jaxcache_cli.formats import entry, wire
 
-from ..support import DATA, DAY, backdate, make_key, sample_bytes, snapshot
+from ...support import DATA, DAY, backdate, make_key, sample_bytes, snapshot
 
 PLAIN = entry.decompress(sample_bytes())
 

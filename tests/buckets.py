@@ -1,3 +1,5 @@
+"""Fixtures that give an empty remote of each kind."""
+
 import json
 import os
 import uuid
@@ -5,8 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-from ..conftest import google_key
-from .servers import Proxy, moto_server, s3_client, wait_until_listening
+from .servers import Proxy, google_key, moto_server, s3_client, wait_until_listening
 
 
 class Remote(NamedTuple):

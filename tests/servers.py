@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import json
 import socket
 import struct
 import subprocess
@@ -34,6 +35,11 @@ def moto_server():
             yield endpoint, process
         finally:
             process.kill()
+
+
+def google_key(endpoint):
+    key = {"gcs_base_url": endpoint, "disable_oauth": True, "client_email": "", "private_key": "", "private_key_id": ""}
+    return json.dumps(key)
 
 
 def s3_client(endpoint):

@@ -7,8 +7,8 @@ import pytest
 
 from jaxcache_cli.store.remote import open_entries
 
-from ..hooks.test_reasons import two_ranks
-from ..support import EMBED_CONSTANTS, TWO_FUNCTIONS, Project
+from ...ops.why.test_reasons import two_ranks
+from ...support import EMBED_CONSTANTS, TWO_FUNCTIONS, Project
 
 
 def machine(project, name, body=TWO_FUNCTIONS):

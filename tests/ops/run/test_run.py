@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from ..support import JAXCACHE, TWO_FUNCTIONS, finish
+from ...support import JAXCACHE, TWO_FUNCTIONS, finish
 
 FAMILY = """
 import multiprocessing, os, subprocess

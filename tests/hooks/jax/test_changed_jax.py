@@ -13,7 +13,7 @@ import pytest
 from jaxcache_cli.hooks.jax import names
 from jaxcache_cli.hooks.jax.capabilities import DESCRIPTIONS
 
-from ..support import OWN_PYTHON, ROOT, TWO_FUNCTIONS
+from ...support import OWN_PYTHON, ROOT, TWO_FUNCTIONS
 
 [JAX] = OWN_PYTHON.prefix.glob("lib/*/site-packages/jax")
 WITH_KEYS = {"keys", "names", "previews", "loading", "replaying"}

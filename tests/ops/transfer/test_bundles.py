@@ -14,7 +14,7 @@ from jaxcache_cli.store.bundle import open_bundle
 from jaxcache_cli.store.local import LocalEntryStore
 from jaxcache_cli.store.parallel import no_progress
 
-from ..support import DAY, Project, backdate, make_key, snapshot
+from ...support import DAY, Project, backdate, make_key, snapshot
 
 
 @pytest.fixture(scope="module")
