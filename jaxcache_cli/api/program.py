@@ -51,7 +51,7 @@ def uninstall() -> None:
 def lookup(lowered: object) -> Lookup:
     """JAX's key for `jax.jit(f).lower(...)`, whether it is cached, and if not why. Compiles nothing."""
     from ..explainer.diagnosis import diagnose
-    from ..explainer.relatives import Evidence
+    from ..explainer.evidence import Evidence
     from ..keys.record import Record
 
     try:

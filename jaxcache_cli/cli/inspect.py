@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..explainer.stablehlo import is_library
 from ..formats.arrays import Array
 from ..formats.entry import HEADER_BYTES
 from ..formats.executable import Executable
 from ..keys.names import hash_of
-from ..keys.stablehlo import is_library
 from ..ops.inspect import artifact as inspection
 from ..ops.inspect.artifact import Artifact
 from ..units import format_seconds, format_size, iso_time

@@ -9,9 +9,9 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from ..keys.record import Record
-from ..keys.stablehlo import CUSTOM_PARTITIONING, Constant, Operation, Program, labels, short_type, short_values
 from ..words import clipped
 from .changes import Change, program_change
+from .stablehlo import CUSTOM_PARTITIONING, Constant, Operation, Program, labels, short_type, short_values
 
 POINTER_CAUSE = "puts a pointer in the key, so each process has a new key"
 POINTER_REMEDY = "Set jax_remove_custom_partitioning_ptr_from_cache_key=True."

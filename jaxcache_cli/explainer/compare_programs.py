@@ -8,10 +8,10 @@ from dataclasses import replace
 from itertools import zip_longest
 
 from ..keys.record import Record
-from ..keys.stablehlo import Program, Slot, labels
 from ..words import listing
 from .changes import Change, program_change
 from .compare_operations import body_changes, constants_beside_shapes, invisible_changes
+from .stablehlo import Program, Slot, labels
 
 
 def compare_programs(old: Record, new: Record) -> list[Change]:

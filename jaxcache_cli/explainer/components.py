@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from ..encoding import Json
 from ..formats import options, releases
 from ..keys.record import Record
-from ..keys.stablehlo import Program, Slot
 from ..words import count, listing
 from .identity import display_name, display_source
+from .stablehlo import Program, Slot
 
 _LISTED_ARGUMENTS = 16
 _LISTED_LEAVES = 6

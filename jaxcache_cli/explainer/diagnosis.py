@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from ..encoding import Json
 from ..keys.names import module_of
 from ..keys.record import Record
-from ..keys.stablehlo import Program
 from ..runs.journal import NEVER_STORED
 from ..units import format_seconds
 from .changes import Change
 from .compare_operations import POINTER_CAUSE, POINTER_REMEDY
+from .evidence import Evidence
 from .identity import display_name, display_source
-from .relatives import Evidence
+from .stablehlo import Program
 
 REASONS = (
     *("new", "jaxlib-version", "backend-version", "devices", "xla-flags", "compile-options", "compression"),

@@ -7,7 +7,7 @@ import os
 from ..encoding import Json
 from ..keys.names import function_of, module_of
 from ..keys.record import ENVIRONMENT
-from ..keys.stablehlo import short_source
+from .stablehlo import short_source
 
 _LIBRARY_CALL = ("call_digest", "file", "line")
 

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from jaxcache_cli.explainer import relatives
+from jaxcache_cli.explainer import evidence as relatives
 from jaxcache_cli.explainer.compare import compare
 from jaxcache_cli.ops.why.find_run import find_run
 from jaxcache_cli.ops.why.report import build_report

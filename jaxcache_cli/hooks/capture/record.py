@@ -14,9 +14,9 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ...encoding import Json, digest, short_digest, to_json
+from ...explainer.stablehlo import CUSTOM_PARTITIONING, ELIDED, is_library
 from ...keys.names import function_of, module_of
 from ...keys.record import Record
-from ...keys.stablehlo import CUSTOM_PARTITIONING, ELIDED, is_library
 from ..jax import state
 from ..jax.call import Call
 from ..jax.frames import traced

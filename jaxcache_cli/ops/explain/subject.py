@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import cached_property
 
 from ...errors import FormatError, MissingError, UnsupportedError
-from ...explainer.relatives import Evidence
+from ...explainer.evidence import Evidence
+from ...explainer.stablehlo import Slot
 from ...formats import releases
 from ...formats.arrays import Array
 from ...formats.executable import Executable, read_executable
 from ...keys.names import is_key
-from ...keys.stablehlo import Slot
 from ...store.entries import Entry, EntryStore
 from ...words import count
 from ...workers.new_releases import ensure_known, learn

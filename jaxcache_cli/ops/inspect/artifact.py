@@ -107,7 +107,7 @@ def read_facts(artifact: Artifact) -> Executable | Exported:
             return read_exported(artifact.content)
     facts = read_executable(artifact.content)
     if artifact.record:
-        from ...keys.stablehlo import Program
+        from ...explainer.stablehlo import Program
 
         program = Program(artifact.record)
         facts.parameters = _named(facts.parameters, [slot.name for slot in program.arguments])

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 
 from ...errors import JaxCacheError
-from ...explainer.relatives import Evidence
+from ...explainer.evidence import Evidence
 from ...keys.rekey import portable_id
 from ...runs.reader import KEPT_RUNS, Run
 from ...settings import locate

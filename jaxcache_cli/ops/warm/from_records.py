@@ -9,11 +9,11 @@ from collections.abc import Iterator
 
 from ...encoding import Json
 from ...errors import JaxCacheError
+from ...explainer.stablehlo import CUSTOM_PARTITIONING
 from ...formats.wire import Message
 from ...keys.names import short_name
 from ...keys.record import Record
 from ...keys.rekey import portable_id
-from ...keys.stablehlo import CUSTOM_PARTITIONING
 from ...settings import Location, locate
 from ...store.bundle import open_bundle
 from ...store.parallel import Progress

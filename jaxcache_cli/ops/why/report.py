@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...explainer.diagnosis import Miss, diagnose
-from ...explainer.relatives import Evidence
+from ...explainer.evidence import Evidence
 from ...formats import releases
 from ...runs.reader import Counters, Run
 from ...units import format_seconds, iso_time

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..formats.arrays import partition_spec
-from .record import Record
+from ..keys.record import Record
 
 ELIDED = "dense_resource<__elided__>"
 CUSTOM_PARTITIONING = "CustomSPMDPartitioning"
