@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint bench docs release
+.PHONY: demo test test-quick lint bench docs release
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -21,6 +21,10 @@ demo: $(VENV)/.installed
 test: $(VENV)/.dev-installed
 	$(BIN)/python -m compileall -q jaxcache_cli
 	$(BIN)/python -m pytest -q -n auto --dist loadscope $(ARGS)
+
+test-quick: $(VENV)/.dev-installed
+	$(BIN)/python -m compileall -q jaxcache_cli
+	$(BIN)/python -m pytest -q -n auto --dist worksteal -m "not jax" $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

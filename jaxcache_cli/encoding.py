@@ -5,9 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import zlib
-from typing import Any
-
-Json = dict[str, Any]
 
 
 def digest(data: bytes) -> str:

@@ -17,6 +17,9 @@ RUN_ID_VARIABLE = "JAXCACHE_RUN_ID"
 # How a run's first process tells its children where to report and what it has decided. JSON; not for users.
 PARENT_VARIABLE = "JAXCACHE_PARENT"
 
+# Where a directory can come from, besides an option or a variable. Journals store these words.
+FROM_DEFAULT, FROM_PROGRAM, FROM_INSTALL = "the default", "the program", "install()"
+
 _BUCKET_SCHEMES = ("s3", "gs")
 
 
@@ -43,7 +46,7 @@ def locate(given: str | os.PathLike[str] | None, origin: str = "--dir") -> Locat
     elif os.environ.get(DIRECTORY_VARIABLE):
         text, origin = os.environ[DIRECTORY_VARIABLE], DIRECTORY_VARIABLE
     else:
-        text, origin = default_place(), "the default"
+        text, origin = default_place(), FROM_DEFAULT
     if not text or "\0" in text:
         raise JaxCacheError(f"the path from {origin} is {'not valid' if text else 'empty'}. Name a directory.")
     if is_url(text):

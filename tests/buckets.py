@@ -10,7 +10,7 @@ import pytest
 from .servers import Proxy, google_key, moto_server, s3_client, wait_until_listening
 
 
-class Remote(NamedTuple):
+class Place(NamedTuple):
     kind: str
     url: str
     proxy: Proxy | None
@@ -29,7 +29,7 @@ def connect(request, monkeypatch, tmp_path):
     def connect(kind):
         if kind == "folder":
             (tmp_path / "mount/team/jax").mkdir(parents=True)
-            return Remote(kind, str(tmp_path / "mount/team/jax"), None)
+            return Place(kind, str(tmp_path / "mount/team/jax"), None)
         endpoint = request.getfixturevalue("moto")[0] if kind == "moto" else os.environ.get("JAXCACHE_TEST_MINIO")
         if not endpoint:
             pytest.skip("needs MinIO, which .ci/run starts")
@@ -48,7 +48,7 @@ def connect(request, monkeypatch, tmp_path):
                 "Resource": [f"arn:aws:s3:::{bucket}{end}" for end in ("", "/*")],
             }
             client.put_bucket_policy(Bucket=bucket, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]}))
-        return Remote(kind, f"{'gs' if kind == 'gcs' else 's3'}://{bucket}/team/jax", proxy)
+        return Place(kind, f"{'gs' if kind == 'gcs' else 's3'}://{bucket}/team/jax", proxy)
 
     return connect
 

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from .servers import google_key
-from .support import EVERY_RELEASE, OWN_PYTHON, RELEASES, Project
+from .support import DATA, EVERY_RELEASE, OWN_PYTHON, RELEASES, Project
 
 pytest_plugins = ["tests.buckets"]
 
@@ -36,6 +36,18 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def user_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+
+
+@pytest.fixture(autouse=True)
+def no_jax_unless_marked(request, tmp_path_factory, monkeypatch):
+    """Keeps `make test-quick` quick."""
+    started = tmp_path_factory.getbasetemp() / "started-jax"
+    if not request.node.get_closest_marker("jax"):
+        started.unlink(missing_ok=True)
+        monkeypatch.setenv("PYTHONPATH", str(DATA / "no-jax"))
+        monkeypatch.setenv("JAXCACHE_TEST_STARTED_JAX", str(started))
+    yield
+    assert not started.exists() or request.node.get_closest_marker("jax"), "it starts JAX: add pytest.mark.jax"
 
 
 @pytest.fixture

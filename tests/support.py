@@ -19,9 +19,12 @@ import pytest
 
 from jaxcache_cli.units import version_tuple
 
+from . import launching
+
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 DAY = 86400
+PATIENCE = 240
 JAXCACHE = [sys.executable, "-m", "jaxcache_cli"]
 
 
@@ -158,6 +161,10 @@ class Project:
         return subprocess.Popen(list(map(str, command)), env=self.environment(env), **options)
 
     def execute(self, command, env=None, status=0, stdin=None, **options):
+        command, environment = list(map(str, command)), self.environment(env)
+        if command[: len(JAXCACHE)] == JAXCACHE and stdin is None and not options and launching.suits(environment):
+            ended = launching.run_command(command[len(JAXCACHE) :], environment, self.root, PATIENCE)
+            return checked(Done(command, *ended), status)
         process = self.start(command, env, stdin=subprocess.PIPE, **options)
         return finish(process, status, stdin)
 
@@ -230,11 +237,15 @@ class Project:
 
 def finish(process, status=0, stdin=None):
     try:
-        stdout, stderr = process.communicate(stdin, timeout=240)
+        stdout, stderr = process.communicate(stdin, timeout=PATIENCE)
     finally:
         process.kill()
-    assert status is None or process.returncode == status, f"exit {process.returncode}\n{stdout}\n{stderr}"
-    return Done(process.args, process.returncode, stdout, stderr)
+    return checked(Done(process.args, process.returncode, stdout, stderr), status)
+
+
+def checked(done, status):
+    assert status is None or done.returncode == status, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+    return done
 
 
 def make_key(module, seed):

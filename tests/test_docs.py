@@ -9,7 +9,7 @@ import sys
 import pytest
 import yaml
 
-from jaxcache_cli.explainer.diagnosis import REASONS
+from jaxcache_cli.explainer.changes import REASONS
 from jaxcache_cli.ops.warm.spec import read_spec
 from tools.command_reference import reference
 
@@ -29,6 +29,7 @@ def checkout(project):
     return project
 
 
+@pytest.mark.jax
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
 def test_the_commands_on_a_page(checkout, page):
     commands = "\n".join(
@@ -42,6 +43,7 @@ def test_the_commands_on_a_page(checkout, page):
         checkout.execute(["sh", "-ec", commands], env={"AWS_ENDPOINT_URL": endpoint})
 
 
+@pytest.mark.jax
 def test_the_librarys_examples(project):
     printed = [
         project.execute([sys.executable, "-c", code]).stdout for code in blocks(ROOT / "docs/library.md", "python")
@@ -72,6 +74,7 @@ def test_links_lead_somewhere(page):
         ]
 
 
+@pytest.mark.jax
 def test_the_workflows_steps(checkout):
     steps = yaml.safe_load((ROOT / "examples/github-workflow.yml").read_text())["jobs"]["test"]["steps"]
     script = "\n".join(step["run"] for step in steps if "run" in step and step["name"] != "Install")
@@ -91,6 +94,7 @@ def test_the_workflow_passes_actionlint():
     subprocess.run(["actionlint", ROOT / "examples/github-workflow.yml"], check=True)
 
 
+@pytest.mark.jax
 def test_the_dockerfiles_steps(checkout):
     text = (ROOT / "examples/Dockerfile").read_text()
     for theirs, ours in {
@@ -110,6 +114,7 @@ def test_the_dockerfiles_steps(checkout):
     assert logged.count("Persistent compilation cache hit") == logged.count("Finished XLA compilation") == 2
 
 
+@pytest.mark.jax
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_demo_runs_outside_the_checkout_when_installed(checkout, source):
     copy, pip = checkout.root / "source", [sys.executable, "-m", "pip", "--quiet"]

@@ -7,7 +7,10 @@ import pytest
 
 from .support import ROOT, snapshot
 
-pytestmark = pytest.mark.skipif("JAXCACHE_TEST_GPU" not in os.environ, reason="needs a GPU and JAXCACHE_TEST_GPU=1")
+pytestmark = [
+    pytest.mark.jax,
+    pytest.mark.skipif("JAXCACHE_TEST_GPU" not in os.environ, reason="needs a GPU and JAXCACHE_TEST_GPU=1"),
+]
 
 TRAINING = """
 import model

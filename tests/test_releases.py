@@ -4,6 +4,8 @@ import os
 import shutil
 import sys
 
+import pytest
+
 from jaxcache_cli.formats import releases
 from jaxcache_cli.hooks.jax.capabilities import DESCRIPTIONS
 from jaxcache_cli.ops.doctor import checks as doctor
@@ -38,6 +40,7 @@ def test_what_failed_is_named(project):
     assert list(take_release.failures(project.root / "report.xml")) == ["test_it::test_bad: ValueError: no such name"]
 
 
+@pytest.mark.jax
 def test_doctor_finds_every_capability_working(on_every_release):
     project = on_every_release
     findings = project.json("doctor", "--python", project.python.path)["findings"]

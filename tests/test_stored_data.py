@@ -80,6 +80,7 @@ def test_the_remote_and_its_portable_ids(project):
     assert (pushed["copied"], pushed["already_present"]) == (0, 2)
 
 
+@pytest.mark.jax
 def test_a_newer_directory_is_served_and_left_untouched(project):
     project.program()
     project.hooked()

@@ -97,10 +97,12 @@ def surface(tmp_path_factory):
     return {*commands(), *library(), *(f"field {name} {field}" for name, value in results for field in fields(value))}
 
 
+@pytest.mark.jax
 def test_all_that_was_promised_is_there(surface):
     assert sorted(PROMISED - surface) == []
 
 
+@pytest.mark.jax
 def test_nothing_is_public_by_accident(surface):
     assert sorted(surface - PROMISED) == []
 

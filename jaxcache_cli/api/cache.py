@@ -20,8 +20,8 @@ from .interruption import interruptible
 
 if TYPE_CHECKING:
     from ..ops.explain.explain import Explanation
-    from ..ops.prune.plan import PruneResult
-    from ..ops.verify.verify import VerifyResult
+    from ..ops.prune.execute import PruneResult
+    from ..ops.verify.problems import VerifyResult
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,7 +159,8 @@ class Cache:
         dry_run: bool = False,
     ) -> PruneResult:
         """As `jaxcache prune`. With no criterion, it prunes to this cache's own `max_size`."""
-        from ..ops.prune.plan import Criteria, prune
+        from ..ops.prune.execute import execute, preview
+        from ..ops.prune.plan import Criteria, make_plan
         from ..ops.select import Selector
 
         age = older_than.total_seconds() if isinstance(older_than, timedelta) else None
@@ -171,7 +172,8 @@ class Cache:
             (self._limit or None) if is_bare else settings.size_limit(max_size), policy, selector, named
         )
         with self._doing("prune", writes=not dry_run):
-            result = prune(self._cache, criteria, dry_run=dry_run)
+            plan = make_plan(self._cache, criteria)
+            result = preview(plan) if dry_run else execute(self._cache, plan)
         if result.error:
             raise JaxCacheError(f"pruning stopped short: {result.error}")
         return result
@@ -179,14 +181,10 @@ class Cache:
     @interruptible
     def verify(self, *, deep: bool = False, fix: bool = False) -> VerifyResult:
         """As `jaxcache verify`."""
-        from ..ops.verify.verify import Verification
+        from ..ops.verify.verify import VerifyOptions, verify
 
         with self._doing("verify", writes=fix):
-            verification = Verification(self._cache, fix=fix)
-            verification.check_everything(deep=deep, is_capped=self._limit is not None)
-            verification.remove_damaged()
-            verification.check_surroundings(is_capped=self._limit is not None, is_whole_cache=True)
-        return verification.result
+            return verify(self._cache, None, VerifyOptions(deep, fix, is_capped=self._limit is not None))
 
 
 def _utc(nanoseconds: int) -> datetime:

@@ -13,7 +13,8 @@ from ..hooks import start
 from .interruption import interruptible
 
 if TYPE_CHECKING:
-    from ..explainer.changes import Change
+    from ..explainer.wording import Change
+    from ..hooks.preview import Preview
     from ..ops.why.report import RunReport
 
 
@@ -36,7 +37,7 @@ def install(
 ) -> None:
     """Turn the hooks on, before or after `import jax`. Calling it again changes the settings, and nothing else."""
     if directory is not None:
-        directory = settings.locate(directory, "install()").spelled
+        directory = settings.locate(directory, settings.FROM_INSTALL).spelled
     read_only = read_only or settings.read_only_by_default()
     limit = -1 if str(max_size) == "-1" else settings.size_limit(max_size)
     start.in_charge().install(directory, limit, read_only, settings.locate_remote(remote))
@@ -52,10 +53,12 @@ def lookup(lowered: object) -> Lookup:
     """JAX's key for `jax.jit(f).lower(...)`, whether it is cached, and if not why. Compiles nothing."""
     from ..explainer.diagnosis import diagnose
     from ..explainer.evidence import Evidence
+    from ..explainer.wording import as_miss
     from ..keys.record import Record
+    from ..runs.events import Miss
 
     try:
-        found = start.in_charge().preview(lowered)
+        found: Preview = start.in_charge().preview(lowered)
     except OSError as error:
         raise from_os_error(error, "read the cache") from error
     except Exception as error:
@@ -70,7 +73,14 @@ def lookup(lowered: object) -> Lookup:
     if found["directory"] is None:
         return Lookup(found["key"], False, "unknown", "JAX has no cache directory. Call jaxcache_cli.install().")
     run = start.in_charge().current_run()
-    miss = diagnose(found, Evidence(found["directory"], run[1] if run else None), Record.decode(found["record"]))
+    note = Record.decode(found["record"])
+    event = Miss(
+        event="miss", key=found["key"], time=found["time"], seconds=0, stored=False, not_stored=found["not_stored"]
+    )
+    event["obstacle"], event["earlier"] = found["obstacle"], found["earlier"]
+    miss = as_miss(
+        event, diagnose(event, None, note, Evidence(found["directory"], run[1] if run else None)), note.header
+    )
     return Lookup(miss.key, False, miss.reason, miss.message, miss.nearest, miss.changes)
 
 

@@ -12,9 +12,9 @@ _COLOURS = {"error": "red", "warning": "yellow", "ok": "green"}
 
 def doctor(
     context: typer.Context,
-    remote: options.Remote = None,
+    remote: options.RemoteUrl = None,
     python: options.Python = None,
-    as_json: options.Json = False,
+    as_json: options.ForScripts = False,
     directory: options.Directory = None,
     debug: options.Debug = False,
 ) -> None:

@@ -15,7 +15,7 @@ def fingerprint(
         str | None, typer.Argument(metavar="[SPEC]", help="A warm spec whose [env] and [config] apply.")
     ] = None,
     python: options.Python = None,
-    as_json: options.Json = False,
+    as_json: options.ForScripts = False,
     directory: options.Directory = None,
     debug: options.Debug = False,
 ) -> None:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..explainer.stablehlo import is_library
 from ..formats.arrays import Array
 from ..formats.entry import HEADER_BYTES
 from ..formats.executable import Executable
+from ..hooks.jax.spellings import is_library
 from ..keys.names import hash_of
 from ..ops.inspect import artifact as inspection
 from ..ops.inspect.artifact import Artifact
@@ -32,7 +32,7 @@ def inspect(
     everything: Annotated[
         bool, typer.Option("--all", "-a", help="List every parameter, result and CPU feature.")
     ] = False,
-    as_json: options.Json = False,
+    as_json: options.ForScripts = False,
     directory: options.Directory = None,
     debug: options.Debug = False,
 ) -> None:

@@ -2,7 +2,7 @@
 
 import enum
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -10,12 +10,10 @@ import typer
 from ..keys.names import SHORT_HASH, hash_of
 from ..ops.ls import list_entries
 from ..ops.open import open_cache
-from ..store.entries import Entry
-from ..units import SECOND_NS, format_age, format_seconds, format_size, iso_time
+from ..store.listing import Entry
+from ..units import SECOND_NS, format_age, format_seconds, format_size
 from ..words import count, printable
 from . import options, output
-
-_BATCH = 5000
 
 
 class Order(str, enum.Enum):
@@ -36,7 +34,7 @@ def ls(
     jaxlib: options.Jaxlib = None,
     older_than: options.OlderThan = None,
     larger_than: options.LargerThan = None,
-    as_json: options.Json = False,
+    as_json: options.ForScripts = False,
     directory: options.Directory = None,
     debug: options.Debug = False,
 ) -> None:
@@ -57,11 +55,9 @@ def ls(
     output.note(cache.newer_format)
     size = sum([entry.size for entry in selection.entries])
     if as_json:
-        totals = f'"total_entries": {len(selection.entries)}, "size_bytes": {size}, "unjudged": {selection.unjudged}'
-        output.write(f'{{"schema": {output.SCHEMA}, {totals}, "entries": [')
-        for start, rows in enumerate(_json_rows(shown)):
-            output.write(f", {rows}" if start else rows)
-        output.write("]}\n")
+        from .ls_json import encode_listing
+
+        output.write(encode_listing(shown, selection, size))
     elif quiet:
         output.write("".join([f"{printable(entry.key)}\n" for entry in shown]))
     else:
@@ -72,27 +68,6 @@ def ls(
         elif seconds := sum(entry.compile_seconds or 0 for entry in shown):
             totals += f", at least {format_seconds(seconds)} of compile time"
         output.line(totals)
-
-
-def _json_rows(entries: Sequence[Entry]) -> Iterator[str]:
-    """By hand, because making 100,000 dicts for the json module takes longer than the rest of the listing."""
-    from json.encoder import encode_basestring_ascii as quote
-
-    literal = {None: "null", True: "true", False: "false", "zstd": '"zstd"', "zlib": '"zlib"'}
-    hours: dict[int, str] = {}
-    clock = [f"{minute:02}:{second:02}Z" for minute in range(60) for second in range(60)]
-    for start in range(0, len(entries), _BATCH):
-        rows = []
-        for entry in entries[start : start + _BATCH]:
-            key, seconds = quote(entry.key), entry.compile_seconds
-            hour, second = divmod(entry.last_used_ns // SECOND_NS, 3600)
-            date = hours.get(hour) or hours.setdefault(hour, iso_time(entry.last_used_ns)[:-6])
-            rows.append(
-                f'{{"key": {key}, "module": {key[:-66]}", "size_bytes": {entry.size}, '
-                f'"compile_seconds": {"null" if seconds is None else seconds}, "codec": {literal[entry.codec]}, '
-                f'"last_used": "{date}{clock[second]}", "pinned": {literal[entry.pinned]}}}'
-            )
-        yield ", ".join(rows)
 
 
 def _hash_length(entries: Sequence[Entry]) -> int:

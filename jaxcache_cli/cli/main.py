@@ -12,30 +12,12 @@ from .. import __version__
 from ..errors import JaxCacheError, from_os_error
 from . import options, output
 
-COMMANDS = {
-    "ls": "ls",
-    "list": "ls",
-    "stats": "stats",
-    "inspect": "inspect",
-    "extract": "extract",
-    "explain": "explain",
-    "diff": "explain",
-    "why": "why",
-    "doctor": "doctor",
-    "prune": "prune",
-    "pin": "pin",
-    "unpin": "pin",
-    "verify": "verify",
-    "run": "run",
-    "warm": "warm",
-    "fingerprint": "fingerprint",
-    "pack": "pack",
-    "unpack": "pack",
-    "relocate": "relocate",
-    "push": "sync",
-    "pull": "sync",
-}
-"""Each command, and the module that has a function of its name."""
+COMMANDS = (
+    *("ls", "list", "stats", "inspect", "extract", "explain", "diff", "why", "doctor", "prune", "pin", "unpin"),
+    *("verify", "run", "warm", "fingerprint", "pack", "unpack", "relocate", "push", "pull"),
+)
+"""Each has a module of its name, with a function of its name."""
+ALIASES = {"list": "ls"}
 
 
 def _show_version(is_wanted: bool) -> None:
@@ -65,10 +47,11 @@ def build_app(only: str | None = None) -> typer.Typer:
     )
     app.callback()(_root)
     for name in [only] if only else COMMANDS:
-        function = getattr(importlib.import_module(f"{__package__}.{COMMANDS[name]}"), "ls" if name == "list" else name)
+        own = ALIASES.get(name, name)
+        function = getattr(importlib.import_module(f"{__package__}.{own}"), own)
         # What follows the program's name belongs to the program.
         settings = {"allow_interspersed_args": False} if name == "run" else None
-        app.command(name, hidden=name == "list", context_settings=settings)(function)
+        app.command(name, hidden=name in ALIASES, context_settings=settings)(function)
     return app
 
 

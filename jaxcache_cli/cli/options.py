@@ -8,7 +8,8 @@ import typer
 from ..errors import JaxCacheError
 from ..ops.select import Selection, Selector, select
 from ..settings import Location, locate
-from ..store.entries import Entry, EntryStore
+from ..store.entries import EntryStore
+from ..store.listing import Entry
 from ..units import parse_duration, parse_size
 from . import output
 
@@ -65,7 +66,7 @@ _KEY_HELP = "A key, a file, a prefix of the hash, or a module's name."
 
 Directory = Annotated[str | None, typer.Option("--dir", "-d", metavar="DIR", help="The cache: a directory or a URL.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback with an error.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+ForScripts = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", "-n", help="Show the plan and change nothing.")]
 Key = Annotated[str, typer.Argument(metavar="KEY", help=_KEY_HELP, autocompletion=complete_key)]
 KeyOrFile = Annotated[
@@ -93,4 +94,4 @@ Python = Annotated[
 ]
 ForCodec = Annotated[Codec | None, typer.Option("--codec", help="Rekey for this codec, not the interpreter's.")]
 ForPath = Annotated[str | None, typer.Option("--for", metavar="PATH", help="Rekey for this path, not the directory's.")]
-Remote = Annotated[str | None, typer.Option(metavar="URL", help="A shared store: s3://, gs:// or a folder.")]
+RemoteUrl = Annotated[str | None, typer.Option(metavar="URL", help="A shared store: s3://, gs:// or a folder.")]

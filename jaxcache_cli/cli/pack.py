@@ -1,4 +1,4 @@
-"""`pack` and `unpack`."""
+"""`pack`."""
 
 import os
 import sys
@@ -7,16 +7,15 @@ from typing import Annotated
 import typer
 
 from ..errors import JaxCacheError
-from ..ops.open import open_cache, open_local
+from ..ops.open import open_cache
 from ..ops.transfer import pack as packing
-from ..store.bundle import open_bundle
 from ..units import format_size
 from ..words import count
 from . import options, output
-from .rekeying import show_problems, target_of
+from .rekeying import show_problems
 
 
-def _show_bundle(result: packing.BundleResult, as_json: bool, summary: str, **fields: object) -> None:
+def show_bundle(result: packing.BundleResult, as_json: bool, summary: str, **fields: object) -> None:
     if as_json:
         output.emit(result, skipped=len(result.problems), **fields)
     else:
@@ -33,7 +32,7 @@ def pack(
     jaxlib: options.Jaxlib = None,
     older_than: options.OlderThan = None,
     larger_than: options.LargerThan = None,
-    as_json: options.Json = False,
+    as_json: options.ForScripts = False,
     directory: options.Directory = None,
     debug: options.Debug = False,
 ) -> None:
@@ -48,26 +47,4 @@ def pack(
         )
     size = os.path.getsize(path)
     packed = count(result.entries, "recipe" if recipes_only else "entry")
-    _show_bundle(result, as_json, f"Packed {packed} in {path}, {format_size(size)}.", size_bytes=size)
-
-
-def unpack(
-    context: typer.Context,
-    path: Annotated[str, typer.Argument(metavar="FILE", help="A bundle from `pack`.")],
-    for_path: options.ForPath = None,
-    codec: options.ForCodec = None,
-    python: options.Python = None,
-    as_json: options.Json = False,
-    directory: options.Directory = None,
-    debug: options.Debug = False,
-) -> None:
-    """Merge a bundle into the cache, rekeyed so that stock JAX hits here."""
-    cache = open_local(options.location_of(context), "unpack", may_be_missing=True)
-    with open_bundle(path) as bundle:
-        packing.check_unpackable(bundle, path)
-        target, python = target_of(context)
-        with output.progress("Unpacking") as progress:
-            result = packing.unpack(bundle, cache, target, progress)
-    summary = f"Unpacked {count(result.entries, 'entry')}: {result.rekeyed:,} rekeyed"
-    summary += f", {result.already_present:,} here already."
-    _show_bundle(result, as_json, summary, python=python)
+    show_bundle(result, as_json, f"Packed {packed} in {path}, {format_size(size)}.", size_bytes=size)

@@ -1,4 +1,4 @@
-"""`pin` and `unpin`."""
+"""`pin`."""
 
 import typer
 
@@ -8,7 +8,7 @@ from ..words import count
 from . import options, output
 
 
-def _set_pins(context: typer.Context, keys: list[str], as_json: bool, *, pinned: bool) -> None:
+def change_pins(context: typer.Context, keys: list[str], as_json: bool, *, pinned: bool) -> None:
     changed = set_pins(open_cache(options.location_of(context)), keys, pinned=pinned)
     word = "pinned" if pinned else "unpinned"
     if as_json:
@@ -20,20 +20,9 @@ def _set_pins(context: typer.Context, keys: list[str], as_json: bool, *, pinned:
 def pin(
     context: typer.Context,
     keys: options.Keys,
-    as_json: options.Json = False,
+    as_json: options.ForScripts = False,
     directory: options.Directory = None,
     debug: options.Debug = False,
 ) -> None:
     """Protect entries from pruning and from the hooks' eviction."""
-    _set_pins(context, keys, as_json, pinned=True)
-
-
-def unpin(
-    context: typer.Context,
-    keys: options.Keys,
-    as_json: options.Json = False,
-    directory: options.Directory = None,
-    debug: options.Debug = False,
-) -> None:
-    """Let pinned entries be removed again."""
-    _set_pins(context, keys, as_json, pinned=False)
+    change_pins(context, keys, as_json, pinned=True)

@@ -7,7 +7,8 @@ import typer
 
 from ..errors import JaxCacheError
 from ..ops.open import open_cache
-from ..ops.prune import plan as pruning
+from ..ops.prune.execute import execute, preview
+from ..ops.prune.plan import Criteria, make_plan
 from ..units import format_seconds, format_size
 from ..words import count
 from . import options, output
@@ -39,14 +40,16 @@ def prune(
     jaxlib: options.Jaxlib = None,
     older_than: options.OlderThan = None,
     larger_than: options.LargerThan = None,
-    as_json: options.Json = False,
+    as_json: options.ForScripts = False,
     directory: options.Directory = None,
     debug: options.Debug = False,
 ) -> None:
     """Remove entries, with their records."""
     limit, selector = options.parse_limit(max_size), options.selector_of(context)
-    criteria = pruning.Criteria(limit, policy.value, selector, keys or (), unused, everything, force)
-    result = pruning.prune(open_cache(options.location_of(context)), criteria, dry_run=dry_run)
+    criteria = Criteria(limit, policy.value, selector, keys or (), unused, everything, force)
+    cache = open_cache(options.location_of(context))
+    plan = make_plan(cache, criteria)
+    result = preview(plan) if dry_run else execute(cache, plan)
     if as_json:
         output.emit(result)
     else:

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 import typer
 
 from ..keys.names import short_name
-from ..keys.rekey import Target
-from ..ops.transfer.adopt import Skipped, describe_target
+from ..keys.rekey import Destination
+from ..ops.transfer.adopt import Skipped, describe_destination
 from ..words import listing
-from ..workers.interpreter import choose_target
+from ..workers.interpreter import choose_destination
 from . import options, output
 
 
-def target_of(context: typer.Context) -> tuple[Target, str | None]:
+def destination_of(context: typer.Context) -> tuple[Destination, str | None]:
     given = context.params
     codec = options.Codec(given["codec"]).value if given["codec"] else None
-    target, python = choose_target(options.location_of(context), given["python"], codec, given["for_path"])
-    output.note(f"Keys are for {describe_target(target)}" + (f", the codec of {python}." if python else "."))
-    return target, python
+    destination, python = choose_destination(options.location_of(context), given["python"], codec, given["for_path"])
+    output.note(f"Keys are for {describe_destination(destination)}" + (f", the codec of {python}." if python else "."))
+    return destination, python
 
 
 def show_problems(problems: Sequence[Skipped]) -> None:

@@ -8,7 +8,7 @@ from ..ops.open import open_local
 from ..ops.transfer import relocate as relocation
 from ..words import count
 from . import options, output
-from .rekeying import show_problems, target_of
+from .rekeying import destination_of, show_problems
 
 
 def relocate(
@@ -18,15 +18,15 @@ def relocate(
     for_path: options.ForPath = None,
     codec: options.ForCodec = None,
     python: options.Python = None,
-    as_json: options.Json = False,
+    as_json: options.ForScripts = False,
     directory: options.Directory = None,
     debug: options.Debug = False,
 ) -> None:
     """Add the keys under which stock JAX hits the entries at this path and with this codec."""
     cache = open_local(options.location_of(context), "relocate")
-    target, python = target_of(context)
+    destination, python = destination_of(context)
     with output.progress("Rekeying") as progress:
-        result = relocation.relocate(cache, target, move=move, dry_run=dry_run, progress=progress)
+        result = relocation.relocate(cache, destination, move=move, dry_run=dry_run, progress=progress)
     if as_json:
         output.emit(result, dry_run=dry_run, python=python)
         return

@@ -14,7 +14,7 @@ from ..ops.run.supervise import run_program
 from ..ops.why.report import RunReport, describe_group, group_misses, tally
 from ..runs.membership import program_name
 from ..runs.reader import Run
-from ..settings import check_jax_size_variable, locate_remote, read_only_by_default
+from ..settings import FROM_INSTALL, FROM_PROGRAM, check_jax_size_variable, locate_remote, read_only_by_default
 from ..units import format_seconds
 from ..words import count
 from . import options, output, step_summary
@@ -31,7 +31,7 @@ def run(
         str | None, typer.Option(metavar="SIZE", help="Keep the cache under this size, like 5G.")
     ] = None,
     read_only: Annotated[bool, typer.Option("--read-only", help="Write nothing to the cache or the remote.")] = False,
-    remote: options.Remote = None,
+    remote: options.RemoteUrl = None,
     fail_on_miss: Annotated[
         bool, typer.Option("--fail-on-miss", help="Exit 1 if anything had to be compiled.")
     ] = False,
@@ -53,7 +53,7 @@ def run(
         open_cache(location, may_be_missing=True)
     if report is not None and (os.path.isdir(report) or not os.path.isdir(os.path.dirname(report) or ".")):
         raise JaxCacheError(f"cannot write the report to {report}. Name a file in a directory that exists.")
-    launched = running.Command(
+    launched = running.Launch(
         location,
         program_name(command),
         max_size=limit,
@@ -97,7 +97,7 @@ def _summarise(report: RunReport, run: Run) -> None:
         return
     output.note(f"jaxcache: {tally(report)}")
     if report.directory:
-        origin = ", set by the program" if report.directory_origin in ("the program", "install()") else ""
+        origin = ", set by the program" if report.directory_origin in (FROM_PROGRAM, FROM_INSTALL) else ""
         output.note(f"jaxcache: cache {', '.join(report.directories)}{origin}")
     if lost := [miss for miss in report.misses if miss.not_stored == "below-threshold"]:
         seconds = format_seconds(sum(miss.seconds for miss in lost))

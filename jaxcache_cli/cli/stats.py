@@ -23,7 +23,7 @@ def stats(
     jaxlib: options.Jaxlib = None,
     older_than: options.OlderThan = None,
     larger_than: options.LargerThan = None,
-    as_json: options.Json = False,
+    as_json: options.ForScripts = False,
     directory: options.Directory = None,
     debug: options.Debug = False,
 ) -> None:

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from ..keys.names import short_name
-from ..ops.open import local_only, open_cache
+from ..ops.open import open_cache
 from ..ops.resolve import resolve_all
-from ..ops.verify import seal as sealing
-from ..ops.verify.verify import Verification, VerifyResult
+from ..ops.verify import verify as verifying
+from ..ops.verify.problems import VerifyResult
 from ..settings import size_limit_by_default
 from ..words import count
 from . import options, output
@@ -36,34 +36,26 @@ def verify(
     jaxlib: options.Jaxlib = None,
     older_than: options.OlderThan = None,
     larger_than: options.LargerThan = None,
-    as_json: options.Json = False,
+    as_json: options.ForScripts = False,
     directory: options.Directory = None,
     debug: options.Debug = False,
 ) -> None:
     """Check entries for damage."""
     selector = options.selector_of(context)
     cache = open_cache(options.location_of(context))
-    local = local_only(cache, "--load" if load else "--seal") if load or seal else None
-    is_whole, is_capped, unjudged = not keys and selector.is_empty, size_limit_by_default() is not None, 0
-    verification = Verification(cache, fix=fix)
-    output.note(cache.newer_format)
-    with output.progress("Verifying") as progress:
-        if is_whole and not local:
-            verification.check_everything(deep=deep, is_capped=is_capped, progress=progress)
-        else:
-            entries, unjudged, _ = options.selected(cache, selector, resolve_all(cache, keys) if keys else None)
-            verification.check_entries(entries, deep=deep or seal, progress=progress)
-        if load and local:
-            from ..ops.verify.load import load_entries
-            from ..workers.interpreter import choose_python
+    if load:
+        from ..workers.interpreter import choose_python
 
-            python = choose_python(python)
-            load_entries(local, verification, python, timeout, progress)
-        verification.remove_damaged()
-        verification.check_surroundings(is_capped=is_capped, is_whole_cache=is_whole)
-        if seal and local:
-            sealing.seal(local, verification, progress)
-    result = verification.result
+        python = choose_python(python)
+    wanted = verifying.VerifyOptions(
+        deep, fix, seal, size_limit_by_default() is not None, python if load else None, timeout
+    )
+    output.note(cache.newer_format)
+    chosen, unjudged = None, 0
+    if keys or not selector.is_empty:
+        chosen, unjudged, _ = options.selected(cache, selector, resolve_all(cache, keys) if keys else None)
+    with output.progress("Verifying") as progress:
+        result = verifying.verify(cache, chosen, wanted, progress)
     if load:
         output.note(f"Loaded with {python}.")
     if as_json:

@@ -41,7 +41,7 @@ def warm(
     ] = None,
     jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, metavar="N", help="Compile in this many processes.")] = 1,
     python: options.Python = None,
-    as_json: options.Json = False,
+    as_json: options.ForScripts = False,
     directory: options.Directory = None,
     debug: options.Debug = False,
 ) -> None:

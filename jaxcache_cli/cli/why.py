@@ -26,7 +26,7 @@ def why(
     run: Annotated[str | None, typer.Option(metavar="ID", help="An earlier run.")] = None,
     list_runs: Annotated[bool, typer.Option("--list", help="List the latest runs.")] = False,
     everything: Annotated[bool, typer.Option("--all", "-a", help="One line for each miss, with its key.")] = False,
-    as_json: options.Json = False,
+    as_json: options.ForScripts = False,
     directory: options.Directory = None,
     debug: options.Debug = False,
 ) -> None:

@@ -9,112 +9,110 @@ from dataclasses import replace
 from ..formats import options, releases
 from ..formats.wire import Message
 from ..keys.record import Record
-from ..words import clipped, listing
-from .changes import Change
+from ..words import listing
+from .changes import Delta, Difference, counted
 from .compare_programs import compare_programs
 from .components import component_text, describe_backend, describe_devices, flags_of
 
 _PROGRAM_EDITS = ("program", "unknown", "sharding")
+_LISTED_DEVICES = 8
 
 
-def compare(old: Record, new: Record) -> list[Change]:
+def compare(old: Record, new: Record) -> list[Difference]:
     before, after = old.header["digests"], new.header["digests"]
     differing = {name for name in {*before, *after} if before.get(name) != after.get(name)}
-    changes = _environment_changes(old, new, differing)
-    reasons = {change.reason for change in changes}
-    upgraded = "jaxlib-version" in reasons or old.header["platform"] != new.header["platform"]
+    found = _environment(old, new, differing)
+    upgraded = (
+        any(each.reason == "jaxlib-version" for each in found) or old.header["platform"] != new.header["platform"]
+    )
     if "compile_options" in differing:
-        for change in option_changes(old.components["compile_options"], new.components["compile_options"]):
-            changes.append(replace(change, side_effect=upgraded or _follows_from_flags(old, new)))
+        for each in compare_options(old.components["compile_options"], new.components["compile_options"]):
+            found.append(replace(each, side_effect=upgraded or _follows_from_flags(old, new)))
     if "computation" in differing:
         # Another release, other devices or another partitioner lower the same source differently.
-        relowered = upgraded or "devices" in reasons or any("shardy" in change.message for change in changes)
-        changes += [
-            replace(change, side_effect=True) if upgraded or (relowered and change.reason in _PROGRAM_EDITS) else change
-            for change in compare_programs(old, new)
+        relowered = upgraded or any(map(_changes_lowering, found))
+        found += [
+            replace(each, side_effect=True) if upgraded or (relowered and each.reason in _PROGRAM_EDITS) else each
+            for each in compare_programs(old, new)
         ]
         if upgraded:
-            changes = [replace(c, side_effect=False) if c.reason == "signature" else c for c in changes]
-    changes += _device_choice_changes(old, new, is_explained=bool(changes))
-    changes += _storage_changes(old, new, differing, upgraded)
-    for name in sorted(differing - {change.component for change in changes}):
-        reason = {"accelerator_config": "devices", "compile_options": "compile-options"}.get(name, "unknown")
-        changes.append(Change(name, reason, _OPAQUE.get(name, f"its {name} changed"), side_effect=bool(changes)))
-    changes.sort(key=lambda change: change.side_effect)
-    return [replace(changes[0], side_effect=False), *changes[1:]] if changes else []
+            found = [replace(each, side_effect=False) if each.reason == "signature" else each for each in found]
+    found += _devices_used(old, new, is_explained=bool(found))
+    found += _storage(old, new, differing, upgraded)
+    for name in sorted(differing - {each.component for each in found}):
+        found.append(replace(_opaque(name), side_effect=bool(found)))
+    found.sort(key=lambda each: each.side_effect)
+    return [replace(found[0], side_effect=False), *found[1:]] if found else []
 
 
-_OPAQUE = {
-    "accelerator_config": "the devices have the same names, but their features or their topology differ",
-    "compile_options": "the compile options that JAX sets for each program changed",
-}
+def _changes_lowering(difference: Difference) -> bool:
+    return difference.reason == "devices" or any("shardy" in (delta.name or "") for delta in difference.deltas)
 
 
-def _environment_changes(old: Record, new: Record, differing: set[str]) -> list[Change]:
-    changes = []
-    if "jaxlib_version" in differing:
-        message = f"jaxlib changed from {old.header['jaxlib']} to {new.header['jaxlib']}"
-        changes.append(Change("jaxlib_version", "jaxlib-version", message, "Pin jaxlib, or warm the cache again."))
-    elif "build" in differing:
-        was, now = ((record.header["build"] or "unknown")[:12] for record in (old, new))
-        changes.append(Change("build", "jaxlib-version", f"the build of jaxlib changed from {was} to {now}"))
-    upgraded = bool(changes)
-    devices = []
+def _opaque(component: str) -> Difference:
+    """Its bytes differ, and nothing that the records say of it does."""
+    if component == "accelerator_config":
+        return Difference(component, "devices", [Delta("topology")])
+    if component == "compile_options":
+        return Difference(component, "compile-options", [Delta("options")])
+    return Difference(component, "unknown", [Delta("component", component)])
+
+
+def _environment(old: Record, new: Record, differing: set[str]) -> list[Difference]:
+    found = _release(old, new, differing)
+    if "backend_version" in differing:
+        delta = Delta("backend", None, describe_backend(old), describe_backend(new))
+        if old.facts["backend"] == new.facts["backend"]:
+            delta = Delta("backend-text", None, _quoted(old, "backend_version"), _quoted(new, "backend_version"))
+        is_explained = bool(found) or old.header["platform"] != new.header["platform"]
+        found.append(Difference("backend_version", "backend-version", [delta], is_explained))
     was, now = describe_devices(old.facts["devices"]), describe_devices(new.facts["devices"])
     if "accelerator_config" in differing and was != now:
-        remedy = "Entries fit only the hardware that compiled them."
-        devices = [Change("accelerator_config", "devices", f"the devices changed from {was} to {now}", remedy)]
-    other_platform = old.header["platform"] != new.header["platform"]
-    backend = []
-    if "backend_version" in differing:
-        message = f"the backend changed from {describe_backend(old)} to {describe_backend(new)}"
-        if old.facts["backend"] == new.facts["backend"]:
-            was, now = (repr(component_text(record, "backend_version")) for record in (old, new))
-            message = f"the backend's version, as JAX hashes it, changed from {clipped(was)} to {clipped(now)}"
-        backend = [Change("backend_version", "backend-version", message, side_effect=upgraded or other_platform)]
-    changes += backend + devices
+        found.append(Difference("accelerator_config", "devices", [Delta("hardware", None, was, now)]))
     if "xla_flags" in differing:
-        items = _flag_changes(_flags_by_name(old), _flags_by_name(new))
-        message = f"the XLA flag {listing(items)}" if items else "the XLA flags changed"
-        changes.append(Change("xla_flags", "xla-flags", message, weight=max(1, len(items))))
+        found += counted("xla_flags", "xla-flags", _flag_deltas(old, new) or [Delta("flags")])
     if "custom_hook" in differing:
-        was, now = (clipped(repr(component_text(record, "custom_hook"))) for record in (old, new))
-        changes.append(Change("custom_hook", "custom-hook", f"cache_key.custom_hook changed from {was} to {now}"))
-    return changes
+        delta = Delta("custom-hook", None, _quoted(old, "custom_hook"), _quoted(new, "custom_hook"))
+        found.append(Difference("custom_hook", "custom-hook", [delta]))
+    return found
 
 
-def _flags_by_name(record: Record) -> dict[str, list[str]]:
+def _quoted(record: Record, component: str) -> str:
+    return repr(component_text(record, component))
+
+
+def _release(old: Record, new: Record, differing: set[str]) -> list[Difference]:
+    if "jaxlib_version" in differing:
+        delta = Delta("jaxlib", None, old.header["jaxlib"], new.header["jaxlib"])
+        return [Difference("jaxlib_version", "jaxlib-version", [delta])]
+    if "build" in differing:
+        was, now = (build[:12] if (build := record.header["build"]) else None for record in (old, new))
+        return [Difference("build", "jaxlib-version", [Delta("build", None, was, now)])]
+    return []
+
+
+def _flags_by_name(record: Record) -> dict[str, tuple[str, ...]]:
     """Each flag's values, in the order in which they were given. `-flag` and `--noflag` are spellings of `--flag`."""
-    values: dict[str, list[str]] = {}
+    values: dict[str, tuple[str, ...]] = {}
     for flag in flags_of(record):
         name, equals, value = flag.partition("=")
         if spelled := re.fullmatch(r"--?(no(?=xla))?(.+)" if not equals else r"--?()(.+)", name):
             name, value = f"--{spelled[2]}", value if equals else "negated" if spelled[1] else "set"
-        values.setdefault(name, []).append(value if equals or spelled else "set")
+        values[name] = (*values.get(name, ()), value if equals or spelled else "set")
     return values
 
 
-def _flag_changes(before: dict[str, list[str]], after: dict[str, list[str]]) -> list[str]:
-    items = []
-    for name in sorted({*before, *after}):
-        was, now = (flags.get(name, ["unset"]) for flags in (before, after))
-        if was != now and sorted(was) == sorted(now):
-            orders = (clipped(" then ".join(values)) for values in (was, now))
-            items.append("{} is repeated in another order: it was {}, and is now {}".format(name, *orders))
-        elif was != now:
-            items.append(f"{name} changed from {clipped(' and '.join(was))} to {clipped(' and '.join(now))}")
-    return items
+def _flag_deltas(old: Record, new: Record) -> list[Delta]:
+    before, after = _flags_by_name(old), _flags_by_name(new)
+    deltas = []
+    for name in _differing(before, after):
+        is_reordered = sorted(before.get(name, ())) == sorted(after.get(name, ()))
+        deltas.append(Delta("flag-order" if is_reordered else "flag", name, before.get(name), after.get(name)))
+    return deltas
 
 
-def _differing(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+def _differing(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
     return [name for name in sorted({*before, *after}) if before.get(name) != after.get(name)]
-
-
-def _setting_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
-    return [
-        f"{name} changed from {clipped(before.get(name, 'unset'))} to {clipped(after.get(name, 'unset'))}"
-        for name in _differing(before, after)
-    ]
 
 
 def _follows_from_flags(old: Record, new: Record) -> bool:
@@ -126,45 +124,40 @@ def _follows_from_flags(old: Record, new: Record) -> bool:
     return before.blobs(7) == after.blobs(7) and all(name.startswith(("xla_", "debug ")) for name in names)
 
 
-def option_changes(old: bytes, new: bytes) -> list[Change]:
-    items = _setting_changes(releases.named_options(old), releases.named_options(new))
-    message = f"the compile option {listing(items)}"
-    return [Change("compile_options", "compile-options", message, weight=len(items))] if items else []
+def compare_options(old: bytes, new: bytes) -> list[Difference]:
+    before, after = releases.named_options(old), releases.named_options(new)
+    deltas = [Delta("option", name, before.get(name), after.get(name)) for name in _differing(before, after)]
+    return counted("compile_options", "compile-options", deltas)
 
 
-def _device_choice_changes(old: Record, new: Record, is_explained: bool) -> list[Change]:
-    was, now = (listing(list(map(str, record.facts["devices"]["used"])), ", ", 8) for record in (old, new))
+def _devices_used(old: Record, new: Record, is_explained: bool) -> list[Difference]:
+    was, now = (listing(list(map(str, each.facts["devices"]["used"])), ", ", _LISTED_DEVICES) for each in (old, new))
     # On a GPU, and from JAX 0.12.2 on a CPU too, the options do not say which devices they are for.
     hashed = (options.assigned_devices(record.components["compile_options"]) for record in (old, new))
     if was == now or next(hashed) == next(hashed):
         return []
-    message = f"the devices that it runs on changed from [{was}] to [{now}]"
-    return [Change("compile_options", "devices", message, side_effect=is_explained)]
+    return [Difference("compile_options", "devices", [Delta("devices-used", None, was, now)], is_explained)]
 
 
-def path_changes(old: bytes, new: bytes) -> list[Change]:
+def compare_paths(old: bytes, new: bytes) -> list[Difference]:
     was, now = options.cache_path(old), options.cache_path(new)
     if was == now:
         return []
     if was is None or now is None:
-        message = (
-            f"XLA's own caches were turned {'off' if now is None else 'on'} (jax_persistent_cache_enable_xla_caches)"
-        )
-        return [Change("compile_options", "compile-options", message)]
-    message = f"the cache's path, which this JAX hashes, changed from {was} to {now}"
-    return [Change("compile_options", "cache-path", message, "Spell it the same way, or run `jaxcache relocate`.")]
+        delta = Delta("xla-caches", after="off" if now is None else "on")
+        return [Difference("compile_options", "compile-options", [delta])]
+    return [Difference("compile_options", "cache-path", [Delta("cache-path", None, was, now)])]
 
 
-def codec_change(was: str, now: str) -> Change:
-    remedy = "Install zstandard here, or run `jaxcache relocate --codec zlib`." if now == "zlib" else None
-    return Change("compression", "compression", f"the codec changed from {was} to {now}", remedy)
+def other_codec(was: str, now: str) -> Difference:
+    return Difference("compression", "compression", [Delta("codec", None, was, now)])
 
 
-def _storage_changes(old: Record, new: Record, differing: set[str], upgraded: bool) -> list[Change]:
+def _storage(old: Record, new: Record, differing: set[str], upgraded: bool) -> list[Difference]:
     """These come last: on their own, they do not stop the hooks from serving an entry."""
-    changes = []
+    found = []
     if "compression" in differing:
-        changes.append(codec_change(component_text(old, "compression"), component_text(new, "compression")))
-    for change in path_changes(old.components["compile_options"], new.components["compile_options"]):
-        changes.append(replace(change, side_effect=upgraded and change.reason != "cache-path"))
-    return changes
+        found.append(other_codec(component_text(old, "compression"), component_text(new, "compression")))
+    for each in compare_paths(old.components["compile_options"], new.components["compile_options"]):
+        found.append(replace(each, side_effect=upgraded and each.reason != "cache-path"))
+    return found

@@ -8,18 +8,15 @@ from collections import Counter
 from dataclasses import replace
 from itertools import zip_longest
 
+from ..hooks.jax.spellings import CUSTOM_PARTITIONING
 from ..keys.record import Record
 from ..words import clipped
-from .changes import Change, program_change
-from .stablehlo import CUSTOM_PARTITIONING, Constant, Operation, Program, labels, short_type, short_values
-
-POINTER_CAUSE = "puts a pointer in the key, so each process has a new key"
-POINTER_REMEDY = "Set jax_remove_custom_partitioning_ptr_from_cache_key=True."
+from .changes import Delta, Difference, What, in_program
+from .stablehlo import ConstantValue, Operation, Program, labels, short_type, short_values
 
 _SHOWN_VALUES = 8
 _POINTER = re.compile(r'backend_config = "[^"]*"')
 _TENSOR = re.compile(r"tensor<(?:[^<>]|<[^<>]*>)*>")
-_PASS_AS_ARGUMENT = "If it changes often, pass it as an ordinary argument."
 
 
 def _without_pointer(operation: Operation) -> Operation:
@@ -31,14 +28,14 @@ def _without_pointer(operation: Operation) -> Operation:
     return operation
 
 
-def body_changes(old: Record, before: Program, new: Record, after: Program) -> list[Change]:
+def body_changes(old: Record, before: Program, new: Record, after: Program) -> list[Difference]:
     first, second = list(map(_without_pointer, before.operations)), list(map(_without_pointer, after.operations))
     pairs = list(zip(first, second, strict=False))
     constants = _changed_constants(first, second)
     same_names = [operation.name for operation in first] == [operation.name for operation in second]
     same_text = same_names and all(a.text == b.text for a, b in pairs)
     if same_names and (resized := _resized_closures(old, new) or _resized_constants(constants, after)):
-        return program_change("constant", resized, _PASS_AS_ARGUMENT)
+        return in_program("constant", resized)
     # The same constants in another order, from the same source, are what iterating over a set gives.
     is_reordered = (
         old.facts["sources"] == new.facts["sources"]
@@ -50,7 +47,7 @@ def body_changes(old: Record, before: Program, new: Record, after: Program) -> l
     return _constant_changes(constants, after) or invisible_changes(old, before, new, after)
 
 
-def _follows_from(resizing: set[tuple[int, int]], old: Constant, new: Constant) -> bool:
+def _follows_from(resizing: set[tuple[int, int]], old: ConstantValue, new: ConstantValue) -> bool:
     """As a mean's divisor, a bound or an initializer's scale follows from a dimension."""
     try:
         was, now = float(old.value), float(new.value)
@@ -63,7 +60,7 @@ def _follows_from(resizing: set[tuple[int, int]], old: Constant, new: Constant) 
     return old.type != new.type or "f" not in new.type or is_shifted or is_scaled
 
 
-def constants_beside_shapes(before: Program, after: Program, resizing: set[tuple[int, int]]) -> list[Change] | None:
+def constants_beside_shapes(before: Program, after: Program, resizing: set[tuple[int, int]]) -> list[Difference] | None:
     """What else changed, if the operations differ only in their types. None if they differ in more."""
     first, second = (list(map(_without_pointer, program.operations)) for program in (before, after))
     outlines = ([(op.name, re.findall(r"%[\w.]+", op.text)) for op in operations] for operations in (first, second))
@@ -74,42 +71,46 @@ def constants_beside_shapes(before: Program, after: Program, resizing: set[tuple
     return own or [replace(change, side_effect=True) for change in _constant_changes(changed, after)]
 
 
-def _changed_constants(first: list[Operation], second: list[Operation]) -> list[tuple[Constant, Constant, Operation]]:
+def _changed_constants(
+    first: list[Operation], second: list[Operation]
+) -> list[tuple[ConstantValue, ConstantValue, Operation]]:
     pairs = zip(first, second, strict=False)
     return [(a, b, op) for was, op in pairs for a, b in zip(was.constants, op.constants, strict=False) if a != b]
 
 
-def _constant_changes(constants: list[tuple[Constant, Constant, Operation]], program: Program) -> list[Change]:
+def _constant_changes(
+    constants: list[tuple[ConstantValue, ConstantValue, Operation]], program: Program
+) -> list[Difference]:
     first_uses = {(a, b): operation for a, b, operation in reversed(constants)}
-    items = [_constant_text(a, b, program.source_of(operation)) for (a, b), operation in reversed(first_uses.items())]
-    return program_change("constant", items, _PASS_AS_ARGUMENT)
+    items = [_constant_delta(a, b, program.source_of(operation)) for (a, b), operation in reversed(first_uses.items())]
+    return in_program("constant", items)
 
 
-def _resized_closures(old: Record, new: Record) -> list[str]:
+def _resized_closures(old: Record, new: Record) -> list[Delta]:
     """Recent JAX passes large closed-over arrays as arguments with no name."""
     before, after = ([kind for name, kind, _ in record.facts["arguments"] or () if name == ""] for record in (old, new))
-    return [f"a closed-over array changed from {a} to {b}" for a, b in zip(before, after, strict=False) if a != b]
+    return [Delta("closure-type", None, a, b) for a, b in zip(before, after, strict=False) if a != b]
 
 
-def _resized_constants(constants: list[tuple[Constant, Constant, Operation]], program: Program) -> list[str]:
+def _resized_constants(
+    constants: list[tuple[ConstantValue, ConstantValue, Operation]], program: Program
+) -> list[Delta]:
     resized = [(a, b, op) for a, b, op in constants if a.type != b.type and not a.type.endswith("[]")]
-    return [_constant_text(a, b, program.source_of(operation)) for a, b, operation in resized[:1]]
+    return [_constant_delta(a, b, program.source_of(operation)) for a, b, operation in resized[:1]]
 
 
-def _constant_text(old: Constant, new: Constant, source: str | None) -> str:
-    where = f" used at {source}" if source else ""
+def _constant_delta(old: ConstantValue, new: ConstantValue, source: str | None) -> Delta:
     if old.type != new.type:
-        return f"a constant{where} changed from {old.type} to {new.type}"
-    subject = f"a constant {new.type}{where}"
+        return Delta("constant-type", None, old.type, new.type, source)
     if "#" in (old.value[:1], new.value[:1]):
-        return f"the values of {subject} changed"
+        return Delta("large-constant", new.type, source=source)
     before, after = short_values(old), short_values(new)
     items = [re.findall(r"[^\[\], ]+", values) for values in (before, after)]
     if len(items[0]) == len(items[1]) > _SHOWN_VALUES:
         for index, (a, b) in enumerate(zip(*items, strict=True)):
             if a != b:
-                return f"{subject} changed, first at element {index}, from {a} to {b}"
-    return f"{subject} changed from {clipped(before)} to {clipped(after)}"
+                return Delta("constant-element", new.type, a, b, source, index)
+    return Delta("constant", new.type, before, after, source)
 
 
 def _operation_text(operation: Operation, program: Program, is_in_main: bool) -> str:
@@ -121,57 +122,50 @@ def _operation_text(operation: Operation, program: Program, is_in_main: bool) ->
     return f"`{clipped(_TENSOR.sub(lambda tensor: short_type(tensor[0]), text))}`"
 
 
+def _is_same(a: Operation, b: Operation) -> bool:
+    return a._replace(location="") == b._replace(location="")
+
+
 def _first_difference(
     old: Record, first: list[Operation], before: Program, new: Record, second: list[Operation], after: Program
-) -> Change:
-    index = next(index for index, (a, b) in enumerate(zip_longest(first, second)) if not a or not b or a[:3] != b[:3])
+) -> Difference:
+    index = next(
+        index for index, (a, b) in enumerate(zip_longest(first, second)) if not a or not b or not _is_same(a, b)
+    )
     is_in_main = not any(operation.text.startswith("func.func") for operation in second[:index])
-    sides = []
+    sides: list[tuple[Operation | None, str | None]] = []
     for operations, program in ((first, before), (second, after)):
         # A constant is broadcast just before its use, and it is the use that the user wrote.
         rest = (op for op in operations[index:] if not (op.name == "broadcast_in_dim" and op.constants))
         operation = next(rest, None)
-        sides.append((operation, _operation_text(operation, program, is_in_main) if operation else "nothing"))
+        sides.append((operation, _operation_text(operation, program, is_in_main) if operation else None))
     if sides[0][1] == sides[1][1] and index < min(len(first), len(second)):
         sides = [
             (ops[index], _operation_text(ops[index], p, is_in_main)) for ops, p in ((first, before), (second, after))
         ]
     (was, was_text), (now, now_text) = sides
-    source = (now and after.source_of(now)) or (was and before.source_of(was))
-    message = f"the program changed{f' at {source}' if source else ''}: {was_text} became {now_text}"
-    remedy = None
-    if new.facts["sources"] and new.facts["sources"] == old.facts["sources"]:
-        remedy = (
-            "Its source did not change, so tracing depends on something else: an option, an imported value, "
-            "or the order of a set (sort it, or fix PYTHONHASHSEED)."
-        )
+    source = (after.source_of(now) if now else None) or (before.source_of(was) if was else None)
+    is_same_source = bool(new.facts["sources"]) and new.facts["sources"] == old.facts["sources"]
+    what: What = "operation-from-same-source" if is_same_source else "operation"
     # A rewritten program is further away than one with a changed constant.
-    return Change("computation", "program", message, remedy, weight=2)
+    return Difference("computation", "program", [Delta(what, None, was_text, now_text, source)], weight=2)
 
 
-def invisible_changes(old: Record, before: Program, new: Record, after: Program) -> list[Change]:
+def invisible_changes(old: Record, before: Program, new: Record, after: Program) -> list[Difference]:
     """What does not show in the operations or their constants. The two must have the same outline."""
     pairs = list(zip(before.operations, after.operations, strict=True))
     for a, b in pairs:
         if _without_pointer(b) == b or _POINTER.findall(a.text) == _POINTER.findall(b.text):
             continue
         if CUSTOM_PARTITIONING not in b.name:
-            return program_change(
-                "host-callback", [f"its key holds the address of {after.callback() or 'a host callback'}"]
-            )
+            return in_program("host-callback", [Delta("callback-address", after=after.callback())])
         if not (old.facts["pointers_removed"] and new.facts["pointers_removed"]):
-            where = f" at {source}" if (source := after.source_of(b)) else ""
-            return program_change("unstable-pointer", [f"custom_partitioning{where} {POINTER_CAUSE}"], POINTER_REMEDY)
-    setting = "jax_compilation_cache_include_metadata_in_key"
-    if old.facts["locations_hashed"] != new.facts["locations_hashed"]:
-        return program_change(
-            "source-locations", [f"{setting} was turned {'on' if new.facts['locations_hashed'] else 'off'}"]
-        )
+            return in_program("unstable-pointer", [Delta("partitioning-address", source=after.source_of(b))])
+    is_hashed = new.facts["locations_hashed"]
+    if old.facts["locations_hashed"] != is_hashed:
+        return in_program("source-locations", [Delta("locations-setting", after="on" if is_hashed else "off")])
     moved = next(((a, b) for a, b in pairs if before.locations(a) != after.locations(b)), None)
-    if moved and new.facts["locations_hashed"]:
+    if moved and is_hashed:
         was, now = before.source_of(moved[0]), after.source_of(moved[1])
-        what = f"{was} moved to {now}" if was != now else f"the path or the callers of {now or 'its code'} changed"
-        return program_change(
-            "source-locations", [f"{what}, and {setting} hashes that"], "Turn it off unless you profile."
-        )
+        return in_program("source-locations", [Delta("moved" if was != now else "callers", None, was, now)])
     return []

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from ..encoding import Json
 from ..formats import options, releases
+from ..keys.fields import Devices
 from ..keys.record import Record
 from ..words import count, listing
 from .identity import display_name, display_source
@@ -36,10 +36,11 @@ def describe_arguments(slots: Sequence[Slot]) -> str:
     return listing(items, ", ", _LISTED_ARGUMENTS) or "no arguments"
 
 
-def describe_devices(devices: Json) -> str:
+def describe_devices(devices: Devices) -> str:
     """All that the backend has, since that is what JAX hashes."""
     kinds = " + ".join(f"{number} x {kind}" for kind, number in devices["kinds"].items())
-    details = [devices["cpu"], devices["processes"] > 1 and count(devices["processes"], "process", "processes")]
+    processes = count(devices["processes"], "process", "processes") if devices["processes"] > 1 else None
+    details = [devices["cpu"], processes]
     return f"{kinds} ({', '.join(filter(None, details))})" if any(details) else kinds
 
 
@@ -49,10 +50,14 @@ def describe_backend(record: Record) -> str:
     return " ".join((version if platform in (version, "gpu") else f"{platform} {version}").split())
 
 
-def describe_options(serialized: bytes, versions: list[str], path_note: str = "cache path") -> str:
+def describe_changed_options(serialized: bytes, versions: list[str]) -> str:
     changed = [f"{name}={value}" for name, value in releases.changed_options(serialized, versions).items()]
+    return ", ".join(changed) or "the defaults"
+
+
+def describe_options(serialized: bytes, versions: list[str], path_note: str = "cache path") -> str:
     path = options.cache_path(serialized)
-    return (", ".join(changed) or "the defaults") + (f"; {path_note} {path}" if path is not None else "")
+    return describe_changed_options(serialized, versions) + (f"; {path_note} {path}" if path is not None else "")
 
 
 def flags_of(record: Record) -> list[str]:

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 import os
 
-from ..encoding import Json
+from ..keys.fields import Definition, Header, LibraryCall
 from ..keys.names import function_of, module_of
 from ..keys.record import ENVIRONMENT
 from .stablehlo import short_source
 
-_LIBRARY_CALL = ("call_digest", "file", "line")
+
+def library_call(header: Header) -> LibraryCall | None:
+    function = header["function"]
+    return function if function and function["kind"] == "library" else None
 
 
-def same_function(now: Json, siblings: list[str], earlier: Json) -> bool:
-    """`now` and `earlier` are headers. `siblings` are digests of every definition of that name in the file now."""
+def body_of(header: Header) -> str | None:
+    function = header["function"]
+    return function["body"] if function and function["kind"] != "library" else None
+
+
+def same_function(now: Header, siblings: list[str], earlier: Header) -> bool:
+    """`siblings` are digests of every definition of that name in the file now."""
     if now["digests"]["computation"] == earlier["digests"]["computation"]:
         return True
     new, old = now["function"], earlier["function"]
     if not new or not old or new["kind"] != old["kind"]:
         return False
-    if new["kind"] == "library":
-        # Libraries jit the same few functions for everybody, so it is the user's calling line that tells them apart.
-        same_call = new["caller"] is not None and all(new[part] == old[part] for part in _LIBRARY_CALL)
-        moved = any(now["digests"].get(name) != earlier["digests"].get(name) for name in ENVIRONMENT)
-        return new["package"] == old["package"] and (same_call or (moved and now["signature"] == earlier["signature"]))
+    if new["kind"] == "library" or old["kind"] == "library":
+        return _same_call(now, earlier)
     if new["kind"] == "cell":
         return bool(new["project"] == old["project"] and new["scope"] == old["scope"] and _same_binding(new, old))
     if new["kind"] == "no-source":
@@ -34,18 +39,29 @@ def same_function(now: Json, siblings: list[str], earlier: Json) -> bool:
     return _same_definition(new, siblings, old)
 
 
-def _same_binding(new: Json, old: Json) -> bool:
+def _same_call(now: Header, earlier: Header) -> bool:
+    """Libraries jit the same few functions for everybody, so it is the user's calling line that tells them apart."""
+    new, old = library_call(now), library_call(earlier)
+    if not new or not old or new["package"] != old["package"]:
+        return False
+    if new["caller"] and all(new[part] == old[part] for part in ("call_digest", "file", "line")):
+        return True
+    has_moved = any(now["digests"].get(name) != earlier["digests"].get(name) for name in ENVIRONMENT)
+    return has_moved and now["signature"] == earlier["signature"]
+
+
+def _same_binding(new: Definition, old: Definition) -> bool:
     """A `def` has its name. A lambda has only the text before it, such as `loss = jax.jit(`, if that names it."""
     return bool(new["name"] != "<lambda>" or _same_text(new, old) or (new["lead"] and new["lead"] == old["lead"]))
 
 
-def _same_text(new: Json, old: Json) -> bool:
+def _same_text(new: Definition, old: Definition) -> bool:
     # The line's text cannot tell apart two lambdas on one line, but their bytecode can.
     is_comparable = new["code"] and old["code"] and new["python"] == old["python"]
     return bool(new["body"] == old["body"] and (not is_comparable or new["code"] == old["code"]))
 
 
-def _same_definition(new: Json, siblings: list[str], old: Json) -> bool:
+def _same_definition(new: Definition, siblings: list[str], old: Definition) -> bool:
     if new["scope"] != old["scope"]:
         return False
     if new["file"] != old["file"]:
@@ -61,14 +77,14 @@ def _same_definition(new: Json, siblings: list[str], old: Json) -> bool:
     return bool(new["lead"] == old["lead"] and (new["lead"] or new["position"] == old["position"]))
 
 
-def display_name(header: Json | None, key: str) -> str:
-    function = header and header["function"]
-    return str(function["name"]) if function else function_of(module_of(key))
+def display_name(header: Header | None, key: str) -> str:
+    function = header["function"] if header else None
+    return function["name"] if function else function_of(module_of(key))
 
 
-def display_source(header: Json | None) -> str | None:
+def display_source(header: Header | None) -> str | None:
     """Where the user would look: the definition, or for a library's function the line that called it."""
-    function = header and header["function"]
+    function = header["function"] if header else None
     if not function:
         return None
     file, line = function["caller"] or (function["file"], function["line"])

@@ -10,10 +10,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ..formats.arrays import partition_spec
+from ..hooks.jax.mlir import ELIDED
+from ..hooks.jax.spellings import CALLBACK_NAMES, HOST_CALLBACK, installed_path, is_library
 from ..keys.record import Record
-
-ELIDED = "dense_resource<__elided__>"
-CUSTOM_PARTITIONING = "CustomSPMDPartitioning"
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _LOCATION = re.compile(rf" loc\((#loc\d*|unknown|{_STRING})\)")
@@ -21,13 +20,6 @@ _LOCATION_ALIAS = re.compile(r"(#loc\d*) = loc\((.*)\)$")
 _CONSTANT = re.compile(r"(%[\w.]+) = (?:stablehlo|sdy|mhlo)\.constant (.*) : (tensor<.*>)$")
 _VALUE_NAME = re.compile(r"%[\w.]+")
 _ARGUMENT = re.compile(rf"{_STRING}|->|[(){{}}<>\[\],]")
-_CALLBACK = re.compile(r"custom_call @\w*python\w*callback|is_host_transfer = true")
-_CALLBACK_NAMES = {
-    "debug_print": "jax.debug.print",
-    "debug_callback": "jax.debug.print or jax.debug.callback",
-    "pure_callback": "jax.pure_callback",
-    "io_callback": "io_callback",
-}
 _SCALARS = {"i1": "pred", "complex<f32>": "c64", "complex<f64>": "c128"}
 
 
@@ -40,7 +32,7 @@ class Slot(NamedTuple):
     donated: bool
 
 
-class Constant(NamedTuple):
+class ConstantValue(NamedTuple):
     type: str
     value: str
     """The values as text. For a large constant, a digest of them behind "#", or "#" alone if there is none."""
@@ -50,22 +42,12 @@ class Operation(NamedTuple):
     name: str
     text: str
     """Without its location, and with each constant operand masked."""
-    constants: tuple[Constant, ...]
+    constants: tuple[ConstantValue, ...]
     location: str
 
 
 def labels(slots: Sequence[Slot], noun: str = "argument") -> list[str]:
     return [slot.name or f"{noun} {index}" for index, slot in enumerate(slots)]
-
-
-def is_library(path: str) -> bool:
-    return re.search(r"(?:site|dist)-packages/|/lib/python3[^/]*/|/jax/_src/|^<frozen ", path) is not None
-
-
-def installed_path(path: str) -> str | None:
-    """A file's path from its package down, if it is of an installed one."""
-    installed = re.match(r".*(?:site|dist)-packages/(.*)", path)
-    return installed[1] if installed else None
 
 
 def short_source(path: str, line: object) -> str:
@@ -137,14 +119,14 @@ def _short_number(text: str) -> str:
     return repr(number)
 
 
-def short_values(constant: Constant) -> str:
+def short_values(constant: ConstantValue) -> str:
     shorten = _short_number if not constant.type.startswith(("f64", "c128")) else lambda text: repr(float(text))
     return re.sub(r"(?<![\w.])\d+\.\d+(?:[eE][+-]?\d+)?", lambda number: shorten(number[0]), constant.value)
 
 
 class Program:
     def __init__(self, record: Record) -> None:
-        self._digests: list[str | None] = record.facts.get("large_constants") or []
+        self._digests = record.facts["large_constants"]
         self._aliases: dict[str, str] = {}
         self._lines: list[str] = []
         self.arguments: list[Slot] = []
@@ -171,7 +153,7 @@ class Program:
     @cached_property
     def operations(self) -> list[Operation]:
         """Constants are folded into their users, since MLIR merges equal ones and so moves and renames the rest."""
-        constants: dict[str, Constant] = {}
+        constants: dict[str, ConstantValue] = {}
         digests = iter(self._digests)
         operations = []
         for line in self._lines:
@@ -179,7 +161,7 @@ class Program:
             text = _LOCATION.sub("", line)
             if constant := _CONSTANT.match(text):
                 value = f"#{next(digests, None) or ''}" if constant[2] == ELIDED else constant[2][len("dense<") : -1]
-                constants[constant[1]] = Constant(short_type(constant[3]), value)
+                constants[constant[1]] = ConstantValue(short_type(constant[3]), value)
                 continue
             used = tuple(constants[name] for name in _VALUE_NAME.findall(text) if name in constants)
             if used:
@@ -210,9 +192,9 @@ class Program:
     def callback(self) -> str | None:
         """The first host callback, as the user wrote it and where."""
         for operation in self.operations:
-            if _CALLBACK.search(operation.text):
+            if HOST_CALLBACK.search(operation.text):
                 scope = " ".join(self._walk(operation.location)[:2])
-                name = next((name for mark, name in _CALLBACK_NAMES.items() if mark in scope), "a host callback")
+                name = next((name for mark, name in CALLBACK_NAMES.items() if mark in scope), "a host callback")
                 source = self.source_of(operation)
                 return f"{name} ({source})" if source else name
         return None

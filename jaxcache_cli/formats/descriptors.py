@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import mmap
 import re
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from ..encoding import Json
 from ..errors import JaxCacheError
 from .wire import Message, fields
 
@@ -21,7 +20,14 @@ _SYNTAX_FIELD = 12
 """The last field of a file's descriptor, which has no length of its own."""
 
 
-def _descriptors(library: Path) -> Iterator[Message]:
+class OptionNames(NamedTuple):
+    levels: dict[str, dict[str, tuple[str, int, str | None]]]
+    """By level and number, each option's name, type and enum."""
+    enums: dict[str, dict[str, str]]
+    """Those enums' labels."""
+
+
+def _descriptors(library: str) -> Iterator[Message]:
     with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         end = 0
         while (found := data.find(_FILE_NAME_END, end)) >= 0:
@@ -32,17 +38,15 @@ def _descriptors(library: Path) -> Iterator[Message]:
                     yield Message(rest[: next(stop for number, _, stop in fields(rest) if number == _SYNTAX_FIELD)])
 
 
-def read_option_names(jaxlib_folder: str) -> Json:
-    """By level and number, each option's name, type and enum. And under "enums", those enums' labels."""
-    found: Json = {**{level: {} for level in LEVELS.values()}, "enums": {}}
-    libraries = [*Path(jaxlib_folder).glob("libjax_common.*"), *Path(jaxlib_folder).glob("xla_extension.so")]
+def read_option_names(libraries: Iterable[str]) -> OptionNames:
+    levels, enums = OptionNames({level: {} for level in LEVELS.values()}, {})
     for file in (file for library in libraries for file in _descriptors(library)):
         for enum in [*file.children(5), *(enum for message in file.children(4) for enum in message.children(4))]:
-            labels = found["enums"].setdefault(enum.text(1), {})
+            labels = enums.setdefault(enum.text(1), {})
             labels.update({str(value.integer(2)): value.text(1) for value in enum.children(2)})
         for message in (message for message in file.children(4) if message.text(1) in LEVELS):
             for field in message.children(2):
-                described = [field.text(1), field.integer(5), field.text(6).rpartition(".")[2] or None]
-                found[LEVELS[message.text(1)]][str(field.integer(3))] = described
-    used = {enum for level in LEVELS.values() for _, _, enum in found[level].values()}
-    return found | {"enums": {name: labels for name, labels in found["enums"].items() if name in used}}
+                described = field.text(1), field.integer(5), field.text(6).rpartition(".")[2] or None
+                levels[LEVELS[message.text(1)]][str(field.integer(3))] = described
+    used = {enum for options in levels.values() for _, _, enum in options.values()}
+    return OptionNames(levels, {name: labels for name, labels in enums.items() if name in used})

@@ -16,7 +16,7 @@ HEADER_BYTES = 4
 MAX_PLAIN_BYTES = 4 << 30
 IN_MEMORY_BYTES = 48 << 20
 
-Source = Callable[[], Iterable[bytes]]
+Reader = Callable[[], Iterable[bytes]]
 """Yields a file's bytes in chunks, from the start, each time it is called."""
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -223,36 +223,36 @@ def peek_compile_seconds(head: bytes) -> int | None:
     return compile_seconds(plain) if len(plain) == HEADER_BYTES else None
 
 
-def measure(source: Source) -> int:
+def measure(reader: Reader) -> int:
     """Check a whole entry in bounded memory, and return its plain size."""
-    size = sum(map(len, decompress_stream(source())))
+    size = sum(map(len, decompress_stream(reader())))
     check_length(size)
     return size
 
 
-def transcode(source: Source, codec: str) -> Iterator[bytes]:
+def transcode(reader: Reader, codec: str) -> Iterator[bytes]:
     """Check an entry, then yield it in `codec` and with a checksum."""
-    return compress_stream(decompress_stream(source()), measure(source), codec)
+    return compress_stream(decompress_stream(reader()), measure(reader), codec)
 
 
-def open_plain(source: Source) -> memoryview:
+def open_plain(reader: Reader) -> memoryview:
     """Decompress a whole entry. A large one goes to a temporary file and is mapped, to keep memory bounded."""
     plain = bytearray()
-    for piece in decompress_stream(source()):
+    for piece in decompress_stream(reader()):
         plain += piece
         if len(plain) > IN_MEMORY_BYTES:
             del plain
-            return _map_plain(source)
+            return _map_plain(reader)
     check_length(len(plain))
     return memoryview(plain)
 
 
-def _map_plain(source: Source) -> memoryview:
+def _map_plain(reader: Reader) -> memoryview:
     import mmap
     import tempfile
 
-    measure(source)  # So that what is over the limit never reaches the disk.
+    measure(reader)  # So that what is over the limit never reaches the disk.
     with tempfile.TemporaryFile() as spool:
-        spool.writelines(decompress_stream(source()))
+        spool.writelines(decompress_stream(reader()))
         spool.flush()
         return memoryview(mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ))

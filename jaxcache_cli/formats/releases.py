@@ -11,6 +11,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ..units import version_tuple
+from .descriptors import OptionNames
 from .options import PATH_FIELDS, cache_path, has_kernel_cache
 from .wire import Buffer, Message, Value, decode_text, signed
 
@@ -47,12 +48,12 @@ def newest() -> str:
     return str(next(reversed(table()["releases"])))
 
 
-def add_release(version: str, names: dict[str, Any], default_options: bytes) -> None:
-    """In memory only. `names` is what `descriptors` reads."""
+def add_release(version: str, names: OptionNames, default_options: bytes) -> None:
+    """In memory only."""
     known = table()
-    for level in ("top", "build", "debug"):
-        known[level] |= names[level]
-    for enum, labels in names["enums"].items():
+    for level, options in names.levels.items():
+        known[level] |= options
+    for enum, labels in names.enums.items():
         known["enums"][enum] = known["enums"].get(enum, {}) | labels
     written = " ".join(map(str, sorted(debug_fields(default_options))))
     every = known["releases"] | {version: {"written": written, "defaults": named_options(default_options)}}

@@ -2,73 +2,95 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
-from typing import Any
+from typing import TypedDict
 
 from .. import settings
-from ..encoding import Json
 from ..errors import JaxCacheError
 from ..formats import entry
+from ..keys.fields import NeverStored, Seen
+from ..keys.record import Record
+from ..runs.events import Obstacle
 from ..store.history import History
 from ..store.local import LocalEntryStore
 from .capture.record import make_record
+from .fates import never_stored
 from .jax import slot, state
 from .jax.call import Call
 from .jax.compiling import compile_afresh
 from .jax.patches import patches
 from .jax.state import DIRECTORY, setting
+from .path import ask
 from .request import Request
+from .routes import Route
 from .session import Session
 
 
-def preview(lowered: object, session: Session | None) -> Json:
-    """Plain data, shaped like a journal's miss: the caller may belong to another copy of this package."""
-    found: Json = patches.preview(compile_afresh(lowered), lambda call, key: _look(call, key, session))
+class Preview(TypedDict):
+    """Plain data with fixed names, since the caller may belong to another release of this package."""
+
+    key: str
+    time: float
+    record: bytes
+    directory: str | None
+    exact: bool
+    cached: bool
+    obstacle: Obstacle | None
+    earlier: Seen | None
+    not_stored: NeverStored | None
+
+
+def preview(lowered: object, session: Session | None) -> Preview:
+    found: Preview = patches.preview(compile_afresh(lowered), lambda call, key: _look(call, key, session))
     return found
 
 
-def _look(call: Call, key: str, session: Session | None) -> Json:
-    now = time.time()
-    seen = {"time": now, "first": now, "run": None, "process": session and session.run.journal.id, "rank": 0}
-    found: dict[str, Any] = {"key": key, "time": now, "directory": None, "exact": False, "cached": False}
-    found |= {"obstacle": None, "earlier": None, "not_stored": None}
-    record = make_record(call, key, seen)
-    found["record"] = record.without("module").encode()
-    if not (spelled := setting(DIRECTORY)):
-        return found
-    if session is None:
-        return found | _look_as_stock(settings.locate(spelled), key)
-    serving = session.serving_for(os.fspath(spelled))
-    request = Request(call, serving, key)
-    request.record = record
-    exact = serving.read(request, key) is not None
-    cached = exact or any(serving.read(request, other) for other in serving.others(request))
-    found |= {"directory": serving.location.place, "exact": exact, "cached": cached, "obstacle": request.obstacle}
-    return found | {"earlier": serving.recall(key), "not_stored": request.never_stored()}
+def _look(call: Call, key: str, session: Session | None) -> Preview:
+    now, process = time.time(), session.run.journal.id if session else None
+    record = make_record(call, key, Seen(time=now, first=now, run=None, process=process, rank=0))
+    found = Preview(
+        key=key,
+        time=now,
+        record=record.without("module").encode(),
+        directory=None,
+        exact=False,
+        cached=False,
+        obstacle=None,
+        earlier=None,
+        not_stored=None,
+    )
+    if (spelled := setting(DIRECTORY)) and session:
+        _look_as_hooked(found, session.route_for(os.fspath(spelled)), call, record)
+    elif spelled:
+        _look_as_stock(found, settings.locate(spelled))
+    return found
 
 
-def _look_as_stock(location: settings.Location, key: str) -> Json:
+def _look_as_hooked(found: Preview, route: Route, call: Call, record: Record) -> None:
+    cache, request = route.cache, Request(call, record.key, found["time"], [], contextlib.ExitStack(), record=record)
+    served = ask((source for source in route.sources if source.is_at_hand), cache, request)
+    found["directory"], found["obstacle"] = cache.location.place, request.obstacle
+    found["cached"], found["exact"] = served is not None, served is not None and served.entry.key == request.key
+    found["earlier"], found["not_stored"] = cache.recall(request.key), never_stored(cache, request)
+
+
+def _look_as_stock(found: Preview, location: settings.Location) -> None:
     """Without the hooks, JAX serves only the exact key, in its own codec."""
-    cache = LocalEntryStore(location.place)
+    cache, key = LocalEntryStore(location.place), found["key"]
     data = slot.open_stock_cache(location.spelled).get(key) if location.is_url else cache.load(key)
-    obstacle = None
-    if data is not None:
-        try:
-            if entry.codec_of(data) not in (None, state.stock_codec()):
-                raise entry.NoDecoderError
-            entry.decompress(data)
-        except JaxCacheError as error:
-            obstacle = {
-                "kind": "no-decoder" if isinstance(error, entry.NoDecoderError) else "corrupt",
-                "detail": str(error),
-            }
     header = History(cache.folder).header(key)
-    cached = data is not None and obstacle is None
-    return {
-        "directory": location.place,
-        "exact": cached,
-        "cached": cached,
-        "obstacle": obstacle,
-        "earlier": header and header["seen"],
-    }
+    found["directory"], found["earlier"] = location.place, header["seen"] if header else None
+    found["obstacle"] = None if data is None else _obstacle_to_stock(data)
+    found["cached"] = found["exact"] = data is not None and found["obstacle"] is None
+
+
+def _obstacle_to_stock(data: bytes) -> Obstacle | None:
+    if entry.codec_of(data) not in (None, state.stock_codec()):
+        return {"kind": "no-decoder"}
+    try:
+        entry.decompress(data)
+    except JaxCacheError as error:
+        return {"kind": "corrupt", "detail": str(error)}
+    return None

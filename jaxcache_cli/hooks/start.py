@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 
 TYPE_CHECKING = False
@@ -12,12 +11,10 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any, TypeVar
 
+    from .preview import Preview
     from .session import Session
 
     T = TypeVar("T")
-
-BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
-LAUNCHER = os.path.join(BOOT_FOLDER, "sitecustomize.py")
 
 _session: Session | None = None
 _last_run: tuple[str, str] | None = None
@@ -80,6 +77,9 @@ def _hook_or_warn() -> None:
         else:
             _session.hook()
     except Exception as error:
+        from ..debug import log_swallowed
+
+        log_swallowed(error)
         sys.stderr.write(f"jaxcache: warning: the hooks could not start, so JAX runs without them: {error}\n")
 
 
@@ -143,7 +143,7 @@ def current_run() -> tuple[str, str] | None:
     return _last_run
 
 
-def preview(lowered: object) -> dict[str, Any]:
+def preview(lowered: object) -> Preview:
     from .preview import preview
 
     return preview(lowered, _session)

@@ -11,23 +11,25 @@ ENTRY_SUFFIX = "-cache"
 ATIME_SUFFIX = "-atime"
 SHORT_HASH = 8
 
-KEY = re.compile(r"[^/\\\x00]+-[0-9a-f]{64}")
-_ENTRY_END = re.compile(r"-[0-9a-f]{64}-cache")
+_HASH_DIGITS = 64
 # JAX 0.4.30 wrote no suffix. Other tools name files `<word>-<sha256>` too, so only JAX's own prefixes count.
-_BARE_ENTRY = re.compile(r"(?:jit|pjit|pmap|xmap)_[^/\\\x00]*-[0-9a-f]{64}")
+_BARE_PREFIXES = ("jit_", "pjit_", "pmap_", "xmap_")
+
+
+def _is_unsafe(name: str) -> bool:
+    return "/" in name or "\\" in name or "\0" in name
 
 
 def is_key(text: str) -> bool:
-    return KEY.fullmatch(text) is not None
+    module, _, digits = text.rpartition("-")
+    is_hash = len(digits) == _HASH_DIGITS and not digits.strip("0123456789abcdef")
+    return is_hash and module != "" and not _is_unsafe(module)
 
 
 def entry_key(file_name: str) -> str | None:
     """The key of the entry that has this file name, or None if it is not an entry's."""
-    if file_name.endswith(ENTRY_SUFFIX):
-        # Matching from the end alone spares the backtracking, which shows in a listing of 100,000.
-        is_entry = _ENTRY_END.match(file_name, len(file_name) - 71) and len(file_name) > 71 and "/" not in file_name
-        return file_name[:-6] if is_entry else None
-    return file_name if _BARE_ENTRY.fullmatch(file_name) else None
+    key = file_name.removesuffix(ENTRY_SUFFIX)
+    return key if (key != file_name or key.startswith(_BARE_PREFIXES)) and is_key(key) else None
 
 
 def entry_name(key: str, jax_version: str) -> str:
@@ -37,15 +39,15 @@ def entry_name(key: str, jax_version: str) -> str:
 
 def entry_names(key: str) -> list[str]:
     """The file names that this key's entry can have."""
-    return [key + ENTRY_SUFFIX, key] if _BARE_ENTRY.fullmatch(key) else [key + ENTRY_SUFFIX]
+    return [key + ENTRY_SUFFIX, key] if entry_key(key) == key else [key + ENTRY_SUFFIX]
 
 
 def module_of(key: str) -> str:
-    return key[:-65]
+    return key.rpartition("-")[0]
 
 
 def hash_of(key: str) -> str:
-    return key[-64:]
+    return key.rpartition("-")[2]
 
 
 def short_name(key: str) -> str:
@@ -65,6 +67,6 @@ def lambda_spellings(name: str) -> tuple[str, ...]:
 def check_key(key: object) -> str:
     if not isinstance(key, str) or not key:
         raise JaxCacheError(f"a key must be a string that is not empty, not {key!r}.")
-    if re.search(r"[/\\\x00]", key):
+    if _is_unsafe(key):
         raise JaxCacheError(f"the key {key!r} holds a path separator or a NUL. Pass the key alone, as JAX makes it.")
     return key

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..encoding import Json, digest, to_json
+from ..encoding import digest, to_json
 from ..errors import FormatError, NewerFormatError
 from ..formats.entry import decoding_failure
+from ..schema import from_json
+from .fields import Description, Facts, Header, HeaderChanges, Observations
 from .names import hash_of
+
+if TYPE_CHECKING:
+    from typing import Unpack
 
 VERSION = 1
 COMPONENTS = (
@@ -34,7 +38,6 @@ HEADER_READ_BYTES = 8192
 
 _MAGIC = b"jaxcache-record"
 _SECTIONS = ("facts", "text", "module")
-_HEADER_FIELDS = {"key", "jaxlib", "build", "platform", "seconds", "digests", "signature", "function", "sections"}
 
 
 class Components(NamedTuple):
@@ -107,14 +110,11 @@ def check_record(chunks: Iterable[bytes]) -> int:
     return start
 
 
-def read_header(head: bytes) -> Json:
+def read_header(head: bytes) -> Header:
     """Parse the header from the first bytes of a record, without checking the rest."""
     start = _split(head)[1]
-    try:
-        header = json.loads(head[start : head.index(b"\n", start)])
-    except ValueError:
-        header = None
-    if not isinstance(header, dict) or not header.keys() >= _HEADER_FIELDS:
+    end = head.find(b"\n", start)
+    if end < 0 or (header := from_json(head[start:end], Header)) is None:
         raise FormatError("the record's header is damaged")
     return header
 
@@ -122,16 +122,18 @@ def read_header(head: bytes) -> Json:
 class Record:
     """Its sections stay compressed until they are asked for, and pass to a rekeyed copy as they are."""
 
-    def __init__(self, header: Json, sections: dict[str, bytes | memoryview]) -> None:
-        self.header = {**header, "sections": [len(sections[name]) for name in _SECTIONS]}
+    def __init__(self, header: Header, sections: dict[str, bytes | memoryview]) -> None:
+        self.header: Header = {**header, "sections": [len(sections[name]) for name in _SECTIONS]}
         self._sections = sections
 
     @classmethod
-    def create(cls, header: Json, components: Components, facts: Json, text: str, module: bytes | None) -> Record:
+    def create(
+        cls, header: Description, components: Components, facts: Observations, text: str, module: bytes | None
+    ) -> Record:
         small = {name: value.hex() for name, value in components.others.items()}
         digests = {name: digest(value) for name, value in components.others.items()}
         return cls(
-            {**header, "digests": {"computation": components.module_digest, **digests}},
+            {**header, "digests": {"computation": components.module_digest, **digests}, "sections": []},
             {
                 "facts": _pack(to_json({**facts, "components": small})),
                 "text": _pack(text.encode(errors="replace")),
@@ -158,18 +160,16 @@ class Record:
 
     @property
     def key(self) -> str:
-        return str(self.header["key"])
+        return self.header["key"]
 
     @property
     def has_module(self) -> bool:
         return bool(self._sections["module"])
 
     @cached_property
-    def facts(self) -> Json:
-        try:
-            facts: Json = json.loads(b"".join(_unpack(self._sections["facts"])))
-        except ValueError:
-            raise FormatError("the record's facts are damaged") from None
+    def facts(self) -> Facts:
+        if (facts := from_json(b"".join(_unpack(self._sections["facts"])), Facts)) is None:
+            raise FormatError("the record's facts are damaged")
         return facts
 
     @cached_property
@@ -195,7 +195,7 @@ class Record:
     def proves_key(self) -> bool:
         return self.has_module and self.hashed().hash() == hash_of(self.key)
 
-    def with_header(self, **changes: object) -> Record:
+    def with_header(self, **changes: Unpack[HeaderChanges]) -> Record:
         return Record({**self.header, **changes}, self._sections)
 
     def without(self, *sections: str) -> Record:

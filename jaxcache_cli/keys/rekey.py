@@ -15,7 +15,7 @@ LABELS = {entry.ZSTD: "zstandard", entry.ZLIB: "zlib"}
 """The name that JAX hashes for each codec."""
 
 
-class Target(NamedTuple):
+class Destination(NamedTuple):
     """Where stock JAX will look for entries, and what it can read there."""
 
     directory: str
@@ -24,7 +24,7 @@ class Target(NamedTuple):
     """Not always the label's: Python 3.14 hashes "zlib" and writes zstd."""
 
 
-def _retargeted(components: dict[str, bytes], directory: str, label: str) -> dict[str, bytes]:
+def _as_at(components: dict[str, bytes], directory: str, label: str) -> dict[str, bytes]:
     moved = options.with_cache_path(components["compile_options"], directory)
     return {**components, "compile_options": moved, "compression": label.encode()}
 
@@ -34,13 +34,13 @@ def key_of(like: str, components: Components) -> str:
     return f"{module_of(like)}-{components.hash()}"
 
 
-def rekey(record: Record, target: Target) -> Record:
+def rekey(record: Record, destination: Destination) -> Record:
     if not record.has_module:
         raise UnsupportedError("its module was too large to record")
     hashed = record.hashed()
     if key_of(record.key, hashed) != record.key:
         raise UnsupportedError("its recorded components do not hash to its key")
-    moved = hashed.changing(**_retargeted(record.components, target.directory, target.label))
+    moved = hashed.changing(**_as_at(record.components, destination.directory, destination.label))
     return record.with_components(key_of(record.key, moved), moved.others)
 
 
@@ -62,4 +62,4 @@ def portable_id(record: Record) -> str:
 
 def portable_id_of(key: str, module_digest: str, others: dict[str, bytes]) -> str:
     """The same for all equivalent keys, and for no others."""
-    return digest(to_json([module_of(key), module_digest, *map(digest, _retargeted(others, ".", "").values())]))
+    return digest(to_json([module_of(key), module_digest, *map(digest, _as_at(others, ".", "").values())]))

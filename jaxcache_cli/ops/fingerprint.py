@@ -5,37 +5,41 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from ..encoding import Json, digest, to_json
-from ..explainer.components import describe_backend, describe_components, describe_devices
+from ..encoding import digest, to_json
+from ..explainer.components import describe_backend, describe_changed_options, describe_components, describe_devices
 from ..formats import options
-from ..keys.record import Record
 from ..workers.interpreter import probe
 from ..workers.new_releases import ensure_known
+from ..workers.protocol import Settings
 
 
 @dataclass(frozen=True)
 class Fingerprint:
     fingerprint: str
-    parts: dict[str, str]
+    parts: dict[str, str | None]
     python: str
 
 
-def fingerprint(python: str, environment: dict[str, str], config: Json) -> Fingerprint:
-    found = probe(python, with_devices=True, environment=environment, config=config, needing="previews")
-    record = Record.decode(bytes.fromhex(found["record"]))
+def fingerprint(python: str, environment: dict[str, str], config: Settings) -> Fingerprint:
+    here = probe(python, environment=environment, config=config, needing="previews")
+    jaxlib, codec, devices, record = (
+        here.jax["jaxlib"],
+        here.jax["codec"],
+        here.backend["devices"],
+        here.trivial_record(),
+    )
     # The path is left out because `unpack` and the hooks see past it.
     hashed = record.components | {"compile_options": options.with_cache_path(record.components["compile_options"], ".")}
-    everything = to_json([[digest(value) for value in hashed.values()], found["devices"]["kinds"], found["codec"]])
-    ensure_known(found["jaxlib"], python)
-    summaries = describe_components(record)
+    everything = to_json([[digest(value) for value in hashed.values()], devices["kinds"], codec])
+    ensure_known(jaxlib, python)
     parts = {
-        "jaxlib": found["jaxlib"],
+        "jaxlib": jaxlib,
         "backend": describe_backend(record),
-        "devices": describe_devices(found["devices"]),
+        "devices": describe_devices(devices),
         "accelerator_config": record.header["digests"]["accelerator_config"],
-        "xla_flags": summaries["xla_flags"],
-        "compile_options": summaries["compile_options"].partition("; cache path")[0],
-        "codec": found["codec"],
+        "xla_flags": describe_components(record)["xla_flags"],
+        "compile_options": describe_changed_options(record.components["compile_options"], [jaxlib]),
+        "codec": codec,
     }
-    version = re.sub(r"[^\w.]", "_", found["jaxlib"])
-    return Fingerprint(f"jaxlib{version}-{found['platform']}-{digest(everything)[:16]}", parts, python)
+    version = re.sub(r"[^\w.]", "_", jaxlib)
+    return Fingerprint(f"jaxlib{version}-{here.backend['platform']}-{digest(everything)[:16]}", parts, python)

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-from ..store.entries import Entry, EntryStore
+from ..store.entries import EntryStore
+from ..store.listing import Entry
 from ..store.parallel import Progress, no_progress
 from .details import fill_details
 from .select import Selection, Selector, select

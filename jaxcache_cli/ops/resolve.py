@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterable
 from ..errors import JaxCacheError, MissingError
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, SHORT_HASH, entry_key, hash_of, is_key, lambda_spellings, module_of
 from ..settings import Location, is_url, locate
-from ..store.entries import Entry, EntryStore
+from ..store.entries import EntryStore
+from ..store.listing import Entry
 from ..words import listing
 from .open import open_cache
 

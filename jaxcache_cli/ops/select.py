@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from ..errors import JaxCacheError
 from ..keys.names import lambda_spellings
-from ..store.entries import Entry, EntryStore
+from ..store.entries import EntryStore
+from ..store.listing import Entry
 from ..units import SECOND_NS
 from ..words import count
 from .details import fill_platforms, read_recorded

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from ..runs.reader import Counters, Runs
-from ..store.entries import Entry, EntryStore
-from ..store.local import LocalEntryStore
+from ..store.entries import EntryStore
+from ..store.listing import Entry
 from ..store.parallel import Progress
 from ..units import SECOND_NS, iso_time
 from .details import best_seconds, fill_platforms, read_recorded
@@ -69,9 +69,10 @@ def gather_stats(cache: EntryStore, entries: Sequence[Entry], progress: Progress
         return next((name for name, limit in _AGES.items() if now_ns - entry.last_used_ns < limit * SECOND_NS), _OLDER)
 
     counters, runs, note = None, [], None
-    if isinstance(cache, LocalEntryStore) and not cache.newer_format:
-        counters, note = Runs(cache.folder).totals(), Runs(cache.folder).note_on_newer()
-        for run in islice(Runs(cache.folder).recent(), _LISTED_RUNS):
+    if (folder := cache.own_folder()) and not cache.newer_format:
+        journals = Runs(folder)
+        counters, note = journals.totals(), journals.note_on_newer()
+        for run in islice(journals.recent(), _LISTED_RUNS):
             runs.append(RunCounters(run.id, iso_time(run.started_ns), run.program, run.counters))
     return Stats(
         total=summed(None, entries),

@@ -1,93 +1,163 @@
-"""Reads one process's journal. This is the one place that checks what a line must hold."""
+"""The events of a journal. A field that is added must be optional, since old journals lack it."""
 
-from __future__ import annotations
+from typing import Literal, TypedDict, get_args
 
-import contextlib
-import json
-from dataclasses import dataclass, field
+from ..keys.fields import NeverStored, Outcome, Seen
 
-from ..encoding import Json
-from ..errors import FormatError, NewerFormatError
-from .journal import VERSION
-
-_NUMBER, _NONE = (int, float), type(None)
-_PROCESS = {"host": str, "pid": int, "birth": (str, _NONE)}
-_EARLIER = {"outcome": str, "time": _NUMBER, "run": (str, _NONE), "detail": (str, _NONE)}
-_OBSTACLES: dict[str, Json] = {"no-decoder": {}, "other-build": {"was": str, "now": str}}
-_SHAPES: dict[str, Json] = {
-    "start": {"run": str, "time": _NUMBER, "user": int, "is_root": bool, "command": str, "program": str}
-    | {"process": _PROCESS, "root": _PROCESS},
-    "cache": {"directory": str, "spelled": str, "origin": str, "read_only": bool},
-    "hit": {"key": str, "seconds": _NUMBER},
-    "miss": {"key": str, "seconds": _NUMBER, "time": _NUMBER, "stored": bool, "not_stored": (str, _NONE)},
-    "notice": {"kind": str, "message": str},
-    "end": {"status": int},
-}
-_NOTICES: dict[str, Json] = {"uploads-left": {"count": int, "remote": str}, "degraded": {"lost": list}}
-_OPTIONAL_IN_A_MISS = dict.fromkeys(("obstacle", "unserved", "earlier", "outcome", "detail"))
+VERSION = 1
+NEVER_STORED: tuple[NeverStored, ...] = get_args(NeverStored)
 
 
-@dataclass
-class Process:
-    start: Json
-    requests: list[Json] = field(default_factory=list)
-    """Hits and misses, each with the `cache` event that was in force."""
-    caches: list[Json] = field(default_factory=list)
-    notices: list[Json] = field(default_factory=list)
-    end: Json | None = None
-    is_damaged: bool = False
-    """Some line had to be passed over, so it may have made more requests."""
+class ProcessId(TypedDict):
+    host: str
+    pid: int
+    birth: str | None
+    """Tells it from a later process with the same pid."""
 
 
-def _fits(value: object, shape: Json) -> bool:
-    return isinstance(value, dict) and all(
-        name in value and (_fits(value[name], kind) if isinstance(kind, dict) else isinstance(value[name], kind))
-        for name, kind in shape.items()
-    )
+class _FirstRole(TypedDict):
+    command: str
+    """The id of the `run`, `warm` or `install()` that it belongs to."""
+    root: ProcessId
+    is_root: bool
+    program: str
 
 
-def _shape_of(event: Json) -> Json:
-    shape = dict(_SHAPES.get(event["event"], {}))
-    if event["event"] == "notice":
-        shape |= _NOTICES.get(str(event.get("kind")), {})
-    if event.get("earlier"):
-        shape["earlier"] = _EARLIER
-    if event.get("unserved"):
-        shape["unserved"] = {"reason": str, "detail": (str, _NONE)}
-    if obstacle := event.get("obstacle"):
-        kind = obstacle.get("kind") if isinstance(obstacle, dict) else None
-        shape["obstacle"] = {"kind": str, **_OBSTACLES.get(str(kind), {"detail": str})}
-    return shape
+class Role(_FirstRole, total=False):
+    is_launcher: bool
+    """It is `jaxcache run` or `warm` itself, which asks JAX for nothing."""
+    item: str | None
+    """The item of a warm spec that started it."""
+    within: list[str] | None
+    """The commands that its own was started inside."""
+    python: str | None
 
 
-def _event(line: bytes) -> Json | None:
-    with contextlib.suppress(ValueError):
-        event: Json = json.loads(line)
-        if _fits(event, {"event": str}):
-            if event["event"] == "start" and _fits(event, {"version": int}) and event["version"] > VERSION:
-                raise NewerFormatError("A run's journal", event["version"], VERSION)
-            return event if _fits(event, _shape_of(event)) else None
-    return None
+class Start(Role):
+    event: Literal["start"]
+    version: int
+    run: str
+    time: float
+    user: int
+    process: ProcessId
 
 
-def read_journal(data: bytes) -> Process | None:
-    """None if it has no whole line yet. A last line that is cut short may still be being written."""
-    if not (lines := data.split(b"\n")[:-1]):
-        return None
-    if (start := _event(lines[0])) is None or start["event"] != "start":
-        raise FormatError("a journal of it is damaged")
-    process = Process(start)
-    for event in map(_event, lines[1:]):
-        kind = event["event"] if event else None
-        if event is None or (kind in ("hit", "miss") and not process.caches):
-            process.is_damaged = True
-        elif kind in ("hit", "miss"):
-            absent = _OPTIONAL_IN_A_MISS if kind == "miss" else {}
-            process.requests.append(absent | event | {"cache": process.caches[-1], "run": start["run"]})
-        elif kind == "cache":
-            process.caches.append(event)
-        elif kind == "notice":
-            process.notices.append(event)
-        elif kind == "end":
-            process.end = event
-    return process
+class CacheChosen(TypedDict):
+    """The requests that follow are to this cache."""
+
+    event: Literal["cache"]
+    directory: str
+    spelled: str
+    origin: str
+    read_only: bool
+
+
+class _FirstHit(TypedDict):
+    event: Literal["hit"]
+    key: str
+    seconds: float
+    """Saved."""
+
+
+class Hit(_FirstHit, total=False):
+    via: Literal["equivalent", "remote"] | None
+    served: str | None
+    """The key of the entry that the run depends on, where that is not its own."""
+
+
+class Failure(TypedDict):
+    kind: Literal["corrupt", "remote-unavailable"]
+    detail: str
+
+
+class NoDecoder(TypedDict):
+    kind: Literal["no-decoder"]
+
+
+class OtherBuild(TypedDict):
+    kind: Literal["other-build"]
+    was: str
+    now: str
+
+
+Obstacle = Failure | NoDecoder | OtherBuild
+"""Why an entry that may well exist was not served. The first release misreads any other kind: add to Unserved."""
+
+UnservedReason = Literal["load-failed", "dump-requested", "custom-pass", "unstable-pointer"]
+
+
+class Unserved(TypedDict):
+    """A reason for a miss that is not the entry's fault."""
+
+    reason: UnservedReason
+    detail: str | None
+
+
+class _FirstMiss(TypedDict):
+    event: Literal["miss"]
+    key: str
+    time: float
+    seconds: float
+    stored: bool
+    not_stored: NeverStored | None
+
+
+class Miss(_FirstMiss, total=False):
+    outcome: Outcome | None
+    detail: str | None
+    obstacle: Obstacle | None
+    unserved: Unserved | None
+    earlier: Seen | None
+    """What the history said of this very key, before this request."""
+    served: str | None
+    rank: int
+
+
+NoticeKind = Literal[
+    "fault",
+    "corrupt",
+    "load-failed",
+    "long-name",
+    "remote",
+    "remote-skipped",
+    "dump",
+    "custom-pass",
+    "cache-off",
+    "off-ignored",
+    "late-variable",
+    "late-change",
+    "uncounted",
+    "fell-back",
+]
+
+
+class _Noticed(TypedDict):
+    event: Literal["notice"]
+    message: str
+
+
+class PlainNotice(_Noticed):
+    kind: NoticeKind
+
+
+class UploadsLeft(_Noticed):
+    kind: Literal["uploads-left"]
+    count: int
+    remote: str
+
+
+class Degraded(_Noticed):
+    kind: Literal["degraded"]
+    lost: list[str]
+
+
+Notice = PlainNotice | UploadsLeft | Degraded
+
+
+class End(TypedDict):
+    event: Literal["end"]
+    status: int
+
+
+Event = Start | CacheChosen | Hit | Miss | Notice | End
+BY_NAME = {"start": Start, "cache": CacheChosen, "hit": Hit, "miss": Miss, "notice": Notice, "end": End}

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import time
 from collections.abc import Iterable
-from typing import Any
 
-from ..encoding import Json, short_digest, to_json
+from ..debug import swallowing
+from ..encoding import short_digest, to_json
 from ..store.backends.base import OURS
 from ..store.backends.folder import SAFE_OPEN, FolderStore
+from .events import VERSION, Event, Notice, ProcessId, Role
 
-VERSION = 1
 RUNS = f"{OURS}/runs"
-NEVER_STORED = ("below-threshold", "host-callback", "not-writer", "read-only", "too-large")
 JOURNAL_NAME = re.compile(r"(\d+)-\d+\.jsonl")
 
 _ORDER_NAME = re.compile(r"(\d+)(?:-\d+\.jsonl|\.order\.marker)")
@@ -60,11 +58,11 @@ def _host() -> str:
     return short_digest(os.uname().nodename)
 
 
-def this_process() -> Json:
+def this_process() -> ProcessId:
     return {"host": _host(), "pid": os.getpid(), "birth": _birth(os.getpid())}
 
 
-def is_alive(process: Json) -> bool | None:
+def is_alive(process: ProcessId) -> bool | None:
     """None for a process on another machine."""
     return _birth(process["pid"]) in (process["birth"], "") if process["host"] == _host() else None
 
@@ -72,13 +70,20 @@ def is_alive(process: Json) -> bool | None:
 class Journal:
     """Goes to the user's own folder, and to each cache that the process may write. Failing to write is never fatal."""
 
-    def __init__(self, run_id: str, **start: Any) -> None:
+    def __init__(self, run_id: str, role: Role) -> None:
         now_ns = time.time_ns()
         self.id = f"{now_ns}-{os.getpid()}"
         self._name = f"{run_folder(run_id)}/{self.id}.jsonl"
-        self._opening = [
-            {"event": "start", "version": VERSION, "run": run_id, "time": now_ns / 1e9, "user": os.geteuid()}
-            | {"process": this_process(), **start}
+        self._opening: list[Event] = [
+            {
+                "event": "start",
+                "version": VERSION,
+                "run": run_id,
+                "time": now_ns / 1e9,
+                "user": os.geteuid(),
+                "process": this_process(),
+                **role,
+            }
         ]
         self._copies: dict[str, FolderStore] = {}
 
@@ -90,27 +95,27 @@ class Journal:
 
     def _follow_the_latest(self, folder: FolderStore) -> None:
         """A run that is here already came before this one, though its machine's clock may put it in the future."""
-        with contextlib.suppress(OSError):
+        with swallowing(OSError):
             latest = max(order_of(folder.names(run)) for run in folder.folders(RUNS) or [RUNS])
             if latest > time.time_ns():
                 folder.append(f"{self._name.rpartition('/')[0]}/{latest + 1}.order.marker", b"")
 
-    def write(self, event: str, /, *, only: tuple[str, ...] | None = None, **fields: Any) -> None:
-        line = to_json({"event": event, **fields}) + b"\n"
+    def write(self, event: Event, *, only: tuple[str, ...] | None = None) -> None:
+        line = to_json(event) + b"\n"
         for place, folder in list(self._copies.items()):
             if only is None or place in only:
                 # Opened for each line: a program may close or reuse any descriptor that we hold.
-                with contextlib.suppress(OSError):
+                with swallowing(OSError):
                     descriptor = os.open(folder.path(self._name), os.O_WRONLY | os.O_APPEND | SAFE_OPEN)
                     try:
                         os.write(descriptor, line)
                     finally:
                         os.close(descriptor)
 
-    def note(self, **fields: Any) -> None:
+    def note(self, notice: Notice) -> None:
         """A notice is about the whole process, so a copy that is begun later gets it too."""
-        self._opening.append({"event": "notice", **fields})
-        self.write("notice", **fields)
+        self._opening.append(notice)
+        self.write(notice)
 
     @property
     def folders(self) -> list[FolderStore]:

@@ -9,14 +9,35 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
+from typing import TypedDict
 
-from ..encoding import Json
+from ..debug import log, log_swallowed, swallowing
 from ..errors import JaxCacheError, MissingError
+from ..schema import from_json
 from ..settings import PARENT_VARIABLE, RUN_ID_VARIABLE
 from ..store.user.folder import user_store
+from .events import Notice, NoticeKind, ProcessId, Role
 from .journal import Journal, is_alive, new_run_id, run_folder, this_process
+from .reader import Runs
 
 _log = logging.getLogger("jaxcache")
+
+
+class _FirstCommand(TypedDict):
+    run: str
+    command: str
+    root: ProcessId
+    reports: str
+    """The user's folder, which gets a copy of each journal."""
+
+
+class Command(_FirstCommand, total=False):
+    """What the first process of a `run`, a `warm` or an `install()` hands down to the rest, in a variable."""
+
+    within: list[str]
+    item: str
+    location: tuple[str, str, str]
+    max_size: int | None
 
 
 def program_name(arguments: Sequence[str]) -> str:
@@ -29,52 +50,53 @@ def program_name(arguments: Sequence[str]) -> str:
     return names[0]
 
 
-def start_command() -> Json:
-    """What the first process of a command hands down to the rest. Inside another command, it is part of that one."""
-    own = {"command": os.urandom(6).hex(), "root": this_process()}
+def start_command() -> Command:
+    """Inside another command, it is part of that one."""
+    command, root = os.urandom(6).hex(), this_process()
     run_id, outer = os.environ.get(RUN_ID_VARIABLE), _inherited()
     # A shell that outlives the command which started it still has the variable.
     if outer and is_alive(outer["root"]) is not False:
         within = [*outer.get("within", ()), outer["command"]]
-        return own | {"run": run_id or outer["run"], "reports": outer["reports"], "within": within}
+        return Command(run=run_id or outer["run"], command=command, root=root, reports=outer["reports"], within=within)
     user = user_store()
     try:
         user.make_folder()
         if not os.access(user.place, os.W_OK):
             raise PermissionError
-    except OSError:
+    except OSError as error:
         import tempfile
 
+        log_swallowed(error)
         user = user_store(os.path.join(tempfile.gettempdir(), f"jaxcache-cli-{os.geteuid()}"))
-    return own | {"run": run_id or new_run_id(), "reports": user.place}
+    return Command(run=run_id or new_run_id(), command=command, root=root, reports=user.place)
 
 
-def open_journal(command: Json, program: str, *, is_root: bool, is_launcher: bool = False) -> Journal:
-    """A launcher is `jaxcache run` or `warm` itself, which asks JAX for nothing."""
-    inherited = {name: command.get(name) for name in ("command", "root", "item", "within")}
-    own = {"is_root": is_root, "is_launcher": is_launcher, "program": program}
-    journal = Journal(command["run"], **inherited, **own, python=None if is_launcher else sys.executable)
-    with contextlib.suppress(OSError):
+def open_journal(command: Command, program: str, *, is_root: bool, is_launcher: bool = False) -> Journal:
+    role = Role(
+        command=command["command"],
+        root=command["root"],
+        item=command.get("item"),
+        within=command.get("within"),
+        is_root=is_root,
+        is_launcher=is_launcher,
+        program=program,
+        python=None if is_launcher else sys.executable,
+    )
+    journal = Journal(command["run"], role)
+    with swallowing(OSError):
         journal.keep_in(user_store(command["reports"]))
     return journal
 
 
 def close_journal(journal: Journal, status: int) -> None:
-    from .reader import Runs
-
-    journal.write("end", status=status)
+    journal.write({"event": "end", "status": status})
     for folder in journal.folders:
-        with contextlib.suppress(OSError, JaxCacheError):
+        with swallowing(OSError, JaxCacheError):
             Runs(folder).expire()
 
 
-def _inherited() -> Json | None:
-    try:
-        parent: Json = json.loads(os.environ[PARENT_VARIABLE])
-        is_whole = parent.keys() >= {"run", "command", "root", "reports"}
-    except (KeyError, ValueError, AttributeError):
-        return None
-    return parent if is_whole else None
+def _inherited() -> Command | None:
+    return from_json(os.environ.get(PARENT_VARIABLE, ""), Command)
 
 
 class Membership:
@@ -82,8 +104,8 @@ class Membership:
         inherited = _inherited()
         self._is_root = inherited is None
         self.command = inherited or start_command()
-        self.id: str = self.command["run"]
-        self.user_place: str = self.command["reports"]
+        self.id = self.command["run"]
+        self.user_place = self.command["reports"]
         self._user = user_store(self.user_place)
         self._journal: Journal | None = None
         self._noticed: set[str] = set()
@@ -105,38 +127,42 @@ class Membership:
         if self._is_root:
             os.environ.pop(PARENT_VARIABLE, None)
 
-    def notice(self, kind: str, message: str, **fields: object) -> None:
-        """Something for the summary and for `doctor`."""
-        self.journal.note(kind=kind, message=message, **fields)
-
-    def notice_once(self, kind: str, message: str, **fields: object) -> bool:
-        if kind in self._noticed:
+    def add_notice(self, notice: Notice) -> bool:
+        """Something for the summary and for `doctor`. False if this process has given one of that kind."""
+        log(f"notice {notice['kind']}: {notice['message']}")
+        if notice["kind"] in self._noticed and notice["kind"] != "uploads-left":  # Those add up.
             return False
-        self._noticed.add(kind)
-        self.notice(kind, message, **fields)
+        self._noticed.add(notice["kind"])
+        self.journal.note(notice)
         return True
+
+    def notice(self, kind: NoticeKind, message: str) -> None:
+        self.add_notice({"event": "notice", "kind": kind, "message": message})
 
     def _marker(self, name: str) -> str:
         return f"{run_folder(self.id)}/{self.command['command']}-{name}.marker"
 
-    def warn(self, kind: str, message: str, **fields: object) -> None:
+    def warn(self, kind: NoticeKind, message: str) -> None:
+        self.warn_of({"event": "notice", "kind": kind, "message": message})
+
+    def warn_of(self, notice: Notice) -> None:
         """Once for each kind in a whole command. Through logging, since `-W error` would make a warning fatal."""
-        if not self.notice_once(kind, message, **fields):
+        if not self.add_notice(notice):
             return
         try:
-            os.close(self._user.create(self._marker(kind), os.O_WRONLY | os.O_EXCL))
+            os.close(self._user.create(self._marker(notice["kind"]), os.O_WRONLY | os.O_EXCL))
         except FileExistsError:
             return
-        except OSError:
-            pass
-        _log.warning("jaxcache: warning: %s", message)
+        except OSError as error:
+            log_swallowed(error)
+        _log.warning("jaxcache: warning: %s", notice["message"])
 
     def add_seconds_lost(self, seconds: float) -> None:
-        with contextlib.suppress(OSError):
+        with swallowing(OSError):
             self._user.append(self._marker("seconds-lost"), b"%f\n" % seconds)
 
     def seconds_lost(self) -> float:
         """What the remote has cost this command's other processes."""
-        with contextlib.suppress(OSError, MissingError, ValueError):
+        with swallowing(OSError, ValueError), contextlib.suppress(MissingError):
             return sum(map(float, self._user.read(self._marker("seconds-lost")).split()))
         return 0.0

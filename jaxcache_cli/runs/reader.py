@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypedDict, get_args
 
-from ..encoding import Json, to_json
+from ..encoding import to_json
 from ..errors import FormatError, MissingError, NewerFormatError
+from ..schema import Versioned, from_json
 from ..store.backends.base import OURS
 from ..store.backends.folder import FolderStore
 from ..store.locks import locked
 from ..units import SECOND_NS, format_seconds
 from ..words import count
-from .events import Process, read_journal
-from .journal import JOURNAL_NAME, RUNS, VERSION, is_alive, order_of, run_folder
+from .events import VERSION, Notice
+from .journal import JOURNAL_NAME, RUNS, is_alive, order_of, run_folder
+from .process import Logged, Process, read_journal
 
 KEPT_RUNS = 100
 MAX_BYTES = 32_000_000
@@ -25,6 +26,10 @@ _UNFINISHED_SECONDS = 7 * 86400
 _TOTALS = f"{OURS}/totals"
 _EXPIRY_LOCK = f"{OURS}/totals.lock"
 _FIRST_LINE_BYTES = 4096
+
+State = Literal["live", "unfinished", "cut-short", "failed", "done"]
+"""Unfinished is on another machine, and so either live or cut short. The first that any process is in is the run's."""
+_WITHOUT_END: dict[bool | None, State] = {True: "live", False: "cut-short", None: "unfinished"}
 
 
 @dataclass
@@ -37,14 +42,26 @@ class Counters:
     def describe_time(self) -> str:
         return f"{format_seconds(self.seconds_saved)} saved, {format_seconds(self.seconds_compiling)} compiling"
 
-    def add(self, requests: list[Json]) -> None:
-        for request in requests:
-            if request["event"] == "hit":
+    def add(self, requests: list[Logged]) -> None:
+        for event, _, _ in requests:
+            if event["event"] == "hit":
                 self.hits += 1
-                self.seconds_saved += request["seconds"]
+                self.seconds_saved += event["seconds"]
             else:
                 self.misses += 1
-                self.seconds_compiling += request["seconds"]
+                self.seconds_compiling += event["seconds"]
+
+
+class _Counted(TypedDict):
+    hits: int
+    misses: int
+    seconds_saved: float
+    seconds_compiling: float
+
+
+class _Totals(Versioned):
+    counters: _Counted
+    journals: list[str]
 
 
 @dataclass
@@ -69,23 +86,23 @@ class Run:
     @property
     def program(self) -> str:
         roots = (process for process in self.processes if process.start["is_root"])
-        return str(next(roots, self.processes[0]).start["program"])
+        return next(roots, self.processes[0]).start["program"]
 
     @property
     def started_ns(self) -> int:
         return int(self.processes[0].start["time"] * SECOND_NS)
 
     @property
-    def notices(self) -> list[Json]:
+    def notices(self) -> list[Notice]:
         return [notice for process in self.processes for notice in process.notices]
 
     @property
-    def requests(self) -> list[Json]:
+    def requests(self) -> list[Logged]:
         return [request for process in self.processes for request in process.requests]
 
     @property
     def keys(self) -> set[str]:
-        return {request.get("served") or request["key"] for request in self.requests}
+        return {event.get("served") or event["key"] for event, _, _ in self.requests}
 
     @property
     def counters(self) -> Counters:
@@ -94,21 +111,18 @@ class Run:
         return counters
 
     @property
-    def state(self) -> str:
-        """One of live, failed, cut-short, unfinished (on another machine, so either live or cut short) and done.
-
-        A child that was forked or killed by its parent leaves no end marker, so each command's first process decides.
-        """
+    def state(self) -> State:
+        """A child that was forked, or killed by its parent, leaves no end. So each command's first process decides."""
         ends = {process.start["command"]: process.end for process in self.processes if process.start["is_root"]}
-        states = set()
+        states: set[State] = set()
         for process in self.processes:
             if process.end is None and is_alive(process.start["process"]):
                 return "live"
             if end := ends.get(process.start["command"]):
                 states.add("failed" if end["status"] else "done")
             else:
-                states.add({True: "live", False: "cut-short", None: "unfinished"}[is_alive(process.start["root"])])
-        return next(state for state in ("live", "unfinished", "cut-short", "failed", "done") if state in states)
+                states.add(_WITHOUT_END[is_alive(process.start["root"])])
+        return min(states, key=get_args(State).index)
 
     @property
     def commands(self) -> set[str]:
@@ -183,12 +197,16 @@ class Runs:
     def _expired(self) -> tuple[Counters, set[str]]:
         """The totals of the journals that are gone, and the names of the last to be added to them."""
         try:
-            stored = json.loads(self._folder.read(_TOTALS))
-            if stored["version"] > VERSION:
-                raise NewerFormatError(self._folder.path(_TOTALS), stored["version"], VERSION)
-            return Counters(**stored["counters"]), set(stored["journals"])
-        except (MissingError, ValueError, KeyError, TypeError):
+            data = self._folder.read(_TOTALS)
+        except MissingError:
+            data = b""
+        if (stated := from_json(data, Versioned)) and stated["version"] > VERSION:
+            raise NewerFormatError(self._folder.path(_TOTALS), stated["version"], VERSION)
+        if (totals := from_json(data, _Totals)) is None:
             return Counters(), set()
+        kept = totals["counters"]
+        counters = Counters(kept["hits"], kept["misses"], kept["seconds_saved"], kept["seconds_compiling"])
+        return counters, set(totals["journals"])
 
     def totals(self) -> Counters | None:
         """None if the hooks have never reported here, or a later jaxcache keeps the totals."""

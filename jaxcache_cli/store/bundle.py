@@ -9,22 +9,32 @@ import os
 import re
 import tarfile
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple, TypedDict
 
-from ..encoding import Json
 from ..errors import FormatError, JaxCacheError, NewerFormatError, from_os_error
-from ..formats.entry import Source
+from ..formats.entry import Reader
 from ..keys.names import entry_key, is_key
 from ..keys.record import Record
+from ..schema import fits
 from .backends.base import CHUNK_BYTES
 
 VERSION = 1
 ENTRIES, RECORDS = "entries/", "records/"
 
 _FORMAT = "jaxcache-bundle"
-_MANIFEST, _DIGESTS, _SEAL = "manifest.json", "SHA256SUMS", "SEAL"
+_MANIFEST, _DIGESTS, _CLOSING = "manifest.json", "SHA256SUMS", "SEAL"
 _END = bytes(2 * tarfile.BLOCKSIZE)
 _MAX_MANIFEST_BYTES = 64 << 20
+
+
+class _Stated(TypedDict):
+    format: str
+    version: int
+
+
+class _Manifest(_Stated, total=False):
+    recipes_only: bool
+    pinned: list[str]
 
 
 def _header(name: str, size: int) -> bytes:
@@ -41,13 +51,13 @@ def _padding(size: int) -> bytes:
 def _ending(digest: str) -> bytes:
     """A last member that holds the digest of every byte before it, headers and padding included."""
     content = f"{digest}\n".encode()
-    return _header(_SEAL, len(content)) + content + _padding(len(content)) + _END
+    return _header(_CLOSING, len(content)) + content + _padding(len(content)) + _END
 
 
 class BundleWriter:
     def __init__(self, file: BinaryIO, *, recipes_only: bool, pinned: list[str]) -> None:
         self._file, self._hash, self._digests = file, hashlib.sha256(), bytearray()
-        manifest = {"format": _FORMAT, "version": VERSION, "recipes_only": recipes_only, "pinned": pinned}
+        manifest = _Manifest(format=_FORMAT, version=VERSION, recipes_only=recipes_only, pinned=pinned)
         self.add_bytes(_MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
 
     def _write(self, data: bytes) -> None:
@@ -89,18 +99,18 @@ class Bundle:
         """By key."""
         try:
             with tarfile.open(fileobj=file, mode="r:") as archive:
-                sealed_bytes = self._index(archive)
+                digested_bytes = self._index(archive)
         except (tarfile.TarError, ValueError, RecursionError) as error:
             raise self._damaged(str(error)) if self._members else self._foreign() from None
         size = os.fstat(self._descriptor).st_size
         digest = hashlib.sha256()
-        for chunk in self._chunks(_Member(0, sealed_bytes)):
+        for chunk in self._chunks(_Member(0, digested_bytes)):
             digest.update(chunk)
         ending = _ending(digest.hexdigest())
-        if size != sealed_bytes + len(ending) or os.pread(self._descriptor, len(ending), sealed_bytes) != ending:
+        if size != digested_bytes + len(ending) or os.pread(self._descriptor, len(ending), digested_bytes) != ending:
             raise self._damaged("its digest does not match")
         self.keys = sorted(
-            {*self.entry_names, *(name[len(RECORDS) :] for name in self._members if name.startswith(RECORDS))}
+            {*self.entry_names, *(name.removeprefix(RECORDS) for name in self._members if name.startswith(RECORDS))}
         )
 
     def _foreign(self) -> FormatError:
@@ -112,15 +122,15 @@ class Bundle:
         return FormatError(f"the bundle {self._path} is cut short or altered ({problem}). Fetch or pack it again.")
 
     def _index(self, archive: tarfile.TarFile) -> int:
-        sealed_bytes = None
+        digested_bytes = None
         while info := archive.next():
             vars(archive)["members"].clear()  # tarfile would keep every one.
             name = info.name
-            key = entry_key(name[len(ENTRIES) :]) if name.startswith(ENTRIES) else None
+            key = entry_key(name.removeprefix(ENTRIES)) if name.startswith(ENTRIES) else None
             is_known = (
                 key
-                or name in (_MANIFEST, _DIGESTS, _SEAL)
-                or (name.startswith(RECORDS) and is_key(name[len(RECORDS) :]))
+                or name in (_MANIFEST, _DIGESTS, _CLOSING)
+                or (name.startswith(RECORDS) and is_key(name.removeprefix(RECORDS)))
             )
             if not info.isreg() or info.issparse() or re.search(r"^/|(^|/)\.\.(/|$)", name):
                 what = "would land outside the cache" if info.isreg() else "is a link, or not a plain file"
@@ -133,27 +143,25 @@ class Bundle:
             if name == _MANIFEST:
                 self._read_manifest()
             elif key:
-                self.entry_names[key] = name[len(ENTRIES) :]
-            elif name == _SEAL:
-                sealed_bytes = info.offset
-        if sealed_bytes is None:
+                self.entry_names[key] = name.removeprefix(ENTRIES)
+            elif name == _CLOSING:
+                digested_bytes = info.offset
+        if digested_bytes is None:
             raise self._damaged("its end is missing") if self._members else self._foreign()
-        return sealed_bytes
+        return digested_bytes
 
     def _read_manifest(self) -> None:
         if self._members[_MANIFEST].size > _MAX_MANIFEST_BYTES:
             raise self._foreign()
-        manifest: Json = json.loads(b"".join(self._chunks(self._members[_MANIFEST])))
-        if (
-            not isinstance(manifest, dict)
-            or manifest.get("format") != _FORMAT
-            or not isinstance(manifest.get("version"), int)
-        ):
+        manifest = json.loads(b"".join(self._chunks(self._members[_MANIFEST])))
+        if not fits(manifest, _Stated) or manifest["format"] != _FORMAT:
             raise self._foreign()
         if manifest["version"] > VERSION:
             raise NewerFormatError(f"the bundle {self._path}", manifest["version"], VERSION)
-        self.is_recipes_only = bool(manifest.get("recipes_only"))
-        self.pinned = set(map(str, manifest.get("pinned") or ()))
+        if not fits(manifest, _Manifest):
+            raise self._foreign()
+        self.is_recipes_only = manifest.get("recipes_only", False)
+        self.pinned = set(manifest.get("pinned", ()))
 
     def _chunks(self, member: _Member) -> Iterator[bytes]:
         for start in range(0, member.size, CHUNK_BYTES):
@@ -162,7 +170,7 @@ class Bundle:
                 raise self._damaged("it ends early")
             yield chunk
 
-    def source(self, key: str) -> Source:
+    def reader(self, key: str) -> Reader:
         return lambda: self._chunks(self._members[ENTRIES + self.entry_names[key]])
 
     def record(self, key: str) -> Record | None:

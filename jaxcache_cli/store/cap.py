@@ -12,8 +12,10 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..debug import log
 from .backends.base import OURS
-from .entries import Entry
+from .eviction import choose_victims, footprint, least_recently_used_first
+from .listing import Entry
 from .local import LocalEntryStore
 from .locks import locked
 
@@ -120,17 +122,18 @@ class Cap:
         before_ns = self._directory_ns()
         entries = self._cache.scan(with_records=True)
         is_exact = self._directory_ns() == before_ns
-        return entries, _Count(sum(entry.footprint for entry in entries), int(is_exact), int(time.time()))
+        return entries, _Count(footprint(entries), int(is_exact), int(time.time()))
 
     def _make_room(self, size: int, patience: float, insisting: str | None = None) -> _Count:
         entries, count = self._count()
         total = count.total
-        for record in self._cache.orphan_records({entry.key for entry in entries}):
+        for record in self._cache.orphan_records(entries):
             self._cache.remove_record(record.name)
         self._is_eviction_blocked = False
         if total + size > self.limit and (victims := self._choose(entries, total, size, insisting)):
             pins = self._cache.is_pinned
             removal = self._cache.remove(victims, "cap", spare=lambda entry: pins(entry.key), patience=patience)
+            log(f"the cap evicted {len(removal.removed)} of the {len(victims)} entries that it chose")
             self._is_eviction_blocked = removal.blocked is not None
             total -= removal.freed_bytes if removal.blocked else sum(v.footprint for v in victims if not pins(v.key))
         return count._replace(total=total)
@@ -143,20 +146,14 @@ class Cap:
         this_run, last_run = self._in_use()
         if insisting and insisting not in last_run:
             last_run = set()  # Of two programs that take turns, one would otherwise never get in.
-        candidates = sorted(
-            (entry for entry in entries if not entry.pinned),
-            key=lambda entry: (entry.key in this_run, entry.key in last_run, entry.last_used_ns),
-        )
-        idle = [entry for entry in candidates if entry.key not in this_run and entry.key not in last_run]
-        if total - sum(entry.footprint for entry in idle) + size > self.limit:
+        ordered = least_recently_used_first(entry for entry in entries if not entry.pinned)
+        ordered.sort(key=lambda entry: (entry.key in this_run, entry.key in last_run))
+        idle = [entry for entry in ordered if entry.key not in this_run and entry.key not in last_run]
+        if total - footprint(idle) + size > self.limit:
             size = 0  # The newcomer stays out, and evicts nothing.
-            if total <= self.limit:
-                return []
-        victims = []
-        for index, entry in enumerate(candidates):
-            is_headroom = index < len(idle) and total + size - entry.footprint >= self.limit * (1 - HEADROOM)
-            if total + size <= self.limit and not is_headroom:
-                break
-            victims.append(entry)
-            total -= entry.footprint
-        return victims
+        if not (victims := choose_victims(ordered, total + size - self.limit)):
+            return []
+        # Idle ones also go for as long as that leaves no more than the headroom free.
+        spare = total + size - footprint(victims) - int(self.limit * (1 - HEADROOM))
+        more = choose_victims(idle[len(victims) :], spare)
+        return victims + (more if footprint(more) <= spare else more[:-1])

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from ..debug import log
 from ..keys.names import hash_of
 from .backends.base import OURS
 from .backends.folder import FolderStore
@@ -99,6 +100,7 @@ def _age(descriptor: int) -> float:
 
 
 def _wait(descriptor: int) -> bool:
+    log("another process is compiling this key, so this one waits")
     started = heard = time.monotonic()
     last_beat = os.fstat(descriptor).st_mtime_ns
     while not acquire(descriptor, 0):

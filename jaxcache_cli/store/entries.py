@@ -3,54 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from ..errors import FormatError, MissingError, NewerFormatError, UnsupportedError
+from ..debug import swallowing
+from ..errors import FormatError, JaxCacheError, MissingError, NewerFormatError, UnsupportedError
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, entry_names, is_key, module_of
-from ..units import SECOND_NS
-from .backends.base import ALIASES, FORMAT_FILE, PINS, RECORDS, SETTLE_SECONDS, VERSION, Item, Store
+from .backends.base import ALIASES, FORMAT_FILE, PINS, RECORDS, VERSION, FileInfo, Store
+from .backends.folder import FolderStore
+from .listing import Entry, Listing, entry_of, is_settled
+from .parallel import Progress, R, T, Work, no_progress, over_connections
 
 if TYPE_CHECKING:
-    from ..formats.entry import Source
+    from ..formats.entry import Reader
+    from ..keys.fields import Header
     from ..keys.record import Record
 
 
-class Entry:
-    """What a listing knows of an entry. Plain slots, since there may be 100,000."""
-
-    __slots__ = (
-        *("key", "name", "size", "modified_ns", "changed_ns", "last_used_ns", "is_use_known", "companion_bytes"),
-        *("has_sound_atime", "pinned", "compile_seconds", "codec", "platform"),
-    )
-
-    def __init__(self, key: str, name: str, size: int, modified_ns: int, changed_ns: int = 0) -> None:
-        self.key = key
-        self.name = name
-        self.size = size
-        self.modified_ns = modified_ns
-        self.changed_ns = changed_ns
-        self.last_used_ns = modified_ns
-        self.is_use_known = False
-        """False where `last_used_ns` is only the time of writing."""
-        self.has_sound_atime = False
-        self.companion_bytes = 0
-        """Its `-atime` file and, where they were asked for, its record."""
-        self.pinned: bool | None = False
-        self.compile_seconds: int | None = None
-        self.codec: str | None = None
-        self.platform: str | None = None
-
-    @property
-    def module(self) -> str:
-        return module_of(self.key)
-
-    @property
-    def footprint(self) -> int:
-        return self.size + self.companion_bytes
+RemovalCause = Literal["prune", "cap", "corrupt", "replaced", "moved"]
 
 
 class Removal(NamedTuple):
@@ -60,17 +32,12 @@ class Removal(NamedTuple):
     """Why some could not go."""
 
 
-def is_settled(modified_ns: int) -> bool:
-    return abs(time.time_ns() - modified_ns) > SETTLE_SECONDS * SECOND_NS
-
-
-def add_record_sizes(entries: list[Entry], sizes: dict[str, int]) -> list[Entry]:
-    for entry in entries if sizes else ():
-        entry.companion_bytes += sizes.pop(entry.key, 0)
-    return entries
-
-
 class EntryStore:
+    """As it stands it suits a bucket. `local` overrides what a folder does differently, so no caller has to ask."""
+
+    indexed_from_entries = 0
+    """With fewer, opening them is quicker than loading an index."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self.place = store.place
@@ -89,36 +56,56 @@ class EntryStore:
         if self.newer_format:
             raise self.newer_format
 
+    def own_folder(self) -> FolderStore | None:
+        """Where journals, locks and files with owners can be kept."""
+        return None
+
+    def require_folder(self, what: str) -> FolderStore:
+        if (folder := self.own_folder()) is None:
+            raise JaxCacheError(f"{what} needs a local directory, and {self.place} is a URL. See `jaxcache pull`.")
+        return folder
+
+    def mark_format(self) -> None:
+        self.store.write(FORMAT_FILE, b"%d\n" % VERSION)
+
+    def has_stock_cap(self) -> bool:
+        """Whether a stock JAX with a size cap has been here."""
+        return False
+
+    def spread(
+        self, work: Work[T, R], items: Sequence[T], progress: Progress = no_progress, *, is_slow: bool = False
+    ) -> list[R]:
+        """Do work that reads from here, in parallel. `is_slow` is for work that decodes whole entries."""
+        return over_connections(work, items, progress)
+
+    def read_heads(self, names: Sequence[str], limit: int) -> Iterable[bytes]:
+        """A quick way to many files' first bytes. It gives no bytes for those that have to be read one by one."""
+        return [b""] * len(names)
+
+    def listing(self) -> Listing:
+        return Listing(self.store)
+
     def keys(self) -> list[str]:
         return [key for key in map(entry_key, self.store.names()) if key]
 
-    def _top_names(self) -> list[str]:
-        return self.store.names()
-
     def names_by_module(self, containing: str = "") -> dict[str, list[str]]:
-        """For finding a few among 100,000. The names are cut by length alone, so check each that is used."""
+        """For finding a few among 100,000. The names are not checked, so check each that is used."""
         modules: dict[str, list[str]] = defaultdict(list)
-        names = self._top_names()
-        for name in [name for name in names if containing in name] if containing else names:
-            if name[-6:] == ENTRY_SUFFIX:
-                modules[name[:-71]].append(name)
-            elif name[-6:] != ATIME_SUFFIX:
-                modules[name[:-65]].append(name)
+        for name in self.listing().names():
+            if containing in name:
+                modules[module_of(name.removesuffix(ENTRY_SUFFIX))].append(name)
         return modules
 
     def scan(self, *, with_records: bool = False) -> list[Entry]:
-        entries = self._list(with_records and not self.newer_format)
-        pins = self.pins()
+        listing, pins = self.listing(), self.pins()
+        entries = listing.entries()
+        if with_records and not self.newer_format and (sizes := listing.record_sizes()):
+            for entry in entries:
+                entry.companion_bytes += sizes.pop(entry.key, 0)
         if pins or self.newer_format:
             for entry in entries:
                 entry.pinned = None if self.newer_format else entry.key in pins
         return entries
-
-    def _list(self, with_records: bool) -> list[Entry]:
-        entries = [Entry(key, *item) for item in self.store.items() if (key := entry_key(item.name))]
-        return add_record_sizes(
-            entries, {item.name: item.size for item in self.store.items(RECORDS)} if with_records else {}
-        )
 
     def find(self, key: str) -> Entry | None:
         entry = next(filter(None, (self._stat(key, name) for name in entry_names(key))), None)
@@ -127,13 +114,24 @@ class EntryStore:
         return entry
 
     def _stat(self, key: str, name: str) -> Entry | None:
-        return Entry(key, *item) if (item := self.store.stat(name)) else None
+        return entry_of(key, file) if (file := self.store.stat(name)) else None
 
     def has(self, key: str) -> bool:
         return any(self.store.stat(name) for name in entry_names(key))
 
-    def source(self, entry: Entry) -> Source:
+    def reader(self, entry: Entry) -> Reader:
         return lambda: self.store.stream(entry.name)
+
+    def is_finished(self, entry: Entry) -> bool:
+        """False if it may be cut short only because it is still being written."""
+        return True
+
+    def note_shared_use(self, key: str, *, is_read_only: bool) -> None:
+        """Another machine has used it. A bucket keeps no such time."""
+
+    def is_wanted_again(self, listed: Entry, *, is_use_enough: bool) -> bool:
+        """Whether it has been pinned or used since it was listed. In a bucket that is not worth a round trip."""
+        return False
 
     def is_damaged(self, entry: Entry) -> bool:
         """Whether its bytes, as they are now, fail their own checks."""
@@ -144,7 +142,7 @@ class EntryStore:
             # With no limit, since the size that it states may be what is damaged.
             for _ in decompress_stream(self.store.stream(entry.name), None):
                 pass
-            check_framing(open_plain(self.source(entry))[HEADER_BYTES:])
+            check_framing(open_plain(self.reader(entry))[HEADER_BYTES:])
         except (FormatError, UnsupportedError, MissingError) as error:
             return isinstance(error, FormatError)
         return False
@@ -163,14 +161,14 @@ class EntryStore:
         return record
 
     def usable_record(self, key: str) -> Record | None:
-        with contextlib.suppress(FormatError, NewerFormatError, OSError):
+        with swallowing(FormatError, NewerFormatError, OSError):
             return self.record(key)
         return None
 
-    def record_header(self, key: str) -> dict[str, Any] | None:
+    def record_header(self, key: str) -> Header | None:
         from ..keys.record import HEADER_READ_BYTES, read_header
 
-        with contextlib.suppress(MissingError, FormatError, NewerFormatError, OSError):
+        with swallowing(FormatError, NewerFormatError, OSError), contextlib.suppress(MissingError):
             return None if self.newer_format else read_header(self.store.read(f"{RECORDS}/{key}", HEADER_READ_BYTES))
         return None
 
@@ -196,7 +194,9 @@ class EntryStore:
     def put_record(self, record: Record) -> None:
         self.store.write(f"{RECORDS}/{record.key}", record.encode())
 
-    def remove(self, entries: Sequence[Entry], cause: str, *, spare: Callable[[Entry], bool] | None = None) -> Removal:
+    def remove(
+        self, entries: Sequence[Entry], cause: RemovalCause, *, spare: Callable[[Entry], bool] | None = None
+    ) -> Removal:
         """`spare` is asked about each entry just before it goes, and may keep it."""
         from concurrent.futures import ThreadPoolExecutor
 
@@ -226,19 +226,35 @@ class EntryStore:
         """Return the bytes freed. A record in a later format stays."""
         return 0 if self.has_newer_record(key) else self._remove(f"{RECORDS}/{key}")
 
-    def orphan_records(self, keys: set[str]) -> Iterator[Item]:
-        """Records whose entry is not among `keys`. Stock JAX leaves them behind when it evicts."""
-        for name in self.store.names(RECORDS):
-            if name not in keys and is_key(name) and not self.has(name):
+    def orphan_records(self, entries: Sequence[Entry]) -> Iterator[FileInfo]:
+        """Records whose entry is not among `entries`. Stock JAX leaves them behind when it evicts."""
+        names = self.store.names(RECORDS)
+        for name in set(names).difference(entry.key for entry in entries) if names else ():
+            if is_key(name) and not self.has(name):
                 item = self.store.stat(f"{RECORDS}/{name}")
                 if item and self._is_abandoned(item):
                     yield item
 
-    def _is_abandoned(self, record: Item) -> bool:
+    def _is_abandoned(self, record: FileInfo) -> bool:
         """Its entry may still be on its way up."""
         return is_settled(record.modified_ns)
 
-    def remove_dangling_aliases(self) -> None:
+    def xla_cache_bytes(self) -> int:
+        """What XLA's own caches take, beside JAX's."""
+        from ..formats.options import AUTOTUNE_FOLDER, KERNEL_CACHE_FILE
+
+        kernels = self.store.stat(KERNEL_CACHE_FILE)
+        return (kernels.size if kernels else 0) + self._folder_bytes(AUTOTUNE_FOLDER)
+
+    def _folder_bytes(self, folder: str) -> int:
+        return sum(file.size for file in self.store.items(folder))
+
+    def remove_leftovers(self) -> None:
+        """The `-atime` files and the aliases whose entries are gone."""
+        for file in self.listing().orphan_atimes():
+            if is_settled(file.modified_ns):
+                with contextlib.suppress(OSError):
+                    self.store.delete(file.name)
         aliases = self.store.names(ALIASES)
         keys = set(self.keys()) if aliases else set()
         for name in aliases:

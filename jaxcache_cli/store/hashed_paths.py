@@ -7,9 +7,11 @@ import itertools
 import json
 import os
 
-from ..errors import JaxCacheError
+from ..debug import swallowing
+from ..errors import JaxCacheError, MissingError
 from ..formats import entry, options
 from ..keys.names import entry_key, module_of
+from ..schema import from_json
 from .backends.base import OURS, RECORDS
 from .local import LocalEntryStore
 
@@ -26,8 +28,8 @@ class HashedPaths:
         self._unsampled: dict[str, list[str]] | None = None
 
     def _stored(self) -> list[str]:
-        with contextlib.suppress(JaxCacheError, OSError, ValueError, TypeError):
-            return [path for path in json.loads(self._cache.folder.read(_FILE)) if isinstance(path, str)]
+        with swallowing(JaxCacheError, OSError), contextlib.suppress(MissingError):
+            return from_json(self._cache.folder.read(_FILE), list[str]) or []
         return []
 
     def known(self) -> list[str]:
@@ -64,6 +66,6 @@ class HashedPaths:
         for item in sorted(filter(None, map(folder.stat, unrecorded)), key=lambda item: item.size)[:_SAMPLES]:
             from ..formats.container import compile_options
 
-            with contextlib.suppress(JaxCacheError, OSError):
+            with swallowing(JaxCacheError, OSError):
                 plain = memoryview(entry.decompress(folder.read(item.name)))
                 self.add(options.cache_path(compile_options(plain[entry.HEADER_BYTES :])), persist=persist)

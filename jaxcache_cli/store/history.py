@@ -13,8 +13,10 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..encoding import Json, digest
+from ..debug import swallowing
+from ..encoding import digest
 from ..errors import JaxCacheError, MissingError
+from ..keys.fields import Header
 from ..keys.names import function_of, hash_of, module_of
 from ..keys.record import HEADER_READ_BYTES, Record, read_header
 from .backends.base import OURS
@@ -35,13 +37,20 @@ _NOTE_NAME = re.compile(r"[0-9a-f]{64}")
 
 
 class Sighting(NamedTuple):
-    header: Json
+    header: Header
     last_seen_ns: int
 
 
 class Removed(NamedTuple):
     cause: str
+    """A RemovalCause, or one that a later release added."""
     time: float
+
+
+class _NoteFile(NamedTuple):
+    asked_ns: int
+    size: int
+    name: str
 
 
 def _folder(key: str) -> str:
@@ -79,11 +88,11 @@ class History:
             return not isinstance(error, FileNotFoundError)
         return True
 
-    def header(self, key: str) -> Json | None:
+    def header(self, key: str) -> Header | None:
         return self._header(_name(key))
 
-    def _header(self, name: str) -> Json | None:
-        with contextlib.suppress(JaxCacheError, OSError):
+    def _header(self, name: str) -> Header | None:
+        with swallowing(JaxCacheError, OSError), contextlib.suppress(MissingError):
             return read_header(self._folder.read(name, HEADER_READ_BYTES))
         return None
 
@@ -105,7 +114,7 @@ class History:
         if not keys:
             return
         lines = "".join(f"{hash_of(key)[:16]} {cause} {time.time():.3f}\n" for key in keys)
-        with contextlib.suppress(OSError, MissingError):
+        with swallowing(OSError, MissingError):
             if self._folder.append(_REMOVED, lines.encode()) > MAX_REMOVED_BYTES:
                 newest = self._folder.read(_REMOVED)[-int(MAX_REMOVED_BYTES * _TRIM_TO) :]
                 self._folder.write(_REMOVED, newest.partition(b"\n")[2])
@@ -123,10 +132,12 @@ class History:
                 return Removed(line[1].decode(), float(line[2]))
         return None
 
-    def _keep_latest(self, folder: str, number: int) -> list[tuple[int, int, str]]:
-        """Drop the notes that were asked for longest ago. Return the time, size and name of each that is left."""
+    def _keep_latest(self, folder: str, number: int) -> list[_NoteFile]:
+        """Drop the notes that were asked for longest ago. Return those that are left."""
         items = (item for item in self._folder.items(folder) if _NOTE_NAME.fullmatch(item.name))
-        notes = sorted(((item.modified_ns, item.size, f"{folder}/{item.name}") for item in items), reverse=True)
+        notes = sorted(
+            (_NoteFile(item.modified_ns, item.size, f"{folder}/{item.name}") for item in items), reverse=True
+        )
         for _, _, name in notes[number:]:
             self._folder.delete(name)
         return notes[:number]

@@ -10,13 +10,16 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..errors import MissingError, from_os_error
+from ..errors import from_os_error
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_names
-from .backends.base import RECORDS, Item
+from .backends.base import RECORDS, FileInfo
 from .backends.folder import SAFE_OPEN, FolderStore
-from .entries import Entry, EntryStore, Removal
+from .entries import EntryStore, Removal, RemovalCause
+from .listing import Entry, is_settled
 from .locks import STOCK_LOCK, stock_lock
-from .scanning import ATIME_BYTES, Scanner
+from .parallel import Progress, R, T, Work, no_progress, over_cores
+from .scanning import ATIME_BYTES, FolderListing
+from .user.own_reads import OwnReads
 
 if TYPE_CHECKING:
     from ..keys.record import Record
@@ -36,34 +39,60 @@ class Staged(NamedTuple):
 
 
 class LocalEntryStore(EntryStore):
+    indexed_from_entries = 64
+
     def __init__(self, place: str) -> None:
         self.folder = FolderStore(place)
         super().__init__(self.folder)
-        self.scanner = Scanner(self.folder)
+        self._own_reads = OwnReads(place)
+        self.folder.on_access_time_moved = self._own_reads.note
+
+    def own_folder(self) -> FolderStore:
+        return self.folder
+
+    def mark_format(self) -> None:
+        """The folder does that as it makes `.jaxcache/`."""
 
     def is_writable(self) -> bool:
         return os.access(self.place, os.W_OK | os.X_OK, effective_ids=os.access in os.supports_effective_ids)
 
     def has_stock_cap(self) -> bool:
-        """Whether a stock JAX with a size cap has used this directory."""
         return self.folder.status(STOCK_LOCK) is not None
 
-    def _top_names(self) -> list[str]:
-        return self.scanner.names()
+    def spread(
+        self, work: Work[T, R], items: Sequence[T], progress: Progress = no_progress, *, is_slow: bool = False
+    ) -> list[R]:
+        return over_cores(work, items, progress, is_slow=is_slow)
 
-    def _list(self, with_records: bool) -> list[Entry]:
-        return self.scanner.entries(with_records=with_records)
+    def read_heads(self, names: Sequence[str], limit: int) -> Iterable[bytes]:
+        return self.folder.read_each(names, limit)
+
+    def listing(self) -> FolderListing:
+        return FolderListing(self.folder, self._own_reads)
 
     def _stat(self, key: str, name: str) -> Entry | None:
-        return next(iter(self.scanner.describe([name], {key + ATIME_SUFFIX})), None)
+        return next(iter(self.listing().describe([name], {key})), None)
 
-    def _is_abandoned(self, record: Item) -> bool:
+    def _folder_bytes(self, folder: str) -> int:
+        total, root = 0, self.folder.path(folder)
+        for inner, _, names in () if os.path.islink(root) else os.walk(root):
+            with contextlib.suppress(OSError):
+                total += sum(os.lstat(os.path.join(inner, name)).st_size for name in names)
+        return total
+
+    def is_finished(self, entry: Entry) -> bool:
+        """Stock JAX writes in place."""
+        return is_settled(entry.modified_ns)
+
+    def _is_abandoned(self, record: FileInfo) -> bool:
         """A put publishes its record and its entry within microseconds, and a hit rewrites a lost record."""
         return True
 
-    def touch_by_reading(self, key: str) -> None:
-        """All that a reader may do to show a use: move the file's access time."""
-        self.load(key, 1)
+    def note_shared_use(self, key: str, *, is_read_only: bool) -> None:
+        if is_read_only or not self.is_writable():
+            self.load(key, 1)  # All that a reader may do is move the file's access time.
+        else:
+            self.note_use(key)
 
     def load(self, key: str, limit: int = -1) -> bytes | None:
         """Read an entry in order to use it. Takes no lock, and follows a link as stock JAX does."""
@@ -138,7 +167,7 @@ class LocalEntryStore(EntryStore):
     def remove(
         self,
         entries: Sequence[Entry],
-        cause: str,
+        cause: RemovalCause,
         *,
         spare: Callable[[Entry], bool] | None = None,
         patience: float = LOCK_PATIENCE_SECONDS,
@@ -178,12 +207,8 @@ class LocalEntryStore(EntryStore):
             self.note_use(entry.key)
         return freed
 
-    def was_used_or_pinned_since(self, listed: Entry) -> bool:
+    def is_wanted_again(self, listed: Entry, *, is_use_enough: bool) -> bool:
+        if not is_use_enough:
+            return self.is_pinned(listed.key)
         now = self.find(listed.key)
         return now is not None and (bool(now.pinned) or now.last_used_ns > listed.last_used_ns)
-
-    def atime_content(self, key: str) -> bytes | None:
-        try:
-            return self.folder.read(key + ATIME_SUFFIX, 64)
-        except MissingError:
-            return None

@@ -2,100 +2,111 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..errors import JaxCacheError
-from .forking import FORK_FROM_ITEMS, can_fork, cores
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
 T = TypeVar("T")
 R = TypeVar("R")
-
+Work = Callable[[Sequence[T]], list[R]]
+"""Takes a batch of items. It may run in another process, so it must return what it finds."""
 Progress = Callable[[int, int], None]
 """Told how many items are done, and of how many."""
 
 CONNECTIONS = 32
+_MAX_PROCESSES = 8
+_MAX_THREADS = 4
+_FORK_FROM_ITEMS = 2000
+_ONE_BY_ONE_UP_TO = 40_000
+_LARGEST_BATCH = 500
 
-_MAX_WORKERS = 8
-_BATCH = 500
-
-_forked_work: Callable[[int], Any]
+_forked_work: Callable[[slice], Any]
 
 
 def no_progress(done: int, total: int) -> None:
     pass
 
 
-def _run_forked(start: int) -> Any:
-    return _forked_work(start)
+def each(work: Callable[[T], R]) -> Work[T, R]:
+    return lambda batch: list(map(work, batch))
 
 
-def _collect(pool: Executor, batches: Iterator[list[R]], starts: range, progress: Progress) -> list[R]:
+def over_connections(work: Work[T, R], items: Sequence[T], progress: Progress = no_progress) -> list[R]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    size = 1 if len(items) < _ONE_BY_ONE_UP_TO else _batch_size(items)
+    return _collect(ThreadPoolExecutor(CONNECTIONS), lambda part: work(items[part]), len(items), size, progress)
+
+
+def over_cores(
+    work: Work[T, R], items: Sequence[T], progress: Progress = no_progress, *, is_slow: bool = False
+) -> list[R]:
+    """Many small entries are bound by the interpreter, so they go to processes.
+
+    Large ones are bound by the codec, which releases the GIL, so threads will do.
+    """
+    global _forked_work
+    is_many = len(items) >= _FORK_FROM_ITEMS
+    if not (is_slow or is_many):
+        return work(items)
+
+    def work_on(part: slice) -> list[R]:
+        return work(items[part])
+
+    if is_many and _can_fork():
+        _forked_work = work_on
+        return _collect(_process_pool(), _run_forked, len(items), _batch_size(items), progress)
+    from concurrent.futures import ThreadPoolExecutor
+
+    return _collect(ThreadPoolExecutor(min(_cores(), _MAX_THREADS)), work_on, len(items), _batch_size(items), progress)
+
+
+def _batch_size(items: Sequence[object]) -> int:
+    return max(1, min(_LARGEST_BATCH, len(items) // 200))
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _can_fork() -> bool:
+    """A process with threads, as any that has used JAX or obstore is, cannot be forked safely."""
+    is_single_threaded = threading.active_count() == 1 and not {"jax", "obstore"} & sys.modules.keys()
+    return sys.platform == "linux" and is_single_threaded and _cores() > 1
+
+
+def _process_pool() -> Executor:
+    import multiprocessing
+    import signal
+    from concurrent.futures import ProcessPoolExecutor
+
+    context = multiprocessing.get_context("fork")
+    return ProcessPoolExecutor(min(_cores(), _MAX_PROCESSES), context, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+
+
+def _run_forked(part: slice) -> Any:
+    return _forked_work(part)
+
+
+def _collect(pool: Executor, work: Callable[[slice], list[R]], total: int, size: int, progress: Progress) -> list[R]:
+    """In the order of the items."""
     from concurrent.futures import BrokenExecutor
 
+    parts = [slice(start, min(start + size, total)) for start in range(0, total, size)]
     results: list[R] = []
     try:
-        for start, batch in zip(starts, batches, strict=True):
+        for part, batch in zip(parts, pool.map(work, parts), strict=True):
             results += batch
-            progress(min(start + starts.step, starts.stop), starts.stop)
+            progress(part.stop, total)
     except BrokenExecutor:
         raise JaxCacheError("a worker process was killed, perhaps for want of memory.") from None
     finally:
         pool.shutdown(cancel_futures=True)
     return results
-
-
-def map_items(
-    work: Callable[[T], R],
-    items: Sequence[T],
-    *,
-    is_remote: bool = False,
-    is_slow: bool = False,
-    progress: Progress = no_progress,
-) -> list[R]:
-    """Results come in order. `work` may run in another process, so it must return what it finds.
-
-    Small entries are bound by the interpreter, so many of them go to processes. Large ones are bound by the codec,
-    which releases the GIL, so threads will do.
-    """
-    return map_batches(lambda batch: list(map(work, batch)), items, is_remote, is_slow, progress)
-
-
-def map_batches(
-    work: Callable[[Sequence[T]], list[R]],
-    items: Sequence[T],
-    is_remote: bool = False,
-    is_slow: bool = False,
-    progress: Progress = no_progress,
-) -> list[R]:
-    """The same, for work that takes several items at a time, and may return more or fewer results."""
-    global _forked_work
-    is_many = len(items) >= FORK_FROM_ITEMS
-    if not (is_remote or is_slow or is_many):
-        return work(items)
-    size = 1 if is_remote and len(items) < 20 * FORK_FROM_ITEMS else max(1, min(_BATCH, len(items) // 200))
-
-    def work_on_batch(start: int) -> list[R]:
-        return work(items[start : start + size])
-
-    starts = range(0, len(items), size)
-    if is_many and not is_remote and can_fork():
-        import multiprocessing
-        import signal
-        from concurrent.futures import ProcessPoolExecutor
-
-        _forked_work = work_on_batch
-        pool: Executor = ProcessPoolExecutor(
-            min(cores(), _MAX_WORKERS),
-            multiprocessing.get_context("fork"),
-            signal.signal,
-            (signal.SIGINT, signal.SIG_IGN),
-        )
-        return _collect(pool, pool.map(_run_forked, starts), starts, progress)
-    from concurrent.futures import ThreadPoolExecutor
-
-    pool = ThreadPoolExecutor(CONNECTIONS if is_remote else min(cores(), 4))
-    return _collect(pool, pool.map(work_on_batch, starts), starts, progress)

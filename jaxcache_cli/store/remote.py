@@ -14,20 +14,10 @@ from ..formats import entry as entry_format
 from ..keys.names import ENTRY_SUFFIX, is_key
 from ..keys.record import Record
 from ..keys.rekey import portable_id
-from ..settings import is_url
-from .backends.base import ALIASES, FORMAT_FILE, VERSION
-from .entries import EntryStore
-from .local import LocalEntryStore
+from .backends.base import ALIASES
+from .opening import open_entries
 
 ALIAS_LENGTH = 32
-
-
-def open_entries(place: str) -> EntryStore:
-    if not is_url(place):
-        return LocalEntryStore(place)
-    from .backends.bucket import BucketStore
-
-    return EntryStore(BucketStore(place))
 
 
 def alias_id(record: Record) -> str:
@@ -39,7 +29,7 @@ class Remote:
         self.entries = open_entries(place)
         self.keys: set[str] = set()
         self._aliases: dict[str, list[str]] = {}
-        self._is_marked = isinstance(self.entries, LocalEntryStore)
+        self._is_marked = False
 
     def check(self) -> None:
         """A shared folder is made on first use, but not its parent: that may be a mount that is not there."""
@@ -68,16 +58,16 @@ class Remote:
         aliased = [name.partition(".")[2] for name in names]
         return [*filter(is_key, aliased)] or [key for key in keys if self.entries.store.stat(key + ENTRY_SUFFIX)]
 
-    def upload(self, key: str, source: entry_format.Source, record: Record | None) -> None:
+    def upload(self, key: str, reader: entry_format.Reader, record: Record | None) -> None:
         """Raises FormatError rather than spread a damaged entry."""
         if not self._is_marked:
-            self.entries.store.write(FORMAT_FILE, b"%d\n" % VERSION)
+            self.entries.mark_format()
             self._is_marked = True
-        entry_format.measure(source)
+        entry_format.measure(reader)
         if key in self.keys:
             # It may be another build's, and must not be left beside our record if we are cut off.
             self.entries.store.delete(key + ENTRY_SUFFIX)
-        self.entries.put(key, source(), record)
+        self.entries.put(key, reader(), record)
         self.keys.add(key)
         if record:
             self.add_alias(record)

@@ -1,9 +1,8 @@
-"""Child processes of the user's interpreter, in which all loading and compiling happens."""
+"""A command's side of the conversation with a worker."""
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import select
 import signal
@@ -11,31 +10,42 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, Any, Literal
 
-from ..encoding import Json, to_json
+from .. import debug
+from ..encoding import to_json
 from ..errors import JaxCacheError
-from ..hooks.start import BOOT_FOLDER, LAUNCHER
+from ..hooks.launcher import child_command
+from ..schema import fits, from_json
 from ..settings import PARENT_VARIABLE
+from .protocol import A, Order, R, Reply, Task
 
 _EXIT_SECONDS = 30
+_BOOT_FOLDER = "/jaxcache_cli/hooks/boot"
+_REPLY: Any = Reply
 
 
 class TaskError(JaxCacheError):
     pass
 
 
+class BadSettingError(TaskError):
+    """JAX refused a setting of the spec's."""
+
+
 class WorkerDiedError(TaskError):
-    def __init__(self, message: str, how: str) -> None:
+    def __init__(self, message: str, how: Literal["crash", "killed", "hang"]) -> None:
         super().__init__(message)
         self.how = how
-        """One of crash, killed (as for want of memory) and hang."""
+        """Killed is as for want of memory."""
 
 
 def plain_environment() -> dict[str, str]:
-    """Ours, less what would turn the hooks on in a child."""
+    """Ours, less what would turn the hooks on in a child, whichever installation they are of."""
     environment = {name: value for name, value in os.environ.items() if name != PARENT_VARIABLE}
-    paths = [path for path in environment.pop("PYTHONPATH", "").split(os.pathsep) if path and path != BOOT_FOLDER]
+    paths = [
+        path for path in environment.pop("PYTHONPATH", "").split(os.pathsep) if path and not path.endswith(_BOOT_FOLDER)
+    ]
     return environment | ({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})
 
 
@@ -45,21 +55,31 @@ def describe_exit(status: int) -> str:
 
 def last_line(output: IO[bytes]) -> str:
     output.seek(max(0, output.seek(0, os.SEEK_END) - 2000))
-    line = output.read().decode(errors="replace").strip().rpartition("\n")[2][-300:]
+    lines = output.read().decode(errors="replace").strip().split("\n")
+    line = next((line for line in reversed(lines) if not line.startswith(debug.PREFIX)), "")[-300:]
     return f": {line}" if line else ""
+
+
+def relay_debug_lines(output: IO[bytes]) -> None:
+    """A child's output is not shown, but for what JAXCACHE_DEBUG asked for."""
+    if debug.is_on():
+        output.seek(0)
+        debug.relay(
+            b"".join(line for line in output if line.startswith(debug.PREFIX.encode())).decode(errors="replace")
+        )
 
 
 class Worker:
     """Starts on its first request, and again after it has died."""
 
     def __init__(self, python: str, environment: dict[str, str], folder: str | None = None) -> None:
-        self._command, self._folder = [python, LAUNCHER, "workers.main"], folder
+        self._command, self._folder = child_command(python, "workers.main"), folder
         # Several workers may share a GPU, and JAX would give the first one most of its memory.
         self._environment = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **environment}
         self._process: subprocess.Popen[bytes] | None = None
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the worker)
 
-    def request(self, task: str, *, later_timeout: float | None = None, **arguments: Any) -> Iterator[Json]:
+    def run(self, task: Task[A, R], arguments: A, *, later_timeout: float | None = None) -> Iterator[R]:
         """Yield the task's results. `later_timeout` bounds each wait after the first result."""
         if self._process is None:
             self._process = subprocess.Popen(
@@ -71,19 +91,24 @@ class Worker:
                 cwd=self._folder,
             )
         assert self._process.stdin
+        relay_debug_lines(self._output)
         self._output.seek(0)
         self._output.truncate()
         with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(to_json({"task": task, **arguments}) + b"\n")
+            self._process.stdin.write(to_json(Order(task=task.name, arguments=arguments)) + b"\n")
             self._process.stdin.flush()
         for reply in self._replies(self._process, later_timeout):
-            if "error" in reply:
-                raise TaskError(reply["error"])
-            if "done" in reply:
+            if reply and reply["kind"] == "done":
                 return
-            yield reply["result"]
+            if reply and reply["kind"] != "result":
+                raise (BadSettingError if reply["kind"] == "bad-setting" else TaskError)(reply["message"])
+            if not reply or not fits(result := reply["result"], task.result):
+                self.kill()
+                self._stop()
+                raise TaskError("its worker gave an answer that is not known")
+            yield result
 
-    def _replies(self, process: subprocess.Popen[bytes], later_timeout: float | None) -> Iterator[Json]:
+    def _replies(self, process: subprocess.Popen[bytes], later_timeout: float | None) -> Iterator[Reply | None]:
         assert process.stdout
         received, deadline = b"", None
         while True:
@@ -92,11 +117,11 @@ class Worker:
             *lines, received = (received + chunk).split(b"\n")
             for line in lines:
                 deadline = None if later_timeout is None else time.monotonic() + later_timeout
-                yield json.loads(line)
+                yield from_json(line, _REPLY)
             if not chunk and (is_readable or process.poll() is not None):
                 self._stop()
-                how = "killed" if process.returncode == -signal.SIGKILL else "crash"
-                raise WorkerDiedError(describe_exit(process.returncode) + last_line(self._output), how)
+                message = describe_exit(process.returncode) + last_line(self._output)
+                raise WorkerDiedError(message, "killed" if process.returncode == -signal.SIGKILL else "crash")
             if deadline and time.monotonic() > deadline:
                 self.kill()
                 self._stop()
@@ -118,4 +143,5 @@ class Worker:
 
     def close(self) -> None:
         self._stop()
+        relay_debug_lines(self._output)
         self._output.close()

@@ -8,13 +8,15 @@ import re
 import shutil
 import subprocess
 import sys
+from typing import NamedTuple
 
-from ..encoding import Json
 from ..errors import JaxCacheError
-from ..hooks.jax.capabilities import explain_loss
-from ..keys.rekey import LABELS, Target
+from ..hooks.jax.capabilities import Capability, explain_loss
+from ..keys.record import Record
+from ..keys.rekey import LABELS, Destination
 from ..settings import Location, check_jax_size_variable, locate
-from .client import TaskError, Worker, plain_environment
+from .client import BadSettingError, TaskError, Worker, plain_environment
+from .protocol import PROBE, Backend, Probe, ProbeArguments, Settings
 
 _HAS_JAX = "import importlib.util, sys; sys.exit(importlib.util.find_spec('jax') is None)"
 
@@ -48,34 +50,54 @@ def with_host_devices(environment: dict[str, str], devices: int) -> dict[str, st
     return environment | {"XLA_FLAGS": f"{flags} --xla_force_host_platform_device_count={devices}".strip()}
 
 
-def probe(
-    python: str,
-    *,
-    with_devices: bool,
-    environment: dict[str, str] | None = None,
-    config: Json | None = None,
-    needing: str | None = None,
-) -> Json:
-    """`needing` is a capability that the caller cannot do without."""
+class Machine(NamedTuple):
+    """An interpreter's JAX, with its backend started."""
+
+    jax: Probe
+    backend: Backend
+
+    def trivial_record(self) -> Record:
+        """It is there if previews work."""
+        return Record.decode(bytes.fromhex(self.backend["record"] or ""))
+
+
+def _probe(
+    python: str, environment: dict[str, str], config: Settings, needing: Capability | None, *, with_devices: bool
+) -> Probe:
     check_jax_size_variable()
-    with contextlib.closing(Worker(python, plain_environment() | (environment or {}))) as worker:
+    with contextlib.closing(Worker(python, plain_environment() | environment)) as worker:
         try:
-            [found] = worker.request("probe", config=config or {}, with_devices=with_devices)
+            [found] = worker.run(PROBE, ProbeArguments(config=config, with_devices=with_devices))
+        except BadSettingError:
+            raise
         except TaskError as error:
-            is_config = str(error).startswith("[config]")
-            raise JaxCacheError(str(error) if is_config else f"JAX does not start in {python}: {error}") from None
+            raise JaxCacheError(f"JAX does not start in {python}: {error}") from None
     if needing and (problem := found["lost"].get(needing)):
         raise JaxCacheError(f"in {python}, {explain_loss(found['jax'], needing, problem)}")
     return found
 
 
-def choose_target(
+def probe(
+    python: str,
+    *,
+    environment: dict[str, str] | None = None,
+    config: Settings | None = None,
+    needing: Capability | None = None,
+) -> Machine:
+    """`needing` is what the caller cannot do without."""
+    found = _probe(python, environment or {}, config or {}, needing, with_devices=True)
+    assert found["backend"]
+    return Machine(found, found["backend"])
+
+
+def choose_destination(
     location: Location, python: str | None, codec: str | None, for_path: str | None
-) -> tuple[Target, str | None]:
+) -> tuple[Destination, str | None]:
     """Also return the interpreter that was asked, if one was."""
     directory = location.spelled if for_path is None else locate(for_path, "--for").spelled
     if codec is not None:
-        return Target(directory, LABELS[codec], codec), None
+        return Destination(directory, LABELS[codec], codec), None
     python = choose_python(python)
-    found = probe(python, with_devices=False, needing="rekeying")
-    return Target(directory, found["label"], found["codec"]), python
+    found = _probe(python, {}, {}, "rekeying", with_devices=False)
+    assert found["label"] and found["codec"]
+    return Destination(directory, found["label"], found["codec"]), python

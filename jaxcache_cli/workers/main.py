@@ -1,45 +1,56 @@
-"""A child process of the user's interpreter that loads or compiles for a command. It speaks lines of JSON.
-
-Whatever crashes or hangs here takes only this process with it.
-"""
+"""A worker's side of the conversation. Whatever crashes or hangs here takes only this process with it."""
 
 from __future__ import annotations
 
-import importlib
-import json
 import os
 import sys
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from ..debug import log_swallowed
 from ..encoding import to_json
 from ..errors import JaxCacheError
+from ..schema import fits, from_json
+from . import protocol
+from .protocol import Order, Reply, Task
+from .tasks import load, probe, replay, warm
+from .tasks.setting_up import SettingError, describe_error
 
-_TASKS = {
-    "probe": "tasks.probe",
-    "default_options": "tasks.probe",
-    "sample": "tasks.probe",
-    "load": "tasks.probe",
-    "validate": "tasks.warm",
-    "warm": "tasks.warm",
-    "replay": "tasks.replay",
+_PERFORMERS: dict[Task[Any, Any], Callable[[Any], Iterator[Any]]] = {
+    protocol.PROBE: probe.probe,
+    protocol.DEFAULT_OPTIONS: probe.default_options,
+    protocol.SAMPLE: load.sample,
+    protocol.LOAD: load.load,
+    protocol.VALIDATE: warm.validate,
+    protocol.WARM: warm.warm,
+    protocol.REPLAY: replay.replay,
 }
 
 
-def describe_error(error: BaseException) -> str:
-    text = " ".join(str(error).strip().split("\n")[:2])[:400]
-    return text if isinstance(error, JaxCacheError) else f"{type(error).__name__}: {text}"
+def _perform(order: Order | None) -> Iterator[Any]:
+    for task, perform in _PERFORMERS.items():
+        if order and task.name == order["task"] and fits(order["arguments"], task.arguments):
+            return perform(order["arguments"])
+    raise JaxCacheError("a worker got a message that it does not know. Was jaxcache-cli upgraded just now?")
+
+
+def _replies(line: bytes) -> Iterator[Reply]:
+    try:
+        for result in _perform(from_json(line, Order)):
+            yield {"kind": "result", "result": result}
+    except (Exception, SystemExit) as error:
+        log_swallowed(error)
+        yield {"kind": "bad-setting" if isinstance(error, SettingError) else "error", "message": describe_error(error)}
+    else:
+        yield {"kind": "done"}
 
 
 def main() -> None:
     # The user's code may read and print, so the conversation moves to descriptors of its own.
-    with os.fdopen(os.dup(0), "rb") as requests, os.fdopen(os.dup(1), "wb", buffering=0) as replies:
+    with os.fdopen(os.dup(0), "rb") as orders, os.fdopen(os.dup(1), "wb", buffering=0) as replies:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         del sys.argv[1:]
-        for request in map(json.loads, requests):
-            task = request.pop("task")
-            try:
-                for result in getattr(importlib.import_module(f".{_TASKS[task]}", __package__), task)(**request):
-                    replies.write(to_json({"result": result}) + b"\n")
-                replies.write(b'{"done":true}\n')
-            except (Exception, SystemExit) as error:
-                replies.write(to_json({"error": describe_error(error)}) + b"\n")
+        for line in orders:
+            for reply in _replies(line):
+                replies.write(to_json(reply) + b"\n")

@@ -16,6 +16,7 @@ from ..formats.descriptors import read_option_names
 from ..runs.reader import Runs
 from ..store.user.folder import user_store
 from .client import Worker, plain_environment
+from .protocol import DEFAULT_OPTIONS, Nothing
 
 _RUNS_SEARCHED = 20
 _VERSION = "import jaxlib.version; print(jaxlib.version.__version__)"
@@ -30,12 +31,12 @@ def _environment() -> dict[str, str]:
 def learn_from(python: str) -> str:
     """Add its jaxlib to the table for as long as this process lives, and return the version."""
     with contextlib.closing(Worker(python, _environment())) as worker:
-        [found] = worker.request("default_options")
-    names = read_option_names(found["folder"])
-    if not names["debug"]:
-        raise JaxCacheError(f"the names of the options were not found in {found['folder']}.")
+        [found] = worker.run(DEFAULT_OPTIONS, Nothing())
+    names = read_option_names(found["libraries"])
+    if not names.levels["debug"]:
+        raise JaxCacheError(f"the names of the options were not found in the jaxlib of {python}.")
     releases.add_release(found["jaxlib"], names, bytes.fromhex(found["options"]))
-    return str(found["jaxlib"])
+    return found["jaxlib"]
 
 
 def _interpreters() -> Iterator[str | None]:

@@ -7,6 +7,8 @@ import pytest
 
 from ..support import ROOT, Project
 
+pytestmark = pytest.mark.jax
+
 LOOKING = """
 import jaxcache_cli
 def f(x):

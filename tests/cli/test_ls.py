@@ -262,3 +262,15 @@ def test_a_lambda_is_selected_as_users_spell_it(project):
     project.add("jit_lambda_like")
     for spelling in ("lambda", "<lambda>"):
         assert set(project.cli("ls", "-q", "--module", spelling).printed) == keys
+
+
+def test_json_is_ascii_whatever_the_names_with_the_index_too(project):
+    odd = [f"jit_{name}-{'0' * 64}" for name in ("é", "\x9b31m", os.fsdecode(b"\xff"), 'q"')]
+    keys = [project.add(age=DAY) for _ in range(64)]
+    for key in odd:
+        (project.cache / f"{key}-cache").write_bytes(sample_bytes())
+    time.sleep(0.1)  # So that the index takes them.
+    for _ in range(2):
+        done = project.cli("ls", "--json")
+        rows = {(row["key"], row["module"], row["compile_seconds"]) for row in done.json["entries"]}
+        assert done.stdout.isascii() and rows == {(key, key.rpartition("-")[0], 0) for key in (*keys, *odd)}

@@ -13,6 +13,8 @@ from jaxcache_cli.keys.record import COMPONENTS
 
 from ..support import COUNTING, RELEASES, TWO_FUNCTIONS, Project, Python
 
+pytestmark = pytest.mark.jax
+
 WITH_DEBUG_LOG = """
 import jax, logging, runpy
 logger = logging.getLogger("jax._src.cache_key")

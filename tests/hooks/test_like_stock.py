@@ -15,6 +15,7 @@ def by_program(done):
     return dict(re.findall(r"^== (\w+)\n(.*?)(?=^== |\Z)", done.stdout, re.MULTILINE | re.DOTALL))
 
 
+@pytest.mark.jax
 def test_the_table_of_programs(on_every_release):
     project = on_every_release
     stock = project.execute([project.python.path, PROGRAMS, "stock"], env={"JAX_COMPILATION_CACHE_DIR": None})
@@ -44,6 +45,7 @@ print(serialize_executable.deserialize_and_load(*pickle.load(open("aot.pkl", "rb
 """
 
 
+@pytest.mark.jax
 def test_a_pickle_from_a_warm_run_loads_elsewhere_or_is_not_written(on_release):
     project = on_release
     project.program(SAVING), project.program(LOADING, "load.py")
@@ -55,6 +57,7 @@ def test_a_pickle_from_a_warm_run_loads_elsewhere_or_is_not_written(on_release):
     assert "no longer in" in gone.stderr and not (project.root / "aot.pkl").exists()
 
 
+@pytest.mark.jax
 def test_an_executable_that_hit_is_let_go_once_the_program_has(project):
     body = """
         for size in range(1, 9):
@@ -114,6 +117,7 @@ print(jax.jit(lambda x: x + 1)(1))
 """
 
 
+@pytest.mark.jax
 @pytest.mark.parametrize("registered", ["early", "late"])
 def test_an_exception_from_a_signal_handler_always_reaches_the_program(on_release, registered):
     on_release.program(STRIKING)
@@ -154,6 +158,7 @@ def test_it_also_gets_out_of_the_library_without_the_hooks_which_then_leaves_the
     assert done.printed == ["the program's"] * 6 + ["True builtin_function_or_method"]
 
 
+@pytest.mark.jax
 def test_the_library_works_under_the_run_of_a_release_that_has_no_shield(project):
     body = """
     import jaxcache_cli
@@ -182,6 +187,7 @@ print(compilation_cache._cache is mine, len(mine.held))
 """
 
 
+@pytest.mark.jax
 def test_a_program_keeps_a_cache_object_of_its_own(on_release):
     on_release.program(OWN_CACHE)
     done = on_release.hooked()
@@ -189,6 +195,7 @@ def test_a_program_keeps_a_cache_object_of_its_own(on_release):
     assert (done.report["hits"], done.report["requests"]) == done.score == (1, 3)
 
 
+@pytest.mark.jax
 def test_a_dump_is_named_and_spares_the_modules_that_it_leaves_out(project):
     project.program()
     project.hooked()
@@ -207,6 +214,7 @@ jax.jit(lambda x: jax.debug.inspect_array_sharding(x, callback=id) or x)(sharded
 """
 
 
+@pytest.mark.jax
 def test_a_key_that_holds_a_callbacks_address_is_not_stored_unless_jax_is_told_to_leave_it_out(on_release):
     project, env = on_release, {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
     project.program(CALLED_BACK)
@@ -229,6 +237,7 @@ jax.jit(lambda x: x - 1)(1.0)
 """
 
 
+@pytest.mark.jax
 def test_a_compiler_pass_of_the_programs_runs_each_time_and_its_work_is_not_stored(project):
     if not project.python.at_least("0.10.2"):
         pytest.skip("this JAX has no custom passes")
@@ -249,6 +258,7 @@ jax.jit(jnp.sin)(1.0)
 """
 
 
+@pytest.mark.jax
 def test_turning_the_cache_off_after_first_use_is_told_as_jax_treats_it(on_every_release):
     project = on_every_release
     project.program(TURNING_OFF)
@@ -268,6 +278,7 @@ jax.jit(look_up)(np.arange(4))
 """
 
 
+@pytest.mark.jax
 def test_a_large_constant_is_stored_once_and_still_explained(project):
     project.program(LARGE)
     project.hooked("main.py", 0)
@@ -279,6 +290,7 @@ def test_a_large_constant_is_stored_once_and_still_explained(project):
     assert project.hooked("main.py", 1, env=env).miss("look_up")["reason"] == "constant"
 
 
+@pytest.mark.jax
 def test_a_cap_that_fits_an_entry_admits_it_with_as_much_of_its_record_as_fits(project):
     project.program(LARGE.replace("2_000_000", "200_000"))
     project.hooked("main.py", 0)
@@ -296,6 +308,7 @@ for options in [{}, {"fdo_profile": b"x"}][: len(sys.argv)]:
 """
 
 
+@pytest.mark.jax
 def test_profile_optimised_keys_are_warmed_checked_and_fetched(on_release):
     project = on_release
     if not project.python.at_least("0.6.0"):
@@ -320,12 +333,14 @@ def test_a_size_that_would_break_import_jax_is_refused_with_one_that_would_not(p
     assert not (project.root / "started").exists()
 
 
+@pytest.mark.jax
 def test_a_name_too_long_for_a_file_is_named_as_that(project):
     project.program("f = lambda a: a + 2; f.__name__ = 'f' * 185; jax.jit(f)(1.0)" + TWO_FUNCTIONS)
     [warning] = project.hooked().warnings
     assert "name is too long" in warning and len(project.stored()) == 2
 
 
+@pytest.mark.jax
 def test_a_program_may_use_up_its_descriptors(project):
     body = """
         import contextlib, os, resource

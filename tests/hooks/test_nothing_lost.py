@@ -9,13 +9,15 @@ import time
 
 import pytest
 
-from jaxcache_cli.explainer import evidence as relatives
+from jaxcache_cli.explainer import relatives
 from jaxcache_cli.explainer.compare import compare
 from jaxcache_cli.ops.why.find_run import find_run
 from jaxcache_cli.ops.why.report import build_report
 from jaxcache_cli.store.history import MAX_NOTES_PER_FUNCTION
 
 from ..support import DAY, JAXCACHE, TWO_FUNCTIONS, backdate, snapshot
+
+pytestmark = pytest.mark.jax
 
 ONE_SIZE = "def step(x):\n    return x * 3\njax.jit(step)(np.ones(int(sys.argv[1]), 'f4'))"
 OUT_OF_MEMORY = """

@@ -12,6 +12,8 @@ from jaxcache_cli.formats import entry
 
 from ..support import TWO_FUNCTIONS, as_user, finish, footprint, snapshot, wait_for
 
+pytestmark = pytest.mark.jax
+
 
 def right(done):
     return [round(float(word), 3) for word in done.printed[-1].split()] == [15.989, 6.0]

@@ -14,18 +14,20 @@ from ..support import make_key
 
 
 def note(key, size=10):
-    header = dict.fromkeys(("jaxlib", "build", "platform", "seconds", "signature", "function"), "") | {"key": key}
+    seen = {"time": 0, "first": 0, "run": None, "process": None, "rank": 0}
+    header = {"key": key, "jaxlib": "", "build": None, "platform": "", "seconds": 0, "signature": "", "function": None}
+    header["seen"] = seen
     return Record.create(header, Components(hashlib.sha256(), {}), {}, os.urandom(size).hex(), b"")
 
 
 def journal_of(folder, run_id, hits, *, end=True):
-    journal = Journal(run_id, command="c", root=this_process(), is_root=True, program="test")
+    journal = Journal(run_id, {"command": "c", "root": this_process(), "is_root": True, "program": "test"})
     journal.keep_in(folder)
-    journal.write("cache", directory=folder.place, spelled="", origin="", read_only=False)
+    journal.write({"event": "cache", "directory": folder.place, "spelled": "", "origin": "", "read_only": False})
     for _ in range(hits):
-        journal.write("hit", key=make_key("jit_f", run_id), seconds=2)
+        journal.write({"event": "hit", "key": make_key("jit_f", run_id), "seconds": 2})
     if end:
-        journal.write("end", status=0)
+        journal.write({"event": "end", "status": 0})
     return journal
 
 
@@ -96,9 +98,9 @@ def test_the_finished_children_of_a_live_run_are_kept(tmp_path, monkeypatch):
     monkeypatch.setattr(runs, "KEPT_RUNS", 1)
     folder = FolderStore(str(tmp_path))
     for run_id, root in (("here", this_process()), ("elsewhere", this_process() | {"host": "other"})):
-        child = Journal(run_id, command="c", root=root, is_root=False, program="test")
+        child = Journal(run_id, {"command": "c", "root": root, "is_root": False, "program": "test"})
         child.keep_in(folder)
-        child.write("end", status=0)
+        child.write({"event": "end", "status": 0})
     journal_of(folder, "old", 1)
     journal_of(folder, "new", 1)
     runs.Runs(folder).expire()

@@ -131,6 +131,7 @@ print(puts)
 """
 
 
+@pytest.mark.jax
 def test_eight_processes_killed_at_random_beside_a_capped_stock_jax(project):
     (project.root / "sample").write_bytes(sample_bytes())
     project.write("churn.py", CHURN)

@@ -34,7 +34,11 @@ def _start() -> None:
         if sys.hexversion >= 0x030A0000:
             _load("hooks.start").install_from_environment()
     except Exception as error:
+        import contextlib
+
         sys.stderr.write(f"jaxcache: warning: the hooks could not start, so JAX runs without them: {error}\n")
+        with contextlib.suppress(Exception):  # What could not be loaded may be this very package.
+            _load("debug").log_swallowed(error)
     # This file hides the environment's own, which still has to run.
     _execute(importlib.machinery.PathFinder.find_spec("sitecustomize"))
 

@@ -1,24 +1,22 @@
-"""The cache that JAX is given when its own directory is a URL."""
+"""JAX's own cache at a URL, which it reaches through etils. We add the checks and the journal."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...keys.names import entry_name
+from ...runs.membership import Membership
 from ...settings import Location
 from ..jax import slot, state
-from ..request import Request, Served
-from .base import Serving
-
-if TYPE_CHECKING:
-    from ..session import Session
+from ..request import Candidate, Fate, Request
+from .base import CacheSettings, HookedCache
 
 
-class UrlServing(Serving):
-    """JAX's own cache at a URL, which it reaches through etils. We add the checks and the journal."""
+class UrlCache(HookedCache):
+    is_on_this_machine = False
 
-    def __init__(self, session: Session, location: Location, stock: Any, *, read_only: bool) -> None:
-        super().__init__(session, location, read_only=read_only)
+    def __init__(self, run: Membership, location: Location, settings: CacheSettings, stock: Any) -> None:
+        super().__init__(run, location, settings)
         self._stock = stock
 
     def _file(self, key: str) -> Any:
@@ -27,22 +25,20 @@ class UrlServing(Serving):
     def has(self, key: str) -> bool:
         return bool(self._file(key).exists())
 
-    def read(self, request: Request | None, key: str) -> Served | None:
+    def read(self, key: str) -> Candidate | None:
         data = self._stock.get(key)
-        return None if data is None else self.decode(request, Served(key, data, b"", None))
+        return None if data is None else Candidate(key, data, None)
 
-    def serve(self, request: Request, *, may_wait: bool) -> Served | None:
-        request.earlier = self.recall(request.key)
-        return self.read(request, request.key)
-
-    def store(self, request: Request | None, key: str, value: bytes) -> tuple[str, str]:
+    def _store(self, request: Request | None, key: str, value: bytes) -> Fate:
         if key in self.damaged:
             self._file(key).unlink()
             self.damaged.discard(key)
         self._stock.put(key, value)
-        return "stored", ""
+        return Fate("stored")
 
-    def finish_hit(self, request: Request) -> None:
-        super().finish_hit(request)
-        if not self.history.touch(request.key):
-            self.remember(request, "stored")
+    def discard_damaged(self, key: str) -> bool:
+        """Nothing here shows whether its writer has finished."""
+        return False
+
+    def forked(self) -> None:
+        """It holds nothing of the parent's."""

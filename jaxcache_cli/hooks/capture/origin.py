@@ -1,4 +1,4 @@
-"""Where a function came from, in enough detail for `keys.identity` to tell it from its namesakes."""
+"""Where a function came from, in enough detail for the explainer to tell it from its namesakes."""
 
 from __future__ import annotations
 
@@ -10,24 +10,23 @@ import sys
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from ...encoding import Json, short_digest
-from ...explainer.stablehlo import installed_path, is_library
+from ...encoding import short_digest
+from ...keys.fields import Definition, LibraryCall, Origin
+from ..jax.spellings import MAPPING_FILES, installed_path, is_library, jax_folder
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _CELL = re.compile(r"<ipython-input-|ipykernel_\d+/|<stdin>|<python-input-|__marimo__cell_|<console>")
 _HEADER = re.compile(r"\s*(?:async\s+)?(?:def|class)\s+(\w+)")
 _LISTED_SIBLINGS = 256
 _SCRIPTS_FOLDER = os.path.dirname(sys.executable)
-# Where JAX runs an operation for each leaf of a tree, or for each step of a derivative.
-_MAPPING_FILES = ("/_src/tree_util.py", "/_src/interpreters/ad.py")
 
 
-class _Source(NamedTuple):
+class _SourceFile(NamedTuple):
     lines: tuple[str, ...]
     digest: str
 
 
-class _Definition(NamedTuple):
+class _Defined(NamedTuple):
     line: int
     scope: str
     body: str
@@ -42,7 +41,7 @@ def _version(file: str) -> object:
 
 
 @functools.lru_cache(maxsize=256)
-def _read(file: str, version: object) -> _Source | None:
+def _read(file: str, version: object) -> _SourceFile | None:
     if version is None:
         # Python 3.13 keeps the text of `-c` under a name that `exec` uses too.
         text = "" if file == "<string>" else "".join(linecache.getlines(file))
@@ -52,7 +51,7 @@ def _read(file: str, version: object) -> _Source | None:
                 text = opened.read()
         except OSError:
             return None
-    return _Source(tuple(text.split("\n")), short_digest(text)) if text else None
+    return _SourceFile(tuple(text.split("\n")), short_digest(text)) if text else None
 
 
 def source_digest(file: str) -> str | None:
@@ -75,10 +74,10 @@ def _body(lines: tuple[str, ...], start: int) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def _index(file: str, version: object) -> dict[str, list[_Definition]]:
+def _index(file: str, version: object) -> dict[str, list[_Defined]]:
     """Goes by indentation, because parsing a file would cost more than compiling a small function."""
     source = _read(file, version)
-    found: dict[str, list[_Definition]] = {}
+    found: dict[str, list[_Defined]] = {}
     enclosing: list[tuple[int, str]] = []
     for index, line in enumerate(source.lines if source else ()):
         if (text := line.strip())[:1] in ("", "#", ")") or source is None:
@@ -87,10 +86,10 @@ def _index(file: str, version: object) -> dict[str, list[_Definition]]:
             enclosing.pop()
         if "lambda" in text:
             scope = ".".join(name for _, name in enclosing)
-            found.setdefault("<lambda>", []).append(_Definition(index + 1, scope, short_digest(text)))
+            found.setdefault("<lambda>", []).append(_Defined(index + 1, scope, short_digest(text)))
         if text.startswith(("def", "class", "async")) and (header := _HEADER.match(line)):
             scope = ".".join(name for _, name in enclosing)
-            found.setdefault(header[1], []).append(_Definition(index + 1, scope, _body(source.lines, index)))
+            found.setdefault(header[1], []).append(_Defined(index + 1, scope, _body(source.lines, index)))
             enclosing.append((_indent(line), header[1]))
     return found
 
@@ -117,16 +116,16 @@ def _code_digest(function: object, line: int) -> str | None:
     return None
 
 
-def _is_users(file: str, jax_folder: str) -> bool:
+def _is_users(file: str) -> bool:
     """Generated code and a package's console script only lead to the program, as pytest's and xdist's do."""
     is_launcher = file == "<string>" or (os.path.dirname(file) == _SCRIPTS_FOLDER and not file.endswith(".py"))
-    return not (is_launcher or is_library(file) or file.startswith((jax_folder, _OUR_FOLDER)))
+    return not (is_launcher or is_library(file) or file.startswith((jax_folder(), _OUR_FOLDER)))
 
 
-def _way_from_user(frame: FrameType | None, jax_folder: str) -> tuple[FrameType | None, list[FrameType]]:
+def _way_from_user(frame: FrameType | None) -> tuple[FrameType | None, list[FrameType]]:
     """The innermost frame of the user's code, and the frames inside it: one call may compile much."""
     way = []
-    while frame and not _is_users(frame.f_code.co_filename, jax_folder):
+    while frame and not _is_users(frame.f_code.co_filename):
         way.append(frame)
         frame = frame.f_back
     return frame, way
@@ -142,17 +141,17 @@ def _call_digest(caller: FrameType) -> str:
     return short_digest(f"{name} {caller.f_lasti - begins} {line.strip()}")
 
 
-def _library_origin(name: str, file: str, line: int, frame: FrameType | None, jax_folder: str) -> Json:
-    inside = "jax/" + file.removeprefix(jax_folder) if file.startswith(jax_folder) else file
+def _library_origin(name: str, file: str, line: int, frame: FrameType | None) -> LibraryCall:
+    inside = "jax/" + file.removeprefix(jax_folder()) if file.startswith(jax_folder()) else file
     inside = re.sub(r".*(?:site|dist)-packages/|.*/lib/python3[^/]*/", "", inside)
     package = inside.partition("/")[0] or "jax"
-    user, way = _way_from_user(frame, jax_folder)
-    outside_jax = [frame for frame in way if not frame.f_code.co_filename.startswith((jax_folder, _OUR_FOLDER))]
+    user, way = _way_from_user(frame)
+    outside_jax = [frame for frame in way if not frame.f_code.co_filename.startswith((jax_folder(), _OUR_FOLDER))]
     # A program that is itself installed has no frame that we can tell from a library's.
     caller = user or next(iter(outside_jax), None)
     steps = " ".join(f"{frame.f_code.co_name} {frame.f_lasti}" for frame in way)
     is_relayed = any(installed_path(frame.f_code.co_filename) for frame in outside_jax)
-    is_mapped = any(frame.f_code.co_filename.endswith(_MAPPING_FILES) for frame in way)
+    is_mapped = any(frame.f_code.co_filename.endswith(MAPPING_FILES) for frame in way)
     return {
         "kind": "library",
         "name": name,
@@ -167,14 +166,13 @@ def _library_origin(name: str, file: str, line: int, frame: FrameType | None, ja
 
 def describe_function(
     described: str | None, fallback_name: str, function: object, frame: FrameType | None
-) -> tuple[Json, list[str]]:
+) -> tuple[Origin, list[str]]:
     """Return the function's origin, and digests of all the definitions of its name in its file."""
     match = re.fullmatch(r"(.*?) at (.*):(\d+)", described or "")
-    jax_folder = os.path.dirname(sys.modules["jax"].__file__ or "") + "/"
     name, file, line = (match[1], match[2], int(match[3])) if match else (fallback_name, "", 0)
-    if not match or is_library(file) or file.startswith(jax_folder):
+    if not match or is_library(file) or file.startswith(jax_folder()):
         name = name if name.isidentifier() else fallback_name
-        return _library_origin(name, file, line, frame, jax_folder), []
+        return _library_origin(name, file, line, frame), []
     version = _version(file)
     source = _read(file, version)
     index = _index(file, version)
@@ -186,7 +184,7 @@ def describe_function(
     lead = text.partition("lambda")[0].strip()
     in_scope = [item for item in namesakes if own and item.scope == own.scope]
     is_cell = _CELL.search(file) is not None
-    origin = {
+    origin: Definition = {
         "kind": "cell" if is_cell else "file" if own else "no-source",
         "name": name,
         "file": os.path.realpath(file) if version else file,

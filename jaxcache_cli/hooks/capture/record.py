@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib
 import os
 import re
-import zlib
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...encoding import Json, digest, short_digest, to_json
-from ...explainer.stablehlo import CUSTOM_PARTITIONING, ELIDED, is_library
+from ...encoding import digest, to_json
+from ...keys.fields import Description, Devices, Observations, Seen
 from ...keys.names import function_of, module_of
 from ...keys.record import Record
-from ..jax import state
+from ..jax import mlir, state
 from ..jax.call import Call
 from ..jax.frames import traced
+from ..jax.spellings import ANY_CALLBACK, CUSTOM_PARTITIONING, INSPECT_SHARDING, is_library
 from ..jax.state import setting
 from .origin import describe_function, source_digest
 from .statics import describe_statics
@@ -28,7 +27,6 @@ MAX_TEXT_CHARACTERS = 64_000_000
 MAX_CONSTANT_BYTES = 4_000_000
 """A program with more is recorded without its module, which would hold every constant a second time."""
 
-_LARGEST_PRINTED_CONSTANT = 64
 _TRACING_SETTINGS = (
     "jax_enable_x64",
     "jax_default_matmul_precision",
@@ -36,23 +34,20 @@ _TRACING_SETTINGS = (
     "jax_threefry_partitionable",
 )
 _SOURCE_FILE = re.compile(r'= loc\("([^"\n]+)":\d')
-_CALLBACK = re.compile(r"custom_call @\w*callback")
 _REMOVING_POINTERS = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
 
-def make_record(call: Call, key: str, seen: Json, replayed: Record | None = None) -> Record:
+def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None) -> Record:
     """Call this before compiling: the compiler may change the module in place."""
     computed, trace, versions = call.keys[key], traced(call.frame), state.versions()
     components, backend = computed.components, computed.backend
     function, siblings = describe_function(trace.source, function_of(module_of(key)), trace.function, call.frame)
-    text = computed.module.operation.get_asm(
-        enable_debug_info=True, large_elements_limit=_LARGEST_PRINTED_CONSTANT, assume_verified=True
-    )
+    text = mlir.module_text(computed.module)
     files = (file for file in set(_SOURCE_FILE.findall(text)) if not is_library(file))
-    arguments = trace.arguments and [(name, _type(value), used) for name, value, used in trace.arguments]
+    arguments = None if trace.arguments is None else [(name, _type(kind), used) for name, kind, used in trace.arguments]
     statics = None if trace.statics is None else describe_statics(trace.statics)
-    constants = _large_constants(computed.module) if ELIDED in text else []
-    header = {
+    constants = mlir.large_constants(computed.module) if mlir.ELIDED in text else []
+    header: Description = {
         "key": key,
         "jaxlib": versions.jaxlib,
         "build": versions.build,
@@ -62,9 +57,9 @@ def make_record(call: Call, key: str, seen: Json, replayed: Record | None = None
         "function": function,
         "seen": seen,
     }
-    facts = {
+    facts: Observations = {
         "jax": versions.jax,
-        "backend": [backend.platform, backend.platform_version],
+        "backend": (backend.platform, backend.platform_version),
         "devices": {**describe_devices(backend), "used": [device.id for device in computed.devices]},
         "flags": _by_origin(components.flags),
         "arguments": arguments,
@@ -73,18 +68,16 @@ def make_record(call: Call, key: str, seen: Json, replayed: Record | None = None
         "sources": {os.path.basename(file): found for file in sorted(files) if (found := source_digest(file))},
         "large_constants": [constant.digest for constant in constants],
         "settings": {name: str(setting(name)) for name in _TRACING_SETTINGS},
-        "callbacks": len(_CALLBACK.findall(text)) if call.callbacks is None else call.callbacks,
+        "callbacks": len(ANY_CALLBACK.findall(text)) if call.callbacks is None else call.callbacks,
         "compile_callback": _compile_callback(text),
         "locations_hashed": bool(setting("jax_compilation_cache_include_metadata_in_key")),
         "pointers_removed": bool(setting(_REMOVING_POINTERS)),
     }
     if replayed:
         # Bytecode has no names or source lines, so those come from the record that it was taken from.
-        header |= {name: replayed.header[name] for name in ("function", "signature")}
-        facts |= {
-            name: replayed.facts[name]
-            for name in ("arguments", "statics", "siblings", "sources", "settings", "callbacks")
-        }
+        header["function"], header["signature"] = replayed.header["function"], replayed.header["signature"]
+        for name in ("arguments", "statics", "siblings", "sources", "settings", "callbacks"):
+            facts[name] = replayed.facts[name]
         text = replayed.text
     module = computed.bytecode() if sum(constant.size for constant in constants) <= MAX_CONSTANT_BYTES else None
     return Record.create(header, components, facts, text if len(text) <= MAX_TEXT_CHARACTERS else "", module)
@@ -92,7 +85,7 @@ def make_record(call: Call, key: str, seen: Json, replayed: Record | None = None
 
 def _compile_callback(text: str) -> str | None:
     """What makes XLA call the program while it compiles, where the key holds nothing of that code but its address."""
-    if "custom_call @InspectSharding(" in text:
+    if f"custom_call @{INSPECT_SHARDING}(" in text:
         return "inspect_array_sharding"
     is_partitioned = f"custom_call @{CUSTOM_PARTITIONING}(" in text
     return "custom_partitioning" if is_partitioned and not setting(_REMOVING_POINTERS) else None
@@ -128,47 +121,13 @@ def _by_origin(flags: Sequence[str]) -> dict[str, list[str]]:
     return {origin: listed for origin, listed in found.items() if listed}
 
 
-class _Weighed(NamedTuple):
-    size: int
-    digest: str | None
-
-
-def _weigh(value: Any) -> _Weighed:
-    try:
-        data = memoryview(value)
-    except (TypeError, ValueError, BufferError, RuntimeError):
-        # MLIR has no buffer for some types, such as bf16. Printing a large one would take longer than compiling it.
-        size = 2 * len(value)
-        return _Weighed(size, short_digest(str(value)) if size <= MAX_CONSTANT_BYTES else None)
-    return _Weighed(data.nbytes, f"{zlib.crc32(data if data.c_contiguous else data.tobytes()):08x}")
-
-
-def _large_constants(module: Any) -> list[_Weighed]:
-    """One for each constant that the text leaves out, in order."""
-    found: list[_Weighed] = []
-
-    def visit(operation: Any) -> Any:
-        if operation.name.endswith(".constant"):
-            value = operation.attributes["value"]
-            if len(value) > _LARGEST_PRINTED_CONSTANT and not value.is_splat:
-                found.append(_weigh(value))
-        return advance
-
-    try:
-        advance = importlib.import_module("jaxlib.mlir.ir").WalkResult.ADVANCE
-        module.operation.walk(visit)
-    except Exception:
-        return []
-    return found
-
-
 def platform_name(backend: Any) -> str:
     if backend.platform != "gpu":
         return str(backend.platform)
     return next((name for name in ("cuda", "rocm") if name in backend.platform_version.lower()), "gpu")
 
 
-def describe_devices(backend: Any) -> Json:
+def describe_devices(backend: Any) -> Devices:
     return {
         "kinds": dict(Counter(device.device_kind for device in backend.devices())),
         "processes": len({device.process_index for device in backend.devices()}),

@@ -5,10 +5,27 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Iterable
+from typing import Literal
 
 from . import names, state
 
-DESCRIPTIONS = {
+Capability = Literal[
+    "store",
+    "counting",
+    "keys",
+    "names",
+    "previews",
+    "rekeying",
+    "loading",
+    "replaying",
+    "pickles",
+    "waiting",
+    "signals",
+]
+Losses = dict[Capability, str]
+"""Why each capability that does not work here does not."""
+
+DESCRIPTIONS: dict[Capability, str] = {
     "store": "the safe store",
     "counting": "counting requests",
     "keys": "recording keys",
@@ -53,8 +70,7 @@ def _monitoring_problem() -> str | None:
 
 
 @functools.cache
-def losses() -> dict[str, str]:
-    """Why each capability that does not work here does not."""
+def losses() -> Losses:
     codec = None if state.stock_codec() else "its entries have a codec that is not known"
     store = _unless_either(slot_problem(), _lack(names.OPEN)) or _interface_problem() or codec
     # A request needs an end, and a key with an outcome. Each has a second source.
@@ -72,7 +88,7 @@ def losses() -> dict[str, str]:
         or names.uncallable(names.IR_CONTEXT)
         or _lack(names.CUSTOM_HOOK, names.XLA)
     )
-    problems = {
+    problems: dict[Capability, str | None] = {
         "store": store,
         "counting": counting,
         "keys": keys,
@@ -88,27 +104,28 @@ def losses() -> dict[str, str]:
     return {capability: problem for capability, problem in problems.items() if problem}
 
 
-def without_keys(problem: str) -> dict[str, str]:
+def without_keys(problem: str) -> Losses:
     """The losses, once a key has turned out not to be what its components say."""
-    return {**dict.fromkeys(("keys", "names", "previews", "loading", "replaying"), problem), **losses()}
+    with_keys: list[Capability] = ["keys", "names", "previews", "loading", "replaying"]
+    return {**dict.fromkeys(with_keys, problem), **losses()}
 
 
-def has(capability: str) -> bool:
+def has(capability: Capability) -> bool:
     return capability not in losses()
 
 
-def require(capability: str) -> None:
+def require(capability: Capability) -> None:
     if not has(capability):
         raise names.UnrecognisedError(explain_loss(state.versions().jax, capability, losses()[capability]))
 
 
-def explain_loss(version: str, capability: str, problem: str) -> str:
+def explain_loss(version: str, capability: Capability, problem: str) -> str:
     return (
         f"JAX {version} has changed ({problem}), so it does without {DESCRIPTIONS[capability]}. Upgrade jaxcache-cli."
     )
 
 
-def describe(lost: dict[str, str]) -> str:
+def describe(lost: Losses) -> str:
     """The one warning."""
     causes = "; ".join(dict.fromkeys(lost.values()))
     gone = "; ".join(text for capability, text in DESCRIPTIONS.items() if capability in lost)

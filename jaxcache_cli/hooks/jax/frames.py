@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import inspect
 import os
-import sys
+from collections.abc import Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
 from . import capabilities
+from .spellings import jax_folder
+
+_Locals = Mapping[str, Any]
 
 _PASSED_OVER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
@@ -25,8 +28,8 @@ class Traced(NamedTuple):
 def traced(frame: FrameType | None) -> Traced:
     if not capabilities.has("names"):
         return Traced()
-    found: dict[str, Any] = {}
-    inside = os.path.join(os.path.dirname(sys.modules["jax"].__file__ or ""), "_src"), _PASSED_OVER
+    found: dict[str, _Locals] = {}
+    inside = jax_folder() + "_src", _PASSED_OVER
     while frame is not None and frame.f_code.co_filename.startswith(inside) and "cache_miss" not in found:
         if frame.f_code.co_name in ("from_hlo", "cache_miss"):
             found.setdefault(frame.f_code.co_name, frame.f_locals)
@@ -37,7 +40,7 @@ def traced(frame: FrameType | None) -> Traced:
     return Traced(getattr(debug, "func_src_info", None), _arguments(lowering, debug), function, _static_values(call))
 
 
-def _arguments(lowering: dict[str, Any], debug: Any) -> list[tuple[str, Any, bool]] | None:
+def _arguments(lowering: _Locals, debug: Any) -> list[tuple[str, Any, bool]] | None:
     if not lowering.get("all_args_info"):
         return None
     names, types = getattr(debug, "arg_names", None), lowering["all_args_info"].in_avals
@@ -48,7 +51,7 @@ def _arguments(lowering: dict[str, Any], debug: Any) -> list[tuple[str, Any, boo
     return [(name, kind, index in used) for index, (name, kind) in enumerate(zip(names, types, strict=True))]
 
 
-def _static_values(call: dict[str, Any]) -> dict[str, object] | None:
+def _static_values(call: _Locals) -> dict[str, object] | None:
     info, args, kwargs = call.get("jit_info"), call.get("args"), call.get("kwargs")
     if args is None or kwargs is None or (statics := _static_parameters(info)) is None:
         return None

@@ -1,13 +1,62 @@
-"""A child process that prints a module from standard input as text. It imports jaxlib, but never JAX."""
+"""Prints, parses and walks modules, through jaxlib's own bindings. It never imports JAX."""
 
 from __future__ import annotations
 
 import contextlib
-import sys
+import zlib
 from importlib import import_module
+from typing import Any, NamedTuple
+
+from ...debug import log_swallowed
+from ...encoding import short_digest
+
+ELIDED = "dense_resource<__elided__>"
+"""What `module_text` prints for a large constant."""
+_LARGEST_PRINTED_CONSTANT = 64
+_DIGESTED_UP_TO_BYTES = 4_000_000
 
 
-def _hlo_text(module: bytes) -> str:
+def module_text(module: Any) -> str:
+    options = {"enable_debug_info": True, "large_elements_limit": _LARGEST_PRINTED_CONSTANT, "assume_verified": True}
+    return str(module.operation.get_asm(**options))
+
+
+class Weighed(NamedTuple):
+    size: int
+    digest: str | None
+
+
+def _weigh(value: Any) -> Weighed:
+    try:
+        data = memoryview(value)
+    except (TypeError, ValueError, BufferError, RuntimeError):
+        # MLIR has no buffer for some types, such as bf16. Printing a large one would take longer than compiling it.
+        size = 2 * len(value)
+        return Weighed(size, short_digest(str(value)) if size <= _DIGESTED_UP_TO_BYTES else None)
+    return Weighed(data.nbytes, f"{zlib.crc32(data if data.c_contiguous else data.tobytes()):08x}")
+
+
+def large_constants(module: Any) -> list[Weighed]:
+    """One for each constant that the text leaves out, in order."""
+    found: list[Weighed] = []
+
+    def visit(operation: Any) -> Any:
+        if operation.name.endswith(".constant"):
+            value = operation.attributes["value"]
+            if len(value) > _LARGEST_PRINTED_CONSTANT and not value.is_splat:
+                found.append(_weigh(value))
+        return advance
+
+    try:
+        advance = import_module("jaxlib.mlir.ir").WalkResult.ADVANCE
+        module.operation.walk(visit)
+    except Exception as error:
+        log_swallowed(error)
+        return []
+    return found
+
+
+def hlo_text(module: bytes) -> str:
     for home in ("jaxlib._hlo", "jaxlib._jax", "jaxlib.xla_extension"):
         with contextlib.suppress(ImportError, AttributeError):
             parse = import_module(home).HloModule.from_serialized_hlo_module_proto
@@ -15,7 +64,7 @@ def _hlo_text(module: bytes) -> str:
     raise ImportError("it has no HLO parser that we know")
 
 
-def _stablehlo_text(module: bytes, *, is_portable: bool) -> str:
+def stablehlo_text(module: bytes, *, is_portable: bool) -> str:
     ir, stablehlo = import_module("jaxlib.mlir.ir"), import_module("jaxlib.mlir.dialects.stablehlo")
     context = ir.Context()
     for home in ("_jax_mlir_ext", "register_jax_dialects"):
@@ -33,12 +82,3 @@ def _stablehlo_text(module: bytes, *, is_portable: bool) -> str:
         if is_portable:
             return str(stablehlo.deserialize_portable_artifact(context, module))
         return str(ir.Module.parse(module))
-
-
-def main() -> None:
-    kind, data = sys.argv[1], sys.stdin.buffer.read()
-    try:
-        text = _hlo_text(data) if kind == "hlo" else _stablehlo_text(data, is_portable=kind == "portable")
-    except Exception as error:
-        sys.exit(" ".join(str(error).split()))
-    sys.stdout.buffer.write(text.rstrip().encode(errors="replace") + b"\n")

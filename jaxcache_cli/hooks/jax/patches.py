@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn, Protocol
 
+from ...debug import log
 from ...errors import JaxCacheError
 from ...formats import entry
 from . import capabilities, names, state
@@ -18,7 +19,7 @@ from .keys import ComputedKey, Hashed
 from .monitoring import Listeners
 from .names import Arguments, Name, UnrecognisedError
 from .signals import shielded
-from .slot import PUBLIC_MODULE, Slot
+from .slot import PUBLIC_MODULE, CacheSlot
 
 Proceed = Callable[[], Any]
 """Calls JAX's own function, with the arguments that it was given."""
@@ -62,7 +63,7 @@ class Patches:
     def __init__(self) -> None:
         self.handler: Handler | None = None
         self._current = _Current()
-        self._slot = Slot(lambda key: shielded(self._get, key), lambda key, value: shielded(self._put, key, value))
+        self._slot = CacheSlot(lambda key: shielded(self._get, key), lambda key, value: shielded(self._put, key, value))
         self._is_slot_decided = self._has_custom_pass = False
         self._listeners = Listeners(self._heard_hit, lambda: shielded(self._heard_end))
         self._applied: list[tuple[Any, Name, Any]] = []
@@ -88,6 +89,8 @@ class Patches:
                 for name, replacement in self._replacements().items():
                     if not name.problem:
                         self._wrap(name, replacement)
+                    else:
+                        log(f"not wrapping {name}: {name.problem}")
             self._users += 1
 
     def _replacements(self) -> dict[Name, Callable[[Proceed, Arguments, FrameType], Any]]:

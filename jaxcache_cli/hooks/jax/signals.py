@@ -12,14 +12,14 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
-from . import COMPILING
-
 T = TypeVar("T")
 
 # `signal.signal` looks this module's function up at each call, so replacing it also catches `from signal import ...`.
 _native: Any = __import__("_signal")
 _register, _registered = _native.signal, _native.getsignal
 _SIGACTION_BYTES = 512
+# How the function that calls XLA's compiler begins its name.
+_COMPILING = "backend_compile"
 
 
 class _Carried(BaseException):
@@ -56,7 +56,7 @@ class _Handler:
         except Exception as error:
             shield = None
             # XLA's compiler runs without us too, and may call the program, which must get its own exception.
-            while frame and not frame.f_code.co_name.startswith(COMPILING):
+            while frame and not frame.f_code.co_name.startswith(_COMPILING):
                 shield, frame = frame.f_back if frame.f_code is _inside.__code__ else shield, frame.f_back
             if shield is None:
                 raise

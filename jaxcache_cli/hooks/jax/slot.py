@@ -28,7 +28,7 @@ def _is_stock(cache: object) -> bool:
     return type(cache).__module__.startswith("jax._src.")
 
 
-class Slot:
+class CacheSlot:
     """Our object stays the same whatever the directory, since JAX's test cases fail a test in which it changes."""
 
     def __init__(self, get: Callable[[str], bytes | None], put: Callable[[str, bytes], None]) -> None:

@@ -7,7 +7,6 @@ and nothing that the client does can crash the program.
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import select
 import shutil
@@ -19,18 +18,20 @@ import threading
 import time
 from collections.abc import Iterator
 
-from ...encoding import Json, to_json
+from ... import debug
+from ...encoding import to_json
+from ...keys.names import short_name
 from ...keys.record import Record
 from ...runs.membership import Membership
+from ...schema import T, from_json
 from ...store.local import LocalEntryStore
 from ...store.remote import ALIAS_LENGTH
 from ...store.user.told import ToldToday
 from ...words import count
-from ..request import Served
-from ..start import LAUNCHER
+from ..launcher import child_command
+from ..request import Candidate
+from .messages import BUDGET_SECONDS, Body, Failed, Fetch, Flushed, Found, Noted, Opening, Question
 
-BUDGET_SECONDS = 8.0
-"""What a remote may cost a command, beyond the compile time that it saves."""
 ANSWER_SECONDS = 5.0
 
 _MAX_CANDIDATES = 3
@@ -49,12 +50,12 @@ def _await(pipe: int, event: int, deadline: float) -> None:
         raise _UnavailableError("it did not answer in time")
 
 
-class RemoteTier:
+class RemoteClient:
     def __init__(self, place: str, local_place: str, run: Membership, *, read_only: bool) -> None:
         self.place = place
         self.failure: str | None = None
         self._run = run
-        self._opening: Json = {
+        self._opening: Opening = {
             "remote": place,
             "local": local_place,
             "path": [p for p in sys.path if isinstance(p, str)],
@@ -69,7 +70,7 @@ class RemoteTier:
         self._overflow: str | None = None
         self._lock = threading.Lock()
 
-    def _send(self, message: Json) -> None:
+    def _send(self, message: Opening | Question) -> None:
         if self._balance <= 0:
             raise _UnavailableError(f"it has used up the {BUDGET_SECONDS:g} s that it may cost this run")
         if self._helper is None:
@@ -84,10 +85,10 @@ class RemoteTier:
         self._pipes = [our_output, our_input]
         try:
             self._helper = subprocess.Popen(
-                [sys.executable, LAUNCHER, "hooks.remote.helper"],
+                child_command(sys.executable, "hooks.remote.helper"),
                 stdin=their_input,
                 stdout=their_output,
-                stderr=subprocess.DEVNULL,
+                stderr=None if debug.is_on() else subprocess.DEVNULL,
                 start_new_session=True,
             )
         finally:
@@ -112,13 +113,14 @@ class RemoteTier:
         del self._received[:size]
         return taken
 
-    def _reply(self, deadline: float) -> Json:
+    def _answer(self, kind: type[T], deadline: float) -> T:
         while (end := self._received.find(b"\n")) < 0:
             self._fill(deadline)
-        reply: Json = json.loads(self._take(end + 1, deadline))
-        if "error" in reply:
-            raise _UnavailableError(reply["error"])
-        return reply
+        line = self._take(end + 1, deadline)
+        if (answer := from_json(line, kind)) is None:
+            failed = from_json(line, Failed)
+            raise _UnavailableError(failed["error"] if failed else "its helper process answered out of turn")
+        return answer
 
     @contextlib.contextmanager
     def _exchange(self) -> Iterator[None]:
@@ -127,6 +129,7 @@ class RemoteTier:
             try:
                 yield
             except (_UnavailableError, OSError, subprocess.TimeoutExpired) as error:
+                debug.log_swallowed(error)
                 self._fail(str(error))
             except BaseException:
                 # An interrupted exchange leaves the pipe out of step. The next one starts a new helper.
@@ -145,11 +148,11 @@ class RemoteTier:
             "`jaxcache push` can upload what this run compiles.",
         )
 
-    def candidates(self, portable: str | None, keys: list[str]) -> Iterator[Served]:
-        """Entries for this program, not yet checked. `keys` are those under which one with no record may be."""
+    def candidates(self, portable: str | None, keys: list[str]) -> Iterator[Candidate]:
+        """Entries for this program, not yet checked."""
         tried: list[str] = []
         while self.failure is None and len(tried) < _MAX_CANDIDATES:
-            question = {"portable": portable and portable[:ALIAS_LENGTH], "keys": keys[:16], "tried": tried}
+            question = Fetch(kind="fetch", portable=portable and portable[:ALIAS_LENGTH], keys=keys[:16], tried=tried)
             found = None
             with self._exchange():
                 found = self._fetch(question)
@@ -158,18 +161,19 @@ class RemoteTier:
             tried.append(found.key)
             yield found
 
-    def _fetch(self, question: Json) -> Served | None:
+    def _fetch(self, question: Fetch) -> Candidate | None:
         deadline = time.monotonic() + min(self._balance, ANSWER_SECONDS)
-        self._send({"fetch": question})
-        if (reply := self._reply(deadline))["key"] is None:
+        self._send(question)
+        found = self._answer(Found, deadline)
+        if found["key"] is None:
             return None
-        saved = (reply["header"] and reply["header"]["seconds"]) or 0
-        size = self._reply(deadline)["size"]
+        saved = (found["header"]["seconds"] if found["header"] else None) or 0
+        size = self._answer(Body, deadline)["size"]
         if size is None:
             return None
         data = self._take(size, deadline, saved)
         self._balance += saved
-        return Served(reply["key"], data, b"", reply["header"], is_remote=True)
+        return Candidate(found["key"], data, found["header"], is_remote=True)
 
     def note_use(self, key: str) -> None:
         """For a folder, which is pruned by last use. It is told at the end, so that no hit waits for it."""
@@ -179,18 +183,17 @@ class RemoteTier:
         """Once a day for each key, so that most warm runs start no helper. A failure here costs the program nothing."""
         told = ToldToday(self._opening["local"], self.place, self._run.user_place)
         if self.failure is None and (untold := sorted(self._used - told.keys())):
-            with self._lock, contextlib.suppress(_UnavailableError, OSError, subprocess.TimeoutExpired):
-                self._send({"used": untold, "read_only": self._is_read_only})
-                # This may be the late answer to a flush.
-                if "noted" in self._reply(time.monotonic() + _USE_PATIENCE_SECONDS):
-                    told.add(untold)
+            with self._lock, debug.swallowing(_UnavailableError, OSError, subprocess.TimeoutExpired):
+                self._send({"kind": "note-uses", "keys": untold, "read_only": self._is_read_only})
+                self._answer(Noted, time.monotonic() + _USE_PATIENCE_SECONDS)
+                told.add(untold)
 
     def upload(self, key: str, damaged: list[str], place: str | None = None) -> None:
-        """`damaged` are the remote's entries that it takes the place of."""
+        debug.log(f"{short_name(key)}: queued for upload to {self.place}")
         self._uploads += 1
         if self.failure is None:
             with self._exchange():
-                self._send({"upload": key, "from": place, "damaged": damaged})
+                self._send({"kind": "upload", "key": key, "place": place, "damaged": damaged})
 
     def upload_unstored(self, key: str, damaged: list[str], value: bytes, record: Record | None) -> None:
         """The local cap had no room for it, but other machines may."""
@@ -204,14 +207,17 @@ class RemoteTier:
         if left and self.failure is None:
             with self._exchange():
                 patience = max(min(self._balance, BUDGET_SECONDS), 0.5)
-                self._send({"flush": patience - 0.25})
-                reply = self._reply(time.monotonic() + patience)
+                self._send({"kind": "flush", "patience": patience - 0.25})
+                reply = self._answer(Flushed, time.monotonic() + patience)
                 left -= reply["done"]
                 if left:
                     problem = (reply["problem"] or "time ran out").rstrip(".")
                     self._run.warn("remote", f"{self._left_behind(left)} ({problem}).")
         if left:
-            self._run.notice("uploads-left", self._left_behind(left), count=left, remote=self.place)
+            message = self._left_behind(left)
+            self._run.add_notice(
+                {"event": "notice", "kind": "uploads-left", "message": message, "count": left, "remote": self.place}
+            )
         if self.failure is None and self._opening_balance - self._balance > _NOTABLE_LOSS_SECONDS:
             self._run.add_seconds_lost(self._opening_balance - self._balance)
         self._report_uses()

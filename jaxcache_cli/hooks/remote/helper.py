@@ -1,10 +1,9 @@
-"""The process that talks to the remote for a program. `remote_tier` is the other end."""
+"""The process that talks to the remote for a program. `client` is the other end."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import os
 import select
 import sys
@@ -12,22 +11,23 @@ import threading
 import time
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from ...encoding import Json, to_json
+from ...debug import log_swallowed, swallowing
+from ...encoding import to_json
 from ...errors import JaxCacheError, MissingError, from_os_error
 from ...keys.names import ENTRY_SUFFIX
-from ...settings import is_url
-from ...store.entries import is_settled
+from ...schema import from_json
 from ...store.local import LocalEntryStore
 from ...store.remote import Remote, alias_id
-from .client import BUDGET_SECONDS
+from .messages import BUDGET_SECONDS, Answer, Failed, Fetch, Flushed, Opening, Question
 
 _LISTING_PATIENCE_SECONDS = 1.0
 _UPLOAD_THREADS = 8
 
 
 def _describe(error: BaseException) -> str:
+    log_swallowed(error)
     if isinstance(error, OSError):
         return str(from_os_error(error, "use it"))
     return str(error) if isinstance(error, JaxCacheError) else type(error).__name__
@@ -43,11 +43,11 @@ class _Helper:
         self._uploader = ThreadPoolExecutor(_UPLOAD_THREADS)
         self._uploads: list[Future[None]] = []
 
-    def reply(self, message: Json) -> None:
+    def reply(self, message: Answer) -> None:
         self._output.write(to_json(message) + b"\n")
         self._output.flush()
 
-    def _find(self, question: Json) -> list[str]:
+    def _find(self, question: Fetch) -> list[str]:
         self._checked.result()
         is_listed = not wait(self._listings, self._patience).not_done
         self._patience = 0
@@ -57,11 +57,11 @@ class _Helper:
             listing.result()
         return self._remote.listed_equivalents(question["portable"], question["keys"])
 
-    def fetch(self, question: Json) -> None:
+    def fetch(self, question: Fetch) -> None:
         entries = self._remote.entries
         key = next((key for key in self._find(question) if key not in question["tried"]), None)
         if key is None:
-            self.reply({"key": None})
+            self.reply({"key": None, "header": None})
             return
         with ThreadPoolExecutor(1) as beside:
             download = beside.submit(self._begin_download, key + ENTRY_SUFFIX)
@@ -73,7 +73,8 @@ class _Helper:
                 self._output.write(chunk)
                 self._output.flush()
                 size = (size or 0) - len(chunk)
-        except Exception:
+        except Exception as error:
+            log_swallowed(error)
             size = -1
         if size:
             os._exit(1)  # No message fits in the middle of an entry. The program sees the pipe close.
@@ -98,43 +99,43 @@ class _Helper:
         # One that is there and sound stays, though it was no use to this program: it may be another build's.
         may_be_there = key in self._remote.keys or not self._listings[0].done()
         if not may_be_there or (old := theirs.find(key)) is None or theirs.is_damaged(old):
-            self._remote.upload(key, local.source(entry), local.usable_record(key))
+            self._remote.upload(key, local.reader(entry), local.usable_record(key))
         others = filter(None, (theirs.find(other) for other in damaged if other != key))
-        # In a folder, stock JAX writes in place, so a new entry that is cut short may yet be finished.
-        finished = (other for other in others if is_url(theirs.place) or is_settled(other.modified_ns))
+        finished = filter(theirs.is_finished, others)
         theirs.remove(list(filter(theirs.is_damaged, finished)), "corrupt")
 
     def note_uses(self, keys: list[str], is_read_only: bool) -> None:
         self._checked.result()
         for listing in self._listings:
             listing.result()
-        folder = self._remote.entries
-        assert isinstance(folder, LocalEntryStore)
         for key in keys:
             record = self._local.usable_record(key)
             for theirs in self._remote.listed_equivalents(alias_id(record) if record else None, [key]):
-                with contextlib.suppress(OSError):
-                    if is_read_only or not folder.is_writable():
-                        folder.touch_by_reading(theirs)
-                    else:
-                        folder.note_use(theirs)
+                with swallowing(OSError):
+                    self._remote.entries.note_shared_use(theirs, is_read_only=is_read_only)
 
-    def flush(self, patience: float) -> Json:
+    def flush(self, patience: float) -> Flushed:
         done = wait(self._uploads, patience).done
         errors = list(filter(None, (upload.exception() for upload in done)))
         return {"done": len(done) - len(errors), "problem": _describe(errors[0]) if errors else None}
 
-    def handle(self, message: Json) -> None:
-        if "fetch" in message:
-            self.fetch(message["fetch"])
-        elif "used" in message:
-            self.note_uses(message["used"], message["read_only"])
-            self.reply({"noted": True})
-        elif "upload" in message:
-            upload = self._uploader.submit(self._upload, message["upload"], message["from"], message["damaged"])
+    def handle(self, question: Question) -> None:
+        if question["kind"] == "fetch":
+            self.fetch(question)
+        elif question["kind"] == "note-uses":
+            self.note_uses(question["keys"], question["read_only"])
+            self.reply({"noted": len(question["keys"])})
+        elif question["kind"] == "upload":
+            upload = self._uploader.submit(self._upload, question["key"], question["place"], question["damaged"])
             self._uploads.append(upload)
         else:
-            self.reply(self.flush(message["flush"]))
+            self.reply(self.flush(question["patience"]))
+
+
+def _checked(line: bytes, kind: Any) -> Any:
+    if (message := from_json(line, kind)) is None:
+        raise JaxCacheError("its helper process got half a message")
+    return message
 
 
 def _exit_when_orphaned() -> None:
@@ -150,16 +151,16 @@ def main() -> None:
     if os.fork():
         os._exit(0)
     threading.Thread(target=_exit_when_orphaned, daemon=True).start()
-    output, messages = sys.stdout.buffer, map(json.loads, sys.stdin.buffer)
-    opening = next(messages)
+    output, lines = sys.stdout.buffer, sys.stdin.buffer
+    opening: Opening = _checked(lines.readline(), Opening)
     sys.path[:] = opening["path"]
     try:
         helper = _Helper(opening["remote"], opening["local"], output)
-        for message in messages:
-            helper.handle(message)
+        for line in lines:
+            helper.handle(_checked(line, Question))
         helper.flush(BUDGET_SECONDS)
     except Exception as error:
-        output.write(to_json({"error": _describe(error)}) + b"\n")
+        output.write(to_json(Failed(error=_describe(error))) + b"\n")
         output.flush()
         sys.stdin.buffer.read()  # So that the program reads the error, and not a broken pipe.
     os._exit(0)

@@ -11,23 +11,31 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
-from ...encoding import Json
 from ...errors import JaxCacheError, MissingError, from_os_error
 from ...formats import options, releases
 from ...formats.container import compile_options
 from ...hooks.jax.capabilities import DESCRIPTIONS
 from ...hooks.jax.state import SIZE_THRESHOLD, TIME_THRESHOLD
 from ...keys.names import ENTRY_SUFFIX
-from ...keys.record import Record
-from ...settings import DIRECTORY_VARIABLE, JAX_MAX_SIZE_VARIABLE, Location, is_url, read_only_by_default
+from ...settings import (
+    DIRECTORY_VARIABLE,
+    FROM_DEFAULT,
+    FROM_PROGRAM,
+    JAX_MAX_SIZE_VARIABLE,
+    Location,
+    is_url,
+    read_only_by_default,
+)
 from ...store.backends.base import TEMPORARY
-from ...store.entries import Entry, EntryStore
+from ...store.entries import EntryStore
+from ...store.listing import Entry
 from ...store.local import LocalEntryStore
 from ...store.remote import Remote
 from ...units import format_size
 from ...words import count
-from ...workers.interpreter import probe
+from ...workers.interpreter import Machine, probe
 from ..details import fill_details
 from ..inspect.artifact import open_entry
 from ..why.find_run import recent_runs
@@ -51,8 +59,8 @@ _NOTICE_REMEDIES = {
 @dataclass(frozen=True)
 class Finding:
     check: str
-    severity: str
-    """error, warning, or ok for a check that is worth showing when it passes."""
+    severity: Literal["error", "warning", "ok"]
+    """ok is for a check that is worth showing when it passes."""
     message: str
     remedy: str | None = None
 
@@ -67,7 +75,7 @@ def _spelling(spelled: str, whose: str) -> Iterator[Finding]:
 
 
 def _setting(location: Location, given: str | None) -> Iterator[Finding]:
-    if location.origin == "the default":
+    if location.origin == FROM_DEFAULT:
         message = f"{DIRECTORY_VARIABLE} is not set, so JAX has no cache outside `jaxcache run` and install()."
         yield Finding("directory-unset", "warning", message, f"export {DIRECTORY_VARIABLE}={location.spelled}")
     yield from _spelling(given or os.environ.get(DIRECTORY_VARIABLE, ""), location.origin)
@@ -76,7 +84,7 @@ def _setting(location: Location, given: str | None) -> Iterator[Finding]:
         yield Finding("literal-tilde", "warning", message, "Use os.path.expanduser. Mind the shell: it is ./~, not ~.")
     with contextlib.suppress(JaxCacheError):
         for process in (process for run in recent_runs(None, 1) for process in run.processes):
-            for cache in (cache for cache in process.caches if cache["origin"] == "the program"):
+            for cache in (cache for cache in process.caches if cache["origin"] == FROM_PROGRAM):
                 yield from _spelling(cache["spelled"], "The last run's directory")
             for notice in (notice for notice in process.notices if notice["kind"] in _NOTICE_REMEDIES):
                 yield Finding(
@@ -109,7 +117,7 @@ def tested_releases() -> list[str]:
     return [line.split()[0] for line in lines if not line.startswith("#")]
 
 
-def _capabilities(python: str, here: Json) -> Iterator[Finding]:
+def _capabilities(python: str, here: Machine) -> Iterator[Finding]:
     try:
         problems = try_capabilities(python, here)
     except JaxCacheError as error:
@@ -125,10 +133,10 @@ def _capabilities(python: str, here: Json) -> Iterator[Finding]:
             )
 
 
-def _jax(here: Json) -> Iterator[Finding]:
-    settings, name = here["settings"], f"JAX {here['jax']} in {here['python']}"
-    if here["jax"] in tested_releases():
-        yield Finding("jax-release", "ok", f"{name}, writing {here['codec']}.")
+def _jax(here: Machine) -> Iterator[Finding]:
+    settings, name = here.jax["settings"], f"JAX {here.jax['jax']} in {here.jax['python']}"
+    if here.jax["jax"] in tested_releases():
+        yield Finding("jax-release", "ok", f"{name}, writing {here.jax['codec']}.")
     else:
         remedy = "Go by what the trial of each capability says. Upgrade jaxcache-cli if anything is odd."
         yield Finding("jax-release", "warning", f"{name} has not been tested with jaxcache.", remedy)
@@ -136,7 +144,7 @@ def _jax(here: Json) -> Iterator[Finding]:
     if not settings["jax_enable_compilation_cache"] or cap == 0:
         variable = JAX_MAX_SIZE_VARIABLE if cap == 0 else "JAX_ENABLE_COMPILATION_CACHE"
         yield Finding("cache-disabled", "error", f"The cache is disabled by {variable}.", f"unset {variable}")
-    if cap not in (None, -1) and "filelock" not in here["packages"]:
+    if cap not in (None, -1) and "filelock" not in here.jax["packages"]:
         message = "A cap is set without filelock, so stock JAX turns its cache off. The hooks do not need it."
         yield Finding("cap-without-filelock", "error", message, "pip install filelock")
     for threshold in (name for name in (TIME_THRESHOLD, SIZE_THRESHOLD) if (settings[name] or 0) > 0):
@@ -169,12 +177,12 @@ def _origins(cache: EntryStore, entries: list[Entry]) -> Iterator[tuple[str | No
                 yield options.cache_path(serialized), releases.estimate_release(serialized), False
 
 
-def _fit(cache: EntryStore, entries: list[Entry], location: Location, here: Json) -> Iterator[Finding]:
+def _fit(cache: EntryStore, entries: list[Entry], location: Location, here: Machine) -> Iterator[Finding]:
     sample = sorted(entries, key=lambda entry: -entry.last_used_ns)[:_SAMPLED_ENTRIES]
     of = f"of the {len(sample)} latest entries" if len(sample) < len(entries) else f"of {count(len(sample), 'entry')}"
     fill_details(cache, sample)
-    if other := sum(entry.codec not in (None, here["codec"]) for entry in sample):
-        if here["codec"] == "zstd":
+    if other := sum(entry.codec not in (None, here.jax["codec"]) for entry in sample):
+        if here.jax["codec"] == "zstd":
             message = (
                 f"The codec of {other} {of} is zlib. This environment has zstandard, which changes stock JAX's keys."
             )
@@ -183,10 +191,10 @@ def _fit(cache: EntryStore, entries: list[Entry], location: Location, here: Json
             message = f"The codec of {other} {of} is zstd, which this environment cannot read without zstandard."
             remedy = "pip install zstandard, or `jaxcache relocate --codec zlib`."
         yield Finding("codec", "warning", message, remedy)
-    own = Record.decode(bytes.fromhex(here["record"])).components["compile_options"]
+    own = here.trivial_record().components["compile_options"]
     own_estimate, paths, versions = releases.estimate_release(own), Counter[str](), Counter[str]()
     for path, possible, is_recorded in _origins(cache, sample):
-        if possible and here["jaxlib"] not in possible and (is_recorded or possible != own_estimate):
+        if possible and here.jax["jaxlib"] not in possible and (is_recorded or possible != own_estimate):
             versions[possible[0] if is_recorded else f"about {releases.describe_estimate(possible)}"] += 1
         elif options.cache_path(own) and path not in (None, options.as_hashed(location.spelled)):
             paths[str(path)] += 1
@@ -197,7 +205,9 @@ def _fit(cache: EntryStore, entries: list[Entry], location: Location, here: Json
             "hashed-path", "warning", message, "The hooks serve them still. `jaxcache relocate` adds the new keys."
         )
     if versions:
-        message = f"The jaxlib of {versions.total()} {of} is not {here['jaxlib']} but {', '.join(list(versions)[:4])}."
+        message = (
+            f"The jaxlib of {versions.total()} {of} is not {here.jax['jaxlib']} but {', '.join(list(versions)[:4])}."
+        )
         yield Finding(
             "jaxlib",
             "warning",
@@ -206,12 +216,12 @@ def _fit(cache: EntryStore, entries: list[Entry], location: Location, here: Json
         )
 
 
-def _remote(place: str, here: Json | None) -> Iterator[Finding]:
-    if here and is_url(place) and "obstore" not in here["packages"]:
+def _remote(place: str, here: Machine | None) -> Iterator[Finding]:
+    if here and is_url(place) and "obstore" not in here.jax["packages"]:
         yield Finding(
             "remote-client",
             "error",
-            f"{here['python']} lacks obstore, so it cannot use {place}.",
+            f"{here.jax['python']} lacks obstore, so it cannot use {place}.",
             "pip install obstore",
         )
     name, step = f"{TEMPORARY}/{os.getpid()}-{os.urandom(8).hex()}.tmp", "reachable"
@@ -237,7 +247,7 @@ def _remote(place: str, here: Json | None) -> Iterator[Finding]:
         yield Finding(f"remote-{step}", "error", f"The remote is not {step}: {message}", remedy)
 
 
-def _cache(location: Location, here: Json | None) -> Iterator[Finding]:
+def _cache(location: Location, here: Machine | None) -> Iterator[Finding]:
     cache = LocalEntryStore(location.place)
     try:
         cache.store.check()
@@ -256,9 +266,9 @@ def _cache(location: Location, here: Json | None) -> Iterator[Finding]:
         yield Finding("format", "error", str(cache.newer_format), "Upgrade jaxcache-cli.")
     yield from _directory(cache)
     yield from _cap(
-        cache, entries, here is not None and here["settings"]["jax_compilation_cache_max_size"] not in (None, -1)
+        cache, entries, here is not None and here.jax["settings"]["jax_compilation_cache_max_size"] not in (None, -1)
     )
-    if here and here["record"]:
+    if here and here.backend["record"]:
         yield from _fit(cache, entries, location, here)
 
 
@@ -266,7 +276,7 @@ def examine(location: Location, given: str | None, remote: str | None, python: s
     """`given` is the directory as it was typed, if it was."""
     findings, here = list(_setting(location, given)), None
     try:
-        here = probe(python, with_devices=True)
+        here = probe(python)
         findings += [*_jax(here), *_capabilities(python, here)]
     except JaxCacheError as error:
         findings.append(

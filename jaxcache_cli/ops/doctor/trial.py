@@ -10,19 +10,20 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from ...encoding import Json
 from ...errors import JaxCacheError
 from ...formats import entry as entry_format
 from ...formats.container import compile_options
-from ...hooks.jax.capabilities import DESCRIPTIONS
+from ...hooks.jax.capabilities import DESCRIPTIONS, Capability
 from ...keys.names import function_of
 from ...keys.record import Record
 from ...runs.reader import Runs
 from ...settings import DIRECTORY_VARIABLE, RUN_ID_VARIABLE
 from ...store.claims import CLAIMS
-from ...store.entries import Entry
+from ...store.listing import Entry
 from ...store.local import LocalEntryStore
 from ...workers.client import Worker, describe_exit, last_line, plain_environment
+from ...workers.interpreter import Machine
+from ...workers.protocol import LOAD, REPLAY, LoadArguments, ReplayArguments
 from ..run.command import add_hooks
 
 _PROGRAM = """
@@ -66,7 +67,7 @@ _LOAD_SECONDS = 60
 
 
 class _Trial:
-    def __init__(self, python: str, here: Json, scratch: Path) -> None:
+    def __init__(self, python: str, here: Machine, scratch: Path) -> None:
         self._python, self._here, self._scratch = python, here, scratch
         self._cache = LocalEntryStore(str(scratch / "cache"))
         self._environment = {
@@ -120,7 +121,7 @@ class _Trial:
     def counting(self) -> bool:
         runs = (Runs(self._cache.folder).get(name) for name in ("cold", "warm"))
         key = self._entry("kept").key
-        events = [[each["event"] for each in run.requests if each["key"] == key] for run in runs if run]
+        events = [[each["event"] for each, _, _ in run.requests if each["key"] == key] for run in runs if run]
         return [each[:1] for each in events] == [["miss"], ["hit"]]
 
     def keys(self) -> bool:
@@ -131,29 +132,29 @@ class _Trial:
         return [row[0] for row in facts["arguments"] or ()] == ["values"] and facts["statics"] == {"factor": "3"}
 
     def previews(self) -> bool:
-        return self._here["record"] is not None
+        return self._here.backend["record"] is not None
 
     def rekeying(self) -> bool:
         record = self._cache.usable_record(self._entry("kept").key)
         labels = [record.components["compression"].decode()] if record else ["zlib", "zstandard"]
-        return self._here["label"] in labels
+        return self._here.jax["label"] in labels
 
     def loading(self) -> bool:
         options = bytes(compile_options(memoryview(self._executable()))).hex()
-        task: Json = {"place": self._cache.place, "name": self._entry("kept").name, "devices": [0], "options": options}
-        return list(self.worker.request("load", later_timeout=_LOAD_SECONDS, **task)) == [{"has_devices": True}]
+        asked = LoadArguments(place=self._cache.place, name=self._entry("kept").name, devices=[0], options=options)
+        return list(self.worker.run(LOAD, asked, later_timeout=_LOAD_SECONDS)) == [{"has_devices": True}]
 
     def replaying(self) -> bool:
         record, path = self._record(), self._scratch / "record"
         path.write_bytes(record.encode())
-        return list(self.worker.request("replay", path=str(path), check=True)) == [
+        return list(self.worker.run(REPLAY, ReplayArguments(path=str(path), check=True))) == [
             {"status": "cached", "key": record.key}
         ]
 
     def pickles(self) -> bool:
         """Only on CPU does JAX need our help."""
         pickled = (self._scratch / "pickle").read_bytes()
-        return self._here["platform"] != "cpu" or self._executable() in pickled
+        return self._here.backend["platform"] != "cpu" or self._executable() in pickled
 
     def waiting(self) -> bool:
         return os.path.isdir(self._cache.folder.path(CLAIMS))
@@ -169,10 +170,10 @@ def _problem(check: Callable[[], bool]) -> str | None:
         return str(error)
 
 
-def try_capabilities(python: str, here: Json) -> dict[str, str | None]:
-    """Each capability, and why it does not work. `here` is the interpreter's probe."""
+def try_capabilities(python: str, here: Machine) -> dict[Capability, str | None]:
+    """Each capability, and why it does not work."""
     with tempfile.TemporaryDirectory(prefix="jaxcache-") as scratch:
         trial = _Trial(python, here, Path(scratch).resolve())
         with contextlib.closing(trial.worker):
             trial.run()
-            return {name: here["lost"].get(name) or _problem(getattr(trial, name)) for name in DESCRIPTIONS}
+            return {name: here.jax["lost"].get(name) or _problem(getattr(trial, name)) for name in DESCRIPTIONS}

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...explainer import compare, compare_programs
-from ...explainer.changes import Change
+from ...explainer.changes import Delta, Difference
+from ...explainer.wording import Change, as_changes
 from ...formats import releases
 from ...formats.executable import Executable, platforms_differ, targets_differ
 from ...keys.names import function_of, module_of
@@ -14,7 +15,7 @@ from .subject import GET_A_RECORD, Subject, as_slots, describe_target_devices, p
 
 
 @dataclass(frozen=True)
-class Difference:
+class Comparison:
     keys: list[str]
     recorded: list[bool]
     changes: list[Change]
@@ -28,21 +29,21 @@ def _version(record: Record | None, facts: Executable) -> tuple[set[str], str | 
     return set(versions), f"about {releases.describe_estimate(versions)} (an estimate)"
 
 
-def _revealed_changes(first: Subject, second: Subject) -> list[Change]:
+def _revealed_changes(first: Subject, second: Subject) -> list[Difference]:
     (old, old_codec), (new, new_codec) = first.revealed, second.revealed
     (old_versions, was), (new_versions, now) = _version(first.record, old), _version(second.record, new)
     changes = []
     is_upgraded = bool(old_versions and new_versions and not old_versions & new_versions)
     if is_upgraded:
-        changes.append(Change("jaxlib_version", "jaxlib-version", f"jaxlib changed from {was} to {now}"))
+        changes.append(Difference("jaxlib_version", "jaxlib-version", [Delta("jaxlib-estimate", None, was, now)]))
     is_other_target = targets_differ(old.target or {}, new.target or {})
     if old.platform and new.platform and (platforms_differ(old.platform, new.platform) or is_other_target):
         was, now = describe_target_devices(old), describe_target_devices(new)
-        message = f"it {was}, and the other {now}" if was != now else "the devices' features or runtime differ"
-        changes.append(Change("accelerator_config", "devices", message))
+        delta = Delta("target", None, was, now) if was != now else Delta("target-features")
+        changes.append(Difference("accelerator_config", "devices", [delta]))
     is_comparable = old.options and new.options and not changes
     if is_comparable:
-        changes += compare.option_changes(old.options or b"", new.options or b"")
+        changes += compare.compare_options(old.options or b"", new.options or b"")
     if old.parameters is not None and new.parameters is not None:
         before, after = as_slots(old.parameters), as_slots(new.parameters)
         changes += compare_programs.signature_changes(*map(compare_programs.types_by_name, (before, after)))
@@ -50,16 +51,16 @@ def _revealed_changes(first: Subject, second: Subject) -> list[Change]:
         placement = compare_programs.placement_changes(before, after, [], [])
         changes += [change for change in placement if change.reason != "sharding" or not is_upgraded]
     if old_codec and new_codec and old_codec != new_codec:
-        changes.append(compare.codec_change(old_codec, new_codec))
+        changes.append(compare.other_codec(old_codec, new_codec))
     if is_comparable and releases.hashes_path(new.options or b"", old_versions | new_versions):
-        changes += compare.path_changes(old.options or b"", new.options or b"")
-    return changes or [Change("computation", "unknown", "their executables do not show what differs")]
+        changes += compare.compare_paths(old.options or b"", new.options or b"")
+    return changes or [Difference("computation", "unknown", [Delta("executable")])]
 
 
-def diff(first: Subject, second: Subject) -> Difference:
+def diff(first: Subject, second: Subject) -> Comparison:
     keys, recorded = [first.key, second.key], [first.record is not None, second.record is not None]
     if first.key == second.key:
-        return Difference(keys, recorded, [], "They are the same key.")
+        return Comparison(keys, recorded, [], "They are the same key.")
     is_same_name = function_of(module_of(first.key)) == function_of(module_of(second.key))
     notes = [first.problem, second.problem, None if is_same_name else "They are of different functions."]
     notes += [first.learn_release(), second.learn_release()]
@@ -68,4 +69,4 @@ def diff(first: Subject, second: Subject) -> Difference:
     else:
         changes = _revealed_changes(first, second)
         notes.append(f"Without both records, only the executables were compared. {GET_A_RECORD}")
-    return Difference(keys, recorded, changes, " ".join(dict.fromkeys(filter(None, notes))) or None)
+    return Comparison(keys, recorded, as_changes(changes), " ".join(dict.fromkeys(filter(None, notes))) or None)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
+from typing import Literal
 
-from ...explainer.changes import Change
 from ...explainer.components import describe_arguments, describe_components, describe_options
+from ...explainer.relatives import Asker, nearest
+from ...explainer.wording import Change, as_changes
 from ...formats import entry as entry_format
 from ...formats import options, releases
 from ...keys.names import function_of, module_of
@@ -19,7 +20,7 @@ _PATH_NOTES = {True: "hashed cache path", False: "unhashed cache path", None: "c
 @dataclass(frozen=True)
 class Component:
     name: str
-    source: str
+    source: Literal["recorded", "executable", "unknown"]
     digest: str | None
     summary: str | None
 
@@ -72,7 +73,7 @@ def explain(subject: Subject) -> Explanation:
         Component(name, "recorded", digests.get(name), summaries.get(name, "not one that this version knows"))
         for name in dict.fromkeys([*COMPONENTS, *digests])
     ]
-    relative = subject.evidence.nearest(record, math.inf, {"run": None, "rank": 0})
+    relative = nearest(subject.evidence, record, Asker())
     is_proven = record.proves_key()
     doubt = "The components do not hash to the key." if record.has_module else "Its module was too large to record."
     return Explanation(
@@ -81,6 +82,6 @@ def explain(subject: Subject) -> Explanation:
         key_verified=is_proven,
         components=components,
         nearest=relative.key if relative else None,
-        changes=relative.changes if relative else [],
+        changes=as_changes(relative.differences) if relative else [],
         note=" ".join(filter(None, [subject.problem or (None if is_proven else doubt), caveat])) or None,
     )

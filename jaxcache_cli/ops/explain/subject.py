@@ -11,7 +11,8 @@ from ...formats import releases
 from ...formats.arrays import Array
 from ...formats.executable import Executable, read_executable
 from ...keys.names import is_key
-from ...store.entries import Entry, EntryStore
+from ...store.entries import EntryStore
+from ...store.listing import Entry
 from ...words import count
 from ...workers.new_releases import ensure_known, learn
 from ..inspect.artifact import open_entry

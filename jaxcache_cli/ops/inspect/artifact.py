@@ -7,7 +7,7 @@ import mmap
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from ...errors import FormatError, JaxCacheError, UnsupportedError
 from ...formats import entry as entry_format
@@ -16,7 +16,8 @@ from ...formats.executable import Executable, read_executable
 from ...keys.names import entry_key
 from ...keys.record import Record
 from ...settings import Location, is_url, locate
-from ...store.entries import Entry, EntryStore
+from ...store.entries import EntryStore
+from ...store.listing import Entry
 from ...store.local import LocalEntryStore
 from ..resolve import cache_of, resolve_in
 
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Artifact:
-    kind: str
+    kind: Literal["entry", "exported", "aot"]
     path: str
     size_bytes: int
     content: memoryview

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from ...errors import JaxCacheError
 from ...formats.container import open_container
-from ...hooks.start import LAUNCHER
+from ...hooks.launcher import child_command
 from ...workers.interpreter import choose_python
 from .artifact import Artifact, naming
 
@@ -43,7 +43,9 @@ def extract_stablehlo(artifact: Artifact, python: str | None) -> bytes:
 
 def _print_module(kind: str, module: bytes, python: str) -> subprocess.CompletedProcess[bytes]:
     """In a child process, because XLA's parsers abort on some input."""
-    return subprocess.run([python, LAUNCHER, "hooks.jax.mlir", kind], input=module, capture_output=True, check=False)
+    return subprocess.run(
+        child_command(python, "workers.print_module", kind), input=module, capture_output=True, check=False
+    )
 
 
 def _as_text(kind: str, pieces: Iterable[bytes | memoryview], python: str | None, hint: str = "") -> bytes:

@@ -1,21 +1,18 @@
-"""`prune`: makes a plan, then carries it out."""
+"""Decides what a prune is to remove. It changes nothing."""
 
 from __future__ import annotations
 
-import contextlib
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from operator import attrgetter
 
 from ...errors import JaxCacheError
-from ...formats.options import AUTOTUNE_FOLDER, KERNEL_CACHE_FILE
-from ...store.entries import Entry, EntryStore, is_settled
-from ...store.local import LocalEntryStore
-from ...units import SECOND_NS, format_size
-from ...words import count
-from ..details import best_seconds, fill_details, read_recorded
+from ...store.backends.base import FileInfo
+from ...store.entries import EntryStore
+from ...store.eviction import choose_victims, footprint, least_recently_used_first
+from ...store.listing import Entry
+from ...units import SECOND_NS
+from ..details import Recorded, best_seconds, fill_details, read_recorded
 from ..resolve import resolve_all
 from ..select import Selector, select
 
@@ -37,21 +34,29 @@ class Criteria:
     everything: bool = False
     force: bool = False
 
+    @property
+    def names_entries(self) -> bool:
+        """Those that are named go even if they have just been used."""
+        return bool(self.keys or self.everything)
+
 
 @dataclass(frozen=True)
-class PruneResult:
-    removed: list[str]
-    freed_bytes: int
-    remaining_bytes: int
-    remaining_entries: int
-    compile_seconds: float
-    """What it took to compile the entries that were removed, where that is known."""
-    dry_run: bool
-    limit_met: bool
+class Plan:
+    criteria: Criteria
+    victims: list[Entry]
+    orphan_records: list[FileInfo]
+    recorded: dict[str, Recorded]
+    """Of the victims, unless they are too many."""
+    scope: list[Entry]
+    """The entries that the limit applies to."""
+    scope_bytes: int
+    total_entries: int
+    total_bytes: int
     xla_cache_bytes: int
-    notes: list[str]
-    error: str | None
-    entries: list[Entry] = field(repr=False)
+    pinned_matches: int
+    aged_by_write_time: int
+    """Victims that were chosen by age, with no last use known."""
+    selection_note: str | None
 
 
 def _by_value(cache: EntryStore, entries: list[Entry]) -> list[Entry]:
@@ -68,20 +73,13 @@ def _by_value(cache: EntryStore, entries: list[Entry]) -> list[Entry]:
     return sorted(entries, key=value)
 
 
-def _over_limit(cache: EntryStore, entries: list[Entry], limit: int, policy: str) -> list[Entry]:
-    excess = sum(entry.footprint for entry in entries) - limit
+def _over_limit(cache: EntryStore, entries: list[Entry], excess: int, policy: str) -> list[Entry]:
     if excess <= 0:
         return []
-    candidates = [entry for entry in entries if not entry.pinned]
-    ordered = _by_value(cache, candidates) if policy == "value" else sorted(candidates, key=attrgetter("last_used_ns"))
-    victims = []
-    for entry in ordered:
-        if excess <= 0:
-            break
-        victims.append(entry)
-        excess -= entry.footprint
     if policy == "lru":
-        return victims
+        return choose_victims(least_recently_used_first(entries), excess)
+    victims = choose_victims(_by_value(cache, [entry for entry in entries if not entry.pinned]), excess)
+    excess -= footprint(victims)
     # One large victim may have made room for smaller ones that were chosen before it.
     spared = set()
     for entry in reversed(victims):
@@ -91,16 +89,12 @@ def _over_limit(cache: EntryStore, entries: list[Entry], limit: int, policy: str
     return [entry for entry in victims if entry.name not in spared]
 
 
-def _plan(
-    cache: EntryStore, entries: list[Entry], criteria: Criteria, notes: list[str]
-) -> tuple[list[Entry], list[Entry]]:
-    """Return what is to go, and the entries that the limit applies to."""
-    selector = criteria.selector
-    scope = select(cache, entries, selector._replace(older_than=None, larger_than=None))
-    notes += filter(None, [scope.note])
-    matched = select(
-        cache, scope.entries, Selector(older_than=selector.older_than, larger_than=selector.larger_than)
-    ).entries
+def _matches(cache: EntryStore, scope: list[Entry], criteria: Criteria) -> list[Entry]:
+    """What goes whatever the limit."""
+    narrowing = Selector(older_than=criteria.selector.older_than, larger_than=criteria.selector.larger_than)
+    if criteria.max_size is not None and narrowing.is_empty and not (criteria.names_entries or criteria.unused):
+        return []
+    matched = select(cache, scope, narrowing).entries
     if criteria.keys:
         named = {entry.key for entry in resolve_all(cache, criteria.keys)}
         matched = [entry for entry in matched if entry.key in named]
@@ -108,44 +102,7 @@ def _plan(
         from .unused import unused_entries
 
         matched = unused_entries(cache, matched, force=criteria.force)
-    is_direct = (
-        criteria.keys
-        or criteria.unused
-        or criteria.everything
-        or (selector.older_than, selector.larger_than) != (None, None)
-    )
-    if criteria.max_size is not None and not is_direct:
-        matched = []
-    if pinned := sum(bool(entry.pinned) for entry in matched):
-        notes.append(f"{count(pinned, 'pinned entry')} stayed. `jaxcache unpin` releases them.")
-    victims = [entry for entry in matched if not entry.pinned]
-    if criteria.max_size is not None:
-        going = {entry.name for entry in victims}
-        staying = [entry for entry in scope.entries if entry.name not in going] if going else scope.entries
-        victims += _over_limit(cache, staying, criteria.max_size, criteria.policy)
-    is_by_age = criteria.max_size is not None or selector.older_than is not None
-    if is_by_age and (blind := sum(not entry.is_use_known for entry in victims)):
-        notes.append(f"For {blind:,} of them only the write time is known, so that stood in for last use.")
-    return victims, scope.entries
-
-
-def _collect_orphans(cache: EntryStore, entries: list[Entry], dry_run: bool) -> int:
-    keys, freed = {entry.key for entry in entries}, 0
-    for record in cache.orphan_records(keys):
-        if not cache.has_newer_record(record.name):
-            freed += record.size if dry_run else cache.remove_record(record.name)
-    return freed
-
-
-def _xla_cache_bytes(cache: EntryStore) -> int:
-    total = item.size if (item := cache.store.stat(KERNEL_CACHE_FILE)) else 0
-    if not isinstance(cache, LocalEntryStore):
-        return total + sum(item.size for item in cache.store.items(AUTOTUNE_FOLDER))
-    root = cache.folder.path(AUTOTUNE_FOLDER)
-    for folder, _, names in () if os.path.islink(root) else os.walk(root):
-        with contextlib.suppress(OSError):
-            total += sum(os.lstat(os.path.join(folder, name)).st_size for name in names)
-    return total
+    return matched
 
 
 def _check(criteria: Criteria) -> None:
@@ -159,58 +116,31 @@ def _check(criteria: Criteria) -> None:
         raise JaxCacheError("say what to prune: --max-size, a selector such as --older-than, a KEY, --unused or --all.")
 
 
-def prune(cache: EntryStore, criteria: Criteria, *, dry_run: bool = False) -> PruneResult:
+def make_plan(cache: EntryStore, criteria: Criteria) -> Plan:
     _check(criteria)
     cache.require_known_format()
-    entries, notes = cache.scan(with_records=True), list[str]()
-    victims, scope = _plan(cache, entries, criteria, notes)
+    entries = cache.scan(with_records=True)
+    scope, _, note = select(cache, entries, criteria.selector._replace(older_than=None, larger_than=None))
+    scope_bytes, matched = footprint(scope), _matches(cache, scope, criteria)
+    victims = [entry for entry in matched if not entry.pinned]
+    pinned_matches = len(matched) - len(victims)
+    if criteria.max_size is not None:
+        going, excess = set(victims), scope_bytes - footprint(victims) - criteria.max_size
+        victims += _over_limit(cache, [entry for entry in scope if entry not in going], excess, criteria.policy)
     fill_details(cache, victims)
-    recorded = read_recorded(cache, victims) if len(victims) <= _PRECISE_UP_TO_ENTRIES else {}
-    freed, error = _collect_orphans(cache, entries, dry_run), None
-    planned = len(victims)
-    if dry_run:
-        freed += sum(entry.footprint for entry in victims)
-        gone = victims
-    else:
-        victims, entry_bytes, error = _remove(cache, victims, is_named=bool(criteria.keys or criteria.everything))
-        freed += entry_bytes
-        gone = victims if len(victims) == planned else [entry for entry in scope if not cache.has(entry.key)]
-    gone_bytes = sum(entry.footprint for entry in gone)
-    scope_bytes = sum(entry.footprint for entry in scope)
-    total_bytes = scope_bytes if len(scope) == len(entries) else sum(entry.footprint for entry in entries)
-    limit_met = criteria.max_size is None or scope_bytes - gone_bytes <= criteria.max_size
-    if not limit_met and not error:
-        notes.append(
-            f"The limit was not met: {format_size(scope_bytes - gone_bytes)} is pinned, or was used meanwhile."
-        )
-    if xla_bytes := _xla_cache_bytes(cache):
-        notes.append(f"XLA's own caches take {format_size(xla_bytes)} more, and were left alone.")
-    return PruneResult(
-        removed=[entry.key for entry in victims],
-        freed_bytes=freed,
-        remaining_bytes=total_bytes - gone_bytes,
-        remaining_entries=len(entries) - len(gone),
-        compile_seconds=round(sum(best_seconds(entry, recorded) or 0 for entry in victims), 3),
-        dry_run=dry_run,
-        limit_met=limit_met,
-        xla_cache_bytes=xla_bytes,
-        notes=notes,
-        error=error,
-        entries=victims,
+    is_by_age = criteria.max_size is not None or criteria.selector.older_than is not None
+    orphans = cache.orphan_records(entries)
+    return Plan(
+        criteria=criteria,
+        victims=victims,
+        orphan_records=[record for record in orphans if not cache.has_newer_record(record.name)],
+        recorded=read_recorded(cache, victims) if len(victims) <= _PRECISE_UP_TO_ENTRIES else {},
+        scope=scope,
+        scope_bytes=scope_bytes,
+        total_entries=len(entries),
+        total_bytes=scope_bytes if len(scope) == len(entries) else footprint(entries),
+        xla_cache_bytes=cache.xla_cache_bytes(),
+        pinned_matches=pinned_matches,
+        aged_by_write_time=sum(not entry.is_use_known for entry in victims) if is_by_age else 0,
+        selection_note=note,
     )
-
-
-def _remove(cache: EntryStore, victims: list[Entry], *, is_named: bool) -> tuple[list[Entry], int, str | None]:
-    """The plan is already out of date: a running program may have used an entry since, or somebody pinned it."""
-    if not isinstance(cache, LocalEntryStore):
-        removal = cache.remove(victims, "prune")
-    else:
-        removal = cache.remove(
-            victims, "prune", spare=(lambda e: cache.is_pinned(e.key)) if is_named else cache.was_used_or_pinned_since
-        )
-        for item in cache.scanner.orphan_atimes(*cache.scanner.split_names()):
-            if is_settled(item.modified_ns):
-                with contextlib.suppress(OSError):
-                    cache.folder.delete(item.name)
-    cache.remove_dangling_aliases()
-    return removal

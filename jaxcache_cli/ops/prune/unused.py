@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from ...errors import JaxCacheError
 from ...explainer.evidence import Evidence
 from ...keys.rekey import portable_id
-from ...runs.reader import KEPT_RUNS, Run
+from ...runs.reader import KEPT_RUNS, Run, State
 from ...settings import locate
-from ...store.entries import Entry, EntryStore
+from ...store.entries import EntryStore
+from ...store.listing import Entry
 from ...words import count
-from ..open import local_only
 from ..run.gate import counting_gap
 from ..why.find_run import every_run
 
 _CLOCK_SLACK_SECONDS = 2
-_STATES = {
+_STATES: dict[State, str] = {
     "live": "is still going",
     "unfinished": "has not ended, or was cut short on another machine",
     "cut-short": "was cut short",
@@ -60,8 +60,8 @@ def _without_relocated(cache: EntryStore, entries: list[Entry], run: Run) -> lis
 
 
 def unused_entries(cache: EntryStore, entries: Sequence[Entry], *, force: bool) -> list[Entry]:
-    local = local_only(cache, "--unused")
-    runs = every_run(locate(local.place), KEPT_RUNS)
+    folder = cache.require_folder("--unused")
+    runs = every_run(locate(cache.place), KEPT_RUNS)
     if newer := next((run.newer for run in runs if run.newer), None):
         raise newer
     objection = _objection(runs[0] if runs else None)
@@ -69,8 +69,8 @@ def unused_entries(cache: EntryStore, entries: Sequence[Entry], *, force: bool) 
     last = runs[0] if runs else None
     used = {key for run in runs if last and _counts_with(last, run) for key in run.keys}
     unused = [entry for entry in entries if entry.key not in used]
-    unused = _without_relocated(local, unused, last) if last else unused
-    owners = (local.folder.status(entry.name) for entry in unused if not entry.pinned)
+    unused = _without_relocated(cache, unused, last) if last else unused
+    owners = (folder.status(entry.name) for entry in unused if not entry.pinned)
     if not objection and (foreign := sum(status.st_uid != os.geteuid() for status in owners if status)):
         objection = f"{count(foreign, 'entry')} of other users would go"
     if objection and not force:

@@ -9,9 +9,8 @@ import os
 from dataclasses import replace
 from itertools import takewhile
 
-from ...encoding import Json
 from ...errors import JaxCacheError
-from ...hooks.start import BOOT_FOLDER
+from ...hooks.launcher import BOOT_FOLDER
 from ...runs.membership import close_journal, open_journal, start_command
 from ...runs.reader import Run, Runs
 from ...settings import (
@@ -30,7 +29,7 @@ from ...workers.client import plain_environment
 from ..why.report import RunReport, build_report
 
 
-class Command:
+class Launch:
     """One `run` or `warm`: the first process of a run, or of a part of one."""
 
     def __init__(
@@ -43,15 +42,15 @@ class Command:
         remote: str | None = None,
     ) -> None:
         self._location, self._max_size, self._read_only, self._remote = location, max_size, read_only, remote
-        self._command: Json = start_command() | {"location": location, "max_size": max_size}
+        self._command = start_command() | {"location": location, "max_size": max_size}
         self._journal = open_journal(self._command, program, is_root=True, is_launcher=True)
         self.notes: list[str] = []
         """For the user, once it has finished."""
 
-    def environment(self, *, with_hooks: bool) -> dict[str, str]:
+    def environment(self, *, with_hooks: bool, item: str | None = None) -> dict[str, str]:
         """A worker turns the hooks on itself. Any other program gets them through PYTHONPATH."""
         environment = plain_environment() | {
-            PARENT_VARIABLE: json.dumps(self._command),
+            PARENT_VARIABLE: json.dumps(self._command | {"item": item} if item else self._command),
             DIRECTORY_VARIABLE: self._location.spelled,
             READ_ONLY_VARIABLE: str(int(self._read_only)),
         }

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...errors import JaxCacheError
-from ...explainer.diagnosis import REASONS, Miss
+from ...explainer.changes import REASONS
+from ...explainer.wording import Miss
 from ...runs.reader import Run
 from ..select import matches_module
 from ..why.report import RunReport

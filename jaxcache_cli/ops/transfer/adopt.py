@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from ...errors import FormatError, MissingError, UnsupportedError
 from ...formats import entry as entry_format
-from ...formats.entry import Source
+from ...formats.entry import Reader
 from ...formats.options import as_hashed, cache_path
 from ...keys.names import entry_name
 from ...keys.record import Record
-from ...keys.rekey import Target, rekey
+from ...keys.rekey import Destination, rekey
 from ...store.hashed_paths import HashedPaths
 from ...store.history import History
 from ...store.local import LocalEntryStore
@@ -25,45 +25,45 @@ class Skipped:
     reason: str
 
 
-class Plan(NamedTuple):
+class Rekeying(NamedTuple):
     key: str
     record: Record | None
     obstacle: str | None
     """Why it keeps its old key."""
 
 
-def plan(key: str, record: Record | None, target: Target) -> Plan:
+def plan_rekeying(key: str, record: Record | None, destination: Destination) -> Rekeying:
     if record is None:
-        return Plan(key, None, NO_RECORD)
+        return Rekeying(key, None, NO_RECORD)
     try:
-        rekeyed = rekey(record, target)
+        rekeyed = rekey(record, destination)
     except (UnsupportedError, FormatError) as error:
-        return Plan(key, record, str(error))
-    return Plan(rekeyed.key, rekeyed, None)
+        return Rekeying(key, record, str(error))
+    return Rekeying(rekeyed.key, rekeyed, None)
 
 
 class Adopter:
-    def __init__(self, cache: LocalEntryStore, target: Target) -> None:
-        self._cache, self._target = cache, target
+    def __init__(self, cache: LocalEntryStore, destination: Destination) -> None:
+        self._cache, self._destination = cache, destination
         self._history, self._paths = History(cache.folder), HashedPaths(cache)
 
     def codec_here(self, key: str) -> str | None:
         """The codec of the sound entry that the cache has for this key, if it has one."""
         try:
             if entry := self._cache.find(key):
-                entry_format.measure(self._cache.source(entry))
+                entry_format.measure(self._cache.reader(entry))
                 return entry_format.codec_of(self._cache.store.read(entry.name, 32))
         except (FormatError, MissingError):
             pass
         return None
 
-    def adopt(self, planned: Plan, name: str, source: Source, used_ns: int | None = None) -> None:
+    def adopt(self, planned: Rekeying, name: str, reader: Reader, used_ns: int | None = None) -> None:
         """`name` is its file name where it comes from. Raises FormatError, and writes nothing, if it is damaged."""
         key, record, obstacle = planned
-        is_fit = obstacle or entry_format.codec_of(next(iter(source()), b"")) == self._target.codec
+        is_fit = obstacle or entry_format.codec_of(next(iter(reader()), b"")) == self._destination.codec
         if is_fit:
-            entry_format.measure(source)
-        data = source() if is_fit else entry_format.transcode(source, self._target.codec)
+            entry_format.measure(reader)
+        data = reader() if is_fit else entry_format.transcode(reader, self._destination.codec)
         name = entry_name(key, record.facts["jax"]) if record else name
         with self._cache.staging(key, data, record, name=name, used_ns=used_ns) as staged:
             staged.publish()
@@ -75,5 +75,5 @@ class Adopter:
         self._history.trim()
 
 
-def describe_target(target: Target) -> str:
-    return f"the path {as_hashed(target.directory)} and {target.codec}"
+def describe_destination(destination: Destination) -> str:
+    return f"the path {as_hashed(destination.directory)} and {destination.codec}"

@@ -1,21 +1,19 @@
-"""`pack` and `unpack`."""
+"""`pack`."""
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from ...errors import FormatError, JaxCacheError, MissingError, UnsupportedError
+from ...errors import FormatError, MissingError, UnsupportedError
 from ...formats import entry as entry_format
-from ...keys.rekey import Target
-from ...store.bundle import ENTRIES, RECORDS, Bundle, BundleWriter
-from ...store.entries import Entry, EntryStore
-from ...store.local import LocalEntryStore
+from ...store.bundle import ENTRIES, RECORDS, BundleWriter
+from ...store.entries import EntryStore
+from ...store.listing import Entry
 from ...store.parallel import Progress
 from ..files import replacing
-from .adopt import NO_RECORD, Adopter, Skipped, plan
+from .adopt import NO_RECORD, Skipped
 
 
 @dataclass
@@ -38,7 +36,7 @@ def pack(
             record = cache.usable_record(entry.key)
             try:
                 if not recipes_only:
-                    entry_format.measure(cache.source(entry))
+                    entry_format.measure(cache.reader(entry))
                 elif record is None or not record.has_module:
                     raise UnsupportedError("its module was too large to record" if record else NO_RECORD)
             except (FormatError, UnsupportedError, MissingError) as error:
@@ -47,39 +45,8 @@ def pack(
             if record:
                 writer.add_bytes(RECORDS + entry.key, record.encode())
             if not recipes_only:
-                writer.add(ENTRIES + entry.name, entry.size, cache.source(entry)())
+                writer.add(ENTRIES + entry.name, entry.size, cache.reader(entry)())
             result.entries += 1
             progress(done, len(ordered))
         writer.finish()
-    return result
-
-
-def check_unpackable(bundle: Bundle, path: str) -> None:
-    if bundle.is_recipes_only:
-        raise JaxCacheError(
-            f"{path} holds recipes only, and no executables. Compile them with `jaxcache warm --from {path}`."
-        )
-
-
-def unpack(bundle: Bundle, cache: LocalEntryStore, target: Target, progress: Progress) -> BundleResult:
-    result = BundleResult()
-    cache.folder.make_folder()
-    with contextlib.closing(Adopter(cache, target)) as adopter:
-        for done, (key, name) in enumerate(bundle.entry_names.items(), 1):
-            try:
-                planned = plan(key, bundle.record(key), target)
-                codec = adopter.codec_here(planned.key)
-                if codec and (planned.obstacle or codec == target.codec):
-                    result.already_present += 1
-                else:
-                    adopter.adopt(planned, name, bundle.source(key))
-                    result.rekeyed += planned.key != key
-            except (FormatError, UnsupportedError) as error:
-                result.problems.append(Skipped(key, f"not unpacked: {error}"))
-                continue
-            if key in bundle.pinned:
-                cache.set_pinned(planned.key, True)
-            result.entries += 1
-            result.problems += [Skipped(key, f"not rekeyed: {planned.obstacle}")] if planned.obstacle else []
-            progress(done, len(bundle.entry_names))
     return result

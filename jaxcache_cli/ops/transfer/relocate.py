@@ -6,11 +6,11 @@ import contextlib
 from dataclasses import dataclass, field
 
 from ...errors import FormatError, JaxCacheError, MissingError, UnsupportedError
-from ...keys.rekey import Target
-from ...store.entries import Entry
+from ...keys.rekey import Destination
+from ...store.listing import Entry
 from ...store.local import LocalEntryStore
 from ...store.parallel import Progress
-from .adopt import Adopter, Plan, Skipped, plan
+from .adopt import Adopter, Rekeying, Skipped, plan_rekeying
 
 
 @dataclass
@@ -29,40 +29,40 @@ def _carry_over(cache: LocalEntryStore, old: Entry, key: str) -> None:
         cache.note_use(key, old.last_used_ns)
 
 
-def _is_other_build(cache: LocalEntryStore, planned: Plan) -> bool:
+def _is_other_build(cache: LocalEntryStore, planned: Rekeying) -> bool:
     there = cache.record_header(planned.key)
     builds = there and there["build"], planned.record and planned.record.header["build"]
     return all(builds) and builds[0] != builds[1]
 
 
 def relocate(
-    cache: LocalEntryStore, target: Target, *, move: bool, dry_run: bool, progress: Progress
+    cache: LocalEntryStore, destination: Destination, *, move: bool, dry_run: bool, progress: Progress
 ) -> RelocateResult:
     """Old keys go only after all the new ones are in place, so an interrupted run loses nothing."""
     result, made = RelocateResult(), set[str]()
     superseded: list[Entry] = []
     # Where several old keys lead to one new key, it gets the latest use among them.
     entries = sorted(cache.scan(), key=lambda entry: -entry.last_used_ns)
-    with contextlib.closing(Adopter(cache, target)) as adopter:
+    with contextlib.closing(Adopter(cache, destination)) as adopter:
         for done, entry in enumerate(entries, 1):
             progress(done, len(entries))
-            planned = plan(entry.key, cache.usable_record(entry.key), target)
+            planned = plan_rekeying(entry.key, cache.usable_record(entry.key), destination)
             try:
                 if planned.obstacle:
                     raise UnsupportedError(planned.obstacle)
-                codec = target.codec if planned.key in made else adopter.codec_here(planned.key)
-                if codec not in (None, target.codec) and not move:
+                codec = destination.codec if planned.key in made else adopter.codec_here(planned.key)
+                if codec not in (None, destination.codec) and not move:
                     raise UnsupportedError(f"its key holds {codec} bytes, which only --move replaces")
                 if codec and move and _is_other_build(cache, planned):
                     raise UnsupportedError("its new key holds the entry of another build of jaxlib")
-                if codec != target.codec and not dry_run:
-                    adopter.adopt(planned, entry.name, cache.source(entry), entry.last_used_ns)
+                if codec != destination.codec and not dry_run:
+                    adopter.adopt(planned, entry.name, cache.reader(entry), entry.last_used_ns)
             except (FormatError, UnsupportedError, MissingError) as error:
                 result.skipped.append(Skipped(entry.key, str(error)))
                 continue
             made.add(planned.key)
-            result.rekeyed += codec != target.codec
-            result.unchanged += codec == target.codec
+            result.rekeyed += codec != destination.codec
+            result.unchanged += codec == destination.codec
             if not dry_run and planned.key != entry.key:
                 _carry_over(cache, entry, planned.key)
             superseded += [entry] if move and planned.key != entry.key else []

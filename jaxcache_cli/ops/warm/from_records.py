@@ -7,10 +7,9 @@ import os
 import tempfile
 from collections.abc import Iterator
 
-from ...encoding import Json
 from ...errors import JaxCacheError
-from ...explainer.stablehlo import CUSTOM_PARTITIONING
 from ...formats.wire import Message
+from ...hooks.jax.spellings import CUSTOM_PARTITIONING
 from ...keys.names import short_name
 from ...keys.record import Record
 from ...keys.rekey import portable_id
@@ -19,13 +18,15 @@ from ...store.bundle import open_bundle
 from ...store.parallel import Progress
 from ...units import version_tuple
 from ...workers.client import Worker
-from ...workers.interpreter import probe, with_host_devices
+from ...workers.interpreter import Machine, probe, with_host_devices
+from ...workers.protocol import REPLAY, ReplayArguments
 from ..open import open_cache, open_local
-from ..run.command import Command
+from ..run.command import Launch
 from .from_spec import WarmOptions, carry_out
 from .jobs import Job, WarmResult, begin
 
 _CALLBACKS_REPLAY_FROM = (0, 11, 2)
+_NO_RECORD = "it has no record: run it once under the hooks first"
 
 
 def _records(source: str) -> Iterator[tuple[str, Record | None]]:
@@ -39,15 +40,15 @@ def _records(source: str) -> Iterator[tuple[str, Record | None]]:
         yield from ((key, cache.usable_record(key)) for key in sorted(cache.keys()))
 
 
-def _objection(record: Record, here: Json) -> str | None:
+def _objection(record: Record, here: Machine) -> str | None:
     header, facts = record.header, record.facts
     if not record.has_module:
         return "its record lacks the module, which was too large"
-    if header["jaxlib"] != here["jaxlib"]:
-        return f"it is from jaxlib {header['jaxlib']}, and this is {here['jaxlib']}"
-    if header["platform"] not in (here["platform"], "cpu"):
-        return f"it is for the platform {header['platform']}, and this is {here['platform']}"
-    if facts["callbacks"] and version_tuple(here["jax"]) < _CALLBACKS_REPLAY_FROM:
+    if header["jaxlib"] != here.jax["jaxlib"]:
+        return f"it is from jaxlib {header['jaxlib']}, and this is {here.jax['jaxlib']}"
+    if header["platform"] not in (here.backend["platform"], "cpu"):
+        return f"it is for the platform {header['platform']}, and this is {here.backend['platform']}"
+    if facts["callbacks"] and version_tuple(here.jax["jax"]) < _CALLBACKS_REPLAY_FROM:
         return "it has a host callback, and before JAX 0.11.2 a replayed one crashes the program"
     if CUSTOM_PARTITIONING.encode() in b"".join(record.module()):
         return "it uses custom partitioning, which needs the program's own code"
@@ -68,13 +69,14 @@ def _environment(record: Record, base: dict[str, str]) -> dict[str, str]:
 
 def replay(source: str, location: Location, options: WarmOptions, progress: Progress) -> WarmResult:
     open_local(location, "warm", may_be_missing=True)
-    here = probe(options.python, with_devices=True, needing="replaying")
+    here = probe(options.python, needing="replaying")
     result = begin(options.python, here, options.required_platform)
     with tempfile.TemporaryDirectory() as scratch:
         chosen: dict[str, tuple[str, dict[str, str], object]] = {}
         for key, record in _records(source):
-            objection = _objection(record, here) if record else "it has no record: run it once under the hooks first"
-            if objection or record is None:
+            if record is None:
+                result.add(short_name(key), {"status": "skipped", "reason": _NO_RECORD, "key": key})
+            elif objection := _objection(record, here):
                 result.add(short_name(key), {"status": "skipped", "reason": objection, "key": key})
             elif (portable := portable_id(record)) not in chosen:
                 with open(os.path.join(scratch, portable), "wb") as file:
@@ -82,11 +84,9 @@ def replay(source: str, location: Location, options: WarmOptions, progress: Prog
                 chosen[portable] = key, _environment(record, {}), tuple(record.facts["flags"].get("argv", ()))
         if not chosen and not result.skipped:
             raise JaxCacheError(f"{source} holds nothing to replay.")
-        command = Command(location, "jaxcache warm", read_only=options.check)
+        launch = Launch(location, "jaxcache warm", read_only=options.check)
         base = {
-            name: value
-            for name, value in command.environment(with_hooks=False).items()
-            if name != "JAX_NUM_CPU_DEVICES"
+            name: value for name, value in launch.environment(with_hooks=False).items() if name != "JAX_NUM_CPU_DEVICES"
         }
         jobs = [
             Job(
@@ -94,10 +94,12 @@ def replay(source: str, location: Location, options: WarmOptions, progress: Prog
                 (*flags.values(), arguments),
                 base | flags,
                 functools.partial(
-                    Worker.request, task="replay", path=os.path.join(scratch, portable), check=options.check
+                    Worker.run,
+                    task=REPLAY,
+                    arguments=ReplayArguments(path=os.path.join(scratch, portable), check=options.check),
                 ),
             )
             for portable, (key, flags, arguments) in chosen.items()
         ]
-        carry_out(jobs, command, result, options, None, progress)
+        carry_out(jobs, launch, result, options, None, progress)
     return result

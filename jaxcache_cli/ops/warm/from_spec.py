@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import functools
-import json
 import subprocess
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ...encoding import Json
 from ...errors import JaxCacheError
+from ...hooks.jax.capabilities import Capability
 from ...keys.names import module_of
-from ...settings import DIRECTORY_VARIABLE, PARENT_VARIABLE, Location
+from ...runs.events import Hit, Miss
+from ...settings import DIRECTORY_VARIABLE, Location
 from ...store.parallel import Progress, no_progress
-from ...workers.client import Worker, describe_exit, last_line, plain_environment
+from ...workers.client import Worker, describe_exit, last_line, plain_environment, relay_debug_lines
 from ...workers.interpreter import probe
+from ...workers.protocol import VALIDATE, WARM, Compilable, Mistake, Settings, ValidateArguments, WarmArguments, Warmed
 from ..open import open_local
-from ..run.command import Command, add_hooks
+from ..run.command import Launch, add_hooks
 from .jobs import Job, WarmResult, begin, run_jobs
-from .spec import Item, Spec, as_variable
+from .spec import Item, Program, Spec, as_variable
 
 _DIRECTORY_SETTING = DIRECTORY_VARIABLE.lower()
 
@@ -37,39 +38,34 @@ def directory_in(spec: Spec) -> str | None:
     return str(directory) if directory else None
 
 
-def _group(item: Item) -> str:
-    return str((item.definition.get("target") or item.definition.get("inputs") or "").partition(":")[0])
+def _group(compilable: Compilable) -> str:
+    reference = compilable["target"] if compilable["kind"] == "function" else compilable["inputs"]
+    return (reference or "").partition(":")[0]
 
 
-def _validate(spec: Spec, config: Json, options: WarmOptions) -> None:
-    def job(item: Item) -> Job:
-        arguments: Json = {"folder": spec.folder, "config": config, "item": item.definition, "cases": item.cases}
-        return Job(
-            item.label,
-            _group(item),
-            plain_environment() | spec.environment,
-            lambda w: w.request("validate", **arguments),
-        )
-
-    jobs = [job(item) for item in spec.items if item.definition["kind"] != "command"]
-    found = run_jobs(jobs, options.python, spec.folder, options.processes, no_progress)
-    pairs = zip(jobs, found, strict=True)
-    if mistakes := [f"{job.label}, {r['mistake']}" for job, results in pairs for r in results if "mistake" in r]:
+def _validate(spec: Spec, config: Settings, options: WarmOptions) -> None:
+    jobs: list[Job[Mistake]] = []
+    for item in spec.items:
+        if item.definition["kind"] != "command":
+            asked = ValidateArguments(folder=spec.folder, config=config, item=item.definition, cases=item.cases)
+            perform = functools.partial(Worker.run, task=VALIDATE, arguments=asked)
+            jobs.append(Job(item.label, _group(item.definition), plain_environment() | spec.environment, perform))
+    pairs = zip(jobs, run_jobs(jobs, options.python, spec.folder, options.processes, no_progress), strict=True)
+    if mistakes := [f"{job.label}, {found['mistake']}" for job, finished in pairs for found in finished.results]:
         raise JaxCacheError(f"{spec.path}: {' '.join(mistakes)}")
 
 
 def _run_command(
-    item: Item, spec: Spec, environment: dict[str, str], python: str, command: Command, _: Worker
-) -> Iterator[Json]:
-    words = item.definition["run"]
+    label: str, program: Program, spec: Spec, environment: dict[str, str], python: str, launch: Launch, _: Worker
+) -> Iterator[Warmed]:
+    words = program["run"]
     # JAX reads each setting's default from the variable of the same name.
     settings = {name.upper(): as_variable(value) for name, value in spec.config.items() if name != _DIRECTORY_SETTING}
-    parent = json.dumps(json.loads(environment[PARENT_VARIABLE]) | {"item": item.label})
     with tempfile.TemporaryFile() as output:
         try:
             status = subprocess.call(
                 [python if words[0] == "python" else words[0], *words[1:]],
-                env=add_hooks(environment | settings | {PARENT_VARIABLE: parent}),
+                env=add_hooks(environment | settings),
                 cwd=spec.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -78,8 +74,9 @@ def _run_command(
         except OSError as error:
             yield {"status": "failed", "reason": f"cannot run {words[0]}: {error.strerror}"}
             return
-        processes = [process for process in command.own_part().processes if process.start.get("item") == item.label]
-        requests = [request for process in processes for request in process.requests]
+        relay_debug_lines(output)
+        processes = [process for process in launch.own_part().processes if process.start.get("item") == label]
+        requests = [request.event for process in processes for request in process.requests]
         yield from map(_request_result, requests)
         if status:
             yield {"status": "failed", "reason": f"it {describe_exit(status)}{last_line(output)}"}
@@ -87,49 +84,66 @@ def _run_command(
             yield {"status": "skipped", "reason": "it compiled nothing under the hooks"}
 
 
-def _unchecked(_: Worker) -> list[Json]:
+def _unchecked(_: Worker) -> list[Warmed]:
     return [{"status": "skipped", "reason": "a command cannot be checked without running it"}]
 
 
-def _request_result(request: Json) -> Json:
+def _request_result(request: Hit | Miss) -> Warmed:
     if request["event"] == "hit":
         return {"status": "cached"}
     if request["stored"]:
         return {"status": "compiled", "seconds": request["seconds"]}
-    reason = f"{module_of(request['key'])} was not stored: {request['outcome']}"
+    reason = f"{module_of(request['key'])} was not stored: {request.get('outcome')}"
     return {"status": "skipped" if request["not_stored"] else "failed", "reason": reason, "key": request["key"]}
 
 
-def _jobs(spec: Spec, config: Json, options: WarmOptions, command: Command, location: Location) -> Iterator[Job]:
-    environment = command.environment(with_hooks=False) | spec.environment | {DIRECTORY_VARIABLE: location.spelled}
+def _jobs(
+    spec: Spec, config: Settings, options: WarmOptions, launch: Launch, location: Location
+) -> Iterator[Job[Warmed]]:
+    own = spec.environment | {DIRECTORY_VARIABLE: location.spelled}
     for item in spec.items:
         if item.definition["kind"] == "command":
-            perform = functools.partial(_run_command, item, spec, environment, options.python, command)
-            yield Job(item.label, None, environment, _unchecked if options.check else perform)
-            continue
-        for case in item.cases:
-            arguments: Json = {"folder": spec.folder, "config": config, "item": item.definition, "case": case}
-            label = f"{item.label} with {case['label']}" if case["label"] else item.label
-            yield Job(
-                label,
-                _group(item),
-                environment,
-                functools.partial(Worker.request, task="warm", check=options.check, **arguments),
+            environment = launch.environment(with_hooks=False, item=item.label) | own
+            run = functools.partial(
+                _run_command, item.label, item.definition, spec, environment, options.python, launch
+            )
+            yield Job(item.label, None, environment, _unchecked if options.check else run)
+        else:
+            yield from _case_jobs(
+                item, item.definition, spec, config, launch.environment(with_hooks=False) | own, options
             )
 
 
+def _case_jobs(
+    item: Item, compilable: Compilable, spec: Spec, config: Settings, environment: dict[str, str], options: WarmOptions
+) -> Iterator[Job[Warmed]]:
+    for case in item.cases:
+        asked = WarmArguments(folder=spec.folder, config=config, item=compilable, case=case, check=options.check)
+        label = f"{item.label} with {case['label']}" if case["label"] else item.label
+        yield Job(label, _group(compilable), environment, functools.partial(Worker.run, task=WARM, arguments=asked))
+
+
 def carry_out(
-    jobs: list[Job], command: Command, result: WarmResult, options: WarmOptions, folder: str | None, progress: Progress
+    jobs: list[Job[Warmed]],
+    launch: Launch,
+    result: WarmResult,
+    options: WarmOptions,
+    folder: str | None,
+    progress: Progress,
 ) -> None:
     status = 1
     try:
-        for job, results in zip(jobs, run_jobs(jobs, options.python, folder, options.processes, progress), strict=True):
-            for found in results or [{"status": "skipped", "reason": "its inputs yielded nothing"}]:
-                result.add(job.label, found)
+        for job, done in zip(jobs, run_jobs(jobs, options.python, folder, options.processes, progress), strict=True):
+            for warmed in done.results:
+                result.add(job.label, warmed)
+            if done.failure is not None:
+                result.add(job.label, {"status": "failed", "reason": done.failure})
+            elif not done.results:
+                result.add(job.label, {"status": "skipped", "reason": "its inputs yielded nothing"})
         status = int(bool(result.failed))
     finally:
-        command.finish(status)
-    result.warnings += dict.fromkeys(notice["message"] for notice in command.own_part().notices)
+        launch.finish(status)
+    result.warnings += dict.fromkeys(notice["message"] for notice in launch.own_part().notices)
 
 
 def warm(spec: Spec, location: Location, options: WarmOptions, progress: Progress) -> WarmResult:
@@ -143,13 +157,13 @@ def warm(spec: Spec, location: Location, options: WarmOptions, progress: Progres
             f"--check has nothing to check: {spec.path} has only commands, which cannot be checked without running "
             "them. Use `jaxcache run --read-only --fail-on-miss -- CMD`."
         )
-    needed = "counting" if has_only_commands else "previews"
+    needed: Capability = "counting" if has_only_commands else "previews"
     try:
-        probed = probe(options.python, with_devices=True, environment=spec.environment, config=config, needing=needed)
+        probed = probe(options.python, environment=spec.environment, config=config, needing=needed)
     except JaxCacheError as error:
         raise JaxCacheError(f"{spec.path}: {error}") from None
     result = begin(options.python, probed, options.required_platform)
     _validate(spec, config, options)
-    command = Command(location, "jaxcache warm", read_only=options.check)
-    carry_out(list(_jobs(spec, config, options, command, location)), command, result, options, spec.folder, progress)
+    launch = Launch(location, "jaxcache warm", read_only=options.check)
+    carry_out(list(_jobs(spec, config, options, launch, location)), launch, result, options, spec.folder, progress)
     return result

@@ -8,26 +8,27 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Generic
 
-from ...encoding import Json
 from ...errors import JaxCacheError
 from ...explainer.components import describe_devices
 from ...store.parallel import Progress
 from ...workers.client import TaskError, Worker, WorkerDiedError
+from ...workers.interpreter import Machine
+from ...workers.protocol import R, Warmed
 
 
-class Job(NamedTuple):
+@dataclass(frozen=True)
+class Job(Generic[R]):
     label: str
     group: Hashable
     """Jobs share a worker only within a group: importing one module may change how JAX traces another's functions."""
     environment: dict[str, str]
-    perform: Callable[[Worker], Iterable[Json]]
-    """Yields a result for each compilation, with a `status` and perhaps a `reason` and a `key`."""
+    perform: Callable[[Worker], Iterable[R]]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Unwarmed:
     item: str
     reason: str
     key: str | None = None
@@ -41,22 +42,22 @@ class WarmResult:
     compiled: int = 0
     cached: int = 0
     seconds_compiling: float = 0.0
-    skipped: list[Outcome] = field(default_factory=list)
-    failed: list[Outcome] = field(default_factory=list)
-    missing: list[Outcome] = field(default_factory=list)
+    skipped: list[Unwarmed] = field(default_factory=list)
+    failed: list[Unwarmed] = field(default_factory=list)
+    missing: list[Unwarmed] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def add(self, label: str, result: Json) -> None:
+    def add(self, label: str, result: Warmed) -> None:
         self.compiled += result["status"] == "compiled"
         self.cached += result["status"] == "cached"
         self.seconds_compiling += result.get("seconds") or 0
         if result["status"] in ("skipped", "failed", "missing"):
-            outcome = Outcome(label, result.get("reason", "not in the cache"), result.get("key"))
-            getattr(self, result["status"]).append(outcome)
+            unwarmed = Unwarmed(label, result.get("reason", "not in the cache"), result.get("key"))
+            getattr(self, result["status"]).append(unwarmed)
 
 
-def begin(python: str, probed: Json, required_platform: str | None) -> WarmResult:
-    platform, devices = probed["platform"], describe_devices(probed["devices"])
+def begin(python: str, here: Machine, required_platform: str | None) -> WarmResult:
+    platform, devices = here.backend["platform"], describe_devices(here.backend["devices"])
     names = (platform, "gpu") if platform in ("cuda", "rocm") else (platform,)
     if required_platform and required_platform not in names:
         raise JaxCacheError(
@@ -66,24 +67,28 @@ def begin(python: str, probed: Json, required_platform: str | None) -> WarmResul
     return WarmResult(python, platform, devices)
 
 
-def _results(job: Job, worker: Worker) -> list[Json]:
-    results: list[Json] = []
+@dataclass(frozen=True)
+class Finished(Generic[R]):
+    results: list[R]
+    failure: str | None = None
+
+
+def _perform(job: Job[R], worker: Worker) -> Finished[R]:
+    results: list[R] = []
     try:
         results += job.perform(worker)  # Keeps what was yielded before a failure.
     except TaskError as error:
-        results.append(
-            {"status": "failed", "reason": f"its process {error}" if isinstance(error, WorkerDiedError) else str(error)}
-        )
-    return results
+        return Finished(results, f"its process {error}" if isinstance(error, WorkerDiedError) else str(error))
+    return Finished(results)
 
 
 def run_jobs(
-    jobs: Sequence[Job], python: str, folder: str | None, processes: int, progress: Progress
-) -> list[list[Json]]:
-    """Each job's results, in order. A job that fails or crashes does not stop the rest."""
+    jobs: Sequence[Job[R]], python: str, folder: str | None, processes: int, progress: Progress
+) -> list[Finished[R]]:
+    """In order. A job that fails or crashes does not stop the rest."""
     groups = list(dict.fromkeys(job.group for job in jobs))
     pending = deque(sorted(enumerate(jobs), key=lambda pair: groups.index(pair[1].group)))
-    finished: queue.SimpleQueue[tuple[int, list[Json]] | BaseException] = queue.SimpleQueue()
+    finished: queue.SimpleQueue[tuple[int, Finished[R]] | BaseException] = queue.SimpleQueue()
     workers: list[Worker] = []
 
     def work() -> None:
@@ -97,13 +102,13 @@ def run_jobs(
                         worker, group = Worker(python, job.environment, folder), job.group
                         stack.callback(worker.close)
                         workers.append(worker)
-                    finished.put((index, _results(job, worker)))
+                    finished.put((index, _perform(job, worker)))
             except IndexError:
                 pass  # Another thread took the last one.
             except BaseException as error:
                 finished.put(error)
 
-    results: dict[int, list[Json]] = {}
+    results: dict[int, Finished[R]] = {}
     with ThreadPoolExecutor(processes) as pool:
         try:
             for _ in range(min(processes, len(jobs))):

@@ -10,12 +10,12 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import tomllib
 
-from ...encoding import Json
 from ...errors import JaxCacheError, from_os_error
+from ...workers.protocol import Case, Compilable, Exported, Function, Settings
 
 DEFAULT_PATH = "jaxcache.toml"
 MAX_CASES = 10_000
@@ -33,13 +33,21 @@ _SCALARS = (str, int, float, bool)
 _TYPE_NAMES: dict[type, str] = {dict: "a table", list: "an array", str: "a string"}
 
 
+_Table = dict[str, Any]
+"""As TOML gives it, before it is checked."""
+
+
+class Program(TypedDict):
+    kind: Literal["command"]
+    run: list[str]
+
+
 @dataclass(frozen=True)
 class Item:
     label: str
     """Like "function 2 (model:serve)"."""
-    definition: Json
-    cases: list[Json]
-    """Each has `args`, `kwargs` and `label`."""
+    definition: Compilable | Program
+    cases: list[Case]
 
 
 @dataclass(frozen=True)
@@ -47,11 +55,11 @@ class Spec:
     path: str
     folder: str
     environment: dict[str, str]
-    config: Json
+    config: Settings
     items: list[Item]
 
 
-def _parse(path: str) -> Json:
+def _parse(path: str) -> _Table:
     try:
         with open(path, "rb") as file:
             data = file.read()
@@ -74,7 +82,7 @@ def _parse(path: str) -> Json:
         raise JaxCacheError(f"{path} is not valid TOML: {error}.{hint}") from None
 
 
-def _check_keys(table: Json, known: Iterable[str]) -> None:
+def _check_keys(table: _Table, known: Iterable[str]) -> None:
     for name in table:
         if name not in known:
             near = difflib.get_close_matches(name.lower(), list(known), 1)
@@ -83,7 +91,7 @@ def _check_keys(table: Json, known: Iterable[str]) -> None:
             )
 
 
-def _field(table: Json, name: str, kind: type, *, required: bool = False) -> Any:
+def _field(table: _Table, name: str, kind: type, *, required: bool = False) -> Any:
     if name not in table and required:
         raise JaxCacheError(f"{name}: missing.")
     value = table.get(name, kind())
@@ -92,7 +100,7 @@ def _field(table: Json, name: str, kind: type, *, required: bool = False) -> Any
     return value
 
 
-def _filled(value: Any, choice: Json, used: set[str], field: str) -> Any:
+def _filled(value: Any, choice: _Table, used: set[str], field: str) -> Any:
     if isinstance(value, dict):
         return {name: _filled(item, choice, used, f"{field}.{name}") for name, item in value.items()}
     if isinstance(value, list):
@@ -107,7 +115,7 @@ def _filled(value: Any, choice: Json, used: set[str], field: str) -> Any:
     return _PLACEHOLDER.sub(lambda found: str(choice.get(found[1], found[0])), value)
 
 
-def _cases(table: Json) -> list[Json]:
+def _cases(table: _Table) -> list[Case]:
     args, kwargs, matrix = _field(table, "args", list), _field(table, "kwargs", dict), _field(table, "matrix", dict)
     for name, values in matrix.items():
         if not isinstance(values, list) or not values:
@@ -117,37 +125,41 @@ def _cases(table: Json) -> list[Json]:
     cases, used = [], set[str]()
     for values in itertools.product(*matrix.values()):
         choice = dict(zip(matrix, values, strict=True))
-        case = {"args": _filled(args, choice, used, "args"), "kwargs": _filled(kwargs, choice, used, "kwargs")}
-        cases.append(case | {"label": ", ".join(f"{name}={value}" for name, value in choice.items())})
+        label = ", ".join(f"{name}={value}" for name, value in choice.items())
+        cases.append(
+            Case(args=_filled(args, choice, used, "args"), kwargs=_filled(kwargs, choice, used, "kwargs"), label=label)
+        )
     if unused := [name for name in matrix if name not in used]:
         others = f", though {{{min(used - matrix.keys())}}} is" if used - matrix.keys() else ""
         raise JaxCacheError(f"matrix.{unused[0]}: {{{unused[0]}}} is in no argument{others}.")
     return cases
 
 
-def _reference(table: Json, name: str, *, required: bool) -> str | None:
+def _reference(table: _Table, name: str, *, required: bool) -> str | None:
     value: str = _field(table, name, str, required=required).strip()
     if name in table and (not _REFERENCE.fullmatch(value) or ".py:" in value):
         raise JaxCacheError(f'{name}: {value!r} is not like "module:function".')
     return value or None
 
 
-def _function(table: Json, folder: str) -> Json:
+def _function(table: _Table) -> Function:
     options = {}
     for name in (name for name in _JIT_OPTIONS if name in table):
         options[name] = table[name] if isinstance(table[name], list) else [table[name]]
         if any(type(item) is not _JIT_OPTIONS[name] for item in options[name]):
             raise JaxCacheError(f"{name}: must be an array of {'numbers' if name.endswith('nums') else 'names'}.")
-    return {"target": _reference(table, "target", required=True), "inputs": _inputs(table), "jit": options}
+    return Function(
+        kind="function", target=_reference(table, "target", required=True) or "", inputs=_inputs(table), jit=options
+    )
 
 
-def _inputs(table: Json) -> str | None:
+def _inputs(table: _Table) -> str | None:
     if "inputs" in table and (clash := table.keys() & {"args", "kwargs", "matrix"}):
         raise JaxCacheError(f"{min(clash)}: cannot be given together with inputs.")
     return _reference(table, "inputs", required=False)
 
 
-def _exported(table: Json, folder: str) -> Json:
+def _exported(table: _Table, folder: str) -> Exported:
     from ...formats.exported import find_module
 
     path = os.path.join(folder, os.path.expanduser(_field(table, "path", str, required=True)))
@@ -158,24 +170,25 @@ def _exported(table: Json, folder: str) -> Json:
         raise JaxCacheError(f"path: cannot read {path}: {getattr(error, 'strerror', error)}.") from None
     if not is_exported:
         raise JaxCacheError(f"path: {path} is not a serialized jax.export.Exported.")
-    return {"path": path, "inputs": _inputs(table)}
+    return Exported(kind="exported", path=path, inputs=_inputs(table))
 
 
-def _command(table: Json, folder: str) -> Json:
+def _command(table: _Table) -> Program:
     run = table.get("run")
     if not isinstance(run, list) or not run or not all(isinstance(word, str) and "\0" not in word for word in run):
         raise JaxCacheError('run: must be an array of strings, like ["python", "train.py"].')
-    return {"run": run}
+    return Program(kind="command", run=run)
 
 
-def _item(kind: str, number: int, table: Json, folder: str) -> Item:
+def _item(kind: str, number: int, table: _Table, folder: str) -> Item:
     name = table.get("target") or table.get("path") or table.get("run")
     name = " ".join(map(str, name)) if isinstance(name, list) else name
     label = f"{kind} {number}" + (f" ({name})" if name else "")
     try:
         _check_keys(table, _FIELDS[kind])
-        definition = {"function": _function, "exported": _exported, "command": _command}[kind](table, folder)
-        return Item(label, {"kind": kind, **definition}, _cases(table))
+        if kind == "exported":
+            return Item(label, _exported(table, folder), _cases(table))
+        return Item(label, _function(table) if kind == "function" else _command(table), _cases(table))
     except JaxCacheError as error:
         raise JaxCacheError(f"{label}, {error}") from None
 
@@ -184,7 +197,7 @@ def as_variable(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _spec(path: str, document: Json) -> Spec:
+def _spec(path: str, document: _Table) -> Spec:
     _check_keys(document, ("env", "config", *_FIELDS))
     folder = os.path.dirname(os.path.abspath(path))
     for section in ("env", "config"):

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ...explainer.diagnosis import Miss, diagnose
+from ...explainer.diagnosis import diagnose
 from ...explainer.evidence import Evidence
+from ...explainer.wording import Miss, as_miss
 from ...formats import releases
-from ...runs.reader import Counters, Run
+from ...runs import events
+from ...runs.reader import Counters, Run, State
 from ...units import format_seconds, iso_time
 from ...words import count, listing, printable
 from ...workers.new_releases import learn
@@ -20,7 +23,7 @@ class RunReport:
     run: str
     program: str
     started: str
-    state: str
+    state: State
     directory: str | None
     directories: list[str]
     """Every cache that was used, the busiest first."""
@@ -39,19 +42,32 @@ class RunReport:
         return "\n".join(map(printable, lines + [describe_group(group) for group in group_misses(self.misses)]))
 
 
+class _Missed(NamedTuple):
+    event: events.Miss
+    place: str
+    run: str
+
+
+def _explained(missed: _Missed, evidence: Evidence) -> Miss:
+    note = evidence.note(missed.event["key"])
+    return as_miss(missed.event, diagnose(missed.event, missed.run, note, evidence), note.header if note else None)
+
+
 def build_report(run: Run, user_place: str | None = None) -> RunReport:
     requests, counters = run.requests, run.counters
     caches = {cache["directory"]: cache for process in run.processes for cache in process.caches}
-    busiest = Counter(request["cache"]["directory"] for request in requests)
+    busiest = Counter(request.cache["directory"] for request in requests)
     directories = sorted(caches, key=lambda place: -busiest[place])
-    missed = [request for request in requests if request["event"] == "miss"]
+    missed = [
+        _Missed(event, cache["directory"], run_id) for event, cache, run_id in requests if event["event"] == "miss"
+    ]
     evidence = {
-        place: Evidence(place, user_place, [miss for miss in missed if miss["cache"]["directory"] == place])
+        place: Evidence(place, user_place, [each.event for each in missed if each.place == place])
         for place in directories
     }
-    misses = [diagnose(miss, evidence[miss["cache"]["directory"]]) for miss in missed]
+    misses = [_explained(each, evidence[each.place]) for each in missed]
     if _learns_options(misses, evidence.values()):
-        misses = [diagnose(miss, evidence[miss["cache"]["directory"]]) for miss in missed]
+        misses = [_explained(each, evidence[each.place]) for each in missed]
     notices = [notice["message"] for notice in run.notices]
     notices += ["part of its journal is damaged, so some requests may be missing."] * run.is_damaged
     return RunReport(

@@ -18,7 +18,7 @@ SETTLE_SECONDS = 300
 """A file that was modified more recently than this may still be being written."""
 
 
-class Item(NamedTuple):
+class FileInfo(NamedTuple):
     name: str
     """Without its folder."""
     size: int
@@ -39,10 +39,10 @@ class Store(Protocol):
     def names_starting(self, folder: str, prefix: str) -> list[str]:
         """A few of those that start with `prefix`, without paging through the rest."""
 
-    def items(self, folder: str = "") -> list[Item]:
+    def items(self, folder: str = "") -> list[FileInfo]:
         """The same, with sizes and times."""
 
-    def stat(self, name: str) -> Item | None: ...
+    def stat(self, name: str) -> FileInfo | None: ...
 
     def read(self, name: str, limit: int | None = None) -> bytes:
         """All the bytes, or the first `limit`. Raises MissingError. Reading does not count as a use."""

@@ -13,7 +13,7 @@ from typing import Any
 from ...errors import JaxCacheError, MissingError, RemoteError
 from ...settings import split_bucket_url
 from ...units import SECOND_NS
-from .base import CHUNK_BYTES, OURS, Item
+from .base import CHUNK_BYTES, OURS, FileInfo
 
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _DENIED = re.compile(r"code: 40[13]|AccessDenied|InvalidAccessKeyId|SignatureDoesNotMatch|ExpiredToken|InvalidToken")
@@ -34,7 +34,7 @@ def _connect(scheme: str, bucket: str, prefix: str) -> Any:
         "retry_timeout": timedelta(seconds=_ANSWER_SECONDS),
         "backoff": {"init_backoff": timedelta(milliseconds=50), "max_backoff": timedelta(seconds=1), "base": 2},
     }
-    shared: dict[str, Any] = {"prefix": prefix or None, "client_options": client, "retry_config": retries}
+    shared: Any = {"prefix": prefix or None, "client_options": client, "retry_config": retries}
     if scheme == "gs":
         return GCSStore(bucket, credential_provider=_google_provider(), **shared)
     endpoint = next(filter(None, map(os.environ.get, _ENDPOINT_VARIABLES)), None)
@@ -108,11 +108,11 @@ class BucketStore:
             page: list[Any] = next(iter(self._client.list(folder, offset=f"{folder}/{prefix}", chunk_size=16)), [])
         return [item.name for item in map(_item, page) if item.name.startswith(prefix)]
 
-    def items(self, folder: str = "") -> list[Item]:
+    def items(self, folder: str = "") -> list[FileInfo]:
         with self._translated():
             return list(map(_item, self._client.list_with_delimiter(folder or None)["objects"]))
 
-    def stat(self, name: str) -> Item | None:
+    def stat(self, name: str) -> FileInfo | None:
         try:
             with self._translated(name):
                 return _item(self._client.head(name))
@@ -153,6 +153,6 @@ class BucketStore:
         return True
 
 
-def _item(described: Any) -> Item:
+def _item(described: Any) -> FileInfo:
     name = described["path"].rpartition("/")[2]
-    return Item(name, described["size"], int(described["last_modified"].timestamp()) * SECOND_NS)
+    return FileInfo(name, described["size"], int(described["last_modified"].timestamp()) * SECOND_NS)

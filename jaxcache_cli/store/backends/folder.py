@@ -6,11 +6,11 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from ...errors import JaxCacheError, MissingError, from_os_error
-from .base import CHUNK_BYTES, FORMAT_FILE, OURS, TEMPORARY, VERSION, Item
+from .base import CHUNK_BYTES, FORMAT_FILE, OURS, TEMPORARY, VERSION, FileInfo
 
 T = TypeVar("T")
 
@@ -76,7 +76,7 @@ class FolderStore:
     def folders(self, folder: str) -> list[str]:
         return [f"{folder}/{item.name}" for item in self._scan(folder) if item.is_dir(follow_symlinks=False)]
 
-    def items(self, folder: str = "") -> list[Item]:
+    def items(self, folder: str = "") -> list[FileInfo]:
         found = []
         for item in self._scan(folder):
             try:
@@ -84,7 +84,7 @@ class FolderStore:
             except FileNotFoundError:
                 continue
             if stat.S_ISREG(status.st_mode):
-                found.append(Item(item.name, status.st_size, status.st_mtime_ns))
+                found.append(FileInfo(item.name, status.st_size, status.st_mtime_ns))
         return found
 
     def status(self, name: str) -> os.stat_result | None:
@@ -96,9 +96,9 @@ class FolderStore:
             raise
         return status if stat.S_ISREG(status.st_mode) else None
 
-    def stat(self, name: str) -> Item | None:
+    def stat(self, name: str) -> FileInfo | None:
         status = self.status(name)
-        return Item(name.rpartition("/")[2], status.st_size, status.st_mtime_ns) if status else None
+        return FileInfo(name.rpartition("/")[2], status.st_size, status.st_mtime_ns) if status else None
 
     def _open_unseen(self, name: str) -> tuple[int, int | None]:
         """Return a descriptor and, if reading will move the access time, what that time is now."""
@@ -137,35 +137,40 @@ class FolderStore:
         finally:
             self._close(name, descriptor, accessed_ns)
 
-    def read_each(
-        self, folder: str, names: Iterable[str], limit: int, *, unseen: bool = True
-    ) -> Iterator[bytes | None]:
-        """The first bytes of many files, at three system calls each.
-
-        Gives None for a file that is not there, and no bytes for one that needs the care of `read`.
-        """
+    def read_each(self, names: Sequence[str], limit: int, *, unseen: bool = True) -> Iterator[bytes]:
+        """The first bytes of many files at the top, at three system calls each. No bytes where `read` is needed."""
         flags, may_read = os.O_RDONLY | SAFE_OPEN | (_NO_ACCESS_TIME if unseen else 0), _NO_ACCESS_TIME or not unseen
-        with contextlib.ExitStack() as stack:
-            try:
-                opened = stack.enter_context(self.opened(folder))
-            except OSError as error:
-                yield from (None if error.errno == errno.ENOENT else b"" for _ in names)
-                return
+        with self._opened("") as root:
             for name in names:
+                content = b""
                 try:
-                    descriptor = os.open(name, flags, dir_fd=opened)
-                    try:
-                        content: bytes | None = os.read(descriptor, limit) if may_read else b""
-                    finally:
-                        os.close(descriptor)
-                except OSError as error:
-                    content = None if error.errno == errno.ENOENT else b""
+                    if may_read and root is not None:
+                        descriptor = os.open(name, flags, dir_fd=root)
+                        try:
+                            content = os.read(descriptor, limit)
+                        finally:
+                            os.close(descriptor)
+                except OSError:
+                    pass
                 yield content
 
+    def statuses(self, folder: str, names: Sequence[str]) -> Iterator[tuple[str, os.stat_result]]:
+        """Of those that are still there."""
+        with self._opened(folder) as opened:
+            for name in () if opened is None else names:
+                try:
+                    yield name, os.lstat(name, dir_fd=opened)
+                except OSError:
+                    continue
+
     @contextlib.contextmanager
-    def opened(self, folder: str = "") -> Iterator[int]:
-        """Names resolve faster from a descriptor than from a path."""
-        descriptor = os.open(self._reach(f"{folder}/." if folder else "."), os.O_RDONLY | os.O_DIRECTORY)
+    def _opened(self, folder: str) -> Iterator[int | None]:
+        """Names resolve faster from a descriptor than from a path. None if the folder is gone."""
+        try:
+            descriptor = os.open(self._reach(f"{folder}/." if folder else "."), os.O_RDONLY | os.O_DIRECTORY)
+        except FileNotFoundError:
+            yield None
+            return
         try:
             yield descriptor
         finally:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from typing import NamedTuple
 
 from ...errors import MissingError
 from .folder import CompanionStore
@@ -15,10 +16,16 @@ _FILE = "reads"
 _MAX_BYTES = 48_000_000
 
 
+class OwnRead(NamedTuple):
+    before_ns: int
+    """The access time that others gave the file."""
+    after_ns: int
+
+
 class OwnReads:
     def __init__(self, cache_place: str) -> None:
         self._store = CompanionStore(cache_place)
-        self._loaded: tuple[object, dict[str, tuple[int, int]]] = None, {}
+        self._loaded: tuple[object, dict[str, OwnRead]] = None, {}
 
     def note(self, name: str, before_ns: int, after_ns: int) -> None:
         with contextlib.suppress(OSError):
@@ -26,8 +33,8 @@ class OwnReads:
                 lines = [_line(name, *times) for name, times in self.load().items()]
                 self._store.write(_FILE, lines[-_MAX_BYTES // 2 // len(lines[0]) :])
 
-    def load(self) -> dict[str, tuple[int, int]]:
-        """By file name: the access time that others gave it, and the one that we left."""
+    def load(self) -> dict[str, OwnRead]:
+        """By file name."""
         with contextlib.suppress(OSError, MissingError):
             if (item := self._store.stat(_FILE)) and item != self._loaded[0]:
                 self._loaded = item, _parse(self._store.read(_FILE))
@@ -38,11 +45,12 @@ def _line(name: str, before_ns: int, after_ns: int) -> bytes:
     return b"%d %d %s\n" % (before_ns, after_ns, os.fsencode(name))
 
 
-def _parse(log: bytes) -> dict[str, tuple[int, int]]:
-    reads: dict[str, tuple[int, int]] = {}
+def _parse(log: bytes) -> dict[str, OwnRead]:
+    reads: dict[str, OwnRead] = {}
     for line in os.fsdecode(log).split("\n"):
         with contextlib.suppress(ValueError):
             before, after, name = line.split(" ", 2)
             earlier = reads.get(name)
-            reads[name] = earlier[0] if earlier and earlier[1] == int(before) else int(before), int(after)
+            is_continued = earlier is not None and earlier.after_ns == int(before)
+            reads[name] = OwnRead(earlier.before_ns if earlier and is_continued else int(before), int(after))
     return reads

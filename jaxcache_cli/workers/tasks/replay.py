@@ -6,24 +6,25 @@ import functools
 import sys
 from collections.abc import Iterator
 
-from ...encoding import Json
 from ...formats.options import with_cache_path
+from ...hooks.checks import read_checked
 from ...hooks.jax import compiling, state
 from ...hooks.jax.call import Call
 from ...hooks.jax.patches import patches
 from ...hooks.jax.state import DIRECTORY, setting
 from ...keys.record import Record
-from .probe import apply_config
+from ..protocol import ReplayArguments, Warmed
+from .setting_up import apply_config
 from .warm import compile_once, hooked_session
 
 
-def replay(path: str, check: bool) -> Iterator[Json]:
+def replay(asked: ReplayArguments) -> Iterator[Warmed]:
     """The caller has given this process the record's XLA flags."""
-    with open(path, "rb") as file:
+    with open(asked["path"], "rb") as file:
         record = Record.decode(file.read())
     session, facts = hooked_session(), record.facts
 
-    def skipped(reason: str) -> Json:
+    def skipped(reason: str) -> Warmed:
         return {"status": "skipped", "reason": reason, "key": record.key}
 
     sys.argv[1:] = facts["flags"].get("argv", [])
@@ -51,15 +52,14 @@ def replay(path: str, check: bool) -> Iterator[Json]:
         return key, is_same and is_same_module and found.others["compile_options"] == options
 
     key, is_faithful = patches.preview(compile_now, compare)
-    serving = session.serving_for(setting(DIRECTORY))
+    cache = session.route_for(setting(DIRECTORY)).cache
     if not is_faithful:
         yield skipped("replaying it does not give the key that the program would look up")
-    elif check:
-        yield {"status": "cached" if serving.read(None, key) else "missing", "key": key}
+    elif asked["check"]:
+        yield {"status": "cached" if read_checked(cache, key) else "missing", "key": key}
     else:
-        session.record_template = record
         try:
-            yield compile_once(session, compile_now)
+            yield compile_once(session, compile_now, record)
         except RuntimeError as error:
             if "NOT_FOUND" not in str(error) and "No registered implementation" not in str(error):
                 raise

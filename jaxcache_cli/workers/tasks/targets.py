@@ -6,15 +6,16 @@ import functools
 import importlib
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from ...encoding import Json
 from ...errors import JaxCacheError
 from ...hooks.jax.frames import static_parameters
+from ..protocol import Case, Compilable, Function
 from .arguments import abstract
 
-Case = tuple[tuple[Any, ...], dict[str, Any]]
+Pair = tuple[tuple[Any, ...], Mapping[str, Any]]
+"""A call's args and kwargs."""
 
 
 class MistakeError(JaxCacheError):
@@ -41,7 +42,7 @@ def _resolve(reference: str, field: str) -> Any:
 class _Bound:
     """A jitted method, or a partial of a jitted function. Jitting either again would give another key."""
 
-    def __init__(self, target: Any, function: Any, args: tuple[Any, ...], kwargs: Json) -> None:
+    def __init__(self, target: Any, function: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
         self.__signature__, self.function, self.skipped = inspect.signature(target), function, len(args)
         self.lower = functools.partial(function.lower, *args, **kwargs)
 
@@ -57,7 +58,7 @@ def _unbound(target: Any) -> Any:
     return target
 
 
-def _jitted(item: Json) -> Any:
+def _jitted(item: Function) -> Any:
     target, options = _unbound(_resolve(item["target"], "target")), item["jit"]
     if hasattr(target, "lower"):
         if options:
@@ -74,7 +75,7 @@ def _jitted(item: Json) -> Any:
         raise MistakeError(f"{' and '.join(options)}: {error}") from None
 
 
-def _check_binding(function: Any, args: list[Any], kwargs: Json) -> None:
+def _check_binding(function: Any, args: list[Any], kwargs: Mapping[str, Any]) -> None:
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):
@@ -88,7 +89,7 @@ def _check_binding(function: Any, args: list[Any], kwargs: Json) -> None:
         raise MistakeError(f"{field}: {error}. The function takes {signature}.") from None
 
 
-def _written_case(function: Any, case: Json) -> Case:
+def _written_case(function: Any, case: Case) -> Pair:
     args, kwargs = case["args"], case["kwargs"]
     _check_binding(function, args, kwargs)
     jitted, skipped = (function.function, function.skipped) if isinstance(function, _Bound) else (function, 0)
@@ -107,7 +108,7 @@ def _written_case(function: Any, case: Json) -> Case:
         raise MistakeError(str(error)) from None
 
 
-def _exported_case(exported: Any, function: Any, case: Json) -> Case:
+def _exported_case(exported: Any, function: Any, case: Case) -> Pair:
     jax = sys.modules["jax"]
     if exported.nr_devices > 1:
         raise MistakeError(f"inputs: needed to give shardings, as the artifact is for {exported.nr_devices} devices.")
@@ -125,13 +126,15 @@ def _exported_case(exported: Any, function: Any, case: Json) -> Case:
     return args, kwargs
 
 
-def prepare(item: Json, case: Json) -> tuple[Any, Callable[[], Any]]:
+def prepare(item: Compilable, case: Case) -> tuple[Any, Callable[[], Any]]:
     """Return the jitted function, and a way to get its (args, kwargs) pairs."""
     exported = None
     if item["kind"] == "exported":
         with open(item["path"], "rb") as file:
             exported = importlib.import_module("jax.export").deserialize(bytearray(file.read()))
-    function = sys.modules["jax"].jit(exported.call) if exported else _jitted(item)
+        function = sys.modules["jax"].jit(exported.call)
+    else:
+        function = _jitted(item)
     if item["inputs"]:
         return function, _resolve(item["inputs"], "inputs")
     pair = _exported_case(exported, function, case) if exported else _written_case(function, case)

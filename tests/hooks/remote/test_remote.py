@@ -10,6 +10,8 @@ from jaxcache_cli.store.remote import open_entries
 from ...ops.why.test_reasons import two_ranks
 from ...support import EMBED_CONSTANTS, TWO_FUNCTIONS, Project
 
+pytestmark = pytest.mark.jax
+
 
 def machine(project, name, body=TWO_FUNCTIONS):
     other = Project(project.root / name, project.python)
@@ -105,13 +107,13 @@ FORKING = """
 import os, time, types
 from _jaxcache.hooks import start
 jax.jit(jnp.cos)(1.0)
-[serving] = start._session._servings.values()
-keys = serving.cache.keys()
-while not list(serving._tier().candidates(None, keys)):
+[(cache, _, _)] = start._session._routes.values()
+keys = cache.entries.keys()
+while not list(cache.remote().candidates(None, keys)):
     time.sleep(0.05)
 if (child := os.fork()) == 0:
     # XLA itself cannot compile in a forked child, so ask the remote directly.
-    os._exit(len(list(serving._tier().candidates(None, keys))))
+    os._exit(len(list(cache.remote().candidates(None, keys))))
 print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 jax.jit(jnp.sin)(1.0)
 """

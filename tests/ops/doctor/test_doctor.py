@@ -1,10 +1,14 @@
 import collections
 import shutil
 
+import pytest
+
 from jaxcache_cli.ops.doctor import checks as doctor
 from jaxcache_cli.store.local import LocalEntryStore
 
 from ...support import JAXCACHE, as_user
+
+pytestmark = pytest.mark.jax
 
 QUIET = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0}
 
@@ -47,7 +51,7 @@ def test_settings_and_entries_that_do_not_fit(project):
         "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": 99,
     }
     code = "import sys, jax.version; sys.modules['filelock'] = None; sys.modules['jax'].__version__ = '0.99.0'"
-    project.write("site/sitecustomize.py", f"import sys\nif 'worker' in sys.orig_argv: {code}")
+    project.write("site/sitecustomize.py", f"import sys\nif 'workers.main' in sys.orig_argv: {code}")
     assert checks(project, env=env | {"PYTHONPATH": "site"}) == {
         *("world-writable", "cache-disabled", "thresholds", "cap-without-filelock", "missing-atime", "pins-ignored"),
         *("codec", "jaxlib", "jax-release"),

@@ -96,6 +96,7 @@ def test_a_rocm_target_and_the_memory_size_that_a_real_gpu_adds(project):
     assert [change["reason"] for change in project.json("diff", *keys)["changes"]] == ["unknown"]
 
 
+@pytest.mark.jax
 def test_an_exported_with_effects(project):
     project.program(WITH_EFFECTS)
     project.stock()
@@ -142,6 +143,7 @@ def test_diff_blames_the_path_only_where_the_release_hashed_it(project, release,
     assert [change["reason"] for change in project.json("diff", *keys)["changes"]] == [reason]
 
 
+@pytest.mark.jax
 def test_extract_reads_each_releases_module_with_its_own_jaxlib(on_release):
     on_release.program()
     on_release.hooked()
@@ -190,6 +192,7 @@ jax.jit(wide)([np.ones(3, "f4")] * 500)
 """
 
 
+@pytest.mark.jax
 def test_inspect_agrees_with_jax_itself(on_release):
     on_release.program(LIVE)
     done = on_release.stock(env={"XLA_FLAGS": "--xla_force_host_platform_device_count=4"})
@@ -222,6 +225,7 @@ open("bare.pkl", "wb").write(serialize_executable.serialize(jax.jit(lambda x: x 
 """
 
 
+@pytest.mark.jax
 def test_a_sharded_exported_and_a_bare_pickle_with_a_large_constant(project):
     project.program(EXPORTING)
     project.stock(env={"XLA_FLAGS": "--xla_force_host_platform_device_count=2"})

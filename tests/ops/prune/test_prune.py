@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from jaxcache_cli.ops.prune import plan as pruning
+from jaxcache_cli.ops.prune.execute import execute, preview
+from jaxcache_cli.ops.prune.plan import Criteria, make_plan
 from jaxcache_cli.store.local import LocalEntryStore
 
 from ...cli.test_ls import with_seconds
@@ -112,15 +113,12 @@ def test_it_deletes_only_under_jaxs_lock(project):
     assert project.stored() == []
 
 
-def test_what_is_used_or_vanishes_after_the_plan_is_not_counted_as_freed(project, monkeypatch):
+def test_what_is_used_or_vanishes_after_the_plan_is_not_counted_as_freed(project):
     used, vanished, idle = (project.add(age=DAY) for _ in range(3))
-    cache, fill = LocalEntryStore(str(project.cache)), pruning.fill_details
-
-    def meanwhile(*arguments):
-        cache.note_use(used, time.time_ns())
-        (project.cache / f"{vanished}-cache").unlink()
-        fill(*arguments)
-
-    monkeypatch.setattr(pruning, "fill_details", meanwhile)
-    result = pruning.prune(cache, pruning.Criteria(max_size=0))
+    cache = LocalEntryStore(str(project.cache))
+    plan = make_plan(cache, Criteria(max_size=0))
+    assert (preview(plan).removed, preview(plan).freed_bytes) == ([used, vanished, idle], 3 * SIZE)
+    cache.note_use(used, time.time_ns())
+    (project.cache / f"{vanished}-cache").unlink()
+    result = execute(cache, plan)
     assert (result.removed, result.freed_bytes, result.remaining_bytes, result.limit_met) == ([idle], SIZE, SIZE, False)

@@ -22,6 +22,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.jax
 def test_forked_spawned_and_sub_processes_are_one_run_in_one_place(on_release):
     on_release.program(FAMILY)
     report = on_release.hooked(env={"JAX_COMPILATION_CACHE_DIR": "cache"}).report
@@ -29,6 +30,7 @@ def test_forked_spawned_and_sub_processes_are_one_run_in_one_place(on_release):
     assert (report["directory"], report["state"]) == (str(on_release.cache), "done")
 
 
+@pytest.mark.jax
 def test_pytest_xdist(project):
     body = "import pytest\n@pytest.mark.parametrize('n', range(1, 5))\ndef test(n): jax.jit(jnp.sin)(np.ones(n))"
     project.program(body, "test_it.py")
@@ -90,6 +92,7 @@ def test_the_environments_own_sitecustomize_still_runs_and_our_packages_stay_our
     assert on_release.hooked("-c", code, env=env).printed[1:] == on_release.stock("-c", code, env=env).printed
 
 
+@pytest.mark.jax
 @pytest.mark.parametrize("start", ["run", "install"])
 def test_the_programs_own_directory_wins(project, start):
     before = "import jaxcache_cli; jaxcache_cli.install()\n" * (start == "install")
@@ -122,6 +125,7 @@ compile_one(5)
 """
 
 
+@pytest.mark.jax
 def test_install_works_at_any_time_and_uninstall_gives_jax_back(project):
     project.program(INSTALLING)
     done = project.execute([sys.executable, "main.py"], env={"JAX_COMPILATION_CACHE_DIR": None, "HOME": project.root})
@@ -130,6 +134,7 @@ def test_install_works_at_any_time_and_uninstall_gives_jax_back(project):
     assert not (project.root / "~").exists()
 
 
+@pytest.mark.jax
 def test_install_under_run_hooks_once(project):
     ending = "print(jaxcache_cli.why().requests, jaxcache_cli.lookup(jax.jit(scale).lower(np.float32(2))).cached)"
     project.program("import jaxcache_cli; jaxcache_cli.install()" + TWO_FUNCTIONS + ending)
@@ -137,6 +142,7 @@ def test_install_under_run_hooks_once(project):
     assert (done.report["processes"], done.report["requests"], done.printed[-1]) == (1, 2, "2 True")
 
 
+@pytest.mark.jax
 def test_the_gate(project):
     project.program()
     cold = project.hooked(flags=["--fail-on-miss", "--allow-module", "sca*"], status=1)
@@ -152,6 +158,7 @@ def test_the_gate(project):
     project.hooked("-c", "exit(5)", flags=["--fail-on-miss"], status=5)
 
 
+@pytest.mark.jax
 def test_a_shared_run_id_counters_and_prune_unused(project):
     project.program()
     project.program("jax.jit(jnp.cos)(1.0)", "other.py")
@@ -179,6 +186,7 @@ def test_a_shared_run_id_counters_and_prune_unused(project):
     assert [key[:7] for key in project.json("prune", "--unused")["removed"]] == ["jit_cos"]
 
 
+@pytest.mark.jax
 def test_prune_unused_refuses_a_run_that_it_cannot_trust(project):
     stale = project.add("jit_stale")
     project.program("jax.jit(jnp.cos)(1.0); print(flush=True); sys.exit(int(input()))")
@@ -209,6 +217,7 @@ def test_prune_unused_refuses_a_run_that_it_cannot_trust(project):
     assert project.json("prune", "--unused", "--force")["removed"] == [stale]
 
 
+@pytest.mark.jax
 def test_the_step_summary_keeps_text_as_text(project):
     project.program("jax.jit(lambda x: x + 1)(1.0)", name := "<img>|*b*[a](u).py")
     project.write("summary.md", "earlier\n")

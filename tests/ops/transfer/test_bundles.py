@@ -8,7 +8,7 @@ import tarfile
 import pytest
 
 from jaxcache_cli import JaxCacheError
-from jaxcache_cli.keys.rekey import Target
+from jaxcache_cli.keys.rekey import Destination
 from jaxcache_cli.ops.transfer import relocate as relocation
 from jaxcache_cli.store.bundle import open_bundle
 from jaxcache_cli.store.local import LocalEntryStore
@@ -35,6 +35,7 @@ def copy(filled, project):
     return project
 
 
+@pytest.mark.jax
 def test_a_bundle_is_a_plain_tar_with_digests_and_the_same_cache_gives_the_same_bytes(filled, copy):
     backdate(copy.entry("step"), DAY)
     copy.cli("pack", "-o", "again.tar")
@@ -103,6 +104,7 @@ def test_links_escapes_and_newer_bundles_are_refused(filled, project, name, kind
     assert not project.cache.exists() and not (project.root / "escaped").exists()
 
 
+@pytest.mark.jax
 def test_relocate_keeps_old_keys_pins_and_last_use(filled, copy):
     for path in copy.cache.glob("*-atime"):
         path.write_bytes((10**18).to_bytes(8, "little"))
@@ -132,7 +134,7 @@ def test_an_interrupted_move_loses_nothing_and_can_be_run_again(copy):
         if done == total:
             raise KeyboardInterrupt
 
-    old, cache, target = copy.stored(), LocalEntryStore(str(copy.cache)), Target("elsewhere", "zlib", "zlib")
+    old, cache, target = copy.stored(), LocalEntryStore(str(copy.cache)), Destination("elsewhere", "zlib", "zlib")
     with pytest.raises(KeyboardInterrupt):
         relocation.relocate(cache, target, move=True, dry_run=False, progress=interrupt)
     assert set(old) < set(copy.stored())

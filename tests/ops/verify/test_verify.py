@@ -143,12 +143,13 @@ FAULTY_LOADER = """
 import os, sys, time
 def fail(frame, event, argument):
     if event == "call" and frame.f_code.co_name == "load_executable":
-        name = frame.f_back.f_locals["name"]
+        name = frame.f_back.f_locals["asked"]["name"]
         os.abort() if "crash" in name else time.sleep(600 * ("hang" in name))
 sys.setprofile(fail)
 """
 
 
+@pytest.mark.jax
 def test_load_pins_a_failure_on_its_entry(project):
     project.program()
     project.stock()
@@ -177,6 +178,7 @@ for place in (first, third, jax.sharding.NamedSharding(mesh, jax.sharding.Partit
 """
 
 
+@pytest.mark.jax
 def test_load_on_each_release_and_on_the_devices_that_an_entry_is_for(on_release):
     on_release.program(ON_LATER_DEVICES)
     on_release.hooked(env={"XLA_FLAGS": "--xla_force_host_platform_device_count=4"})
@@ -187,6 +189,7 @@ def test_load_on_each_release_and_on_the_devices_that_an_entry_is_for(on_release
     assert result["loaded"] >= (2 if on_release.python.at_least("0.12.2") else 3)
 
 
+@pytest.mark.jax
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="the flag is for x86")
 def test_load_leaves_what_is_for_other_hardware(project):
     project.program()

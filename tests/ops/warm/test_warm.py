@@ -118,6 +118,7 @@ def all_hit(project, env=None):
     return hits == requests == len(project.stored()) >= 5
 
 
+@pytest.mark.jax
 def test_a_warmed_key_is_the_key_of_the_real_call(warmed):
     assert (warmed.result["compiled"], warmed.result["failed"]) == (len(warmed.stored()), [])
     assert "4 x cpu" in warmed.result["devices"] and "compiled in" in (warmed.root / "summary.md").read_text()
@@ -125,6 +126,7 @@ def test_a_warmed_key_is_the_key_of_the_real_call(warmed):
     assert all_hit(warmed)
 
 
+@pytest.mark.jax
 @pytest.mark.parametrize("codec", ["zstd", "zlib"])
 @pytest.mark.parametrize(
     "command", [["unpack", "full.tar"], ["warm", "--from", "recipes.tar"]], ids=["unpack", "replay"]
@@ -141,6 +143,7 @@ def test_a_bundle_gives_stock_jax_every_hit_at_another_path(warmed, tmp_path, co
     assert explained["key_verified"] and "reduce (model.py:" in explained["components"][0]["summary"]
 
 
+@pytest.mark.jax
 def test_check_compiles_nothing_and_failures_do_not_stop_the_rest(project):
     project.write("model.py", MODEL)
     items = "".join(
@@ -164,6 +167,7 @@ def test_check_compiles_nothing_and_failures_do_not_stop_the_rest(project):
     assert project.json("warm", "good.toml", "--check")["cached"] == result["compiled"]
 
 
+@pytest.mark.jax
 def test_exported_artifacts_with_fixed_and_symbolic_shapes(project):
     exporting = """
         from jax import export
@@ -197,6 +201,7 @@ def inputs():
 """
 
 
+@pytest.mark.jax
 def test_a_sharded_exported_is_warmed_through_inputs(project):
     project.env["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
     project.write("sharded.py", SHARDED)
@@ -210,6 +215,7 @@ def test_a_sharded_exported_is_warmed_through_inputs(project):
     assert project.stock().score == (1, 1)
 
 
+@pytest.mark.jax
 def test_mistakes_that_take_jax_to_find_come_before_any_compiling(project):
     project.write("model.py", MODEL)
     mistakes = {
@@ -279,6 +285,7 @@ print(jax.jit(model.chatty)(1.0), jax.jit(jnp.linalg.cholesky)(np.eye(2, dtype="
 """
 
 
+@pytest.mark.jax
 def test_a_replayed_cache_never_breaks_a_program_with_callbacks(on_release):
     on_release.write("model.py", MODEL)
     on_release.program(WITH_CALLBACK)
@@ -290,6 +297,7 @@ def test_a_replayed_cache_never_breaks_a_program_with_callbacks(on_release):
     assert on_release.stock().printed == first.printed
 
 
+@pytest.mark.jax
 def test_what_cannot_be_replayed_is_skipped_with_its_reason(project):
     capture = """
         from jaxcache_cli.hooks.capture import record as capture
@@ -299,7 +307,7 @@ def test_what_cannot_be_replayed_is_skipped_with_its_reason(project):
         def foreign(x):
             return jax.ffi.ffi_call("not_registered", x)(x)
         def describe(call, key):
-            return capture.make_record(call, key, {})
+            return capture.make_record(call, key, dict(time=0, first=0, run=None, process=None, rank=0))
         for function in (partitioned, foreign, jnp.sin):
             ask = compiling.compile_afresh(jax.jit(function).lower(1.0))
             record = patches.patches.preview(ask, describe)
@@ -328,6 +336,7 @@ def test_what_cannot_be_replayed_is_skipped_with_its_reason(project):
     assert all(words in reasons[make_key("jit_f", words)] for words in cases) and project.stored() == []
 
 
+@pytest.mark.jax
 def test_the_fingerprint_follows_the_environments_part_of_the_key(project):
     def fingerprint(*arguments, **env):
         return project.cli("fingerprint", *arguments, env=env).stdout
@@ -345,6 +354,7 @@ def test_the_fingerprint_follows_the_environments_part_of_the_key(project):
     assert "has no JAX" in project.fails("fingerprint", "--python", "false")
 
 
+@pytest.mark.jax
 def test_a_check_that_could_check_nothing_is_an_error(project):
     project.write("jaxcache.toml", '[[command]]\nrun = ["true"]')
     assert "has only commands" in project.fails("warm", "--check")
@@ -352,6 +362,7 @@ def test_a_check_that_could_check_nothing_is_an_error(project):
     assert "nothing to check" in project.fails("warm", "--from", "cache", "--dir", "other", "--check")
 
 
+@pytest.mark.jax
 def test_a_specs_config_holds_when_its_folder_is_already_on_the_path(project):
     project.write("model.py", "def double(x):\n    return x * 2")
     spec = '[config]\njax_enable_x64 = true\n[[function]]\ntarget = "model:double"\nargs = ["f64[4]"]'
@@ -359,6 +370,7 @@ def test_a_specs_config_holds_when_its_folder_is_already_on_the_path(project):
     assert project.json("inspect", "double")["parameters"][0]["dtype"] in ("f64", "float64")
 
 
+@pytest.mark.jax
 def test_replay_keeps_repeated_flags_and_later_devices(on_release):
     project = on_release
     flags = "--xla_cpu_enable_fast_math=true --xla_force_host_platform_device_count=3 --xla_cpu_enable_fast_math=false"

@@ -7,6 +7,8 @@ import pytest
 
 from ...support import DAY, RELEASES, Project, backdate, finish
 
+pytestmark = pytest.mark.jax
+
 FOUR_DEVICES = "--xla_force_host_platform_device_count=4"
 PROGRAM = """
 from jax.experimental.custom_partitioning import custom_partitioning

@@ -115,6 +115,7 @@ def test_each_mistake_has_its_own_error_and_shows_no_secret(any_bucket, project)
     assert "refused the credentials" in message and "dummy" not in message
 
 
+@pytest.mark.jax
 def test_push_and_pull_resume_and_rekey(any_remote, project):
     project.program()
     project.hooked(env={"JAX_COMPILATION_CACHE_DIR": "first"})

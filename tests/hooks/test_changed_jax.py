@@ -13,7 +13,7 @@ import pytest
 from jaxcache_cli.hooks.jax import names
 from jaxcache_cli.hooks.jax.capabilities import DESCRIPTIONS
 
-from ...support import OWN_PYTHON, ROOT, TWO_FUNCTIONS
+from ..support import OWN_PYTHON, ROOT, TWO_FUNCTIONS
 
 [JAX] = OWN_PYTHON.prefix.glob("lib/*/site-packages/jax")
 WITH_KEYS = {"keys", "names", "previews", "loading", "replaying"}
@@ -134,6 +134,7 @@ def test_every_name_that_we_use_is_altered_here():
     assert RENAMINGS.keys() == {name for name in vars(names).values() if isinstance(name, names.Name)}
 
 
+@pytest.mark.jax
 @pytest.mark.parametrize("name", RENAMINGS, ids=str)
 def test_one_name_is_renamed(changed, name):
     changed.rename(name)
@@ -143,6 +144,7 @@ def test_one_name_is_renamed(changed, name):
     assert changed.not_working() == lost
 
 
+@pytest.mark.jax
 def test_parameters_that_are_added_and_moved_change_nothing(changed):
     for name in (names.REQUEST, names.WRITE, names.KEY, names.COMPONENT, names.LOOKUP, names.LABELLED_KEY):
         changed.add_first_parameter(name)
@@ -150,6 +152,7 @@ def test_parameters_that_are_added_and_moved_change_nothing(changed):
     assert changed.not_working() == set()
 
 
+@pytest.mark.jax
 def test_a_parameter_that_we_need_is_renamed(changed):
     changed.edit(r"\bhashfn\b", "feed", "cache_key.py")
     cold = assert_the_gate_works(changed.project, WITH_KEYS)
@@ -159,6 +162,7 @@ def test_a_parameter_that_we_need_is_renamed(changed):
     assert changed.project.json("prune", "--unused")["removed"] == []
 
 
+@pytest.mark.jax
 def test_install_warns_once_however_often_it_is_called(changed):
     changed.rename(names.COMPONENT)
     changed.project.program(before="import jaxcache_cli; jaxcache_cli.install(); jaxcache_cli.install('cache')")
@@ -166,6 +170,7 @@ def test_install_warns_once_however_often_it_is_called(changed):
     assert changed.project.stock().score == (2, 2)
 
 
+@pytest.mark.jax
 def test_a_key_that_its_components_do_not_make_gets_no_record(changed):
     changed.edit(r"^(  sym_name = .*)", r"  hash_obj.update(b'unreported')\n\1", "cache_key.py")
     cold = assert_the_gate_works(changed.project, WITH_KEYS)
@@ -173,6 +178,7 @@ def test_a_key_that_its_components_do_not_make_gets_no_record(changed):
     assert changed.not_working() == WITH_KEYS
 
 
+@pytest.mark.jax
 def test_without_our_store_requests_are_still_counted_and_recorded(changed):
     changed.rename(names.SLOT), changed.rename(names.OPEN)
     assert_the_gate_works(changed.project, {"store", "waiting"})
@@ -182,6 +188,7 @@ def test_without_our_store_requests_are_still_counted_and_recorded(changed):
     assert len(changed.project.stored()) == 2
 
 
+@pytest.mark.jax
 def test_where_nothing_can_count_the_gate_and_prune_unused_refuse(changed):
     project = changed.project
     project.hooked()
@@ -199,6 +206,7 @@ def test_where_nothing_can_count_the_gate_and_prune_unused_refuse(changed):
     project.cli("doctor", status=1)
 
 
+@pytest.mark.jax
 def test_a_release_that_the_table_lacks_is_asked_for_its_options(project):
     ours = shutil.copytree(ROOT / "jaxcache_cli", project.root / "jaxcache_cli")
     table = json.loads((ours / "formats/releases.json").read_text())

@@ -1,0 +1,286 @@
+"""The one place where the explainer's values become sentences, with their cures."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..keys.fields import Header
+from ..keys.names import module_of
+from ..runs import events
+from ..units import format_seconds
+from ..words import clipped, listing
+from .changes import Delta, Diagnosis, Difference, Ground, Reason, Value, Verdict, What, causes
+from .identity import display_name, display_source
+
+
+@dataclass(frozen=True)
+class Change:
+    component: str
+    reason: Reason
+    message: str
+    remedy: str | None = None
+    side_effect: bool = False
+
+
+@dataclass(frozen=True)
+class Miss:
+    key: str
+    module: str
+    reason: Reason
+    message: str
+    nearest: str | None
+    changes: list[Change]
+    stored: bool
+    not_stored: str | None
+    function: str
+    source: str | None
+    seconds: float
+    cause: str
+    """The message without the function, which misses that share a cause have in common."""
+    remedy: str | None
+
+
+class _Words(NamedTuple):
+    template: str
+    remedy: str | None = None
+    absent: str = "none"
+    """For a value of None."""
+    joiner: str = " and "
+    is_clipped: bool = False
+
+
+_FROM_TO = "changed from {before} to {after}"
+_LOCATIONS = "jax_compilation_cache_include_metadata_in_key"
+_POINTER = "puts a pointer in the key, so each process has a new key"
+_REMOVE_POINTER = "Set jax_remove_custom_partitioning_ptr_from_cache_key=True."
+_PASS_AS_ARGUMENT = "If it changes often, pass it as an ordinary argument."
+_UNHASH_LOCATIONS = "Turn it off unless you profile."
+_GET_A_DECODER = "Install zstandard here, or run `jaxcache relocate --codec zlib`."
+_SAME_KIND = "A Python scalar has a weak type and an array does not: always pass the same kind."
+_PROGRAM_CHANGED = "the program changed{at}: {before} became {after}"
+
+DELTAS: dict[What, _Words] = {
+    "jaxlib": _Words(f"jaxlib {_FROM_TO}", "Pin jaxlib, or warm the cache again."),
+    "jaxlib-estimate": _Words(f"jaxlib {_FROM_TO}"),
+    "build": _Words(f"the build of jaxlib {_FROM_TO}", absent="unknown"),
+    "backend": _Words(f"the backend {_FROM_TO}"),
+    "backend-text": _Words(f"the backend's version, as JAX hashes it, {_FROM_TO}", is_clipped=True),
+    "hardware": _Words(f"the devices {_FROM_TO}", "Entries fit only the hardware that compiled them."),
+    "topology": _Words("the devices have the same names, but their features or their topology differ"),
+    "devices-used": _Words("the devices that it runs on changed from [{before}] to [{after}]"),
+    "flag": _Words(f"{{name}} {_FROM_TO}", absent="unset", is_clipped=True),
+    "flag-order": _Words(
+        "{name} is repeated in another order: it was {before}, and is now {after}", joiner=" then ", is_clipped=True
+    ),
+    "flags": _Words("the XLA flags changed"),
+    "option": _Words(f"{{name}} {_FROM_TO}", absent="unset", is_clipped=True),
+    "options": _Words("the compile options that JAX sets for each program changed"),
+    "custom-hook": _Words(f"cache_key.custom_hook {_FROM_TO}", is_clipped=True),
+    "xla-caches": _Words("XLA's own caches were turned {after} (jax_persistent_cache_enable_xla_caches)"),
+    "cache-path": _Words(
+        f"the cache's path, which this JAX hashes, {_FROM_TO}", "Spell it the same way, or run `jaxcache relocate`."
+    ),
+    "codec": _Words(f"the codec {_FROM_TO}"),
+    "component": _Words("its {name} changed"),
+    "argument-type": _Words(f"{{name}} {_FROM_TO}"),
+    "argument-added": _Words("{name} ({after})"),
+    "argument-removed": _Words("{name}"),
+    "argument-order": _Words("its arguments come in another order, as happens when one is passed by keyword"),
+    "result-type": _Words(f"{{name}} {_FROM_TO}"),
+    "result-name": _Words("{before} is now returned as {after}"),
+    "static": _Words(
+        f"the static argument {{name}} {_FROM_TO}",
+        "Each value of a static argument is compiled separately.",
+        absent="its default",
+    ),
+    "setting": _Words(f"{{name}} {_FROM_TO}"),
+    "argument-sharding": _Words(f"the sharding of {{name}} {_FROM_TO}"),
+    "result-sharding": _Words(f"the sharding of the {{name}} {_FROM_TO}"),
+    "mesh": _Words("the mesh{of} changed from ({before}) to ({after})"),
+    "donated": _Words("{name} is now donated"),
+    "undonated": _Words("{name} is no longer donated"),
+    "closure-type": _Words(f"a closed-over array {_FROM_TO}", _PASS_AS_ARGUMENT),
+    "constant-type": _Words(f"a constant{{used_at}} {_FROM_TO}", _PASS_AS_ARGUMENT),
+    "constant": _Words(f"a constant {{name}}{{used_at}} {_FROM_TO}", _PASS_AS_ARGUMENT, is_clipped=True),
+    "constant-element": _Words(
+        "a constant {name}{used_at} changed, first at element {element}, from {before} to {after}", _PASS_AS_ARGUMENT
+    ),
+    "large-constant": _Words("the values of a constant {name}{used_at} changed", _PASS_AS_ARGUMENT),
+    "operation": _Words(_PROGRAM_CHANGED, absent="nothing"),
+    "operation-from-same-source": _Words(
+        _PROGRAM_CHANGED,
+        "Its source did not change, so tracing depends on something else: an option, an imported value, "
+        "or the order of a set (sort it, or fix PYTHONHASHSEED).",
+        absent="nothing",
+    ),
+    "callback-address": _Words("its key holds the address of {after}", absent="a host callback"),
+    "partitioning-address": _Words(f"custom_partitioning{{at}} {_POINTER}", _REMOVE_POINTER),
+    "locations-setting": _Words(f"{_LOCATIONS} was turned {{after}}"),
+    "moved": _Words(f"{{before}} moved to {{after}}, and {_LOCATIONS} hashes that", _UNHASH_LOCATIONS, "unknown"),
+    "callers": _Words(
+        f"the path or the callers of {{after}} changed, and {_LOCATIONS} hashes that", _UNHASH_LOCATIONS, "its code"
+    ),
+    "module": _Words("the module changed, but the records do not show where"),
+    "target": _Words("it {before}, and the other {after}", absent="does not say"),
+    "target-features": _Words("the devices' features or runtime differ"),
+    "executable": _Words("their executables do not show what differs"),
+}
+_LEADS: dict[What, str] = {"flag": "the XLA flag ", "flag-order": "the XLA flag ", "option": "the compile option "}
+
+_UNSTORED: dict[Reason, _Words] = {
+    "below-threshold": _Words("it {is} below {detail}", "Unset that threshold to cache everything.", "a threshold"),
+    "host-callback": _Words("it calls {detail}", "Remove the callback, or use JAX 0.11.2 or later.", "a host callback"),
+    "not-writer": _Words(
+        "only process 0 of a multi-process job writes",
+        "Give all processes one shared directory; what only other processes compile is never cached.",
+    ),
+    "read-only": _Words("the cache {is} read-only", "Warm the cache where it can be written."),
+    "too-large": _Words("{detail}", "Raise the cap.", "it is larger than the cap"),
+}
+
+GROUNDS: dict[Ground, _Words] = {
+    "new": _Words("not seen before"),
+    "changed": _Words("{causes}"),
+    "changed-and-gone": _Words("{causes}, and the entry under the old key is gone"),
+    "damaged": _Words("its entry was damaged: {detail}", "`jaxcache verify` checks the rest."),
+    "removed-as-damaged": _Words("its entry was damaged, and `jaxcache verify --fix` removed it"),
+    "no-decoder": _Words("its entry is compressed with zstd, and this environment reads only zlib", _GET_A_DECODER),
+    "other-build": _Words(
+        "its entry is from another build of this jaxlib version, {builds[0]:.12}, and this is {builds[1]:.12}",
+        "Stock JAX would load it, so keep one build to a cache.",
+    ),
+    "remote-unavailable": _Words(
+        "the remote could not be asked: {detail}", "`jaxcache doctor --remote URL` checks it."
+    ),
+    "pruned": _Words("`jaxcache prune` removed its entry", "`jaxcache pin` protects an entry."),
+    "capped": _Words("its entry was evicted to keep the cache under its cap", "Raise the cap, or `jaxcache pin` it."),
+    "crowded-out": _Words("its entry was dropped at once, because entries in use fill {detail}", "Raise the cap."),
+    "vanished": _Words("it was stored before, and something other than jaxcache has removed its entry"),
+    "never-stored": _Words("never stored, because {because}"),
+    "was-not-stored": _Words("not stored last time, because {because}"),
+    "was-failed": _Words("it was asked for before, but could not be stored: {detail}"),
+    "no-note": _Words("nothing is on record of this key, or no longer"),
+    "unrecorded-namesakes": _Words(
+        "the cache has entries of this name, but with no record to compare",
+        "`jaxcache diff` shows what their executables reveal.",
+    ),
+    "lost-namesakes": _Words("this run compiled that name before, but too often for every note to be kept"),
+    "newer-reason": _Words("a newer jaxcache gave the reason {detail}"),
+    "load-failed": _Words(
+        "its entry is there, but could not be loaded: {detail}",
+        "`jaxcache verify --load` tries it in a process of its own.",
+    ),
+    "dump-requested": _Words("XLA was asked for a dump, which only compiling writes in full"),
+    "custom-pass": _Words("the program registered a compiler pass, which the key does not show"),
+    "unstable-pointer": _Words(f"{{detail}} {_POINTER}", "Take it out once you have looked."),
+    "now-not-stored": _Words("not stored, because {because}"),
+    "now-crowded-out": _Words("not kept, because entries in use fill {detail}"),
+    "now-failed": _Words("not stored: {detail}"),
+}
+
+
+def _phrase(delta: Delta) -> str:
+    words = DELTAS[delta.what]
+
+    def shown(value: Value) -> str:
+        text = words.absent if value is None else value if isinstance(value, str) else words.joiner.join(value)
+        return clipped(text) if words.is_clipped else text
+
+    return words.template.format(
+        name=delta.name,
+        before=shown(delta.before),
+        after=shown(delta.after),
+        element=delta.element,
+        of=f" of {delta.name}" if delta.name else "",
+        at=f" at {delta.source}" if delta.source else "",
+        used_at=f" used at {delta.source}" if delta.source else "",
+    )
+
+
+def _arguments_message(deltas: Sequence[Delta]) -> str:
+    changed, added, removed = (
+        [_phrase(delta) for delta in deltas if delta.what == what]
+        for what in ("argument-type", "argument-added", "argument-removed")
+    )
+    clauses = changed[:2]
+    clauses += [f"{len(changed) - 2} more changed too"] if len(changed) > 2 else []
+    clauses += [f"it now takes {listing(added, ', ', 2)}"] if added else []
+    clauses += [f"it no longer takes {listing(removed, ', ', 2)}"] if removed else []
+    return "; ".join(clauses)
+
+
+def _message(difference: Difference) -> str:
+    first = difference.deltas[0].what
+    if first in ("argument-type", "argument-added", "argument-removed"):
+        return _arguments_message(difference.deltas)
+    phrases = list(map(_phrase, difference.deltas))
+    # Each constant takes a whole clause, with its place and both values.
+    return _LEADS.get(first, "") + (listing(phrases, limit=2) if difference.reason == "constant" else listing(phrases))
+
+
+def _remedy(difference: Difference) -> str | None:
+    first = difference.deltas[0]
+    if first.what == "codec" and first.after == "zlib":
+        return _GET_A_DECODER
+    types = ((delta.before or "", delta.after or "") for delta in difference.deltas if delta.what == "argument-type")
+    if any(("weak" in before) != ("weak" in after) for before, after in types):
+        return _SAME_KIND
+    return DELTAS[first.what].remedy
+
+
+def as_changes(differences: Sequence[Difference]) -> list[Change]:
+    return [
+        Change(each.component, each.reason, _message(each), _remedy(each), each.side_effect) for each in differences
+    ]
+
+
+def _because(verdict: Verdict) -> str:
+    if (words := _UNSTORED.get(verdict.reason)) is None:
+        return ""
+    detail, verb = verdict.detail or words.absent, "was" if verdict.ground == "was-not-stored" else "is"
+    # A history note holds its detail as a clause, in the present tense.
+    return words.template.format_map({"detail": detail.replace(" is ", f" {verb} "), "is": verb})
+
+
+def _clause(verdict: Verdict) -> str:
+    return GROUNDS[verdict.ground].template.format(
+        detail=verdict.detail,
+        builds=verdict.builds,
+        because=_because(verdict),
+        causes="; ".join(map(_message, causes(verdict.differences))),
+    )
+
+
+def _cure(verdict: Verdict) -> str | None:
+    if verdict.ground == "changed":
+        return _remedy(verdict.differences[0])
+    if verdict.ground in ("never-stored", "now-not-stored"):
+        return _UNSTORED[verdict.reason].remedy
+    if verdict.ground == "unstable-pointer" and verdict.detail == "custom_partitioning":
+        return _REMOVE_POINTER
+    return GROUNDS[verdict.ground].remedy
+
+
+def as_miss(miss: events.Miss, diagnosis: Diagnosis, header: Header | None) -> Miss:
+    key, (verdict, sequel) = miss["key"], diagnosis
+    cause = _clause(verdict) + (f"; {_clause(sequel)}" if sequel else "")
+    remedy = (_cure(sequel) if sequel else None) or _cure(verdict)
+    function, source, seconds = display_name(header, key), display_source(header), miss["seconds"]
+    subject = function + (f" ({source})" if source else "") + (f", {format_seconds(seconds)}" if seconds else "")
+    return Miss(
+        key=key,
+        module=module_of(key),
+        reason=verdict.reason,
+        message=f"{subject}: {cause}." + (f" {remedy}" if remedy else ""),
+        nearest=verdict.nearest,
+        changes=as_changes(verdict.differences),
+        stored=miss["stored"],
+        not_stored=miss["not_stored"],
+        function=function,
+        source=source,
+        seconds=seconds or 0.0,
+        cause=cause,
+        remedy=remedy,
+    )

@@ -1,0 +1,36 @@
+"""Gives a request its components and its record, when somebody needs them. A plain hit needs neither."""
+
+from __future__ import annotations
+
+import time
+
+from ...keys.fields import Seen
+from ...keys.record import Components, Record
+from ...runs.membership import Membership
+from ..faults import failing_open
+from ..jax import capabilities, state
+from ..request import Request
+
+
+class Recorder:
+    def __init__(self, run: Membership, place: str) -> None:
+        self._run, self._place = run, place
+
+    def components(self, request: Request) -> Components | None:
+        if capabilities.has("keys") and (computed := request.call.keys.get(request.key)):
+            with failing_open(self._run, self._place):
+                return computed.components
+        return None
+
+    def record(self, request: Request) -> Record | None:
+        if not request.has_tried_recording and self.components(request):
+            request.has_tried_recording = True
+            with failing_open(self._run, self._place):
+                from .record import make_record
+
+                request.record = make_record(request.call, request.key, self._seen_now(), request.replayed)
+        return request.record
+
+    def _seen_now(self) -> Seen:
+        now, run, process = time.time(), self._run.id, self._run.journal.id
+        return Seen(time=now, first=now, run=run, process=process, rank=state.rank(), outcome="stored", detail=None)

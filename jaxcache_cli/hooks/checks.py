@@ -1,0 +1,100 @@
+"""What an entry must pass before XLA sees it, wherever it came from, and what it means if it then fails to load."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+from ..debug import log
+from ..errors import FormatError, JaxCacheError, UnsupportedError
+from ..formats import entry
+from ..keys.names import short_name
+from ..runs.events import Obstacle
+from .caches.base import HookedCache
+from .jax import names, state
+from .request import Candidate, Damage, Request, Served
+
+
+def accept(cache: HookedCache, request: Request | None, candidate: Candidate) -> Served | None:
+    built_by, ours = candidate.header["build"] if candidate.header else None, state.versions().build
+    if built_by and ours and built_by != ours:
+        _hinder(request, candidate, {"kind": "other-build", "was": built_by, "now": ours})
+        return None
+    try:
+        return Served(candidate, entry.decompress(candidate.data))
+    except entry.NoDecoderError:
+        _hinder(request, candidate, {"kind": "no-decoder"})
+    except FormatError as error:
+        _reject(cache, request, candidate, str(error))
+    return None
+
+
+def _hinder(request: Request | None, candidate: Candidate, obstacle: Obstacle) -> None:
+    log(f"{short_name(candidate.key)}: not served: {', '.join(map(str, obstacle.values()))}")
+    if request and candidate.key == request.key and not candidate.is_remote:
+        request.obstacle = request.own_obstacle = obstacle
+    elif request:
+        request.obstacle = request.obstacle or obstacle
+
+
+def _reject(cache: HookedCache, request: Request | None, candidate: Candidate, problem: str) -> None:
+    _hinder(request, candidate, {"kind": "corrupt", "detail": problem})
+    if not candidate.is_remote:
+        cache.damaged.add(candidate.key)
+    damage = Damage(candidate.key, candidate.is_remote, problem)
+    if request is None:
+        cache.warn_of_damage(damage, "It was not used.")
+    elif damage not in request.damage:
+        request.damage.append(damage)
+
+
+def read_checked(cache: HookedCache, key: str) -> Served | None:
+    """Outside a lookup, where only the exact key will do."""
+    candidate = cache.read(key)
+    return accept(cache, None, candidate) if candidate else None
+
+
+def for_jax(served: Served) -> bytes:
+    """JAX reads only its own codec, unless we stand in for its decoder."""
+    if names.DECOMPRESS.problem and entry.codec_of(served.entry.data) != (codec := state.stock_codec()):
+        return entry.compress(served.plain, codec or entry.ZLIB)
+    return served.entry.data
+
+
+def note_load_failure(cache: HookedCache, request: Request, served: Served, failure: Exception) -> None:
+    """Only bytes that fail their own checks are damage. Memory may be short, or the client may load nothing."""
+    from ..formats.container import check_framing
+
+    try:
+        check_framing(memoryview(served.plain)[entry.HEADER_BYTES :])
+    except FormatError as error:
+        _reject(cache, request, served.entry, str(error))
+        return
+    except (UnsupportedError, MemoryError):
+        pass
+    note_unloadable(cache, request, served.entry.key, " ".join(str(failure).split())[:200] or repr(failure))
+
+
+def note_unloadable(cache: HookedCache, request: Request, key: str, problem: str) -> None:
+    request.unserved = {"reason": "load-failed", "detail": problem}
+    request.earlier = cache.recall(request.key)
+    message = f"this process could not load {short_name(key)} ({problem}), and compiles it. The entry stays."
+    cache.run.warn("load-failed", message)
+
+
+def rereader(cache: HookedCache, request: Request) -> Callable[[], bytes]:
+    """A way to get a hit's serialized executable again. It must not hold the request, which holds much."""
+    found = request.served.entry if request.served else None
+    if found and (found.is_remote or not cache.is_on_this_machine):
+        data = found.data  # There may never be a copy here.
+        return lambda: entry.decompress(data)[entry.HEADER_BYTES :]
+    return functools.partial(_reread, cache, request.key, found.key if found else request.key)
+
+
+def _reread(cache: HookedCache, key: str, found_as: str) -> bytes:
+    if served := read_checked(cache, found_as) or read_checked(cache, key):
+        return served.plain[entry.HEADER_BYTES :]
+    raise JaxCacheError(
+        f"cannot serialize {short_name(key)}: it was loaded from a cache entry that is no longer in "
+        f"{cache.location.place}, and on CPU only that has its code. Call jax.clear_caches() and compile it again."
+    )

@@ -1,0 +1,33 @@
+"""Nothing that goes wrong in a cache may reach the program."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from ..debug import log_swallowed
+from ..errors import JaxCacheError
+from ..runs.membership import Membership
+from .jax import capabilities
+from .jax.capabilities import Losses
+from .jax.names import UnrecognisedError
+
+
+def report_losses(run: Membership, lost: Losses) -> None:
+    run.warn_of({"event": "notice", "kind": "degraded", "message": capabilities.describe(lost), "lost": sorted(lost)})
+
+
+@contextlib.contextmanager
+def failing_open(run: Membership, place: str = "the cache") -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log_swallowed(error)
+        if isinstance(error, UnrecognisedError):
+            # Only a key shows this, so it could not be known at the start.
+            report_losses(run, capabilities.without_keys(str(error)))
+        elif isinstance(error, OSError):
+            run.warn("fault", f"cannot use {place}: {error.strerror or error}. The program goes on.")
+        else:
+            problem = error if isinstance(error, JaxCacheError) else f"{type(error).__name__}: {error}"
+            run.warn("fault", f"the cache failed ({problem}). The program goes on.")

@@ -1,0 +1,1 @@
+"""What is done with a request once it is over. `order` lists them."""

@@ -1,0 +1,188 @@
+"""The way of one request, in the order in which JAX takes it.
+
+JAX calls back at each step, since it loads and compiles by itself. Nothing that is called from here calls back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ..debug import log, log_swallowed
+from ..keys.names import module_of, short_name
+from ..runs.events import NoticeKind, UnservedReason
+from . import checks, fates
+from .caches.base import HookedCache
+from .faults import failing_open
+from .jax import capabilities, executables
+from .jax.call import Call
+from .listeners.base import Listener
+from .listeners.damage import deal_with_damage
+from .request import Fate, Request, Served
+from .sources.base import Source
+
+_DUMP_NOTICE = "XLA was asked for a dump, so the cache was passed by. A hit would leave most of the dump out."
+_PASS_NOTICE = "the program registered a compiler pass, which no key shows, so the cache was passed by from then on."
+
+
+def ask(sources: Iterable[Source], cache: HookedCache, request: Request) -> Served | None:
+    """The first entry that passes the checks."""
+    for source in sources:
+        for candidate in source.find(request):
+            if served := checks.accept(cache, request, candidate):
+                log(f"{short_name(request.key)}: {source.name}: found {short_name(candidate.key)}")
+                return served
+        log(f"{short_name(request.key)}: {source.name}: nothing")
+    return None
+
+
+class RequestPath:
+    def __init__(
+        self, call: Call, cache: HookedCache, sources: Sequence[Source], listeners: Sequence[Listener]
+    ) -> None:
+        self._cache, self._sources, self._listeners = cache, sources, listeners
+        self._request = Request(call, "", time.time(), [], contextlib.ExitStack())
+        self._is_looking_up = False
+        self._clock = time.perf_counter()
+        self._probed: dict[str, Served | None] = {}
+
+    # 1. JAX has the key.
+
+    def start_lookup(self, key: str) -> None:
+        if key != self._request.key:
+            log(f"{short_name(key)}: requested from {self._cache.location.place}")
+            self._request, self._clock = self._request_for(key), time.perf_counter()
+            self._tell(lambda listener: listener.began(self._request))
+        self._is_looking_up = True
+
+    def _request_for(self, key: str, *, may_wait: bool = True) -> Request:
+        """PGLE turns to more than one key."""
+        first = self._request
+        return Request(first.call, key, first.started, first.damage, first.held, may_wait)
+
+    # 2. It asks for the entry, and the sources are tried in order.
+
+    def get(self, key: str) -> bytes | None:
+        request, served = self._request, None
+        request.has_reached_store = True
+        with self._failing_open():
+            if self._is_looking_up:
+                served = request.served = self._look_up(request)
+            elif request.key:
+                served = checks.read_checked(self._cache, key)  # JAX is checking its compilation against the entry.
+            else:
+                # PGLE asks whether a key exists before it chooses which to look up.
+                served = self._probed[key] = ask(self._sources, self._cache, self._request_for(key, may_wait=False))
+        return checks.for_jax(served) if served else None
+
+    def _look_up(self, request: Request) -> Served | None:
+        if request.call.has_custom_pass:
+            self._pass_by("custom-pass", "custom-pass", _PASS_NOTICE)
+        elif request.call.wants_dump(module_of(request.key)):
+            self._pass_by("dump-requested", "dump", _DUMP_NOTICE)
+        else:
+            try:
+                return self._probed.pop(request.key, None) or ask(self._sources, self._cache, request)
+            except MemoryError as error:
+                log_swallowed(error)
+                checks.note_unloadable(self._cache, request, request.key, "there was too little memory to read it")
+        return None
+
+    def _pass_by(self, reason: UnservedReason, notice: NoticeKind, message: str) -> None:
+        self._request.unserved = {"reason": reason, "detail": None}
+        self._request.earlier = self._cache.recall(self._request.key)
+        self._cache.run.notice(notice, message)
+
+    # 3. It decodes and loads what was served.
+
+    @property
+    def was_served(self) -> bool:
+        return self._request.served is not None
+
+    def decoded(self, data: bytes) -> bytes | None:
+        served = self._request.served
+        return served.plain if served and served.entry.data is data else None
+
+    def note_hit(self) -> None:
+        self._request.is_hit, self._is_looking_up = True, False
+        self._request.load_seconds = time.perf_counter() - self._clock
+
+    def end_lookup(self, executable: Any, error: Exception | None) -> None:
+        with self._failing_open():
+            if executable is None:
+                self._prepare_to_compile(self._request, error)
+                return
+            self.note_hit()
+            executables.survive_forks(executable.client)
+            if capabilities.has("pickles") and executable.client.platform == "cpu":
+                reread = checks.rereader(self._cache, self._request)
+                executables.loaded.add(executable, self._request.call.options, reread)
+
+    # 4. Failing that it compiles, which may change the module. So the record is made first.
+
+    def _prepare_to_compile(self, request: Request, error: Exception | None) -> None:
+        self._is_looking_up = False
+        if error and request.served:
+            log_swallowed(error)
+            checks.note_load_failure(self._cache, request, request.served, error)
+        request.served = None
+        if not request.has_reached_store:
+            request.earlier = self._cache.recall(request.key)
+        if (record := self._cache.recorder.record(request)) and (callback := record.facts.get("compile_callback")):
+            request.unserved = {"reason": "unstable-pointer", "detail": callback}
+        if self._cache.is_read_only:
+            request.call.stop_xla_writing()
+        log(f"{short_name(request.key)}: compiling" + (f" ({request.unserved['reason']})" if request.unserved else ""))
+        self._clock = time.perf_counter()
+
+    def compiled(self, seconds: float) -> None:
+        self._request.compile_seconds = seconds
+
+    def _close_lookup(self, request: Request) -> None:
+        """Where nothing wraps the lookup or the write, this is how we learn that JAX went on to compile."""
+        if self._is_looking_up and request.served:
+            self.end_lookup(None, RuntimeError("JAX read it, and compiled all the same"))
+        if request.compile_seconds is None and (request.fate or request.call.has_compiled):
+            request.compile_seconds = time.perf_counter() - self._clock
+
+    # 5. It hands over what it compiled, unless its own rules keep that out.
+
+    def put(self, key: str, value: bytes) -> None:
+        request = self._request
+        with self._failing_open():
+            if key != request.key:
+                self._cache.put(None, key, value)
+                return
+            request.fate = Fate("failed", "an error in jaxcache")
+            self._close_lookup(request)
+            try:
+                request.fate = fates.refusal(request) or self._cache.put(request, key, value)
+            except OSError as error:
+                request.fate = Fate("failed", error.strerror or str(error))
+                raise
+
+    # 6. The request is over, and goes to the listeners.
+
+    def finish(self) -> None:
+        request = self._request
+        with self._failing_open(), request.held:
+            if request.key and request.is_hit:
+                log(f"{short_name(request.key)}: hit, loaded in {request.load_seconds:.3f} s")
+                self._tell(lambda listener: listener.hit(request))
+            elif request.key and (request.call.has_compiled or not self._is_looking_up):
+                # One that is interrupted during its lookup is neither a hit nor a miss.
+                self._close_lookup(request)
+                request.fate = request.fate or fates.without_put(self._cache, request)
+                log(f"{short_name(request.key)}: miss, {': '.join(filter(None, request.fate))}")
+                self._tell(lambda listener: listener.missed(request))
+            deal_with_damage(self._cache, request)
+
+    def _tell(self, news: Callable[[Listener], None]) -> None:
+        for listener in self._listeners:
+            with self._failing_open():
+                news(listener)
+
+    def _failing_open(self) -> contextlib.AbstractContextManager[None]:
+        return failing_open(self._cache.run, self._cache.location.place)

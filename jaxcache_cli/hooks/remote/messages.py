@@ -1,0 +1,78 @@
+"""What a program and its helper say to each other, a line of JSON at a time."""
+
+from typing import Literal, TypedDict
+
+from ...keys.fields import Header
+
+BUDGET_SECONDS = 8.0
+"""What a remote may cost a command, beyond the compile time that it saves."""
+
+
+class Opening(TypedDict):
+    remote: str
+    local: str
+    path: list[str]
+    """The program's `sys.path`, which may be where obstore is."""
+
+
+class Fetch(TypedDict):
+    """Answered by Found and then, unless its key is None, by Body."""
+
+    kind: Literal["fetch"]
+    portable: str | None
+    keys: list[str]
+    """Those under which an entry with no record may be."""
+    tried: list[str]
+
+
+class Upload(TypedDict):
+    """Not answered."""
+
+    kind: Literal["upload"]
+    key: str
+    place: str | None
+    """Where the entry is, if not in the local cache."""
+    damaged: list[str]
+    """The remote's entries that it takes the place of."""
+
+
+class NoteUses(TypedDict):
+    kind: Literal["note-uses"]
+    keys: list[str]
+    read_only: bool
+
+
+class Flush(TypedDict):
+    kind: Literal["flush"]
+    patience: float
+
+
+Question = Fetch | Upload | NoteUses | Flush
+
+
+class Found(TypedDict):
+    key: str | None
+    header: Header | None
+
+
+class Body(TypedDict):
+    size: int | None
+    """So many bytes follow. None if the entry has gone."""
+
+
+class Noted(TypedDict):
+    noted: int
+
+
+class Flushed(TypedDict):
+    done: int
+    problem: str | None
+
+
+class Failed(TypedDict):
+    """May come in the place of any answer."""
+
+    error: str
+
+
+Answer = Found | Body | Noted | Flushed | Failed

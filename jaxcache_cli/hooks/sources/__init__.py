@@ -1,0 +1,1 @@
+"""The places in which a lookup looks for an executable. `order` lists them."""

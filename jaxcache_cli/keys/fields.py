@@ -1,0 +1,127 @@
+"""What the header and the facts of a record hold. A field that is added must be optional: old records lack it."""
+
+from typing import Literal, TypedDict
+
+NeverStored = Literal["below-threshold", "host-callback", "not-writer", "read-only", "too-large"]
+"""The first release knows only these, so no more can be added."""
+Outcome = Literal["stored", "kept", "crowded-out", "failed", NeverStored]
+"""What became of a compilation."""
+
+
+class _Asked(TypedDict):
+    time: float
+    first: float
+    run: str | None
+    process: str | None
+    rank: int
+
+
+class Seen(_Asked, total=False):
+    """When a key was last and first compiled, and by whom. One that was only looked up has no outcome."""
+
+    outcome: Outcome
+    detail: str | None
+
+
+class _Placed(TypedDict):
+    name: str
+    file: str
+    line: int
+    caller: tuple[str, int | None] | None
+
+
+class Definition(_Placed):
+    """A function of the user's. Texts are held as short digests."""
+
+    kind: Literal["file", "cell", "no-source"]
+    project: str | None
+    """Stands for the file, where there is none."""
+    file_digest: str | None
+    scope: str | None
+    """The functions and classes around it."""
+    body: str | None
+    position: list[int] | None
+    """Its place among the namesakes in its scope, and their number."""
+    lead: str | None
+    """What a lambda is assigned to."""
+    code: str | None
+    """Its bytecode, where its text does not tell it apart."""
+    python: str
+
+
+class LibraryCall(_Placed):
+    """A library's function, which is known by the call in the user's code that led to it."""
+
+    kind: Literal["library"]
+    package: str
+    call_digest: str | None
+    one_of_many: bool
+    """That call runs it on many shapes, as `tree.map` does."""
+
+
+Origin = Definition | LibraryCall
+
+
+class Description(TypedDict):
+    key: str
+    jaxlib: str
+    build: str | None
+    platform: str
+    seconds: float | None
+    signature: str
+    """A digest of the main function's types and the static arguments."""
+    function: Origin | None
+    seen: Seen
+
+
+class Header(Description):
+    digests: dict[str, str]
+    """Of each component."""
+    sections: list[int]
+
+
+class HeaderChanges(TypedDict, total=False):
+    build: str | None
+    seconds: float | None
+    seen: Seen
+
+
+class Devices(TypedDict):
+    """All that the backend has, since that is what JAX hashes."""
+
+    kinds: dict[str, int]
+    processes: int
+    cpu: str | None
+
+
+class UsedDevices(Devices):
+    used: list[int]
+
+
+class _FirstObservations(TypedDict):
+    jax: str
+    backend: tuple[str, str]
+    """Platform and version."""
+    devices: UsedDevices
+    flags: dict[str, list[str]]
+    """By where each was given."""
+    arguments: list[tuple[str, str, bool]] | None
+    """Name, type, and whether the program uses it."""
+    statics: dict[str, str] | None
+    siblings: list[str]
+    """The bodies of all the definitions of the function's name in its file."""
+    sources: dict[str, str]
+    large_constants: list[str | None]
+    settings: dict[str, str]
+    callbacks: int
+    locations_hashed: bool
+    pointers_removed: bool
+
+
+class Observations(_FirstObservations, total=False):
+    compile_callback: str | None
+
+
+class Facts(Observations):
+    components: dict[str, str]
+    """Every one but the computation, in hex."""

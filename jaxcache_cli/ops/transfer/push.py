@@ -1,0 +1,54 @@
+"""`push`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...errors import FormatError, MissingError
+from ...formats.entry import measure
+from ...store.backends.base import RECORDS
+from ...store.entries import EntryStore
+from ...store.listing import Entry
+from ...store.local import LocalEntryStore
+from ...store.parallel import Progress
+from ...store.remote import Remote, alias_id
+from .sync import Copy, SyncResult, copy_all
+
+
+def _is_damaged(cache: EntryStore, entry: Entry) -> bool:
+    try:
+        measure(cache.reader(entry))
+    except (FormatError, MissingError):
+        return True
+    return False
+
+
+def push(cache: LocalEntryStore, entries: Sequence[Entry], place: str, progress: Progress) -> SyncResult:
+    remote = Remote(place)
+    remote.check()
+    theirs = {entry.key: entry for entry in remote.entries.scan()}
+    remote.keys.update(theirs)
+    remote.list_aliases()
+    recorded = set(remote.entries.store.names(RECORDS))
+
+    def copy(entry: Entry) -> Copy:
+        record = cache.usable_record(entry.key)
+        if (
+            entry.key in theirs
+            and theirs[entry.key].size != entry.size
+            and _is_damaged(remote.entries, theirs[entry.key])
+        ):
+            remote.upload(entry.key, cache.reader(entry), record)
+            return Copy(is_copied=True)
+        if entry.key in theirs:
+            # An interrupted push may have got no further than the entry.
+            if record and not remote.has_alias(record):
+                if entry.key not in recorded:
+                    remote.entries.put_record(record.with_header(build=None))
+                remote.add_alias(record)
+        elif not (record and remote.listed_equivalents(alias_id(record), [])):
+            remote.upload(entry.key, cache.reader(entry), record)
+            return Copy(is_copied=True)
+        return Copy(is_present=True)
+
+    return copy_all(entries, copy, progress)

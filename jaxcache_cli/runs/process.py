@@ -1,0 +1,66 @@
+"""Reads one process's journal. This is the one place that checks its lines."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypedDict, cast
+
+from ..errors import FormatError, NewerFormatError
+from ..schema import Versioned, fits, from_json
+from . import events
+from .events import VERSION, CacheChosen, End, Event, Hit, Miss, Notice, Start
+
+
+class Logged(NamedTuple):
+    """A request, as a journal has it."""
+
+    event: Hit | Miss
+    cache: CacheChosen
+    run: str
+
+
+@dataclass
+class Process:
+    start: Start
+    requests: list[Logged] = field(default_factory=list)
+    caches: list[CacheChosen] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
+    end: End | None = None
+    is_damaged: bool = False
+    """Some line had to be passed over, so it may have made more requests."""
+
+
+class _Line(TypedDict):
+    event: str
+
+
+def _event(line: bytes) -> Event | None:
+    """None for a damaged line. An event that a later release added comes through, for the caller to pass over."""
+    if (found := from_json(line, _Line)) is None:
+        return None
+    name = found["event"]
+    if name == "start" and fits(found, Versioned) and found["version"] > VERSION:
+        raise NewerFormatError("A run's journal", found["version"], VERSION)
+    kind: Any = events.BY_NAME.get(name, _Line)
+    return cast(Event, found) if fits(found, kind) else None
+
+
+def read_journal(data: bytes) -> Process | None:
+    """None if it has no whole line yet. A last line that is cut short may still be being written."""
+    if not (lines := data.split(b"\n")[:-1]):
+        return None
+    if (start := _event(lines[0])) is None or start["event"] != "start":
+        raise FormatError("a journal of it is damaged")
+    process = Process(start)
+    for event in map(_event, lines[1:]):
+        if event is None or (event["event"] in ("hit", "miss") and not process.caches):
+            process.is_damaged = True
+        elif event["event"] == "hit" or event["event"] == "miss":
+            process.requests.append(Logged(event, process.caches[-1], start["run"]))
+        elif event["event"] == "cache":
+            process.caches.append(event)
+        elif event["event"] == "notice":
+            process.notices.append(event)
+        elif event["event"] == "end":
+            process.end = event
+    return process

@@ -1,0 +1,52 @@
+"""Starts `python -m jaxcache_cli` from a process that has imported Typer already, which is most of a command's time.
+
+Each command is still a process of its own, and imports all of jaxcache itself.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import runpy
+import sys
+import tempfile
+from pathlib import Path
+
+import typer
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload([__name__])
+
+# Typer imports the rest of what it needs as it runs a first command.
+_app = typer.Typer()
+_app.command()(lambda number=0: None)
+with contextlib.suppress(SystemExit):
+    _app([])
+
+
+def _become_the_command(arguments, environment, folder, outputs):
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(environment)
+    for descriptor, path in enumerate(outputs, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
+    sys.argv, sys.path = ["jaxcache", *arguments], [os.getcwd(), *sys.path]
+    runpy.run_module("jaxcache_cli", run_name="__main__")
+
+
+def suits(environment):
+    """Not if it differs in what Python reads only as it starts."""
+    names = (name for name in {*environment, *os.environ} if name.startswith(("PYTHON", "LC_", "LANG")))
+    return all(environment.get(name) == os.environ.get(name) for name in names)
+
+
+def run_command(arguments, environment, folder, seconds):
+    """Return its status, stdout and stderr."""
+    with tempfile.TemporaryDirectory() as scratch:
+        outputs = [Path(scratch, name) for name in ("stdout", "stderr")]
+        process = _context.Process(target=_become_the_command, args=(arguments, environment, folder, outputs))
+        process.start()
+        process.join(seconds)
+        status = process.exitcode
+        process.kill()
+        assert status is not None, f"{arguments} did not end"
+        return status, *(path.read_text() for path in outputs)
