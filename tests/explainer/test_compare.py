@@ -1,0 +1,148 @@
+"""What differs between two stored notes, as values and as words."""
+
+from typing import get_args
+
+import pytest
+
+from jaxcache_cli.explainer import wording
+from jaxcache_cli.explainer.changes import Delta, Ground, What, causes
+from jaxcache_cli.explainer.compare import compare
+
+from .notes import note_of
+
+FAST_MATH = Delta("flag", "--xla_cpu_enable_fast_math", None, ("true",))
+LONGER = Delta("argument-type", "x", "f32[2]", "f32[3]")
+BATCH = Delta("argument-type", "batch", "f32[3]", "f32[4]")
+
+# For each function that the second run changed: the causes, each with what differs.
+EDITS = {
+    "reshaped": {"signature": [Delta("argument-type", "batch['x']", "f32[32,8]", "f32[48,8]")]},
+    "weakened": {"signature": [Delta("argument-type", "rate", "weakly typed f32[]", "f32[]")]},
+    "grown": {
+        "signature": [
+            Delta("argument-added", "tree['c']", None, "f32[4,4]"),
+            Delta("argument-added", "tree['d']", None, "f32[4,4]"),
+            Delta("argument-removed", "tree['b']", "f32[4,4]", None),
+        ]
+    },
+    "widened": {"signature": [Delta("argument-type", f"tree[{leaf}]", "f32[2]", "f32[3]") for leaf in range(4)]},
+    "keyworded": {"signature": [Delta("argument-order")]},
+    "renamed": {"signature": [Delta("result-name", None, "result['loss']", "result['cost']")]},
+    "broadcast_in_dim": {"signature": [Delta("result-type", "its result", "f32[5]", "f32[6]")]},
+    "resharded": {"sharding": [Delta("argument-sharding", "x", "P('data', None)", "P(None, 'model')")]},
+    "placed": {"sharding": [Delta("result-sharding", "result", "P('data', None)", "P('model', None)")]},
+    "remeshed": {"sharding": [Delta("mesh", "x", "data=2, model=2", "data=4, model=1")]},
+    "donating": {"donation": [Delta("donated", "state")]},
+    "keeping": {"donation": [Delta("undonated", "state")]},
+    "closing": {"constant": [Delta("constant", "f32[]", "0.1", "0.2", "main.py:31")]},
+    "tabled": {"constant": [Delta("constant-element", "f32[10]", "9.0", "10.0", "main.py:138", 9)]},
+    "lengthened": {"constant": [Delta("constant-type", None, "f32[3]", "f32[4]", "main.py:142")]},
+    "embedding": {"constant": [Delta("large-constant", "f32[120]", source="main.py:36")]},
+    "moded": {"constant": [Delta("static", "mode", "'train'", "'eval'")]},
+    "configured": {
+        "constant": [Delta("static", "activation", "sin", "silu"), Delta("static", "config.depth", "2", "3")]
+    },
+    "precise": {"program": [Delta("setting", "jax_default_matmul_precision", "bfloat16", "highest")]},
+    "edited": {"program": [Delta("operation", None, "`sine %0 : f32[4,4]`", "`cosine %0 : f32[4,4]`", "main.py:65")]},
+    "partitioned": {"unstable-pointer": [Delta("partitioning-address", source="main.py:94")]},
+    "both": {"signature": [BATCH], "constant": [Delta("constant", "f32[]", "0.1", "0.2", "main.py:51")]},
+    "twice": {"signature": [BATCH], "donation": [Delta("donated", "state")]},
+}
+UPGRADE = {
+    "jaxlib-version": [Delta("jaxlib", None, "0.10.2", "0.6.2")],
+    "compression": [Delta("codec", None, "zstandard", "zlib")],
+}
+ENVIRONMENTS = {
+    ("plain", "plain"): {},
+    ("plain", "flag"): {"xla-flags": [FAST_MATH]},
+    ("flag", "plain"): {"xla-flags": [FAST_MATH._replace(before=("true",), after=None)]},
+    ("plain", "flag-and-shape"): {"xla-flags": [FAST_MATH], "signature": [LONGER]},
+    ("plain", "option"): {"compile-options": [Delta("option", "xla_embed_ir_in_executable", None, "true")]},
+    ("plain", "no-shardy"): {"compile-options": [Delta("option", "use_shardy_partitioner", "true", None)]},
+    ("plain", "no-xla-caches"): {"compile-options": [Delta("xla-caches", after="off")]},
+    ("plain", "hook"): {"custom-hook": [Delta("custom-hook", None, "''", "'v2'")]},
+    ("plain", "backend"): {"backend-version": [Delta("backend-text", None, "'cpucpu'", "'cuda 13'")]},
+    ("plain", "moved"): {"cache-path": [Delta("cache-path", None, "cache", "moved")]},
+    ("plain", "zlib"): {"compression": [Delta("codec", None, "zstandard", "zlib")]},
+    ("plain", "located"): {"source-locations": [Delta("locations-setting", after="on")]},
+    ("located", "located-lower"): {"source-locations": [Delta("moved", None, "main.py:10", "main.py:12")]},
+    ("four-devices", "second-device"): {"devices": [Delta("devices-used", None, "0", "1")]},
+    ("plain", "other-jaxlib"): UPGRADE,
+    ("plain", "other-jaxlib-and-shape"): UPGRADE | {"signature": [LONGER]},
+}
+
+
+def edit_of(function, runs=("before", "after")):
+    return compare(*(note_of(f"edits/{run}", function) for run in runs))
+
+
+def between(*runs):
+    return compare(*(note_of(f"environments/{run}") for run in runs))
+
+
+def by_reason(differences):
+    return {cause.reason: list(cause.deltas) for cause in causes(differences)}
+
+
+@pytest.mark.parametrize("function", EDITS)
+def test_an_edit(function):
+    found = by_reason(edit_of(function))
+    assert found == EDITS[function] and list(found) == list(EDITS[function])
+
+
+@pytest.mark.parametrize("runs", ENVIRONMENTS, ids="/".join)
+def test_another_environment(runs):
+    assert by_reason(between(*runs)) == ENVIRONMENTS[runs]
+
+
+def test_more_devices_are_named_by_number():
+    [[delta]] = by_reason(between("plain", "four-devices")).values()
+    assert (delta.what, delta.before.split()[0], delta.after.split()[0]) == ("hardware", "1", "4")
+
+
+@pytest.mark.parametrize(
+    ("differences", "side_effects"),
+    [
+        (lambda: edit_of("reshaped"), ["constant"]),
+        (lambda: edit_of("moded"), ["program"]),
+        (lambda: edit_of("both"), []),
+        (lambda: between("plain", "flag"), ["compile-options"]),
+        (lambda: between("plain", "other-jaxlib"), ["backend-version", "compile-options", "unknown", "devices"]),
+    ],
+    ids=["a mean's divisor", "a static branch", "a constant of its own", "a flag's option", "an upgrade"],
+)
+def test_what_follows_from_the_cause_comes_last_and_is_marked(differences, side_effects):
+    found = differences()
+    assert [each.reason for each in found[len(causes(found)) :] if each.side_effect] == side_effects
+
+
+def test_another_operation_from_the_same_source_is_told_from_an_edit():
+    edited, unedited = (edit_of("unordered", runs)[0] for runs in (("before", "after"), ("after", "again")))
+    assert (edited.deltas[0].what, unedited.deltas[0].what) == ("operation", "operation-from-same-source")
+
+
+@pytest.mark.parametrize(
+    ("function", "message", "remedy"),
+    [
+        ("grown", "it now takes tree['c'] (f32[4,4]), tree['d'] (f32[4,4]); it no longer takes tree['b']", None),
+        (
+            "widened",
+            "tree[0] changed from f32[2] to f32[3]; tree[1] changed from f32[2] to f32[3]; 2 more changed too",
+            None,
+        ),
+        ("weakened", "rate changed from weakly typed f32[] to f32[]", "A Python scalar"),
+        ("remeshed", "the mesh of x changed from (data=2, model=2) to (data=4, model=1)", None),
+        (
+            "tabled",
+            "a constant f32[10] used at main.py:138 changed, first at element 9, from 9.0 to 10.0",
+            "If it changes",
+        ),
+    ],
+)
+def test_the_words(function, message, remedy):
+    change = wording.as_changes(edit_of(function))[0]
+    assert change.message == message and (change.remedy.startswith(remedy) if remedy else change.remedy is None)
+
+
+def test_every_value_has_words():
+    assert (wording.DELTAS.keys(), wording.GROUNDS.keys()) == (set(get_args(What)), set(get_args(Ground)))
