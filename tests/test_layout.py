@@ -1,0 +1,51 @@
+"""The rules of docs/architecture.md that `make lint` cannot check."""
+
+import re
+
+import pytest
+
+from jaxcache_cli.cli.main import ALIASES, COMMANDS
+from jaxcache_cli.hooks.jax import names
+
+from .support import ROOT
+
+SOURCE = ROOT / "jaxcache_cli"
+MODULES = sorted(SOURCE.rglob("*.py"))
+NAMED = [name.path for name in vars(names).values() if isinstance(name, names.Name) and name.path.count("_") > 1]
+PRIVATE_TO_JAX = re.compile(
+    "|".join([r"\b_src\b", r"jaxlib\.(?!version)\w", "cache_miss", "backend_compile", "CustomSPMD", *NAMED])
+)
+
+
+def folders_of(root):
+    return {path.parent.relative_to(root) for path in root.rglob("*.py") if "data" not in path.relative_to(root).parts}
+
+
+def test_jaxs_private_names_are_in_one_folder():
+    knowing = {
+        path.parent.relative_to(SOURCE).as_posix() for path in MODULES if PRIVATE_TO_JAX.search(path.read_text())
+    }
+    assert knowing == {"hooks/jax"}
+
+
+def test_no_folder_but_the_commands_is_crowded():
+    sizes = {folder: len(list((SOURCE / folder).glob("[!_]*.py"))) for folder in folders_of(SOURCE)}
+    assert [str(folder) for folder, size in sizes.items() if size > 15] == ["cli"]
+
+
+def test_each_folder_of_tests_mirrors_one_of_the_source():
+    assert folders_of(ROOT / "tests") <= folders_of(SOURCE)
+
+
+@pytest.mark.parametrize("command", sorted({*COMMANDS} - {*ALIASES} - {"unpin"}))
+def test_a_commands_code_is_found_by_its_name(command):
+    assert [
+        path
+        for path in MODULES
+        if command in path.with_suffix("").relative_to(SOURCE).parts[1:] and "ops" in path.parts
+    ]
+
+
+def test_the_architecture_page_names_only_files_that_exist():
+    named = re.findall(r"`((?:\w+/)+(?:\w+\.\w+)?)`", (ROOT / "docs/architecture.md").read_text())
+    assert named and [name for name in named if not (SOURCE / name).exists() and not (ROOT / name).exists()] == []
