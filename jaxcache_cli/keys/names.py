@@ -23,7 +23,8 @@ def _is_unsafe(name: str) -> bool:
 def is_key(text: str) -> bool:
     module, _, digits = text.rpartition("-")
     is_hash = len(digits) == _HASH_DIGITS and not digits.strip("0123456789abcdef")
-    return is_hash and module != "" and not _is_unsafe(module)
+    # macOS puts a `._<name>` beside each file that it copies to another kind of disk.
+    return is_hash and module[:1] not in ("", ".") and not _is_unsafe(module)
 
 
 def entry_key(file_name: str) -> str | None:

@@ -15,6 +15,7 @@ HASH = "0123456789abcdef" * 4
         (f"jit_f-{HASH}-atime", None),
         (f"jit_f-{HASH}-cache-cache", None),
         (f"-{HASH}-cache", None),
+        (f"._jit_f-{HASH}-cache", None),
         (f"jit_f-{HASH[1:]}-cache", None),
         (f"jit_f-{HASH}0-cache", None),
         (f"jit_f-{HASH.upper()}-cache", None),

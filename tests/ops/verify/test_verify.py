@@ -206,3 +206,15 @@ def test_a_folder_or_a_pipe_in_the_place_of_a_record_or_an_atime(project):
     result = project.json("verify", "--fix", "--python", "unasked", status=1)
     assert (result["checked"], kinds(result), result["python"]) == (3, {"malformed-atime": keys[0]}, None)
     assert not project.json("explain", keys[1])["recorded"]
+
+
+def test_the_files_that_macos_puts_beside_a_copy_are_not_entries(project):
+    key = project.add(age=DAY)
+    beside = [project.cache / f"._{key}-{suffix}" for suffix in ("cache", "atime")]
+    for path in beside:
+        path.write_bytes(b"\0\5\26\7")
+        backdate(path, DAY)
+    assert project.json("verify", "--fix")["problems"] == []
+    assert project.cli("ls", "--quiet").stdout.split() == [key]
+    project.cli("prune", "--max-size", "0")
+    assert project.stored() == [] and all(path.exists() for path in beside)
