@@ -13,8 +13,8 @@ import pytest
 from jaxcache_cli.errors import MissingError, RemoteError
 from jaxcache_cli.formats import entry
 from jaxcache_cli.store.backends import bucket
+from jaxcache_cli.store.opening import open_entries
 from jaxcache_cli.store.parallel import CONNECTIONS
-from jaxcache_cli.store.remote import open_entries
 
 from ...support import JAXCACHE, finish, make_key, sample_bytes, wait_for
 
