@@ -7,6 +7,9 @@ NeverStored = Literal["below-threshold", "host-callback", "not-writer", "read-on
 Outcome = Literal["stored", "kept", "crowded-out", "failed", NeverStored]
 """What became of a compilation."""
 
+WEAK = "weakly typed "
+"""Starts the type of an argument that was a Python scalar."""
+
 
 class _Asked(TypedDict):
     time: float
@@ -105,8 +108,8 @@ class _FirstObservations(TypedDict):
     devices: UsedDevices
     flags: dict[str, list[str]]
     """By where each was given."""
-    arguments: list[tuple[str, str, bool]] | None
-    """Name, type, and whether the program uses it."""
+    arguments: list[tuple[str | None, str, bool]] | None
+    """Name, type, and whether the program uses it. What a function closes over has an empty name, or none."""
     statics: dict[str, str] | None
     siblings: list[str]
     """The bodies of all the definitions of the function's name in its file."""

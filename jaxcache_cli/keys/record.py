@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -132,14 +133,18 @@ class Record:
     ) -> Record:
         small = {name: value.hex() for name, value in components.others.items()}
         digests = {name: digest(value) for name, value in components.others.items()}
-        return cls(
+        encoded_facts = to_json({**facts, "components": small})
+        record = cls(
             {**header, "digests": {"computation": components.module_digest, **digests}, "sections": []},
             {
-                "facts": _pack(to_json({**facts, "components": small})),
+                "facts": _pack(encoded_facts),
                 "text": _pack(text.encode(errors="replace")),
                 "module": b"" if module is None or len(module) > MAX_MODULE_BYTES else _pack(module),
             },
         )
+        # Unchecked, so that a value of a type that JAX has never given before cannot cost a request its safeguards.
+        record.__dict__["facts"] = json.loads(encoded_facts)
+        return record
 
     @classmethod
     def decode(cls, data: bytes) -> Record:

@@ -161,3 +161,16 @@ def test_pgle_and_content_checks_count_each_request_once(project):
     assert project.json("explain", "step")["key_verified"]
     checked = project.hooked(env={"JAX_COMPILATION_CACHE_CHECK_CONTENTS": "1", "JAX_COMPILATION_CACHE_DIR": "other"})
     assert checked.report["requests"] == 2
+
+
+def test_an_argument_with_no_name_is_recorded(on_every_release):
+    """JAX 0.4.30 and 0.4.38 give a closed-over tracer the name None."""
+    project = on_every_release
+    project.program("""
+        x = np.ones(3, "f4")
+        jax.checkpoint(lambda a: jax.jit(lambda b: a * b)(x))(x)
+    """)
+    done = project.hooked()
+    assert done.warnings == [] and {miss["reason"] for miss in done.report["misses"]} == {"new"}
+    assert project.json("verify", "--deep")["problems"] == []
+    assert all(project.json("explain", key)["key_verified"] for key in project.stored())

@@ -19,7 +19,7 @@ _PASSED_OVER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 class Traced(NamedTuple):
     source: str | None = None
     """Like "step at model.py:12"."""
-    arguments: list[tuple[str, Any, bool]] | None = None
+    arguments: list[tuple[str | None, Any, bool]] | None = None
     """Name, abstract value, and whether the program uses it."""
     function: object = None
     statics: dict[str, object] | None = None
@@ -40,7 +40,7 @@ def traced(frame: FrameType | None) -> Traced:
     return Traced(getattr(debug, "func_src_info", None), _arguments(lowering, debug), function, _static_values(call))
 
 
-def _arguments(lowering: _Locals, debug: Any) -> list[tuple[str, Any, bool]] | None:
+def _arguments(lowering: _Locals, debug: Any) -> list[tuple[str | None, Any, bool]] | None:
     if not lowering.get("all_args_info"):
         return None
     names, types = getattr(debug, "arg_names", None), lowering["all_args_info"].in_avals
