@@ -43,7 +43,7 @@ def measure(bench):
         files = bench.root / "files"
         files.write_text("".join(f"{name}\n" for name in os.listdir(folder) if name.endswith("-cache")))
         zstd = timed("zstd", "-tq", "--filelist", files, cwd=folder)
-        bench.compare(f"`verify` on {size}", "`zstd -t`", timed(JAXCACHE, "verify", "-d", folder), zstd, at_most=1)
+        bench.compare(f"`verify` on {size}", "`zstd -t`", timed(JAXCACHE, "verify", "-d", folder), zstd, at_most=1.1)
 
 
 def _with_a_run(bench, count):

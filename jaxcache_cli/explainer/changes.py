@@ -57,6 +57,7 @@ What = Literal[
     "component",
     # In how the program is called
     "argument-type",
+    "argument-weakness",
     "argument-added",
     "argument-removed",
     "argument-order",

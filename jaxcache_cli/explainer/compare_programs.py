@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 
+from ..keys.fields import WEAK
 from ..keys.record import Record
 from ..words import listing
 from .changes import Delta, Difference, What, in_program
@@ -45,8 +46,8 @@ def _argument_types(old: Record, before: Program, new: Record, after: Program) -
     if was is None or now is None:
         return types_by_name(before.arguments), types_by_name(after.arguments)
     listed = was, now
-    used = {name for arguments in listed for name, _, is_used in arguments if is_used and name}
-    first, second = ({name: kind for name, kind, _ in arguments if name in used} for arguments in listed)
+    used = {name for arguments in listed for name, _, is_used in arguments if is_used}
+    first, second = ({name: kind for name, kind, _ in arguments if name and name in used} for arguments in listed)
     return first, second
 
 
@@ -60,6 +61,11 @@ def _distance(old_type: str, new_type: str) -> float:
     return 1 + (sum(a != b for a, b in parts) - 1) / 100
 
 
+def _type_change(name: str, old_type: str, new_type: str) -> Delta:
+    is_as_weak = old_type.startswith(WEAK) == new_type.startswith(WEAK)
+    return Delta("argument-type" if is_as_weak else "argument-weakness", name, old_type, new_type)
+
+
 def signature_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[Difference]:
     if list(before.values()) == list(after.values()):
         return []  # Names are not hashed.
@@ -67,7 +73,7 @@ def signature_changes(before: Mapping[str, str], after: Mapping[str, str]) -> li
         before = dict(zip(after, before.values(), strict=True))
     changed = [name for name in after if before.get(name, after[name]) != after[name]]
     added, removed = [name for name in after if name not in before], [name for name in before if name not in after]
-    deltas = [Delta("argument-type", name, before[name], after[name]) for name in changed]
+    deltas = [_type_change(name, before[name], after[name]) for name in changed]
     deltas += [Delta("argument-added", name, None, after[name]) for name in added]
     deltas += [Delta("argument-removed", name, before[name], None) for name in removed]
     weight = max(1, sum(_distance(before[name], after[name]) for name in changed) + len(added) + len(removed))

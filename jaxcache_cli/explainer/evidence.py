@@ -8,14 +8,15 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
+from ..debug import swallowing
+from ..errors import FormatError
 from ..keys.names import entry_key, function_of, module_of
 from ..keys.record import Record
 from ..runs.events import Miss
-from ..settings import is_url
 from ..store.backends.base import RECORDS
 from ..store.backends.folder import FolderStore
 from ..store.history import MAX_NOTES_PER_FUNCTION, History, Removed, Sighting
-from ..store.local import LocalEntryStore
+from ..store.opening import local_entries
 from ..store.user.folder import CompanionStore
 from ..units import SECOND_NS
 
@@ -35,6 +36,13 @@ def first_seen(sighting: Sighting) -> float:
     return sighting.header["seen"]["first"]
 
 
+def _has_facts(note: Record) -> bool:
+    """One note that cannot be read must not cost the reasons for every other miss."""
+    with swallowing(FormatError):
+        return bool(note.facts)
+    return False
+
+
 class Evidence:
     """What is known of one cache: its own history, and this user's from when it could not be written."""
 
@@ -43,7 +51,7 @@ class Evidence:
         self._missed: dict[str, dict[str, float]] = {}
         for miss in reversed(misses):
             self._missed.setdefault(function_of(module_of(miss["key"])), {})[miss["key"]] = miss["time"]
-        self._cache = None if is_url(place) else LocalEntryStore(place)
+        self._cache = local_entries(place)
         self._histories = [History(CompanionStore(place, user_place))]
         if self._cache and not self._cache.newer_format:
             self._histories.append(History(FolderStore(place)))
@@ -57,7 +65,8 @@ class Evidence:
                 self._notes.clear()
             notes = filter(None, (history.note(key) for history in self._histories))
             note = max(notes, key=lambda note: note.header["seen"]["time"], default=None)
-            self._notes[key] = note or (self._cache.usable_record(key) if self._cache else None)
+            note = note or (self._cache.usable_record(key) if self._cache else None)
+            self._notes[key] = note if note and _has_facts(note) else None
         return self._notes[key]
 
     def removal(self, key: str, before: float) -> Removed | None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..formats.arrays import partition_spec
 from ..hooks.jax.mlir import ELIDED
-from ..hooks.jax.spellings import CALLBACK_NAMES, HOST_CALLBACK, installed_path, is_library
+from ..hooks.jax.spellings import CALLBACK_NAMES, DONATION_MARKS, HOST_CALLBACK, installed_path, is_library
 from ..keys.record import Record
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
@@ -105,7 +105,7 @@ def _slot(item: str) -> Slot:
         name=_unquote(name[1]) or None if name else None,
         type=short_type(tensor[0]) if tensor else "?",
         sharding=_sharding(item),
-        donated="tf.aliasing_output" in item or "jax.buffer_donor" in item,
+        donated=any(mark in item for mark in DONATION_MARKS),
     )
 
 

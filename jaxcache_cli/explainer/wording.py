@@ -85,6 +85,7 @@ DELTAS: dict[What, _Words] = {
     "codec": _Words(f"the codec {_FROM_TO}"),
     "component": _Words("its {name} changed"),
     "argument-type": _Words(f"{{name}} {_FROM_TO}"),
+    "argument-weakness": _Words(f"{{name}} {_FROM_TO}"),
     "argument-added": _Words("{name} ({after})"),
     "argument-removed": _Words("{name}"),
     "argument-order": _Words("its arguments come in another order, as happens when one is passed by keyword"),
@@ -201,8 +202,8 @@ def _phrase(delta: Delta) -> str:
 
 def _arguments_message(deltas: Sequence[Delta]) -> str:
     changed, added, removed = (
-        [_phrase(delta) for delta in deltas if delta.what == what]
-        for what in ("argument-type", "argument-added", "argument-removed")
+        [_phrase(delta) for delta in deltas if delta.what in whats]
+        for whats in (("argument-type", "argument-weakness"), ("argument-added",), ("argument-removed",))
     )
     clauses = changed[:2]
     clauses += [f"{len(changed) - 2} more changed too"] if len(changed) > 2 else []
@@ -213,7 +214,7 @@ def _arguments_message(deltas: Sequence[Delta]) -> str:
 
 def _message(difference: Difference) -> str:
     first = difference.deltas[0].what
-    if first in ("argument-type", "argument-added", "argument-removed"):
+    if first in ("argument-type", "argument-weakness", "argument-added", "argument-removed"):
         return _arguments_message(difference.deltas)
     phrases = list(map(_phrase, difference.deltas))
     # Each constant takes a whole clause, with its place and both values.
@@ -224,8 +225,7 @@ def _remedy(difference: Difference) -> str | None:
     first = difference.deltas[0]
     if first.what == "codec" and first.after == "zlib":
         return _GET_A_DECODER
-    types = ((delta.before or "", delta.after or "") for delta in difference.deltas if delta.what == "argument-type")
-    if any(("weak" in before) != ("weak" in after) for before, after in types):
+    if any(delta.what == "argument-weakness" for delta in difference.deltas):
         return _SAME_KIND
     return DELTAS[first.what].remedy
 

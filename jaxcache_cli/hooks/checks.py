@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 
-from ..debug import log
+from ..debug import log, log_swallowed
 from ..errors import FormatError, JaxCacheError, UnsupportedError
 from ..formats import entry
 from ..keys.names import short_name
@@ -22,16 +22,18 @@ def accept(cache: HookedCache, request: Request | None, candidate: Candidate) ->
         return None
     try:
         return Served(candidate, entry.decompress(candidate.data))
-    except entry.NoDecoderError:
+    except entry.NoDecoderError as error:
+        log_swallowed(error)
         _hinder(request, candidate, {"kind": "no-decoder"})
     except FormatError as error:
+        log_swallowed(error)
         _reject(cache, request, candidate, str(error))
     return None
 
 
 def _hinder(request: Request | None, candidate: Candidate, obstacle: Obstacle) -> None:
     log(f"{short_name(candidate.key)}: not served: {', '.join(map(str, obstacle.values()))}")
-    if request and candidate.key == request.key and not candidate.is_remote:
+    if request and candidate.key == request.key and candidate.found_in == "cache":
         request.obstacle = request.own_obstacle = obstacle
     elif request:
         request.obstacle = request.obstacle or obstacle
@@ -39,9 +41,9 @@ def _hinder(request: Request | None, candidate: Candidate, obstacle: Obstacle) -
 
 def _reject(cache: HookedCache, request: Request | None, candidate: Candidate, problem: str) -> None:
     _hinder(request, candidate, {"kind": "corrupt", "detail": problem})
-    if not candidate.is_remote:
+    if candidate.found_in == "cache":
         cache.damaged.add(candidate.key)
-    damage = Damage(candidate.key, candidate.is_remote, problem)
+    damage = Damage(candidate.key, candidate.found_in, problem)
     if request is None:
         cache.warn_of_damage(damage, "It was not used.")
     elif damage not in request.damage:
@@ -70,8 +72,8 @@ def note_load_failure(cache: HookedCache, request: Request, served: Served, fail
     except FormatError as error:
         _reject(cache, request, served.entry, str(error))
         return
-    except (UnsupportedError, MemoryError):
-        pass
+    except (UnsupportedError, MemoryError) as error:
+        log_swallowed(error)
     note_unloadable(cache, request, served.entry.key, " ".join(str(failure).split())[:200] or repr(failure))
 
 
@@ -85,7 +87,7 @@ def note_unloadable(cache: HookedCache, request: Request, key: str, problem: str
 def rereader(cache: HookedCache, request: Request) -> Callable[[], bytes]:
     """A way to get a hit's serialized executable again. It must not hold the request, which holds much."""
     found = request.served.entry if request.served else None
-    if found and (found.is_remote or not cache.is_on_this_machine):
+    if found and (found.found_in != "cache" or not cache.is_on_this_machine):
         data = found.data  # There may never be a copy here.
         return lambda: entry.decompress(data)[entry.HEADER_BYTES :]
     return functools.partial(_reread, cache, request.key, found.key if found else request.key)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..keys.fields import Header, Outcome, Seen
 from ..keys.record import Record
 from ..runs.events import Obstacle, Unserved
 from .jax.call import Call
+
+FoundIn = Literal["cache", "remote"]
+"""An entry from anywhere but the cache itself is copied into it."""
 
 
 class Candidate(NamedTuple):
@@ -19,7 +22,7 @@ class Candidate(NamedTuple):
     """The key that it was found under, which may be an equivalent one."""
     data: bytes
     header: Header | None
-    is_remote: bool = False
+    found_in: FoundIn
 
 
 class Served(NamedTuple):
@@ -29,7 +32,7 @@ class Served(NamedTuple):
 
 class Damage(NamedTuple):
     key: str
-    is_remote: bool
+    found_in: FoundIn
     problem: str
 
 
@@ -81,7 +84,7 @@ class Request:
 
     @property
     def borrowed(self) -> Served | None:
-        """What was served, if it came from the remote or from under an equivalent key."""
+        """What was served, if it came from outside the cache or from under an equivalent key."""
         served = self.served
-        is_own = served and not served.entry.is_remote and served.entry.key in (self.key, self.stored_as)
+        is_own = served and served.entry.found_in == "cache" and served.entry.key in (self.key, self.stored_as)
         return None if is_own else served

@@ -6,7 +6,7 @@ from ..errors import JaxCacheError, MissingError
 from ..settings import Location
 from ..store.entries import EntryStore
 from ..store.local import LocalEntryStore
-from ..store.opening import open_entries
+from ..store.opening import local_entries, open_entries
 
 
 def open_cache(location: Location, *, may_be_missing: bool = False) -> EntryStore:
@@ -24,9 +24,8 @@ def open_cache(location: Location, *, may_be_missing: bool = False) -> EntryStor
 
 
 def open_local(location: Location, what: str, *, may_be_missing: bool = False) -> LocalEntryStore:
-    if location.is_url:
+    if (cache := local_entries(location.place)) is None:
         raise JaxCacheError(f"{what} needs a local directory, and {location.place} is a URL. Pass --dir.")
     open_cache(location, may_be_missing=may_be_missing)
-    cache = LocalEntryStore(location.place)
     cache.require_known_format()
     return cache

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Literal, NamedTuple, TypedDict, get_args
 
+from ..debug import log_swallowed
 from ..encoding import to_json
 from ..errors import FormatError, MissingError, NewerFormatError
 from ..schema import Versioned, from_json
@@ -164,7 +165,8 @@ class Runs:
                 continue
             except NewerFormatError as error:
                 run.newer = error
-            except (FormatError, PermissionError):
+            except (FormatError, PermissionError) as error:
+                log_swallowed(error)
                 run.has_damaged_journal = True
         return replace(run, id=run.processes[0].start["run"]) if run.processes else run
 

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from ..debug import log
+from ..debug import log, swallowing
 from ..keys.names import hash_of
 from .backends.base import OURS
 from .backends.folder import FolderStore
@@ -41,7 +41,7 @@ class _Heartbeat:
             self._paths.add(path)
             if not self._is_running:
                 # At interpreter shutdown no thread can start. Waiters then give up early, which is safe.
-                with contextlib.suppress(RuntimeError):
+                with swallowing(RuntimeError):
                     threading.Thread(target=self._beat, name="jaxcache-heartbeat", daemon=True).start()
                     self._is_running = True
         try:
@@ -57,7 +57,7 @@ class _Heartbeat:
                     self._is_running = False
                     return
             for path in paths:
-                with contextlib.suppress(OSError):
+                with swallowing(OSError), contextlib.suppress(FileNotFoundError):  # It may just have been given up.
                     os.utime(path)
 
 
@@ -80,7 +80,7 @@ def claim(folder: FolderStore, key: str, is_worth_waiting: Callable[[float], boo
             release(descriptor)
             yield
             return
-        with contextlib.suppress(OSError):
+        with swallowing(OSError):
             os.pwrite(descriptor, b"%20.3f" % time.time(), 0)
         owner = os.getpid()
         try:
@@ -88,7 +88,7 @@ def claim(folder: FolderStore, key: str, is_worth_waiting: Callable[[float], boo
                 yield
         finally:
             if os.getpid() == owner:
-                with contextlib.suppress(OSError):
+                with swallowing(OSError):
                     os.unlink(path)
 
 

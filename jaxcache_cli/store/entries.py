@@ -45,10 +45,9 @@ class EntryStore:
     @cached_property
     def newer_format(self) -> NewerFormatError | None:
         """Set if a later jaxcache owns `.jaxcache/`. The entries are still JAX's, and can be read."""
-        try:
+        version = b""
+        with swallowing(OSError), contextlib.suppress(MissingError):
             version = self.store.read(FORMAT_FILE, 32).strip()
-        except (MissingError, OSError):
-            return None
         is_newer = version.isdigit() and int(version) > VERSION
         return NewerFormatError(f"{self.place}/.jaxcache", int(version), VERSION) if is_newer else None
 

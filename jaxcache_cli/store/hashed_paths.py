@@ -54,7 +54,7 @@ class HashedPaths:
 
     def _some_names(self) -> dict[str, list[str]]:
         by_module: dict[str, list[str]] = {}
-        with contextlib.suppress(OSError), os.scandir(self._cache.place) as found:
+        with swallowing(OSError), contextlib.suppress(FileNotFoundError), os.scandir(self._cache.place) as found:
             for item in itertools.islice(found, _NAMES_SEEN):
                 if key := entry_key(item.name):
                     by_module.setdefault(module_of(key), []).append(item.name)

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..debug import swallowing
+from ..debug import log_swallowed, swallowing
 from ..encoding import digest
 from ..errors import JaxCacheError, MissingError
 from ..keys.fields import Header
@@ -84,8 +84,10 @@ class History:
         """False if the key has no note."""
         try:
             os.utime(self._folder.path(_name(key)), follow_symlinks=False)
+        except FileNotFoundError:
+            return False
         except OSError as error:
-            return not isinstance(error, FileNotFoundError)
+            log_swallowed(error)
         return True
 
     def header(self, key: str) -> Header | None:
@@ -97,14 +99,14 @@ class History:
         return None
 
     def note(self, key: str) -> Record | None:
-        with contextlib.suppress(JaxCacheError, OSError):
+        with swallowing(JaxCacheError, OSError), contextlib.suppress(MissingError):
             return Record.decode(self._folder.read(_name(key)))
         return None
 
     def namesakes(self, key: str) -> Iterator[Sighting]:
         """The notes of every function that has this key's name."""
         folder = _folder(key)
-        with contextlib.suppress(OSError):
+        with swallowing(OSError):
             for item in self._folder.items(folder):
                 if header := self._header(f"{folder}/{item.name}"):
                     yield Sighting(header, item.modified_ns)
@@ -123,7 +125,7 @@ class History:
         """The last time before `before` that we removed this key's entry."""
         if self._removed is None:
             self._removed = b""
-            with contextlib.suppress(OSError, MissingError):
+            with swallowing(OSError), contextlib.suppress(MissingError):
                 self._removed = self._folder.read(_REMOVED)
         prefix, end = hash_of(key)[:16].encode(), len(self._removed)
         while (end := self._removed.rfind(prefix, 0, end)) >= 0:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..debug import log_swallowed
 from ..errors import from_os_error
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_names
 from .backends.base import RECORDS, FileInfo
@@ -118,7 +119,8 @@ class LocalEntryStore(EntryStore):
                 descriptor = os.open(self.folder.path(name), os.O_WRONLY | SAFE_OPEN)
             except FileNotFoundError:
                 descriptor = self.folder.create(name, os.O_WRONLY)
-        except OSError:
+        except OSError as error:
+            log_swallowed(error)
             # Another user's file, or a link: take its place.
             self.folder.write(name, content)
             return

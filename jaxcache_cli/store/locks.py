@@ -8,6 +8,7 @@ import os
 import time
 from collections.abc import Iterator
 
+from ..debug import log_swallowed
 from .backends.folder import SAFE_OPEN, FolderStore
 
 STOCK_LOCK = ".lockfile"
@@ -46,7 +47,8 @@ def acquire(descriptor: int, patience: float) -> bool:
         except BlockingIOError:
             if time.monotonic() >= deadline:
                 return False
-        except OSError:
+        except OSError as error:
+            log_swallowed(error)
             return True  # This file system has no locks.
         time.sleep(pause)
         pause = min(pause * 2, 0.01)

@@ -1,4 +1,4 @@
-"""The one place that decides which kind of store a path or a URL is."""
+"""Which kind of store a path or a URL is, and what follows from that before it is opened."""
 
 from __future__ import annotations
 
@@ -8,8 +8,21 @@ from .local import LocalEntryStore
 
 
 def open_entries(place: str) -> EntryStore:
-    if not is_url(place):
-        return LocalEntryStore(place)
+    if local := local_entries(place):
+        return local
     from .backends.bucket import BucketStore
 
     return EntryStore(BucketStore(place))
+
+
+def local_entries(place: str) -> LocalEntryStore | None:
+    """For journals, the history and the cap, which only a folder has. It opens no connection."""
+    return None if is_url(place) else LocalEntryStore(place)
+
+
+def required_package(place: str) -> str | None:
+    return "obstore" if is_url(place) else None
+
+
+def keeps_last_use(place: str) -> bool:
+    return not is_url(place)

@@ -17,7 +17,7 @@ BATCH = Delta("argument-type", "batch", "f32[3]", "f32[4]")
 # For each function that the second run changed: the causes, each with what differs.
 EDITS = {
     "reshaped": {"signature": [Delta("argument-type", "batch['x']", "f32[32,8]", "f32[48,8]")]},
-    "weakened": {"signature": [Delta("argument-type", "rate", "weakly typed f32[]", "f32[]")]},
+    "weakened": {"signature": [Delta("argument-weakness", "rate", "weakly typed f32[]", "f32[]")]},
     "grown": {
         "signature": [
             Delta("argument-added", "tree['c']", None, "f32[4,4]"),

@@ -1,9 +1,12 @@
 """From what the hooks noted of a miss to its reason."""
 
+import hashlib
+
 import pytest
 
 from jaxcache_cli.explainer.diagnosis import diagnose
 from jaxcache_cli.explainer.wording import as_miss
+from jaxcache_cli.keys.record import Components, Record
 from jaxcache_cli.store.backends.folder import FolderStore
 from jaxcache_cli.store.history import History
 
@@ -79,3 +82,11 @@ def test_a_callback_is_named_with_its_line_and_only_once(tmp_path):
 def test_a_detail_with_braces_stays_text(tmp_path):
     _, miss = judged(tmp_path, unserved={"reason": "load-failed", "detail": "{builds} {0} {"})
     assert miss.cause.endswith("could not be loaded: {builds} {0} {")
+
+
+def test_a_note_whose_facts_cannot_be_read_is_passed_over(tmp_path):
+    plain = note_of("environments/plain")
+    odd = Record.create(plain.header, Components(hashlib.sha256(), {}), plain.facts | {"callbacks": "none"}, "", None)
+    assert odd.facts["callbacks"] == "none", "the hooks that made it can still use it"
+    diagnosis, _ = judged(tmp_path, note_of("environments/moved"), [odd])
+    assert diagnosis.verdict.nearest is None and evidence_of(tmp_path, []).note(odd.key) is None

@@ -83,7 +83,7 @@ class HookedCache(abc.ABC):
         self.run.journal.write(event, only=self._journal_places)
 
     def warn_of_damage(self, damage: Damage, sequel: str) -> None:
-        where = "the remote" if damage.is_remote else self.location.place
+        where = self.location.place if damage.found_in == "cache" else f"the {damage.found_in}"
         self.run.warn(
             "corrupt", f"the entry {short_name(damage.key)} in {where} is damaged: {damage.problem}. {sequel}"
         )

@@ -84,7 +84,7 @@ class FolderCache(HookedCache):
 
     def read(self, key: str) -> Candidate | None:
         data = self.entries.load(key)
-        return None if data is None else Candidate(key, data, self.entries.record_header(key))
+        return None if data is None else Candidate(key, data, self.entries.record_header(key), "cache")
 
     def _store(self, request: Request | None, key: str, value: bytes) -> Fate:
         record = None
@@ -92,7 +92,7 @@ class FolderCache(HookedCache):
             record = request.record.with_header(seconds=round(request.compile_seconds or 0, 4))
         fate = self.write(request, key, value, record)
         if fate.outcome not in ("kept", "failed") and not (request and request.stored_as) and (remote := self.remote()):
-            damaged = [damage.key for damage in request.damage if damage.is_remote] if request else []
+            damaged = [damage.key for damage in request.damage if damage.found_in == "remote"] if request else []
             if fate.outcome == "stored":
                 remote.upload(key, damaged)
             else:

@@ -27,7 +27,7 @@ class UrlCache(HookedCache):
 
     def read(self, key: str) -> Candidate | None:
         data = self._stock.get(key)
-        return None if data is None else Candidate(key, data, None)
+        return None if data is None else Candidate(key, data, None, "cache")
 
     def _store(self, request: Request | None, key: str, value: bytes) -> Fate:
         if key in self.damaged:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import linecache
 import os
@@ -10,6 +11,7 @@ import sys
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from ...debug import log_swallowed, swallowing
 from ...encoding import short_digest
 from ...keys.fields import Definition, LibraryCall, Origin
 from ..jax.spellings import MAPPING_FILES, installed_path, is_library, jax_folder
@@ -49,7 +51,8 @@ def _read(file: str, version: object) -> _SourceFile | None:
         try:
             with open(file, encoding="utf-8", errors="replace") as opened:
                 text = opened.read()
-        except OSError:
+        except OSError as error:
+            log_swallowed(error)
             return None
     return _SourceFile(tuple(text.split("\n")), short_digest(text)) if text else None
 
@@ -101,10 +104,9 @@ def bytecode_digest(code: CodeType) -> str:
 
 def attribute(value: object, name: str) -> Any:
     """Passes `__getattr__` by. A configuration object's may raise anything, or make the attribute."""
-    try:
+    with swallowing(Exception), contextlib.suppress(AttributeError):
         return type(value).__getattribute__(value, name)
-    except Exception:
-        return None
+    return None
 
 
 def _code_digest(function: object, line: int) -> str | None:

@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from ...encoding import digest, to_json
-from ...keys.fields import Description, Devices, Observations, Seen
+from ...keys.fields import WEAK, Description, Devices, Observations, Seen
 from ...keys.names import function_of, module_of
 from ...keys.record import Record
 from ..jax import mlir, state
@@ -105,7 +105,7 @@ def _type(value: Any) -> str:
         short = "pred"
     else:
         short = re.sub(r"^(?:(bf|f)loat|(u)int|(c)omplex)", r"\1\2\3", re.sub(r"^int", "s", name)).replace("_", "")
-    weak = "weakly typed " if getattr(value, "weak_type", False) else ""
+    weak = WEAK if getattr(value, "weak_type", False) else ""
     return f"{weak}{short}[{','.join(map(str, getattr(value, 'shape', ())))}]"
 
 

@@ -7,6 +7,7 @@ import sys
 from types import FrameType
 from typing import Any, Protocol
 
+from ...debug import log_swallowed
 from ...formats.options import AUTOTUNE_FOLDER, KERNEL_CACHE_FILE
 from . import names, state
 from .keys import ComputedKey, Hashed
@@ -74,7 +75,8 @@ class Call:
             return any(map(option, _DUMP_OPTIONS))
         try:
             return re.search(pattern, module) is not None
-        except re.error:
+        except re.error as error:
+            log_swallowed(error)
             return True  # XLA has another dialect, and a needless compilation is the lesser harm.
 
     def stop_xla_writing(self) -> None:

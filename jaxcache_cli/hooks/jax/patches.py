@@ -89,7 +89,7 @@ class Patches:
                 for name, replacement in self._replacements().items():
                     if not name.problem:
                         self._wrap(name, replacement)
-                    else:
+                    elif replacement != self._register_pass:  # Most releases have no passes to register.
                         log(f"not wrapping {name}: {name.problem}")
             self._users += 1
 

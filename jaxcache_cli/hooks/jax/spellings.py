@@ -18,6 +18,7 @@ CALLBACK_NAMES = {
     "io_callback": "io_callback",
 }
 """By the primitive that a location names, what the user wrote."""
+DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
 MAPPING_FILES = ("/_src/tree_util.py", "/_src/interpreters/ad.py")
 """Where JAX runs an operation for each leaf of a tree, or for each step of a derivative."""
 NATIVE_LIBRARIES = ("libjax_common.*", "xla_extension.so")

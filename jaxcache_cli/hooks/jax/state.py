@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import sys
 from typing import Any, NamedTuple
 
+from ...debug import swallowing
 from ...formats import entry
 from ...units import version_tuple
 from . import names
@@ -67,7 +67,7 @@ def stock_codec() -> str | None:
     if not names.uncallable(names.COMPRESS, "executable"):
         return entry.codec_of(names.call(names.COMPRESS, unwrapped=True, executable=b""))
     for codec in (entry.ZSTD, entry.ZLIB):
-        with contextlib.suppress(Exception):
+        with swallowing(Exception):
             if names.call(names.DECOMPRESS, unwrapped=True, executable=entry.compress(b"?", codec)) == b"?":
                 return codec
     return None

@@ -13,10 +13,12 @@ def deal_with_damage(cache: HookedCache, request: Request) -> None:
 
 
 def _sequel(cache: HookedCache, request: Request, damage: Damage) -> str:
-    if damage.is_remote:
+    if damage.found_in == "remote":
         if request.outcome == "stored" and not request.is_hit:
             return "A new one is being uploaded in its place."
         return f"`jaxcache verify --fix --dir {cache.settings.remote}` removes it."
+    if damage.found_in != "cache":
+        return "It was not used."
     # One that nothing has replaced would be found again on every run.
     if cache.discard_damaged(damage.key):
         return "It was removed."

@@ -20,9 +20,9 @@ class WriteJournal(Listener):
             found, plain = request.served
             seconds = (found.header["seconds"] if found.header else None) or entry.compile_seconds(plain)
             event["seconds"] = round(max(seconds - request.load_seconds, 0), 4)
-            if found.is_remote:
+            if found.found_in == "remote":
                 event["via"] = "remote"
-            elif found.key != request.key:
+            elif found.found_in == "cache" and found.key != request.key:
                 event["via"] = "equivalent"
                 # Without a copy under its own key, it is the equivalent entry that the run depends on.
                 event["served"] = request.stored_as or (None if request.outcome == "stored" else found.key)

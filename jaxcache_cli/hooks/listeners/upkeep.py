@@ -7,7 +7,7 @@ from ...formats import entry
 from ...keys.fields import Header
 from ...keys.names import short_name
 from ...keys.record import Record
-from ...settings import is_url
+from ...store.opening import keeps_last_use
 from ..caches.folder import FolderCache
 from ..jax import state
 from ..request import Request
@@ -66,5 +66,5 @@ class TellRemote(_OfFolder):
 
     def hit(self, request: Request) -> None:
         place, served = self._cache.settings.remote, request.served
-        if place and not is_url(place) and (remote := self._cache.remote()):
-            remote.note_use(served.entry.key if served and served.entry.is_remote else request.key)
+        if place and keeps_last_use(place) and (remote := self._cache.remote()):
+            remote.note_use(served.entry.key if served and served.entry.found_in == "remote" else request.key)

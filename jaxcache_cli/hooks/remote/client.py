@@ -173,7 +173,7 @@ class RemoteClient:
             return None
         data = self._take(size, deadline, saved)
         self._balance += saved
-        return Candidate(found["key"], data, found["header"], is_remote=True)
+        return Candidate(found["key"], data, found["header"], "remote")
 
     def note_use(self, key: str) -> None:
         """For a folder, which is pruned by last use. It is told at the end, so that no hit waits for it."""

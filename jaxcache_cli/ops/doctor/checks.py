@@ -25,13 +25,13 @@ from ...settings import (
     FROM_PROGRAM,
     JAX_MAX_SIZE_VARIABLE,
     Location,
-    is_url,
     read_only_by_default,
 )
 from ...store.backends.base import TEMPORARY
 from ...store.entries import EntryStore
 from ...store.listing import Entry
 from ...store.local import LocalEntryStore
+from ...store.opening import local_entries, required_package
 from ...store.remote import Remote
 from ...units import format_size
 from ...words import count
@@ -217,13 +217,9 @@ def _fit(cache: EntryStore, entries: list[Entry], location: Location, here: Mach
 
 
 def _remote(place: str, here: Machine | None) -> Iterator[Finding]:
-    if here and is_url(place) and "obstore" not in here.jax["packages"]:
-        yield Finding(
-            "remote-client",
-            "error",
-            f"{here.jax['python']} lacks obstore, so it cannot use {place}.",
-            "pip install obstore",
-        )
+    if here and (package := required_package(place)) and package not in here.jax["packages"]:
+        message = f"{here.jax['python']} lacks {package}, so it cannot use {place}."
+        yield Finding("remote-client", "error", message, f"pip install {package}")
     name, step = f"{TEMPORARY}/{os.getpid()}-{os.urandom(8).hex()}.tmp", "reachable"
     try:
         remote = Remote(place)
@@ -247,8 +243,7 @@ def _remote(place: str, here: Machine | None) -> Iterator[Finding]:
         yield Finding(f"remote-{step}", "error", f"The remote is not {step}: {message}", remedy)
 
 
-def _cache(location: Location, here: Machine | None) -> Iterator[Finding]:
-    cache = LocalEntryStore(location.place)
+def _cache(cache: LocalEntryStore, location: Location, here: Machine | None) -> Iterator[Finding]:
     try:
         cache.store.check()
     except MissingError:
@@ -282,6 +277,7 @@ def examine(location: Location, given: str | None, remote: str | None, python: s
         findings.append(
             Finding("jax-starts", "error", str(error), "Check the JAX_* and XLA_FLAGS variables, or pass --python.")
         )
-    findings += _remote(location.place, here) if location.is_url else _cache(location, here)
+    local = local_entries(location.place)
+    findings += _cache(local, location, here) if local else _remote(location.place, here)
     findings += _remote(remote, here) if remote else ()
     return sorted(dict.fromkeys(findings), key=lambda finding: ("error", "warning", "ok").index(finding.severity))

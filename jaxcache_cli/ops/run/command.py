@@ -20,10 +20,9 @@ from ...settings import (
     REMOTE_VARIABLE,
     RUN_ID_VARIABLE,
     Location,
-    is_url,
 )
 from ...store.cap import Cap
-from ...store.local import LocalEntryStore
+from ...store.opening import local_entries
 from ...store.user.folder import user_store
 from ...workers.client import plain_environment
 from ..why.report import RunReport, build_report
@@ -91,9 +90,8 @@ class Launch:
             ours = (each for each in self._own_run().processes if each.start["command"] == self._command["command"])
             caches = [cache for process in ours for cache in process.caches]
             used = {cache["directory"]: not cache["read_only"] for cache in caches} or used
-        for place in (place for place, is_writable in used.items() if is_writable and not is_url(place)):
-            cache = LocalEntryStore(place)
-            if os.path.isdir(place) and not cache.newer_format:
+        for cache in filter(None, (local_entries(place) for place, is_writable in used.items() if is_writable)):
+            if os.path.isdir(cache.place) and not cache.newer_format:
                 with contextlib.suppress(OSError):
                     self._journal.keep_in(cache.folder)
                     self.notes += filter(None, [Runs(cache.folder).note_on_newer()])

@@ -8,6 +8,7 @@ from ...errors import FormatError, MissingError
 from ...runs.journal import run_folder
 from ...runs.reader import Run, Runs
 from ...settings import Location
+from ...store.opening import local_entries
 from ...store.user.folder import user_store
 from ..open import open_local
 
@@ -28,7 +29,7 @@ def every_run(location: Location | None, limit: int) -> list[Run]:
     own = Runs(user_store()).recent()
     mine = (run for run in own if any(c["directory"] == location.place for p in run.processes for c in p.caches))
     runs = {run.id: run for run in islice(mine, limit)}
-    if not location.is_url:
+    if local_entries(location.place):
         kept = Runs(open_local(location, "why", may_be_missing=bool(runs)).folder).every()
         for run in islice(kept, limit):
             copy = runs.get(run.id)

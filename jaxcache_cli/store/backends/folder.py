@@ -9,6 +9,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from ...debug import swallowing
 from ...errors import JaxCacheError, MissingError, from_os_error
 from .base import CHUNK_BYTES, FORMAT_FILE, OURS, TEMPORARY, VERSION, FileInfo
 
@@ -266,10 +267,10 @@ class FolderStore:
             return
         if mask:
             status = os.stat(target)
-            with contextlib.suppress(OSError):
+            with swallowing(OSError):
                 if status.st_gid != group:
                     os.chown(target, -1, group)
-            with contextlib.suppress(OSError):
+            with swallowing(OSError):
                 os.chmod(target, stat.S_IMODE(status.st_mode) | mask & bits)
 
     def delete(self, name: str) -> bool:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import zlib
 
+from ...debug import swallowing
 from ...settings import user_folder
 from ..backends.folder import FolderStore
 
@@ -35,7 +35,7 @@ def _make_room(user: FolderStore) -> None:
     import shutil
 
     user.make_folder()
-    with contextlib.suppress(OSError):
+    with swallowing(OSError):
         companions = sorted(map(user.path, user.folders("caches")), key=os.path.getmtime, reverse=True)
         for path in companions[_KEPT_CACHES - 1 :]:
             shutil.rmtree(path, ignore_errors=True)

@@ -9,6 +9,7 @@ import contextlib
 import os
 from typing import NamedTuple
 
+from ...debug import swallowing
 from ...errors import MissingError
 from .folder import CompanionStore
 
@@ -28,14 +29,14 @@ class OwnReads:
         self._loaded: tuple[object, dict[str, OwnRead]] = None, {}
 
     def note(self, name: str, before_ns: int, after_ns: int) -> None:
-        with contextlib.suppress(OSError):
+        with swallowing(OSError):
             if self._store.append(_FILE, _line(name, before_ns, after_ns)) > _MAX_BYTES:
                 lines = [_line(name, *times) for name, times in self.load().items()]
                 self._store.write(_FILE, lines[-_MAX_BYTES // 2 // len(lines[0]) :])
 
     def load(self) -> dict[str, OwnRead]:
         """By file name."""
-        with contextlib.suppress(OSError, MissingError):
+        with swallowing(OSError), contextlib.suppress(MissingError):
             if (item := self._store.stat(_FILE)) and item != self._loaded[0]:
                 self._loaded = item, _parse(self._store.read(_FILE))
         return self._loaded[1]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 
+from ...debug import swallowing
 from ...encoding import short_digest
 from ...errors import MissingError
 from .folder import CompanionStore
@@ -19,7 +20,7 @@ class ToldToday:
         self._heading = f"{_VERSION} {time.strftime('%Y-%m-%d', time.gmtime())} {short_digest(remote_place)}"
 
     def keys(self) -> set[str]:
-        with contextlib.suppress(OSError, MissingError):
+        with swallowing(OSError), contextlib.suppress(MissingError):
             heading, *keys = self._store.read(_FILE).decode(errors="replace").split("\n")
             if heading == self._heading:
                 return set(keys)
