@@ -81,6 +81,10 @@ class Worker:
 
     def run(self, task: Task[A, R], arguments: A, *, later_timeout: float | None = None) -> Iterator[R]:
         """Yield the task's results. `later_timeout` bounds each wait after the first result."""
+        # Before it starts, or the last words of one that dies at once could be cleared too.
+        relay_debug_lines(self._output)
+        self._output.seek(0)
+        self._output.truncate()
         if self._process is None:
             self._process = subprocess.Popen(
                 self._command,
@@ -91,9 +95,6 @@ class Worker:
                 cwd=self._folder,
             )
         assert self._process.stdin
-        relay_debug_lines(self._output)
-        self._output.seek(0)
-        self._output.truncate()
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.write(to_json(Order(task=task.name, arguments=arguments)) + b"\n")
             self._process.stdin.flush()
