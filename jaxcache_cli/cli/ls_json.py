@@ -1,6 +1,5 @@
 """`ls --json`. The json module would take longer over 100,000 rows than all the rest of the listing."""
 
-import functools
 import json
 from collections.abc import Sequence
 from datetime import datetime, timezone
@@ -14,8 +13,8 @@ from .output import SCHEMA
 
 
 class _Row(msgspec.Struct, gc=False):
-    key: msgspec.Raw
-    module: msgspec.Raw
+    key: str | msgspec.Raw
+    module: str | msgspec.Raw
     size_bytes: int
     compile_seconds: int | None
     codec: str | None
@@ -23,17 +22,16 @@ class _Row(msgspec.Struct, gc=False):
     pinned: bool | None
 
 
-def _in_ascii(name: str) -> msgspec.Raw:
+def _in_ascii(name: str) -> str | msgspec.Raw:
     """msgspec would pass on what can steer a terminal, and refuse a file's name that is not UTF-8."""
-    return msgspec.Raw(json.dumps(name))
+    return name if name.isascii() and name.isprintable() else msgspec.Raw(json.dumps(name))
 
 
 def encode_listing(shown: Sequence[Entry], selection: Selection, size: int) -> bytes:
-    module_in_ascii = functools.cache(_in_ascii)
     rows = [
         _Row(
             _in_ascii(entry.key),
-            module_in_ascii(entry.module),
+            _in_ascii(entry.module),
             entry.size,
             entry.compile_seconds,
             entry.codec,

@@ -87,3 +87,5 @@ def main() -> None:
             error = JaxCacheError(f"{type(error).__name__}: {error}. This is a bug in jaxcache; --debug shows where.")
         output.note(f"jaxcache: error: {error}")
         sys.exit(2)
+    finally:
+        gc.freeze()  # Or Python looks through them all again as it exits.

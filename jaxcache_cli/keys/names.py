@@ -20,11 +20,17 @@ def _is_unsafe(name: str) -> bool:
     return "/" in name or "\\" in name or "\0" in name
 
 
+def _is_hash(digits: str) -> bool:
+    try:
+        return len(digits) == _HASH_DIGITS and bytes.fromhex(digits).hex() == digits
+    except ValueError:
+        return False
+
+
 def is_key(text: str) -> bool:
     module, _, digits = text.rpartition("-")
-    is_hash = len(digits) == _HASH_DIGITS and not digits.strip("0123456789abcdef")
     # macOS puts a `._<name>` beside each file that it copies to another kind of disk.
-    return is_hash and module[:1] not in ("", ".") and not _is_unsafe(module)
+    return _is_hash(digits) and module[:1] not in ("", ".") and not _is_unsafe(module)
 
 
 def entry_key(file_name: str) -> str | None:

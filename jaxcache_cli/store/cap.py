@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from ..debug import log
 from .backends.base import OURS
+from .entries import Survey
 from .eviction import choose_victims, footprint, least_recently_used_first
 from .listing import Entry
 from .local import LocalEntryStore
@@ -118,19 +119,19 @@ class Cap:
     def _directory_ns(self) -> int:
         return os.stat(self._cache.place).st_mtime_ns
 
-    def _count(self) -> tuple[list[Entry], _Count]:
+    def _count(self) -> tuple[Survey, _Count]:
         before_ns = self._directory_ns()
-        entries = self._cache.scan(with_records=True)
+        survey = self._cache.survey()
         is_exact = self._directory_ns() == before_ns
-        return entries, _Count(footprint(entries), int(is_exact), int(time.time()))
+        return survey, _Count(footprint(survey.entries), int(is_exact), int(time.time()))
 
     def _make_room(self, size: int, patience: float, insisting: str | None = None) -> _Count:
-        entries, count = self._count()
+        survey, count = self._count()
         total = count.total
-        for record in self._cache.orphan_records(entries):
+        for record in self._cache.orphan_records(survey):
             self._cache.remove_record(record.name)
         self._is_eviction_blocked = False
-        if total + size > self.limit and (victims := self._choose(entries, total, size, insisting)):
+        if total + size > self.limit and (victims := self._choose(survey.entries, total, size, insisting)):
             pins = self._cache.is_pinned
             removal = self._cache.remove(victims, "cap", spare=lambda entry: pins(entry.key), patience=patience)
             log(f"the cap evicted {len(removal.removed)} of the {len(victims)} entries that it chose")

@@ -32,6 +32,11 @@ class Removal(NamedTuple):
     """Why some could not go."""
 
 
+class Survey(NamedTuple):
+    entries: list[Entry]
+    unmatched_records: list[str]
+
+
 class EntryStore:
     """As it stands it suits a bucket. `local` overrides what a folder does differently, so no caller has to ask."""
 
@@ -95,16 +100,20 @@ class EntryStore:
                 modules[module_of(name.removesuffix(ENTRY_SUFFIX))].append(name)
         return modules
 
-    def scan(self, *, with_records: bool = False) -> list[Entry]:
-        listing, pins = self.listing(), self.pins()
-        entries = listing.entries()
-        if with_records and not self.newer_format and (sizes := listing.record_sizes()):
-            for entry in entries:
-                entry.companion_bytes += sizes.pop(entry.key, 0)
+    def scan(self) -> list[Entry]:
+        entries, pins = self.listing().entries(), self.pins()
         if pins or self.newer_format:
             for entry in entries:
                 entry.pinned = None if self.newer_format else entry.key in pins
         return entries
+
+    def survey(self) -> Survey:
+        """A scan that adds each record's size to its entry's footprint."""
+        entries = self.scan()
+        sizes = {} if self.newer_format else self.listing().record_sizes()
+        for entry in entries if sizes else ():
+            entry.companion_bytes += sizes.pop(entry.key, 0)
+        return Survey(entries, list(sizes))
 
     def find(self, key: str) -> Entry | None:
         entry = next(filter(None, (self._stat(key, name) for name in entry_names(key))), None)
@@ -225,10 +234,9 @@ class EntryStore:
         """Return the bytes freed. A record in a later format stays."""
         return 0 if self.has_newer_record(key) else self._remove(f"{RECORDS}/{key}")
 
-    def orphan_records(self, entries: Sequence[Entry]) -> Iterator[FileInfo]:
-        """Records whose entry is not among `entries`. Stock JAX leaves them behind when it evicts."""
-        names = self.store.names(RECORDS)
-        for name in set(names).difference(entry.key for entry in entries) if names else ():
+    def orphan_records(self, survey: Survey) -> Iterator[FileInfo]:
+        """Records with no entry. Stock JAX leaves them behind when it evicts."""
+        for name in survey.unmatched_records:
             if is_key(name) and not self.has(name):
                 item = self.store.stat(f"{RECORDS}/{name}")
                 if item and self._is_abandoned(item):

@@ -26,6 +26,7 @@ _MAX_THREADS = 4
 _FORK_FROM_ITEMS = 2000
 _ONE_BY_ONE_UP_TO = 40_000
 _LARGEST_BATCH = 500
+_QUICK_BATCHES = 32
 
 _forked_work: Callable[[slice], Any]
 
@@ -62,7 +63,8 @@ def over_cores(
 
     if is_many and _can_fork():
         _forked_work = work_on
-        return _collect(_process_pool(), _run_forked, len(items), _batch_size(items), progress)
+        size = _batch_size(items) if is_slow else len(items) // _QUICK_BATCHES
+        return _collect(_process_pool(), _run_forked, len(items), size, progress)
     from concurrent.futures import ThreadPoolExecutor
 
     return _collect(ThreadPoolExecutor(min(_cores(), _MAX_THREADS)), work_on, len(items), _batch_size(items), progress)
@@ -79,7 +81,9 @@ def _cores() -> int:
 def _can_fork() -> bool:
     """A process with threads, as any that has used JAX or obstore is, cannot be forked safely."""
     is_single_threaded = threading.active_count() == 1 and not {"jax", "obstore"} & sys.modules.keys()
-    return sys.platform == "linux" and is_single_threaded and _cores() > 1
+    # A worker of a multiprocessing pool may have no children.
+    is_daemon = "multiprocessing" in sys.modules and sys.modules["multiprocessing"].current_process().daemon
+    return sys.platform == "linux" and is_single_threaded and not is_daemon and _cores() > 1
 
 
 def _process_pool() -> Executor:

@@ -118,3 +118,13 @@ def test_threads_share_one_cache(project):
     with Cache(project.cache, max_size=4000) as cache, ThreadPoolExecutor(8) as pool:
         assert all(pool.map(round_trip, range(400)))
     assert 0 < sum(entry.size_bytes + 8 for entry in cache.entries()) <= 4000
+
+
+def test_a_large_cache_is_read_in_a_worker_that_may_have_no_children(project):
+    for seed in range(2000):
+        project.add(seed=seed, atime=False)
+    code = """import multiprocessing, jaxcache_cli
+def checked(_):
+    return jaxcache_cli.Cache().verify().checked
+print(multiprocessing.get_context("fork").Pool(1).map(checked, [0]))"""
+    assert project.execute([sys.executable, "-c", code]).stdout == "[2000]\n"

@@ -119,7 +119,8 @@ def _check(criteria: Criteria) -> None:
 def make_plan(cache: EntryStore, criteria: Criteria) -> Plan:
     _check(criteria)
     cache.require_known_format()
-    entries = cache.scan(with_records=True)
+    survey = cache.survey()
+    entries = survey.entries
     scope, _, note = select(cache, entries, criteria.selector._replace(older_than=None, larger_than=None))
     scope_bytes, matched = footprint(scope), _matches(cache, scope, criteria)
     victims = [entry for entry in matched if not entry.pinned]
@@ -129,11 +130,10 @@ def make_plan(cache: EntryStore, criteria: Criteria) -> Plan:
         victims += _over_limit(cache, [entry for entry in scope if entry not in going], excess, criteria.policy)
     fill_details(cache, victims)
     is_by_age = criteria.max_size is not None or criteria.selector.older_than is not None
-    orphans = cache.orphan_records(entries)
     return Plan(
         criteria=criteria,
         victims=victims,
-        orphan_records=[record for record in orphans if not cache.has_newer_record(record.name)],
+        orphan_records=[record for record in cache.orphan_records(survey) if not cache.has_newer_record(record.name)],
         recorded=read_recorded(cache, victims) if len(victims) <= _PRECISE_UP_TO_ENTRIES else {},
         scope=scope,
         scope_bytes=scope_bytes,
