@@ -11,7 +11,7 @@ from ..keys.record import Record
 from ..runs.events import Obstacle, Unserved
 from .jax.call import Call
 
-FoundIn = Literal["cache", "remote"]
+FoundIn = Literal["cache", "remote", "elsewhere"]
 """An entry from anywhere but the cache itself is copied into it."""
 
 

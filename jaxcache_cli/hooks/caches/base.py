@@ -83,10 +83,9 @@ class HookedCache(abc.ABC):
         self.run.journal.write(event, only=self._journal_places)
 
     def warn_of_damage(self, damage: Damage, sequel: str) -> None:
-        where = self.location.place if damage.found_in == "cache" else f"the {damage.found_in}"
-        self.run.warn(
-            "corrupt", f"the entry {short_name(damage.key)} in {where} is damaged: {damage.problem}. {sequel}"
-        )
+        where = {"cache": f"in {self.location.place}", "remote": "in the remote", "elsewhere": "from outside the cache"}
+        problem = f"the entry {short_name(damage.key)} {where[damage.found_in]} is damaged: {damage.problem}."
+        self.run.warn("corrupt", f"{problem} {sequel}")
 
     @abc.abstractmethod
     def forked(self) -> None:

@@ -17,7 +17,7 @@ def _sequel(cache: HookedCache, request: Request, damage: Damage) -> str:
         if request.outcome == "stored" and not request.is_hit:
             return "A new one is being uploaded in its place."
         return f"`jaxcache verify --fix --dir {cache.settings.remote}` removes it."
-    if damage.found_in != "cache":
+    if damage.found_in == "elsewhere":
         return "It was not used."
     # One that nothing has replaced would be found again on every run.
     if cache.discard_damaged(damage.key):

@@ -16,7 +16,7 @@ class Archive:
 
     def find(self, request):
         for path in pathlib.Path("archive").glob(f"{request.key}-cache"):
-            yield Candidate(request.key, path.read_bytes(), None, "archive")
+            yield Candidate(request.key, path.read_bytes(), None, "elsewhere")
 
 listed = order.for_folder
 order.for_folder = lambda cache: [*listed(cache), Archive()]
@@ -33,5 +33,5 @@ def test_what_a_new_source_finds_is_checked_served_and_copied(project):
     done = project.hooked()
     assert done.printed == stock.printed and done.score == (1, 2) and done.miss("scale")["reason"] == "corrupt"
     [warning] = done.warnings
-    assert "in the archive is damaged" in warning and warning.endswith("It was not used.")
+    assert "from outside the cache is damaged" in warning and warning.endswith("It was not used.")
     assert project.stored() == keys and project.json("verify", "--deep")["problems"] == []
