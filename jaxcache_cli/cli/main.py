@@ -88,4 +88,4 @@ def main() -> None:
         output.note(f"jaxcache: error: {error}")
         sys.exit(2)
     finally:
-        gc.freeze()  # Or Python looks through them all again as it exits.
+        gc.freeze()  # Spares the collection of every object that Python does at exit.
