@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ..debug import log_swallowed
 from ..errors import JaxCacheError
 from ..runs.membership import Membership
-from .jax import capabilities
+from .jax import capabilities, signals
 from .jax.capabilities import Losses
 from .jax.names import UnrecognisedError
 
@@ -22,6 +22,7 @@ def failing_open(run: Membership, place: str = "the cache") -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        signals.carry_on()
         log_swallowed(error)
         if isinstance(error, UnrecognisedError):
             # Only a key shows this, so it could not be known at the start.

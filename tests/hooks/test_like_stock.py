@@ -107,8 +107,10 @@ def lower(size):
 outcomes, sizes = collections.Counter(), itertools.count(1)
 lower(next(sizes)).compile()
 for choose in (lambda: next(sizes), lambda: 1):
-    calls = len(compile_and_strike(lower(choose()), 0)[0])
-    for at in random.Random(0).sample(range(1, calls), min(calls - 1, 60)):
+    calls = compile_and_strike(lower(choose()), 0)[0]
+    # MLIR calls this one, and turns whatever it raises into a RuntimeError.
+    from_mlir = [at for at, name in enumerate(calls, 1) if name == "_strip_kernel"]
+    for at in random.Random(0).sample(range(1, len(calls)), min(len(calls) - 1, 60)) + from_mlir[:1] + from_mlir[-1:]:
         places, has_raised = compile_and_strike(lower(choose()), at)
         if len(places) >= at:
             outcomes["raised" if has_raised else f"lost in {places[-1]}"] += 1

@@ -22,9 +22,12 @@ _SIGACTION_BYTES = 512
 _COMPILING = "backend_compile"
 
 
+_undelivered: dict[FrameType, Exception] = {}
+"""By the shield that is to raise it. Native code, such as MLIR's, may turn the carrier into another exception."""
+
+
 class _Carried(BaseException):
-    def __init__(self, error: Exception, shield: FrameType) -> None:
-        self.error, self.shield = error, shield
+    pass
 
 
 def _inside(function: Callable[..., T], args: tuple[Any, ...]) -> T:
@@ -34,16 +37,23 @@ def _inside(function: Callable[..., T], args: tuple[Any, ...]) -> T:
 
 def shielded(function: Callable[..., T], /, *args: Any) -> T:
     try:
-        return _inside(function, args)
-    except _Carried as carried:
-        if carried.shield is not sys._getframe():
+        result = _inside(function, args)
+        if sys._getframe() not in _undelivered:
+            return result
+    except (Exception, _Carried):
+        if sys._getframe() not in _undelivered:
             raise
-        error = carried.error
     # Out here it keeps the cause and the context that the program gave it.
-    try:
-        raise error
-    finally:
-        del error
+    raise _undelivered.pop(sys._getframe())
+
+
+def carry_on() -> None:
+    """Call this before swallowing an error, which may be what became of a handler's."""
+    frame: FrameType | None = sys._getframe()
+    while frame and _undelivered:
+        if frame in _undelivered:
+            raise _Carried
+        frame = frame.f_back
 
 
 class _Handler:
@@ -60,7 +70,8 @@ class _Handler:
                 shield, frame = frame.f_back if frame.f_code is _inside.__code__ else shield, frame.f_back
             if shield is None:
                 raise
-            raise _Carried(error, shield) from None
+            _undelivered[shield] = error
+            raise _Carried from None
 
 
 def _wrapped(handler: Any) -> Any:
