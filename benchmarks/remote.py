@@ -10,7 +10,8 @@ import subprocess
 import sys
 import time
 
-from jaxcache_cli.store.remote import Remote, open_entries
+from jaxcache_cli.store.opening import open_entries
+from jaxcache_cli.store.remote import Remote
 from tests.servers import s3_client, wait_until_listening
 
 from .caches import build
