@@ -23,6 +23,7 @@ from .jax.patches import patches
 from .jax.state import DIRECTORY, ENABLED, TIME_THRESHOLD, set_setting, setting
 from .listeners.base import Listener
 from .path import RequestPath
+from .profiling.profiler import Profiler
 from .routes import Route, open_route
 
 _STOCK_TIME_THRESHOLD = 1.0
@@ -31,6 +32,7 @@ _STOCK_TIME_THRESHOLD = 1.0
 class Session:
     def __init__(self) -> None:
         self.run = Membership()
+        self.stopwatch = Profiler(self.run)
         self._explicit: Location | None = None
         self._wanted = CacheSettings()
         self._locations: dict[str, Location] = {}
@@ -170,7 +172,7 @@ class Session:
             if os.environ.get(DIRECTORY_VARIABLE) not in (self._variable_at_hook, directory, None):
                 self.run.notice("late-variable", f"{DIRECTORY_VARIABLE} was set after `import jax`, and ignored.")
             route = self._switch_to(directory)
-            return RequestPath(call, route.cache, route.sources, [*route.listeners, *self._guests])
+            return RequestPath(call, route.cache, route.sources, [*route.listeners, self.stopwatch, *self._guests])
         return None
 
     def passed_by(self, call: Call) -> None:
@@ -197,6 +199,7 @@ class Session:
         self._lock = threading.RLock()
         self._announced = None
         self.run.forked()
+        self.stopwatch = Profiler(self.run)
         for route in self._routes.values():
             route.cache.forked()
 
@@ -212,6 +215,7 @@ class Session:
             signals.shielded(self._close)
 
     def _close(self) -> None:
+        self.stopwatch.flush()
         self._announce_if_blind()
         self._close_caches()
         # An uncaught exception is the only failure that a process can see in itself.

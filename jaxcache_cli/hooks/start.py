@@ -143,6 +143,12 @@ def current_run() -> tuple[str, str] | None:
     return _last_run
 
 
+def flush() -> None:
+    """Bring this process's journal up to date. The first release has no such function, and holds nothing back."""
+    if _session is not None:
+        _session.stopwatch.flush()
+
+
 def preview(lowered: object) -> Preview:
     from .preview import preview
 

@@ -56,13 +56,15 @@ class _FirstHit(TypedDict):
     event: Literal["hit"]
     key: str
     seconds: float
-    """Saved."""
+    """Saved. Only a process's first request for a key saves anything."""
 
 
 class Hit(_FirstHit, total=False):
     via: Literal["equivalent", "remote"] | None
     served: str | None
     """The key of the entry that the run depends on, where that is not its own."""
+    count: int
+    """How many it stands for, if more than one: see `repeats`."""
 
 
 class Failure(TypedDict):
@@ -111,6 +113,58 @@ class Miss(_FirstMiss, total=False):
     """What the history said of this very key, before this request."""
     served: str | None
     rank: int
+    count: int
+
+
+Phase = Literal["trace", "lower", "compile", "load"]
+PHASES: tuple[Phase, ...] = get_args(Phase)
+
+FunctionKind = Literal["own", "control-flow", "library", "eager", "unknown"]
+"""The program's own; `scan` or the like around its own, outside `jit`; another package's; one of JAX's operations."""
+
+
+class Function(TypedDict):
+    name: str
+    kind: FunctionKind
+    file: str | None
+    line: int | None
+    """Where the program defines it or, if it is not its own, where the program's call led to it."""
+
+
+InputKind = Literal["function", "argument", "placement", "static", "field", "mesh", "setting"]
+"""What JAX's memory cache goes by. A field is the static part of a pytree."""
+Input = tuple[InputKind, str, str]
+"""Kind, name and value."""
+InputChange = tuple[InputKind, str, str | None, str | None]
+"""Kind, name, before and after. Where those two read the same, the objects were not equal."""
+LISTED_CHANGES = 16
+
+
+class _Timed(TypedDict):
+    event: Literal["work"]
+    function: Function
+    time: float
+    thread: int
+    spans: list[tuple[Phase, float, float]]
+    """Each has its start after `time`, and its length. Those of one thread never overlap."""
+
+
+class Work(_Timed, total=False):
+    """The time that one call spent on its way to an executable, or on as much of that way as it went."""
+
+    key: str
+    outcome: Literal["hit", "miss"]
+    count: int
+    part_of: int
+    """Slow work is written as it goes, in lines that share this number. The last says the most."""
+    test: str
+    rank: int
+    inputs: list[Input]
+    """The first few."""
+    changes: list[InputChange]
+    """Since the process last asked for this key. For a new key, since the function's first."""
+    likeness: str
+    """A digest of the inputs that leaves out weak types and placements."""
 
 
 NoticeKind = Literal[
@@ -159,5 +213,5 @@ class End(TypedDict):
     status: int
 
 
-Event = Start | CacheChosen | Hit | Miss | Notice | End
+Event = Start | CacheChosen | Hit | Miss | Work | Notice | End
 BY_NAME = {"start": Start, "cache": CacheChosen, "hit": Hit, "miss": Miss, "notice": Notice, "end": End}

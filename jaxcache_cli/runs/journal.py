@@ -11,11 +11,13 @@ from ..debug import swallowing
 from ..encoding import short_digest, to_json
 from ..store.backends.base import OURS
 from ..store.backends.folder import SAFE_OPEN, FolderStore
-from .events import VERSION, Event, Notice, ProcessId, Role
+from .events import VERSION, CacheChosen, Event, Hit, Miss, Notice, ProcessId, Role, Work
+from .repeats import Repeats
 
 RUNS = f"{OURS}/runs"
 JOURNAL_NAME = re.compile(r"(\d+)-\d+\.jsonl")
 
+_OPENING_LINES = 1000
 _ORDER_NAME = re.compile(r"(\d+)(?:-\d+\.jsonl|\.order\.marker)")
 
 
@@ -86,6 +88,9 @@ class Journal:
             }
         ]
         self._copies: dict[str, FolderStore] = {}
+        self._places: tuple[str, ...] | None = None
+        """The copies that get requests, once a cache has been chosen."""
+        self._repeats = Repeats()
 
     def keep_in(self, folder: FolderStore) -> None:
         if folder.place not in self._copies:
@@ -111,6 +116,29 @@ class Journal:
                         os.write(descriptor, line)
                     finally:
                         os.close(descriptor)
+
+    def turn_to(self, cache: CacheChosen, places: tuple[str, ...]) -> None:
+        """The requests that follow are to this cache, and only the copies in `places` get them."""
+        self.flush()
+        self._places = places
+        self.write(cache, only=places)
+
+    def add_request(self, request: Hit | Miss) -> None:
+        for event in self._repeats.add_request(request):
+            self._write_counted(event)
+
+    def add_work(self, work: Work) -> None:
+        for event in self._repeats.add_work(work):
+            self._write_counted(event)
+
+    def flush(self) -> None:
+        for event in self._repeats.held():
+            self._write_counted(event)
+
+    def _write_counted(self, event: Event) -> None:
+        if event["event"] == "work" and self._places is None and len(self._opening) < _OPENING_LINES:
+            self._opening.append(event)  # A cache gets its copy only at the first request.
+        self.write(event, only=self._places if event["event"] in ("hit", "miss") else None)
 
     def note(self, notice: Notice) -> None:
         """A notice is about the whole process, so a copy that is begun later gets it too."""

@@ -89,6 +89,7 @@ def open_journal(command: Command, program: str, *, is_root: bool, is_launcher: 
 
 
 def close_journal(journal: Journal, status: int) -> None:
+    journal.flush()
     journal.write({"event": "end", "status": status})
     for folder in journal.folders:
         with swallowing(OSError, JaxCacheError):
@@ -117,6 +118,10 @@ class Membership:
         if self._journal is None:
             self._journal = open_journal(self.command, program_name(sys.orig_argv), is_root=self._is_root)
         return self._journal
+
+    def flush(self) -> None:
+        if self._journal:
+            self._journal.flush()
 
     def forked(self) -> None:
         self._journal, self._is_root = None, False

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypedDict, cast
 from ..errors import FormatError, NewerFormatError
 from ..schema import Versioned, fits, from_json
 from . import events
-from .events import VERSION, CacheChosen, End, Event, Hit, Miss, Notice, Start
+from .events import VERSION, CacheChosen, End, Event, Hit, Miss, Notice, Start, Work
 
 
 class Logged(NamedTuple):
@@ -28,6 +28,22 @@ class Process:
     end: End | None = None
     is_damaged: bool = False
     """Some line had to be passed over, so it may have made more requests."""
+    work_lines: list[object] = field(default_factory=list)
+    """Checked only by `work`, since most commands never look at them."""
+
+    def work(self) -> list[Work]:
+        """With the parts of slow work joined. A line that does not fit costs only its own time."""
+        joined: dict[object, Work] = {}
+        for line in self.work_lines:
+            if fits(line, Work):
+                name = line.get("part_of", ("alone", len(joined)))
+                if earlier := joined.get(name):
+                    shift = line["time"] - earlier["time"]
+                    later = [(phase, start + shift, length) for phase, start, length in line["spans"]]
+                    line = line.copy()
+                    line["time"], line["spans"] = earlier["time"], [*earlier["spans"], *later]
+                joined[name] = line
+        return list(joined.values())
 
 
 class _Line(TypedDict):
@@ -52,11 +68,17 @@ def read_journal(data: bytes) -> Process | None:
     if (start := _event(lines[0])) is None or start["event"] != "start":
         raise FormatError("a journal of it is damaged")
     process = Process(start)
+    asked: set[str] = set()
     for event in map(_event, lines[1:]):
         if event is None or (event["event"] in ("hit", "miss") and not process.caches):
             process.is_damaged = True
         elif event["event"] == "hit" or event["event"] == "miss":
+            if event["event"] == "hit" and event["key"] in asked:
+                event["seconds"] = 0.0  # The first release counts a key's saving again each time.
+            asked.add(event["key"])
             process.requests.append(Logged(event, process.caches[-1], start["run"]))
+        elif event["event"] == "work":
+            process.work_lines.append(event)
         elif event["event"] == "cache":
             process.caches.append(event)
         elif event["event"] == "notice":

@@ -46,10 +46,10 @@ class Counters:
     def add(self, requests: list[Logged]) -> None:
         for event, _, _ in requests:
             if event["event"] == "hit":
-                self.hits += 1
+                self.hits += event.get("count", 1)
                 self.seconds_saved += event["seconds"]
             else:
-                self.misses += 1
+                self.misses += event.get("count", 1)
                 self.seconds_compiling += event["seconds"]
 
 

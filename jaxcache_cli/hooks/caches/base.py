@@ -9,7 +9,7 @@ from ...formats import entry
 from ...keys.fields import Seen
 from ...keys.names import short_name
 from ...keys.record import Components
-from ...runs.events import CacheChosen, Event
+from ...runs.events import CacheChosen
 from ...runs.membership import Membership
 from ...settings import Location
 from ...store.history import History
@@ -75,12 +75,8 @@ class HookedCache(abc.ABC):
     def announce(self) -> None:
         """Tell this process's journal that the requests which follow are to this cache."""
         spelled, place, origin = self.location
-        self.report(
-            CacheChosen(event="cache", directory=place, spelled=spelled, origin=origin, read_only=self.is_read_only)
-        )
-
-    def report(self, event: Event) -> None:
-        self.run.journal.write(event, only=self._journal_places)
+        event = CacheChosen(event="cache", directory=place, spelled=spelled, origin=origin, read_only=self.is_read_only)
+        self.run.journal.turn_to(event, self._journal_places)
 
     def warn_of_damage(self, damage: Damage, sequel: str) -> None:
         where = {"cache": f"in {self.location.place}", "remote": "in the remote", "elsewhere": "from outside the cache"}

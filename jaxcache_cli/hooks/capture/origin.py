@@ -8,7 +8,8 @@ import linecache
 import os
 import re
 import sys
-from types import CodeType, FrameType
+from collections.abc import Iterator
+from types import CodeType, FrameType, MethodType
 from typing import Any, NamedTuple
 
 from ...debug import log_swallowed, swallowing
@@ -109,15 +110,37 @@ def attribute(value: object, name: str) -> Any:
     return None
 
 
-def _code_digest(function: object, line: int) -> str | None:
+def layers(function: object) -> Iterator[object]:
+    """A callable, and what it wraps, from the outside in."""
     for _ in range(8):
-        code = attribute(function, "__code__")
-        if isinstance(code, CodeType) and code.co_firstlineno == line:
-            return bytecode_digest(code)
-        function = function.func if isinstance(function, functools.partial) else attribute(function, "__wrapped__")
-    return None
+        if function is None:
+            return
+        yield function
+        if isinstance(function, MethodType):
+            function = function.__func__
+        else:
+            function = function.func if isinstance(function, functools.partial) else attribute(function, "__wrapped__")
 
 
+def _code_digest(function: object, line: int) -> str | None:
+    codes = (attribute(layer, "__code__") for layer in layers(function))
+    found = (code for code in codes if isinstance(code, CodeType) and code.co_firstlineno == line)
+    return next(map(bytecode_digest, found), None)
+
+
+def split_source(described: str | None, fallback_name: str) -> tuple[str, str, int]:
+    """JAX's "step at model.py:12" as name, file and line. The file is empty where JAX does not know it."""
+    match = re.fullmatch(r"(.*?) at (.*):(\d+)", described or "")
+    name, file, line = (match[1], match[2], int(match[3])) if match else (fallback_name, "", 0)
+    return name if name.isidentifier() or not is_elsewhere(file) else fallback_name, file, line
+
+
+def is_elsewhere(file: str) -> bool:
+    """Whether a function of this file is not the program's own."""
+    return not file or is_library(file) or file.startswith(jax_folder())
+
+
+@functools.lru_cache(maxsize=1024)
 def _is_users(file: str) -> bool:
     """Generated code and a package's console script only lead to the program, as pytest's and xdist's do."""
     is_launcher = file == "<string>" or (os.path.dirname(file) == _SCRIPTS_FOLDER and not file.endswith(".py"))
@@ -131,6 +154,16 @@ def _way_from_user(frame: FrameType | None) -> tuple[FrameType | None, list[Fram
         way.append(frame)
         frame = frame.f_back
     return frame, way
+
+
+def _outside_jax(way: list[FrameType]) -> list[FrameType]:
+    return [frame for frame in way if not frame.f_code.co_filename.startswith((jax_folder(), _OUR_FOLDER))]
+
+
+def calling_frame(frame: FrameType | None) -> FrameType | None:
+    """A program that is itself installed has no frame that we can tell from a library's, so any outside JAX will do."""
+    user, way = _way_from_user(frame)
+    return user or next(iter(_outside_jax(way)), None)
 
 
 def _call_digest(caller: FrameType) -> str:
@@ -147,12 +180,9 @@ def _library_origin(name: str, file: str, line: int, frame: FrameType | None) ->
     inside = "jax/" + file.removeprefix(jax_folder()) if file.startswith(jax_folder()) else file
     inside = re.sub(r".*(?:site|dist)-packages/|.*/lib/python3[^/]*/", "", inside)
     package = inside.partition("/")[0] or "jax"
-    user, way = _way_from_user(frame)
-    outside_jax = [frame for frame in way if not frame.f_code.co_filename.startswith((jax_folder(), _OUR_FOLDER))]
-    # A program that is itself installed has no frame that we can tell from a library's.
-    caller = user or next(iter(outside_jax), None)
+    caller, way = calling_frame(frame), _way_from_user(frame)[1]
     steps = " ".join(f"{frame.f_code.co_name} {frame.f_lasti}" for frame in way)
-    is_relayed = any(installed_path(frame.f_code.co_filename) for frame in outside_jax)
+    is_relayed = any(installed_path(frame.f_code.co_filename) for frame in _outside_jax(way))
     is_mapped = any(frame.f_code.co_filename.endswith(MAPPING_FILES) for frame in way)
     return {
         "kind": "library",
@@ -170,10 +200,8 @@ def describe_function(
     described: str | None, fallback_name: str, function: object, frame: FrameType | None
 ) -> tuple[Origin, list[str]]:
     """Return the function's origin, and digests of all the definitions of its name in its file."""
-    match = re.fullmatch(r"(.*?) at (.*):(\d+)", described or "")
-    name, file, line = (match[1], match[2], int(match[3])) if match else (fallback_name, "", 0)
-    if not match or is_library(file) or file.startswith(jax_folder()):
-        name = name if name.isidentifier() else fallback_name
+    name, file, line = split_source(described, fallback_name)
+    if is_elsewhere(file):
         return _library_origin(name, file, line, frame), []
     version = _version(file)
     source = _read(file, version)

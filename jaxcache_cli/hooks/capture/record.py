@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from ...encoding import digest, to_json
-from ...keys.fields import WEAK, Description, Devices, Observations, Seen
+from ...keys.fields import Description, Devices, Observations, Seen
 from ...keys.names import function_of, module_of
 from ...keys.record import Record
 from ..jax import mlir, state
@@ -44,7 +44,6 @@ def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None
     function, siblings = describe_function(trace.source, function_of(module_of(key)), trace.function, call.frame)
     text = mlir.module_text(computed.module)
     files = (file for file in set(_SOURCE_FILE.findall(text)) if not is_library(file))
-    arguments = None if trace.arguments is None else [(name, _type(kind), used) for name, kind, used in trace.arguments]
     statics = None if trace.statics is None else describe_statics(trace.statics)
     constants = mlir.large_constants(computed.module) if mlir.ELIDED in text else []
     header: Description = {
@@ -62,7 +61,7 @@ def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None
         "backend": (backend.platform, backend.platform_version),
         "devices": {**describe_devices(backend), "used": [device.id for device in computed.devices]},
         "flags": _by_origin(components.flags),
-        "arguments": arguments,
+        "arguments": trace.arguments,
         "statics": statics,
         "siblings": siblings,
         "sources": {os.path.basename(file): found for file in sorted(files) if (found := source_digest(file))},
@@ -95,18 +94,6 @@ def _signature(text: str, statics: dict[str, str] | None) -> bytes:
     """The main function's types, which read the same in every release."""
     start = max(text.find("func.func public @main("), 0)
     return to_json([re.findall(r"tensor<[^>]*>", text[start : text.find("\n", start)]), statics or {}])
-
-
-def _type(value: Any) -> str:
-    name = str(getattr(value, "dtype", "token"))
-    if name.startswith("key"):
-        short = name
-    elif name == "bool":
-        short = "pred"
-    else:
-        short = re.sub(r"^(?:(bf|f)loat|(u)int|(c)omplex)", r"\1\2\3", re.sub(r"^int", "s", name)).replace("_", "")
-    weak = WEAK if getattr(value, "weak_type", False) else ""
-    return f"{weak}{short}[{','.join(map(str, getattr(value, 'shape', ())))}]"
 
 
 def _by_origin(flags: Sequence[str]) -> dict[str, list[str]]:

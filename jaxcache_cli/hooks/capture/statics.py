@@ -7,7 +7,7 @@ import enum
 import functools
 from collections.abc import Iterator
 from itertools import islice
-from types import FunctionType
+from types import FunctionType, MethodType
 
 from ...encoding import short_digest
 from .origin import attribute, bytecode_digest
@@ -17,17 +17,30 @@ _DEPTH = 3
 
 
 def describe_statics(values: dict[str, object]) -> dict[str, str]:
-    return dict(islice(_described(values, 0), _LISTED))
+    return {name: text for name, text, _ in islice(static_parts(values), _LISTED)}
 
 
-def _described(values: dict[str, object], depth: int) -> Iterator[tuple[str, str]]:
+def static_parts(values: dict[str, object], depth: int = 0) -> Iterator[tuple[str, str, object]]:
+    """Name, text and value. An object that compares by value is taken apart."""
     for name, value in values.items():
         if (text := _plain_text(value, 0)) is not None:
-            yield name, text if len(text) <= 80 else f"{text[:64]}...{short_digest(text)}"
+            yield name, text if len(text) <= 80 else f"{text[:64]}...{short_digest(text)}", value
         elif depth < _DEPTH and (fields := _compared_fields(value)):
-            yield from _described({f"{name}.{field}": item for field, item in fields.items()}, depth + 1)
+            yield from static_parts({f"{name}.{field}": item for field, item in fields.items()}, depth + 1)
         else:
-            yield name, f"a {type(value).__name__}"
+            yield name, f"a {type(value).__name__}", value
+
+
+def identities(value: object, depth: int = 0) -> int | None:
+    """Stands for the parts that are equal only to themselves, and keeps none alive."""
+    if isinstance(value, MethodType):
+        return id(value.__self__)
+    if type(value).__eq__ is object.__eq__:
+        return id(value)
+    if depth > _DEPTH or isinstance(value, (str, int, float)):
+        return None
+    parts = value if isinstance(value, (tuple, list)) else _compared_fields(value).values()
+    return hash(tuple(identities(part, depth + 1) for part in islice(parts, _LISTED)))
 
 
 def _compared_fields(value: object) -> dict[str, object]:

@@ -21,6 +21,7 @@ Capability = Literal[
     "pickles",
     "waiting",
     "signals",
+    "timing",
 ]
 Losses = dict[Capability, str]
 """Why each capability that does not work here does not."""
@@ -37,6 +38,7 @@ DESCRIPTIONS: dict[Capability, str] = {
     "pickles": "pickling an executable that hit",
     "waiting": "waiting for another process's compilation",
     "signals": "passing on a signal handler's exception",
+    "timing": "timing each function",
 }
 
 REPLAY_ARGUMENTS = ("backend", "computation", "compile_options", "host_callbacks", "devices", "executable_devices")
@@ -100,6 +102,7 @@ def losses() -> Losses:
         "pickles": counting or _lack(names.LOOKUP, names.XLA) or codec,
         "waiting": store or _lack(names.REQUEST) or counting,
         "signals": _lack(names.REQUEST),
+        "timing": _lack(names.TIMER),
     }
     return {capability: problem for capability, problem in problems.items() if problem}
 

@@ -1,64 +1,157 @@
-"""What only JAX's own frames know of a request: its function, and that function's arguments."""
+"""What only JAX's own frames know of a call: its function, and that function's arguments."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import inspect
 import os
-from collections.abc import Mapping
+import re
+import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
-from . import capabilities
+from ...keys.fields import WEAK
+from ...words import count
+from . import capabilities, names
 from .spellings import jax_folder
 
-_Locals = Mapping[str, Any]
+_Locals = dict[str, Any]
 
-_PASSED_OVER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+_PASSED_OVER = (os.path.dirname(os.path.dirname(os.path.abspath(__file__))), contextlib.__file__)
+_MARK = "<jaxcache>"
+_COMPILING, _CALLING, _TRACING = "from_hlo", "cache_miss", names.TRACING_CALL.path
 
 
 class Traced(NamedTuple):
     source: str | None = None
     """Like "step at model.py:12"."""
-    arguments: list[tuple[str | None, Any, bool]] | None = None
-    """Name, abstract value, and whether the program uses it."""
+    arguments: list[tuple[str | None, str, bool]] | None = None
+    """Name, type, and whether the program uses it."""
     function: object = None
     statics: dict[str, object] | None = None
+
+
+class Jitted(NamedTuple):
+    """A call of a jitted function."""
+
+    source: str | None
+    function: object
+    statics: dict[str, object]
+    others: dict[str, object]
+
+
+class Compiling(NamedTuple):
+    source: str | None
+    arguments: list[tuple[str | None, str, bool]] | None
+    placements: dict[str | None, str]
+    """Of the arguments that are committed to their devices."""
+
+
+def _locals(frame: FrameType | None) -> _Locals:
+    """Before Python 3.13 the frame keeps the copy that it gives, and JAX's leak checker would find tracers there."""
+    if frame is None or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return {}
+    view = frame.f_locals
+    found = dict(view)
+    if type(view) is dict:
+        view.clear()
+    # The mark lasts just as long as the frame. The frame's id is soon reused, and holding it would hold its arrays.
+    found[_MARK] = view[_MARK] = found.get(_MARK) or object()
+    return found
+
+
+class Frames:
+    """JAX's own, from one of them out to the code that called JAX. Do not keep it."""
+
+    def __init__(self, innermost: FrameType | None) -> None:
+        self._innermost = self._outermost = self.outside = innermost
+        self._found: dict[str, FrameType] = {}
+        inside = jax_folder() + "_src", *_PASSED_OVER
+        while (frame := self.outside) and (code := frame.f_code).co_filename.startswith(inside):
+            if code.co_name in (_COMPILING, _CALLING, _TRACING) and _CALLING not in self._found:
+                self._found.setdefault(code.co_name, frame)
+            self._outermost, self.outside = frame, frame.f_back
+
+    def call(self) -> object:
+        """The same object for as long as that one call into JAX lasts."""
+        return _locals(self._outermost).get(_MARK) or object()
+
+    def jitted(self) -> Jitted | None:
+        call = _locals(self._found.get(_CALLING) or self._found.get(_TRACING))
+        info, args, kwargs = call.get("jit_info", call.get("ji")), call.get("args"), call.get("kwargs")
+        if args is None or kwargs is None or (statics := _static_parameters(info)) is None:
+            return None
+        named = list(getattr(getattr(info, "fun_signature", None), "parameters", ()))
+        named += [f"number {index}" for index in range(len(named), len(args))]
+        others = dict(zip(named, args, strict=False)) | kwargs
+        chosen = [named[index % len(args)] for index in statics[0] if -len(args) <= index < len(args)]
+        values = {name: others.pop(name) for name in (*chosen, *statics[1]) if name in others}
+        function = call["fun"] if "fun" in call else getattr(info, "fun", None)
+        return Jitted(getattr(info, "fun_sourceinfo", None), function, values, others)
+
+    def subject(self) -> tuple[str | None, object]:
+        """The source of what the innermost frame traces or lowers, and the function itself if it has it."""
+        found = _locals(self._innermost)
+        function, jaxpr = found.get("fun"), found.get("closed_jaxpr")
+        is_wrapped = type(function).__name__ == "WrappedFun"
+        holder = function if is_wrapped else getattr(jaxpr, "jaxpr", jaxpr)
+        debug = found.get("debug_info") or getattr(holder, "debug_info", None)
+        return getattr(debug, "func_src_info", None), getattr(function, "f", None) if is_wrapped else function
+
+    def compiling(self) -> Compiling:
+        lowering = _locals(self._found.get(_COMPILING)) if capabilities.has("names") else {}
+        debug = getattr(lowering.get("all_args_info"), "debug_info", None)
+        arguments = _arguments(lowering, debug)
+        used, shardings = [name for name, _, is_used in arguments or () if is_used], lowering.get("in_shardings", ())
+        places = zip(used, map(_placement, shardings), strict=True) if len(used) == len(shardings) else ()
+        placements = {name: place for name, place in places if place}
+        return Compiling(getattr(debug, "func_src_info", None), arguments, placements)
 
 
 def traced(frame: FrameType | None) -> Traced:
     if not capabilities.has("names"):
         return Traced()
-    found: dict[str, _Locals] = {}
-    inside = jax_folder() + "_src", _PASSED_OVER
-    while frame is not None and frame.f_code.co_filename.startswith(inside) and "cache_miss" not in found:
-        if frame.f_code.co_name in ("from_hlo", "cache_miss"):
-            found.setdefault(frame.f_code.co_name, frame.f_locals)
-        frame = frame.f_back
-    lowering, call = found.get("from_hlo", {}), found.get("cache_miss", {})
-    debug = getattr(lowering.get("all_args_info"), "debug_info", None)
-    function = call.get("fun") or getattr(call.get("jit_info"), "fun", None)
-    return Traced(getattr(debug, "func_src_info", None), _arguments(lowering, debug), function, _static_values(call))
+    frames = Frames(frame)
+    (source, arguments, _), jitted = frames.compiling(), frames.jitted()
+    return Traced(source, arguments, jitted.function, jitted.statics) if jitted else Traced(source, arguments)
 
 
-def _arguments(lowering: _Locals, debug: Any) -> list[tuple[str | None, Any, bool]] | None:
+def _arguments(lowering: _Locals, debug: Any) -> list[tuple[str | None, str, bool]] | None:
     if not lowering.get("all_args_info"):
         return None
-    names, types = getattr(debug, "arg_names", None), lowering["all_args_info"].in_avals
-    names = [f"argument {index}" for index in range(len(types))] if names is None else names
-    if len(names) != len(types):
+    named, types = getattr(debug, "arg_names", None), lowering["all_args_info"].in_avals
+    named = [f"argument {index}" for index in range(len(types))] if named is None else named
+    if len(named) != len(types):
         return None
     used = lowering["kept_var_idx"]
-    return [(name, kind, index in used) for index, (name, kind) in enumerate(zip(names, types, strict=True))]
+    texts = (
+        _type(getattr(kind, "dtype", "token"), getattr(kind, "shape", ()), getattr(kind, "weak_type", False))
+        for kind in types
+    )
+    return [(name, text, index in used) for index, (name, text) in enumerate(zip(named, texts, strict=True))]
 
 
-def _static_values(call: _Locals) -> dict[str, object] | None:
-    info, args, kwargs = call.get("jit_info"), call.get("args"), call.get("kwargs")
-    if args is None or kwargs is None or (statics := _static_parameters(info)) is None:
+@functools.lru_cache(maxsize=1024)
+def _type(dtype: object, shape: tuple[int, ...], is_weak: bool) -> str:
+    name = str(dtype)
+    if name.startswith("key"):
+        short = name
+    elif name == "bool":
+        short = "pred"
+    else:
+        short = re.sub(r"^(?:(bf|f)loat|(u)int|(c)omplex)", r"\1\2\3", re.sub(r"^int", "s", name)).replace("_", "")
+    return f"{WEAK if is_weak else ''}{short}[{','.join(map(str, shape))}]"
+
+
+def _placement(sharding: Any) -> str | None:
+    if not isinstance(sharding, sys.modules["jax"].sharding.Sharding):
         return None
-    names = list(getattr(getattr(info, "fun_signature", None), "parameters", ()))
-    positions = [index % len(args) for index in statics[0] if -len(args) <= index < len(args)]
-    values = {names[index] if index < len(names) else f"number {index}": args[index] for index in positions}
-    return values | {name: kwargs[name] for name in statics[1] if name in kwargs}
+    mesh, spec = getattr(sharding, "mesh", None), getattr(sharding, "spec", None)
+    if mesh is not None and spec is not None:
+        return f"P({', '.join(map(repr, spec))}) on {count(mesh.size, 'device')}"
+    devices = sharding.device_set
+    return f"device {next(iter(devices)).id}" if len(devices) == 1 else count(len(devices), "device")
 
 
 def _static_parameters(info: Any) -> tuple[tuple[int, ...], tuple[str, ...]] | None:

@@ -20,6 +20,7 @@ from .monitoring import Listeners
 from .names import Arguments, Name, UnrecognisedError
 from .signals import shielded
 from .slot import PUBLIC_MODULE, CacheSlot
+from .timers import Stopwatch, time_event, time_trace
 
 Proceed = Callable[[], Any]
 """Calls JAX's own function, with the arguments that it was given."""
@@ -27,6 +28,9 @@ Proceed = Callable[[], Any]
 
 class Handler(Protocol):
     """No method raises an error of its own."""
+
+    @property
+    def stopwatch(self) -> Stopwatch: ...
 
     def begin(self, call: Call) -> Observer | None:
         """JAX has turned to its cache."""
@@ -104,6 +108,8 @@ class Patches:
             names.RESET: self._reset,
             names.COMPRESS: self._compress,
             names.DECOMPRESS: self._decompress,
+            names.TIMER: self._timer,
+            names.TRACE_SCOPE: self._trace_scope,
             names.REGISTER_PASS: self._register_pass,
             names.REGISTER_PASS._replace(path=f"{names.REGISTER_PASS.path}2"): self._register_pass,
         }
@@ -111,7 +117,7 @@ class Patches:
     def _wrap(self, name: Name, replacement: Callable[[Proceed, Arguments, FrameType], Any]) -> None:
         original, bind = name.get(), names.binder(name)
 
-        @functools.wraps(original)
+        @functools.wraps(original, updated=())
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             proceed = functools.partial(original, *args, **kwargs)
             return shielded(replacement, proceed, bind(args, kwargs), sys._getframe(1))
@@ -271,6 +277,12 @@ class Patches:
     def _register_pass(self, proceed: Proceed, *_: object) -> Any:
         self._has_custom_pass = True
         return proceed()
+
+    def _timer(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
+        return time_event(proceed(), arguments, self.handler.stopwatch) if self.handler else proceed()
+
+    def _trace_scope(self, proceed: Proceed, _: Arguments, caller: FrameType) -> Any:
+        return time_trace(proceed(), caller, self.handler.stopwatch) if self.handler else proceed()
 
     def _compress(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
         if self.handler and state.stock_codec() == entry.ZSTD:

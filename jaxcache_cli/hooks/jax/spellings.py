@@ -21,6 +21,8 @@ CALLBACK_NAMES = {
 DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
 MAPPING_FILES = ("/_src/tree_util.py", "/_src/interpreters/ad.py")
 """Where JAX runs an operation for each leaf of a tree, or for each step of a derivative."""
+CONTROL_FLOW = ("scan", "while", "cond")
+"""The operations that take the program's functions, as JAX names them outside `jit`."""
 NATIVE_LIBRARIES = ("libjax_common.*", "xla_extension.so")
 """In jaxlib's folder."""
 

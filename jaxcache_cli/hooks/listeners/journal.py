@@ -26,10 +26,10 @@ class WriteJournal(Listener):
                 event["via"] = "equivalent"
                 # Without a copy under its own key, it is the equivalent entry that the run depends on.
                 event["served"] = request.stored_as or (None if request.outcome == "stored" else found.key)
-        self._cache.report(event)
+        self._cache.run.journal.add_request(event)
 
     def missed(self, request: Request) -> None:
-        self._cache.report(
+        self._cache.run.journal.add_request(
             Miss(
                 event="miss",
                 key=request.key,

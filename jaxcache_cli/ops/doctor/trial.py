@@ -162,6 +162,12 @@ class _Trial:
     def signals(self) -> bool:
         return (self._scratch / "struck").exists()
 
+    def timing(self) -> bool:
+        run = Runs(self._cache.folder).get("cold")
+        work = [each for process in (run.processes if run else ()) for each in process.work()]
+        phases = {span[0] for each in work if each["function"]["name"] == "kept" for span in each["spans"]}
+        return phases == {"trace", "lower", "compile"}
+
 
 def _problem(check: Callable[[], bool]) -> str | None:
     try:

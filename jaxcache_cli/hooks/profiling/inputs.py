@@ -1,0 +1,132 @@
+"""What JAX's memory cache goes by, noted so that two calls can be compared. It keeps none of the program's objects."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from ...encoding import short_digest
+from ...keys.fields import WEAK
+from ...runs.events import LISTED_CHANGES, Input, InputChange, InputKind
+from ..capture.origin import attribute, layers
+from ..capture.statics import identities, static_parts
+from ..jax.frames import Compiling, Jitted
+from ..jax.timers import Context, trace_context
+
+_LISTED = 8
+_STATIC_PARTS = 512
+_NODES = 10_000
+_BODIES = 8
+
+
+class Inputs:
+    def __init__(self) -> None:
+        self._functions: list[tuple[weakref.ref[Any], weakref.ref[Any]]] = []
+        """Each as JAX was given it, and unwrapped."""
+        self._texts: dict[tuple[InputKind, str], str] = {}
+        self._identities: dict[tuple[InputKind, str], int | None] = {}
+        self._context: Context | None = None
+
+    @property
+    def has_call(self) -> bool:
+        return self._context is not None
+
+    def add_function(self, function: object) -> None:
+        if function is not None and len(self._functions) < _BODIES:
+            *_, innermost = layers(function)
+            with contextlib.suppress(TypeError):  # It takes no weak reference.
+                self._functions.append((weakref.ref(function), weakref.ref(innermost)))
+
+    def add_call(self, call: Jitted) -> None:
+        self._context = trace_context()
+        self._add_static("static", static_parts(call.statics))
+        self._add_static("field", (part for fields in _static_fields(call.others) for part in static_parts(fields)))
+
+    def _add_static(self, kind: InputKind, parts: Iterable[tuple[str, str, object]]) -> None:
+        for name, text, value in islice(parts, _STATIC_PARTS):
+            self._texts[kind, name], self._identities[kind, name] = text, identities(value)
+
+    def add_arguments(self, compiling: Compiling) -> None:
+        arguments = compiling.arguments or ()
+        self._texts |= {("argument", name or "a closed-over array"): text for name, text, _ in arguments}
+        self._texts |= {("placement", name): place for name, place in compiling.placements.items() if name}
+
+    def first_few(self) -> list[Input]:
+        shown = ((kind, name, text) for (kind, name), text in self._texts.items() if kind in ("static", "argument"))
+        return list(islice(shown, _LISTED))
+
+    def likeness(self) -> str:
+        texts = (f"{name} {text}" for (kind, name), text in self._texts.items() if kind != "placement")
+        return short_digest("\n".join(texts).replace(WEAK, "") + (self._context.digest if self._context else ""))
+
+    def changes_since(self, earlier: Inputs) -> list[InputChange]:
+        return list(islice(self._changes(earlier), LISTED_CHANGES))
+
+    def _changes(self, earlier: Inputs) -> Iterator[InputChange]:
+        pairs = list(zip(self._functions, earlier._functions, strict=False))
+        if renewed := [now[1]() for now, then in pairs if _is_another(now[1], then[1])]:
+            scope = str(attribute(renewed[0], "__qualname__")).rpartition(".<locals>")[0]
+            yield "function", "defined", None, scope.rpartition(".<locals>.")[2] or None
+        elif any(_is_another(now[0], then[0]) for now, then in pairs):
+            yield "function", "wrapped", None, None
+        if self._context and earlier._context and self._context is not earlier._context:
+            yield from self._context.changes_since(earlier._context)
+        for name in self._texts | earlier._texts:
+            before, after = earlier._texts.get(name), self._texts.get(name)
+            is_comparable = name[0] in ("argument", "placement") or (self.has_call and earlier.has_call)
+            if is_comparable and (before != after or earlier._identities.get(name) != self._identities.get(name)):
+                yield *name, before, after
+
+
+def _is_another(now: weakref.ref[Any], then: weakref.ref[Any]) -> bool:
+    return then() is None or then() is not now()
+
+
+def _static_fields(arguments: dict[str, object]) -> Iterator[dict[str, object]]:
+    """For each node of a registered class, its static data by name."""
+    flatten = sys.modules["jax"].tree_util.default_registry.flatten_one_level
+    pending = list(reversed(arguments.items()))
+    for _ in range(_NODES):
+        if not pending:
+            return
+        path, node = pending.pop()
+        if type(node) is dict:
+            pending += [
+                (f"{path}[{key!r}]" if type(key) is str else f"{path}[...]", item) for key, item in node.items()
+            ]
+        elif type(node) is list or type(node) is tuple:
+            pending += [(f"{path}[{index}]", item) for index, item in enumerate(node)]
+        elif flat := flatten(node):
+            names = _Attributes(node)
+            pending += [(path + names.take(item, f"[{index}]"), item) for index, item in enumerate(flat[0])]
+            yield dict(_named(flat[1], path, "", names))
+
+
+class _Attributes:
+    """A class flattens to bare values, which are known again by being its attributes."""
+
+    def __init__(self, node: object) -> None:
+        self._names: dict[int, list[str]] = {}
+        values = attribute(node, "__dict__")
+        fields = attribute(node, "_fields") if isinstance(node, tuple) else attribute(node, "__slots__")
+        if not isinstance(values, dict):
+            values = {name: attribute(node, name) for name in fields or ()}
+        for name, value in dict.items(values):
+            self._names.setdefault(id(value), []).append(name)
+
+    def take(self, value: object, otherwise: str = "") -> str:
+        return f".{names.pop(0)}" if (names := self._names.get(id(value))) else otherwise
+
+
+def _named(data: object, path: str, position: str, names: _Attributes) -> Iterator[tuple[str, object]]:
+    if name := names.take(data):
+        yield path + name, data
+    elif type(data) is tuple and position.count("[") < 2:
+        for index, item in enumerate(data):
+            yield from _named(item, path, f"{position}[{index}]", names)
+    elif data is not None:
+        yield f"{path}.aux_data{position}", data
