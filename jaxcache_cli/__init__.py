@@ -5,10 +5,10 @@ Importing this package loads neither JAX, Typer nor Rich.
 
 TYPE_CHECKING = False  # Importing typing for this would slow every process under `jaxcache run`.
 if TYPE_CHECKING:
-    from .api import Cache, JaxCacheError, install, lookup, uninstall, why
+    from .api import Cache, JaxCacheError, install, lookup, profile, uninstall, why
 
 __version__ = "0.1.0"
-__all__ = ["Cache", "JaxCacheError", "install", "lookup", "uninstall", "why"]
+__all__ = ["Cache", "JaxCacheError", "install", "lookup", "profile", "uninstall", "why"]
 
 
 def __getattr__(name: str) -> object:

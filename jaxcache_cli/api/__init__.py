@@ -2,6 +2,6 @@
 
 from ..errors import JaxCacheError
 from .cache import Cache
-from .program import install, lookup, uninstall, why
+from .program import install, lookup, profile, uninstall, why
 
-__all__ = ["Cache", "JaxCacheError", "install", "lookup", "uninstall", "why"]
+__all__ = ["Cache", "JaxCacheError", "install", "lookup", "profile", "uninstall", "why"]

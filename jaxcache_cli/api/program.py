@@ -15,7 +15,9 @@ from .interruption import interruptible
 if TYPE_CHECKING:
     from ..explainer.wording import Change
     from ..hooks.preview import Preview
+    from ..ops.profile.profile import Profile
     from ..ops.why.report import RunReport
+    from ..runs.reader import Run
 
 
 @dataclass(frozen=True)
@@ -84,15 +86,31 @@ def lookup(lowered: object) -> Lookup:
     return Lookup(miss.key, False, miss.reason, miss.message, miss.nearest, miss.changes)
 
 
+def _this_run() -> tuple[Run, str]:
+    """With the folder that holds its journals."""
+    from ..runs.reader import Runs
+    from ..store.user.folder import user_store
+
+    hooks = start.in_charge()
+    getattr(hooks, "flush", lambda: None)()
+    current = hooks.current_run()
+    run = current and Runs(user_store(current[1])).get(current[0])
+    if not run:
+        raise JaxCacheError("this process is in no run yet. Call jaxcache_cli.install() and import JAX first.")
+    return run, current[1]
+
+
 @interruptible
 def why() -> RunReport:
     """This run's report so far."""
     from ..ops.why.report import build_report
-    from ..runs.reader import Runs
-    from ..store.user.folder import user_store
 
-    current = start.in_charge().current_run()
-    run = current and Runs(user_store(current[1])).get(current[0])
-    if not run:
-        raise JaxCacheError("this process is in no run yet. Call jaxcache_cli.install() and import JAX first.")
-    return build_report(run, current[1])
+    return build_report(*_this_run())
+
+
+@interruptible
+def profile() -> Profile:
+    """This run's profile so far. A notebook shows it as a table."""
+    from ..ops.profile.profile import build_profile
+
+    return build_profile(*_this_run())

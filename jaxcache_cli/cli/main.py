@@ -13,8 +13,8 @@ from ..errors import JaxCacheError, from_os_error
 from . import options, output
 
 COMMANDS = (
-    *("ls", "list", "stats", "inspect", "extract", "explain", "diff", "why", "doctor", "prune", "pin", "unpin"),
-    *("verify", "run", "warm", "fingerprint", "pack", "unpack", "relocate", "push", "pull"),
+    *("ls", "list", "stats", "inspect", "extract", "explain", "diff", "why", "profile", "doctor", "prune", "pin"),
+    *("unpin", "verify", "run", "warm", "fingerprint", "pack", "unpack", "relocate", "push", "pull"),
 )
 """Each has a module of its name, with a function of its name."""
 ALIASES = {"list": "ls"}

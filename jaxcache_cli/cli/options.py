@@ -24,6 +24,10 @@ def location_of(context: typer.Context) -> Location:
     return locate(given_directory(context))
 
 
+def given_location(context: typer.Context) -> Location | None:
+    return None if given_directory(context) is None else location_of(context)
+
+
 def complete_key(context: typer.Context, incomplete: str) -> list[str]:
     from ..ops.open import open_local
     from ..ops.resolve import completions
@@ -67,6 +71,7 @@ _KEY_HELP = "A key, a file, a prefix of the hash, or a module's name."
 Directory = Annotated[str | None, typer.Option("--dir", "-d", metavar="DIR", help="The cache: a directory or a URL.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback with an error.")]
 ForScripts = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+RunId = Annotated[str | None, typer.Option("--run", metavar="ID", help="An earlier run.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", "-n", help="Show the plan and change nothing.")]
 Key = Annotated[str, typer.Argument(metavar="KEY", help=_KEY_HELP, autocompletion=complete_key)]
 KeyOrFile = Annotated[

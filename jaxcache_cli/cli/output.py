@@ -19,6 +19,7 @@ SCHEMA = 1
 
 _MIN_WIDTH = 40
 _MAX_WIDTH = 120
+_width_in_logs: int | None = None
 
 
 def prepare() -> None:
@@ -50,12 +51,23 @@ def _write_all(data: memoryview) -> None:
 
 
 def width(stream: IO[str] | None = None) -> int | None:
-    """None unless it is a terminal."""
+    """None unless it is a terminal, or we are inside `width_in_logs`."""
     try:
         columns = os.get_terminal_size((stream or sys.stdout).fileno()).columns
     except (OSError, ValueError):
-        return None
+        return _width_in_logs
     return max(_MIN_WIDTH, min(columns or 80, _MAX_WIDTH))
+
+
+@contextlib.contextmanager
+def width_in_logs(columns: int) -> Iterator[None]:
+    """For output that is read in a CI job's log, and not by `grep`."""
+    global _width_in_logs
+    _width_in_logs = columns
+    try:
+        yield
+    finally:
+        _width_in_logs = None
 
 
 def style(text: str, colour: str | None = None, *, bold: bool | None = None, dim: bool | None = None) -> str:

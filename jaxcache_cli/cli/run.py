@@ -1,17 +1,16 @@
 """`run`."""
 
-import os
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
 from ..errors import JaxCacheError, from_os_error
-from ..ops.files import replacing
+from ..ops.files import check_writable, replacing
 from ..ops.open import open_cache
 from ..ops.run import command as running
 from ..ops.run import gate
 from ..ops.run.supervise import run_program
-from ..ops.why.report import RunReport, describe_group, group_misses, tally
+from ..ops.why.report import RunReport, count_misses, describe_group, describe_split, group_misses, tally, typical_miss
 from ..runs.membership import program_name
 from ..runs.reader import Run
 from ..settings import FROM_INSTALL, FROM_PROGRAM, check_jax_size_variable, locate_remote, read_only_by_default
@@ -22,6 +21,23 @@ from . import options, output, step_summary
 _SHOWN_GROUPS = 10
 # The hooks have warned of the rest themselves.
 _SHOWN_NOTICES = ("cache-off", "off-ignored", "late-variable", "dump", "custom-pass", "uncounted")
+
+
+class _Gates(NamedTuple):
+    on_miss: bool
+    on_retrace: bool
+    max_variants: int | None
+    modules: list[str]
+    reasons: list[str]
+
+    @property
+    def flags(self) -> list[str]:
+        given = {
+            "--fail-on-miss": self.on_miss,
+            "--fail-on-retrace": self.on_retrace,
+            "--max-variants": self.max_variants,
+        }
+        return [flag for flag, value in given.items() if value]
 
 
 def run(
@@ -35,8 +51,14 @@ def run(
     fail_on_miss: Annotated[
         bool, typer.Option("--fail-on-miss", help="Exit 1 if anything had to be compiled.")
     ] = False,
+    fail_on_retrace: Annotated[
+        bool, typer.Option("--fail-on-retrace", help="Exit 1 if a function was traced again to the same program.")
+    ] = False,
+    max_variants: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Exit 1 if a function has more keys than this.")
+    ] = None,
     allow_module: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Accept misses of these modules. Repeatable.")
+        list[str] | None, typer.Option(metavar="GLOB", help="Let these modules pass every gate. Repeatable.")
     ] = None,
     allow_reason: Annotated[
         list[str] | None, typer.Option(metavar="REASON", help="Accept misses with this reason. Repeatable.")
@@ -51,8 +73,9 @@ def run(
     check_jax_size_variable()
     if not location.is_url:
         open_cache(location, may_be_missing=True)
-    if report is not None and (os.path.isdir(report) or not os.path.isdir(os.path.dirname(report) or ".")):
-        raise JaxCacheError(f"cannot write the report to {report}. Name a file in a directory that exists.")
+    if report is not None:
+        check_writable(report, "the report")
+    gates = _Gates(fail_on_miss, fail_on_retrace, max_variants, allow_module or [], allow_reason or [])
     launched = running.Launch(
         location,
         program_name(command),
@@ -79,13 +102,13 @@ def run(
                 file.write(output.to_json(own if is_all else launched.report_on(whole)).encode())
     except Exception as error:
         # The program's own status matters more than our account of it.
-        if status == 0 and (fail_on_miss or report is not None or debug):
+        if status == 0 and (gates.flags or report is not None or debug):
             raise
         output.note(
             f"jaxcache: warning: no report: {from_os_error(error, 'read it') if isinstance(error, OSError) else error}"
         )
         raise typer.Exit(status) from None
-    raise typer.Exit(status or (_gate(own, part, allow_module or [], allow_reason or []) if fail_on_miss else 0))
+    raise typer.Exit(status or _judge(own, part, gates))
 
 
 def _summarise(report: RunReport, run: Run) -> None:
@@ -96,14 +119,15 @@ def _summarise(report: RunReport, run: Run) -> None:
         )
         return
     output.note(f"jaxcache: {tally(report)}")
+    if report.seconds:
+        output.note(f"jaxcache: waited {describe_split(report)}")
     if report.directory:
         origin = ", set by the program" if report.directory_origin in (FROM_PROGRAM, FROM_INSTALL) else ""
         output.note(f"jaxcache: cache {', '.join(report.directories)}{origin}")
     if lost := [miss for miss in report.misses if miss.not_stored == "below-threshold"]:
         seconds = format_seconds(sum(miss.seconds for miss in lost))
-        output.note(
-            f"jaxcache: JAX's thresholds kept out {count(len(lost), 'compilation')}, {seconds} lost on each run"
-        )
+        number = count(count_misses(lost), "compilation")
+        output.note(f"jaxcache: JAX's thresholds kept out {number}, {seconds} lost on each run")
     notices = run.notices
     if left := [notice for notice in notices if notice["kind"] == "uploads-left"]:
         number = count(sum(notice["count"] for notice in left), "entry")
@@ -112,15 +136,34 @@ def _summarise(report: RunReport, run: Run) -> None:
         output.note(f"jaxcache: {message}")
     if any(miss.reason != "new" or miss.not_stored for miss in report.misses):
         output.note("jaxcache: `jaxcache why` explains the misses")
+    if report.findings:
+        output.note(f"jaxcache: {report.findings[0].message}")
+        if more := len(report.findings) - 1:
+            output.note(f"jaxcache: `jaxcache profile` has {count(more, 'more finding')}")
 
 
-def _gate(report: RunReport, run: Run, modules: list[str], reasons: list[str]) -> int:
-    if misses := gate.unaccepted_misses(report, modules, reasons):
-        output.note(f"jaxcache: --fail-on-miss: {count(len(misses), 'compilation')} missed the cache")
-        groups = group_misses(misses)
-        for group in groups[:_SHOWN_GROUPS]:
-            output.note(f"[{group[0].reason}] {describe_group(group)}")
+def _fail(flag: str, what: str, lines: list[str]) -> None:
+    output.note(f"jaxcache: {flag}: {what}")
+    for line in lines[:_SHOWN_GROUPS]:
+        output.note(line)
+
+
+def _judge(report: RunReport, run: Run, gates: _Gates) -> int:
+    misses = gate.unaccepted_misses(report, gates.modules, gates.reasons) if gates.on_miss else []
+    retraces = gate.unaccepted_retraces(report, gates.modules) if gates.on_retrace else []
+    varied = gate.unaccepted_variants(report, gates.max_variants, gates.modules) if gates.max_variants else []
+    if misses:
+        lines = [f"[{typical_miss(group).reason}] {describe_group(group)}" for group in group_misses(misses)]
+        _fail("--fail-on-miss", f"{count(count_misses(misses), 'compilation')} missed the cache", lines)
+    for flag, findings, what in (
+        ("--fail-on-retrace", retraces, "traced again to the same program"),
+        ("--max-variants", varied, f"with more than {count(gates.max_variants or 0, 'variant')}"),
+    ):
+        if findings:
+            _fail(flag, f"{count(len(findings), 'function')} {what}", [f"[{f.kind}] {f.message}" for f in findings])
+    if misses or retraces or varied:
         return 1
-    if blind_spot := gate.blind_spot(run, report):
-        raise JaxCacheError(f"--fail-on-miss has nothing to judge by, because {blind_spot}.")
+    for flag in gates.flags:
+        if gap := gate.blind_spot(run, report) or (flag != "--fail-on-miss" and gate.timing_gap(run, report)):
+            raise JaxCacheError(f"{flag} has nothing to judge by, because {gap}.")
     return 0

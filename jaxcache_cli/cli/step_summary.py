@@ -7,14 +7,18 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..ops.why.report import RunReport, describe_group, group_misses, tally
+from ..explainer.profile.sums import PHASE_NAMES, by_function
+from ..ops.why.report import RunReport, describe_group, describe_split, group_misses, tally, typical_miss
+from ..units import format_seconds
 from ..words import printable
 from . import output
 
 if TYPE_CHECKING:
     from ..ops.warm.jobs import WarmResult
 
+_VARIABLE = "GITHUB_STEP_SUMMARY"
 _SHOWN_ROWS = 50
+_SHOWN_FUNCTIONS = 10
 
 
 def _text(text: str) -> str:
@@ -23,16 +27,18 @@ def _text(text: str) -> str:
     return re.sub(special, lambda found: f"&#{ord(found[0])};", printable(text))
 
 
-def _append(title: str, summary: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    path = os.environ.get("GITHUB_STEP_SUMMARY")
-    if not path:
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]], limit: int = _SHOWN_ROWS) -> list[str]:
+    lines = ["| " + " | ".join(map(_text, row)) + " |" for row in [header, ["---"] * len(header), *rows[:limit]]]
+    return (["", *lines] if rows else []) + (["", f"And {len(rows) - limit} more."] if len(rows) > limit else [])
+
+
+def _section(title: str, summary: str, *tables: list[str]) -> list[str]:
+    return ["", f"### {_text(title)}", "", _text(summary), *(line for table in tables for line in table)]
+
+
+def _append(lines: list[str]) -> None:
+    if not (path := os.environ.get(_VARIABLE)):
         return
-    lines = ["", f"### {_text(title)}", "", _text(summary), ""]
-    if rows:
-        lines += [
-            "| " + " | ".join(map(_text, row)) + " |" for row in [header, ["---"] * len(header), *rows[:_SHOWN_ROWS]]
-        ]
-        lines += ["", f"And {len(rows) - _SHOWN_ROWS} more."] if len(rows) > _SHOWN_ROWS else []
     try:
         with open(path, "a", encoding="utf-8") as file:
             file.write("\n".join(lines) + "\n")
@@ -41,13 +47,25 @@ def _append(title: str, summary: str, header: Sequence[str], rows: Sequence[Sequ
 
 
 def add_run(report: RunReport) -> None:
-    rows = [(group[0].reason, describe_group(group)) for group in group_misses(report.misses)]
+    misses = [(typical_miss(group).reason, describe_group(group)) for group in group_misses(report.misses)]
     summary = tally(report) if report.processes else "No process reported."
-    _append(f"jaxcache run: {report.program}", summary, ("Reason", "Misses"), rows)
+    lines = _section(f"jaxcache run: {report.program}", summary, _table(("Reason", "Misses"), misses))
+    if report.work and os.environ.get(_VARIABLE):
+        functions = [
+            (str(row.named), f"{row.hits:,}/{row.requests:,}", *map(format_seconds, row.by_phase.values()))
+            for row in by_function(report.work)
+        ]
+        lines += _section(
+            f"jaxcache profile: {report.program}",
+            f"Waited {describe_split(report)}.",
+            _table(("Function", "Hits", *map(str.capitalize, PHASE_NAMES.values())), functions, _SHOWN_FUNCTIONS),
+            _table(("Kind", "Finding"), [(finding.kind, finding.message) for finding in report.findings]),
+        )
+    _append(lines)
 
 
 def add_warm(result: WarmResult, summary: str) -> None:
     rows = [
         (state, item.item, item.reason) for state in ("failed", "missing", "skipped") for item in getattr(result, state)
     ]
-    _append("jaxcache warm", summary, ("Outcome", "Item", "Reason"), rows)
+    _append(_section("jaxcache warm", summary, _table(("Outcome", "Item", "Reason"), rows)))

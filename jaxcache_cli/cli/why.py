@@ -6,24 +6,18 @@ import typer
 
 from ..keys.names import SHORT_HASH, hash_of
 from ..ops.why.find_run import every_run, find_run
-from ..ops.why.report import RunReport, build_report, describe_group, group_misses, tally
+from ..ops.why.report import RunReport, build_report, describe_group, describe_run, describe_split, group_misses, tally
 from ..settings import Location
 from ..units import iso_time
 from . import options, output
 
 _SHOWN_GROUPS = 15
 _LISTED_RUNS = 30
-_STATES = {
-    "live": ", still going",
-    "failed": ", which failed",
-    "cut-short": ", cut short",
-    "unfinished": ", unfinished",
-}
 
 
 def why(
     context: typer.Context,
-    run: Annotated[str | None, typer.Option(metavar="ID", help="An earlier run.")] = None,
+    run: options.RunId = None,
     list_runs: Annotated[bool, typer.Option("--list", help="List the latest runs.")] = False,
     everything: Annotated[bool, typer.Option("--all", "-a", help="One line for each miss, with its key.")] = False,
     as_json: options.ForScripts = False,
@@ -31,7 +25,7 @@ def why(
     debug: options.Debug = False,
 ) -> None:
     """Explain every miss of your last run or, with --dir, of that cache's."""
-    location = None if options.given_directory(context) is None else options.location_of(context)
+    location = options.given_location(context)
     if list_runs:
         _list(location, as_json)
         return
@@ -62,15 +56,27 @@ def _list(location: Location | None, as_json: bool) -> None:
 def _show(report: RunReport, everything: bool) -> None:
     output.labelled(
         [
-            ("Run", f"{report.run}: {report.program}{_STATES.get(report.state, '')}"),
+            ("Run", describe_run(report.run, report.program, report.state)),
             ("Started", report.started),
             ("Cache", ", ".join(report.directories) or "none was used"),
             ("Result", tally(report)),
+            ("Waited", describe_split(report) if report.seconds else None),
             *(("Note", notice) for notice in report.notices),
         ]
     )
     if report.misses:
         output.line()
+        _show_misses(report, everything)
+    if report.findings:
+        output.heading("Findings")
+        shown = report.findings[: None if everything else _SHOWN_GROUPS]
+        for finding in shown:
+            output.line(f"[{finding.kind}] {finding.message}", hang=2)
+        if rest := len(report.findings) - len(shown):
+            output.line(f"And {rest:,} cheaper ones, which --all shows.")
+
+
+def _show_misses(report: RunReport, everything: bool) -> None:
     if everything:
         for miss in report.misses:
             output.line(f"{hash_of(miss.key)[:SHORT_HASH]} {miss.message}", hang=2)

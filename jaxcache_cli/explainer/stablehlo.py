@@ -7,6 +7,7 @@ import re
 import struct
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from ..formats.arrays import partition_spec
@@ -17,6 +18,9 @@ from ..keys.record import Record
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _LOCATION = re.compile(rf" loc\((#loc\d*|unknown|{_STRING})\)")
 _LOCATION_ALIAS = re.compile(r"(#loc\d*) = loc\((.*)\)$")
+_ALIAS = re.compile(r"#loc\d*")
+_FILE_LOCATION = re.compile(rf"({_STRING}):(\d+)(.*)")
+_DEEPEST = 100
 _CONSTANT = re.compile(r"(%[\w.]+) = (?:stablehlo|sdy|mhlo)\.constant (.*) : (tensor<.*>)$")
 _VALUE_NAME = re.compile(r"%[\w.]+")
 _ARGUMENT = re.compile(rf"{_STRING}|->|[(){{}}<>\[\],]")
@@ -44,6 +48,12 @@ class Operation(NamedTuple):
     """Without its location, and with each constant operand masked."""
     constants: tuple[ConstantValue, ...]
     location: str
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    columns: str
 
 
 def labels(slots: Sequence[Slot], noun: str = "argument") -> list[str]:
@@ -128,6 +138,7 @@ class Program:
     def __init__(self, record: Record) -> None:
         self._digests = record.facts["large_constants"]
         self._aliases: dict[str, str] = {}
+        self._frames: dict[str, tuple[Frame, ...]] = {}
         self._lines: list[str] = []
         self.arguments: list[Slot] = []
         self.results: list[Slot] = []
@@ -176,18 +187,29 @@ class Program:
         found, pending = list[str](), [location]
         while pending and len(found) < 200:
             found.append(text := self._aliases.get(pending.pop(), ""))
-            pending += reversed(re.findall(r"#loc\d*", text))
+            pending += reversed(_ALIAS.findall(text))
         return found
+
+    def frames(self, location: str, depth: int = 0) -> tuple[Frame, ...]:
+        """The innermost first."""
+        if location not in self._frames:
+            self._frames[location] = ()  # In case it refers to itself.
+            text = self._aliases.get(location, "")
+            if placed := _FILE_LOCATION.match(text):
+                self._frames[location] = (Frame(_unquote(placed[1]), int(placed[2]), placed[3]),)
+            elif depth < _DEEPEST:
+                inner = (frame for each in _ALIAS.findall(text) for frame in self.frames(each, depth + 1))
+                self._frames[location] = tuple(islice(inner, _DEEPEST))
+        return self._frames[location]
 
     def source_of(self, operation: Operation) -> str | None:
         """The innermost line of the user's own code behind an operation, else the innermost line."""
-        matches = (re.match(rf"({_STRING}):(\d+)", text) for text in self._walk(operation.location))
-        frames = [(_unquote(match[1]), match[2]) for match in matches if match]
-        chosen = next((frame for frame in frames if not is_library(frame[0])), frames[0] if frames else None)
-        return short_source(*chosen) if chosen else None
+        frames = self.frames(operation.location)
+        chosen = next((frame for frame in frames if not is_library(frame.file)), frames[0] if frames else None)
+        return short_source(chosen.file, chosen.line) if chosen else None
 
     def locations(self, operation: Operation) -> list[str]:
-        return [re.sub(r"#loc\d*", "", text) for text in self._walk(operation.location)]
+        return [_ALIAS.sub("", text) for text in self._walk(operation.location)]
 
     def callback(self) -> str | None:
         """The first host callback, as the user wrote it and where."""

@@ -40,6 +40,8 @@ class Miss:
     cause: str
     """The message without the function, which misses that share a cause have in common."""
     remedy: str | None
+    count: int = 1
+    """More where a process missed one key hundreds of times."""
 
 
 class _Words(NamedTuple):
@@ -283,4 +285,5 @@ def as_miss(miss: events.Miss, diagnosis: Diagnosis, header: Header | None) -> M
         seconds=seconds or 0.0,
         cause=cause,
         remedy=remedy,
+        count=miss.get("count", 1),
     )

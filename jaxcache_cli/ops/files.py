@@ -7,7 +7,13 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from ..errors import from_os_error
+from ..errors import JaxCacheError, from_os_error
+
+
+def check_writable(path: str, what: str) -> None:
+    """Call this before the work whose result it is."""
+    if not path or os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
+        raise JaxCacheError(f"cannot write {what} to {path or repr(path)}. Name a file in a directory that exists.")
 
 
 @contextlib.contextmanager

@@ -1,13 +1,16 @@
-"""`run --fail-on-miss`: which misses count, and when a lack of them proves nothing."""
+"""The gates of `run`: which misses and findings count, and when a lack of them proves nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ...errors import JaxCacheError
 from ...explainer.changes import REASONS
+from ...explainer.profile.findings import count_variants, jitted_functions, variants
+from ...explainer.profile.wording import Finding, as_finding
 from ...explainer.wording import Miss
 from ...runs.reader import Run
+from ...runs.repeats import THE_REST
 from ..select import matches_module
 from ..why.report import RunReport
 
@@ -25,6 +28,30 @@ def unaccepted_misses(report: RunReport, modules: Sequence[str], reasons: Sequen
         if not {miss.reason, miss.not_stored} & set(reasons)
         and not any(matches_module(miss.module, m) for m in modules)
     ]
+
+
+def _unaccepted(findings: Iterable[Finding], modules: Sequence[str]) -> list[Finding]:
+    return [
+        each for each in findings if not any(matches_module(m, allowed) for m in each.modules for allowed in modules)
+    ]
+
+
+def unaccepted_retraces(report: RunReport, modules: Sequence[str]) -> list[Finding]:
+    return _unaccepted((finding for finding in report.findings if finding.kind == "retrace"), modules)
+
+
+def unaccepted_variants(report: RunReport, most: int, modules: Sequence[str]) -> list[Finding]:
+    """Whatever they cost, and however few they are."""
+    found = (variants(work) for work in jitted_functions(report.work) if count_variants(work) > most)
+    return _unaccepted(sorted(map(as_finding, found), key=lambda finding: -finding.seconds), modules)
+
+
+def timing_gap(run: Run, report: RunReport) -> str | None:
+    """Why the run may have retraces or variants that its profile does not show."""
+    if any(notice["kind"] == "degraded" and "timing" in notice["lost"] for notice in run.notices):
+        return "the hooks could not time functions on this JAX"
+    is_summed = any(each.event["function"] == THE_REST for each in report.work)
+    return "a process did too many kinds of work to list" if is_summed else None
 
 
 def counting_gap(run: Run) -> str | None:

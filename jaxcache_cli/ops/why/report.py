@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...explainer.diagnosis import diagnose
 from ...explainer.evidence import Evidence
+from ...explainer.profile.findings import find
+from ...explainer.profile.sums import PHASE_NAMES, Times, times_of
+from ...explainer.profile.timed import Timed, timed_work
+from ...explainer.profile.wording import Finding, as_finding
 from ...explainer.wording import Miss, as_miss
 from ...formats import releases
 from ...runs import events
@@ -17,9 +21,17 @@ from ...units import format_seconds, iso_time
 from ...words import count, listing, printable
 from ...workers.new_releases import learn
 
+_FOLDED_CAUSES = 4
+_STATES = {
+    "live": ", still going",
+    "failed": ", which failed",
+    "cut-short": ", cut short",
+    "unfinished": ", unfinished",
+}
+
 
 @dataclass(frozen=True, repr=False)
-class RunReport:
+class RunReport(Times):
     run: str
     program: str
     started: str
@@ -36,10 +48,15 @@ class RunReport:
     misses: list[Miss]
     """The costliest first."""
     notices: list[str]
+    retraces: int
+    findings: list[Finding]
+    """The costliest first."""
+    work: list[Timed] = field(repr=False)
 
     def __repr__(self) -> str:
         lines = [f"Run {self.run} of {self.program}, cache {self.directory or 'unused'}", tally(self)]
-        return "\n".join(map(printable, lines + [describe_group(group) for group in group_misses(self.misses)]))
+        lines += [describe_group(group) for group in group_misses(self.misses)]
+        return "\n".join(map(printable, lines + [finding.message for finding in self.findings]))
 
 
 class _Missed(NamedTuple):
@@ -51,6 +68,14 @@ class _Missed(NamedTuple):
 def _explained(missed: _Missed, evidence: Evidence) -> Miss:
     note = evidence.note(missed.event["key"])
     return as_miss(missed.event, diagnose(missed.event, missed.run, note, evidence), note.header if note else None)
+
+
+def findings_of(run: Run, work: list[Timed], user_place: str | None) -> list[Finding]:
+    places = {request.event["key"]: request.cache["directory"] for request in run.requests}
+    evidence = {place: Evidence(place, user_place) for place in set(places.values())}
+    return list(
+        map(as_finding, find(work, run, lambda key: evidence[places[key]].note(key) if key in places else None))
+    )
 
 
 def build_report(run: Run, user_place: str | None = None) -> RunReport:
@@ -70,7 +95,9 @@ def build_report(run: Run, user_place: str | None = None) -> RunReport:
         misses = [_explained(each, evidence[each.place]) for each in missed]
     notices = [notice["message"] for notice in run.notices]
     notices += ["part of its journal is damaged, so some requests may be missing."] * run.is_damaged
+    work = timed_work(run)
     return RunReport(
+        **times_of(work),
         run=run.id,
         program=run.program,
         started=iso_time(run.started_ns),
@@ -79,12 +106,15 @@ def build_report(run: Run, user_place: str | None = None) -> RunReport:
         directories=directories,
         directory_origin=caches[directories[0]]["origin"] if directories else None,
         processes=sum(not process.start.get("is_launcher") for process in run.processes),
-        requests=len(requests),
+        requests=counters.hits + counters.misses,
         hits=counters.hits,
         seconds_saved=round(counters.seconds_saved, 4),
         seconds_compiling=round(counters.seconds_compiling, 4),
         misses=sorted(misses, key=lambda miss: -miss.seconds),
         notices=list(dict.fromkeys(notices)),
+        retraces=sum(each.repeats for each in work),
+        findings=findings_of(run, work, user_place),
+        work=work,
     )
 
 
@@ -96,27 +126,55 @@ def _learns_options(misses: list[Miss], evidence: Iterable[Evidence]) -> bool:
     return any(not releases.is_known(version) and learn(version) for version in versions)
 
 
+def describe_run(run: str, program: str, state: State) -> str:
+    return f"{run}: {program}{_STATES.get(state, '')}"
+
+
+def count_misses(misses: Iterable[Miss]) -> int:
+    return sum(miss.count for miss in misses)
+
+
+def _by_reason(misses: list[Miss]) -> str:
+    reasons = Counter[str]()
+    for miss in misses:
+        reasons[miss.reason] += miss.count
+    listed = ", ".join(f"{number} {reason}" for reason, number in reasons.most_common())
+    return count(reasons.total(), "miss", "misses") + (f" ({listed})" if reasons else "")
+
+
 def tally(report: RunReport) -> str:
-    reasons = Counter(miss.reason for miss in report.misses).most_common()
-    misses = count(len(report.misses), "miss", "misses")
-    if reasons:
-        misses += f" ({', '.join(f'{number} {reason}' for reason, number in reasons)})"
     times = Counters(seconds_saved=report.seconds_saved, seconds_compiling=report.seconds_compiling).describe_time()
-    return f"{count(report.hits, 'hit')}, {misses}; {times}"
+    return f"{count(report.hits, 'hit')}, {_by_reason(report.misses)}; {times}"
+
+
+def describe_split(times: Times) -> str:
+    return ", ".join(f"{format_seconds(seconds)} {PHASE_NAMES[phase]}" for phase, seconds in times.by_phase.items())
 
 
 def group_misses(misses: list[Miss]) -> list[list[Miss]]:
-    """Those that share a cause, the costliest group first."""
-    groups: dict[tuple[str, str], list[Miss]] = {}
+    """Those that share a cause, or else a function that missed for many causes. The costliest group first."""
+    causes = Counter((function, source) for function, source, _ in {(m.function, m.source, m.cause) for m in misses})
+    groups: dict[tuple[str | None, ...], list[Miss]] = {}
     for miss in misses:
-        groups.setdefault((miss.reason, miss.cause), []).append(miss)
+        is_folded = causes[miss.function, miss.source] >= _FOLDED_CAUSES
+        groups.setdefault((None, miss.function, miss.source) if is_folded else (miss.reason, miss.cause), []).append(
+            miss
+        )
     return sorted(groups.values(), key=lambda group: -sum(miss.seconds for miss in group))
 
 
+def typical_miss(group: list[Miss]) -> Miss:
+    [(reason, _)] = Counter(miss.reason for miss in group).most_common(1)
+    return next(miss for miss in group if miss.reason == reason)
+
+
 def describe_group(group: list[Miss]) -> str:
-    first = group[0]
-    if len(group) == 1:
-        return first.message
+    typical, seconds = typical_miss(group), format_seconds(sum(miss.seconds for miss in group))
+    cause = f"{typical.cause}." + (f" {typical.remedy}" if typical.remedy else "")
+    if count_misses(group) == 1:
+        return typical.message
+    if any(miss.cause != typical.cause for miss in group):
+        subject = typical.function + (f" ({typical.source})" if typical.source else "")
+        return f"{subject}: {_by_reason(group)}, {seconds}. In one, {cause}"
     names = listing(list(dict.fromkeys(miss.function for miss in group)), ", ")
-    seconds = format_seconds(sum(miss.seconds for miss in group))
-    return f"{len(group):,} misses ({names}), {seconds}: {first.cause}." + (f" {first.remedy}" if first.remedy else "")
+    return f"{count_misses(group):,} misses ({names}), {seconds}: {cause}"

@@ -1,0 +1,165 @@
+"""`profile`."""
+
+import enum
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from ..explainer.profile.sums import PHASE_NAMES, FunctionSums, Sums
+from ..keys.names import SHORT_HASH, hash_of
+from ..ops.files import check_writable, replacing
+from ..ops.profile.chrome_trace import chrome_trace
+from ..ops.profile.profile import SHOWN_ROWS, Profile, build_profile, narrowed
+from ..ops.why.find_run import find_run
+from ..ops.why.report import build_report, describe_run
+from ..units import format_seconds
+from ..words import count
+from . import options, output
+
+_COLUMNS = 80
+_BAR = 10
+_TIMES = ("TRACE", "LOWER", "COMPILE", "LOAD")
+
+
+class Grouping(str, enum.Enum):
+    function = "function"
+    file = "file"
+    test = "test"
+    process = "process"
+
+
+def profile(
+    context: typer.Context,
+    function: Annotated[
+        str | None, typer.Argument(metavar="[FUNCTION]", help="Show its variants. A name, a glob, or FILE:LINE.")
+    ] = None,
+    run: options.RunId = None,
+    by: Annotated[Grouping, typer.Option(help="What each row sums.")] = Grouping.function,
+    limit: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=0, help=f"Show this many rows. Default: {SHOWN_ROWS}, or all with --json."),
+    ] = None,
+    html: Annotated[str | None, typer.Option(metavar="FILE", help="Write the profile as one web page.")] = None,
+    trace: Annotated[str | None, typer.Option(metavar="FILE", help="Write a Chrome trace, for Perfetto.")] = None,
+    as_json: options.ForScripts = False,
+    directory: options.Directory = None,
+    debug: options.Debug = False,
+) -> None:
+    """Show where your last run's time in JAX's compiler went, and what would save some."""
+    for path, what in ((html, "the page"), (trace, "the trace")):
+        if path is not None:
+            check_writable(path, what)
+    found = find_run(options.given_location(context), run)
+    result = build_profile(found)
+    result = result if function is None else narrowed(result, found, function)
+    if html is not None:
+        from ..ops.profile.page import render_page
+
+        with replacing(html) as file:
+            file.write(render_page(result, found, build_report(found)))
+    if trace is not None:
+        with replacing(trace) as file:
+            file.write(chrome_trace(result, found))
+    if as_json:
+        output.emit(_limited(result, limit))
+    else:
+        with output.width_in_logs(_COLUMNS):
+            _show(result, by, SHOWN_ROWS if limit is None else limit, is_narrowed=function is not None)
+    for path in filter(None, (html, trace)):
+        output.note(f"Wrote {path}.")
+
+
+def _limited(result: Profile, limit: int | None) -> Profile:
+    lists = {name: getattr(result, name)[:limit] for name in ("functions", "files", "tests", "processes")}
+    return replace(result, **lists)
+
+
+def _show(result: Profile, by: Grouping, limit: int, *, is_narrowed: bool) -> None:
+    waited = f"{format_seconds(result.seconds)} for {count(result.requests, 'request')}"
+    output.labelled(
+        [
+            ("Run", describe_run(result.run, result.program, result.state)),
+            ("Waited", f"{waited}: {count(result.hits, 'hit')}, {count(result.misses, 'miss', 'misses')}"),
+            *(("Note", notice) for notice in result.notices),
+        ]
+    )
+    if not result.functions:
+        output.line("Nothing was traced, compiled or loaded.")
+        return
+    if is_narrowed and by is Grouping.function:
+        for row in result.functions[:limit]:
+            _show_function(row, limit)
+        _say_what_is_left(result.functions[limit:])
+    else:
+        output.line()
+        _show_split(result)
+        output.line()
+        _show_groups(result, by, limit)
+    output.heading("Findings" if result.findings else "No findings.")
+    for finding in result.findings[: max(limit, SHOWN_ROWS)]:
+        output.line(f"[{finding.kind}] {finding.message}", hang=2)
+    if rest := result.findings[max(limit, SHOWN_ROWS) :]:
+        output.line(f"And {len(rest):,} more, which --limit shows.")
+
+
+def _show_split(sums: Sums) -> None:
+    rows = [
+        (PHASE_NAMES[phase], format_seconds(seconds), f"{share:.0%}", output.bar(share, 40))
+        for phase, seconds in sums.by_phase.items()
+        for share in [seconds / (sums.seconds or 1)]
+    ]
+    output.table(rows, "lrrl")
+
+
+def _show_groups(result: Profile, by: Grouping, limit: int) -> None:
+    if by is Grouping.function:
+        _table("FUNCTION", [(str(row.named), row) for row in result.functions], limit)
+    elif by is Grouping.file:
+        _table("FILE", [(_near(row.file) if row.file else "unknown", row) for row in result.files], limit)
+    elif by is Grouping.process:
+        ranks = {row.index: f", rank {row.rank}" for row in result.processes if any(p.rank for p in result.processes)}
+        labels = (f"{row.pid} {row.program}{ranks.get(row.index, '')}" for row in result.processes)
+        _table("PROCESS", list(zip(labels, result.processes, strict=True)), limit)
+    elif result.tests:
+        _table("TEST", [(row.test, row) for row in result.tests], limit)
+    else:
+        output.line("None of it was inside a test of pytest's.")
+
+
+def _near(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)
+
+
+def _show_function(row: FunctionSums, limit: int) -> None:
+    output.heading(str(row.named))
+    counts = count(row.traces, "trace"), count(row.requests, "request"), count(row.variants, "variant")
+    output.line(", ".join([*counts, count(row.retraces, "retrace")]))
+    _show_split(row)
+    if row.keys:
+        output.line()
+        _table("VARIANT", [(f"{hash_of(each.key)[:SHORT_HASH]} {each.signature}", each) for each in row.keys], limit)
+
+
+def _table(title: str, rows: Sequence[tuple[str, Sums]], limit: int) -> None:
+    longest = max(sums.seconds for _, sums in rows) or 1
+    cells = [
+        [
+            label,
+            f"{sums.hits:,}/{sums.requests:,}",
+            *(f"{seconds:.2f}" if seconds else "-" for seconds in sums.by_phase.values()),
+            output.bar(sums.seconds / longest, _BAR),
+        ]
+        for label, sums in rows[:limit]
+    ]
+    output.table(cells, "frrrrrl", header=(title, "HITS", *_TIMES, ""))
+    _say_what_is_left([sums for _, sums in rows[limit:]])
+
+
+def _say_what_is_left(rest: Sequence[Sums]) -> None:
+    if rest:
+        output.line(
+            f"And {len(rest):,} more, {format_seconds(sum(sums.seconds for sums in rest))}, which --limit shows."
+        )

@@ -1,0 +1,110 @@
+"""What makes one program large: arrays that are baked in, or a Python loop that was unrolled."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import re
+from collections import Counter
+from typing import NamedTuple
+
+from ...hooks.capture.origin import source_digest
+from ...hooks.jax.mlir import ELIDED
+from ...hooks.jax.spellings import is_library
+from ...keys.record import Record
+from ..stablehlo import Frame, Program, short_type
+from .source import around
+from .timed import Place
+
+LARGE_PROGRAM = 500
+"""Operations."""
+MANY_REPEATS = 10
+_BYTES_PER_OPERATION = 30_000
+"""A constant of this size takes about as long to lower and load as an operation does."""
+
+# Most constants and broadcasts are scalars that an operator was given, and nobody would count those.
+_OPERATION = re.compile(r'^ *%\S+ = "?(?!\w+\.(?:constant|broadcast_in_dim)\b)([\w.]+)[^\n]* loc\((#loc\d*)\)$', re.M)
+_LARGE_CONSTANT = re.compile(re.escape(ELIDED) + r" : (tensor<(?:[^<>]|<[^<>]*>)*>)")
+
+
+class Constants(NamedTuple):
+    size: int
+    types: list[str]
+    """The largest first."""
+    share: float
+
+
+class Loop(NamedTuple):
+    place: Place
+    """The line in it that made the most."""
+    is_current: bool
+    """False if the file has changed since this program was recorded, or cannot be read."""
+    repeats: int
+    operations: int
+    """Of the whole program."""
+    share: float
+
+
+def _size(short: str) -> int:
+    dtype, _, shape = short.partition("[")
+    bits = re.search(r"\d+", dtype)
+    return math.prod(map(int, re.findall(r"\d+", shape))) * max(int(bits[0]) // 8 if bits else 1, 1)
+
+
+class Contents:
+    def __init__(self, note: Record) -> None:
+        self._note = note
+        self._operations = Counter[tuple[str, str]](_OPERATION.findall(note.text))
+        self._loop_of = functools.cache(self._find_loop)
+        self._is_current = functools.cache(self._check_current)
+
+    def constants(self) -> Constants | None:
+        types = sorted(map(short_type, _LARGE_CONSTANT.findall(self._note.text)), key=_size, reverse=True)
+        size = sum(map(_size, types))
+        return Constants(size, types, size / (size + self._operations.total() * _BYTES_PER_OPERATION)) if size else None
+
+    def _check_current(self, file: str) -> bool:
+        recorded = self._note.facts["sources"].get(os.path.basename(file))
+        return (
+            recorded is not None
+            and (os.path.isfile(file) or not os.path.exists(file))
+            and source_digest(file) == recorded
+        )
+
+    def _find_loop(self, file: str, line: int) -> Place | None:
+        """A loop that is outside the line's own function did not run while that was traced."""
+        blocks = around(Place(file, line), math.inf) if self._is_current(file) else None
+        return blocks[0].place if blocks and blocks[0].function is None else None
+
+    def _repeating(self, frames: tuple[Frame, ...]) -> tuple[Place, Place] | None:
+        """The loop that an operation is in, and its line there."""
+        for file, line, _ in frames:
+            if loop := self._loop_of(file, line):
+                return loop, Place(file, line)
+        # With no source to go by, only an operation that the program itself wrote shows that its line ran again.
+        if frames and not is_library(frames[0].file) and not self._is_current(frames[0].file):
+            return (place := Place(frames[0].file, frames[0].line)), place
+        return None
+
+    def loop(self) -> Loop | None:
+        if (size := self._operations.total()) < LARGE_PROGRAM:
+            return None
+        program, made = Program(self._note), Counter[tuple[str, tuple[Frame, ...]]]()
+        for (name, location), number in self._operations.items():
+            made[name, program.frames(location)] += number
+        loops: dict[Place, list[tuple[Place, int]]] = {}
+        for (_, frames), number in made.items():
+            if number >= MANY_REPEATS and (found := self._repeating(frames)):
+                loops.setdefault(found[0], []).append((found[1], number))
+        largest = max(loops.values(), key=lambda parts: sum(number for _, number in parts), default=[])
+        lines = Counter[Place]()
+        for line, number in largest:
+            lines[line] += number
+        if lines.total() * 2 <= size:
+            return None
+        # One turn may make an operation twice, but not half of one.
+        repeats = math.gcd(*(number for number, _ in Counter(number for _, number in largest).most_common(2)))
+        [(line, _)] = lines.most_common(1)
+        repeats = repeats if repeats >= MANY_REPEATS else min(number for _, number in largest)
+        return Loop(line, self._is_current(line.file), repeats, size, lines.total() / size)

@@ -1,0 +1,153 @@
+"""A run's profile: its time, summed by function, file, test and process."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+from ...runs.events import PHASES, Phase
+from ...runs.reader import Run
+from .timed import K, Named, Timed, grouped, total
+from .variation import known_inputs, varying
+from .wording import signature
+
+PHASE_NAMES: dict[Phase, str] = {"trace": "tracing", "lower": "lowering", "compile": "compiling", "load": "loading"}
+
+
+@dataclass(frozen=True)
+class Times:
+    """Time that the program waited. Nothing is counted twice."""
+
+    trace_seconds: float
+    lower_seconds: float
+    compile_seconds: float
+    load_seconds: float
+
+    @property
+    def by_phase(self) -> dict[Phase, float]:
+        return {phase: getattr(self, f"{phase}_seconds") for phase in PHASES}
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.by_phase.values())
+
+
+class _Times(TypedDict):
+    trace_seconds: float
+    lower_seconds: float
+    compile_seconds: float
+    load_seconds: float
+
+
+class _Sums(_Times):
+    requests: int
+    hits: int
+    misses: int
+
+
+def times_of(work: Sequence[Timed]) -> _Times:
+    trace, lower, compiling, load = (round(sum(each.seconds[phase] for each in work), 4) for phase in PHASES)
+    return _Times(trace_seconds=trace, lower_seconds=lower, compile_seconds=compiling, load_seconds=load)
+
+
+def sums_of(work: Sequence[Timed]) -> _Sums:
+    requests, hits = sum(each.requests for each in work), sum(each.hits for each in work)
+    return {**times_of(work), "requests": requests, "hits": hits, "misses": requests - hits}
+
+
+@dataclass(frozen=True)
+class Sums(Times):
+    requests: int
+    hits: int
+    misses: int
+
+
+@dataclass(frozen=True)
+class Variant(Sums):
+    key: str
+    signature: str
+
+
+@dataclass(frozen=True)
+class FunctionSums(Sums):
+    function: str
+    source: str | None
+    variants: int
+    retraces: int
+    traces: int
+    keys: list[Variant]
+    """The costliest first."""
+    named: Named = field(repr=False)
+
+
+@dataclass(frozen=True)
+class FileSums(Sums):
+    file: str | None
+
+
+@dataclass(frozen=True)
+class TestSums(Sums):
+    test: str
+
+
+@dataclass(frozen=True)
+class ProcessSums(Sums):
+    pid: int
+    program: str
+    rank: int
+    index: int = field(repr=False)
+    """Its place among the run's."""
+
+
+def _costliest_first(groups: dict[K, list[Timed]]) -> list[tuple[K, list[Timed]]]:
+    return sorted(groups.items(), key=lambda group: -total(group[1]))
+
+
+def _variants(work: list[Timed]) -> list[Variant]:
+    known = known_inputs(work)
+    varied = varying(work, known)
+    return [
+        Variant(**sums_of(lines), key=key, signature=signature(known.get(key, {}), varied))
+        for key, lines in _costliest_first(grouped(work, lambda each: each.key))
+    ]
+
+
+def by_function(work: Sequence[Timed]) -> list[FunctionSums]:
+    return [
+        FunctionSums(
+            **sums_of(lines),
+            function=named.name,
+            source=named.source,
+            variants=len(keys),
+            retraces=sum(each.repeats for each in lines),
+            traces=sum(each.traces for each in lines),
+            keys=keys,
+            named=named,
+        )
+        for named, lines in _costliest_first(grouped(work, lambda each: each.function))
+        for keys in [_variants(lines)]
+    ]
+
+
+def by_file(work: Sequence[Timed]) -> list[FileSums]:
+    files = grouped(work, lambda each: each.function.place.file if each.function.place else "")
+    return [FileSums(**sums_of(lines), file=file or None) for file, lines in _costliest_first(files)]
+
+
+def by_test(work: Sequence[Timed]) -> list[TestSums]:
+    tests = grouped(work, lambda each: each.event.get("test"))
+    return [TestSums(**sums_of(lines), test=test) for test, lines in _costliest_first(tests)]
+
+
+def by_process(work: Sequence[Timed], run: Run) -> list[ProcessSums]:
+    return [
+        ProcessSums(
+            **sums_of(lines),
+            pid=run.processes[index].start["process"]["pid"],
+            program=run.processes[index].start["program"],
+            rank=max(each.event.get("rank", 0) for each in lines),
+            index=index,
+        )
+        for index, lines in _costliest_first(grouped(work, lambda each: each.process))
+    ]

@@ -1,0 +1,230 @@
+"""The one place where a profile's findings become sentences, with their cures."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ...keys.fields import WEAK
+from ...runs.events import InputChange, InputKind
+from ...units import format_seconds, format_size
+from ...words import count, listing
+from .contents import Constants, Loop
+from .findings import Doubled, Eager, Found, Kind, Retraced, SlowTrace, Varied
+from .timed import Place
+from .variation import Values, Varying
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Kind
+    function: str
+    source: str | None
+    count: int
+    seconds: float
+    """What the cure would save."""
+    message: str
+    """With the function and the remedy."""
+    remedy: str
+    place: Place | None = field(repr=False)
+    """The line to look at."""
+    modules: list[str] = field(repr=False)
+
+
+class _Said(NamedTuple):
+    cause: str
+    remedy: str
+
+
+_SUBJECTS: dict[InputKind, str] = {
+    "static": "the static argument {name}",
+    "field": "the static field {name}",
+    "mesh": "the mesh context",
+    "placement": "the placement of {name}",
+}
+_ABSENT: dict[InputKind, str] = {"static": "its default", "mesh": "none", "placement": "uncommitted"}
+_SAME_CONTEXT = "Warm it up inside the context that it is later called in."
+_UNKNOWN = _Said(
+    "why JAX's memory cache missed is unknown",
+    "Run it with JAX_EXPLAIN_CACHE_MISSES=1, and look for jax.clear_caches().",
+)
+
+
+def _subject(kind: InputKind, name: str) -> str:
+    return _SUBJECTS.get(kind, "{name}").format(name=name)
+
+
+def _shown(kind: InputKind, value: str | None) -> str:
+    return _ABSENT.get(kind, "absent") if value is None else f"({value})" if kind == "mesh" else value
+
+
+def _change(change: InputChange) -> _Said:
+    kind, name, before, after = change
+    subject = _subject(kind, name)
+    if kind == "placement" and None in (before, after):
+        way = "uncommitted to committed" if before is None else "committed to uncommitted"
+        return _Said(
+            f"{name} went from {way} ({before or after})",
+            f"Pass {name} through jax.device_put first, with its device or sharding.",
+        )
+    if before == after:
+        what = "object" if (after or "").startswith("a ") else "function"
+        remedy = "Make it once and reuse it" + (", or give its class __eq__ and __hash__." if what == "object" else ".")
+        return _Said(f"{subject} is a new {what} each time, and not equal to the last", remedy)
+    cause = f"{subject} changed from {_shown(kind, before)} to {_shown(kind, after)}"
+    if kind in ("mesh", "setting"):
+        return _Said(cause, _SAME_CONTEXT)
+    if WEAK in f"{before}{after}":
+        return _Said(
+            cause, f"A Python scalar has a weak type: give {name} a dtype from the start, as in jnp.asarray(x, dtype)."
+        )
+    return _Said(cause, "The program does not depend on that, so keep it the same or leave it out.")
+
+
+def _renewal(found: Found, how: str, scope: str | None, detail: Retraced) -> _Said:
+    if any(each.kind == "control-flow" for each in found.work):
+        return _Said("its body is a new function each time", "Hoist the body out of the call, or jit the caller.")
+    if not found.is_own:
+        return _Said(
+            "the call there makes a new function each time",
+            "Make that call once and reuse what it gives, or jit the caller.",
+        )
+    if how == "wrapped":
+        return _Said(
+            "jit is given a new wrapper of it each time, such as partial, grad, vmap or a bound method",
+            "Wrap and jit it once, and reuse that.",
+        )
+    if detail.around and detail.around.function is None:
+        return _Said(
+            f"it is defined anew in each turn of the loop at {detail.around.place}",
+            "Move it and its jax.jit out of the loop.",
+        )
+    if detail.around:
+        cause = f"it is defined anew in each call of {detail.around.function} ({detail.around.place})"
+    else:
+        cause = "it is a new function object each time" + (f", defined inside {scope}" if scope else "")
+    return _Said(cause, "Define and jit it once, outside.")
+
+
+def _why_retraced(found: Found, detail: Retraced) -> _Said:
+    if detail.twin:
+        return _Said(
+            f"it is another function than {detail.twin}, but does the same", "Define and jit it once, and share that."
+        )
+    if not detail.changes:
+        return _UNKNOWN
+    kind, how, _, scope = detail.changes[0]
+    if kind == "function":
+        return _renewal(found, how, scope, detail)
+    said = list(map(_change, detail.changes))
+    return _Said(listing([each.cause for each in said], limit=2), said[0].remedy)
+
+
+def _elements(text: str) -> int:
+    return math.prod(map(int, re.findall(r"\d+", text.partition("[")[2])))
+
+
+def _variation(varying: Varying) -> _Said:
+    kind, name, values = varying
+    subject, shown = _subject(kind, name), [_shown(kind, value) for value in values]
+    if kind == "function":
+        return _Said(
+            "it is a new function each time, and closes over something that changes",
+            "Define it once, and pass what changes as an argument.",
+        )
+    if len(values) == 1:
+        return _change((kind, name, values[0], values[0]))
+    if kind == "argument" and None not in values and len({text.partition("[")[0] for text in shown}) == 1:
+        return _Said(f"{name} was {min(shown, key=_elements)} to {max(shown, key=_elements)}", "Pad to a few lengths.")
+    cause = f"{subject} was {shown[0]}, then {listing(shown[1:], ', ', 2)}"
+    remedies = {
+        "static": "Make it an ordinary argument or, if it sets a shape, keep to a few values.",
+        "field": "Make it an ordinary field, so that it is traced.",
+        "argument": "Keep the arguments' structure and types the same from call to call.",
+    }
+    return _Said(cause, remedies.get(kind, "Keep it the same from call to call."))
+
+
+def _why_varied(inputs: Sequence[Varying]) -> _Said:
+    if not inputs:
+        return _Said(
+            "what varies is unknown", "`jaxcache why --all` after a cold run compares the programs themselves."
+        )
+    most = [each for each in inputs if len(each.values) * 2 > len(inputs[0].values)]
+    said = list(map(_variation, most if len(inputs[0].values) > 1 else inputs[:1]))
+    return _Said(listing([each.cause for each in said], limit=2), said[0].remedy)
+
+
+def _describe(found: Found) -> tuple[str, _Said]:
+    """What happened, and then why, with the cure."""
+    detail = found.detail
+    if isinstance(detail, Retraced):
+        programs = "one program" if detail.programs == 1 else f"{detail.programs:,} programs"
+        return f"traced {found.count:,} times to {programs}", _why_retraced(found, detail)
+    if isinstance(detail, Varied):
+        return count(found.count, "variant"), _why_varied(detail.inputs)
+    if isinstance(detail, Doubled):
+        said = list(map(_change, detail.changes))
+        times = "twice" if found.count == 2 else f"{found.count} times"
+        return f"compiled {times} for the same shapes", _Said(
+            listing([each.cause for each in said], limit=2), said[0].remedy
+        )
+    if isinstance(detail, Constants):
+        cause = f"it closes over {listing(detail.types, ', ', 2)}, which every start lowers, hashes and loads"
+        return f"{format_size(detail.size)} of constants", _Said(
+            cause, "Pass them as arguments." if detail.types[1:] else "Pass it as an argument."
+        )
+    if isinstance(detail, Loop):
+        line = str(detail.place) + ("" if detail.is_current else ", as the file was when this was compiled,")
+        share = f"{detail.share:.0%} of {detail.operations:,} operations"
+        cause = f"{line} repeats {detail.repeats:,} times, and its loop makes {share}"
+        return "an unrolled loop", _Said(cause, "Use jax.lax.scan or fori_loop, or vmap if the turns are independent.")
+    if isinstance(detail, SlowTrace):
+        remedy = "Move Python work out of it, scan what repeats, or" if found.is_own else "To skip it,"
+        return "slow to trace and lower" + (f" in {detail.processes} processes" if detail.processes > 1 else ""), _Said(
+            "every start does that again, and the cache cannot skip it",
+            f"{remedy} save the traced program with jax.export.",
+        )
+    return f"{found.count:,} small programs from this line", _why_eager(detail)
+
+
+def _why_eager(detail: Eager) -> _Said:
+    cause = f"it runs {listing(detail.names, ', ')} outside jit, where each operation and shape is a program"
+    return _Said(
+        cause, "Use NumPy there, or pad to a few shapes." if detail.is_direct else "Put what it calls under jax.jit."
+    )
+
+
+def _sentence(clause: str) -> str:
+    """A name of the user's keeps its case."""
+    is_ours = re.match(r"(?:its?|the|why|what|every) ", clause)
+    return (clause[0].upper() + clause[1:] if is_ours else clause) + "."
+
+
+def as_finding(found: Found) -> Finding:
+    what, (cause, remedy) = _describe(found)
+    function, detail = found.function, found.detail
+    return Finding(
+        kind=found.kind,
+        function=function.name,
+        source=function.source,
+        count=found.count,
+        seconds=round(found.seconds, 4),
+        message=f"{function}: {what}, {format_seconds(found.seconds)}. {_sentence(cause)} {remedy}",
+        remedy=remedy,
+        place=detail.place if isinstance(detail, Loop) and detail.is_current else function.place,
+        modules=found.modules,
+    )
+
+
+def signature(values: Values, varying: Sequence[Varying]) -> str:
+    """What sets one variant apart or, if nothing is known to, its first few inputs."""
+    names = [(kind, name) for kind, name, seen in varying if len(seen) > 1 and (kind, name) in values]
+    shown = (
+        f"{name or kind}{'=' if kind in ('static', 'field', 'setting') else ': '}{_shown(kind, values[kind, name])}"
+        for kind, name in names or values
+    )
+    return listing(list(shown), ", ", 4)

@@ -1,0 +1,108 @@
+"""A run's profile, which `profile` and the library give."""
+
+from __future__ import annotations
+
+import fnmatch
+from dataclasses import dataclass, field, replace
+
+from ...errors import MissingError
+from ...explainer.profile import sums
+from ...explainer.profile.sums import FileSums, FunctionSums, ProcessSums, Sums, TestSums
+from ...explainer.profile.timed import Timed, timed_work
+from ...explainer.profile.wording import Finding
+from ...keys.names import module_of
+from ...runs.reader import Run, State
+from ...runs.repeats import THE_REST
+from ...units import format_seconds, iso_time
+from ...words import count, listing, printable
+from ..select import matches_module
+from ..why.report import describe_run, describe_split, findings_of
+from .rendering import render
+
+SHOWN_ROWS = 10
+
+
+@dataclass(frozen=True, repr=False)
+class Profile(Sums):
+    """Each list has the costliest first."""
+
+    run: str
+    program: str
+    started: str
+    state: State
+    retraces: int
+    functions: list[FunctionSums]
+    files: list[FileSums]
+    tests: list[TestSums]
+    processes: list[ProcessSums]
+    findings: list[Finding]
+    notices: list[str]
+    """What the profile lacks."""
+    work: list[Timed] = field(repr=False)
+
+    def __repr__(self) -> str:
+        lines = [f"Run {describe_run(self.run, self.program, self.state)}", f"Waited {describe_split(self)}"]
+        lines += [f"  {format_seconds(row.seconds):>8}  {row.named}" for row in self.functions[:SHOWN_ROWS]]
+        return "\n".join(map(printable, [*lines, *self.notices, *(finding.message for finding in self.findings)]))
+
+    def _repr_html_(self) -> str:
+        return render("notebook.html", profile=self, rows=SHOWN_ROWS)
+
+
+def _gaps(run: Run, work: list[Timed]) -> list[str]:
+    rest = [each for each in work if each.event["function"] == THE_REST]
+    untimed = sum(each.requests for each in work if each.kind == "unknown") - sum(each.requests for each in rest)
+    was_off = any(notice["kind"] == "cache-off" for notice in run.notices)
+    gaps = {
+        f"of {count(untimed, 'request')} only the compile time is known: `warm --from` or an older jaxcache made them, "
+        "or this JAX cannot be timed.": untimed,
+        f"a process did too many kinds of work to list, so the last are summed as {THE_REST['name']}.": rest,
+        "JAX's cache was off for some compilations. They have times, but no keys to find anything by.": was_off,
+        "part of its journal is damaged, so some time may be missing.": run.is_damaged,
+    }
+    return [gap for gap, is_there in gaps.items() if is_there]
+
+
+def build_profile(run: Run, user_place: str | None = None) -> Profile:
+    work = timed_work(run)
+    return Profile(
+        **sums.sums_of(work),
+        run=run.id,
+        program=run.program,
+        started=iso_time(run.started_ns),
+        state=run.state,
+        retraces=sum(each.repeats for each in work),
+        functions=sums.by_function(work),
+        files=sums.by_file(work),
+        tests=sums.by_test(work),
+        processes=sums.by_process(work, run),
+        findings=findings_of(run, work, user_place),
+        notices=_gaps(run, work),
+        work=work,
+    )
+
+
+def _is_called(row: FunctionSums, pattern: str) -> bool:
+    modules = {module_of(variant.key) for variant in row.keys}
+    names = row.function, row.function.strip("<>"), row.source or ""
+    return any(fnmatch.fnmatchcase(name, pattern) for name in names) or any(matches_module(m, pattern) for m in modules)
+
+
+def narrowed(profile: Profile, run: Run, pattern: str) -> Profile:
+    """The run's own times stay. The lists hold only the functions of that name, or at that `file:line`."""
+    functions = [row for row in profile.functions if _is_called(row, pattern)]
+    if not functions:
+        names = listing(list(dict.fromkeys(row.function for row in profile.functions)), ", ", 8)
+        raise MissingError(f"run {profile.run} has no function {pattern!r}." + (f" It has {names}." if names else ""))
+    named = {row.named for row in functions}
+    shown = {(row.function, row.source) for row in functions}
+    work = [each for each in profile.work if each.function in named]
+    return replace(
+        profile,
+        functions=functions,
+        files=sums.by_file(work),
+        tests=sums.by_test(work),
+        processes=sums.by_process(work, run),
+        findings=[finding for finding in profile.findings if (finding.function, finding.source) in shown],
+        work=work,
+    )
