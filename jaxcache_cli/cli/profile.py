@@ -20,7 +20,7 @@ from ..words import count
 from . import options, output
 
 _COLUMNS = 80
-_BAR = 10
+_BAR = 8
 _TIMES = ("TRACE", "LOWER", "COMPILE", "LOAD")
 
 

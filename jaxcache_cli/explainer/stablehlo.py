@@ -54,6 +54,7 @@ class Frame(NamedTuple):
     file: str
     line: int
     columns: str
+    function: str = ""
 
 
 def labels(slots: Sequence[Slot], noun: str = "argument") -> list[str]:
@@ -199,7 +200,10 @@ class Program:
                 self._frames[location] = (Frame(_unquote(placed[1]), int(placed[2]), placed[3]),)
             elif depth < _DEEPEST:
                 inner = (frame for each in _ALIAS.findall(text) for frame in self.frames(each, depth + 1))
-                self._frames[location] = tuple(islice(inner, _DEEPEST))
+                frames = tuple(islice(inner, _DEEPEST))
+                if len(frames) == 1 and not frames[0].function and (named := re.match(_STRING, text)):
+                    frames = (frames[0]._replace(function=_unquote(named[0])),)
+                self._frames[location] = frames
         return self._frames[location]
 
     def source_of(self, operation: Operation) -> str | None:

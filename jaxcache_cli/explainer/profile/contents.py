@@ -20,6 +20,8 @@ from .timed import Place
 LARGE_PROGRAM = 500
 """Operations."""
 MANY_REPEATS = 10
+_KEPT_FRAMES = 10
+"""JAX keeps only the innermost, so a function's own may be missing."""
 _BYTES_PER_OPERATION = 30_000
 """A constant of this size takes about as long to lower and load as an operation does."""
 
@@ -77,11 +79,20 @@ class Contents:
         blocks = around(Place(file, line), math.inf) if self._is_current(file) else None
         return blocks[0].place if blocks and blocks[0].function is None else None
 
+    def _inside(self, frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+        """Without the function's callers, whose loops call the program and are no part of it."""
+        function = self._note.header["function"]
+        name, file = (function["name"], os.path.basename(function["file"])) if function else ("", "")
+        own = [
+            i for i, each in enumerate(frames) if each.function.rpartition(".")[2] == name and each.file.endswith(file)
+        ]
+        return frames[: own[-1] + 1] if own else frames if len(frames) >= _KEPT_FRAMES else ()
+
     def _repeating(self, frames: tuple[Frame, ...]) -> tuple[Place, Place] | None:
         """The loop that an operation is in, and its line there."""
-        for file, line, _ in frames:
-            if loop := self._loop_of(file, line):
-                return loop, Place(file, line)
+        for frame in frames:
+            if loop := self._loop_of(frame.file, frame.line):
+                return loop, Place(frame.file, frame.line)
         # With no source to go by, only an operation that the program itself wrote shows that its line ran again.
         if frames and not is_library(frames[0].file) and not self._is_current(frames[0].file):
             return (place := Place(frames[0].file, frames[0].line)), place
@@ -95,16 +106,19 @@ class Contents:
             made[name, program.frames(location)] += number
         loops: dict[Place, list[tuple[Place, int]]] = {}
         for (_, frames), number in made.items():
-            if number >= MANY_REPEATS and (found := self._repeating(frames)):
+            if found := self._repeating(self._inside(frames)):
                 loops.setdefault(found[0], []).append((found[1], number))
         largest = max(loops.values(), key=lambda parts: sum(number for _, number in parts), default=[])
         lines = Counter[Place]()
         for line, number in largest:
             lines[line] += number
-        if lines.total() * 2 <= size:
+        if lines.total() * 2 <= size or (turns := _turns([number for _, number in largest])) < MANY_REPEATS:
             return None
-        # One turn may make an operation twice, but not half of one.
-        repeats = math.gcd(*(number for number, _ in Counter(number for _, number in largest).most_common(2)))
         [(line, _)] = lines.most_common(1)
-        repeats = repeats if repeats >= MANY_REPEATS else min(number for _, number in largest)
-        return Loop(line, self._is_current(line.file), repeats, size, lines.total() / size)
+        return Loop(line, self._is_current(line.file), turns, size, lines.total() / size)
+
+
+def _turns(counts: list[int]) -> int:
+    """Given how often each of a loop's operations was made. One turn may make one twice, and the first a few more."""
+    fitting = (each for each in set(counts) if sum(number % each == 0 for number in counts) * 3 >= len(counts) * 2)
+    return max(fitting, default=1)

@@ -166,6 +166,18 @@ def calling_frame(frame: FrameType | None) -> FrameType | None:
     return user or next(iter(_outside_jax(way)), None)
 
 
+def starting_frame(frame: FrameType | None) -> FrameType | None:
+    """As `calling_frame`, but where JAX or a library built on it called the program back, the call that led to that."""
+    chosen, is_called_back = calling_frame(frame), False
+    frame = chosen
+    while frame := frame and frame.f_back:
+        if not _is_users(file := frame.f_code.co_filename):
+            is_called_back |= "jax" in frame.f_globals or file.startswith(jax_folder())
+        elif is_called_back:
+            chosen, is_called_back = frame, False
+    return chosen
+
+
 def _call_digest(caller: FrameType) -> str:
     """Of the calling line's text and the call's place in it, so that it survives edits elsewhere in the file."""
     file, number = caller.f_code.co_filename, caller.f_lineno or 0

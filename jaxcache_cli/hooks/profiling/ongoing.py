@@ -10,7 +10,7 @@ import time
 from types import CodeType
 
 from ...runs.events import Function, FunctionKind, Phase, Work
-from ..capture.origin import attribute, calling_frame, is_elsewhere, layers, split_source
+from ..capture.origin import attribute, calling_frame, is_elsewhere, layers, split_source, starting_frame
 from ..jax.frames import Frames
 from ..jax.spellings import CONTROL_FLOW, jax_folder
 from .inputs import Inputs
@@ -76,7 +76,9 @@ class Ongoing:
             name=name, kind="control-flow" if self._is_around_own() else kind, file=file, line=line
         )
         if kind != "own":
-            caller = calling_frame(frames.outside)
+            # The line to put under `jit` is `model.init(...)`, and not each line of the model.
+            is_operation = kind == "eager" and name not in CONTROL_FLOW
+            caller = starting_frame(frames.outside) if is_operation else calling_frame(frames.outside)
             self.function["file"] = caller.f_code.co_filename if caller else None
             self.function["line"] = caller.f_lineno if caller else None
 
