@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Iterator
 
 from ...formats import entry
 from ...hooks.jax import compiling, executables, state
 from ...store.backends.folder import FolderStore
 from ..protocol import LoadArguments, Loading, Nothing, Sample
+from .setting_up import import_jax
 
 
 def sample(_: Nothing) -> Iterator[Sample]:
     """A trivial executable, which names this hardware just as an entry would."""
-    jax = importlib.import_module("jax")
+    jax = import_jax()
     state.set_setting(state.ENABLED, False)
     compiled = jax.jit(lambda x: x + 1).lower(jax.ShapeDtypeStruct((), "int32")).compile()
     yield {"executable": executables.serialize(compiled.runtime_executable()).hex()}
 
 
 def load(asked: LoadArguments) -> Iterator[Loading]:
-    importlib.import_module("jax")
+    import_jax()
     backend = state.get_backend()
     here = {device.id: device for device in backend.devices()}
     if not here.keys() >= set(asked["devices"]):

@@ -15,7 +15,7 @@ from ...hooks.jax.spellings import NATIVE_LIBRARIES
 from ...hooks.jax.state import DIRECTORY, ENABLED, MAX_SIZE, SIZE_THRESHOLD, TIME_THRESHOLD, set_setting, setting
 from ...hooks.preview import preview
 from ..protocol import Backend, DefaultOptions, Nothing, Probe, ProbeArguments
-from .setting_up import apply_config
+from .setting_up import apply_config, import_jax
 
 
 def probe(asked: ProbeArguments) -> Iterator[Probe]:
@@ -54,7 +54,7 @@ def _trivial_record() -> bytes:
 
 def default_options(_: Nothing) -> Iterator[DefaultOptions]:
     """Those that JAX builds for an ordinary program."""
-    jax = importlib.import_module("jax")
+    jax = import_jax()
     compile_now = compiling.compile_afresh(jax.jit(lambda x: x + 1).lower(1.0))
     options = patches.preview(compile_now, lambda call, _: call.options.SerializeAsString())
     folder = Path(importlib.import_module("jaxlib").__path__[0])

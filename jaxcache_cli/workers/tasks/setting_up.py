@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
+import sys
+from types import ModuleType
 
 from ...errors import JaxCacheError
 from ...hooks.jax.state import set_setting
@@ -13,8 +16,20 @@ class SettingError(JaxCacheError):
     pass
 
 
+def import_jax() -> ModuleType:
+    """Collecting among JAX's modules, as they load and again at exit, would take a quarter of a short task's time."""
+    if "jax" in sys.modules or not gc.isenabled():
+        return importlib.import_module("jax")
+    gc.disable()
+    try:
+        return importlib.import_module("jax")
+    finally:
+        gc.freeze()  # Before the user's code is imported, so its objects are still finalised.
+        gc.enable()
+
+
 def apply_config(config: Settings) -> None:
-    importlib.import_module("jax")
+    import_jax()
     for name, value in config.items():
         try:
             set_setting(name, value)

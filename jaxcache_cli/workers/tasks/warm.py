@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Callable, Iterator
 
@@ -16,7 +15,7 @@ from ...hooks.request import Request
 from ...hooks.session import Session
 from ...keys.record import Record
 from ..protocol import Mistake, Settings, ValidateArguments, WarmArguments, Warmed
-from .setting_up import apply_config, describe_error
+from .setting_up import apply_config, describe_error, import_jax
 from .targets import MistakeError, prepare
 
 _HAS_CALLBACK = Warmed(status="skipped", reason="this JAX never stores a program with a host callback")
@@ -43,7 +42,7 @@ def validate(asked: ValidateArguments) -> Iterator[Mistake]:
 
 def hooked_session() -> Session:
     """Warming asks for everything to be stored, so JAX's thresholds do not apply."""
-    importlib.import_module("jax")
+    import_jax()
     session: Session = start.in_charge().install()
     apply_config({TIME_THRESHOLD: 0.0, SIZE_THRESHOLD: 0})
     return session
