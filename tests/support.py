@@ -1,5 +1,6 @@
 """Real processes and real entries, for all the tests."""
 
+import atexit
 import hashlib
 import json
 import os
@@ -9,9 +10,12 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
+import tempfile
 import termios
 import textwrap
 import time
+import venv
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -45,14 +49,29 @@ class Python:
         return self.at_least("0.4.38") and not self.at_least("0.11.0")
 
     def with_package(self, name):
-        if self.path == sys.executable and name == "zstandard":
+        if self is OWN_PYTHON and name == "zstandard":
             return {}
         if not (self.prefix / name).is_dir():
             pytest.skip(f"this environment has no {name} to add")
         return {"PYTHONPATH": str(self.prefix / name)}
 
 
-OWN_PYTHON = Python(sys.executable)
+def _without_tools_metadata():
+    """Our environment, as links. `import jax` parses the metadata of every package, and our tools bring a hundred."""
+    prefix = Path(tempfile.mkdtemp(prefix="jaxcache-tests-")).resolve()
+    atexit.register(shutil.rmtree, prefix)
+    venv.create(prefix, symlinks=True)
+    for kind in ("scripts", "purelib"):
+        links = Path(sysconfig.get_path(kind, "venv", {"base": prefix}))
+        for path in Path(sysconfig.get_path(kind)).iterdir():
+            # JAX and pytest find their plugins by it, and pluggy its version.
+            is_spare = path.suffix == ".dist-info" and not path.name.startswith(("jax", "pytest", "pluggy"))
+            if not is_spare and not (links / path.name).exists():
+                (links / path.name).symlink_to(path)
+    return prefix / "bin" / "python"
+
+
+OWN_PYTHON = Python(_without_tools_metadata())
 
 
 def _listed(variable):
