@@ -23,19 +23,26 @@ with contextlib.suppress(SystemExit):
     _app([])
 
 
+def _python_path(environment):
+    return [path for path in environment.get("PYTHONPATH", "").split(os.pathsep) if path]
+
+
 def _become_the_command(arguments, environment, folder, outputs):
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)
     for descriptor, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
-    sys.argv, sys.path = ["jaxcache", *arguments], [os.getcwd(), *sys.path]
+    sys.argv, sys.path = ["jaxcache", *arguments], [os.getcwd(), *_python_path(environment), *sys.path]
     runpy.run_module("jaxcache_cli", run_name="__main__")
 
 
 def suits(environment):
     """Not if it differs in what Python reads only as it starts."""
-    names = (name for name in {*environment, *os.environ} if name.startswith(("PYTHON", "LC_", "LANG")))
+    names = {name for name in {*environment, *os.environ} if name.startswith(("PYTHON", "LC_", "LANG"))}
+    # Another JAX hides nothing that is imported already, so it can join the path late.
+    if (added := Path(environment.get("PYTHONPATH", ""))).is_absolute() and list(added.glob("*")) == [added / "jax"]:
+        names.remove("PYTHONPATH")
     return all(environment.get(name) == os.environ.get(name) for name in names)
 
 
