@@ -70,9 +70,10 @@ class ChangedJax:
         shutil.copytree(JAX, self._folder, copy_function=os.symlink)
         project.env |= {"PYTHONPATH": self._folder.parent, "PYTHONDONTWRITEBYTECODE": None}
 
-    def edit(self, pattern, replacement, only=None):
+    def edit(self, pattern, replacement, only=None, word=""):
+        """`word` is part of every match. Finding it is far quicker than trying the pattern on all of JAX."""
         has_matched = False
-        for path in [Path("_src", only)] if only else self._texts:
+        for path in [Path("_src", only)] if only else [path for path, text in self._texts.items() if word in text]:
             text, matches = re.subn(pattern, replacement, self._texts[path], flags=re.MULTILINE)
             if matches:
                 has_matched, self._texts[path] = True, text
@@ -81,7 +82,8 @@ class ChangedJax:
         assert has_matched, f"this JAX has no {pattern}"
 
     def rename(self, name):
-        self.edit(rf"(?:{RENAMINGS[name][0]})\b", r"\g<0>_renamed")
+        pattern, word = RENAMINGS[name][0], name.path.rpartition(".")[2]
+        self.edit(rf"(?:{pattern})\b", r"\g<0>_renamed", word=word if word in pattern else "")
         if name == names.XLA:
             self.edit(r"(lib import xla_client_renamed)(?! as)", r"\1 as xla_client")
             self.edit(r"(?<![\w.])xla_client\b(?!_)", "xla_client_renamed", "lib/__init__.py")
@@ -95,7 +97,7 @@ class ChangedJax:
         arguments.defaults[:0] = [ast.Constant(None)] * (len(arguments.args) - len(arguments.defaults))
         self.edit(r"(?s)\A.*", lambda _: ast.unparse(tree), module)
         prefix = r"(?<!def )\b" if name.path.startswith("_") else rf"\b{name.module}\."
-        self.edit(rf"{prefix}{name.path}\(", r"\g<0>'added', ")
+        self.edit(rf"{prefix}{name.path}\(", r"\g<0>'added', ", word=name.path)
 
     def not_working(self):
         """As `doctor` finds by trying each."""
