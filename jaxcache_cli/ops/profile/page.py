@@ -1,0 +1,127 @@
+"""A run's profile as one web page, which needs no other file."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...explainer.profile.source import lines_of
+from ...explainer.profile.sums import FunctionSums, ProcessSums, Variant
+from ...explainer.profile.timed import Place, Timed
+from ...explainer.wording import Miss
+from ...keys.names import SHORT_HASH, hash_of
+from ...runs.events import PHASES
+from ...runs.reader import Run
+from ...units import SECOND_NS
+from ...words import clipped, printable
+from ..why.report import RunReport
+from .profile import Profile
+from .rendering import TEMPLATES, render
+from .timeline import SUMMED, Span, timeline
+
+_LINES_BEFORE, _LINES_AFTER = 2, 3
+_LINE_LENGTH = 200
+
+
+class _Missed(NamedTuple):
+    miss: Miss
+    times: int
+
+
+class _VariantRow(NamedTuple):
+    variant: Variant
+    short_key: str
+    missed: list[_Missed]
+
+
+class _Lane(NamedTuple):
+    label: str
+    spans: list[Span]
+
+
+def _short(key: str) -> str:
+    return hash_of(key)[:SHORT_HASH]
+
+
+def _misses_by_key(misses: list[Miss]) -> dict[str, list[_Missed]]:
+    """One for each cause, since many processes can miss a key in the same way."""
+    first: dict[tuple[str, str], Miss] = {}
+    times = Counter[tuple[str, str]]()
+    for miss in misses:
+        first.setdefault((miss.key, miss.cause), miss)
+        times[miss.key, miss.cause] += miss.count
+    by_key: dict[str, list[_Missed]] = {}
+    for name, miss in first.items():
+        by_key.setdefault(miss.key, []).append(_Missed(miss, times[name]))
+    return by_key
+
+
+def _rows(profile: Profile, report: RunReport) -> Iterator[FunctionSums | _VariantRow]:
+    missed = _misses_by_key(report.misses)
+    for function in profile.functions:
+        yield function
+        for variant in function.keys:
+            # Two functions can share a key, which only one of them missed.
+            yield _VariantRow(variant, _short(variant.key), missed.get(variant.key, []) if variant.misses else [])
+
+
+def _excerpt(place: Place, as_of: float) -> list[tuple[int, str]]:
+    """Numbered lines. Empty if the file cannot be trusted to be what ran."""
+    lines = lines_of(place.file, as_of)
+    if not 0 < place.line <= len(lines):
+        return []
+    numbers = range(max(place.line - _LINES_BEFORE, 1), min(place.line + _LINES_AFTER, len(lines)) + 1)
+    return [(number, clipped(lines[number - 1].rstrip().expandtabs(), _LINE_LENGTH)) for number in numbers]
+
+
+def _lanes(spans: list[Span]) -> list[_Lane]:
+    threads: dict[int, list[Span]] = {}
+    for span in spans:
+        threads.setdefault(span.thread, []).append(span)
+    summed = threads.pop(SUMMED, [])
+    lanes = [_Lane(f"thread {thread}", threads[thread]) for thread in sorted(threads)]
+    # An older release noted no threads, so its work is in that lane too.
+    label = "repeats, summed" if any(span.work.count > 1 for span in summed) else "any thread"
+    return [*lanes, _Lane(label, summed)] if summed else lanes
+
+
+def _caption(work: Timed) -> list[str]:
+    """The function's name, and then the lines of its tooltip."""
+    request = " ".join(filter(None, [work.event.get("outcome"), work.key and _short(work.key)]))
+    summed = f"the sum of {work.count:,} repeats" if work.count > 1 else None
+    details = filter(None, [work.function.source, request, summed, work.event.get("test")])
+    return list(map(printable, [work.function.name, *details]))
+
+
+def _drawing(processes: list[tuple[ProcessSums, list[_Lane]]]) -> dict[str, object]:
+    """What page.js draws, with the lanes in the order of their canvases."""
+    works: dict[Timed, int] = {}
+    lanes = [
+        [(s.start_us, s.length_us, PHASES.index(s.phase), works.setdefault(s.work, len(works))) for s in lane.spans]
+        for _, own in processes
+        for lane in own
+    ]
+    return {"lanes": lanes, "captions": list(map(_caption, works))}
+
+
+def render_page(profile: Profile, run: Run, report: RunReport) -> bytes:
+    spans = timeline(profile, run)
+    in_order = sorted(profile.processes, key=lambda process: process.index)
+    processes = [(process, _lanes(spans[process.index])) for process in in_order]
+    places = {finding.place for finding in profile.findings if finding.place}
+    script = (TEMPLATES / "page.js").read_text(encoding="utf-8")
+    return render(
+        "page.html",
+        profile=profile,
+        seconds_saved=report.seconds_saved,
+        is_narrowed=len(profile.work) < len(report.work),
+        excerpts={place: _excerpt(place, run.started_ns / SECOND_NS) for place in places},
+        processes=processes,
+        drawing=_drawing(processes),
+        rows=_rows(profile, report),
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    ).encode()

@@ -1,0 +1,252 @@
+"use strict";
+
+const byId = (id) => document.getElementById(id);
+const clamp = (value, low, high) => Math.max(low, Math.min(value, high));
+
+function element(tag, text) {
+  return Object.assign(document.createElement(tag), { textContent: text });
+}
+
+function setUpTable() {
+  const ROWS_PER_BODY = 100;
+  const table = document.querySelector("table");
+  const headers = [...table.querySelectorAll("th")];
+  const collator = new Intl.Collator("en", { numeric: true });
+  const functions = [];
+  for (const row of table.querySelectorAll("tbody tr")) {
+    if (row.className === "variant") functions.at(-1).variants.push({ row });
+    else functions.push({ row, variants: [], button: row.querySelector("button") });
+  }
+  const byRow = new Map(functions.map((each) => [each.row, each]));
+  const isOpen = (each) => each.button?.getAttribute("aria-expanded") === "true";
+
+  function matches(each, wanted) {
+    each.text ??= [...each.row.querySelectorAll("td:first-child, .miss")].map((cell) => cell.textContent).join("\n").toLowerCase();
+    return each.text.includes(wanted);
+  }
+
+  // A function that matches keeps all its variants.
+  function variantsOf(each, wanted) {
+    return !wanted || matches(each, wanted) ? each.variants : each.variants.filter((variant) => matches(variant, wanted));
+  }
+
+  const wantedText = () => byId("filter").value.trim().toLowerCase();
+
+  function bodiesOf(rows) {
+    const bodies = [];
+    for (let first = 0; first < rows.length; first += ROWS_PER_BODY) {
+      bodies.push(document.createElement("tbody"));
+      bodies.at(-1).append(...rows.slice(first, first + ROWS_PER_BODY));
+    }
+    return bodies;
+  }
+
+  function show() {
+    const wanted = wantedText();
+    const shown = functions.filter((each) => !wanted || matches(each, wanted) || variantsOf(each, wanted).length);
+    const rows = shown.flatMap((each) => [each, ...(isOpen(each) ? variantsOf(each, wanted) : [])]);
+    for (const body of [...table.tBodies]) body.remove();
+    table.append(...bodiesOf(rows.map((each) => each.row)));
+    const all = `${functions.length.toLocaleString("en")} function${functions.length === 1 ? "" : "s"}`;
+    byId("shown").textContent = wanted ? `${shown.length.toLocaleString("en")} of ${all}` : all;
+  }
+
+  // This leaves the other rows in their bodies, so that the page does not move under the pointer.
+  function toggle(each) {
+    each.button.setAttribute("aria-expanded", !isOpen(each));
+    if (!isOpen(each)) {
+      for (const { row } of each.variants) row.remove();
+      for (const body of [...table.tBodies]) if (!body.firstElementChild) body.remove();
+      return;
+    }
+    const rows = variantsOf(each, wantedText()).map((variant) => variant.row);
+    if (rows.length <= ROWS_PER_BODY) return each.row.after(...rows);
+    for (let next = each.row.nextElementSibling; next; next = next.nextElementSibling) rows.push(next);
+    each.row.parentElement.after(...bodiesOf(rows));
+  }
+
+  function sortBy(header) {
+    const column = header.cellIndex;
+    const was = header.getAttribute("aria-sort");
+    const isAscending = was ? was === "descending" : column === 0;
+    for (const each of headers) each.removeAttribute("aria-sort");
+    header.setAttribute("aria-sort", isAscending ? "ascending" : "descending");
+    const compare = column ? (a, b) => a - b : collator.compare;
+    for (const list of [functions, ...functions.map((each) => each.variants)].filter((list) => list.length > 1)) {
+      for (const each of list) {
+        const cell = each.row.children[column];
+        // A variant's name is its signature, which follows its key.
+        if (column) each.value = Number(cell.textContent.replaceAll(",", "")) || 0;
+        else each.value = (each.variants ? cell : cell.lastChild).textContent;
+      }
+      list.sort((a, b) => compare(a.value, b.value) * (isAscending ? 1 : -1));
+    }
+    show();
+  }
+
+  table.addEventListener("click", ({ target }) => {
+    const header = target.closest("th");
+    const each = byRow.get(target.closest("tr"));
+    if (header) sortBy(header);
+    else if (each?.button && (target === each.button || getSelection().isCollapsed)) toggle(each);
+  });
+  byId("filter").addEventListener("input", show);
+  if (functions.length > 1) for (const each of functions) each.button?.setAttribute("aria-expanded", false);
+  show();
+}
+
+// Times are in microseconds since the run began.
+function setUpTimeline() {
+  const NARROWEST = 100;
+  const REACH_PIXELS = 3;
+  const { lanes, captions } = JSON.parse(byId("drawing").textContent);
+  const [box, ticks, tooltip] = ["lanes", "ticks", "tooltip"].map(byId);
+  const phases = [...byId("legend").children].map((key) => ({
+    name: key.textContent,
+    className: key.className,
+    colour: getComputedStyle(key).getPropertyValue("--phase"),
+  }));
+  const spansOf = new Map([...box.querySelectorAll("canvas")].map((canvas, index) => [canvas, lanes[index]]));
+  const whole = lanes.reduce((end, spans) => Math.max(end, spans.at(-1)[0] + spans.at(-1)[1]), NARROWEST);
+  const visible = new Set();
+  let [from, length] = [0, whole];
+  let drag = null;
+
+  function duration(time) {
+    if (time < 1e3) return `${time} µs`;
+    return time < 1e6 ? `${(time / 1e3).toFixed(1)} ms` : `${(time / 1e6).toFixed(2)} s`;
+  }
+
+  function timeAt(x) {
+    const { left, width } = ticks.getBoundingClientRect();
+    return from + clamp((x - left) / width, 0, 1) * length;
+  }
+
+  function drawTicks(width) {
+    const least = (length * 80) / width;
+    const power = 10 ** Math.floor(Math.log10(least));
+    const step = power * [1, 2, 5, 10].find((factor) => power * factor >= least);
+    const digits = Math.max(0, 6 - Math.floor(Math.log10(step)));
+    ticks.replaceChildren();
+    for (let time = Math.ceil(from / step) * step; time < from + length - least / 2; time += step) {
+      const tick = ticks.appendChild(element("span", `${(time / 1e6).toFixed(digits)} s`));
+      tick.style.left = `${(100 * (time - from)) / length}%`;
+    }
+  }
+
+  function drawLane(canvas, width, height) {
+    [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
+    const pen = canvas.getContext("2d");
+    const scale = width / length;
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    Object.assign(pen, { font: "11px monospace", textBaseline: "middle" });
+    const letter = pen.measureText("m").width;
+    for (const [start, span, phase, caption] of spansOf.get(canvas)) {
+      if (start + span < from || start > from + length) continue;
+      const left = Math.max((start - from) * scale, 0);
+      const size = Math.min((start + span - from) * scale, width) - left;
+      pen.fillStyle = phases[phase].colour;
+      pen.fillRect(left, 0, size > 4 ? size - 1 : Math.max(size, 0.5), height);
+      const [name, room] = [captions[caption][0], Math.floor((size - 8) / letter)];
+      if (room < 4) continue;
+      pen.fillStyle = "#000";
+      pen.fillText(name.length > room ? `${name.slice(0, room - 1)}…` : name, left + 4, height / 2 + 1);
+    }
+    if (drag) {
+      pen.fillStyle = "#8888";
+      pen.fillRect((timeAt(drag.from) - from) * scale, 0, (timeAt(drag.to) - timeAt(drag.from)) * scale, height);
+    }
+  }
+
+  function draw() {
+    const width = ticks.clientWidth;
+    if (!width) return;
+    for (const canvas of visible) drawLane(canvas, width, canvas.clientHeight);
+    drawTicks(width);
+  }
+
+  function view(start, span) {
+    length = clamp(span, NARROWEST, whole);
+    from = clamp(start, 0, whole - length);
+    tooltip.hidden = true;
+    draw();
+  }
+
+  function zoom(factor, around = from + length / 2) {
+    const span = clamp(length * factor, NARROWEST, whole);
+    view(around - ((around - from) * span) / length, span);
+  }
+
+  function describe({ target, clientX, clientY }) {
+    const time = timeAt(clientX);
+    let [nearest, distance] = [null, (REACH_PIXELS * length) / ticks.clientWidth];
+    for (const span of spansOf.get(target) ?? []) {
+      const away = Math.max(span[0] - time, time - span[0] - span[1]);
+      if (away < distance) [nearest, distance] = [span, away];
+    }
+    tooltip.hidden = !nearest;
+    if (!nearest) return;
+    const [start, span, phase, caption] = nearest;
+    const [name, ...details] = captions[caption];
+    const what = `${phases[phase].name} for ${duration(span)}, at ${(start / 1e6).toFixed(3)} s`;
+    tooltip.replaceChildren(...[name, what, ...details].map((line) => element("p", line)));
+    tooltip.children[1].className = phases[phase].className;
+    const { offsetWidth, offsetHeight } = tooltip;
+    tooltip.style.left = `${clamp(clientX + 12, 0, document.documentElement.clientWidth - offsetWidth - 8)}px`;
+    tooltip.style.top = `${clientY + offsetHeight + 24 > innerHeight ? clientY - offsetHeight - 12 : clientY + 18}px`;
+  }
+
+  const keys = {
+    ArrowLeft: () => view(from - length / 4, length),
+    ArrowRight: () => view(from + length / 4, length),
+    "+": () => zoom(0.5),
+    "=": () => zoom(0.5),
+    "-": () => zoom(2),
+    0: () => view(0, whole),
+  };
+  for (const button of document.querySelectorAll("[data-key]")) button.addEventListener("click", keys[button.dataset.key]);
+  box.addEventListener("keydown", (event) => {
+    if (!(event.ctrlKey || event.metaKey || event.altKey)) keys[event.key]?.();
+  });
+  box.addEventListener("wheel", (event) => {
+    if (event.ctrlKey || event.metaKey) zoom(Math.exp(clamp(event.deltaY, -50, 50) / 100), timeAt(event.clientX));
+    else if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) view(from + (event.deltaX * length) / ticks.clientWidth, length);
+    else return;
+    event.preventDefault();
+  });
+  box.addEventListener("pointerdown", (event) => {
+    if (!spansOf.has(event.target) || event.button) return;
+    drag = { from: event.clientX, to: event.clientX };
+    event.target.setPointerCapture(event.pointerId);
+    describe(event);
+  });
+  box.addEventListener("pointermove", (event) => {
+    if (!drag) return describe(event);
+    drag.to = event.clientX;
+    draw();
+  });
+  box.addEventListener("lostpointercapture", () => {
+    const ends = drag && Math.abs(drag.to - drag.from) > 2 * REACH_PIXELS && [timeAt(drag.from), timeAt(drag.to)];
+    drag = null;
+    if (ends) view(Math.min(...ends), Math.abs(ends[1] - ends[0]));
+    else draw();
+  });
+  box.addEventListener("pointercancel", () => (drag = null));
+  // A finger leaves as soon as it has tapped.
+  box.addEventListener("pointerleave", (event) => (tooltip.hidden ||= event.pointerType !== "touch"));
+  addEventListener("scroll", () => (tooltip.hidden = true), true);
+
+  // Only lanes in sight hold pixels, since a run can have thousands of threads.
+  const watcher = new IntersectionObserver((entries) => {
+    for (const { target, isIntersecting } of entries) {
+      visible[isIntersecting ? "add" : "delete"](target);
+      target.width = 0;
+    }
+    draw();
+  }, { root: box });
+  for (const canvas of spansOf.keys()) watcher.observe(canvas);
+  new ResizeObserver(draw).observe(ticks);
+}
+
+setUpTable();
+setUpTimeline();
