@@ -14,7 +14,7 @@ from typing import TypedDict
 from ..debug import log, log_swallowed, swallowing
 from ..errors import JaxCacheError, MissingError
 from ..schema import from_json
-from ..settings import PARENT_VARIABLE, RUN_ID_VARIABLE
+from ..settings import PARENT_VARIABLE, RUN_ID_VARIABLE, TEST_VARIABLE
 from ..store.user.folder import user_store
 from .events import Notice, NoticeKind, ProcessId, Role
 from .journal import Journal, is_alive, new_run_id, run_folder, this_process
@@ -38,6 +38,8 @@ class Command(_FirstCommand, total=False):
     item: str
     location: tuple[str, str, str]
     max_size: int | None
+    test: str | None
+    """The test that the command was started in, which is none of its own."""
 
 
 def program_name(arguments: Sequence[str]) -> str:
@@ -118,6 +120,11 @@ class Membership:
         if self._journal is None:
             self._journal = open_journal(self.command, program_name(sys.orig_argv), is_root=self._is_root)
         return self._journal
+
+    def current_test(self) -> str:
+        """pytest's node id, without the phase that follows it."""
+        test = os.environ.get(TEST_VARIABLE, "")
+        return "" if test == self.command.get("test") else test.rpartition(" ")[0]
 
     def flush(self) -> None:
         if self._journal:

@@ -20,6 +20,7 @@ from .variation import Values, Varying, known_inputs, varying
 Kind = Literal[
     "retrace", "variants", "double-compile", "large-constant", "unrolled-loop", "slow-trace", "eager-operations"
 ]
+NoteOf = Callable[[str | None], Record | None]
 
 MANY_VARIANTS = 10
 _MANY_PROGRAMS = 20
@@ -51,12 +52,12 @@ class Doubled(NamedTuple):
 
 class SlowTrace(NamedTuple):
     processes: int
+    has_callbacks: bool
 
 
 class Eager(NamedTuple):
     names: list[str]
-    is_direct: bool
-    """The line runs one operation on many shapes, rather than many operations."""
+    """The one with the most programs first."""
 
 
 Detail = Retraced | Varied | Doubled | Constants | Loop | SlowTrace | Eager
@@ -171,13 +172,13 @@ def _double_compile(work: Sequence[Timed]) -> Iterator[Found]:
         yield Found("double-compile", work, len(keys), seconds, Doubled(changes))
 
 
-def _large_programs(work: Sequence[Timed], note_of: Callable[[str], Record | None]) -> Iterator[Found]:
+def _large_programs(work: Sequence[Timed], note_of: NoteOf) -> Iterator[Found]:
     """Reading a program takes a while, so only the costliest functions' are read, and one of each."""
     firsts = grouped(_firsts(work), lambda each: each.function if each.kind != "eager" else None).values()
     for lines in sorted(firsts, key=total, reverse=True)[:_PROGRAMS_READ]:
         key = max(lines, key=lambda each: each.total).key
         same = [each for each in lines if each.key == key]
-        if total(same) < _NOISE_SECONDS or (note := note_of(key or "")) is None:
+        if total(same) < _NOISE_SECONDS or (note := note_of(key)) is None:
             continue
         contents = Contents(note)
         if (constants := contents.constants()) and constants.size >= _LARGE_CONSTANTS:
@@ -188,7 +189,9 @@ def _large_programs(work: Sequence[Timed], note_of: Callable[[str], Record | Non
             yield Found("unrolled-loop", same, loop.repeats, total(same) * share, loop)
 
 
-def _slow_trace(work: Sequence[Timed], by_process: dict[int, list[Timed]], run: Run) -> Iterator[Found]:
+def _slow_trace(
+    work: Sequence[Timed], by_process: dict[int, list[Timed]], run: Run, note_of: NoteOf
+) -> Iterator[Found]:
     slow, seconds = list[Timed](), 0.0
     for process, lines in grouped(work, lambda each: None if each.repeats else each.process).items():
         spent = sum(each.seconds["trace"] + each.seconds["lower"] for each in lines)
@@ -198,17 +201,19 @@ def _slow_trace(work: Sequence[Timed], by_process: dict[int, list[Timed]], run: 
             if spent >= _SLOW_TRACE_SHARE * (ready - run.processes[process].start["time"] - compiling):
                 slow, seconds = slow + lines, seconds + spent
     if slow:
-        detail = SlowTrace(len({each.process for each in slow}))
+        note = note_of(max(slow, key=lambda each: each.total).key)
+        detail = SlowTrace(len({each.process for each in slow}), bool(note and note.facts["callbacks"]))
         yield Found("slow-trace", slow, sum(each.traces for each in slow), seconds, detail)
 
 
 def _eager_operations(work: Sequence[Timed]) -> Iterator[Found]:
     for lines in grouped(_firsts(work), lambda each: each.function.place if each.kind == "eager" else None).values():
         if (programs := count_variants(lines)) >= _MANY_PROGRAMS:
-            functions = sorted(grouped(lines, lambda each: each.function).values(), key=total, reverse=True)
-            names = [each[0].function.name for each in functions]
-            costliest_first = [each for function in functions for each in function]
-            yield Found("eager-operations", costliest_first, programs, total(lines), Eager(names, len(names) <= 3))
+            # Not by time, so that a cold run and a warm one name the same.
+            numbers = Counter(each.function.name for each in lines)
+            names = sorted(numbers, key=lambda name: (-numbers[name], name))
+            lines.sort(key=lambda each: each.function.name != names[0])
+            yield Found("eager-operations", lines, programs, total(lines), Eager(names))
 
 
 def jitted_functions(work: Sequence[Timed]) -> list[list[Timed]]:
@@ -217,7 +222,7 @@ def jitted_functions(work: Sequence[Timed]) -> list[list[Timed]]:
     return [lines for lines in functions if any(each.kind not in ("eager", "unknown") for each in lines)]
 
 
-def find(work: Sequence[Timed], run: Run, note_of: Callable[[str], Record | None]) -> list[Found]:
+def find(work: Sequence[Timed], run: Run, note_of: NoteOf) -> list[Found]:
     """The costliest first."""
     functions = jitted_functions(work)
     found = [*_retraces(work, run), *_large_programs(work, note_of), *_eager_operations(work)]
@@ -229,5 +234,5 @@ def find(work: Sequence[Timed], run: Run, note_of: Callable[[str], Record | None
     explained = {each.function for each in found if each.kind in ("variants", "unrolled-loop", "large-constant")}
     by_process = grouped(work, lambda each: each.process)
     for lines in functions:
-        found += () if lines[0].function in explained else _slow_trace(lines, by_process, run)
+        found += () if lines[0].function in explained else _slow_trace(lines, by_process, run, note_of)
     return sorted(found, key=lambda each: -each.seconds)

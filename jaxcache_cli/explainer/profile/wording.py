@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ class Finding:
     message: str
     """With the function and the remedy."""
     remedy: str
+    account: str = field(repr=False)
+    """The message without those two."""
     place: Place | None = field(repr=False)
     """The line to look at."""
     modules: list[str] = field(repr=False)
@@ -42,15 +44,26 @@ class _Said(NamedTuple):
 _SUBJECTS: dict[InputKind, str] = {
     "static": "the static argument {name}",
     "field": "the static field {name}",
+    "keywords": "what it is passed by keyword",
     "mesh": "the mesh context",
     "placement": "the placement of {name}",
 }
-_ABSENT: dict[InputKind, str] = {"static": "its default", "mesh": "none", "placement": "uncommitted"}
+_ABSENT: dict[InputKind, str] = {
+    "static": "its default",
+    "keywords": "nothing",
+    "mesh": "none",
+    "placement": "uncommitted",
+}
 _SAME_CONTEXT = "Warm it up inside the context that it is later called in."
 _UNKNOWN = _Said(
     "why JAX's memory cache missed is unknown",
     "Run it with JAX_EXPLAIN_CACHE_MISSES=1, and look for jax.clear_caches().",
 )
+
+
+def _joined(reasons: Iterable[_Said]) -> _Said:
+    first, *rest = reasons
+    return _Said(listing([each.cause for each in (first, *rest)], limit=2), first.remedy)
 
 
 def _subject(kind: InputKind, name: str) -> str:
@@ -75,6 +88,8 @@ def _change(change: InputChange) -> _Said:
         remedy = "Make it once and reuse it" + (", or give its class __eq__ and __hash__." if what == "object" else ".")
         return _Said(f"{subject} is a new {what} each time, and not equal to the last", remedy)
     cause = f"{subject} changed from {_shown(kind, before)} to {_shown(kind, after)}"
+    if kind == "keywords":
+        return _Said(cause, "Pass the arguments in the same way each time.")
     if kind in ("mesh", "setting"):
         return _Said(cause, _SAME_CONTEXT)
     if WEAK in f"{before}{after}":
@@ -115,12 +130,11 @@ def _why_retraced(found: Found, detail: Retraced) -> _Said:
             f"it is another function than {detail.twin}, but does the same", "Define and jit it once, and share that."
         )
     if not detail.changes:
-        return _UNKNOWN
+        return _UNKNOWN._replace(remedy="Put the caller under jax.jit.") if found.work[0].kind == "eager" else _UNKNOWN
     kind, how, _, scope = detail.changes[0]
     if kind == "function":
         return _renewal(found, how, scope, detail)
-    said = list(map(_change, detail.changes))
-    return _Said(listing([each.cause for each in said], limit=2), said[0].remedy)
+    return _joined(map(_change, detail.changes))
 
 
 def _elements(text: str) -> int:
@@ -154,48 +168,58 @@ def _why_varied(inputs: Sequence[Varying]) -> _Said:
             "what varies is unknown", "`jaxcache why --all` after a cold run compares the programs themselves."
         )
     most = [each for each in inputs if len(each.values) * 2 > len(inputs[0].values)]
-    said = list(map(_variation, most if len(inputs[0].values) > 1 else inputs[:1]))
-    return _Said(listing([each.cause for each in said], limit=2), said[0].remedy)
+    return _joined(map(_variation, most if len(inputs[0].values) > 1 else inputs[:1]))
+
+
+def _why_constants(detail: Constants) -> _Said:
+    cause = f"it closes over {listing(detail.types, ', ', 2)}, which every start lowers, hashes and loads"
+    return _Said(cause, "Pass them as arguments." if detail.types[1:] else "Pass it as an argument.")
+
+
+def _why_unrolled(detail: Loop) -> _Said:
+    line = str(detail.place) + ("" if detail.is_current else ", as the file was when this was compiled,")
+    share = f"{detail.share:.0%} of {detail.operations:,} operations"
+    return _Said(
+        f"{line} repeats {detail.repeats:,} times, and its loop makes {share}",
+        "Use jax.lax.scan or fori_loop, or vmap if the turns are independent.",
+    )
+
+
+def _why_slow(detail: SlowTrace, *, is_own: bool) -> _Said:
+    lead = "Move Python work out of it, scan what repeats, or save" if is_own else "Save"
+    obstacle = ", once its host callbacks are gone" if detail.has_callbacks else ""
+    return _Said(
+        "every start does that again, and the cache cannot skip it",
+        f"{lead} the traced program with jax.export{obstacle}.",
+    )
+
+
+def _why_eager(detail: Eager) -> _Said:
+    return _Said(
+        f"it runs {listing(detail.names, ', ')} outside jit, where each operation and shape is a program",
+        "To save up to that much, put what it calls under jax.jit or, if its shapes keep changing, use NumPy.",
+    )
 
 
 def _describe(found: Found) -> tuple[str, _Said]:
     """What happened, and then why, with the cure."""
     detail = found.detail
+    times = "twice" if found.count == 2 else f"{found.count:,} times"
     if isinstance(detail, Retraced):
         programs = "one program" if detail.programs == 1 else f"{detail.programs:,} programs"
-        return f"traced {found.count:,} times to {programs}", _why_retraced(found, detail)
+        return f"traced {times} to {programs}", _why_retraced(found, detail)
     if isinstance(detail, Varied):
         return count(found.count, "variant"), _why_varied(detail.inputs)
     if isinstance(detail, Doubled):
-        said = list(map(_change, detail.changes))
-        times = "twice" if found.count == 2 else f"{found.count} times"
-        return f"compiled {times} for the same shapes", _Said(
-            listing([each.cause for each in said], limit=2), said[0].remedy
-        )
+        return f"compiled {times} for the same shapes", _joined(map(_change, detail.changes))
     if isinstance(detail, Constants):
-        cause = f"it closes over {listing(detail.types, ', ', 2)}, which every start lowers, hashes and loads"
-        return f"{format_size(detail.size)} of constants", _Said(
-            cause, "Pass them as arguments." if detail.types[1:] else "Pass it as an argument."
-        )
+        return f"{format_size(detail.size)} of constants", _why_constants(detail)
     if isinstance(detail, Loop):
-        line = str(detail.place) + ("" if detail.is_current else ", as the file was when this was compiled,")
-        share = f"{detail.share:.0%} of {detail.operations:,} operations"
-        cause = f"{line} repeats {detail.repeats:,} times, and its loop makes {share}"
-        return "an unrolled loop", _Said(cause, "Use jax.lax.scan or fori_loop, or vmap if the turns are independent.")
+        return "an unrolled loop", _why_unrolled(detail)
     if isinstance(detail, SlowTrace):
-        remedy = "Move Python work out of it, scan what repeats, or" if found.is_own else "To skip it,"
-        return "slow to trace and lower" + (f" in {detail.processes} processes" if detail.processes > 1 else ""), _Said(
-            "every start does that again, and the cache cannot skip it",
-            f"{remedy} save the traced program with jax.export.",
-        )
-    return f"{found.count:,} small programs from this line", _why_eager(detail)
-
-
-def _why_eager(detail: Eager) -> _Said:
-    cause = f"it runs {listing(detail.names, ', ')} outside jit, where each operation and shape is a program"
-    return _Said(
-        cause, "Use NumPy there, or pad to a few shapes." if detail.is_direct else "Put what it calls under jax.jit."
-    )
+        where = f" in {detail.processes} processes" if detail.processes > 1 else ""
+        return f"slow to trace and lower{where}", _why_slow(detail, is_own=found.is_own)
+    return f"{found.count:,} small programs", _why_eager(detail)
 
 
 def _sentence(clause: str) -> str:
@@ -207,14 +231,17 @@ def _sentence(clause: str) -> str:
 def as_finding(found: Found) -> Finding:
     what, (cause, remedy) = _describe(found)
     function, detail = found.function, found.detail
+    subject = function.place if isinstance(detail, Eager) else function
+    account = f"{what}, {format_seconds(found.seconds)}. {_sentence(cause)}"
     return Finding(
         kind=found.kind,
         function=function.name,
         source=function.source,
         count=found.count,
         seconds=round(found.seconds, 4),
-        message=f"{function}: {what}, {format_seconds(found.seconds)}. {_sentence(cause)} {remedy}",
+        message=f"{subject}: {account} {remedy}",
         remedy=remedy,
+        account=account,
         place=detail.place if isinstance(detail, Loop) and detail.is_current else function.place,
         modules=found.modules,
     )
@@ -223,8 +250,9 @@ def as_finding(found: Found) -> Finding:
 def signature(values: Values, varying: Sequence[Varying]) -> str:
     """What sets one variant apart or, if nothing is known to, its first few inputs."""
     names = [(kind, name) for kind, name, seen in varying if len(seen) > 1 and (kind, name) in values]
+    names = [name for name in names or values if name[0] != "argument" or values[name]]
     shown = (
         f"{name or kind}{'=' if kind in ('static', 'field', 'setting') else ': '}{_shown(kind, values[kind, name])}"
-        for kind, name in names or values
+        for kind, name in names
     )
     return listing(list(shown), ", ", 4)

@@ -8,6 +8,7 @@ import inspect
 import os
 import re
 import sys
+import time
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from .spellings import jax_folder
 _Locals = dict[str, Any]
 
 _PASSED_OVER = (os.path.dirname(os.path.dirname(os.path.abspath(__file__))), contextlib.__file__)
+_PMAP_WRAPPER = re.compile(r"_fun at .*/_src/pmap\.py:")
 _MARK = "<jaxcache>"
 _COMPILING, _CALLING, _TRACING = "from_hlo", "cache_miss", names.TRACING_CALL.path
 
@@ -39,6 +41,7 @@ class Jitted(NamedTuple):
     function: object
     statics: dict[str, object]
     others: dict[str, object]
+    keywords: list[str]
 
 
 class Compiling(NamedTuple):
@@ -56,9 +59,17 @@ def _locals(frame: FrameType | None) -> _Locals:
     found = dict(view)
     if type(view) is dict:
         view.clear()
-    # The mark lasts just as long as the frame. The frame's id is soon reused, and holding it would hold its arrays.
-    found[_MARK] = view[_MARK] = found.get(_MARK) or object()
+    # When we first saw it. That also tells frames apart: an id is soon reused, and holding one would hold its arrays.
+    found[_MARK] = view[_MARK] = found.get(_MARK) or time.perf_counter()
     return found
+
+
+def mark_tracing_call(frame: FrameType | None) -> None:
+    """JAX works on a call's arguments for a while, before it starts to time the trace."""
+    while frame and frame.f_code.co_name.startswith(_TRACING):
+        if frame.f_code.co_name == _TRACING:
+            _locals(frame)
+        frame = frame.f_back
 
 
 class Frames:
@@ -77,6 +88,9 @@ class Frames:
         """The same object for as long as that one call into JAX lasts."""
         return _locals(self._outermost).get(_MARK) or object()
 
+    def tracing_since(self) -> float | None:
+        return _locals(self._found.get(_TRACING)).get(_MARK)
+
     def jitted(self) -> Jitted | None:
         call = _locals(self._found.get(_CALLING) or self._found.get(_TRACING))
         info, args, kwargs = call.get("jit_info", call.get("ji")), call.get("args"), call.get("kwargs")
@@ -87,17 +101,19 @@ class Frames:
         others = dict(zip(named, args, strict=False)) | kwargs
         chosen = [named[index % len(args)] for index in statics[0] if -len(args) <= index < len(args)]
         values = {name: others.pop(name) for name in (*chosen, *statics[1]) if name in others}
-        function = call["fun"] if "fun" in call else getattr(info, "fun", None)
-        return Jitted(getattr(info, "fun_sourceinfo", None), function, values, others)
+        function: Any = call["fun"] if "fun" in call else getattr(info, "fun", None)
+        source = getattr(info, "fun_sourceinfo", None)
+        if source and _PMAP_WRAPPER.match(source):
+            source, function = None, _unwrapped(inspect.getclosurevars(inspect.unwrap(function)).nonlocals.get("fun"))
+        return Jitted(source, function, values, others, sorted(kwargs))
 
     def subject(self) -> tuple[str | None, object]:
         """The source of what the innermost frame traces or lowers, and the function itself if it has it."""
         found = _locals(self._innermost)
         function, jaxpr = found.get("fun"), found.get("closed_jaxpr")
-        is_wrapped = type(function).__name__ == "WrappedFun"
-        holder = function if is_wrapped else getattr(jaxpr, "jaxpr", jaxpr)
+        holder = getattr(jaxpr, "jaxpr", jaxpr) if _unwrapped(function) is function else function
         debug = found.get("debug_info") or getattr(holder, "debug_info", None)
-        return getattr(debug, "func_src_info", None), getattr(function, "f", None) if is_wrapped else function
+        return getattr(debug, "func_src_info", None), _unwrapped(function)
 
     def compiling(self) -> Compiling:
         lowering = _locals(self._found.get(_COMPILING)) if capabilities.has("names") else {}
@@ -107,6 +123,10 @@ class Frames:
         places = zip(used, map(_placement, shardings), strict=True) if len(used) == len(shardings) else ()
         placements = {name: place for name, place in places if place}
         return Compiling(getattr(debug, "func_src_info", None), arguments, placements)
+
+
+def _unwrapped(function: Any) -> object:
+    return function.f if type(function).__name__ == "WrappedFun" else function
 
 
 def traced(frame: FrameType | None) -> Traced:

@@ -15,6 +15,7 @@ from ...errors import JaxCacheError
 from ...formats import entry
 from . import capabilities, names, state
 from .call import Call, Observer, will_use_cache
+from .frames import mark_tracing_call
 from .keys import ComputedKey, Hashed
 from .monitoring import Listeners
 from .names import Arguments, Name, UnrecognisedError
@@ -109,6 +110,7 @@ class Patches:
             names.COMPRESS: self._compress,
             names.DECOMPRESS: self._decompress,
             names.TIMER: self._timer,
+            names.NEW_SIGNATURE: self._new_signature,
             names.TRACE_SCOPE: self._trace_scope,
             names.REGISTER_PASS: self._register_pass,
             names.REGISTER_PASS._replace(path=f"{names.REGISTER_PASS.path}2"): self._register_pass,
@@ -280,6 +282,11 @@ class Patches:
 
     def _timer(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
         return time_event(proceed(), arguments, self.handler.stopwatch) if self.handler else proceed()
+
+    def _new_signature(self, proceed: Proceed, _: Arguments, caller: FrameType) -> Any:
+        if self.handler and not self.handler.stopwatch.is_running:
+            mark_tracing_call(caller)
+        return proceed()
 
     def _trace_scope(self, proceed: Proceed, _: Arguments, caller: FrameType) -> Any:
         return time_trace(proceed(), caller, self.handler.stopwatch) if self.handler else proceed()

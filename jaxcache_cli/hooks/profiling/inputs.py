@@ -43,6 +43,8 @@ class Inputs:
 
     def add_call(self, call: Jitted) -> None:
         self._context = trace_context()
+        if call.keywords:
+            self._texts["keywords", ""] = ", ".join(call.keywords)
         self._add_static("static", static_parts(call.statics))
         self._add_static("field", (part for fields in _static_fields(call.others) for part in static_parts(fields)))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 import re
 import threading
 import time
@@ -54,7 +53,7 @@ class Subject:
 
 
 class Ongoing:
-    def __init__(self, subject: Subject, frames: Frames) -> None:
+    def __init__(self, subject: Subject, frames: Frames, test: str) -> None:
         self.call: object = None
         self.spans: list[tuple[Phase, float, float]] = []
         """Each has its start and its end."""
@@ -63,7 +62,7 @@ class Ongoing:
         self.key: str | None = None
         self.is_hit = False
         self.part_of: int | None = None
-        self._test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
+        self._test = test
         self._thread = threading.get_native_id()
         self.inputs = Inputs()
         self._has_own_body = False
@@ -105,7 +104,7 @@ class Ongoing:
         if subject.is_body and is_own:
             self._has_own_body = True
             self.inputs.add_function(subject.callable)
-        elif subject.jitted and not self.inputs.has_call:
+        elif subject.jitted and not self.inputs.has_call and self.function["kind"] != "eager":
             if subject.definition[1] != "eager":  # For those JAX makes the function itself.
                 self.inputs.add_function(subject.callable)
             self.inputs.add_call(subject.jitted)

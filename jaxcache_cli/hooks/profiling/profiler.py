@@ -64,6 +64,8 @@ class Profiler(Listener):
             elif work.call is call:
                 # JAX times neither what it does to a trace before lowering it, nor to a module before compiling it.
                 work.add_span("trace" if phase == "trace" else "lower", work.ended, now)
+            elif phase == "trace":
+                now = min(now, frames.tracing_since() or now)
             work.call, work.phase = call, phase
             if phase == "compile":
                 work.inputs.add_arguments(frames.compiling())
@@ -78,7 +80,7 @@ class Profiler(Listener):
         subject = Subject(phase, name, frames)
         if work is None or not work.goes_on_with(subject, phase, call):
             self._write(work)
-            work = Ongoing(subject, frames)
+            work = Ongoing(subject, frames, self._run.current_test())
         work.add(subject, frames)
         return work
 

@@ -19,6 +19,7 @@ from ...settings import (
     READ_ONLY_VARIABLE,
     REMOTE_VARIABLE,
     RUN_ID_VARIABLE,
+    TEST_VARIABLE,
     Location,
 )
 from ...store.cap import Cap
@@ -41,7 +42,8 @@ class Launch:
         remote: str | None = None,
     ) -> None:
         self._location, self._max_size, self._read_only, self._remote = location, max_size, read_only, remote
-        self._command = start_command() | {"location": location, "max_size": max_size}
+        test = os.environ.get(TEST_VARIABLE)
+        self._command = start_command() | {"location": location, "max_size": max_size, "test": test}
         self._journal = open_journal(self._command, program, is_root=True, is_launcher=True)
         self.notes: list[str] = []
         """For the user, once it has finished."""
