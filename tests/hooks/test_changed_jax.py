@@ -42,7 +42,7 @@ RENAMINGS = {
     names.TIMER: (r"\blog_elapsed_time", {"timing"}),
     names.NEW_SIGNATURE: (r"\bInferParamsCacheEntry", set()),
     names.TRACE_SCOPE: (r"\breset_name_stack", set()),
-    names.TRACE_CONTEXT: (r"config\.trace_context|^ *trace_context(?= =)", set()),
+    names.TRACE_CONTEXT: (r"config\.trace_context|^trace_context(?= =)", set()),
     names.TRACING_CALL: (r"\b_infer_params", set()),
     names.RANK: (r"(?:global_state\.|self\.|^  )process_id", set()),
     names.JITTED_CALL: (r"\b_cpp_pjit", {"names"}),

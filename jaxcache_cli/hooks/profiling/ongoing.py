@@ -58,7 +58,9 @@ class Ongoing:
         self.spans: list[tuple[Phase, float, float]] = []
         """Each has its start and its end."""
         self.phase: Phase = "trace"
-        self.ended = 0.0
+        self.ended: float | None = None
+        self.interrupted: Ongoing | None = None
+        """`cond` traces its branches, and may then need a program for its predicate before its own."""
         self.key: str | None = None
         self.is_hit = False
         self.part_of: int | None = None

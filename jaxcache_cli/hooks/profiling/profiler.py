@@ -61,7 +61,7 @@ class Profiler(Listener):
             work = self._work_for(phase, name, frames, call)
             if outer:
                 outer.work.add_span(outer.phase, outer.since, now)
-            elif work.call is call:
+            elif work.call is call and work.ended is not None:
                 # JAX times neither what it does to a trace before lowering it, nor to a module before compiling it.
                 work.add_span("trace" if phase == "trace" else "lower", work.ended, now)
             elif phase == "trace":
@@ -79,8 +79,11 @@ class Profiler(Listener):
             return work
         subject = Subject(phase, name, frames)
         if work is None or not work.goes_on_with(subject, phase, call):
-            self._write(work)
-            work = Ongoing(subject, frames, self._run.current_test())
+            earlier, work = work, Ongoing(subject, frames, self._run.current_test())
+            if earlier and earlier.is_body and earlier.call is call:
+                work.interrupted, earlier.ended = earlier, None
+            else:
+                self._write(earlier)
         work.add(subject, frames)
         return work
 
@@ -104,16 +107,23 @@ class Profiler(Listener):
             if started.outer:
                 started.outer.since = now
             if started.phase == "compile":
+                interrupted, work.interrupted = work.interrupted, None
                 self._write(work)
+                self._keep(interrupted)
                 return
-            self._write(self._unfinished.pop(threading.get_ident(), None))
-            if (
-                now - started.since >= _SLOW_SECONDS
-                and (part_of := work.part_of or next(self._parts)) <= _WRITTEN_IN_PARTS
-            ):
-                work.part_of = part_of
-                self._write(work)
+            if now - started.since >= _SLOW_SECONDS:
+                self._write_part(work)
+            self._keep(work)
+
+    def _keep(self, work: Ongoing | None) -> None:
+        self._write(self._unfinished.pop(threading.get_ident(), None))
+        if work:
             self._unfinished[threading.get_ident()] = work
+
+    def _write_part(self, work: Ongoing) -> None:
+        if (part_of := work.part_of or next(self._parts)) <= _WRITTEN_IN_PARTS:
+            work.part_of = part_of
+            self._run.journal.add_work(work.take_event())
 
     def flush(self) -> None:
         with failing_open(self._run):
@@ -122,7 +132,10 @@ class Profiler(Listener):
             self._run.flush()
 
     def _write(self, work: Ongoing | None) -> None:
-        if work is None or not work.spans:
+        if work is None:
+            return
+        self._write(work.interrupted)
+        if not work.spans:
             return
         event = work.take_event()
         if work.key:

@@ -1,20 +1,18 @@
 """The page and the notebook's table, in a real browser."""
 
 import itertools
-import json
 import os
 import shutil
-import time
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from jaxcache_cli.ops.profile.profile import build_profile
-from jaxcache_cli.runs.journal import run_folder
 from jaxcache_cli.runs.reader import Runs
 from jaxcache_cli.store.user.folder import user_store
 
-from ...support import Project, backdate, make_key
+from ...journals import request, write_run
+from ...support import Project, backdate
 
 HOSTILE = "</script><img src=x onerror=alert(1)>\"'{{ 7*7 }}<!--&lt;\x1b\u202e\udc80"
 AS_SHOWN = "</script><img src=x onerror=alert(1)>\"'{{ 7*7 }}<!--&lt;\\x1b\\u202e\\udc80"
@@ -66,39 +64,6 @@ def visit(tab):
     yield visit
     page.goto("about:blank")
     assert not trouble
-
-
-def request(name, seconds, *, phase="compile", variant=0, file="/gone/model.py", line=1, **more):
-    """The lines of one request. It is a hit if it loads."""
-    key, outcome = make_key("jit_f", ascii((name, variant))), "hit" if phase == "load" else "miss"
-    asked = {"event": outcome, "key": key, "time": 0, "seconds": seconds, "stored": True, "not_stored": None}
-    work = {
-        "event": "work",
-        "function": {"name": name, "kind": "own", "file": str(file), "line": line},
-        "thread": 7,
-        "spans": [[phase, 0, seconds]],
-        "key": key,
-        "outcome": outcome,
-        "inputs": [["static", "size", str(variant)]],
-    }
-    return [asked, work | more]
-
-
-def write_run(project, *processes, run="run", program="train.py"):
-    """Each process is a list of requests, which follow each other from the run's start."""
-    folder, began = project.root / "xdg" / "jaxcache-cli" / run_folder(run), time.time()
-    folder.mkdir(parents=True)
-    cache = {"event": "cache", "directory": str(project.cache), "spelled": "cache", "origin": "", "read_only": False}
-    for pid, requests in enumerate(processes, 1):
-        process, now = {"host": "elsewhere", "pid": pid, "birth": None}, began
-        start = {"event": "start", "version": 1, "run": run, "time": began, "user": 0, "process": process}
-        lines = [start | {"command": "c", "root": process, "is_root": True, "program": program}, cache]
-        for own in requests:
-            lines += [line | {"time": now} for line in own]
-            now += own[0]["seconds"]
-        lines.append({"event": "end", "status": 0})
-        (folder / f"{pid:03}-{pid}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return project
 
 
 def page_of(project, *arguments):

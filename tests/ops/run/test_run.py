@@ -224,4 +224,5 @@ def test_the_step_summary_keeps_text_as_text(project):
     project.hooked(name, env={"GITHUB_STEP_SUMMARY": "summary.md"})
     summary = (project.root / "summary.md").read_text()
     assert summary.startswith("earlier\n") and "1 miss" in summary and "&#60;lambda&#62;" in summary
-    assert not set("<>*[]") & set(summary) and summary.splitlines()[-1].count("|") == 3
+    assert not set("<>*[]") & set(summary) and summary.count("&#124;") == 4
+    assert [line.count("|") for line in summary.splitlines() if "lambda" in line] == [3, 7]

@@ -1,0 +1,125 @@
+"""Each kind of finding, from real runs."""
+
+import re
+
+import pytest
+
+from ...support import Project
+from .programs import EVERY_KIND, HEALTHY, OTHER_CAUSES, TWO_DEVICES
+
+pytestmark = pytest.mark.jax
+
+# By function: kind, count, and what the message says. A name in braces is the line with that comment.
+EXPECTED = {
+    "solve": ("slow-trace", 1, "slow to trace and lower", "the cache cannot skip it"),
+    "chain": ("retrace", 3, "traced 3 times to one program", "defined anew in each call of sample ({sample})"),
+    "<lambda>": ("retrace", 4, "each turn of the loop at {loop}", "jax.jit out of the loop"),
+    "scan": ("retrace", 3, "Its body is a new function each time", "or jit the caller"),
+    "epoch": ("retrace", 3, "The static field trainer.rule is a new function each time"),
+    "swap": ("retrace", 2, "The mesh context changed from none to (d=2)"),
+    "score": ("variants", 10, "10 variants", "tokens was s32[8,5] to s32[8,14]. Pad to a few lengths."),
+    "update": ("variants", 10, "The static argument lr was 0.5, then 1.5", "Make it an ordinary argument"),
+    "advance": ("double-compile", 2, "world['clock'] changed from weakly typed f32[] to f32[]", "a dtype"),
+    "relax": ("double-compile", 2, "state went from uncommitted to committed", "jax.device_put"),
+    "shift": ("large-constant", 32_000_000, "32.0 MB of constants", "f32[4000,2000]", "Pass it as an argument"),
+    "simulate": ("unrolled-loop", 130, "{turn} repeats 130 times", "jax.lax.scan"),
+    "cos": ("eager-operations", 30, "30 small programs", "under jax.jit"),
+}
+
+
+def places(project):
+    lines = enumerate((project.root / "main.py").read_text().splitlines(), 1)
+    return {found[1]: f"main.py:{number}" for number, line in lines if (found := re.search(r"  # (\w+)$", line))}
+
+
+def by_function(done):
+    findings = {finding["function"]: finding for finding in done.report["findings"]}
+    assert len(findings) == len(done.report["findings"]) and not done.warnings
+    return findings
+
+
+@pytest.fixture(scope="module")
+def faulty(python, tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("faulty"), python)
+    project.program(EVERY_KIND, before=TWO_DEVICES)
+    return project, {"cold": project.hooked(), "warm": project.hooked()}
+
+
+@pytest.mark.parametrize("start", ["cold", "warm"])
+@pytest.mark.parametrize("function", EXPECTED)
+def test_a_fault_is_found(faulty, function, start):
+    project, runs = faulty
+    (kind, count, *phrases), finding = EXPECTED[function], by_function(runs[start]).get(function)
+    if kind == "large-constant" and project.python.at_least("0.12.1"):
+        assert finding is None, "this JAX passes the array as an argument"
+        return
+    assert (finding["kind"], finding["count"]) == (kind, count)
+    assert finding["source"] == places(project).get(function.strip("<>"), finding["source"])
+    assert [phrase for phrase in phrases if phrase.format_map(places(project)) not in finding["message"]] == []
+    assert finding["message"].endswith(finding["remedy"]) and finding["source"] in finding["message"]
+
+
+def test_nothing_else_is_found_and_no_cure_saves_more_than_was_spent(faulty):
+    project, runs = faulty
+    assert (len(runs["warm"].report["misses"]), runs["warm"].report["compile_seconds"]) == (0, 0)
+    for done in runs.values():
+        assert by_function(done).keys() <= EXPECTED.keys()
+        seconds = [finding["seconds"] for finding in done.report["findings"]]
+        assert seconds == sorted(seconds, reverse=True) and seconds[-1] > 0
+    profile = project.json("profile", "--run", runs["warm"].report["run"])
+    assert profile["findings"] == runs["warm"].report["findings"]
+    for finding in (each for each in profile["findings"] if each["kind"] != "eager-operations"):
+        [row] = [row for row in profile["functions"] if row["source"] == finding["source"] and row["variants"]]
+        assert finding["seconds"] <= row["trace_seconds"] + row["lower_seconds"] + row["load_seconds"] + 0.001
+
+
+def test_why_folds_a_functions_misses_and_shows_the_findings(faulty):
+    project, runs = faulty
+    shown = project.cli("why", "--run", runs["cold"].report["run"]).printed
+    misses, finding = [line for line in shown if "score (" in line]
+    assert re.match(r"score \(main.py:\d+\): 10 misses \(9 signature, 1 new\), .* In one, tokens changed from", misses)
+    assert finding == f"[variants] {by_function(runs['cold'])['score']['message']}"
+
+
+def test_an_edited_file_is_not_taken_for_the_one_that_ran(faulty):
+    project, runs = faulty
+    before = places(project)
+    project.write("main.py", "\n" + (project.root / "main.py").read_text())
+    found = project.json("profile", "--run", runs["warm"].report["run"])["findings"]
+    messages = {finding["function"]: finding["message"] for finding in found}
+    assert "It is a new function object each time, defined inside sample." in messages["chain"]
+    assert f"{before['turn']}, as the file was when this was compiled, repeats 130 times" in messages["simulate"]
+    project.program(EVERY_KIND, before=TWO_DEVICES)
+
+
+def test_each_remedy_makes_its_finding_go(faulty):
+    assert by_function(faulty[0].hooked("main.py", "cured")) == {}
+
+
+def test_why_jaxs_memory_cache_missed(on_release):
+    found = by_function(on_release.hooked(on_release.program(OTHER_CAUSES)))
+    causes = {
+        "partly": "jit is given a new wrapper of it each time",
+        "bound": "jit is given a new wrapper of it each time",
+        "method": "The static argument self is a new object each time, and not equal to the last",
+        "configured": "The static argument config.act is a new function each time",
+        "cond": "Its body is a new function each time",
+        "ahead": "It is defined anew in each turn of the loop",
+        "strict": "jax_numpy_rank_promotion changed from allow to raise",
+        "ignoring": "unused changed from f32[4] to f32[2]. The program does not depend on that",
+        "named": "What it is passed by keyword changed from nothing to v",
+        "<lambda>": "It is another function than <lambda> (main.py:",
+        "closing": "It is a new function each time, and closes over something that changes",
+        "cleared": "Why JAX's memory cache missed is unknown",
+    }
+    assert found.keys() == causes.keys()
+    assert [found[name]["message"] for name, cause in causes.items() if cause not in found[name]["message"]] == []
+    assert {name for name, finding in found.items() if finding["kind"] != "retrace"} == {"closing"}
+
+
+def test_a_healthy_program_gets_none(on_release):
+    on_release.program(HEALTHY, before=TWO_DEVICES)
+    done = on_release.hooked(flags=["--fail-on-retrace"])
+    # Only on a slow machine, where it is true.
+    assert [finding for finding in by_function(done).values() if finding["kind"] != "slow-trace"] == []
+    assert "mapped" in [row["function"] for row in on_release.json("profile")["functions"]]
