@@ -35,6 +35,7 @@ class Bench:
     entries: int
     rounds: int
     flax_python: str | None
+    baseline: str
 
     def best(self, *sides):
         """The first round reads the files, and does not count."""

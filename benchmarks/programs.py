@@ -1,11 +1,11 @@
-"""Programs with and without the hooks, timed inside them."""
+"""Programs under the hooks, against stock JAX and against an earlier commit."""
 
 import os
 import shutil
 import subprocess
 import sys
 
-from .measuring import EXAMPLES, JAXCACHE
+from .measuring import EXAMPLES, JAXCACHE, timed
 
 # The worst case: nothing but compiling, and each function as small as can be.
 TINY_FUNCTIONS = """
@@ -33,7 +33,7 @@ def _inside(python, program, cache, *, hooked, cold):
     return run
 
 
-def measure(bench):
+def _programs(bench):
     (tiny := bench.root / "tiny.py").write_text(TINY_FUNCTIONS)
     programs = [
         ("`examples/train.py`", sys.executable, EXAMPLES / "train.py"),
@@ -41,7 +41,28 @@ def measure(bench):
     ]
     if bench.flax_python:
         programs.append(("`examples/flax_transformer.py`", bench.flax_python, EXAMPLES / "flax_transformer.py"))
-    for name, python, program in programs:
+    return programs
+
+
+def measure_against_baseline(bench):
+    """The whole of `jaxcache run`, its summary included. `python -m` takes the package from the working directory."""
+    before = bench.root / "baseline"
+    shutil.rmtree(before, ignore_errors=True)
+    before.mkdir()
+    archive = subprocess.check_output(["git", "archive", bench.baseline, "jaxcache_cli"], cwd=EXAMPLES.parent)
+    subprocess.run(["tar", "x"], input=archive, cwd=before, check=True)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", before], check=True)
+    for name, python, program in _programs(bench):
+        sides = []
+        for side, folder in (("now", EXAMPLES.parent), ("before", before)):
+            own = bench.root / f"warm-{side}"
+            command = sys.executable, "-m", "jaxcache_cli", "run", "--dir", own / "cache", "--", python, program
+            sides.append(timed(*command, cwd=folder, env=os.environ | {"XDG_CACHE_HOME": str(own)}))
+        bench.compare(f"`run` of {name}, warm", f"the same at `{bench.baseline}`", *sides, at_most=1.03)
+
+
+def measure(bench):
+    for name, python, program in _programs(bench):
         for cold in (True, False):
             sides = [
                 _inside(python, program, bench.root / f"program-{hooked}", hooked=hooked, cold=cold)

@@ -56,6 +56,22 @@ def test_order_markers_unserved_misses_and_an_entry_that_was_set_aside(project):
     assert change["reason"] == "jaxlib-version" and "a" * 12 in change["message"]
 
 
+def test_a_journal_with_work_in_parts_and_summed_repeats(project):
+    shutil.copytree(DATA / "format-1-work/cache", project.cache)
+    profile, report = project.json("profile", "-d", "cache"), project.json("why", "-d", "cache")
+    rows = {row["function"]: (row["source"], row["traces"], row["hits"], row["misses"]) for row in profile["functions"]}
+    assert rows == {"slow": ("train.py:4", 1, 0, 1), "<lambda>": ("train.py:12", 210, 209, 1)}
+    assert (report["hits"], report["requests"], [row["test"] for row in profile["tests"]]) == (209, 211, ["test_a"])
+    assert [(finding["kind"], finding["count"]) for finding in report["findings"]] == [("retrace", 210)]
+
+
+def test_a_profile_of_the_first_releases_journal_says_what_it_lacks(stored):
+    profile, report = stored.json("profile", "-d", "cache"), stored.json("why", "-d", "cache")
+    assert [(row["function"], row["source"], row["misses"]) for row in profile["functions"]] == [("step", None, 1)]
+    assert (profile["compile_seconds"], profile["trace_seconds"]) == (report["seconds_compiling"], 0)
+    assert "only the compile time is known" in profile["notices"][0]
+
+
 def test_what_a_folder_was_told(tmp_path, monkeypatch):
     CompanionStore("/srv/example/cache", str(tmp_path)).write("told", (ADDITIONS / "told").read_bytes())
     for day, number in ((26, 1), (27, 0)):

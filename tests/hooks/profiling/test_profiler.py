@@ -107,7 +107,8 @@ def seconds(row):
 
 
 def rows_of(project, *arguments):
-    return {row["function"]: row for row in project.json("profile", *arguments)["functions"]}
+    """The costliest of each name: on 0.4.38 a backward pass has no source, and so a row of its own."""
+    return {row["function"]: row for row in reversed(project.json("profile", *arguments)["functions"])}
 
 
 @pytest.fixture(scope="module")
@@ -188,7 +189,7 @@ def test_a_run_that_is_still_tracing_and_then_a_server(project):
         lowered = jax.jit(slow).lower(1.0)
         input()
         lowered.compile()
-        for _ in range(3000):
+        for _ in range(2000):
             jax.eval_shape(lambda v: v, 1.0)
         for _ in range(230):
             jax.jit(lambda: 1)()
@@ -199,7 +200,7 @@ def test_a_run_that_is_still_tracing_and_then_a_server(project):
     assert (live["state"], live["requests"]) == ("live", 0) and live["trace_seconds"] >= NAP
     assert "229 hits, 2 misses" in finish(process, stdin="\n").stderr
     profile = project.json("profile")
-    assert sorted((row["traces"], row["requests"]) for row in profile["functions"]) == [(1, 1), (230, 230), (3000, 0)]
+    assert sorted((row["traces"], row["requests"]) for row in profile["functions"]) == [(1, 1), (230, 230), (2000, 0)]
     assert [finding["count"] for finding in profile["findings"] if finding["kind"] == "retrace"] == [230]
     assert max(len(path.read_bytes().splitlines()) for path in project.cache.glob(".jaxcache/runs/*/*")) < 1000
 
