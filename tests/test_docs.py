@@ -5,11 +5,13 @@ import re
 import shutil
 import subprocess
 import sys
+from typing import get_args
 
 import pytest
 import yaml
 
 from jaxcache_cli.explainer.changes import REASONS
+from jaxcache_cli.explainer.profile.findings import Kind
 from jaxcache_cli.ops.warm.spec import read_spec
 from tools.command_reference import reference
 
@@ -63,6 +65,10 @@ def test_the_command_reference_is_current():
 
 def test_each_reason_has_a_section():
     assert sorted(re.findall(r"^### (.*)", (ROOT / "docs/misses.md").read_text(), re.MULTILINE)) == sorted(REASONS)
+
+
+def test_each_kind_of_finding_has_a_section():
+    assert re.findall(r"^### (.*)", (ROOT / "docs/profile.md").read_text(), re.MULTILINE) == list(get_args(Kind))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -143,7 +143,7 @@ def _by_reason(misses: list[Miss]) -> str:
 
 
 def tally(report: RunReport) -> str:
-    times = Counters(seconds_saved=report.seconds_saved, seconds_compiling=report.seconds_compiling).describe_time()
+    times = Counters(seconds_saved=report.seconds_saved, seconds_compiling=report.compile_seconds).describe_time()
     return f"{count(report.hits, 'hit')}, {_by_reason(report.misses)}; {times}"
 
 
