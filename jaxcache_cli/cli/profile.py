@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from ..explainer.profile.sums import PHASE_NAMES, FunctionSums, Sums
+from ..explainer.profile.sums import FunctionSums, Sums
+from ..explainer.profile.times import PHASE_NAMES
 from ..keys.names import SHORT_HASH, hash_of
 from ..ops.files import check_writable, replacing
 from ..ops.profile.chrome_trace import chrome_trace

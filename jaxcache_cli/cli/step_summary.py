@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ..explainer.profile.sums import PHASE_NAMES, by_function
+from ..explainer.profile.times import PHASE_NAMES
 from ..ops.why.report import RunReport, describe_group, describe_split, group_misses, tally, typical_miss
 from ..units import format_seconds
 from ..words import printable
@@ -51,6 +51,8 @@ def add_run(report: RunReport) -> None:
     summary = tally(report) if report.processes else "No process reported."
     lines = _section(f"jaxcache run: {report.program}", summary, _table(("Reason", "Misses"), misses))
     if report.work and os.environ.get(_VARIABLE):
+        from ..explainer.profile.sums import by_function  # Only now, since every run waits for its imports.
+
         functions = [
             (str(row.named), f"{row.hits:,}/{row.requests:,}", *map(format_seconds, row.by_phase.values()))
             for row in by_function(report.work)

@@ -100,27 +100,28 @@ def _firsts(work: Sequence[Timed]) -> list[Timed]:
     return [each for each in work if each.key and each.repeats < each.count]
 
 
+def _causes(repeat: Timed) -> list[InputChange]:
+    """A line with inputs is compared with another key, because the hooks had forgotten this one's last request."""
+    return [] if "inputs" in repeat.event else repeat.event.get("changes", [])
+
+
 def _retraces(work: Sequence[Timed], run: Run) -> Iterator[Found]:
-    again: dict[Named, list[list[Timed]]] = {}
+    series: dict[Named, list[list[Timed]]] = {}
     for lines in grouped(work, lambda each: each.key and (each.process, each.event.get("test"), each.key)).values():
         # Each line that calls a library's function has its own, and need not know of the others.
-        for same in grouped(lines, lambda each: "own" if each.kind == "own" else each.function).values():
-            if retraced := [each for each in same[1:] if each.traces]:
-                again.setdefault(retraced[-1].function, []).append([same[0], *retraced])
-    for function, groups in again.items():
+        for first, *later in grouped(lines, lambda each: "own" if each.kind == "own" else each.function).values():
+            if retraced := [each for each in later if each.traces]:
+                series.setdefault(retraced[-1].function, []).append([first, *retraced])
+    for function, groups in series.items():
         repeats = [each for group in groups for each in group[1:]][::-1]
-        causes = Counter(tuple(change[:2] for change in map(tuple, each.event.get("changes", ()))) for each in repeats)
-        [(commonest, _)] = causes.most_common(1)
-        typical = next(
-            each for each in repeats if tuple(tuple(c[:2]) for c in each.event.get("changes", ())) == commonest
-        )
-        is_alone = any(each.function == group[0].function for group in groups for each in group[1:])
-        has_recurred = is_alone or sum(each.count for each in repeats if each.function == function) > len(groups)
+        by_cause = grouped(repeats, lambda each: tuple((kind, name) for kind, name, _, _ in _causes(each)))
+        typical = max(by_cause.values(), key=len)[0]
+        is_twin = all(sum(each.count for each in group if each.function == function) == 1 for group in groups)
         detail = Retraced(
             programs=len({group[0].key for group in groups}),
-            changes=typical.event.get("changes", []) if has_recurred else [],
+            changes=_causes(typical),
             around=_around_definition(typical, run),
-            twin=None if has_recurred else groups[0][0].function,
+            twin=groups[0][0].function if is_twin else None,
         )
         yield Found("retrace", repeats, sum(each.count for group in groups for each in group), total(repeats), detail)
 

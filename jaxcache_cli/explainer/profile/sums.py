@@ -4,51 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypedDict
 
-from ...runs.events import PHASES, Phase
 from ...runs.reader import Run
 from .timed import K, Named, Timed, grouped, total
+from .times import TimeFields, Times, times_of
 from .variation import known_inputs, varying
 from .wording import signature
 
-PHASE_NAMES: dict[Phase, str] = {"trace": "tracing", "lower": "lowering", "compile": "compiling", "load": "loading"}
 
-
-@dataclass(frozen=True)
-class Times:
-    """Time that the program waited. Nothing is counted twice."""
-
-    trace_seconds: float
-    lower_seconds: float
-    compile_seconds: float
-    load_seconds: float
-
-    @property
-    def by_phase(self) -> dict[Phase, float]:
-        return {phase: getattr(self, f"{phase}_seconds") for phase in PHASES}
-
-    @property
-    def seconds(self) -> float:
-        return sum(self.by_phase.values())
-
-
-class _Times(TypedDict):
-    trace_seconds: float
-    lower_seconds: float
-    compile_seconds: float
-    load_seconds: float
-
-
-class _Sums(_Times):
+class _Sums(TimeFields):
     requests: int
     hits: int
     misses: int
-
-
-def times_of(work: Sequence[Timed]) -> _Times:
-    trace, lower, compiling, load = (round(sum(each.seconds[phase] for each in work), 4) for phase in PHASES)
-    return _Times(trace_seconds=trace, lower_seconds=lower, compile_seconds=compiling, load_seconds=load)
 
 
 def sums_of(work: Sequence[Timed]) -> _Sums:

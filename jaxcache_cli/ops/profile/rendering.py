@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ...explainer.profile.sums import PHASE_NAMES
+from ...explainer.profile.times import PHASE_NAMES
 from ...runs.events import Phase
 from ...units import format_seconds
 from ...words import count, printable

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from ...explainer.diagnosis import diagnose
 from ...explainer.evidence import Evidence
 from ...explainer.profile.findings import find
-from ...explainer.profile.sums import PHASE_NAMES, Times, times_of
 from ...explainer.profile.timed import Timed, timed_work
+from ...explainer.profile.times import PHASE_NAMES, Times, times_of
 from ...explainer.profile.wording import Finding, as_finding
 from ...explainer.wording import Miss, as_miss
 from ...formats import releases

@@ -59,3 +59,9 @@ def test_a_rule(project, processes, expected):
 def test_what_varies_is_unknown_rather_than_guessed(project):
     [finding] = write_run(project, sizes(10, 1, inputs=[])).json("profile")["findings"]
     assert "What varies is unknown." in finding["message"]
+
+
+def test_a_comparison_with_another_key_is_no_cause_of_a_retrace(project):
+    forgotten = traced("f", 0.1, changes=[["argument", "x", "f32[1]", "f32[2]"]])
+    [finding] = write_run(project, [traced("f", 0.1), forgotten]).json("profile")["findings"]
+    assert "missed is unknown" in finding["message"]
