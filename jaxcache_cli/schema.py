@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import json
+import sys
 from collections.abc import Callable
 from types import UnionType
 from typing import (
@@ -66,7 +67,9 @@ def _test(kind: Any) -> _Test:
             and len(value) == len(tests)
             and all(test(part) for test, part in zip(tests, value, strict=True))
         )
-    accepted: Any = str if container is Literal else {float: (int, float), Any: object}.get(kind, kind)
+    if kind is float:
+        return lambda value: isinstance(value, (int, float)) and abs(value) <= sys.float_info.max
+    accepted: Any = str if container is Literal else object if kind is Any else kind
     return lambda value: isinstance(value, accepted)
 
 

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from ..errors import JaxCacheError
 from ..explainer.profile.sums import FunctionSums, Sums
 from ..explainer.profile.times import PHASE_NAMES
 from ..keys.names import SHORT_HASH, hash_of
@@ -50,6 +51,8 @@ def profile(
     debug: options.Debug = False,
 ) -> None:
     """Show where your last run's time in JAX's compiler went, and what would save some."""
+    if html is not None and trace is not None and os.path.realpath(html) == os.path.realpath(trace):
+        raise JaxCacheError(f"--html and --trace both name {html}. Give each a file of its own.")
     for path, what in ((html, "the page"), (trace, "the trace")):
         if path is not None:
             check_writable(path, what)

@@ -123,6 +123,10 @@ class _FirstObservations(TypedDict):
 
 class Observations(_FirstObservations, total=False):
     compile_callback: str | None
+    committed: list[str] | None
+    """The arguments that were committed to their devices."""
+    closure: dict[str, str]
+    """What the function reads from outside its arguments."""
 
 
 class Facts(Observations):

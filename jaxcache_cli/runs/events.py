@@ -131,7 +131,7 @@ class Function(TypedDict):
     """Where the program defines it or, if it is not its own, where the program's call led to it."""
 
 
-InputKind = Literal["function", "argument", "placement", "static", "field", "keywords", "mesh", "setting"]
+InputKind = Literal["function", "closure", "argument", "placement", "static", "field", "keywords", "mesh", "setting"]
 """What JAX's memory cache goes by. A field is the static part of a pytree."""
 Input = tuple[InputKind, str, str]
 """Kind, name and value."""

@@ -68,6 +68,8 @@ def test_one_function_with_its_variants(profiled):
         "model.py:9": "<lambda>",
     }.items():
         assert [row["function"] for row in profiled.json("profile", pattern)["functions"]] == [name]
+    [row] = profiled.json("profile", "step")["functions"]
+    assert profiled.json("profile", f"/gone/{row['source']}")["functions"] == [row]
     assert "has no function 'stop'. It has step, " in profiled.fails("profile", "stop")
 
 
@@ -75,6 +77,7 @@ def test_bad_usage_writes_nothing(profiled):
     assert "cannot write the trace to gone/t" in profiled.fails("profile", "--html", "page", "--trace", "gone/t")
     assert not (profiled.root / "page").exists()
     assert "there is no run 'other'" in profiled.fails("profile", "--run", "other")
+    assert "both name same" in profiled.fails("profile", "--html", "same", "--trace", "./same")
     assert "--limit" in profiled.fails("profile", "--limit", "-1")
 
 
@@ -90,9 +93,10 @@ def test_the_trace_has_a_complete_event_for_each_step(profiled):
     ]
 
 
-def test_a_line_that_does_not_fit_costs_only_its_own_time(project):
+@pytest.mark.parametrize("junk", ["junk", [["compile", 0, float("nan")]]], ids=["text", "nan"])
+def test_a_line_that_does_not_fit_costs_only_its_own_time(project, junk):
     write_run(
-        project, [request("sound", 1), request("broken", 2, spans="junk"), request("later", 3, spans=[["new", 0, 3]])]
+        project, [request("sound", 1), request("broken", 2, spans=junk), request("later", 3, spans=[["new", 0, 3]])]
     )
     profile = project.json("profile", "--trace", "trace.json")
     assert (profile["requests"], profile["compile_seconds"]) == (3, 3)

@@ -20,13 +20,13 @@ from .timed import Place
 LARGE_PROGRAM = 500
 """Operations."""
 MANY_REPEATS = 10
-_KEPT_FRAMES = 10
-"""JAX keeps only the innermost, so a function's own may be missing."""
 _BYTES_PER_OPERATION = 30_000
 """A constant of this size takes about as long to lower and load as an operation does."""
 
 # Most constants and broadcasts are scalars that an operator was given, and nobody would count those.
-_OPERATION = re.compile(r'^ *%\S+ = "?(?!\w+\.(?:constant|broadcast_in_dim)\b)([\w.]+)[^\n]* loc\((#loc\d*)\)$', re.M)
+_OPERATION = re.compile(
+    r'^ *%\S+ = "?(?!\w+\.(?:constant|broadcast_in_dim)\b)([\w.]+)[^\n]*?(\S+) loc\((#loc\d*)\)$', re.M
+)
 _LARGE_CONSTANT = re.compile(re.escape(ELIDED) + r" : (tensor<(?:[^<>]|<[^<>]*>)*>)")
 
 
@@ -57,7 +57,8 @@ def _size(short: str) -> int:
 class Contents:
     def __init__(self, note: Record) -> None:
         self._note = note
-        self._operations = Counter[tuple[str, str]](_OPERATION.findall(note.text))
+        self._operations = Counter[tuple[str, str, str]](_OPERATION.findall(note.text))
+        """By name, type and location. Turns that differ in shape cannot be scanned, and so are no repeats."""
         self._loop_of = functools.cache(self._find_loop)
         self._is_current = functools.cache(self._check_current)
 
@@ -86,7 +87,14 @@ class Contents:
         own = [
             i for i, each in enumerate(frames) if each.function.rpartition(".")[2] == name and each.file.endswith(file)
         ]
-        return frames[: own[-1] + 1] if own else frames if len(frames) >= _KEPT_FRAMES else ()
+        if own:
+            return frames[: own[-1] + 1]
+        places = [(each.file, each.line) for each in frames]
+        if function and function["caller"] and (caller := tuple(function["caller"])) in places:
+            return frames[: places.index(caller)]
+        # JAX keeps ten frames, and new releases only those inside an inner `jit` or a body. A whole stack that lacks
+        # the function is of a trace that JAX kept from another call.
+        return () if any(each.function == "<module>" for each in frames) else frames
 
     def _repeating(self, frames: tuple[Frame, ...]) -> tuple[Place, Place] | None:
         """The loop that an operation is in, and its line there."""
@@ -101,11 +109,11 @@ class Contents:
     def loop(self) -> Loop | None:
         if (size := self._operations.total()) < LARGE_PROGRAM:
             return None
-        program, made = Program(self._note), Counter[tuple[str, tuple[Frame, ...]]]()
-        for (name, location), number in self._operations.items():
-            made[name, program.frames(location)] += number
+        program, made = Program(self._note), Counter[tuple[str, str, tuple[Frame, ...]]]()
+        for (name, kind, location), number in self._operations.items():
+            made[name, kind, program.frames(location)] += number
         loops: dict[Place, list[tuple[Place, int]]] = {}
-        for (_, frames), number in made.items():
+        for (_, _, frames), number in made.items():
             if found := self._repeating(self._inside(frames)):
                 loops.setdefault(found[0], []).append((found[1], number))
         largest = max(loops.values(), key=lambda parts: sum(number for _, number in parts), default=[])

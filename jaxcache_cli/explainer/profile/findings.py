@@ -105,14 +105,26 @@ def _causes(repeat: Timed) -> list[InputChange]:
     return [] if "inputs" in repeat.event else repeat.event.get("changes", [])
 
 
-def _retraces(work: Sequence[Timed], run: Run) -> Iterator[Found]:
-    series: dict[Named, list[list[Timed]]] = {}
+def _types(work: Timed) -> list[str]:
+    return [value for _, _, value in work.event.get("inputs", ())]
+
+
+def _series(work: Sequence[Timed]) -> Iterator[list[Timed]]:
+    """A first request for a key, and those that traced their way to it again."""
     for lines in grouped(work, lambda each: each.key and (each.process, each.event.get("test"), each.key)).values():
         # Each line that calls a library's function has its own, and need not know of the others.
         for first, *later in grouped(lines, lambda each: "own" if each.kind == "own" else each.function).values():
-            if retraced := [each for each in later if each.traces]:
-                series.setdefault(retraced[-1].function, []).append([first, *retraced])
-    for function, groups in series.items():
+            # Two definitions cannot share one unless they take the same.
+            alike = (each for each in later if each.function == first.function or _types(each) in ([], _types(first)))
+            if retraced := [each for each in alike if each.traces]:
+                yield [first, *retraced]
+
+
+def _retraces(work: Sequence[Timed], run: Run) -> Iterator[Found]:
+    by_function: dict[Named, list[list[Timed]]] = {}
+    for lines in _series(work):
+        by_function.setdefault(lines[-1].function, []).append(lines)
+    for function, groups in by_function.items():
         repeats = [each for group in groups for each in group[1:]][::-1]
         by_cause = grouped(repeats, lambda each: tuple((kind, name) for kind, name, _, _ in _causes(each)))
         typical = max(by_cause.values(), key=len)[0]

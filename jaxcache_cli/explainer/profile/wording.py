@@ -44,6 +44,7 @@ class _Said(NamedTuple):
 _SUBJECTS: dict[InputKind, str] = {
     "static": "the static argument {name}",
     "field": "the static field {name}",
+    "closure": "the closed-over {name}",
     "keywords": "what it is passed by keyword",
     "mesh": "the mesh context",
     "placement": "the placement of {name}",
@@ -54,6 +55,17 @@ _ABSENT: dict[InputKind, str] = {
     "mesh": "none",
     "placement": "uncommitted",
 }
+_FOR_NUMBERS: dict[InputKind, str] = {
+    "static": "Make it an ordinary argument or, if it sets a shape, keep to a few values.",
+    "field": "Make it an ordinary field, so that it is traced.",
+    "closure": "Define the function once, and pass that as an argument.",
+}
+_FOR_ANY: dict[InputKind, str] = {
+    "argument": "Keep the arguments' structure and types the same from call to call.",
+    "placement": "Each placement is a program, so keep to one, or shard one array over the devices.",
+    "closure": "Keep to a few values. If it is a decorator's wrapper, functools.wraps tells its functions apart.",
+}
+_VALUES = ("static", "field", "setting", "closure")
 _SAME_CONTEXT = "Warm it up inside the context that it is later called in."
 _UNKNOWN = _Said(
     "why JAX's memory cache missed is unknown",
@@ -130,7 +142,8 @@ def _why_retraced(found: Found, detail: Retraced) -> _Said:
             f"it is another function than {detail.twin}, but does the same", "Define and jit it once, and share that."
         )
     if not detail.changes:
-        return _UNKNOWN._replace(remedy="Put the caller under jax.jit.") if found.work[0].kind == "eager" else _UNKNOWN
+        is_outside_jit = found.work[0].kind in ("eager", "control-flow")
+        return _UNKNOWN._replace(remedy="Put the caller under jax.jit.") if is_outside_jit else _UNKNOWN
     kind, how, _, scope = detail.changes[0]
     if kind == "function":
         return _renewal(found, how, scope, detail)
@@ -154,12 +167,8 @@ def _variation(varying: Varying) -> _Said:
     if kind == "argument" and None not in values and len({text.partition("[")[0] for text in shown}) == 1:
         return _Said(f"{name} was {min(shown, key=_elements)} to {max(shown, key=_elements)}", "Pad to a few lengths.")
     cause = f"{subject} was {shown[0]}, then {listing(shown[1:], ', ', 2)}"
-    remedies = {
-        "static": "Make it an ordinary argument or, if it sets a shape, keep to a few values.",
-        "field": "Make it an ordinary field, so that it is traced.",
-        "argument": "Keep the arguments' structure and types the same from call to call.",
-    }
-    return _Said(cause, remedies.get(kind, "Keep it the same from call to call."))
+    is_traceable = kind in _FOR_NUMBERS and all(re.fullmatch(r"-?[\d.]+(e[-+]\d+)?", text) for text in values if text)
+    return _Said(cause, _FOR_NUMBERS[kind] if is_traceable else _FOR_ANY.get(kind, "Keep to a few values."))
 
 
 def _why_varied(inputs: Sequence[Varying]) -> _Said:
@@ -172,7 +181,7 @@ def _why_varied(inputs: Sequence[Varying]) -> _Said:
 
 
 def _why_constants(detail: Constants) -> _Said:
-    cause = f"it closes over {listing(detail.types, ', ', 2)}, which every start lowers, hashes and loads"
+    cause = f"it closes over or builds {listing(detail.types, ', ', 2)}, which every start lowers, hashes and loads"
     return _Said(cause, "Pass them as arguments." if detail.types[1:] else "Pass it as an argument.")
 
 
@@ -252,7 +261,6 @@ def signature(values: Values, varying: Sequence[Varying]) -> str:
     names = [(kind, name) for kind, name, seen in varying if len(seen) > 1 and (kind, name) in values]
     names = [name for name in names or values if name[0] != "argument" or values[name]]
     shown = (
-        f"{name or kind}{'=' if kind in ('static', 'field', 'setting') else ': '}{_shown(kind, values[kind, name])}"
-        for kind, name in names
+        f"{name or kind}{'=' if kind in _VALUES else ': '}{_shown(kind, values[kind, name])}" for kind, name in names
     )
     return listing(list(shown), ", ", 4)

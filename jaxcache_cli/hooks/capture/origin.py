@@ -122,6 +122,17 @@ def layers(function: object) -> Iterator[object]:
             function = function.func if isinstance(function, functools.partial) else attribute(function, "__wrapped__")
 
 
+def source_of(function: object) -> str | None:
+    """As JAX describes a function. It does not for an object that is called, nor on old releases for `pmap`."""
+    for layer in reversed([*layers(function)]):
+        code, name = attribute(layer, "__code__"), attribute(layer, "__name__")
+        if code is None:
+            code, name = attribute(attribute(layer, "__call__"), "__code__"), type(layer).__name__
+        if isinstance(code, CodeType):
+            return f"{name} at {code.co_filename}:{code.co_firstlineno}"
+    return None
+
+
 def _code_digest(function: object, line: int) -> str | None:
     codes = (attribute(layer, "__code__") for layer in layers(function))
     found = (code for code in codes if isinstance(code, CodeType) and code.co_firstlineno == line)

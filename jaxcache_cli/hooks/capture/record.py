@@ -9,19 +9,21 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 from ...encoding import digest, to_json
 from ...keys.fields import Description, Devices, Observations, Seen
 from ...keys.names import function_of, module_of
 from ...keys.record import Record
-from ..jax import mlir, state
+from ..jax import capabilities, mlir, state
 from ..jax.call import Call
-from ..jax.frames import traced
+from ..jax.frames import Frames
 from ..jax.spellings import ANY_CALLBACK, CUSTOM_PARTITIONING, INSPECT_SHARDING, is_library
 from ..jax.state import setting
+from .closure import describe_closure
 from .origin import describe_function, source_digest
 from .statics import describe_statics
+from .users_call import UsersCall
 
 MAX_TEXT_CHARACTERS = 64_000_000
 MAX_CONSTANT_BYTES = 4_000_000
@@ -33,18 +35,22 @@ _TRACING_SETTINGS = (
     "jax_default_prng_impl",
     "jax_threefry_partitionable",
 )
+_FROM_TRACING = ("arguments", "committed", "statics", "closure", "siblings", "sources", "settings", "callbacks")
 _SOURCE_FILE = re.compile(r'= loc\("([^"\n]+)":\d')
 _REMOVING_POINTERS = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
 
 def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None) -> Record:
     """Call this before compiling: the compiler may change the module in place."""
-    computed, trace, versions = call.keys[key], traced(call.frame), state.versions()
+    computed, versions = call.keys[key], state.versions()
+    users = UsersCall(Frames(call.frame if capabilities.has("names") else None))
+    trace, jitted = users.compiling(), users.jitted
+    traced = jitted.function if jitted else None
     components, backend = computed.components, computed.backend
-    function, siblings = describe_function(trace.source, function_of(module_of(key)), trace.function, call.frame)
+    function, siblings = describe_function(trace.source, function_of(module_of(key)), traced, call.frame)
     text = mlir.module_text(computed.module)
     files = (file for file in set(_SOURCE_FILE.findall(text)) if not is_library(file))
-    statics = None if trace.statics is None else describe_statics(trace.statics)
+    statics = describe_statics(jitted.statics) if jitted else None
     constants = mlir.large_constants(computed.module) if mlir.ELIDED in text else []
     header: Description = {
         "key": key,
@@ -62,7 +68,9 @@ def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None
         "devices": {**describe_devices(backend), "used": [device.id for device in computed.devices]},
         "flags": _by_origin(components.flags),
         "arguments": trace.arguments,
+        "committed": users.committed(trace),
         "statics": statics,
+        "closure": describe_closure(traced),
         "siblings": siblings,
         "sources": {os.path.basename(file): found for file in sorted(files) if (found := source_digest(file))},
         "large_constants": [constant.digest for constant in constants],
@@ -75,8 +83,7 @@ def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None
     if replayed:
         # Bytecode has no names or source lines, so those come from the record that it was taken from.
         header["function"], header["signature"] = replayed.header["function"], replayed.header["signature"]
-        for name in ("arguments", "statics", "siblings", "sources", "settings", "callbacks"):
-            facts[name] = replayed.facts[name]
+        facts |= cast(Observations, {name: value for name, value in replayed.facts.items() if name in _FROM_TRACING})
         text = replayed.text
     module = computed.bytecode() if sum(constant.size for constant in constants) <= MAX_CONSTANT_BYTES else None
     return Record.create(header, components, facts, text if len(text) <= MAX_TEXT_CHARACTERS else "", module)

@@ -56,6 +56,8 @@ def _compared_fields(value: object) -> dict[str, object]:
 
 
 def _plain_text(value: object, depth: int) -> str | None:
+    if type(value) is int and value.bit_length() > 1024:
+        return hex(value)  # Python refuses to write a very long one in decimal.
     if value is None or type(value) in (bool, int, float, complex, str):
         return repr(value)
     if isinstance(value, enum.Enum):

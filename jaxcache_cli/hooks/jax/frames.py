@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from ...keys.fields import WEAK
 from ...words import count
 from . import capabilities, names
-from .spellings import jax_folder
+from .spellings import EQUINOX_JIT, NNX_JIT, jax_folder
 
 _Locals = dict[str, Any]
 
@@ -23,15 +23,6 @@ _PASSED_OVER = (os.path.dirname(os.path.dirname(os.path.abspath(__file__))), con
 _PMAP_WRAPPER = re.compile(r"_fun at .*/_src/pmap\.py:")
 _MARK = "<jaxcache>"
 _COMPILING, _CALLING, _TRACING = "from_hlo", "cache_miss", names.TRACING_CALL.path
-
-
-class Traced(NamedTuple):
-    source: str | None = None
-    """Like "step at model.py:12"."""
-    arguments: list[tuple[str | None, str, bool]] | None = None
-    """Name, type, and whether the program uses it."""
-    function: object = None
-    statics: dict[str, object] | None = None
 
 
 class Jitted(NamedTuple):
@@ -46,9 +37,22 @@ class Jitted(NamedTuple):
 
 class Compiling(NamedTuple):
     source: str | None
+    """Like "step at model.py:12"."""
     arguments: list[tuple[str | None, str, bool]] | None
+    """Name, type, and whether the program uses it."""
     placements: dict[str | None, str]
     """Of the arguments that are committed to their devices."""
+    on_mesh: set[str | None]
+    """The arguments that were on a mesh when they were passed. JAX makes that a part of their type."""
+
+
+class Relay(NamedTuple):
+    """The user's call of a library's own `jit`."""
+
+    wrapper: object
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+    hides_function: bool
 
 
 def _locals(frame: FrameType | None) -> _Locals:
@@ -98,7 +102,7 @@ class Frames:
             return None
         named = list(getattr(getattr(info, "fun_signature", None), "parameters", ()))
         named += [f"number {index}" for index in range(len(named), len(args))]
-        others = dict(zip(named, args, strict=False)) | kwargs
+        others = dict(zip(named, args, strict=False)) | dict(sorted(kwargs.items()))
         chosen = [named[index % len(args)] for index in statics[0] if -len(args) <= index < len(args)]
         values = {name: others.pop(name) for name in (*chosen, *statics[1]) if name in others}
         function: Any = call["fun"] if "fun" in call else getattr(info, "fun", None)
@@ -106,6 +110,16 @@ class Frames:
         if source and _PMAP_WRAPPER.match(source):
             source, function = None, _unwrapped(inspect.getclosurevars(inspect.unwrap(function)).nonlocals.get("fun"))
         return Jitted(source, function, values, others, sorted(kwargs))
+
+    def relay(self) -> Relay | None:
+        frame = self.outside
+        while frame and (file := frame.f_code.co_filename).endswith((EQUINOX_JIT, NNX_JIT)):
+            if frame.f_code.co_name in ("__call__", "lower") and {"self", "args", "kwargs"} <= {
+                *(call := _locals(frame))
+            }:
+                return Relay(call["self"], call["args"], call["kwargs"], file.endswith(EQUINOX_JIT))
+            frame = frame.f_back
+        return None
 
     def subject(self) -> tuple[str | None, object]:
         """The source of what the innermost frame traces or lowers, and the function itself if it has it."""
@@ -122,19 +136,17 @@ class Frames:
         used, shardings = [name for name, _, is_used in arguments or () if is_used], lowering.get("in_shardings", ())
         places = zip(used, map(_placement, shardings), strict=True) if len(used) == len(shardings) else ()
         placements = {name: place for name, place in places if place}
-        return Compiling(getattr(debug, "func_src_info", None), arguments, placements)
+        types = zip(arguments, lowering["all_args_info"].in_avals, strict=True) if arguments and placements else ()
+        on_mesh = {name for (name, _, _), kind in types if _is_on_mesh(kind)}
+        return Compiling(getattr(debug, "func_src_info", None), arguments, placements, on_mesh)
+
+
+def _is_on_mesh(kind: object) -> bool:
+    return bool(getattr(getattr(getattr(kind, "sharding", None), "mesh", None), "axis_names", ()))
 
 
 def _unwrapped(function: Any) -> object:
     return function.f if type(function).__name__ == "WrappedFun" else function
-
-
-def traced(frame: FrameType | None) -> Traced:
-    if not capabilities.has("names"):
-        return Traced()
-    frames = Frames(frame)
-    (source, arguments, _), jitted = frames.compiling(), frames.jitted()
-    return Traced(source, arguments, jitted.function, jitted.statics) if jitted else Traced(source, arguments)
 
 
 def _arguments(lowering: _Locals, debug: Any) -> list[tuple[str | None, str, bool]] | None:

@@ -23,6 +23,8 @@ MAPPING_FILES = ("/_src/tree_util.py", "/_src/interpreters/ad.py")
 """Where JAX runs an operation for each leaf of a tree, or for each step of a derivative."""
 CONTROL_FLOW = ("scan", "while", "cond")
 """The operations that take the program's functions, as JAX names them outside `jit`."""
+EQUINOX_JIT, NNX_JIT = "/equinox/_jit.py", "/flax/nnx/transforms/compilation.py"
+"""Where a library repacks a call for `jax.jit`."""
 NATIVE_LIBRARIES = ("libjax_common.*", "xla_extension.so")
 """In jaxlib's folder."""
 

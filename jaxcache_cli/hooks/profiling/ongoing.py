@@ -6,10 +6,10 @@ import functools
 import re
 import threading
 import time
-from types import CodeType
 
 from ...runs.events import Function, FunctionKind, Phase, Work
-from ..capture.origin import attribute, calling_frame, is_elsewhere, layers, split_source, starting_frame
+from ..capture.origin import calling_frame, is_elsewhere, source_of, split_source, starting_frame
+from ..capture.users_call import UsersCall
 from ..jax.frames import Frames
 from ..jax.spellings import CONTROL_FLOW, jax_folder
 from .inputs import Inputs
@@ -25,29 +25,23 @@ def _definition(source: str | None, label: str | None) -> tuple[str, FunctionKin
     return name, kind, file, line
 
 
-def _source_of(function: object) -> str | None:
-    """JAX gives none for an object that is called, nor on old releases for `pmap`."""
-    for layer in reversed([*layers(function)]):
-        code, name = attribute(layer, "__code__"), attribute(layer, "__name__")
-        if code is None:
-            code, name = attribute(attribute(layer, "__call__"), "__code__"), type(layer).__name__
-        if isinstance(code, CodeType):
-            return f"{name} at {code.co_filename}:{code.co_firstlineno}"
-    return None
+def _is_as_written(function: object) -> bool:
+    """For a derivative, JAX makes a function of its own each time, and gives it the source of the user's."""
+    return not is_elsewhere(split_source(source_of(function), "")[1])
 
 
 class Subject:
     """The function that one step of JAX's is for."""
 
-    def __init__(self, phase: Phase, label: str | None, frames: Frames) -> None:
-        self.jitted = frames.jitted()
+    def __init__(self, phase: Phase, label: str | None, call: UsersCall) -> None:
+        self.jitted, frames = call.jitted, call.frames
         if self.jitted:
             source, self.callable = self.jitted.source, self.jitted.function
         else:
             source, self.callable = (frames.compiling().source, None) if phase == "compile" else frames.subject()
         self.definition = _definition(source, label)
         if not self.definition[2]:
-            self.definition = _definition(_source_of(self.callable), label)
+            self.definition = _definition(source_of(self.callable), label)
         self.is_body = label is None and not self.jitted
         """JAX traces it for the sake of something else, such as `scan`."""
 
@@ -87,6 +81,7 @@ class Ongoing:
         return self._has_own_body and self._definition[1] == "eager"
 
     def goes_on_with(self, subject: Subject, phase: Phase, call: object) -> bool:
+        """Whether that step is more of this work. A body's trace is followed by its operation's, such as `scan`'s."""
         if call is not self.call:
             # As with `jit(f).lower(x).compile()`.
             return subject.definition == self._definition and (self.phase, phase) in (
@@ -99,13 +94,15 @@ class Ongoing:
         return subject.is_body or is_for_it or not self._has_own_body
 
     def add(self, subject: Subject, frames: Frames) -> None:
+        """Work that began with a body takes the name of what that was traced for, and compares the user's functions."""
         is_own = subject.definition[1] == "own"
         if self.is_body and subject.definition != self._definition and not (subject.is_body and self._has_own_body):
             self._name(subject, frames)
         self.is_body &= subject.is_body
         if subject.is_body and is_own:
             self._has_own_body = True
-            self.inputs.add_function(subject.callable)
+            if _is_as_written(subject.callable):
+                self.inputs.add_function(subject.callable)
         elif subject.jitted and not self.inputs.has_call and self.function["kind"] != "eager":
             if subject.definition[1] != "eager":  # For those JAX makes the function itself.
                 self.inputs.add_function(subject.callable)

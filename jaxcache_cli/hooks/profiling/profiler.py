@@ -11,6 +11,7 @@ from types import FrameType
 
 from ...runs.events import Phase, Work
 from ...runs.membership import Membership
+from ..capture.users_call import UsersCall
 from ..faults import failing_open
 from ..jax import state
 from ..jax.frames import Frames
@@ -57,8 +58,8 @@ class Profiler(Listener):
         now, outer = time.perf_counter(), self._thread.step
         with failing_open(self._run):
             frames = Frames(frame)
-            call = frames.call()
-            work = self._work_for(phase, name, frames, call)
+            call, users = frames.call(), UsersCall(frames)
+            work = self._work_for(phase, name, users, call)
             if outer:
                 outer.work.add_span(outer.phase, outer.since, now)
             elif work.call is call and work.ended is not None:
@@ -68,16 +69,16 @@ class Profiler(Listener):
                 now = min(now, frames.tracing_since() or now)
             work.call, work.phase = call, phase
             if phase == "compile":
-                work.inputs.add_arguments(frames.compiling())
+                work.inputs.add_arguments(users.compiling())
             step = self._thread.step = _Step(work, phase, now, outer)
             return step
         return None
 
-    def _work_for(self, phase: Phase, name: str | None, frames: Frames, call: object) -> Ongoing:
+    def _work_for(self, phase: Phase, name: str | None, users: UsersCall, call: object) -> Ongoing:
         work = self._unfinished.pop(threading.get_ident(), None)
         if work and work.call is call and phase != "trace" and not work.is_body:
             return work
-        subject = Subject(phase, name, frames)
+        subject, frames = Subject(phase, name, users), users.frames
         if work is None or not work.goes_on_with(subject, phase, call):
             earlier, work = work, Ongoing(subject, frames, self._run.current_test())
             if earlier and earlier.is_body and earlier.call is call:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import os
 from dataclasses import dataclass, field, replace
 
 from ...errors import MissingError
@@ -85,6 +86,8 @@ def build_profile(run: Run, user_place: str | None = None) -> Profile:
 def _is_called(row: FunctionSums, pattern: str) -> bool:
     modules = {module_of(variant.key) for variant in row.keys}
     names = row.function, row.function.strip("<>"), row.source or ""
+    if (place := row.named.place) and os.path.abspath(pattern) == f"{os.path.abspath(place.file)}:{place.line}":
+        return True
     return any(fnmatch.fnmatchcase(name, pattern) for name in names) or any(matches_module(m, pattern) for m in modules)
 
 

@@ -157,15 +157,98 @@ named(x), named(v=x)
 jax.jit(lambda v: v + 9)(x)
 jax.jit(lambda v: v + 9)(x)
 
-for step in range(10):
+def scaled(step):
     def closing(v):
         return v * (step + 2)
-    jax.jit(closing)(x)
+    return closing
+for step in range(10):
+    jax.jit(scaled(step))(x)
+
+def decorated(inner):
+    def wrapper(v):
+        return inner(v)
+    return jax.jit(wrapper)
+for name in "sin cos tan exp log tanh sqrt ceil floor neg".split():
+    decorated(getattr(jax.lax, name))(x)
+
+@functools.partial(jax.jit, static_argnames=("mode", "huge"))
+def moded(v, mode, huge):
+    return v + len(mode)
+for length in range(10):
+    moded(x, mode="m" * length, huge=10**5000)
 
 @jax.jit
-def cleared(v):
-    return v + 10
+def pulled(v):
+    return jnp.sin(v).sum()
+jax.grad(pulled)(x), jax.vjp(pulled, x)[1](1.0)
+
+def counted():
+    traces = 0
+    @jax.jit
+    def cleared(v):
+        nonlocal traces
+        traces += 1
+        return v + 10
+    return cleared
+cleared = counted()
 cleared(x), jax.clear_caches(), cleared(x)
+"""
+
+TRANSFORMED = """
+x = np.ones(4, "f4")
+
+def body(carry, item):
+    return carry * item, None
+for _ in range(3):
+    jax.grad(lambda w: jax.lax.scan(body, w, x)[0])(np.float32(1))
+
+@jax.pmap
+def spread(v):
+    return v + 1
+spread(spread(np.ones((2, 4), "f4")))
+
+def unrolling(v, _):
+    for _ in range(130):
+        v = jnp.sin(v @ v.T) @ v
+    return v, None
+@jax.jit
+def scanning(v):
+    return jax.lax.scan(unrolling, v, None, length=2)[0]
+scanning(np.ones((4, 4), "f4"))
+
+@jax.jit
+def ragged(parts):
+    total = 0.0
+    for part in parts:
+        total += jnp.sin(jnp.cos(jnp.tanh(jnp.exp(-part * part)))).T[0]
+    return total
+ragged.lower([np.ones(size, "f4") for size in range(2, 70)]).compile({"xla_backend_optimization_level": 0})
+"""
+
+REPACKED = """
+import equinox as eqx
+from flax import nnx
+x = jax.device_put(np.ones(4, "f4"))
+
+def sample(v):
+    @eqx.filter_jit
+    def chain(v):
+        return v * 2
+    return chain(v)
+sample(x), sample(x)
+
+@eqx.filter_jit
+def update(w, lr):
+    return w * lr
+@eqx.filter_jit
+def score(lr, batch):
+    return batch["tokens"] * lr
+@nnx.jit
+def apply(model):
+    return model[...].sum()
+for step in range(10):
+    longer = np.ones(step + 2, "f4")
+    update(x, step + 0.5), score(2.0, {"tokens": longer}), apply(nnx.Param(longer))
 """
 
 HEALTHY = """
@@ -193,6 +276,9 @@ for _ in range(3):
 def ahead(v):
     return v + 4
 ahead.lower(jax.ShapeDtypeStruct((4,), "f4")).compile(), ahead(x)
+
+jax.jit(lambda v: v * 11)(x)
+jax.jit(lambda v, unused: v * 11)(x, x[:2])
 
 # It repeats an operation for each leaf, inside a loop of two turns, and is called from a loop of twelve.
 @jax.jit

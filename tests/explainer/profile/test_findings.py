@@ -5,7 +5,7 @@ import re
 import pytest
 
 from ...support import Project
-from .programs import EVERY_KIND, HEALTHY, OTHER_CAUSES, TWO_DEVICES
+from .programs import EVERY_KIND, HEALTHY, OTHER_CAUSES, REPACKED, TRANSFORMED, TWO_DEVICES
 
 pytestmark = pytest.mark.jax
 
@@ -109,12 +109,36 @@ def test_why_jaxs_memory_cache_missed(on_release):
         "ignoring": "unused changed from f32[4] to f32[2]. The program does not depend on that",
         "named": "What it is passed by keyword changed from nothing to v",
         "<lambda>": "It is another function than <lambda> (main.py:",
-        "closing": "It is a new function each time, and closes over something that changes",
+        "closing": "The closed-over step was 0, then 1, 2, and 7 more. Define the function once",
+        "wrapper": "The closed-over inner was sin, then cos, tan, and 7 more. Keep to a few values.",
+        "moded": "The static argument mode was '', then 'm', 'mm', and 7 more. Keep to a few values.",
         "cleared": "Why JAX's memory cache missed is unknown",
     }
+    assert "new function" not in found.pop("pulled", {"message": ""})["message"]
     assert found.keys() == causes.keys()
     assert [found[name]["message"] for name, cause in causes.items() if cause not in found[name]["message"]] == []
-    assert {name for name, finding in found.items() if finding["kind"] != "retrace"} == {"closing"}
+    assert {name for name, finding in found.items() if finding["kind"] != "retrace"} == {"closing", "wrapper", "moded"}
+
+
+def test_what_jax_transforms_gets_a_true_cause_or_none(on_release):
+    done = on_release.hooked(on_release.program(TRANSFORMED, before=TWO_DEVICES))
+    messages = {(finding["function"], finding["kind"]): finding["message"] for finding in done.report["findings"]}
+    assert not [message for message in messages.values() if "Hoist" in message]
+    assert "repeats 130 times" in messages["scanning", "unrolled-loop"] and ("ragged", "unrolled-loop") not in messages
+    if on_release.python.at_least("0.10.2"):
+        assert "went from uncommitted to committed" in messages["spread", "retrace"]
+
+
+def test_a_function_under_equinoxs_or_nnxs_jit_is_the_programs_own(on_release):
+    env = on_release.python.with_package("models")
+    found = by_function(on_release.hooked(on_release.program(REPACKED), env=env))
+    causes = {
+        "chain": "It is defined anew in each call of sample",
+        "update": "The static argument lr was 0.5, then 1.5",
+        "score": "batch['tokens'] was f32[2] to f32[11]",
+        "apply": "model was f32[2] to f32[11]",
+    }
+    assert [found[name]["message"] for name, cause in causes.items() if cause not in found[name]["message"]] == []
 
 
 def test_a_healthy_program_gets_none(on_release):
