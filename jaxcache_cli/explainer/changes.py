@@ -60,17 +60,23 @@ What = Literal[
     "argument-weakness",
     "argument-added",
     "argument-removed",
+    "argument-count",
     "argument-order",
+    "now-traced",
+    "now-static",
     "result-type",
     "result-name",
     "static",
     "setting",
+    "committed",
+    "uncommitted",
     "argument-sharding",
     "result-sharding",
     "mesh",
     "donated",
     "undonated",
     # In its body
+    "closure",
     "closure-type",
     "constant-type",
     "constant",
@@ -78,9 +84,13 @@ What = Literal[
     "large-constant",
     "operation",
     "operation-from-same-source",
+    "operation-order",
+    "helper-numbers",
     "callback-address",
     "partitioning-address",
-    "locations-setting",
+    "pointers-removed",
+    "locations-hashed",
+    "locations-unhashed",
     "moved",
     "callers",
     "module",
@@ -104,6 +114,8 @@ class Delta(NamedTuple):
     source: str | None = None
     """Like "model.py:12"."""
     element: int | None = None
+    variable: str | None = None
+    """The program's name for a constant."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +128,9 @@ class Difference:
     side_effect: bool = False
     """It may well follow from an earlier one in the list."""
     weight: float = 1
-    """How many things differ, for finding the nearest relative."""
+    """How many changes the user made to bring it about, for finding the nearest relative."""
+    is_cure: bool = False
+    """It is what we would have advised, so the miss is the last."""
 
 
 def counted(component: str, reason: Reason, deltas: Sequence[Delta]) -> list[Difference]:
@@ -131,6 +145,7 @@ Ground = Literal[
     "new",
     "changed",
     "changed-and-gone",
+    "unpaired",
     "damaged",
     "removed-as-damaged",
     "no-decoder",
@@ -164,6 +179,7 @@ class Verdict:
     builds: tuple[str, str] = ("", "")
     nearest: str | None = None
     differences: Sequence[Difference] = ()
+    is_cured: bool = False
 
 
 def causes(differences: Sequence[Difference]) -> list[Difference]:

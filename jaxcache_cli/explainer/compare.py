@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ..formats import options, releases
 from ..formats.wire import Message
+from ..keys.fields import WEAK
 from ..keys.record import Record
 from ..words import listing
 from .changes import Delta, Difference, counted
@@ -37,12 +38,20 @@ def compare(old: Record, new: Record) -> list[Difference]:
         ]
         if upgraded:
             found = [replace(each, side_effect=False) if each.reason == "signature" else each for each in found]
-    found += _devices_used(old, new, is_explained=bool(found))
+    found += _devices_used(old, new, is_explained=upgraded or _is_spread(old, new, found))
     found += _storage(old, new, differing, upgraded)
     for name in sorted(differing - {each.component for each in found}):
         found.append(replace(_opaque(name), side_effect=bool(found)))
+    if old.header["seen"]["run"] != new.header["seen"]["run"]:
+        found = [replace(each, is_cure=all(map(_is_cure, each.deltas))) for each in found]
     found.sort(key=lambda each: each.side_effect)
     return [replace(found[0], side_effect=False), *found[1:]] if found else []
+
+
+def _is_cure(delta: Delta) -> bool:
+    """Within one run, a committed or a typed argument is the second half of a fault instead."""
+    is_typed = delta.what == "argument-weakness" and delta.before == f"{WEAK}{delta.after}"
+    return is_typed or delta.what in ("now-traced", "committed", "pointers-removed", "locations-unhashed")
 
 
 def _changes_lowering(difference: Difference) -> bool:
@@ -130,8 +139,17 @@ def compare_options(old: bytes, new: bytes) -> list[Difference]:
     return counted("compile_options", "compile-options", deltas)
 
 
+def _is_spread(old: Record, new: Record, found: list[Difference]) -> bool:
+    """Whether other hardware, or a sharding over more or fewer devices, already says where it runs."""
+    reasons, numbers = {each.reason for each in found}, {len(each.facts["devices"]["used"]) for each in (old, new)}
+    return "devices" in reasons or ("sharding" in reasons and len(numbers) > 1)
+
+
 def _devices_used(old: Record, new: Record, is_explained: bool) -> list[Difference]:
-    was, now = (listing(list(map(str, each.facts["devices"]["used"])), ", ", _LISTED_DEVICES) for each in (old, new))
+    before, after = old.facts["devices"]["used"], new.facts["devices"]["used"]
+    was, now = (
+        f"device{'s' * (len(ids) > 1)} {listing([*map(str, ids)], ', ', _LISTED_DEVICES)}" for ids in (before, after)
+    )
     # On a GPU, and from JAX 0.12.2 on a CPU too, the options do not say which devices they are for.
     hashed = (options.assigned_devices(record.components["compile_options"]) for record in (old, new))
     if was == now or next(hashed) == next(hashed):

@@ -2,46 +2,45 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import zip_longest
+import functools
+from collections.abc import Iterator, Sequence
 
-from ..keys.fields import WEAK
+from ..hooks.jax.spellings import CUSTOM_PARTITIONING
 from ..keys.record import Record
 from ..words import listing
-from .changes import Delta, Difference, What, in_program
-from .compare_operations import body_changes, constants_beside_shapes, invisible_changes
-from .identity import body_of, library_call
+from .changes import Delta, Difference, Reason, in_program
+from .compare_bodies import Bodies
+from .compare_signatures import Types, pair, result_changes, signature_changes, types_by_name
+from .identity import library_call
+from .outline import POINTER, Outline, Step, holds_pointer, without_numbers
 from .stablehlo import Program, Slot, labels
+
+
+@functools.lru_cache(maxsize=4)
+def _outline(record: Record) -> Outline:
+    """One miss is compared with several relatives in turn."""
+    return Outline(Program(record))
 
 
 def compare_programs(old: Record, new: Record) -> list[Difference]:
     """Call this only if the computations' digests differ. The cause comes first, and the list is never empty."""
-    before, after = Program(old), Program(new)
-    changes = signature_changes(*_argument_types(old, before, new, after))
-    resizing = _resizing(*_argument_types(old, before, new, after)) if changes else None
-    changes += _static_changes(old, new) + _setting_changes(old, new)
+    first, second = _outline(old), _outline(new)
+    before, after = first.program, second.program
+    changes = _call_changes(old, before, new, after)
     if before.is_known and after.is_known:
         if not changes and library_call(new.header):
-            changes += _result_changes(before, after)
-        was_edited = body_of(old.header) != body_of(new.header)
-        is_explained = bool(changes) and not was_edited
-        placement = placement_changes(before.arguments, after.arguments, before.results, after.results)
-        placement = placement or _mesh_changes(before, after)
-        changes += placement
-        beside_shapes = None if resizing is None else constants_beside_shapes(before, after, resizing)
-        changes += [] if beside_shapes is None else beside_shapes + invisible_changes(old, before, new, after)
-        for change in body_changes(old, before, new, after) if beside_shapes is None else ():
-            # Donation leaves the body alone. Shardings leave its constants alone.
-            resharded = change.reason == "program" and any(other.reason == "sharding" for other in placement)
-            changes.append(replace(change, side_effect=is_explained or resharded))
-        changes = changes or _renamed_results(before, after)
+            changes += result_changes(before.results, after.results)
+        changes += _placement(before, after) or _mesh_changes(before, after)
+        bodies = Bodies(old, first, new, second, [delta for change in changes for delta in change.deltas])
+        changes += bodies.changes() + _pointer_changes(old, new, second, bodies.operations.pairs)
+        unmoved = bodies.operations.pairs if bodies.operations.is_same_outline else []
+        changes += _location_changes(old, first, new, second, unmoved)
+        changes = changes or _renamed_results(before, after) or _renumbered_helpers(before, after)
     return changes or [Difference("computation", "unknown", [Delta("module")])]
 
 
-def _argument_types(old: Record, before: Program, new: Record, after: Program) -> tuple[dict[str, str], dict[str, str]]:
-    """Type by name. An argument that neither program uses cannot have changed the key."""
+def _argument_types(old: Record, before: Program, new: Record, after: Program) -> tuple[Types, Types]:
+    """An argument that neither program uses cannot have changed the key."""
     was, now = old.facts["arguments"], new.facts["arguments"]
     if was is None or now is None:
         return types_by_name(before.arguments), types_by_name(after.arguments)
@@ -51,42 +50,19 @@ def _argument_types(old: Record, before: Program, new: Record, after: Program) -
     return first, second
 
 
-def types_by_name(slots: Sequence[Slot]) -> dict[str, str]:
-    return {label: slot.type for label, slot in zip(labels(slots), slots, strict=True)}
-
-
-def _distance(old_type: str, new_type: str) -> float:
-    """One change, and a little more for each dimension, so that f32[64,256] is nearer f32[64,128] than f32[4,16]."""
-    parts = zip_longest(re.findall(r"\w+", old_type), re.findall(r"\w+", new_type))
-    return 1 + (sum(a != b for a, b in parts) - 1) / 100
-
-
-def _type_change(name: str, old_type: str, new_type: str) -> Delta:
-    is_as_weak = old_type.startswith(WEAK) == new_type.startswith(WEAK)
-    return Delta("argument-type" if is_as_weak else "argument-weakness", name, old_type, new_type)
-
-
-def signature_changes(before: Mapping[str, str], after: Mapping[str, str]) -> list[Difference]:
-    if list(before.values()) == list(after.values()):
-        return []  # Names are not hashed.
-    if len(before) == len(after) and not before.keys() & after.keys():
-        before = dict(zip(after, before.values(), strict=True))
-    changed = [name for name in after if before.get(name, after[name]) != after[name]]
-    added, removed = [name for name in after if name not in before], [name for name in before if name not in after]
-    deltas = [_type_change(name, before[name], after[name]) for name in changed]
-    deltas += [Delta("argument-added", name, None, after[name]) for name in added]
-    deltas += [Delta("argument-removed", name, before[name], None) for name in removed]
-    weight = max(1, sum(_distance(before[name], after[name]) for name in changed) + len(added) + len(removed))
-    return [Difference("computation", "signature", deltas or [Delta("argument-order")], weight=weight)]
-
-
-def _result_changes(before: Program, after: Program) -> list[Difference]:
-    """An operation like `jnp.ones` takes its shape from no argument."""
-    names = labels(after.results, "result") if len(after.results) > 1 else ["its result"]
-    results = zip(names, before.results, after.results, strict=False)
-    changed = [(name, a.type, b.type) for name, a, b in results if a.type != b.type]
-    found = in_program("signature", [Delta("result-type", name, a, b) for name, a, b in changed])
-    return [replace(change, weight=sum(_distance(a, b) for _, a, b in changed)) for change in found]
+def _call_changes(old: Record, before: Program, new: Record, after: Program) -> list[Difference]:
+    was, now = _argument_types(old, before, new, after)
+    statics = _static_changes(old, new)
+    traced = [delta for delta in statics if delta.after is None and delta.name in now.keys() - was.keys()]
+    fixed = [delta for delta in statics if delta.before is None and delta.name in was.keys() - now.keys()]
+    moved = {delta.name for delta in traced + fixed}
+    changes = in_program(
+        "signature",
+        [Delta("now-traced", delta.name) for delta in traced] + [Delta("now-static", delta.name) for delta in fixed],
+    )
+    changes += signature_changes(*({name: types[name] for name in types if name not in moved} for types in (was, now)))
+    changes += in_program("constant", [delta for delta in statics if delta.name not in moved])
+    return changes + _setting_changes(old, new)
 
 
 def _renamed_results(before: Program, after: Program) -> list[Difference]:
@@ -95,12 +71,26 @@ def _renamed_results(before: Program, after: Program) -> list[Difference]:
     return in_program("signature", [Delta("result-name", None, a, b) for a, b in pairs if a != b])
 
 
-def _static_changes(old: Record, new: Record) -> list[Difference]:
+def _renumbered_helpers(before: Program, after: Program) -> list[Difference]:
+    """Call this only if each call comes to the same operations."""
+    was, now = (
+        [each.name.removeprefix("call @") for each in p.operations if each.name.startswith("call @")]
+        for p in (before, after)
+    )
+    renamed = [
+        (a, b)
+        for a, b in zip(was, now, strict=False)
+        if a != b and without_numbers(f"@{a}") == without_numbers(f"@{b}")
+    ]
+    return in_program("program", [Delta("helper-numbers", None, *names) for names in renamed[:1]])
+
+
+def _static_changes(old: Record, new: Record) -> list[Delta]:
     before, after = old.facts["statics"], new.facts["statics"]
     if before is None or after is None:
         return []
     changed = [name for name in {**before, **after} if before.get(name) != after.get(name)]
-    return in_program("constant", [Delta("static", name, before.get(name), after.get(name)) for name in changed])
+    return [Delta("static", name, before.get(name), after.get(name)) for name in changed]
 
 
 def _setting_changes(old: Record, new: Record) -> list[Difference]:
@@ -109,40 +99,35 @@ def _setting_changes(old: Record, new: Record) -> list[Difference]:
     return in_program("program", [Delta("setting", name, before[name], after[name]) for name in changed])
 
 
-def _resizing(before: Mapping[str, str], after: Mapping[str, str]) -> set[tuple[int, int]]:
-    """Each dimension that changed, before and after."""
-    shapes = (
-        [map(int, re.findall(r"\d+", types[name].partition("[")[2])) for types in (before, after)]
-        for name in before.keys() & after.keys()
-    )
-    return {(a, b) for old, new in shapes for a, b in zip(old, new, strict=False) if a != b}
-
-
 def _matched(before: Sequence[Slot], after: Sequence[Slot], noun: str) -> Iterator[tuple[str, Slot, Slot]]:
-    earlier = dict(zip(labels(before, noun), before, strict=True))
-    for index, (label, slot) in enumerate(zip(labels(after, noun), after, strict=True)):
-        if label in earlier or len(before) == len(after):
-            yield label, earlier.get(label) or before[index], slot
+    was, now = (dict(zip(labels(slots, noun), slots, strict=True)) for slots in (before, after))
+    for old, new in pair(types_by_name(before, noun), types_by_name(after, noun)).pairs:
+        yield new, was[old], now[new]
 
 
-def placement_changes(
-    arguments_before: Sequence[Slot], arguments: Sequence[Slot], results_before: Sequence[Slot], results: Sequence[Slot]
-) -> list[Difference]:
-    matched = list(_matched(arguments_before, arguments, "argument"))
-    sides: dict[What, Iterable[tuple[str, Slot, Slot]]] = {
-        "argument-sharding": matched,
-        "result-sharding": _matched(results_before, results, "result"),
-    }
-    shardings = [
-        Delta(what, label, a.sharding, b.sharding)
-        for what, pairs in sides.items()
-        for label, a, b in pairs
-        if a.sharding != b.sharding
-    ]
+def placement_changes(before: Sequence[Slot], after: Sequence[Slot], results: Sequence[Delta] = ()) -> list[Difference]:
+    matched, shardings = list(_matched(before, after, "argument")), list[Delta]()
+    for name, a, b in matched:
+        if a.sharding is None and b.sharding and (a.committed, b.committed) == (False, True):
+            shardings.append(Delta("committed", name, None, b.sharding))
+        elif b.sharding is None and a.sharding and (a.committed, b.committed) == (True, False):
+            shardings.append(Delta("uncommitted", name, a.sharding, None))
+        elif a.sharding != b.sharding:
+            shardings.append(Delta("argument-sharding", name, a.sharding, b.sharding))
     donations = [
         Delta("donated" if b.donated else "undonated", name) for name, a, b in matched if a.donated != b.donated
     ]
-    return in_program("sharding", shardings) + in_program("donation", donations)
+    found: dict[Reason, list[Delta]] = {"sharding": [*shardings, *results], "donation": donations}
+    # One `device_put` or `donate_argnums` reaches every array of a tree.
+    return [Difference("computation", reason, deltas) for reason, deltas in found.items() if deltas]
+
+
+def _placement(before: Program, after: Program) -> list[Difference]:
+    results = _matched(before.results, after.results, "result")
+    resharded = [
+        Delta("result-sharding", name, a.sharding, b.sharding) for name, a, b in results if a.sharding != b.sharding
+    ]
+    return placement_changes(before.arguments, after.arguments, resharded)
 
 
 def _mesh_changes(before: Program, after: Program) -> list[Difference]:
@@ -150,3 +135,31 @@ def _mesh_changes(before: Program, after: Program) -> list[Difference]:
         return []
     sharded = [label for label, slot in zip(labels(after.arguments), after.arguments, strict=True) if slot.sharding]
     return in_program("sharding", [Delta("mesh", listing(sharded, ", ") or None, before.meshes[0], after.meshes[0])])
+
+
+def _pointer_changes(old: Record, new: Record, after: Outline, pairs: Sequence[tuple[Step, Step]]) -> list[Difference]:
+    was_removed, is_removed = old.facts["pointers_removed"], new.facts["pointers_removed"]
+    for was, now in (steps for steps in pairs if holds_pointer(steps[1].operation)):
+        is_partitioning = CUSTOM_PARTITIONING in now.kind
+        if is_partitioning and is_removed and not was_removed:
+            return in_program("unstable-pointer", [Delta("pointers-removed")])
+        if POINTER.findall(was.operation.text) == POINTER.findall(now.operation.text):
+            continue
+        if not is_partitioning:
+            return in_program("host-callback", [Delta("callback-address", after=after.program.callback())])
+        if not is_removed:
+            return in_program("unstable-pointer", [Delta("partitioning-address", source=after.source(now))])
+    return []
+
+
+def _location_changes(
+    old: Record, first: Outline, new: Record, second: Outline, pairs: Sequence[tuple[Step, Step]]
+) -> list[Difference]:
+    is_hashed, before, after = new.facts["locations_hashed"], first.program, second.program
+    if old.facts["locations_hashed"] != is_hashed:
+        return in_program("source-locations", [Delta("locations-hashed" if is_hashed else "locations-unhashed")])
+    for a, b in pairs if is_hashed else ():
+        if before.locations(a.operation) != after.locations(b.operation):
+            was, now = first.source(a), second.source(b)
+            return in_program("source-locations", [Delta("moved" if was != now else "callers", None, was, now)])
+    return []

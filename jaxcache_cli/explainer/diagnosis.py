@@ -8,9 +8,10 @@ from typing import get_args
 from ..keys.fields import NeverStored, Seen
 from ..keys.record import Record
 from ..runs.events import NEVER_STORED, Miss, Obstacle, Unserved, UnservedReason
-from .changes import Diagnosis, Ground, Verdict
+from ..words import listing
+from .changes import Diagnosis, Ground, Verdict, causes
 from .evidence import Evidence
-from .relatives import Asker, nearest
+from .relatives import Asker, Family
 from .stablehlo import Program
 
 _REMOVALS = {
@@ -68,9 +69,10 @@ def _same_key(miss: Miss, run: str | None, note: Record | None, evidence: Eviden
 
 
 def _relative(miss: Miss, run: str | None, note: Record, evidence: Evidence) -> Verdict | None:
-    relative = nearest(evidence, note, Asker(miss["time"], run, miss.get("rank", 0)))
-    if relative is None:
-        return None
+    family = Family(evidence, note, Asker(miss["time"], run, miss.get("rank", 0)))
+    if (relative := family.nearest()) is None:
+        results = listing([slot.type for slot in Program(note).results], ", ") if family.has_unpaired else None
+        return Verdict("unpaired", "signature", results) if results else None
     verdict = Verdict("changed", relative.differences[0].reason)
     if verdict.reason == "host-callback":
         verdict = _unstored("never-stored", "host-callback", None, note)
@@ -114,7 +116,17 @@ def _sequel(miss: Miss, verdict: Verdict, note: Record | None) -> Verdict | None
     return Verdict("now-failed", "unknown", detail) if outcome == "failed" else None
 
 
+def _is_cured(miss: Miss, verdict: Verdict) -> bool:
+    """Whether what kept it from hitting has been put right, and it is now stored."""
+    if not miss["stored"] or miss.get("outcome") == "crowded-out":
+        return False
+    if verdict.ground == "changed":
+        return all(cause.is_cure for cause in causes(verdict.differences))
+    return verdict.ground in ("was-not-stored", "crowded-out")
+
+
 def diagnose(miss: Miss, run: str | None, note: Record | None, evidence: Evidence) -> Diagnosis:
     """`note` is what describes the key that missed."""
     verdict = _judge(miss, run, note, evidence)
-    return Diagnosis(verdict, _sequel(miss, verdict, note))
+    sequel = _sequel(miss, verdict, note)
+    return Diagnosis(replace(verdict, is_cured=not sequel and _is_cured(miss, verdict)), sequel)

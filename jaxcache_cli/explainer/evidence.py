@@ -12,7 +12,7 @@ from ..debug import swallowing
 from ..errors import FormatError
 from ..keys.names import entry_key, function_of, module_of
 from ..keys.record import Record
-from ..runs.events import Miss
+from ..runs.events import Hit, Miss
 from ..store.backends.base import RECORDS
 from ..store.backends.folder import FolderStore
 from ..store.history import MAX_NOTES_PER_FUNCTION, History, Removed, Sighting
@@ -46,10 +46,11 @@ def _has_facts(note: Record) -> bool:
 class Evidence:
     """What is known of one cache: its own history, and this user's from when it could not be written."""
 
-    def __init__(self, place: str, user_place: str | None = None, misses: Sequence[Miss] = ()) -> None:
-        """`misses` are those of the run that is being explained."""
+    def __init__(self, place: str, user_place: str | None = None, requests: Sequence[Hit | Miss] = ()) -> None:
+        """`requests` are those of the run that is being explained."""
+        self.asked = {key for each in requests for key in (each["key"], each.get("served")) if key}
         self._missed: dict[str, dict[str, float]] = {}
-        for miss in reversed(misses):
+        for miss in (each for each in reversed(requests) if each["event"] == "miss"):
             self._missed.setdefault(function_of(module_of(miss["key"])), {})[miss["key"]] = miss["time"]
         self._cache = local_entries(place)
         self._histories = [History(CompanionStore(place, user_place))]

@@ -88,4 +88,4 @@ def display_source(header: Header | None) -> str | None:
     if not function:
         return None
     file, line = function["caller"] or (function["file"], function["line"])
-    return short_source(file, line) if file else None
+    return short_source(file, line, function.get("cell")) if file else None

@@ -8,17 +8,22 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
+from ..hooks.jax.spellings import CONTROL_FLOW
 from ..keys.fields import Header
 from ..keys.record import Record
 from ..store.history import Sighting
 from ..units import SECOND_NS
 from .changes import Difference, Reason, causes
 from .compare import compare
+from .compare_signatures import dtype_of, shape_of
 from .evidence import Evidence, first_seen
 from .identity import library_call, same_function
+from .stablehlo import Program
 
 _SHORTLIST = 6
 _LATEST = 3
+_OPERATIONS = 48
+_COUNTED = 1024
 # A recompile storm makes thousands of keys of one function. Each is compared with a bounded number of those before it.
 _OWN_RUN_SEARCHED = 512
 _OWN_RUN_CANDIDATES = 32
@@ -36,12 +41,13 @@ class _Earlier(NamedTuple):
     header: Header
     time: float
     """When it was last asked for, before the asker."""
+    is_in_use: bool
+    """The asker's run asked for it too, so it did not turn into the asker's key."""
 
 
 class Relative(NamedTuple):
     header: Header
     differences: list[Difference]
-    time: float
 
     @property
     def key(self) -> str:
@@ -56,27 +62,6 @@ class Relative(NamedTuple):
         return {cause.reason for cause in causes(self.differences)}
 
 
-def _eligible(sightings: Iterable[Sighting], record: Record, asker: Asker) -> Iterator[_Earlier]:
-    call = library_call(record.header)
-    for header, last_seen_ns in sightings:
-        seen = header["seen"]
-        is_other_rank = seen["run"] == asker.run and seen["rank"] != asker.rank
-        is_eligible = header["key"] != record.key and seen["first"] < asker.time and not is_other_rank
-        # Initializing a model runs one operation on many shapes from one line. None is a change of another.
-        is_sibling = call and call["one_of_many"] and seen["run"] == record.header["seen"]["run"]
-        if is_eligible and not is_sibling and same_function(record.header, record.facts["siblings"], header):
-            times = (last_seen_ns / SECOND_NS, seen["time"], seen["first"])
-            yield _Earlier(header, next(time for time in times if time < asker.time))
-
-
-def _latest_first(evidence: Evidence, record: Record, asker: Asker) -> list[_Earlier]:
-    others, own, _ = evidence.namesakes(record.key)
-    end = bisect_left(own, asker.time, key=first_seen)
-    latest_own = _eligible(reversed(own[max(end - _OWN_RUN_SEARCHED, 0) : end]), record, asker)
-    found = [*_eligible(others, record, asker), *islice(latest_own, _OWN_RUN_CANDIDATES)]
-    return sorted(found, key=lambda earlier: -earlier.time)
-
-
 def _rough_distance(now: Header, earlier: Header) -> int:
     """From the headers alone, to decide which few are worth comparing in full."""
     differing = {name for name, digest in now["digests"].items() if earlier["digests"].get(name) != digest}
@@ -87,37 +72,132 @@ def _rough_distance(now: Header, earlier: Header) -> int:
     return len(differing - {"compile_options", "backend_version", "compression"}) + is_other_options
 
 
-def _shortlist(now: Header, latest_first: list[_Earlier]) -> list[_Earlier]:
-    closest = sorted(latest_first, key=lambda earlier: _rough_distance(now, earlier.header))
-    twins = [earlier for earlier in closest if earlier.header["signature"] == now["signature"]]
-    chosen = (*closest[:_SHORTLIST], *twins[:_LATEST], *latest_first[:_LATEST])
-    return list({earlier.header["key"]: earlier for earlier in chosen}.values())
+class _Form(NamedTuple):
+    """Of a program's arguments and results."""
+
+    dtypes: list[str]
+    shapes: list[tuple[int, ...]]
+
+    @property
+    def unsized(self) -> object:
+        return self.dtypes, list(map(len, self.shapes))
 
 
-def _compared(evidence: Evidence, record: Record, earlier: _Earlier) -> Relative | None:
-    differences = compare(note, record) if (note := evidence.note(earlier.header["key"])) else None
-    return Relative(earlier.header, differences, earlier.time) if differences else None
+def _form(record: Record) -> _Form:
+    program = Program(record)
+    types = [slot.type for slot in (*program.arguments, *program.results)]
+    return _Form(list(map(dtype_of, types)), list(map(shape_of, types)))
 
 
-def _plausible(relatives: list[Relative], now: Header, asker: Asker) -> list[Relative]:
-    from_before = [relative for relative in relatives if relative.header["seen"]["run"] != asker.run]
-    if library_call(now):
-        # Differentiating one call outside `jit` compiles several programs under its name. None is an edit.
-        relatives = [each for each in relatives if each in from_before or "program" not in each.reasons]
-    # After an upgrade or an edit, a function's second shape misses for that reason, not because of its first.
-    if same_call := [relative for relative in from_before if "signature" not in relative.reasons]:
-        explained = {reason for relative in same_call for reason in relative.reasons}
-        relatives = [each for each in relatives if each in from_before or each.reasons <= explained]
-    return relatives
+class Family:
+    """The earlier keys of one record's function."""
+
+    def __init__(self, evidence: Evidence, record: Record, asker: Asker) -> None:
+        self._evidence, self._record, self._asker = evidence, record, asker
+        self._run = record.header["seen"]["run"]
+        self._call = library_call(record.header)
+        self._namesakes = others, own, _ = evidence.namesakes(record.key)
+        end = bisect_left(own, asker.time, key=first_seen)
+        latest_own = self._eligible(reversed(own[max(end - _OWN_RUN_SEARCHED, 0) : end]))
+        found = [*self._eligible(others), *islice(latest_own, _OWN_RUN_CANDIDATES)]
+        self._latest_first = sorted(found, key=lambda earlier: -earlier.time)
+        self._gone = [earlier for earlier in self._latest_first if not earlier.is_in_use]
+
+    @property
+    def has_unpaired(self) -> bool:
+        """Whether, if none is nearest, that is for want of a likeness and not of a past."""
+        return bool(self._gone) and self._is_operation
+
+    @property
+    def _is_operation(self) -> bool:
+        """One line may run one of JAX's own operations on arrays that have nothing to do with each other."""
+        return bool(self._call and self._call["package"] == "jax" and self._call["name"] not in CONTROL_FLOW)
+
+    def _is_kin(self, header: Header) -> bool:
+        return same_function(self._record.header, self._record.facts["siblings"], header)
+
+    def _eligible(self, sightings: Iterable[Sighting]) -> Iterator[_Earlier]:
+        asker = self._asker
+        for header, last_seen_ns in sightings:
+            seen = header["seen"]
+            is_other_rank = seen["run"] == asker.run and seen["rank"] != asker.rank
+            is_eligible = header["key"] != self._record.key and seen["first"] < asker.time and not is_other_rank
+            is_in_use = seen["run"] == self._run or header["key"] in self._evidence.asked
+            # Initializing a model runs one operation on many shapes from one line. None is a change of another.
+            is_sibling = is_in_use and self._call and self._call["one_of_many"]
+            if is_eligible and not is_sibling and self._is_kin(header):
+                times = (last_seen_ns / SECOND_NS, seen["time"], seen["first"])
+                yield _Earlier(header, next(time for time in times if time < asker.time), is_in_use)
+
+    def _counterpart(self) -> _Earlier | None:
+        """Where as many keys came as the last run had and this one lacks, each took the place of one, in order."""
+        last = [each for each in self._gone if each.header["seen"]["run"] == self._gone[0].header["seen"]["run"]]
+        namesakes = [*self._namesakes.earlier, *self._namesakes.own]
+        if len(last) < 2 or len(namesakes) > _COUNTED:
+            return None
+        came = [each for each in namesakes if each.header["seen"]["run"] == self._run and self._is_kin(each.header)]
+        keys = [each.header["key"] for each in sorted(came, key=first_seen)]
+        last.sort(key=lambda each: each.header["seen"]["first"])
+        return dict(zip(keys, last, strict=True)).get(self._record.key) if len(keys) == len(last) else None
+
+    def _shortlist(self) -> list[_Earlier]:
+        now, latest_first = self._record.header, self._latest_first
+        closest = sorted(latest_first, key=lambda earlier: _rough_distance(now, earlier.header))
+        twins = [earlier for earlier in closest if earlier.header["signature"] == now["signature"]]
+        small = self._gone[:_OPERATIONS] if self._is_operation else []
+        return [*closest[:_SHORTLIST], *twins[:_LATEST], *latest_first[:_LATEST], *small]
+
+    def _is_like(self, note: Record, earlier: _Earlier) -> bool:
+        """Its dtypes stayed or, if this run has no more use for it, its shapes did."""
+        was, now = _form(note), _form(self._record)
+        is_only = self._gone == [earlier] and not (self._call and self._call["one_of_many"])
+        return was.unsized == now.unsized or is_only or (was.shapes == now.shapes and not earlier.is_in_use)
+
+    def _compared(self, earlier: _Earlier) -> Relative | None:
+        note = self._evidence.note(earlier.header["key"])
+        if note is None or (self._is_operation and not self._is_like(note, earlier)):
+            return None
+        differences = compare(note, self._record)
+        return Relative(earlier.header, differences) if differences else None
+
+    def _plausible(self, relatives: list[Relative]) -> list[Relative]:
+        from_before = [relative for relative in relatives if relative.header["seen"]["run"] != self._asker.run]
+        if self._call:
+            # Differentiating one call outside `jit` compiles several programs under its name. None is an edit.
+            relatives = [each for each in relatives if each in from_before or "program" not in each.reasons]
+        # After an upgrade or an edit, a function's second shape misses for that reason, not because of its first.
+        if same_call := [relative for relative in from_before if "signature" not in relative.reasons]:
+            explained = {reason for relative in same_call for reason in relative.reasons}
+            relatives = [each for each in relatives if each in from_before or each.reasons <= explained]
+        return relatives
+
+    def nearest(self) -> Relative | None:
+        latest_first = self._latest_first
+        if latest_first and all(earlier.header["seen"]["run"] == self._asker.run for earlier in latest_first):
+            # No relative differs in less than one thing, and the latest wins among equals.
+            latest = self._compared(latest_first[0])
+            if latest and latest.weight <= 1 and self._plausible([latest]):
+                return latest
+        counterpart = self._counterpart()
+        tried = {earlier.header["key"]: earlier for earlier in filter(None, [counterpart, *self._shortlist()])}
+
+        def remoteness(relative: Relative) -> tuple[float, bool, bool, float]:
+            earlier = tried[relative.key]
+            return (
+                relative.weight,
+                earlier is not counterpart,
+                earlier.is_in_use and _is_recast(relative),
+                -earlier.time,
+            )
+
+        return min(self._plausible([*filter(None, map(self._compared, tried.values()))]), key=remoteness, default=None)
+
+
+def _is_recast(relative: Relative) -> bool:
+    deltas = (delta for cause in causes(relative.differences) for delta in cause.deltas)
+    retyped = (delta for delta in deltas if delta.what in ("argument-type", "result-type"))
+    return any(dtype_of(str(delta.before)) != dtype_of(str(delta.after)) for delta in retyped)
 
 
 def nearest(evidence: Evidence, record: Record, asker: Asker) -> Relative | None:
-    latest_first = _latest_first(evidence, record, asker)
-    if latest_first and all(earlier.header["seen"]["run"] == asker.run for earlier in latest_first):
-        # No relative differs in less than one thing, and the latest wins among equals.
-        latest = _compared(evidence, record, latest_first[0])
-        if latest and latest.weight <= 1:
-            return latest
-    compared = (_compared(evidence, record, earlier) for earlier in _shortlist(record.header, latest_first))
-    relatives = _plausible(list(filter(None, compared)), record.header, asker)
-    return min(relatives, key=lambda relative: (relative.weight, -relative.time), default=None)
+    return Family(evidence, record, asker).nearest()

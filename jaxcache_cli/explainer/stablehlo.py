@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 import re
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import count, islice
 from typing import NamedTuple
 
 from ..formats.arrays import partition_spec
@@ -15,14 +16,16 @@ from ..hooks.jax.mlir import ELIDED
 from ..hooks.jax.spellings import CALLBACK_NAMES, DONATION_MARKS, HOST_CALLBACK, installed_path, is_library
 from ..keys.record import Record
 
+VALUE_NAME = re.compile(r"%[\w.]+")
+TENSOR = re.compile(r"tensor<(?:[^<>]|<[^<>]*>)*>")
+
 _STRING = r'"(?:[^"\\]|\\.)*"'
 _LOCATION = re.compile(rf" loc\((#loc\d*|unknown|{_STRING})\)")
 _LOCATION_ALIAS = re.compile(r"(#loc\d*) = loc\((.*)\)$")
 _ALIAS = re.compile(r"#loc\d*")
 _FILE_LOCATION = re.compile(rf"({_STRING}):(\d+)(.*)")
 _DEEPEST = 100
-_CONSTANT = re.compile(r"(%[\w.]+) = (?:stablehlo|sdy|mhlo)\.constant (.*) : (tensor<.*>)$")
-_VALUE_NAME = re.compile(r"%[\w.]+")
+_CONSTANT = re.compile(r"(%[\w.]+) = \w+\.constant (.*) : (tensor<.*>)$")
 _ARGUMENT = re.compile(rf"{_STRING}|->|[(){{}}<>\[\],]")
 _SCALARS = {"i1": "pred", "complex<f32>": "c64", "complex<f64>": "c128"}
 
@@ -34,12 +37,20 @@ class Slot(NamedTuple):
     type: str
     sharding: str | None
     donated: bool
+    committed: bool | None = None
 
 
-class ConstantValue(NamedTuple):
+@dataclass(frozen=True)
+class ConstantValue:
     type: str
     value: str
     """The values as text. For a large constant, a digest of them behind "#", or "#" alone if there is none."""
+    name: str | None = field(default=None, compare=False)
+    """Of the program's variable that it came from."""
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.type.endswith("[]")
 
 
 class Operation(NamedTuple):
@@ -61,9 +72,9 @@ def labels(slots: Sequence[Slot], noun: str = "argument") -> list[str]:
     return [slot.name or f"{noun} {index}" for index, slot in enumerate(slots)]
 
 
-def short_source(path: str, line: object) -> str:
+def short_source(path: str, line: object, cell: str | None = None) -> str:
     """A bare `_errors.py` would send users looking among their own files, so a package's file keeps its folders."""
-    return f"{installed_path(path) or os.path.basename(path)}:{line}"
+    return f"{cell}, line {line}" if cell else f"{installed_path(path) or os.path.basename(path)}:{line}"
 
 
 def short_type(tensor: str) -> str:
@@ -137,7 +148,7 @@ def short_values(constant: ConstantValue) -> str:
 
 class Program:
     def __init__(self, record: Record) -> None:
-        self._digests = record.facts["large_constants"]
+        self._facts = record.facts
         self._aliases: dict[str, str] = {}
         self._frames: dict[str, tuple[Frame, ...]] = {}
         self._lines: list[str] = []
@@ -161,23 +172,34 @@ class Program:
         results = _items(returned, 0)[0] if returned.startswith("(") else [returned] if returned else []
         self.arguments, self.results = list(map(_slot, arguments)), list(map(_slot, results))
         self.is_known = True
+        used = [name for name, _, is_used in self._facts["arguments"] or () if is_used]
+        if len(used) == len(self.arguments):
+            # The record has the user's names, where a library gave JAX others.
+            committed = None if (listed := self._facts.get("committed")) is None else set(listed)
+            self.arguments = [
+                slot._replace(name=name or slot.name, committed=None if committed is None else name in committed)
+                for name, slot in zip(used, self.arguments, strict=True)
+            ]
 
     @cached_property
     def operations(self) -> list[Operation]:
         """Constants are folded into their users, since MLIR merges equal ones and so moves and renames the rest."""
         constants: dict[str, ConstantValue] = {}
-        digests = iter(self._digests)
+        digests, places = iter(self._facts["large_constants"]), map(str, count())
+        names = self._facts.get("constant_names", {})
         operations = []
         for line in self._lines:
             locations = _LOCATION.findall(line)
             text = _LOCATION.sub("", line)
+            if text.startswith("func.func"):
+                constants.clear()
             if constant := _CONSTANT.match(text):
                 value = f"#{next(digests, None) or ''}" if constant[2] == ELIDED else constant[2][len("dense<") : -1]
-                constants[constant[1]] = ConstantValue(short_type(constant[3]), value)
+                constants[constant[1]] = ConstantValue(short_type(constant[3]), value, names.get(next(places)))
                 continue
-            used = tuple(constants[name] for name in _VALUE_NAME.findall(text) if name in constants)
+            used = tuple(constants[name] for name in VALUE_NAME.findall(text) if name in constants)
             if used:
-                text = _VALUE_NAME.sub(lambda name: "%const" if name[0] in constants else name[0], text)
+                text = VALUE_NAME.sub(lambda name: "%const" if name[0] in constants else name[0], text)
             name = re.match(r'(?:%[^=]*= )?"?(?:stablehlo\.|chlo\.|func\.)?([\w.]+)"?(?: (?:private )?(@\w+))?', text)
             words = " ".join(filter(None, name.groups())) if name else ""
             operations.append(Operation(words, text, used, locations[-1] if locations else ""))
@@ -206,11 +228,16 @@ class Program:
                 self._frames[location] = frames
         return self._frames[location]
 
+    def _source(self, frames: Iterable[Frame]) -> str | None:
+        cells = self._facts.get("cells", {})
+        return next((short_source(frame.file, frame.line, cells.get(frame.file)) for frame in frames), None)
+
+    def users_source(self, operation: Operation) -> str | None:
+        """The innermost line of the user's own code behind an operation."""
+        return self._source(frame for frame in self.frames(operation.location) if not is_library(frame.file))
+
     def source_of(self, operation: Operation) -> str | None:
-        """The innermost line of the user's own code behind an operation, else the innermost line."""
-        frames = self.frames(operation.location)
-        chosen = next((frame for frame in frames if not is_library(frame.file)), frames[0] if frames else None)
-        return short_source(chosen.file, chosen.line) if chosen else None
+        return self.users_source(operation) or self._source(self.frames(operation.location))
 
     def locations(self, operation: Operation) -> list[str]:
         return [_ALIAS.sub("", text) for text in self._walk(operation.location)]

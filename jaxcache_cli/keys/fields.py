@@ -26,7 +26,12 @@ class Seen(_Asked, total=False):
     detail: str | None
 
 
-class _Placed(TypedDict):
+class InCell(TypedDict, total=False):
+    cell: str | None
+    """Like "In[4]", if the user's line is in a notebook's cell."""
+
+
+class _Placed(InCell):
     name: str
     file: str
     line: int
@@ -127,6 +132,12 @@ class Observations(_FirstObservations, total=False):
     """The arguments that were committed to their devices."""
     closure: dict[str, str]
     """What the function reads from outside its arguments."""
+    constant_names: dict[str, str]
+    """The program's variables that equal a constant, by its place among the module's."""
+    cells: dict[str, str]
+    """By file, as in `InCell`."""
+    hash_seed: str | None
+    """PYTHONHASHSEED, if it fixes the order of a set."""
 
 
 class Facts(Observations):

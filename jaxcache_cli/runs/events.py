@@ -2,7 +2,7 @@
 
 from typing import Literal, TypedDict, get_args
 
-from ..keys.fields import NeverStored, Outcome, Seen
+from ..keys.fields import InCell, NeverStored, Outcome, Seen
 
 VERSION = 1
 NEVER_STORED: tuple[NeverStored, ...] = get_args(NeverStored)
@@ -123,7 +123,7 @@ FunctionKind = Literal["own", "control-flow", "library", "eager", "unknown"]
 """The program's own; `scan` or the like around its own, outside `jit`; another package's; one of JAX's operations."""
 
 
-class Function(TypedDict):
+class Function(InCell):
     name: str
     kind: FunctionKind
     file: str | None

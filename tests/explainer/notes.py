@@ -35,4 +35,4 @@ def evidence_of(cache, notes, own=()):
         history.add(note)
         [path] = cache.glob(f".jaxcache/history/functions/*/{hash_of(note.key)}")
         os.utime(path, (note.header["seen"]["time"],) * 2)
-    return Evidence(str(cache), misses=[miss_of(note) for note in own])
+    return Evidence(str(cache), requests=[miss_of(note) for note in own])

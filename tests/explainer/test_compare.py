@@ -37,7 +37,7 @@ EDITS = {
     "closing": {"constant": [Delta("constant", "f32[]", "0.1", "0.2", "main.py:31")]},
     "tabled": {"constant": [Delta("constant-element", "f32[10]", "9.0", "10.0", "main.py:138", 9)]},
     "lengthened": {"constant": [Delta("constant-type", None, "f32[3]", "f32[4]", "main.py:142")]},
-    "embedding": {"constant": [Delta("large-constant", "f32[120]", source="main.py:36")]},
+    "embedding": {"constant": [Delta("large-constant", "f32[120]", source="main.py:35")]},
     "moded": {"constant": [Delta("static", "mode", "'train'", "'eval'")]},
     "configured": {
         "constant": [Delta("static", "activation", "sin", "silu"), Delta("static", "config.depth", "2", "3")]
@@ -64,9 +64,9 @@ ENVIRONMENTS = {
     ("plain", "backend"): {"backend-version": [Delta("backend-text", None, "'cpucpu'", "'cuda 13'")]},
     ("plain", "moved"): {"cache-path": [Delta("cache-path", None, "cache", "moved")]},
     ("plain", "zlib"): {"compression": [Delta("codec", None, "zstandard", "zlib")]},
-    ("plain", "located"): {"source-locations": [Delta("locations-setting", after="on")]},
+    ("plain", "located"): {"source-locations": [Delta("locations-hashed")]},
     ("located", "located-lower"): {"source-locations": [Delta("moved", None, "main.py:10", "main.py:12")]},
-    ("four-devices", "second-device"): {"devices": [Delta("devices-used", None, "0", "1")]},
+    ("four-devices", "second-device"): {"devices": [Delta("devices-used", None, "device 0", "device 1")]},
     ("plain", "other-jaxlib"): UPGRADE,
     ("plain", "other-jaxlib-and-shape"): UPGRADE | {"signature": [LONGER]},
 }
@@ -118,7 +118,7 @@ def test_what_follows_from_the_cause_comes_last_and_is_marked(differences, side_
 
 def test_another_operation_from_the_same_source_is_told_from_an_edit():
     edited, unedited = (edit_of("unordered", runs)[0] for runs in (("before", "after"), ("after", "again")))
-    assert (edited.deltas[0].what, unedited.deltas[0].what) == ("operation", "operation-from-same-source")
+    assert (edited.deltas[0].what, unedited.deltas[0].what) == ("operation", "operation-order")
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_another_operation_from_the_same_source_is_told_from_an_edit():
             "tree[0] changed from f32[2] to f32[3]; tree[1] changed from f32[2] to f32[3]; 2 more changed too",
             None,
         ),
-        ("weakened", "rate changed from weakly typed f32[] to f32[]", "A Python scalar"),
+        ("weakened", "rate changed from weakly typed f32[] to f32[]", None),
         ("remeshed", "the mesh of x changed from (data=2, model=2) to (data=4, model=1)", None),
         (
             "tabled",

@@ -75,9 +75,12 @@ class Contents:
             and source_digest(file) == recorded
         )
 
+    def _place(self, file: str, line: int) -> Place:
+        return Place(file, line, self._note.facts.get("cells", {}).get(file))
+
     def _find_loop(self, file: str, line: int) -> Place | None:
         """A loop that is outside the line's own function did not run while that was traced."""
-        blocks = around(Place(file, line), math.inf) if self._is_current(file) else None
+        blocks = around(self._place(file, line), math.inf) if self._is_current(file) else None
         return blocks[0].place if blocks and blocks[0].function is None else None
 
     def _inside(self, frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
@@ -100,10 +103,10 @@ class Contents:
         """The loop that an operation is in, and its line there."""
         for frame in frames:
             if loop := self._loop_of(frame.file, frame.line):
-                return loop, Place(frame.file, frame.line)
+                return loop, self._place(frame.file, frame.line)
         # With no source to go by, only an operation that the program itself wrote shows that its line ran again.
         if frames and not is_library(frames[0].file) and not self._is_current(frames[0].file):
-            return (place := Place(frames[0].file, frames[0].line)), place
+            return (place := self._place(frames[0].file, frames[0].line)), place
         return None
 
     def loop(self) -> Loop | None:

@@ -54,4 +54,6 @@ def around(place: Place, as_of: float) -> list[Around] | None:
     """The innermost first. None if the source cannot be had."""
     if not (lines := lines_of(place.file, as_of)) or (blocks := _blocks("".join(lines))) is None:
         return None
-    return [Around(name, Place(place.file, first)) for first, last, name in blocks[::-1] if first <= place.line <= last]
+    return [
+        Around(name, place._replace(line=first)) for first, last, name in blocks[::-1] if first <= place.line <= last
+    ]

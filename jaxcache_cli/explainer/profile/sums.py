@@ -98,7 +98,7 @@ def by_function(work: Sequence[Timed]) -> list[FunctionSums]:
 
 
 def by_file(work: Sequence[Timed]) -> list[FileSums]:
-    files = grouped(work, lambda each: each.function.place.file if each.function.place else "")
+    files = grouped(work, lambda each: (place.cell or place.file) if (place := each.function.place) else "")
     return [FileSums(**sums_of(lines), file=file or None) for file, lines in _costliest_first(files)]
 
 

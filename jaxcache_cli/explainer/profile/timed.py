@@ -19,9 +19,10 @@ K = TypeVar("K", bound=Hashable)
 class Place(NamedTuple):
     file: str
     line: int
+    cell: str | None = None
 
     def __str__(self) -> str:
-        return short_source(self.file, self.line)
+        return short_source(*self)
 
 
 class Named(NamedTuple):
@@ -121,7 +122,8 @@ def timed_work(run: Run) -> list[Timed]:
             for phase, _, length in event["spans"]:
                 if phase in seconds:
                     seconds[phase] += length
-            place = Place(function["file"], function["line"]) if function["file"] and function["line"] else None
+            file, line = function["file"], function["line"]
+            place = Place(file, line, function.get("cell")) if file and line else None
             found.append(each := Timed(event, index, Named(function["name"], place), seconds))
             if each.key:
                 each.repeats = each.count - (each.key not in asked)

@@ -167,6 +167,21 @@ def _way_from_user(frame: FrameType | None) -> tuple[FrameType | None, list[Fram
     return frame, way
 
 
+def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """The innermost first."""
+    while frame := _way_from_user(frame)[0]:
+        yield frame
+        frame = frame.f_back
+
+
+def cell_of(file: str | None) -> str | None:
+    """What IPython calls the cell that it keeps in this file, such as "In[4]"."""
+    if file and _CELL.search(file) and (ipython := sys.modules.get("IPython")):
+        with swallowing(AttributeError, TypeError):
+            return str(ipython.get_ipython().compile.format_code_name(file)[1])
+    return None
+
+
 def _outside_jax(way: list[FrameType]) -> list[FrameType]:
     return [frame for frame in way if not frame.f_code.co_filename.startswith((jax_folder(), _OUR_FOLDER))]
 
@@ -206,7 +221,9 @@ def _library_origin(name: str, file: str, line: int, frame: FrameType | None) ->
     caller, way = calling_frame(frame), _way_from_user(frame)[1]
     steps = " ".join(f"{frame.f_code.co_name} {frame.f_lasti}" for frame in way)
     is_relayed = any(installed_path(frame.f_code.co_filename) for frame in _outside_jax(way))
-    is_mapped = any(frame.f_code.co_filename.endswith(MAPPING_FILES) for frame in way)
+    # `tree.map` may run it directly, or through a function of the user's.
+    mapping = way + _way_from_user(caller.f_back if caller else None)[1]
+    is_mapped = any(frame.f_code.co_filename.endswith(MAPPING_FILES) for frame in mapping)
     return {
         "kind": "library",
         "name": name,
@@ -214,6 +231,7 @@ def _library_origin(name: str, file: str, line: int, frame: FrameType | None) ->
         "line": line,
         "package": package,
         "caller": (caller.f_code.co_filename, caller.f_lineno) if caller else None,
+        "cell": cell_of(caller.f_code.co_filename) if caller else None,
         "call_digest": short_digest(_call_digest(caller) + steps) if caller else None,
         "one_of_many": package == "jax" and (is_relayed or is_mapped),
     }
@@ -243,6 +261,7 @@ def describe_function(
         "file": os.path.realpath(file) if version else file,
         "line": line,
         "caller": None,
+        "cell": cell_of(file),
         "project": short_digest(os.getcwd() + os.environ.get("JPY_SESSION_NAME", "")) if is_cell or not own else None,
         "file_digest": source.digest if source else None,
         "scope": own.scope if own else None,

@@ -21,7 +21,8 @@ from ..jax.frames import Frames
 from ..jax.spellings import ANY_CALLBACK, CUSTOM_PARTITIONING, INSPECT_SHARDING, is_library
 from ..jax.state import setting
 from .closure import describe_closure
-from .origin import describe_function, source_digest
+from .constants import constant_names
+from .origin import cell_of, describe_function, source_digest
 from .statics import describe_statics
 from .users_call import UsersCall
 
@@ -35,7 +36,10 @@ _TRACING_SETTINGS = (
     "jax_default_prng_impl",
     "jax_threefry_partitionable",
 )
-_FROM_TRACING = ("arguments", "committed", "statics", "closure", "siblings", "sources", "settings", "callbacks")
+_FROM_TRACING = (
+    *("arguments", "committed", "statics", "closure", "constant_names"),
+    *("siblings", "sources", "cells", "hash_seed", "settings", "callbacks"),
+)
 _SOURCE_FILE = re.compile(r'= loc\("([^"\n]+)":\d')
 _REMOVING_POINTERS = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
@@ -49,7 +53,7 @@ def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None
     components, backend = computed.components, computed.backend
     function, siblings = describe_function(trace.source, function_of(module_of(key)), traced, call.frame)
     text = mlir.module_text(computed.module)
-    files = (file for file in set(_SOURCE_FILE.findall(text)) if not is_library(file))
+    files = sorted(file for file in set(_SOURCE_FILE.findall(text)) if not is_library(file))
     statics = describe_statics(jitted.statics) if jitted else None
     constants = mlir.large_constants(computed.module) if mlir.ELIDED in text else []
     header: Description = {
@@ -72,7 +76,10 @@ def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None
         "statics": statics,
         "closure": describe_closure(traced),
         "siblings": siblings,
-        "sources": {os.path.basename(file): found for file in sorted(files) if (found := source_digest(file))},
+        "sources": {os.path.basename(file): found for file in files if (found := source_digest(file))},
+        "cells": {file: cell for file in files if (cell := cell_of(file))},
+        "hash_seed": seed if (seed := os.environ.get("PYTHONHASHSEED", "")).isdigit() else None,
+        "constant_names": constant_names(computed.module, text, traced, call.frame),
         "large_constants": [constant.digest for constant in constants],
         "settings": {name: str(setting(name)) for name in _TRACING_SETTINGS},
         "callbacks": len(ANY_CALLBACK.findall(text)) if call.callbacks is None else call.callbacks,

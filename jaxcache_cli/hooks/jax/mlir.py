@@ -7,7 +7,7 @@ import zlib
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from ...debug import log_swallowed
+from ...debug import log_swallowed, swallowing
 from ...encoding import short_digest
 
 ELIDED = "dense_resource<__elided__>"
@@ -36,15 +36,13 @@ def _weigh(value: Any) -> Weighed:
     return Weighed(data.nbytes, f"{zlib.crc32(data if data.c_contiguous else data.tobytes()):08x}")
 
 
-def large_constants(module: Any) -> list[Weighed]:
-    """One for each constant that the text leaves out, in order."""
-    found: list[Weighed] = []
+def constants(module: Any) -> list[Any]:
+    """The value of each, in the order of the text."""
+    found = []
 
     def visit(operation: Any) -> Any:
         if operation.name.endswith(".constant"):
-            value = operation.attributes["value"]
-            if len(value) > _LARGEST_PRINTED_CONSTANT and not value.is_splat:
-                found.append(_weigh(value))
+            found.append(operation.attributes["value"])
         return advance
 
     try:
@@ -54,6 +52,15 @@ def large_constants(module: Any) -> list[Weighed]:
         log_swallowed(error)
         return []
     return found
+
+
+def large_constants(module: Any) -> list[Weighed]:
+    """One for each constant that the text leaves out, in order."""
+    with swallowing(Exception):
+        return [
+            _weigh(each) for each in constants(module) if len(each) > _LARGEST_PRINTED_CONSTANT and not each.is_splat
+        ]
+    return []
 
 
 def hlo_text(module: bytes) -> str:

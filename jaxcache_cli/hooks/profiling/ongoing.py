@@ -8,7 +8,7 @@ import threading
 import time
 
 from ...runs.events import Function, FunctionKind, Phase, Work
-from ..capture.origin import calling_frame, is_elsewhere, source_of, split_source, starting_frame
+from ..capture.origin import calling_frame, cell_of, is_elsewhere, source_of, split_source, starting_frame
 from ..capture.users_call import UsersCall
 from ..jax.frames import Frames
 from ..jax.spellings import CONTROL_FLOW, jax_folder
@@ -76,6 +76,8 @@ class Ongoing:
             caller = starting_frame(frames.outside) if is_operation else calling_frame(frames.outside)
             self.function["file"] = caller.f_code.co_filename if caller else None
             self.function["line"] = caller.f_lineno if caller else None
+        if cell := cell_of(self.function["file"]):
+            self.function["cell"] = cell
 
     def _is_around_own(self) -> bool:
         return self._has_own_body and self._definition[1] == "eager"

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...explainer import compare, compare_programs
+from ...explainer import compare
 from ...explainer.changes import Delta, Difference
+from ...explainer.compare_programs import placement_changes
+from ...explainer.compare_signatures import signature_changes, types_by_name
 from ...explainer.wording import Change, as_changes
 from ...formats import releases
 from ...formats.executable import Executable, platforms_differ, targets_differ
@@ -46,9 +48,9 @@ def _revealed_changes(first: Subject, second: Subject) -> list[Difference]:
         changes += compare.compare_options(old.options or b"", new.options or b"")
     if old.parameters is not None and new.parameters is not None:
         before, after = as_slots(old.parameters), as_slots(new.parameters)
-        changes += compare_programs.signature_changes(*map(compare_programs.types_by_name, (before, after)))
+        changes += signature_changes(types_by_name(before), types_by_name(after))
         # Releases write the same sharding in different ways.
-        placement = compare_programs.placement_changes(before, after, [], [])
+        placement = placement_changes(before, after)
         changes += [change for change in placement if change.reason != "sharding" or not is_upgraded]
     if old_codec and new_codec and old_codec != new_codec:
         changes.append(compare.other_codec(old_codec, new_codec))
@@ -69,4 +71,9 @@ def diff(first: Subject, second: Subject) -> Comparison:
     else:
         changes = _revealed_changes(first, second)
         notes.append(f"Without both records, only the executables were compared. {GET_A_RECORD}")
-    return Comparison(keys, recorded, as_changes(changes), " ".join(dict.fromkeys(filter(None, notes))) or None)
+    return Comparison(
+        keys,
+        recorded,
+        as_changes(changes, second.record.header if second.record else None),
+        " ".join(dict.fromkeys(filter(None, notes))) or None,
+    )

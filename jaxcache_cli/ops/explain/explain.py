@@ -82,6 +82,6 @@ def explain(subject: Subject) -> Explanation:
         key_verified=is_proven,
         components=components,
         nearest=relative.key if relative else None,
-        changes=as_changes(relative.differences) if relative else [],
+        changes=as_changes(relative.differences, record.header) if relative else [],
         note=" ".join(filter(None, [subject.problem or (None if is_proven else doubt), caveat])) or None,
     )

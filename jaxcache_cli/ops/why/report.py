@@ -87,7 +87,7 @@ def build_report(run: Run, user_place: str | None = None) -> RunReport:
         _Missed(event, cache["directory"], run_id) for event, cache, run_id in requests if event["event"] == "miss"
     ]
     evidence = {
-        place: Evidence(place, user_place, [each.event for each in missed if each.place == place])
+        place: Evidence(place, user_place, [each.event for each in requests if each.cache["directory"] == place])
         for place in directories
     }
     misses = [_explained(each, evidence[each.place]) for each in missed]

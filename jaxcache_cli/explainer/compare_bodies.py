@@ -1,0 +1,126 @@
+"""Tells what changed in a program's body by itself from what only follows from how it is called."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..keys.record import Record
+from .changes import Delta, Difference, Reason, What, in_program
+from .compare_constants import Changed, changed_constants, constant_delta, follows_from_types, has_values_of
+from .compare_operations import Edit, Operations
+from .compare_signatures import dtype_of, resizing
+from .identity import body_of, display_source, library_call
+from .outline import Outline
+
+_RETYPING: tuple[What, ...] = ("argument-type", "argument-weakness", "result-type")
+_STEERING: tuple[What, ...] = ("static", "setting", "now-traced", "now-static")
+"""These can lead tracing anywhere."""
+_RESTRUCTURING: tuple[What, ...] = (
+    *("argument-added", "argument-removed", "argument-order"),
+    *("argument-sharding", "result-sharding", "mesh"),
+)
+"""These bring operations of their own, or take some away."""
+
+
+def _by_line(reason: Reason, deltas: Sequence[Delta], side_effect: bool = False) -> list[Difference]:
+    weight = len({delta.source for delta in deltas})
+    return [Difference("computation", reason, deltas, side_effect, weight)] if deltas else []
+
+
+class Bodies:
+    def __init__(self, old: Record, before: Outline, new: Record, after: Outline, calling: Sequence[Delta]) -> None:
+        """`calling` is what differs in how the two are called."""
+        self._old, self._new, self._after = old, new, after
+        retyped = [(str(delta.before), str(delta.after)) for delta in calling if delta.what in _RETYPING]
+        self._steering = [delta for delta in calling if delta.what in _STEERING]
+        is_recast = any(("f" in dtype_of(a)) != ("f" in dtype_of(b)) for a, b in retyped)
+        self._is_restructured = is_recast or any(delta.what in _RESTRUCTURING for delta in calling)
+        self._is_retyped = bool(retyped) or self._is_restructured
+        self._is_edited = body_of(old.header) != body_of(new.header)
+        self._is_same_source = bool(new.facts["sources"]) and old.facts["sources"] == new.facts["sources"]
+        self.operations = Operations(before, after, is_retyped=self._is_retyped)
+        self._lengths = resizing(retyped)
+        self._closure = self._closure_changes()
+
+    def _closure_changes(self) -> list[Delta]:
+        """A batch size that it both reads and is called with is one change."""
+        before, after = self._old.facts.get("closure", {}), self._new.facts.get("closure", {})
+        named = {(str(a), str(b)) for a, b in self._lengths}
+        changed = ((name, before[name], now) for name, now in after.items() if before.get(name, now) != now)
+        return [Delta("closure", *change) for change in changed if change[1:] not in named]
+
+    def _is_own_edit(self, edit: Edit) -> bool:
+        if self._steering:
+            return self._is_edited
+        if self._is_restructured:
+            return self._is_edited or self.operations.is_swap(edit)
+        # A Python loop over an axis makes more turns of the same.
+        is_unrolling = self._is_retyped and self._is_same_source and not (self._closure or all(edit))
+        return not is_unrolling
+
+    def _own_edits(self, edits: list[Edit]) -> list[Edit]:
+        own = list(filter(self._is_own_edit, edits))
+        return (list(filter(self.operations.is_swap, own)) or own) if self._is_restructured else own
+
+    def _is_own_constant(self, changed: Changed, lengths: set[tuple[int, int]], is_reshaped: bool) -> bool:
+        if any(has_values_of(changed, delta) for delta in self._steering):
+            return False
+        if any(has_values_of(changed, delta) for delta in self._closure):
+            return True
+        if self._steering and not (self._is_edited or changed.new.name):
+            return False
+        if not self._is_retyped and changed.old.type != changed.new.type and not changed.new.is_scalar:
+            return True
+        return not (is_reshaped and follows_from_types(changed, lengths, is_edited=not self._is_same_source))
+
+    def _resized_closures(self) -> list[Delta]:
+        """Recent JAX passes large closed-over arrays as arguments with no name."""
+        records = self._old, self._new
+        before, after = ([kind for name, kind, _ in each.facts["arguments"] or () if name == ""] for each in records)
+        pairs = zip(before, after, strict=True) if len(before) == len(after) else ()
+        return [Delta("closure-type", None, a, b) for a, b in pairs if a != b]
+
+    def _constants(self, changed: Sequence[Changed]) -> list[Delta]:
+        caller = display_source(self._new.header) if library_call(self._new.header) else None
+        deltas = []
+        for each in changed:
+            names = [delta.name for delta in self._closure if has_values_of(each, delta)]
+            deltas.append(constant_delta(each, self._after, caller, names[0] if len(names) == 1 else None))
+        # A derivative negates a constant, and another dtype repeats it.
+        return sorted(dict.fromkeys(deltas), key=lambda delta: delta.variable is None)
+
+    def _with_hint(self, deltas: list[Delta]) -> list[Delta]:
+        if not deltas or not self._is_same_source or self._closure or self._steering:
+            return deltas
+        seeds = {record.facts.get("hash_seed") for record in (self._old, self._new)}
+        is_same_process = self._old.header["seen"]["process"] == self._new.header["seen"]["process"]
+        may_be_a_set = not is_same_process and (len(seeds) > 1 or None in seeds) and self.operations.is_reordered
+        return [
+            deltas[0]._replace(what="operation-order" if may_be_a_set else "operation-from-same-source"),
+            *deltas[1:],
+        ]
+
+    def changes(self) -> list[Difference]:
+        pairs, edits = self.operations.pairs, self.operations.edits()
+        changed = changed_constants(pairs)
+        if changed and not edits and self._is_same_source and not self._closure and self.operations.is_reordered:
+            edits, changed = [next(Edit([a], [b]) for a, b in pairs if a.constants != b.constants)], []
+        inner = {types for a, b in pairs if a.text != b.text for types in zip(a.types, b.types, strict=False)}
+        is_reshaped = self._is_retyped or any(a != b for a, b in inner)
+        lengths = self._lengths | resizing(inner)
+        own = [each for each in changed if self._is_own_constant(each, lengths, is_reshaped)]
+        constants = self._resized_closures() + self._constants(own)
+        is_resized = any(delta.what in ("closure-type", "constant-type") for delta in constants)
+        own_edits = self._own_edits([] if is_resized and self.operations.is_same_outline else edits)
+        found = _by_line("program", self._with_hint(self.operations.deltas(own_edits))) + _by_line(
+            "constant", constants
+        )
+        following = _by_line("program", [] if own_edits else self.operations.deltas(edits[:1]), side_effect=True)
+        following += _by_line("constant", [] if own else self._constants(changed), side_effect=True)
+        named = {delta.variable for delta in constants}
+        if (closure := [delta for delta in self._closure if delta.name not in named]) and (found or following):
+            # It is what changed those, and so no change beside them.
+            [cause] = in_program("program" if own_edits else "constant", closure)
+            found.insert(0, replace(cause, weight=max(len(closure) - sum(each.weight for each in found), 0)))
+        return found + following

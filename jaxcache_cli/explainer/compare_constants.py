@@ -1,0 +1,99 @@
+"""What differs between the constants of two programs."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .changes import Delta
+from .compare_signatures import dtype_of
+from .outline import Outline, Step
+from .stablehlo import ConstantValue, short_values
+
+_SHOWN_VALUES = 8
+_ROUNDING = 1e-2
+"""bf16 keeps under three digits."""
+
+
+class Changed(NamedTuple):
+    old: ConstantValue
+    new: ConstantValue
+    uses: list[Step]
+
+
+def changed_constants(pairs: Sequence[tuple[Step, Step]]) -> list[Changed]:
+    found: dict[tuple[ConstantValue, ConstantValue], list[Step]] = {}
+    for was, now in pairs:
+        if was.constants != now.constants and len(was.constants) == len(now.constants):
+            for old, new in zip(was.constants, now.constants, strict=True):
+                if old != new:
+                    found.setdefault((old, new), []).append(now)
+    return [Changed(old, new, uses) for (old, new), uses in found.items()]
+
+
+def _number(text: object) -> float | None:
+    try:
+        return float(str(text).replace("True", "1").replace("False", "0"))
+    except ValueError:
+        return None
+
+
+def has_values_of(changed: Changed, delta: Delta) -> bool:
+    """Whether it is that static argument or closed-over value."""
+    numbers = [(_number(changed.old.value), _number(delta.before)), (_number(changed.new.value), _number(delta.after))]
+    tolerance = 1e-6 if dtype_of(changed.old.type) == dtype_of(changed.new.type) == "f32" else _ROUNDING
+    return all(a is not None and b is not None and math.isclose(a, b, rel_tol=tolerance) for a, b in numbers)
+
+
+def _is_multiple(number: float, of: int) -> bool:
+    return (
+        of > 0 and round(number) > 0 and round(number) % of == 0 and math.isclose(number, round(number), rel_tol=1e-4)
+    )
+
+
+def follows_from_types(changed: Changed, resizing: set[tuple[int, int]], *, is_edited: bool) -> bool:
+    """As a mean's divisor, a bound or an initializer's scale follows from a length, and a limit from a dtype."""
+    old, new = changed.old, changed.new
+    was, now = _number(old.value), _number(new.value)
+    if new.name:
+        return old.value == new.value
+    if "f" not in dtype_of(old.type) or "f" not in dtype_of(new.type):
+        return True
+    if was is None or now is None:
+        return old.type != new.type or new.is_scalar
+    if old.type != new.type:
+        is_limit = not all(1e-4 < abs(each) < 1e4 and math.log2(abs(each)) not in (-7, -10) for each in (was, now))
+        if is_limit or math.isclose(was, now, rel_tol=_ROUNDING):
+            return True
+    ratios = [b / a for a, b in resizing if a and b]
+    # An edit may halve a rate while it doubles a batch, so then the value must be made of the length.
+    counts = [abs(was), 1 / abs(was) if was else 0]
+    is_count = not is_edited or any(_is_multiple(number, a) for number in counts for a, _ in resizing)
+    powers = (0.5, -0.5, 1, -1, 2, -2) if is_count else (0.5, -0.5)
+    scales = (ratio**power for ratio in (*ratios, math.prod(ratios)) if ratio != 1 for power in powers)
+    is_shifted = any(now - was == b - a and abs(was - a) <= 2 for a, b in resizing)
+    return is_shifted or any(math.isclose(was * scale, now, rel_tol=_ROUNDING) for scale in scales)
+
+
+def constant_delta(changed: Changed, outline: Outline, caller: str | None, name: str | None = None) -> Delta:
+    """`caller` is the user's line that led to a library's function."""
+    old, new, uses = changed
+    # A call or a loop only hands it on.
+    direct = sorted(uses, key=lambda step: step.operation.name.partition(" ")[0] in ("call", "while"))
+    source = next(filter(None, map(outline.users_source, direct)), None) or caller or outline.source(direct[0])
+    delta = Delta("constant", new.type, source=source, variable=name or new.name)
+    if old.type != new.type and not new.is_scalar:
+        return delta._replace(what="constant-type", name=None, before=old.type, after=new.type)
+    if "#" in (old.value[:1], new.value[:1]):
+        return delta._replace(what="large-constant")
+    before, after = short_values(old), short_values(new)
+    if before == after:
+        return delta._replace(what="constant-type", name=None, before=old.type, after=new.type)
+    items = [re.findall(r"[^\[\], ]+", values) for values in (before, after)]
+    if len(items[0]) == len(items[1]) > _SHOWN_VALUES:
+        for index, (a, b) in enumerate(zip(*items, strict=True)):
+            if a != b:
+                return delta._replace(what="constant-element", before=a, after=b, element=index)
+    return delta._replace(before=before, after=after)
