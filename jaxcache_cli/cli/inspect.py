@@ -77,13 +77,19 @@ def _show_arrays(title: str, arrays: Sequence[Array] | None, everything: bool) -
     output.heading(f"{title} ({len(arrays):,})")
     is_summary = len(arrays) > _SHOWN_ARRAYS and not everything
     shown = arrays[:_SHOWN_ITEMS] if is_summary else arrays
-    rows = [(a.name or f"#{i}", a.type, a.sharding or "", "donated" if a.donated else "") for i, a in enumerate(shown)]
-    output.table(rows, "flll", indent=2)
+    rows = [
+        (a.name or f"#{i}", a.type, a.memory_kind or "unknown", a.sharding or "", "donated" if a.donated else "")
+        for i, a in enumerate(shown)
+    ]
+    header = ("NAME", "TYPE", "MEMORY", "SHARDING" if any(array.sharding for array in shown) else "", "")
+    output.table(rows, "fllll", header=header, indent=2)
     if is_summary:
         rest = arrays[len(shown) :]
         kinds = [f"{number} x {kind}" for kind, number in Counter(array.type for array in rest).most_common()]
-        donated = f"; {number} donated" if (number := sum(bool(array.donated) for array in rest)) else ""
-        output.line(f"and {len(rest):,} more (--all lists them): {listing(kinds, ', ', 4)}{donated}", indent=2, hang=2)
+        marks = Counter(f"in {array.memory_kind} memory" for array in rest if array.memory_kind)
+        marks.update("donated" for array in rest if array.donated)
+        summary = "; ".join([listing(kinds, ", ", 4), *(f"{number} {mark}" for mark, number in marks.items())])
+        output.line(f"and {len(rest):,} more (--all lists them): {summary}", indent=2, hang=2)
 
 
 def _target(facts: Executable, everything: bool) -> str:

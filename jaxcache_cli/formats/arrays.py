@@ -20,6 +20,8 @@ _DTYPES = dict(
         start=1,
     )
 )
+# By the memory space in a shape's layout. Space 0 is the platform's default.
+_MEMORY_KINDS = {5: "pinned_host", 6: "unpinned_host"}
 _REPLICATED, _MAXIMAL, _TUPLE_SHARDING, _TILED, _MANUAL = range(5)
 
 
@@ -31,6 +33,7 @@ class Array:
     """Global, not per shard. A symbolic dimension is a string."""
     sharding: str | None = None
     donated: bool | None = None
+    memory_kind: str | None = None
 
     @property
     def type(self) -> str:
@@ -55,7 +58,13 @@ def sharding_leaves(sharding: Message) -> list[Message]:
     return sharding.children(5) if sharding.integer(1) == _TUPLE_SHARDING else [sharding]
 
 
-def read_array(name: str | None, shape: Message, sharding: Message | None = None, donated: bool | None = None) -> Array:
+def read_array(
+    name: str | None,
+    shape: Message,
+    sharding: Message | None = None,
+    donated: bool | None = None,
+    default_memory: str | None = None,
+) -> Array:
     """`shape` is one shard's, so the sharding's tile counts turn it into the global one."""
     dimensions: list[int] | None = shape.integers(3)
     text = None
@@ -64,7 +73,9 @@ def read_array(name: str | None, shape: Message, sharding: Message | None = None
         if tiles is not None:
             tiles += [1] * len(dimensions)
         dimensions = None if tiles is None else [size * count for size, count in zip(dimensions, tiles, strict=False)]
-    return Array(name, _DTYPES.get(shape.integer(2)), dimensions, text, donated)
+    space = shape.child(5).integer(8)
+    memory_kind = _MEMORY_KINDS.get(space) if space else default_memory
+    return Array(name, _DTYPES.get(shape.integer(2)), dimensions, text, donated, memory_kind)
 
 
 def read_sharding(sharding: Message) -> tuple[str | None, list[int] | None]:

@@ -47,7 +47,8 @@ class Executable:
     """Why some facts are missing."""
 
 
-def read_executable(executable: memoryview) -> Executable:
+def read_executable(executable: memoryview, *, with_instructions: bool = True) -> Executable:
+    """The instructions are what takes the time."""
     facts = Executable()
 
     def attempt(read: Callable[[], T]) -> T | None:
@@ -69,11 +70,12 @@ def read_executable(executable: memoryview) -> Executable:
     facts.target = attempt(lambda: _target(container, facts.platform)) or None
     if layout := attempt(lambda: replicas_and_partitions(container)):
         facts.devices = layout[0] * layout[1]
-        facts.parameters = attempt(lambda: hlo.read_parameters(module, partitioned=layout[1] > 1))
-        facts.results = attempt(lambda: hlo.read_results(module, partitioned=layout[1] > 1))
+        partitioned, memory = layout[1] > 1, _default_memory(executable, facts.platform)
+        facts.parameters = attempt(lambda: hlo.read_parameters(module, partitioned, memory))
+        facts.results = attempt(lambda: hlo.read_results(module, partitioned, memory))
     facts.memory = attempt(lambda: _memory(container)) or Memory()
     facts.sources = attempt(lambda: hlo.read_sources(module))
-    if found := attempt(lambda: hlo.scan_instructions(module)):
+    if with_instructions and (found := attempt(lambda: hlo.scan_instructions(module))):
         facts.custom_calls = sorted(found.custom_calls)
         facts.operations = dict(found.operations.most_common())
         facts.constants = found.constants
@@ -113,6 +115,11 @@ def replicas_and_partitions(container: Container) -> tuple[int, int] | None:
         if source.integer(4) > 0 and source.integer(5) > 0:
             return source.integer(4), source.integer(5)
     return None
+
+
+def _default_memory(executable: memoryview, platform: str | None) -> str | None:
+    """A CPU's was "unpinned_host" up to JAX 0.6.2, and only the header from 0.9.2 shows that an entry is later."""
+    return "device" if platform not in ("cpu", None) or split_header(executable)[0] else None
 
 
 def _target(container: Container, platform: str | None) -> dict[str, str]:

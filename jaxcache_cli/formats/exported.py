@@ -6,7 +6,7 @@ import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from flatbuffers import number_types
 from flatbuffers.table import Table
@@ -26,6 +26,7 @@ _DTYPES = dict(
     )
 )
 _LEAF, _NONE, _TUPLE, _LIST, _DICT = range(5)
+_DEVICE_SPACE, _HOST_SPACE = 1, 2
 _CHECKS = {0: "platform", 1: "custom_call", 2: "shape_assertions"}
 _U8, _U16, _U32 = number_types.Uint8Flags, number_types.Uint16Flags, number_types.Uint32Flags
 # What flatbuffers raises for an offset that points outside the data.
@@ -49,6 +50,11 @@ class Exported:
     disabled_checks: list[str]
     vjp_order: int
     module_bytes: int
+
+
+class _Placement(NamedTuple):
+    sharding: str | None = None
+    memory_kind: str | None = None
 
 
 class _Table:
@@ -165,28 +171,42 @@ def _arrays(
 ) -> list[Array]:
     unique = root.tables(19)
     values = [unique[index] for index in root.numbers(aval_indices)] or root.tables(avals)
-    named = [None, *map(_named_sharding, root.tables(21))]
-    texts = [named[index] for index in root.numbers(sharding_indices)] or list(map(_sharding, root.tables(shardings)))
+    named = [_Placement(), *map(_named_sharding, root.tables(21))]
+    placed = [named[index] for index in root.numbers(sharding_indices)] or list(map(_sharding, root.tables(shardings)))
+    placed += [_Placement()] * (len(values) - len(placed))
+    names_host = re.search(rb"pinned_host", root.blob(13)) is not None
     return [
         Array(
             name=names[index] if len(names) == len(values) else None,
             dtype="token" if value.number(0) == 1 else _DTYPES.get(value.number(2)),
             shape=[int(size) if re.fullmatch("[0-9]{1,19}", size) else size for size in value.texts(1)],
-            sharding=texts[index] if index < len(texts) else None,
+            sharding=placed[index].sharding,
+            memory_kind=_memory_kind(placed[index], value.number(3), names_host),
         )
         for index, value in enumerate(values)
     ]
 
 
-def _sharding(sharding: _Table) -> str | None:
+def _memory_kind(placement: _Placement, space: int, names_host: bool) -> str | None:
+    """A value has a memory space from JAX 0.8.3, and its sharding a memory kind from 0.9.2."""
+    if placement.memory_kind:
+        return placement.memory_kind
+    if space == _HOST_SPACE:
+        return "pinned_host"
+    # A sharding overrides the space, and one that is stored without its kind leaves that to the module's bytecode.
+    return "device" if space == _DEVICE_SPACE and not (placement.sharding and names_host) else None
+
+
+def _sharding(sharding: _Table) -> _Placement:
     if named := sharding.table(2):
         return _named_sharding(named)
-    return read_sharding(Message(sharding.blob(1)))[0] if sharding.number(0) == 1 else None
+    return _Placement(read_sharding(Message(sharding.blob(1)))[0] if sharding.number(0) == 1 else None)
 
 
-def _named_sharding(named: _Table) -> str | None:
+def _named_sharding(named: _Table) -> _Placement:
     spec = named.table(1)
-    return partition_spec([partition.texts(0) for partition in spec.tables(0)]) if spec else None
+    text = partition_spec([partition.texts(0) for partition in spec.tables(0)]) if spec else None
+    return _Placement(text, named.text(2) or None)
 
 
 def _children(tree: _Table, depth: int) -> list[tuple[str, _Table]]:

@@ -90,7 +90,7 @@ def _paired(shape: Message, sharding: Message | None, partitioned: bool) -> list
     return [(item, shardings[index] if shardings else None) for index, item in enumerate(shapes)]
 
 
-def read_parameters(hlo: Message, partitioned: bool) -> list[Array]:
+def read_parameters(hlo: Message, partitioned: bool, default_memory: str | None) -> list[Array]:
     names, shardings = _parameter_names(hlo), hlo.children(14)
     donated = {(alias.integer(2), *alias.integers(3)) for alias in hlo.child(8).children(1)}
     donated |= {(donor.integer(1), *donor.integers(2)) for donor in hlo.child(18).children(1)}
@@ -101,13 +101,14 @@ def read_parameters(hlo: Message, partitioned: bool) -> list[Array]:
         tupled = is_tuple(shape)
         for index, pair in enumerate(_paired(shape, sharding, partitioned)):
             name = None if tupled else names.get(number) or None
-            parameters.append(read_array(name, *pair, donated=((number, index) if tupled else (number,)) in donated))
+            is_donated = ((number, index) if tupled else (number,)) in donated
+            parameters.append(read_array(name, *pair, is_donated, default_memory))
     return parameters
 
 
-def read_results(hlo: Message, partitioned: bool) -> list[Array]:
+def read_results(hlo: Message, partitioned: bool, default_memory: str | None) -> list[Array]:
     sharding = hlo.child(12) if 12 in hlo else None
-    return [read_array(None, *pair) for pair in _paired(hlo.child(4, 2), sharding, partitioned)]
+    return [read_array(None, *pair, None, default_memory) for pair in _paired(hlo.child(4, 2), sharding, partitioned)]
 
 
 def read_sources(hlo: Message) -> list[SourceLine]:
