@@ -47,4 +47,4 @@ def pack(
         )
     size = os.path.getsize(path)
     packed = count(result.entries, "recipe" if recipes_only else "entry")
-    show_bundle(result, as_json, f"Packed {packed} in {path}, {format_size(size)}.", size_bytes=size)
+    show_bundle(result, as_json, f"Packed {packed} in {path}, a file of {format_size(size)}.", size_bytes=size)

@@ -26,7 +26,7 @@ def prune(
     context: typer.Context,
     keys: options.OptionalKeys = None,
     max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Remove entries until this holds, like 5G.")
+        str | None, typer.Option(metavar="SIZE", help="Remove entries until the counted size is at most this, like 5G.")
     ] = None,
     policy: Annotated[
         Policy, typer.Option(help="Keep the most recently used, or what saves most time per byte.")
@@ -58,9 +58,12 @@ def prune(
             output.line(f"and {len(result.entries) - _SHOWN_ENTRIES:,} more, which --json lists")
         removed = f"{'Would remove' if dry_run else 'Removed'} {count(len(result.removed), 'entry')}"
         given_up = f" and giving up {format_seconds(result.compile_seconds)} of compile time" if result.removed else ""
-        output.line(f"{removed}, freeing {format_size(result.freed_bytes)}{given_up}.")
-        left = count(result.remaining_entries, "entry")
-        output.line(f"That leaves {left}, {format_size(result.remaining_bytes)} with any records.")
+        output.line(f"{removed}, freeing {format_size(result.freed_bytes)} counted{given_up}.")
+        left = f"{count(result.remaining_entries, 'entry')}, {format_size(result.remaining_bytes)} counted"
+        # A prune also writes to the history, so a dry run cannot know the total.
+        total = None if dry_run else cache.total_bytes()
+        whole = "" if total is None else f", {format_size(total)} total (every file)"
+        output.line(f"That leaves {left} (with records){whole}.")
     for note in result.notes:
         output.note(note)
     if result.error:

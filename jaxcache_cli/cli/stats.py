@@ -27,22 +27,24 @@ def stats(
     directory: options.Directory = None,
     debug: options.Debug = False,
 ) -> None:
-    """Show totals by module, platform and age, the hit rate and the time saved."""
+    """Show the cache's sizes, its hit rate and the time saved."""
     selector = options.selector_of(context)
     cache = open_cache(options.location_of(context))
-    selection = options.selected(cache, selector)
     output.note(cache.newer_format)
     with output.progress("Reading") as progress:
-        found = gather_stats(cache, selection.entries, progress)
-    output.note(found.note)
+        found = gather_stats(cache, selector, progress)
+    for note in found.notes:
+        output.note(note)
     if not as_json:
         _show(found, cache.place)
         return
     output.emit(
         **_group_data(found.total, None),
+        counted_bytes=found.counted_bytes,
+        total_bytes=found.total_bytes,
         pinned=found.pinned,
         recorded=found.recorded,
-        unjudged=selection.unjudged,
+        unjudged=found.unjudged,
         **_counter_data(found.counters),
         modules=[_group_data(group, "module") for group in found.modules],
         platforms=[_group_data(group, "platform") for group in found.platforms],
@@ -99,11 +101,14 @@ def _counters(counters: Counters) -> str:
 def _show(found: Stats, place: str) -> None:
     total, counters = found.total, found.counters
     bound = "at least " if found.recorded < total.entries else ""
+    whole = None if found.total_bytes is None else format_size(found.total_bytes)
     output.labelled(
         [
             ("Cache", place),
             ("Entries", f"{total.entries:,} ({found.recorded:,} with a record, {found.pinned:,} pinned)"),
-            ("Size", format_size(total.size_bytes)),
+            ("Size", f"{format_size(total.size_bytes)} (the entries alone)"),
+            ("Counted", f"{format_size(found.counted_bytes)} (with records and -atime files: what a cap counts)"),
+            ("Total", f"{whole} (every file in the directory)" if whole else "unknown: a folder cannot be read"),
             ("Holds", f"{bound}{format_seconds(total.precise_compile_seconds)} of compile time"),
             ("Requests", _counters(counters) if counters else "unknown: only the hooks count them"),
             ("Time", counters.describe_time() if counters else None),

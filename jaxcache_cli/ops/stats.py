@@ -9,10 +9,12 @@ from itertools import islice
 
 from ..runs.reader import Counters, Runs
 from ..store.entries import EntryStore
+from ..store.eviction import footprint
 from ..store.listing import Entry
 from ..store.parallel import Progress
 from ..units import SECOND_NS, iso_time
 from .details import best_seconds, fill_platforms, read_recorded
+from .select import Selector, select
 
 _AGES = {"under an hour": 3600, "under a day": 86400, "under a week": 604800, "under 30 days": 2592000}
 _OLDER = "older"
@@ -39,6 +41,10 @@ class RunCounters:
 @dataclass(frozen=True)
 class Stats:
     total: Group
+    counted_bytes: int
+    total_bytes: int | None
+    """Of the whole directory, whatever was selected."""
+    unjudged: int
     pinned: int
     recorded: int
     counters: Counters | None
@@ -46,10 +52,14 @@ class Stats:
     platforms: list[Group]
     ages: list[Group]
     runs: list[RunCounters]
-    note: str | None
+    notes: list[str | None]
 
 
-def gather_stats(cache: EntryStore, entries: Sequence[Entry], progress: Progress) -> Stats:
+def gather_stats(cache: EntryStore, selector: Selector, progress: Progress) -> Stats:
+    survey = cache.survey()
+    entries, unjudged, selection_note = select(cache, survey.entries, selector)
+    # A record whose entry is gone counts until the cap or a prune next looks, and is the first thing to go.
+    orphans = cache.removable_records(survey) if selector.is_empty else []
     recorded = read_recorded(cache, entries)
     fill_platforms(cache, entries, recorded, progress)
     now_ns = time.time_ns()
@@ -76,6 +86,9 @@ def gather_stats(cache: EntryStore, entries: Sequence[Entry], progress: Progress
             runs.append(RunCounters(run.id, iso_time(run.started_ns), run.program, run.counters))
     return Stats(
         total=summed(None, entries),
+        counted_bytes=footprint(entries) + sum(record.size for record in orphans),
+        total_bytes=cache.total_bytes(),
+        unjudged=unjudged,
         pinned=sum(bool(entry.pinned) for entry in entries),
         recorded=len(recorded),
         counters=counters,
@@ -83,5 +96,5 @@ def gather_stats(cache: EntryStore, entries: Sequence[Entry], progress: Progress
         platforms=grouped(lambda entry: entry.platform or None),
         ages=sorted(grouped(age_of), key=lambda group: [*_AGES, _OLDER].index(group.name or _OLDER)),
         runs=runs,
-        note=note,
+        notes=[selection_note, note],
     )

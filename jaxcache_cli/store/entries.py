@@ -242,6 +242,10 @@ class EntryStore:
                 if item and self._is_abandoned(item):
                     yield item
 
+    def removable_records(self, survey: Survey) -> list[FileInfo]:
+        """The orphans that any prune removes."""
+        return [record for record in self.orphan_records(survey) if not self.has_newer_record(record.name)]
+
     def _is_abandoned(self, record: FileInfo) -> bool:
         """Its entry may still be on its way up."""
         return is_settled(record.modified_ns)
@@ -251,10 +255,13 @@ class EntryStore:
         from ..formats.options import AUTOTUNE_FOLDER, KERNEL_CACHE_FILE
 
         kernels = self.store.stat(KERNEL_CACHE_FILE)
-        return (kernels.size if kernels else 0) + self._folder_bytes(AUTOTUNE_FOLDER)
+        return (kernels.size if kernels else 0) + (self.total_bytes(AUTOTUNE_FOLDER) or 0)
 
-    def _folder_bytes(self, folder: str) -> int:
-        return sum(file.size for file in self.store.items(folder))
+    def total_bytes(self, folder: str = "") -> int | None:
+        """The lengths of all the files, whoever wrote them. None if a folder cannot be read."""
+        with swallowing(OSError):
+            return self.store.bytes_under(folder)
+        return None
 
     def remove_leftovers(self) -> None:
         """The `-atime` files and the aliases whose entries are gone."""

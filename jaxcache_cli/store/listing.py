@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from ..keys.names import entry_key, module_of
+from ..keys.names import ATIME_SUFFIX, entry_key, module_of
 from ..units import SECOND_NS
 from .backends.base import RECORDS, SETTLE_SECONDS, FileInfo, Store
 from .parallel import Progress, R, Work, over_connections
@@ -40,6 +40,7 @@ class Entry:
 
     @property
     def footprint(self) -> int:
+        """Its counted size."""
         return self.size + self.companion_bytes
 
 
@@ -63,7 +64,13 @@ class Listing:
 
     def entries(self) -> list[Entry]:
         """Without their pins."""
-        return [entry_of(key, file) for file in self._store.items() if (key := entry_key(file.name))]
+        files = self._store.items()
+        entries = [entry_of(key, file) for file in files if (key := entry_key(file.name))]
+        # A capped stock JAX writes these in a bucket too.
+        atimes = {file.name: file.size for file in files if file.name.endswith(ATIME_SUFFIX)}
+        for entry in entries if atimes else ():
+            entry.companion_bytes = atimes.get(entry.key + ATIME_SUFFIX, 0)
+        return entries
 
     def map_entries(self, work: Work[Entry, R], progress: Progress) -> list[R]:
         return over_connections(work, self.entries(), progress)

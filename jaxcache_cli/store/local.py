@@ -74,13 +74,6 @@ class LocalEntryStore(EntryStore):
     def _stat(self, key: str, name: str) -> Entry | None:
         return next(iter(self.listing().describe([name], {key})), None)
 
-    def _folder_bytes(self, folder: str) -> int:
-        total, root = 0, self.folder.path(folder)
-        for inner, _, names in () if os.path.islink(root) else os.walk(root):
-            with contextlib.suppress(OSError):
-                total += sum(os.lstat(os.path.join(inner, name)).st_size for name in names)
-        return total
-
     def is_finished(self, entry: Entry) -> bool:
         """Stock JAX writes in place."""
         return is_settled(entry.modified_ns)

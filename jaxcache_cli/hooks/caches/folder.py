@@ -132,7 +132,8 @@ class FolderCache(HookedCache):
                 publish()
             elif not cap.admit(size, publish, insisting=key if is_insisting else None):
                 if size > cap.limit:
-                    return Fate("too-large", f"it takes {format_size(size)} and the cap is {format_size(cap.limit)}")
+                    counted = f"it takes {format_size(size)} counted"
+                    return Fate("too-large", f"{counted} and the cap is {format_size(cap.limit)}")
                 return Fate("crowded-out", f"the cap of {format_size(cap.limit)}")
         return None
 

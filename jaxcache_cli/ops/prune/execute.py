@@ -55,7 +55,7 @@ def _result(
     return PruneResult(
         removed=[entry.key for entry in removed],
         freed_bytes=freed,
-        remaining_bytes=plan.total_bytes - gone_bytes,
+        remaining_bytes=plan.counted_bytes - gone_bytes,
         remaining_entries=plan.total_entries - len(gone),
         compile_seconds=round(sum(best_seconds(entry, plan.recorded) or 0 for entry in removed), 3),
         dry_run=dry_run,
@@ -75,6 +75,6 @@ def _notes(plan: Plan, stuck_bytes: int | None) -> Iterator[str]:
     if plan.aged_by_write_time:
         yield f"For {plan.aged_by_write_time:,} of them only the write time is known, so that stood in for last use."
     if stuck_bytes is not None:
-        yield f"The limit was not met: {format_size(stuck_bytes)} is pinned, or was used meanwhile."
+        yield f"The limit was not met: {format_size(stuck_bytes)} counted is pinned, or was used meanwhile."
     if plan.xla_cache_bytes:
-        yield f"XLA's own caches take {format_size(plan.xla_cache_bytes)} more, and were left alone."
+        yield f"XLA's own caches, {format_size(plan.xla_cache_bytes)} of the total, are not counted and were left alone."

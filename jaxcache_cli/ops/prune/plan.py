@@ -51,7 +51,7 @@ class Plan:
     """The entries that the limit applies to."""
     scope_bytes: int
     total_entries: int
-    total_bytes: int
+    counted_bytes: int
     xla_cache_bytes: int
     pinned_matches: int
     aged_by_write_time: int
@@ -133,12 +133,12 @@ def make_plan(cache: EntryStore, criteria: Criteria) -> Plan:
     return Plan(
         criteria=criteria,
         victims=victims,
-        orphan_records=[record for record in cache.orphan_records(survey) if not cache.has_newer_record(record.name)],
+        orphan_records=cache.removable_records(survey),
         recorded=read_recorded(cache, victims) if len(victims) <= _PRECISE_UP_TO_ENTRIES else {},
         scope=scope,
         scope_bytes=scope_bytes,
         total_entries=len(entries),
-        total_bytes=scope_bytes if len(scope) == len(entries) else footprint(entries),
+        counted_bytes=scope_bytes if len(scope) == len(entries) else footprint(entries),
         xla_cache_bytes=cache.xla_cache_bytes(),
         pinned_matches=pinned_matches,
         aged_by_write_time=sum(not entry.is_use_known for entry in victims) if is_by_age else 0,

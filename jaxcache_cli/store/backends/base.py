@@ -42,6 +42,9 @@ class Store(Protocol):
     def items(self, folder: str = "") -> list[FileInfo]:
         """The same, with sizes and times."""
 
+    def bytes_under(self, folder: str = "") -> int:
+        """The lengths of the plain files in `folder`, at any depth."""
+
     def stat(self, name: str) -> FileInfo | None: ...
 
     def read(self, name: str, limit: int | None = None) -> bytes:

@@ -112,6 +112,10 @@ class BucketStore:
         with self._translated():
             return list(map(_item, self._client.list_with_delimiter(folder or None)["objects"]))
 
+    def bytes_under(self, folder: str = "") -> int:
+        with self._translated():
+            return sum(item["size"] for page in self._client.list(folder or None, chunk_size=1000) for item in page)
+
     def stat(self, name: str) -> FileInfo | None:
         try:
             with self._translated(name):

@@ -88,6 +88,17 @@ class FolderStore:
                 found.append(FileInfo(item.name, status.st_size, status.st_mtime_ns))
         return found
 
+    def bytes_under(self, folder: str = "") -> int:
+        total, pending = 0, [folder]
+        while pending:
+            for item in self._scan(inner := pending.pop()):
+                if item.is_dir(follow_symlinks=False):
+                    pending.append(f"{inner}/{item.name}" if inner else item.name)
+                elif item.is_file(follow_symlinks=False):
+                    with contextlib.suppress(FileNotFoundError):
+                        total += item.stat(follow_symlinks=False).st_size
+        return total
+
     def status(self, name: str) -> os.stat_result | None:
         try:
             status = os.lstat(self._reach(name))
