@@ -57,6 +57,11 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def format_whole_seconds(seconds: int | None) -> str:
+    """A compile time as JAX stores it, rounded down."""
+    return "?" if seconds is None else f"{seconds} s" if seconds else "<1 s"
+
+
 def format_age(seconds: float) -> str:
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= length:

@@ -19,6 +19,9 @@ SCHEMA = 1
 
 _MIN_WIDTH = 40
 _MAX_WIDTH = 120
+_MIN_CELL = 12
+_RICH_ROWS = 50
+"""Rich takes a millisecond for each row, so a longer table stays plain."""
 _width_in_logs: int | None = None
 
 
@@ -70,9 +73,12 @@ def width_in_logs(columns: int) -> Iterator[None]:
         _width_in_logs = None
 
 
+def _is_coloured() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
 def style(text: str, colour: str | None = None, *, bold: bool | None = None, dim: bool | None = None) -> str:
-    is_coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
-    return typer.style(text, fg=colour, bold=bold, dim=dim) if is_coloured and (colour or bold or dim) else text
+    return typer.style(text, fg=colour, bold=bold, dim=dim) if _is_coloured() and (colour or bold or dim) else text
 
 
 def _wrapped(text: str, first: str, later: str, columns: int | None) -> str:
@@ -112,26 +118,56 @@ def note(text: str | Exception | None) -> None:
 
 
 def table(rows: Sequence[Sequence[str]], align: str, *, header: Sequence[str] | None = None, indent: int = 0) -> None:
-    """`align` has a letter for each column: l, r, or f for the one that is shortened to fit a terminal."""
+    """`align` has a letter for each column: l, r, or f for those that are shortened to fit a terminal.
+
+    The last may be b, for one that goes below its row if a terminal has no room for it.
+    """
     lines = [[printable(cell) for cell in row] for row in ([header, *rows] if header else rows)]
     if not lines:
         return
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    if (columns := width()) and "f" in align:
-        flexible = align.index("f")
-        widths[flexible] = room = min(
-            widths[flexible], max(12, columns - indent - sum(widths) - 2 * (len(widths) - 1) + widths[flexible])
-        )
+    widths, columns, below = [max(map(len, column)) for column in zip(*lines, strict=True)], width(), []
+    if align.endswith("b") and columns and _excess(widths, indent, columns) > 0:
+        below = [row.pop() for row in lines][bool(header) :]
+        align, widths = align[:-1], widths[:-1]
+    if columns:
+        _shorten(lines, align, widths, _excess(widths, indent, columns))
+    # Rich may fold a row that is too wide, and what goes below would then lose its place.
+    if columns and _is_coloured() and len(rows) <= _RICH_ROWS and not (below and _excess(widths, indent, columns) > 0):
+        from .rich_table import draw
+
+        texts = draw(lines, align, widths, has_header=bool(header), indent=indent, columns=columns)
+    else:
+        texts = _aligned(lines, align, widths, has_header=bool(header), indent=indent)
+    margin = " " * (indent + widths[0] + 2)
+    for index, text in enumerate(below, len(texts) - len(below)):
+        texts[index] += "\n" + style(_wrapped(text, margin, margin + "  ", columns), "cyan")
+    write("\n".join(texts) + "\n")
+
+
+def _excess(widths: Sequence[int], indent: int, columns: int) -> int:
+    return indent + sum(widths) + 2 * (len(widths) - 1) - columns
+
+
+def _shorten(lines: list[list[str]], align: str, widths: list[int], excess: int) -> None:
+    flexible = [index for index, how in enumerate(align) if how == "f"]
+    for _ in range(excess if flexible else 0):
+        widest = max(flexible, key=widths.__getitem__)
+        widths[widest] -= widths[widest] > _MIN_CELL
+    for index in flexible:
+        room = widths[index]
         for row in lines:
-            if len(cell := row[flexible]) > room:
-                row[flexible] = f"{cell[: room - 2 - room // 2]}..{cell[-(room // 2) :]}"
+            if len(cell := row[index]) > room:
+                row[index] = f"{cell[: room - 2 - room // 2]}..{cell[-(room // 2) :]}"
+
+
+def _aligned(lines: list[list[str]], align: str, widths: list[int], *, has_header: bool, indent: int) -> list[str]:
     layout = " " * indent + "  ".join(
         f"{{:{'>' if how == 'r' else '<'}{size}}}" for how, size in zip(align, widths, strict=True)
     )
     texts = [layout.format(*row).rstrip() for row in lines]
-    if header:
+    if has_header:
         texts[0] = style(texts[0], bold=True)
-    write("\n".join(texts) + "\n")
+    return texts
 
 
 def bar(share: float, length: int = 20) -> str:
@@ -157,17 +193,17 @@ def emit(value: Any = None, **fields: Any) -> None:
 
 
 @contextlib.contextmanager
-def progress(description: str) -> Iterator[Progress]:
+def progress(description: str, *, after_seconds: float = 0) -> Iterator[Progress]:
     """A bar on a terminal. Rich is loaded only once there is progress to show."""
     import time
 
     with contextlib.ExitStack() as stack:
         display: Any = None
-        is_wanted, drawn = sys.stderr.isatty(), 0.0
+        is_wanted, due = sys.stderr.isatty(), time.monotonic() + after_seconds
 
         def report(done: int, total: int) -> None:
-            nonlocal display, drawn
-            if not is_wanted or time.monotonic() - drawn < 0.1:
+            nonlocal display, due
+            if not is_wanted or time.monotonic() < due:
                 return
             if display is None:
                 from rich import console, progress
@@ -183,6 +219,6 @@ def progress(description: str) -> Iterator[Progress]:
                 )
                 stack.enter_context(display).add_task(description, total=total)
             display.update(display.task_ids[0], completed=done, total=total, refresh=True)
-            drawn = time.monotonic()
+            due = time.monotonic() + 0.1
 
         yield report

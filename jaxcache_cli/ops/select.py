@@ -82,3 +82,12 @@ def select(cache: EntryStore, entries: Sequence[Entry], selector: Selector) -> S
         versions = {entry.key: f"{recorded[entry.key].jaxlib}." for entry in chosen if entry.key in recorded}
         chosen = [entry for entry in chosen if versions.get(entry.key, "").startswith(f"{selector.jaxlib}.")]
     return Selection(chosen, unjudged, " ".join(notes) or None)
+
+
+def select_and_count(cache: EntryStore, selector: Selector) -> tuple[Selection, int]:
+    """Also return the counted size, which takes a listing of the records."""
+    survey = cache.survey()
+    selection = select(cache, survey.entries, selector)
+    # A record whose entry is gone counts until the cap or a prune next looks, and is then the first thing to go.
+    orphans = cache.removable_records(survey) if selector.is_empty else []
+    return selection, sum(entry.footprint for entry in selection.entries) + sum(record.size for record in orphans)

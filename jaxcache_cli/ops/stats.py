@@ -9,12 +9,11 @@ from itertools import islice
 
 from ..runs.reader import Counters, Runs
 from ..store.entries import EntryStore
-from ..store.eviction import footprint
 from ..store.listing import Entry
 from ..store.parallel import Progress
 from ..units import SECOND_NS, iso_time
 from .details import best_seconds, fill_platforms, read_recorded
-from .select import Selector, select
+from .select import Selector, select_and_count
 
 _AGES = {"under an hour": 3600, "under a day": 86400, "under a week": 604800, "under 30 days": 2592000}
 _OLDER = "older"
@@ -56,10 +55,7 @@ class Stats:
 
 
 def gather_stats(cache: EntryStore, selector: Selector, progress: Progress) -> Stats:
-    survey = cache.survey()
-    entries, unjudged, selection_note = select(cache, survey.entries, selector)
-    # A record whose entry is gone counts until the cap or a prune next looks, and is the first thing to go.
-    orphans = cache.removable_records(survey) if selector.is_empty else []
+    (entries, unjudged, selection_note), counted_bytes = select_and_count(cache, selector)
     recorded = read_recorded(cache, entries)
     fill_platforms(cache, entries, recorded, progress)
     now_ns = time.time_ns()
@@ -86,7 +82,7 @@ def gather_stats(cache: EntryStore, selector: Selector, progress: Progress) -> S
             runs.append(RunCounters(run.id, iso_time(run.started_ns), run.program, run.counters))
     return Stats(
         total=summed(None, entries),
-        counted_bytes=footprint(entries) + sum(record.size for record in orphans),
+        counted_bytes=counted_bytes,
         total_bytes=cache.total_bytes(),
         unjudged=unjudged,
         pinned=sum(bool(entry.pinned) for entry in entries),

@@ -77,4 +77,4 @@ def _notes(plan: Plan, stuck_bytes: int | None) -> Iterator[str]:
     if stuck_bytes is not None:
         yield f"The limit was not met: {format_size(stuck_bytes)} counted is pinned, or was used meanwhile."
     if plan.xla_cache_bytes:
-        yield f"XLA's own caches, {format_size(plan.xla_cache_bytes)} of the total, are not counted and were left alone."
+        yield f"XLA's own caches take {format_size(plan.xla_cache_bytes)} of the total, and were left alone."

@@ -1,0 +1,1 @@
+"""What `ls --long` and `ls --by function` add: the function behind each entry, and its signature."""
