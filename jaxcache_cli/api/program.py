@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from .. import settings
@@ -16,8 +17,12 @@ if TYPE_CHECKING:
     from ..explainer.wording import Change
     from ..hooks.preview import Preview
     from ..ops.profile.profile import Profile
+    from ..ops.why.parts import Bookmark
     from ..ops.why.report import RunReport
     from ..runs.reader import Run
+
+_ONLY_NEW = "why(new=True) shows only what came since the last call."
+_bookmarks: dict[str, Bookmark] = {}
 
 
 @dataclass(frozen=True)
@@ -101,11 +106,18 @@ def _this_run() -> tuple[Run, str]:
 
 
 @interruptible
-def why() -> RunReport:
-    """This run's report so far."""
+def why(function: str | None = None, *, new: bool = False) -> RunReport:
+    """This run's report so far. With `new`, only what came since the last call, and with `function` only its own."""
+    from ..ops.why import parts
     from ..ops.why.report import build_report
 
-    return build_report(*_this_run())
+    now, (run, place) = time.time(), _this_run()
+    mark = _bookmarks.get(run.id)
+    part = parts.since(run, mark) if new and mark else parts.whole(run)
+    report = build_report(run, place, part if function is None else parts.of_function(run, part, function))
+    if function is None:
+        _bookmarks[run.id] = parts.bookmark(run, now)
+    return replace(report, hint=_ONLY_NEW) if mark and not new and report.misses and function is None else report
 
 
 @interruptible

@@ -11,7 +11,7 @@ from ..ops.explain import explain as explanation
 from ..ops.explain.subject import Subject
 from ..ops.resolve import cache_of
 from ..workers.interpreter import choose_python
-from . import options, output
+from . import highlight, options, output
 
 DefaultsPython = Annotated[
     str | None,
@@ -60,4 +60,4 @@ def explain(
 def show_changes(changes: Sequence[Change]) -> None:
     for change in changes:
         aside = " (perhaps a side effect)" if change.side_effect else ""
-        output.line(f"{change.reason}{aside}: {change.message}.", indent=2, hang=2)
+        highlight.line(f"{change.reason}{aside}: {change.message}.", [change], indent=2, hang=2)

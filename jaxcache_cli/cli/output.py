@@ -73,15 +73,15 @@ def width_in_logs(columns: int) -> Iterator[None]:
         _width_in_logs = None
 
 
-def _is_coloured() -> bool:
+def is_coloured() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def style(text: str, colour: str | None = None, *, bold: bool | None = None, dim: bool | None = None) -> str:
-    return typer.style(text, fg=colour, bold=bold, dim=dim) if _is_coloured() and (colour or bold or dim) else text
+    return typer.style(text, fg=colour, bold=bold, dim=dim) if is_coloured() and (colour or bold or dim) else text
 
 
-def _wrapped(text: str, first: str, later: str, columns: int | None) -> str:
+def wrapped(text: str, first: str, later: str, columns: int | None) -> str:
     text = printable(text)
     if columns is None or len(first) + len(text) <= columns:
         return first + text
@@ -95,7 +95,7 @@ def _wrapped(text: str, first: str, later: str, columns: int | None) -> str:
 def line(
     text: str = "", colour: str | None = None, *, indent: int = 0, hang: int = 0, bold: bool | None = None
 ) -> None:
-    write(style(_wrapped(text, " " * indent, " " * (indent + hang), width()), colour, bold=bold) + "\n")
+    write(style(wrapped(text, " " * indent, " " * (indent + hang), width()), colour, bold=bold) + "\n")
 
 
 def heading(text: str) -> None:
@@ -108,13 +108,13 @@ def labelled(rows: Iterable[tuple[str, str | None]]) -> None:
     shown = [(printable(label), value) for label, value in rows if value]
     gutter = max((len(label) for label, _ in shown), default=0) + 2
     for label, value in shown:
-        write(style(label, dim=True) + _wrapped(value, " " * gutter, " " * gutter, width())[len(label) :] + "\n")
+        write(style(label, dim=True) + wrapped(value, " " * gutter, " " * gutter, width())[len(label) :] + "\n")
 
 
 def note(text: str | Exception | None) -> None:
     if text:
         with contextlib.suppress(OSError):
-            print(_wrapped(str(text), "", "  ", width(sys.stderr)), file=sys.stderr, flush=True)
+            print(wrapped(str(text), "", "  ", width(sys.stderr)), file=sys.stderr, flush=True)
 
 
 def table(rows: Sequence[Sequence[str]], align: str, *, header: Sequence[str] | None = None, indent: int = 0) -> None:
@@ -132,7 +132,7 @@ def table(rows: Sequence[Sequence[str]], align: str, *, header: Sequence[str] | 
     if columns:
         _shorten(lines, align, widths, _excess(widths, indent, columns))
     # Rich may fold a row that is too wide, and what goes below would then lose its place.
-    if columns and _is_coloured() and len(rows) <= _RICH_ROWS and not (below and _excess(widths, indent, columns) > 0):
+    if columns and is_coloured() and len(rows) <= _RICH_ROWS and not (below and _excess(widths, indent, columns) > 0):
         from .rich_table import draw
 
         texts = draw(lines, align, widths, has_header=bool(header), indent=indent, columns=columns)
@@ -140,7 +140,7 @@ def table(rows: Sequence[Sequence[str]], align: str, *, header: Sequence[str] | 
         texts = _aligned(lines, align, widths, has_header=bool(header), indent=indent)
     margin = " " * (indent + widths[0] + 2)
     for index, text in enumerate(below, len(texts) - len(below)):
-        texts[index] += "\n" + style(_wrapped(text, margin, margin + "  ", columns), "cyan")
+        texts[index] += "\n" + style(wrapped(text, margin, margin + "  ", columns), "cyan")
     write("\n".join(texts) + "\n")
 
 

@@ -4,12 +4,25 @@ from typing import Annotated
 
 import typer
 
+from ..errors import JaxCacheError
+from ..explainer.profile.sums import FunctionSums
 from ..keys.names import SHORT_HASH, hash_of
 from ..ops.why.find_run import every_run, find_run
-from ..ops.why.report import RunReport, build_report, describe_group, describe_run, describe_split, group_misses, tally
+from ..ops.why.parts import of_function, whole
+from ..ops.why.report import (
+    RunReport,
+    build_report,
+    describe_group,
+    describe_hit,
+    describe_run,
+    describe_split,
+    group_misses,
+    tally,
+    typical_miss,
+)
 from ..settings import Location
 from ..units import iso_time
-from . import options, output
+from . import highlight, options, output
 
 _SHOWN_GROUPS = 15
 _LISTED_RUNS = 30
@@ -17,6 +30,10 @@ _LISTED_RUNS = 30
 
 def why(
     context: typer.Context,
+    function: Annotated[
+        str | None,
+        typer.Argument(metavar="[FUNCTION]", help="Show it alone, with its hits. A name, a glob, or FILE:LINE."),
+    ] = None,
     run: options.RunId = None,
     list_runs: Annotated[bool, typer.Option("--list", help="List the latest runs.")] = False,
     everything: Annotated[bool, typer.Option("--all", "-a", help="One line for each miss, with its key.")] = False,
@@ -26,10 +43,13 @@ def why(
 ) -> None:
     """Explain every miss of your last run or, with --dir, of that cache's."""
     location = options.given_location(context)
+    if list_runs and function is not None:
+        raise JaxCacheError(f"--list shows whole runs, and takes no function. Leave out {function!r} or --list.")
     if list_runs:
         _list(location, as_json)
         return
-    report = build_report(find_run(location, run))
+    found = find_run(location, run)
+    report = build_report(found, part=None if function is None else of_function(found, whole(found), function))
     if as_json:
         output.emit(report)
     else:
@@ -67,6 +87,8 @@ def _show(report: RunReport, everything: bool) -> None:
     if report.misses:
         output.line()
         _show_misses(report, everything)
+    for row in report.functions:
+        _show_hits(row, everything)
     if report.findings:
         output.heading("Findings")
         shown = report.findings[: None if everything else _SHOWN_GROUPS]
@@ -76,13 +98,22 @@ def _show(report: RunReport, everything: bool) -> None:
             output.line(f"And {rest:,} cheaper ones, which --all shows.")
 
 
+def _show_hits(row: FunctionSums, everything: bool) -> None:
+    if hits := [variant for variant in row.keys if variant.hits]:
+        output.heading(f"Hits of {row.named}")
+        for variant in (shown := hits[: None if everything else _SHOWN_GROUPS]):
+            output.line(f"{hash_of(variant.key)[:SHORT_HASH]} {describe_hit(variant)}", hang=2)
+        if rest := len(hits) - len(shown):
+            output.line(f"And {rest:,} cheaper ones, which --all shows.")
+
+
 def _show_misses(report: RunReport, everything: bool) -> None:
     if everything:
         for miss in report.misses:
-            output.line(f"{hash_of(miss.key)[:SHORT_HASH]} {miss.message}", hang=2)
+            highlight.line(f"{hash_of(miss.key)[:SHORT_HASH]} {miss.message}", miss.changes, hang=2)
         return
-    groups = group_misses(report.misses)
+    groups = group_misses(report.misses, folds=not report.functions)
     for group in groups[:_SHOWN_GROUPS]:
-        output.line(describe_group(group), hang=2)
+        highlight.line(describe_group(group), typical_miss(group).changes, hang=2)
     if rest := sum(map(len, groups[_SHOWN_GROUPS:])):
         output.line(f"And {rest:,} cheaper ones, which --all shows.")

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import fnmatch
-import os
 from dataclasses import dataclass, field, replace
 
-from ...errors import MissingError
 from ...explainer.profile import sums
 from ...explainer.profile.sums import FileSums, FunctionSums, ProcessSums, Sums, TestSums
 from ...explainer.profile.timed import Timed, timed_work
 from ...explainer.profile.wording import Finding
-from ...keys.names import module_of
 from ...runs.reader import Run, State
 from ...runs.repeats import THE_REST
 from ...units import format_seconds, iso_time
-from ...words import count, listing, printable
-from ..select import matches_module
+from ...words import count, printable
+from ..why.parts import work_of_function
 from ..why.report import describe_run, describe_split, findings_of
 from .rendering import render
 
@@ -83,23 +79,11 @@ def build_profile(run: Run, user_place: str | None = None) -> Profile:
     )
 
 
-def _is_called(row: FunctionSums, pattern: str) -> bool:
-    modules = {module_of(variant.key) for variant in row.keys}
-    names = row.function, row.function.strip("<>"), row.source or ""
-    if (place := row.named.place) and os.path.abspath(pattern) == f"{os.path.abspath(place.file)}:{place.line}":
-        return True
-    return any(fnmatch.fnmatchcase(name, pattern) for name in names) or any(matches_module(m, pattern) for m in modules)
-
-
 def narrowed(profile: Profile, run: Run, pattern: str) -> Profile:
     """The run's own times stay. The lists hold only the functions of that name, or at that `file:line`."""
-    functions = [row for row in profile.functions if _is_called(row, pattern)]
-    if not functions:
-        names = listing(list(dict.fromkeys(row.function for row in profile.functions)), ", ", 8)
-        raise MissingError(f"run {profile.run} has no function {pattern!r}." + (f" It has {names}." if names else ""))
-    named = {row.named for row in functions}
+    work = work_of_function(run, profile.work, pattern)
+    functions = sums.by_function(work)
     shown = {(row.function, row.source) for row in functions}
-    work = [each for each in profile.work if each.function in named]
     return replace(
         profile,
         functions=functions,

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from ...explainer.diagnosis import diagnose
 from ...explainer.evidence import Evidence
 from ...explainer.profile.findings import find
-from ...explainer.profile.timed import Timed, timed_work
+from ...explainer.profile.sums import FunctionSums, Variant, by_function
+from ...explainer.profile.timed import Timed
 from ...explainer.profile.times import PHASE_NAMES, Times, times_of
 from ...explainer.profile.wording import Finding, as_finding
 from ...explainer.wording import Miss, as_miss
@@ -20,6 +21,7 @@ from ...runs.reader import Counters, Run, State
 from ...units import format_seconds, iso_time
 from ...words import count, listing, printable
 from ...workers.new_releases import learn
+from .parts import Part, whole
 
 _FOLDED_CAUSES = 4
 _STATES = {
@@ -51,12 +53,17 @@ class RunReport(Times):
     retraces: int
     findings: list[Finding]
     """The costliest first."""
+    functions: list[FunctionSums]
+    """Only where one was asked about."""
     work: list[Timed] = field(repr=False)
+    hint: str | None = field(default=None, repr=False)
 
     def __repr__(self) -> str:
         lines = [f"Run {self.run} of {self.program}, cache {self.directory or 'unused'}", tally(self)]
-        lines += [describe_group(group) for group in group_misses(self.misses)]
-        return "\n".join(map(printable, lines + [finding.message for finding in self.findings]))
+        lines += [describe_group(group) for group in group_misses(self.misses, folds=not self.functions)]
+        lines += [f"{row.named}: {describe_hit(each)}" for row in self.functions for each in row.keys if each.hits]
+        lines += [finding.message for finding in self.findings]
+        return "\n".join(map(printable, filter(None, [*lines, self.hint])))
 
 
 class _Missed(NamedTuple):
@@ -70,21 +77,22 @@ def _explained(missed: _Missed, evidence: Evidence) -> Miss:
     return as_miss(missed.event, diagnose(missed.event, missed.run, note, evidence), note.header if note else None)
 
 
-def findings_of(run: Run, work: list[Timed], user_place: str | None) -> list[Finding]:
+def findings_of(run: Run, work: list[Timed], user_place: str | None, among: list[Timed] | None = None) -> list[Finding]:
     places = {request.event["key"]: request.cache["directory"] for request in run.requests}
     evidence = {place: Evidence(place, user_place) for place in set(places.values())}
-    return list(
-        map(as_finding, find(work, run, lambda key: evidence[places[key]].note(key) if key in places else None))
-    )
+    found = find(work, run, lambda key: evidence[places[key]].note(key) if key in places else None)
+    wanted = set(work if among is None else among)
+    return [as_finding(each) for each in found if not wanted.isdisjoint(each.work)]
 
 
-def build_report(run: Run, user_place: str | None = None) -> RunReport:
-    requests, counters = run.requests, run.counters
+def build_report(run: Run, user_place: str | None = None, part: Part | None = None) -> RunReport:
+    part, requests, counters = part or whole(run), run.requests, Counters()
+    counters.add(part.requests)
     caches = {cache["directory"]: cache for process in run.processes for cache in process.caches}
     busiest = Counter(request.cache["directory"] for request in requests)
     directories = sorted(caches, key=lambda place: -busiest[place])
     missed = [
-        _Missed(event, cache["directory"], run_id) for event, cache, run_id in requests if event["event"] == "miss"
+        _Missed(event, cache["directory"], run_id) for event, cache, run_id in part.requests if event["event"] == "miss"
     ]
     evidence = {
         place: Evidence(place, user_place, [each.event for each in requests if each.cache["directory"] == place])
@@ -95,7 +103,7 @@ def build_report(run: Run, user_place: str | None = None) -> RunReport:
         misses = [_explained(each, evidence[each.place]) for each in missed]
     notices = [notice["message"] for notice in run.notices]
     notices += ["part of its journal is damaged, so some requests may be missing."] * run.is_damaged
-    work = timed_work(run)
+    work = part.work
     return RunReport(
         **times_of(work),
         run=run.id,
@@ -113,7 +121,8 @@ def build_report(run: Run, user_place: str | None = None) -> RunReport:
         misses=sorted(misses, key=lambda miss: -miss.seconds),
         notices=list(dict.fromkeys(notices)),
         retraces=sum(each.repeats for each in work),
-        findings=findings_of(run, work, user_place),
+        findings=findings_of(run, part.all_work, user_place, work),
+        functions=by_function(part.work) if part.is_one_function else [],
         work=work,
     )
 
@@ -151,12 +160,17 @@ def describe_split(times: Times) -> str:
     return ", ".join(f"{format_seconds(seconds)} {PHASE_NAMES[phase]}" for phase, seconds in times.by_phase.items())
 
 
-def group_misses(misses: list[Miss]) -> list[list[Miss]]:
+def describe_hit(variant: Variant) -> str:
+    signature = f" for {variant.signature}" if variant.signature else ""
+    return f"{count(variant.hits, 'hit')}{signature}, loaded in {format_seconds(variant.load_seconds)}."
+
+
+def group_misses(misses: list[Miss], *, folds: bool = True) -> list[list[Miss]]:
     """Those that share a cause, or else a function that missed for many causes. The costliest group first."""
     causes = Counter((function, source) for function, source, _ in {(m.function, m.source, m.cause) for m in misses})
     groups: dict[tuple[str | None, ...], list[Miss]] = {}
     for miss in misses:
-        is_folded = causes[miss.function, miss.source] >= _FOLDED_CAUSES
+        is_folded = folds and causes[miss.function, miss.source] >= _FOLDED_CAUSES
         groups.setdefault((None, miss.function, miss.source) if is_folded else (miss.reason, miss.cause), []).append(
             miss
         )
