@@ -82,6 +82,7 @@ What = Literal[
     "constant",
     "constant-element",
     "large-constant",
+    "precision",
     "operation",
     "operation-from-same-source",
     "operation-order",

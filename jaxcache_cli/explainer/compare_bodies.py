@@ -23,8 +23,9 @@ _RESTRUCTURING: tuple[What, ...] = (
 """These bring operations of their own, or take some away."""
 
 
-def _by_line(reason: Reason, deltas: Sequence[Delta], side_effect: bool = False) -> list[Difference]:
-    weight = len({delta.source for delta in deltas})
+def _listed(reason: Reason, deltas: Sequence[Delta], side_effect: bool = False) -> list[Difference]:
+    """One edit may move operations on many lines, but each line's constant is a change of its own."""
+    weight = len({delta.source for delta in deltas}) if reason == "constant" else 1
     return [Difference("computation", reason, deltas, side_effect, weight)] if deltas else []
 
 
@@ -35,13 +36,22 @@ class Bodies:
         retyped = [(str(delta.before), str(delta.after)) for delta in calling if delta.what in _RETYPING]
         self._steering = [delta for delta in calling if delta.what in _STEERING]
         is_recast = any(("f" in dtype_of(a)) != ("f" in dtype_of(b)) for a, b in retyped)
-        self._is_restructured = is_recast or any(delta.what in _RESTRUCTURING for delta in calling)
+        self._whats = {delta.what for delta in calling}
+        self._is_restructured = is_recast or not self._whats.isdisjoint(_RESTRUCTURING)
         self._is_retyped = bool(retyped) or self._is_restructured
         self._is_edited = body_of(old.header) != body_of(new.header)
         self._is_same_source = bool(new.facts["sources"]) and old.facts["sources"] == new.facts["sources"]
         self.operations = Operations(before, after, is_retyped=self._is_retyped)
+        is_called_so = "argument-weakness" in self._whats or any(dtype_of(a) != dtype_of(b) for a, b in retyped)
+        self._precisions = [] if is_called_so else self._precision_changes()
+        self._is_retyped |= bool(self.operations.precisions)
         self._lengths = resizing(retyped)
         self._closure = self._closure_changes()
+
+    def _precision_changes(self) -> list[Delta]:
+        """A layer's `dtype` reaches many operations, and is one change."""
+        first = list(self.operations.precisions.items())[:1]
+        return [Delta("precision", None, *dtypes, self._after.source(step)) for dtypes, step in first]
 
     def _closure_changes(self) -> list[Delta]:
         """A batch size that it both reads and is called with is one change."""
@@ -54,14 +64,14 @@ class Bodies:
         if self._steering:
             return self._is_edited
         if self._is_restructured:
-            return self._is_edited or self.operations.is_swap(edit)
-        # A Python loop over an axis makes more turns of the same.
-        is_unrolling = self._is_retyped and self._is_same_source and not (self._closure or all(edit))
-        return not is_unrolling
-
-    def _own_edits(self, edits: list[Edit]) -> list[Edit]:
-        own = list(filter(self._is_own_edit, edits))
-        return (list(filter(self.operations.is_swap, own)) or own) if self._is_restructured else own
+            lost, gained = self.operations.novelty(edit)
+            is_more = "argument-added" in self._whats and not edit.before and not gained
+            is_less = "argument-removed" in self._whats and not edit.after and not lost
+            return (lost and gained) or (self._is_edited and not (is_more or is_less))
+        # A Python loop over an axis makes the same number of steps in each turn.
+        growth = self.operations.growth
+        is_unrolling = any(growth * (b - a) > 0 and growth % (b - a) == 0 for a, b in self._lengths)
+        return not (is_unrolling and self._is_same_source and not self._closure and not all(edit))
 
     def _is_own_constant(self, changed: Changed, lengths: set[tuple[int, int]], is_reshaped: bool) -> bool:
         if any(has_values_of(changed, delta) for delta in self._steering):
@@ -87,11 +97,12 @@ class Bodies:
         for each in changed:
             names = [delta.name for delta in self._closure if has_values_of(each, delta)]
             deltas.append(constant_delta(each, self._after, caller, names[0] if len(names) == 1 else None))
-        # A derivative negates a constant, and another dtype repeats it.
-        return sorted(dict.fromkeys(deltas), key=lambda delta: delta.variable is None)
+        # Mixed precision has one number in two dtypes.
+        distinct = {delta._replace(name=None) if delta.before else index: delta for index, delta in enumerate(deltas)}
+        return sorted(distinct.values(), key=lambda delta: delta.variable is None)
 
     def _with_hint(self, deltas: list[Delta]) -> list[Delta]:
-        if not deltas or not self._is_same_source or self._closure or self._steering:
+        if not deltas or not self._is_same_source or self._closure or self._steering or self._is_retyped:
             return deltas
         seeds = {record.facts.get("hash_seed") for record in (self._old, self._new)}
         is_same_process = self._old.header["seen"]["process"] == self._new.header["seen"]["process"]
@@ -112,15 +123,15 @@ class Bodies:
         own = [each for each in changed if self._is_own_constant(each, lengths, is_reshaped)]
         constants = self._resized_closures() + self._constants(own)
         is_resized = any(delta.what in ("closure-type", "constant-type") for delta in constants)
-        own_edits = self._own_edits([] if is_resized and self.operations.is_same_outline else edits)
-        found = _by_line("program", self._with_hint(self.operations.deltas(own_edits))) + _by_line(
-            "constant", constants
-        )
-        following = _by_line("program", [] if own_edits else self.operations.deltas(edits[:1]), side_effect=True)
-        following += _by_line("constant", [] if own else self._constants(changed), side_effect=True)
+        own_edits = [] if is_resized and self.operations.is_same_outline else list(filter(self._is_own_edit, edits))
+        found = _listed("program", self._with_hint(self.operations.deltas(own_edits))) + _listed("constant", constants)
+        following = _listed("program", [] if own_edits else self.operations.deltas(edits[:1]), side_effect=True)
+        following += _listed("constant", [] if own else self._constants(changed), side_effect=True)
+        is_steered = bool(self._steering) and not self._is_edited
+        (following if is_steered else found).extend(_listed("program", self._precisions, is_steered))
         named = {delta.variable for delta in constants}
         if (closure := [delta for delta in self._closure if delta.name not in named]) and (found or following):
             # It is what changed those, and so no change beside them.
-            [cause] = in_program("program" if own_edits else "constant", closure)
+            [cause] = in_program("program" if own_edits or self._precisions else "constant", closure)
             found.insert(0, replace(cause, weight=max(len(closure) - sum(each.weight for each in found), 0)))
         return found + following

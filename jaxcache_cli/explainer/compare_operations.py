@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..words import clipped
 from .alignment import Alignment
 from .changes import Delta
-from .compare_signatures import shape_of
+from .compare_signatures import dtype_of, shape_of
 from .outline import Outline, Step
 from .stablehlo import TENSOR, labels, short_type, short_values
 
@@ -47,19 +47,39 @@ def _by_line(steps: Sequence[Step], outline: Outline) -> list[list[Step]]:
     return list(lines.values())
 
 
+def _aligned(before: Sequence[Step], after: Sequence[Step]) -> Alignment[Step]:
+    if [step.path for step in before] == [step.path for step in after]:
+        return Alignment(before, after, lambda step: step.path)
+    return Alignment(before, after, lambda step: (step.path, step.constants), lambda step: step.path)
+
+
+def _kinds(steps: Sequence[Step]) -> set[str]:
+    return {step.kind for step in steps}
+
+
+def _precision(step: Step) -> str | None:
+    dtypes = [dtype_of(kind) for kind in step.types[-1:]]
+    return dtypes[0] if dtypes and "f" in dtypes[0] else None
+
+
 class Operations:
     """Those of two programs, lined up."""
 
     def __init__(self, before: Outline, after: Outline, *, is_retyped: bool) -> None:
-        self._before, self._after, self._is_retyped = before, after, is_retyped
-        first, second = before.steps, after.steps
-        self.is_same_outline = [step.path for step in first] == [step.path for step in second]
-        if self.is_same_outline:
-            self.pairs, self._gaps = list(zip(first, second, strict=True)), list[Edit]()
-            return
-        if is_retyped:
-            first, second = ([step for step in steps if not step.is_arranging] for steps in (first, second))
-        found = Alignment(first, second, lambda step: (step.path, step.constants), lambda step: step.path)
+        self._before, self._after = before, after
+        self._kinds = _kinds(before.steps), _kinds(after.steps)
+        self.is_same_outline = [step.path for step in before.steps] == [step.path for step in after.steps]
+        found = _aligned(*([step for step in each.steps if not step.is_arranging] for each in (before, after)))
+        self.growth = sum(len(now) - len(was) for was, now in found.gaps)
+        """In steps that compute."""
+        self.precisions: dict[tuple[str, str], Step] = {}
+        """For each change of a float's dtype, the first step that has it."""
+        for was, now in (steps for steps in found.pairs if steps[0].text != steps[1].text):
+            if (old := _precision(was)) and (new := _precision(now)) and old != new:
+                self.precisions.setdefault((old, new), now)
+        self._is_retyped = is_retyped or bool(self.precisions)
+        if self.is_same_outline or not self._is_retyped:
+            found = _aligned(before.steps, after.steps)
         self.pairs, self._gaps = found.pairs, [Edit(*gap) for gap in found.gaps]
 
     def _replaced(self) -> Iterator[Edit]:
@@ -88,12 +108,9 @@ class Operations:
     def edits(self) -> list[Edit]:
         return [*self._replaced(), *self._altered()]
 
-    def is_swap(self, edit: Edit) -> bool:
-        """Whether each side has an operation that the other program lacks altogether."""
-        return all(
-            not {step.kind for step in steps} <= {step.kind for step in other.steps}
-            for steps, other in ((edit.before, self._after), (edit.after, self._before))
-        )
+    def novelty(self, edit: Edit) -> tuple[bool, bool]:
+        """Whether it takes away, and whether it brings, an operation that the other program lacks altogether."""
+        return not _kinds(edit.before) <= self._kinds[1], not _kinds(edit.after) <= self._kinds[0]
 
     @property
     def is_reordered(self) -> bool:

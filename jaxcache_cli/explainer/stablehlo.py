@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
-import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -27,6 +27,7 @@ _FILE_LOCATION = re.compile(rf"({_STRING}):(\d+)(.*)")
 _DEEPEST = 100
 _CONSTANT = re.compile(r"(%[\w.]+) = \w+\.constant (.*) : (tensor<.*>)$")
 _ARGUMENT = re.compile(rf"{_STRING}|->|[(){{}}<>\[\],]")
+_SIGNIFICANT_BITS = {"bf16": 8, "f16": 11, "f64": 53, "c128": 53}
 _SCALARS = {"i1": "pred", "complex<f32>": "c64", "complex<f64>": "c128"}
 
 
@@ -131,19 +132,19 @@ def _slot(item: str) -> Slot:
     )
 
 
-def _short_number(text: str) -> str:
-    """MLIR prints 0.1 as 1.000000e-01 and 0.2 as 2.000000e-01, but 0.99 as 0.990000009."""
+def _short_number(text: str, dtype: str) -> str:
+    """The fewest digits that give that number. MLIR prints 0.1 as 1.000000e-01, but 0.99 as 0.990000009."""
     number = float(text)
-    for digits in range(1, 10):
-        short = float(f"{number:.{digits}g}")
-        if abs(short) < 3e38 and struct.pack("f", short) == struct.pack("f", number):
-            return repr(short)
-    return repr(number)
+    step = math.ldexp(1, math.frexp(number)[1] - _SIGNIFICANT_BITS.get(dtype, 24))
+    shorter = (float(f"{number:.{digits}g}") for digits in range(1, 18))
+    return repr(next((short for short in shorter if abs(short - number) < step / 2), number))
 
 
 def short_values(constant: ConstantValue) -> str:
-    shorten = _short_number if not constant.type.startswith(("f64", "c128")) else lambda text: repr(float(text))
-    return re.sub(r"(?<![\w.])\d+\.\d+(?:[eE][+-]?\d+)?", lambda number: shorten(number[0]), constant.value)
+    dtype = constant.type.partition("[")[0]
+    return re.sub(
+        r"(?<![\w.])\d+\.\d+(?:[eE][+-]?\d+)?", lambda number: _short_number(number[0], dtype), constant.value
+    )
 
 
 class Program:

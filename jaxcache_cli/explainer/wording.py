@@ -139,17 +139,16 @@ DELTAS: dict[What, _Words] = {
         "{constant}{used_at} changed, first at element {element}, from {before} to {after}", _PASS_AS_ARGUMENT
     ),
     "large-constant": _Words("the values of {constant}{used_at} changed", _PASS_AS_ARGUMENT),
-    "operation": _Words(_PROGRAM_CHANGED, absent="nothing"),
+    "precision": _Words("the dtype that it computes in changed{at} from {before} to {after}"),
+    "operation": _Words(_PROGRAM_CHANGED),
     "operation-from-same-source": _Words(
         _PROGRAM_CHANGED,
         "Its source did not change, so tracing depends on something else, such as an option or an object's attribute.",
-        absent="nothing",
     ),
     "operation-order": _Words(
         _PROGRAM_CHANGED,
         "Its source did not change, and it has the same operations in another order. "
         "If it loops over a set, sort that, or fix PYTHONHASHSEED.",
-        absent="nothing",
     ),
     "helper-numbers": _Words(
         "the two programs differ only in the numbering of their helper functions, such as {before} and {after}",
@@ -240,7 +239,10 @@ def _shown(value: Value, words: _Words) -> str:
 
 def _phrase(delta: Delta) -> str:
     words = DELTAS[delta.what]
-    return words.template.format(
+    template = words.template
+    if template == _PROGRAM_CHANGED and None in (delta.before, delta.after):
+        template = "the program changed{at}: " + ("{after} was added" if delta.after else "{before} was removed")
+    return template.format(
         name=delta.name,
         before=_shown(delta.before, words),
         after=_shown(delta.after, words),
@@ -261,7 +263,8 @@ def _mark(delta: Delta) -> Mark:
     if delta.what == "large-constant":
         return Mark(_phrase(delta), None, delta.variable or delta.name)
     before, after = (
-        _shown(getattr(delta, side), words) if f"{{{side}}}" in words.template else None for side in _SIDES
+        _shown(getattr(delta, side), words) if f"{{{side}}}" in words.template and getattr(delta, side) else None
+        for side in _SIDES
     )
     return Mark(_phrase(delta), before, after)
 

@@ -22,10 +22,11 @@ def make_{n}(act, rate):
         y = act(y @ tree["w"])
         y = y * rate - tree["w"].mean()
         y = y + {literal}
+        z = jnp.cos(state.astype(jnp.{precision})) * 0.1
         for extra in tree["more"]:
             y = y * extra
         y = y.astype("f4").{reduction}
-        return state + y.mean() * gain + (state * table).sum()
+        return state + y.mean() * gain + (state * table).sum() + z
     return jax.jit(step_{n}, static_argnames="gain", donate_argnums={donation})
 tree = dict(w=np.ones((5, {width}), jnp.{dtype}), more=[np.ones((), jnp.{dtype})] * {leaves})
 make_{n}({closed}, {rate})(np.float32(1), tree, np.ones(({batch}, 5), jnp.{dtype}), gain={static})
@@ -35,9 +36,10 @@ KNOBS = {
     "batch": ([16, 32, 7, 48], r"x changed from \w+\[{before},5\] to \w+\[{after},5\]"),
     "width": ([3, 6, 11, 24], r"tree\['w'\] changed from \w+\[5,{before}\] to \w+\[5,{after}\]"),
     "dtype": (["float32", "bfloat16", "float16"], r"changed from (f32\S* to bf16|bf16\S* to f16)"),
+    "precision": (["float32", "float16", "bfloat16"], r"computes in changed at main.py:{lines[8]} from"),
     "leaves": ([1, 2, 3, 4], r"it now takes tree\['more'\]\[{before}\]"),
     "edit": (["sin", "exp", "square", "floor"], r"the program changed at main.py:{lines[4]}: "),
-    "reduction": (["max(0)", "max(1)", "min(1)"], r"the program changed at main.py:{lines[10]}: "),
+    "reduction": (["max(0)", "max(1)", "min(1)"], r"the program changed at main.py:{lines[11]}: "),
     "closed": (["jnp.tanh", "jax.nn.relu", "jax.nn.silu", "jnp.cos"], r"the closed-over act changed from"),
     "rate": ([0.125, 0.25, 0.75, 1.5], r"the constant rate .*main.py:{lines[6]} changed from {before} to {after}"),
     "literal": ([0.375, 0.1875, 2.5, 9.25], r"a constant .*main.py:{lines[7]} changed from {before} to {after}"),
