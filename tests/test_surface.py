@@ -38,7 +38,7 @@ def commands():
             spellings = [word for word in (*parameter.opts, *parameter.secondary_opts) if word.startswith("-")]
             yield from (f"command {name} {word}" for word in spellings)
         shown = "" if command is root else help_of(name)
-        for option, choices in re.findall(r"(--[\w-]+) <([\w-]+\|[\w|-]+)>", shown):
+        for option, choices in re.findall(r"(--[\w-]+) <([\w-]+\|[\w|-]+|function)>", shown):
             yield from (f"command {name} {option} {choice}" for choice in choices.split("|"))
 
 
@@ -79,6 +79,7 @@ def outputs(project):
     yield "inspect", {"constants": [Constant("f32[256]", 1024)]}
     for command in (
         *(["ls"], ["stats"], ["doctor"], ["verify"], ["fingerprint"], ["prune", "--all", "--dry-run"]),
+        *(["ls", "--long"], ["ls", "--by", "function"]),
         *(["inspect", first], ["inspect", DATA / "exported/0.6.2.bin"]),
         *(["explain", first], ["explain", second], ["diff", first, second]),
         *(["why", "-d", "cache", "--run", "second"], ["why", "-d", "cache", "--list"]),

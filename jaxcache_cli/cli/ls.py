@@ -36,7 +36,7 @@ class Grouping(str, enum.Enum):
 def ls(
     context: typer.Context,
     pattern: Annotated[
-        str | None, typer.Argument(metavar="[PATTERN]", help="Only modules that match this glob, as with --module.")
+        str | None, typer.Argument(metavar="PATTERN", help="Only modules that match this glob, as with --module.")
     ] = None,
     long: Annotated[
         bool, typer.Option("--long", "-l", help="Add the source line, the signature and the precise compile time.")

@@ -82,10 +82,8 @@ KeyOrFile = Annotated[
         autocompletion=complete_key,
     ),
 ]
-Keys = Annotated[list[str], typer.Argument(metavar="KEY...", help=_KEY_HELP, autocompletion=complete_key)]
-OptionalKeys = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY...]", help=_KEY_HELP, autocompletion=complete_key)
-]
+Keys = Annotated[list[str], typer.Argument(metavar="KEY", help=_KEY_HELP, autocompletion=complete_key)]
+OptionalKeys = Annotated[list[str] | None, typer.Argument(metavar="KEY", help=_KEY_HELP, autocompletion=complete_key)]
 Module = Annotated[str | None, typer.Option(metavar="GLOB", help="Only modules that match.")]
 Platform = Annotated[str | None, typer.Option(metavar="NAME", help="Only cpu, cuda, rocm, gpu or tpu.")]
 Jaxlib = Annotated[str | None, typer.Option(metavar="VERSION", help="Only entries recorded with this jaxlib.")]

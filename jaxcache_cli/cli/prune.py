@@ -60,10 +60,10 @@ def prune(
         given_up = f" and giving up {format_seconds(result.compile_seconds)} of compile time" if result.removed else ""
         output.line(f"{removed}, freeing {format_size(result.freed_bytes)} counted{given_up}.")
         left = f"{count(result.remaining_entries, 'entry')}, {format_size(result.remaining_bytes)} counted"
+        output.line(f"That leaves {left} (with any records).")
         # A prune also writes to the history, so a dry run cannot know the total.
-        total = None if dry_run else cache.total_bytes()
-        whole = "" if total is None else f", {format_size(total)} total (every file)"
-        output.line(f"That leaves {left} (with records){whole}.")
+        if not dry_run and (total := cache.total_bytes()) is not None:
+            output.line(f"The directory takes {format_size(total)} total (with the history and all other files).")
     for note in result.notes:
         output.note(note)
     if result.error:

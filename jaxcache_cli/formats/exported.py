@@ -174,7 +174,8 @@ def _arrays(
     named = [_Placement(), *map(_named_sharding, root.tables(21))]
     placed = [named[index] for index in root.numbers(sharding_indices)] or list(map(_sharding, root.tables(shardings)))
     placed += [_Placement()] * (len(values) - len(placed))
-    names_host = re.search(rb"pinned_host", root.blob(13)) is not None
+    lacks_kinds = any(each.sharding and not each.memory_kind for each in placed)
+    names_host = lacks_kinds and re.search(rb"pinned_host", root.blob(13)) is not None
     return [
         Array(
             name=names[index] if len(names) == len(values) else None,

@@ -34,7 +34,7 @@ def test_every_release_is_listed_without_jax_and_without_a_change(project):
     (project.cache / f"{make_key('jit_folder', 0)}-cache").mkdir()
     os.mkfifo(project.cache / f"{make_key('jit_pipe', 0)}-cache")
     before = snapshot(project.cache)
-    for command in (["ls"], ["stats"], ["inspect", "train_step"], ["explain", "train_step"], ["verify"]):
+    for command in (["ls"], ["ls", "-l"], ["stats"], ["inspect", "train_step"], ["explain", "train_step"], ["verify"]):
         imported = project.execute([sys.executable, "-X", "importtime", *JAXCACHE[1:], *command], status=None).stderr
         assert "| typer" in imported and not re.search(r"\| +(jax|jaxlib|numpy|rich)\b(?!cache)", imported)
     entries = project.json("ls")["entries"]

@@ -97,7 +97,12 @@ def _contrast_arguments(signatures: Sequence[Signature]) -> dict[Signature, str]
     telling: dict[Signature, list[str]] = {signature: [] for signature in parts}
     differing: dict[Signature, dict[str, None]] = {signature: {} for signature in parts}
     for rows in _comparable(parts):
-        names = _differing(list(rows.values()))
+        # Leaves that come and go show in their tree's count.
+        names = [
+            name
+            for name in _differing(list(rows.values()))
+            if all(name in row or _root(name) not in row for row in rows.values())
+        ]
         for signature, own in _telling(rows).items():
             telling[signature] += own
             differing[signature] |= dict.fromkeys(name for name in names if name in parts[signature])

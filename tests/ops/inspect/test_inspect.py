@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import re
 import shutil
 
 import pytest
@@ -32,6 +33,27 @@ log.def_effectful_abstract_eval(lambda x: (x, {InOrder(), AnyOrder()}))
 mlir.register_lowering(log, lower)
 open("logged.bin", "wb").write(export.export(jax.jit(lambda x: log.bind(x)))(1.0).serialize())
 """
+MEMORY_KINDS = ["pinned_host", "device", "unpinned_host"]
+# The samples in exported-on-host are its `placed.bin`.
+IN_EACH_MEMORY = f"""
+from jax import export
+from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+mesh = Mesh(np.array(jax.devices()[:1]), ("d",))
+shardings = tuple(NamedSharding(mesh, P(), memory_kind=kind) for kind in {MEMORY_KINDS})
+arguments = [jax.ShapeDtypeStruct((4,), "f4", sharding=sharding) for sharding in shardings]
+def placed(a, b, c):
+    return a, b, c
+placed = jax.jit(placed, in_shardings=shardings, out_shardings=shardings)
+open("placed.bin", "wb").write(export.export(placed)(*arguments).serialize())
+"""
+COMPILED_TOO = """
+from jax.experimental.serialize_executable import serialize
+open("placed.pkl", "wb").write(serialize(placed.lower(*arguments).compile())[0])
+"""
+
+
+def memory_kinds(found):
+    return [array["memory_kind"] for array in found["parameters"] + found["results"]]
 
 
 def signature(arrays):
@@ -118,6 +140,36 @@ def test_every_exported_and_pickle_is_told_by_content(project, release):
     assert found["calling_convention"] in (9, 10) and found["stablehlo_version"]
     found = project.json("inspect", "b.bin")
     assert (found["kind"], found["platform"], found["parameters"][2]["name"]) == ("aot", "cpu", "batch['x']")
+
+
+@pytest.mark.jax
+def test_memory_kinds_of_an_exported_a_pickle_and_an_entry(project):
+    project.program(IN_EACH_MEMORY + COMPILED_TOO)
+    project.stock()
+    for subject in ("placed.bin", "placed.pkl", "placed"):
+        assert memory_kinds(project.json("inspect", subject)) == MEMORY_KINDS * 2
+        assert re.findall(r"f32\[4\] +(\w+)", project.cli("inspect", subject).stdout) == MEMORY_KINDS * 2
+    assert "a: f32[4] in pinned_host memory, b: f32[4], c" in project.json("ls", "-l")["entries"][0]["signature"]
+
+
+@pytest.mark.parametrize(
+    ("path", "kinds"),
+    [
+        (DATA / "exported-on-host/0.7.2.bin", [None] * 6),
+        (DATA / "exported-on-host/0.8.3.bin", ["pinned_host", None, None] * 2),
+        (DATA / "exported-on-host/0.9.2.bin", MEMORY_KINDS * 2),
+        (DATA / "exported/0.8.3.bin", ["device"] * 6),
+        (sample("cpu-0.6.2"), [None] * 6),
+        (sample("cpu-0.9.2"), ["device"] * 6),
+        (sample("cuda-0.8.3"), ["device"] * 6),
+        (sample("tpu-0.12.1"), ["device"] * 6),
+    ],
+)
+def test_a_memory_kind_is_unknown_where_the_bytes_do_not_say(project, path, kinds):
+    assert memory_kinds(project.json("inspect", path)) == kinds
+    assert re.findall(r" b?f\d+\[\S*\] +(\w+)", project.cli("inspect", path).stdout) == [
+        kind or "unknown" for kind in kinds
+    ]
 
 
 class Trap:

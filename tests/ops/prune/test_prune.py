@@ -1,5 +1,6 @@
 import fcntl
 import os
+import re
 import time
 
 import pytest
@@ -7,9 +8,10 @@ import pytest
 from jaxcache_cli.ops.prune.execute import execute, preview
 from jaxcache_cli.ops.prune.plan import Criteria, make_plan
 from jaxcache_cli.store.local import LocalEntryStore
+from jaxcache_cli.units import format_size
 
 from ...cli.test_ls import with_seconds
-from ...support import DAY, JAXCACHE, finish, footprint, make_key, sample_bytes, snapshot
+from ...support import DAY, JAXCACHE, as_user, finish, footprint, make_key, sample_bytes, snapshot
 
 SIZE = len(sample_bytes()) + 8
 
@@ -31,6 +33,36 @@ def test_the_least_recently_used_go_with_their_companions(project):
     assert done == plan | {"dry_run": False}
     assert (done["removed"], done["freed_bytes"]) == (keys[:2], 2 * SIZE + 1500)
     assert done["remaining_bytes"] == footprint(project.cache) == 2 * SIZE + 1000
+
+
+def test_stats_ls_and_prune_agree_on_sizes(project):
+    key, _ = project.add("jit_recorded"), project.add("jit_bare", atime=False)
+    add_record(project, key, 3000)
+    add_record(project, make_key("jit_gone", 0), 500)
+    project.write("cache/notes/deep/down", "x" * 20_000)
+    (project.cache / "link").symlink_to(project.root)
+    stats, counted = project.json("stats"), footprint(project.cache)
+    assert (stats["size_bytes"], stats["counted_bytes"]) == (2 * len(sample_bytes()), counted)
+    assert stats["total_bytes"] == counted + 20_000
+    some = project.json("stats", "--module", "recorded")
+    assert (some["counted_bytes"], some["total_bytes"]) == (SIZE + 3000, stats["total_bytes"])
+    shown = dict(re.findall(r"^(Size|Counted|Total) +(\S+ kB)", project.cli("stats").stdout, re.MULTILINE))
+    assert project.cli("ls").printed[-1] == f"2 entries, {shown['Size']}"
+    assert project.cli("ls", "-l").printed[-1] == f"2 entries, {shown['Size']} ({shown['Counted']} counted)"
+    assert project.json("prune", "--all", "--dry-run")["freed_bytes"] == counted
+    pruned = project.cli("prune", "--all").stdout
+    assert f"freeing {shown['Counted']} counted" in pruned and "0 entries, 0 B counted" in pruned
+    assert f"{format_size(project.json('stats')['total_bytes'])} total" in pruned
+
+
+def test_the_total_is_unknown_if_a_folder_cannot_be_read(project):
+    project.add()
+    (project.cache / "lost+found").mkdir(0)
+    prefix = [as_user(0)[0], "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+    stats = project.execute([*prefix, *JAXCACHE, "stats", "--json"]).json
+    assert (stats["counted_bytes"], stats["total_bytes"]) == (SIZE, None)
+    assert "Total     unknown" in project.execute([*prefix, *JAXCACHE, "stats"]).stdout
+    (project.cache / "lost+found").rmdir()
 
 
 def test_pins_stay_and_an_unmet_limit_exits_1(project):

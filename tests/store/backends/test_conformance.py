@@ -39,6 +39,8 @@ def test_write_read_replace_and_delete(any_remote):
         assert item in store.items(name.rpartition("/")[0])
     assert max(map(len, store.stream(".jaxcache/records/large"))) < 4 << 20
     assert sorted(store.names()) == ["jit_é-1.x", "plain"] and store.names("nowhere") == []
+    assert [store.bytes_under(folder) for folder in (".jaxcache/records", "nowhere")] == [len(large), 0]
+    assert store.bytes_under() == store.bytes_under(".jaxcache") + len(b"first") > len(large)
     assert store.delete("plain") and store.names() == ["jit_é-1.x"]
 
 
@@ -59,6 +61,8 @@ def test_a_listing_of_more_than_one_page(any_remote):
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda name: store.write(f"many/{name}", b""), names))
     assert sorted(store.names("many")) == names
+    store.write("many/last", b"12345")
+    assert store.bytes_under("many") == 5
     assert sorted(store.names_starting("many", "104")) == names[-10:] and store.names_starting("many", "9") == []
 
 
@@ -83,7 +87,13 @@ def test_commands_work_on_what_stock_jax_wrote_and_stay_inside_the_prefix(any_re
     done = project.cli("prune", "--max-size", "10k", "--json")
     assert large in done.json["removed"] and "write time" in done.stderr
     project.cli("unpin", "good")
-    project.cli("prune", "--all")
+    [row] = project.json("ls", "good", "--long")["entries"]
+    assert "batch['x']: f32[" in row["signature"]
+    assert "good" in [row["function"] for row in project.json("ls", "--by", "function")["functions"]]
+    inside.write(f"{good}-atime", bytes(8))
+    stats = project.json("stats")
+    assert stats["total_bytes"] == stats["counted_bytes"] + inside.bytes_under(".jaxcache") + 2 * len(b"precious")
+    assert project.json("prune", "--all")["freed_bytes"] == stats["counted_bytes"] == stats["size_bytes"] + 8
     assert (inside.names(), len(inside.names("nested")), len(beside.names())) == (["notes-cache"], 1, 1)
 
 
