@@ -68,7 +68,7 @@ def ls(
         (_list_long if long else _list_functions)(cache, selection, counted, ordering, as_json)
     else:
         selection = _list_plain(cache, selector, ordering, as_json, quiet)
-    if pattern and not selection.entries:
+    if pattern and not selection.entries and selector == Selector(pattern):
         output.note(_hint(pattern))
 
 

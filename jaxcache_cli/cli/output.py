@@ -21,7 +21,7 @@ _MIN_WIDTH = 40
 _MAX_WIDTH = 120
 _MIN_CELL = 12
 _RICH_ROWS = 50
-"""Rich takes a millisecond for each row, so a longer table stays plain."""
+"""Rich is slow for each row, so a longer table stays plain."""
 _width_in_logs: int | None = None
 
 

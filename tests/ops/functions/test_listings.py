@@ -158,6 +158,7 @@ def test_a_pattern_and_what_has_no_meaning(project):
     project.add("jit_other")
     assert project.cli("ls", "-q", "train*").printed == project.cli("list", "jit_train_step", "-q").printed == [key]
     assert "'*train*'" in project.cli("ls", "train").stderr and "pass --dir" in project.cli("ls", "cache").stderr
+    assert project.cli("ls", "train_step", "--older-than", "1d").stderr == ""
     for arguments, cause in [
         (["a", "--module", "b"], "PATTERN and --module"),
         (["./cache"], "pass --dir"),
