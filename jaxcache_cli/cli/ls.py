@@ -36,7 +36,7 @@ class Grouping(str, enum.Enum):
 def ls(
     context: typer.Context,
     pattern: Annotated[
-        str | None, typer.Argument(metavar="[PATTERN]", help="Only modules that match this glob, as with --module.")
+        str | None, typer.Argument(metavar="PATTERN", help="Only modules that match this glob, as with --module.")
     ] = None,
     long: Annotated[
         bool, typer.Option("--long", "-l", help="Add the source line, the signature and the precise compile time.")
@@ -68,7 +68,7 @@ def ls(
         (_list_long if long else _list_functions)(cache, selection, counted, ordering, as_json)
     else:
         selection = _list_plain(cache, selector, ordering, as_json, quiet)
-    if pattern and not selection.entries:
+    if pattern and not selection.entries and selector == Selector(pattern):
         output.note(_hint(pattern))
 
 
