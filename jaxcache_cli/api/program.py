@@ -14,7 +14,7 @@ from ..hooks import start
 from .interruption import interruptible
 
 if TYPE_CHECKING:
-    from ..explainer.wording import Change
+    from ..explainer.phrases import Change
     from ..hooks.preview import Preview
     from ..ops.profile.profile import Profile
     from ..ops.why.parts import Bookmark

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ..explainer.wording import Change
+from ..explainer.phrases import Change
 from ..keys.names import hash_of, module_of, short_name
 from ..ops.explain import explain as explanation
 from ..ops.explain.subject import Subject

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from ..explainer.wording import Change, Mark
+from ..explainer.phrases import Change, Mark
 from ..words import printable
 from . import output
 

@@ -36,7 +36,7 @@ class Grouping(str, enum.Enum):
 def profile(
     context: typer.Context,
     function: Annotated[
-        str | None, typer.Argument(metavar="[FUNCTION]", help="Show its variants. A name, a glob, or FILE:LINE.")
+        str | None, typer.Argument(metavar="FUNCTION", help="Show its variants. A name, a glob, or FILE:LINE.")
     ] = None,
     run: options.RunId = None,
     by: Annotated[Grouping, typer.Option(help="What each row sums.")] = Grouping.function,

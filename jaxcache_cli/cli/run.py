@@ -42,9 +42,9 @@ class _Gates(NamedTuple):
 
 def run(
     context: typer.Context,
-    command: Annotated[list[str], typer.Argument(metavar="-- CMD...", help="The program and its arguments.")],
+    command: Annotated[list[str], typer.Argument(metavar="CMD", help="The program and its arguments, after --.")],
     max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Keep the cache under this size, like 5G.")
+        str | None, typer.Option(metavar="SIZE", help="Keep the counted size under this, like 5G.")
     ] = None,
     read_only: Annotated[bool, typer.Option("--read-only", help="Write nothing to the cache or the remote.")] = False,
     remote: options.RemoteUrl = None,

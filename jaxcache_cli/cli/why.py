@@ -32,7 +32,7 @@ def why(
     context: typer.Context,
     function: Annotated[
         str | None,
-        typer.Argument(metavar="[FUNCTION]", help="Show it alone, with its hits. A name, a glob, or FILE:LINE."),
+        typer.Argument(metavar="FUNCTION", help="Show it alone, with its hits. A name, a glob, or FILE:LINE."),
     ] = None,
     run: options.RunId = None,
     list_runs: Annotated[bool, typer.Option("--list", help="List the latest runs.")] = False,

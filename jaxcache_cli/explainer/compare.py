@@ -12,8 +12,8 @@ from ..keys.fields import WEAK
 from ..keys.record import Record
 from ..words import listing
 from .changes import Delta, Difference, counted
-from .compare_programs import compare_programs
 from .components import component_text, describe_backend, describe_devices, flags_of
+from .programs.compare import compare_programs
 
 _PROGRAM_EDITS = ("program", "unknown", "sharding")
 _LISTED_DEVICES = 8

@@ -20,6 +20,12 @@ def body_of(header: Header) -> str | None:
     return function["body"] if function and function["kind"] != "library" else None
 
 
+def is_same_call(now: Header, earlier: Header) -> bool:
+    """Whether the same call in the user's code led to both."""
+    new, old = (header["function"].get("call_digest") if header["function"] else None for header in (now, earlier))
+    return new is not None and new == old
+
+
 def same_function(now: Header, siblings: list[str], earlier: Header) -> bool:
     """`siblings` are digests of every definition of that name in the file now."""
     if now["digests"]["computation"] == earlier["digests"]["computation"]:
@@ -28,7 +34,7 @@ def same_function(now: Header, siblings: list[str], earlier: Header) -> bool:
     if not new or not old or new["kind"] != old["kind"]:
         return False
     if new["kind"] == "library" or old["kind"] == "library":
-        return _same_call(now, earlier)
+        return _same_library_call(now, earlier)
     if new["kind"] == "cell":
         return bool(new["project"] == old["project"] and new["scope"] == old["scope"] and _same_binding(new, old))
     if new["kind"] == "no-source":
@@ -39,12 +45,12 @@ def same_function(now: Header, siblings: list[str], earlier: Header) -> bool:
     return _same_definition(new, siblings, old)
 
 
-def _same_call(now: Header, earlier: Header) -> bool:
+def _same_library_call(now: Header, earlier: Header) -> bool:
     """Libraries jit the same few functions for everybody, so it is the user's calling line that tells them apart."""
     new, old = library_call(now), library_call(earlier)
     if not new or not old or new["package"] != old["package"]:
         return False
-    if new["caller"] and all(new[part] == old[part] for part in ("call_digest", "file", "line")):
+    if is_same_call(now, earlier) and (new["file"], new["line"]) == (old["file"], old["line"]):
         return True
     has_moved = any(now["digests"].get(name) != earlier["digests"].get(name) for name in ENVIRONMENT)
     return has_moved and now["signature"] == earlier["signature"]

@@ -15,9 +15,9 @@ from ..store.history import Sighting
 from ..units import SECOND_NS
 from .changes import Difference, Reason, causes
 from .compare import compare
-from .compare_signatures import dtype_of, shape_of
 from .evidence import Evidence, first_seen
-from .identity import library_call, same_function
+from .identity import is_same_call, library_call, same_function
+from .programs.signatures import dtype_of, shape_of
 from .stablehlo import Program
 
 _SHORTLIST = 6
@@ -130,10 +130,10 @@ class Family:
                 yield _Earlier(header, next(time for time in times if time < asker.time), is_in_use)
 
     def _counterpart(self) -> _Earlier | None:
-        """Where as many keys came as the last run had and this one lacks, each took the place of one, in order."""
+        """Where an operation has as many new keys as it lost since the last run, each took one's place, in order."""
         last = [each for each in self._gone if each.header["seen"]["run"] == self._gone[0].header["seen"]["run"]]
         namesakes = [*self._namesakes.earlier, *self._namesakes.own]
-        if len(last) < 2 or len(namesakes) > _COUNTED:
+        if not self._is_operation or len(last) < 2 or len(namesakes) > _COUNTED:
             return None
         came = [each for each in namesakes if each.header["seen"]["run"] == self._run and self._is_kin(each.header)]
         keys = [each.header["key"] for each in sorted(came, key=first_seen)]
@@ -145,7 +145,8 @@ class Family:
         closest = sorted(latest_first, key=lambda earlier: _rough_distance(now, earlier.header))
         twins = [earlier for earlier in closest if earlier.header["signature"] == now["signature"]]
         small = self._gone[:_OPERATIONS] if self._is_operation else []
-        return [*closest[:_SHORTLIST], *twins[:_LATEST], *latest_first[:_LATEST], *small]
+        from_here = [earlier for earlier in self._gone if is_same_call(now, earlier.header)]
+        return [*closest[:_SHORTLIST], *twins[:_LATEST], *from_here[:_LATEST], *latest_first[:_LATEST], *small]
 
     def _is_like(self, note: Record, earlier: _Earlier) -> bool:
         """Its dtypes stayed or, if this run has no more use for it, its shapes did."""
@@ -165,6 +166,10 @@ class Family:
         if self._call:
             # Differentiating one call outside `jit` compiles several programs under its name. None is an edit.
             relatives = [each for each in relatives if each in from_before or "program" not in each.reasons]
+        # A call that was made before is compared with its own past, and not with another that has only just missed.
+        now = self._record.header
+        if any(is_same_call(now, each.header) for each in from_before):
+            relatives = [each for each in relatives if each in from_before or is_same_call(now, each.header)]
         # After an upgrade or an edit, a function's second shape misses for that reason, not because of its first.
         if same_call := [relative for relative in from_before if "signature" not in relative.reasons]:
             explained = {reason for relative in same_call for reason in relative.reasons}
@@ -185,7 +190,7 @@ class Family:
             earlier = tried[relative.key]
             return (
                 relative.weight,
-                earlier is not counterpart,
+                not (earlier is counterpart if counterpart else is_same_call(self._record.header, earlier.header)),
                 earlier.is_in_use and _is_recast(relative),
                 -earlier.time,
             )

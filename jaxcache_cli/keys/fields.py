@@ -38,7 +38,12 @@ class _Placed(InCell):
     caller: tuple[str, int | None] | None
 
 
-class Definition(_Placed):
+class _Called(TypedDict, total=False):
+    call_digest: str | None
+    """Of the call in the user's code that led to it."""
+
+
+class Definition(_Placed, _Called):
     """A function of the user's. Texts are held as short digests."""
 
     kind: Literal["file", "cell", "no-source"]
@@ -57,12 +62,11 @@ class Definition(_Placed):
     python: str
 
 
-class LibraryCall(_Placed):
+class LibraryCall(_Placed, _Called):
     """A library's function, which is known by the call in the user's code that led to it."""
 
     kind: Literal["library"]
     package: str
-    call_digest: str | None
     one_of_many: bool
     """That call runs it on many shapes, as `tree.map` does."""
 

@@ -4,7 +4,7 @@ from typing import get_args
 
 import pytest
 
-from jaxcache_cli.explainer import wording
+from jaxcache_cli.explainer import phrases, wording
 from jaxcache_cli.explainer.changes import Delta, Ground, What, causes
 from jaxcache_cli.explainer.compare import compare
 
@@ -140,9 +140,9 @@ def test_another_operation_from_the_same_source_is_told_from_an_edit():
     ],
 )
 def test_the_words(function, message, remedy):
-    change = wording.as_changes(edit_of(function))[0]
+    change = phrases.as_changes(edit_of(function))[0]
     assert change.message == message and (change.remedy.startswith(remedy) if remedy else change.remedy is None)
 
 
 def test_every_value_has_words():
-    assert (wording.DELTAS.keys(), wording.GROUNDS.keys()) == (set(get_args(What)), set(get_args(Ground)))
+    assert (phrases.DELTAS.keys(), wording.GROUNDS.keys()) == (set(get_args(What)), set(get_args(Ground)))

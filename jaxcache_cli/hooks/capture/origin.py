@@ -262,6 +262,7 @@ def describe_function(
         "line": line,
         "caller": None,
         "cell": cell_of(file),
+        "call_digest": _call_digest(caller) if (caller := calling_frame(frame)) else None,
         "project": short_digest(os.getcwd() + os.environ.get("JPY_SESSION_NAME", "")) if is_cell or not own else None,
         "file_digest": source.digest if source else None,
         "scope": own.scope if own else None,

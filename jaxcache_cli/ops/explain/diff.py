@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from ...explainer import compare
 from ...explainer.changes import Delta, Difference
-from ...explainer.compare_programs import placement_changes
-from ...explainer.compare_signatures import signature_changes, types_by_name
-from ...explainer.wording import Change, as_changes
+from ...explainer.phrases import Change, as_changes
+from ...explainer.programs.compare import placement_changes
+from ...explainer.programs.signatures import signature_changes, types_by_name
 from ...formats import releases
 from ...formats.executable import Executable, platforms_differ, targets_differ
 from ...keys.names import function_of, module_of

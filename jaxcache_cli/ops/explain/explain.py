@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ...explainer.components import describe_arguments, describe_components, describe_options
+from ...explainer.phrases import Change, as_changes
 from ...explainer.relatives import Asker, nearest
-from ...explainer.wording import Change, as_changes
 from ...formats import entry as entry_format
 from ...formats import options, releases
 from ...keys.names import function_of, module_of

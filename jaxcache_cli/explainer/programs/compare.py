@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 
-from ..hooks.jax.spellings import CUSTOM_PARTITIONING
-from ..keys.record import Record
-from ..words import listing
-from .changes import Delta, Difference, Reason, in_program
-from .compare_bodies import Bodies
-from .compare_signatures import Types, pair, result_changes, signature_changes, types_by_name
-from .identity import library_call
+from ...hooks.jax.spellings import CUSTOM_PARTITIONING
+from ...keys.record import Record
+from ...words import listing
+from ..changes import Delta, Difference, Reason, in_program
+from ..identity import library_call
+from ..stablehlo import Program, Slot, labels
+from .bodies import Bodies
 from .outline import POINTER, Outline, Step, holds_pointer, without_numbers
-from .stablehlo import Program, Slot, labels
+from .signatures import Types, pair, result_changes, signature_changes, types_by_name
 
 
 @functools.lru_cache(maxsize=4)

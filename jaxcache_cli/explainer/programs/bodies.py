@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..keys.record import Record
-from .changes import Delta, Difference, Reason, What, in_program
-from .compare_constants import Changed, changed_constants, constant_delta, follows_from_types, has_values_of
-from .compare_operations import Edit, Operations
-from .compare_signatures import dtype_of, resizing
-from .identity import body_of, display_source, library_call
+from ...keys.record import Record
+from ..changes import Delta, Difference, Reason, What, in_program
+from ..identity import body_of, display_source, library_call
+from .constants import Changed, changed_constants, constant_delta, follows_from_types, has_values_of
+from .operations import Edit, Operations
 from .outline import Outline
+from .signatures import dtype_of, resizing
 
 _RETYPING: tuple[What, ...] = ("argument-type", "argument-weakness", "result-type")
 _STEERING: tuple[What, ...] = ("static", "setting", "now-traced", "now-static")
@@ -42,16 +42,20 @@ class Bodies:
         self._is_edited = body_of(old.header) != body_of(new.header)
         self._is_same_source = bool(new.facts["sources"]) and old.facts["sources"] == new.facts["sources"]
         self.operations = Operations(before, after, is_retyped=self._is_retyped)
-        is_called_so = "argument-weakness" in self._whats or any(dtype_of(a) != dtype_of(b) for a, b in retyped)
-        self._precisions = [] if is_called_so else self._precision_changes()
+        self._precisions = self._precision_changes({(dtype_of(a), dtype_of(b)) for a, b in retyped})
         self._is_retyped |= bool(self.operations.precisions)
         self._lengths = resizing(retyped)
         self._closure = self._closure_changes()
 
-    def _precision_changes(self) -> list[Delta]:
-        """A layer's `dtype` reaches many operations, and is one change."""
-        first = list(self.operations.precisions.items())[:1]
-        return [Delta("precision", None, *dtypes, self._after.source(step)) for dtypes, step in first]
+    def _precision_changes(self, called_with: set[tuple[str, str]]) -> list[Delta]:
+        """A layer's `dtype` reaches many operations, and is one change. So does an argument's, which may promote."""
+        if "argument-weakness" in self._whats:
+            return []
+        may_promote = any(old != new for old, new in called_with)
+        for (old, new), step in self.operations.precisions.items():
+            if (old, new) not in called_with and not (may_promote and new in ("f32", "f64")):
+                return [Delta("precision", None, old, new, self._after.source(step))]
+        return []
 
     def _closure_changes(self) -> list[Delta]:
         """A batch size that it both reads and is called with is one change."""

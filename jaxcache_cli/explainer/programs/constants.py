@@ -7,10 +7,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .changes import Delta
-from .compare_signatures import dtype_of
+from ..changes import Delta
+from ..stablehlo import ConstantValue, short_values
 from .outline import Outline, Step
-from .stablehlo import ConstantValue, short_values
+from .signatures import dtype_of
 
 _SHOWN_VALUES = 8
 _ROUNDING = 1e-2

@@ -10,8 +10,8 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..hooks.jax.spellings import CUSTOM_PARTITIONING
-from .stablehlo import TENSOR, VALUE_NAME, ConstantValue, Operation, Program, short_type
+from ...hooks.jax.spellings import CUSTOM_PARTITIONING
+from ..stablehlo import TENSOR, VALUE_NAME, ConstantValue, Operation, Program, short_type
 
 POINTER = re.compile(r'backend_config = "[^"]*"')
 

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..words import clipped
+from ...words import clipped
+from ..changes import Delta
+from ..stablehlo import TENSOR, labels, short_type, short_values
 from .alignment import Alignment
-from .changes import Delta
-from .compare_signatures import dtype_of, shape_of
 from .outline import Outline, Step
-from .stablehlo import TENSOR, labels, short_type, short_values
+from .signatures import dtype_of, shape_of
 
 
 class Edit(NamedTuple):

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from ..keys.fields import WEAK
+from ...keys.fields import WEAK
+from ..changes import Delta, Difference
+from ..stablehlo import Slot, labels
 from .alignment import Alignment
-from .changes import Delta, Difference
-from .stablehlo import Slot, labels
 
 Types = Mapping[str, str]
 """By name, in order."""
