@@ -100,6 +100,7 @@ What = Literal[
     "target-features",
     "executable",
 ]
+RETYPING: tuple[What, ...] = ("argument-type", "argument-weakness", "result-type")
 
 Value = str | tuple[str, ...] | None
 """As a user would write it. None where there was none."""

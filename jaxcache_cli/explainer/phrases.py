@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..keys.fields import Header
 from ..words import clipped, listing
-from .changes import Delta, Difference, Reason, Value, What
+from .changes import RETYPING, Delta, Difference, Reason, Value, What
 from .identity import library_call
 from .programs.signatures import retyping
 
@@ -55,10 +55,10 @@ KEEP_ON_ONE = (
 )
 _COMMIT_FIRST = "Pass it through jax.device_put before the first call, with its device or sharding."
 _BAKED_IN = "The library bakes it into the program, so each new value is compiled again."
+_NUMPYROS_WAY = " MCMC(..., jit_model_args=True) keeps a model's arguments out of it."
 _LISTED_CHANGES = 6
 _MARKED = 512
 _SIDES = ("before", "after")
-_RETYPED = ("argument-type", "argument-weakness", "result-type")
 _PROGRAM_CHANGED = "the program changed{at}: {before} became {after}"
 
 DELTAS: dict[What, Words] = {
@@ -208,7 +208,7 @@ def _arguments_message(deltas: Sequence[Delta]) -> str:
         [_phrase(delta) for delta in deltas if delta.what == what]
         for what in ("argument-count", "argument-added", "argument-removed")
     )
-    clauses = _retyped([delta for delta in deltas if delta.what in _RETYPED]) + counts
+    clauses = _retyped([delta for delta in deltas if delta.what in RETYPING]) + counts
     clauses += [f"it now takes {listing(added, ', ', 2)}"] if added else []
     clauses += [f"it no longer takes {listing(removed, ', ', 2)}"] if removed else []
     return "; ".join(clauses)
@@ -216,14 +216,14 @@ def _arguments_message(deltas: Sequence[Delta]) -> str:
 
 def message_of(difference: Difference) -> str:
     first = difference.deltas[0].what
-    if first in (*_RETYPED, "argument-count", "argument-added", "argument-removed"):
+    if first in (*RETYPING, "argument-count", "argument-added", "argument-removed"):
         return _arguments_message(difference.deltas)
     phrases = list(map(_phrase, difference.deltas))
     is_each_wanted = difference.reason == "constant" and not difference.side_effect
     return _LEADS.get(first, "") + (listing(phrases, limit=_LISTED_CHANGES) if is_each_wanted else listing(phrases))
 
 
-def _remedy(difference: Difference, *, is_library: bool = False) -> str | None:
+def _remedy(difference: Difference, library_file: str | None) -> str | None:
     first = difference.deltas[0]
     if difference.is_cure:
         return None
@@ -232,18 +232,21 @@ def _remedy(difference: Difference, *, is_library: bool = False) -> str | None:
     if any(delta.what == "argument-weakness" for delta in difference.deltas):
         return _SAME_KIND
     remedy = DELTAS[first.what].remedy
-    return _BAKED_IN if is_library and remedy == _PASS_AS_ARGUMENT else remedy
+    if library_file and remedy == _PASS_AS_ARGUMENT:
+        is_data = library_file == "numpyro/util.py" and not f"{first.name or first.after}".endswith("[]")
+        return _BAKED_IN + _NUMPYROS_WAY * is_data
+    return remedy
 
 
 def as_changes(differences: Sequence[Difference], header: Header | None = None) -> list[Change]:
     """`header` is of the later key."""
-    is_library = bool(header and library_call(header))
+    call = library_call(header) if header else None
     return [
         Change(
             each.component,
             each.reason,
             message_of(each),
-            _remedy(each, is_library=is_library),
+            _remedy(each, call["file"] if call else None),
             each.side_effect,
             tuple(map(_mark, each.deltas[:_MARKED])),
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
@@ -129,16 +130,20 @@ class Family:
                 times = (last_seen_ns / SECOND_NS, seen["time"], seen["first"])
                 yield _Earlier(header, next(time for time in times if time < asker.time), is_in_use)
 
+    @cached_property
+    def _came(self) -> list[str]:
+        """The function's keys that this run compiled, in order. Empty in a storm."""
+        namesakes = [*self._namesakes.earlier, *self._namesakes.own]
+        own = (each for each in namesakes if each.header["seen"]["run"] == self._run and self._is_kin(each.header))
+        return [each.header["key"] for each in sorted(own, key=first_seen)] if len(namesakes) <= _COUNTED else []
+
     def _counterpart(self) -> _Earlier | None:
         """Where an operation has as many new keys as it lost since the last run, each took one's place, in order."""
         last = [each for each in self._gone if each.header["seen"]["run"] == self._gone[0].header["seen"]["run"]]
-        namesakes = [*self._namesakes.earlier, *self._namesakes.own]
-        if not self._is_operation or len(last) < 2 or len(namesakes) > _COUNTED:
+        if not (self._is_operation and last and len(self._came) == len(last)):
             return None
-        came = [each for each in namesakes if each.header["seen"]["run"] == self._run and self._is_kin(each.header)]
-        keys = [each.header["key"] for each in sorted(came, key=first_seen)]
         last.sort(key=lambda each: each.header["seen"]["first"])
-        return dict(zip(keys, last, strict=True)).get(self._record.key) if len(keys) == len(last) else None
+        return dict(zip(self._came, last, strict=True)).get(self._record.key)
 
     def _shortlist(self) -> list[_Earlier]:
         now, latest_first = self._record.header, self._latest_first
@@ -149,10 +154,14 @@ class Family:
         return [*closest[:_SHORTLIST], *twins[:_LATEST], *from_here[:_LATEST], *latest_first[:_LATEST], *small]
 
     def _is_like(self, note: Record, earlier: _Earlier) -> bool:
-        """Its dtypes stayed or, if this run has no more use for it, its shapes did."""
+        """Its dtypes and ranks stayed. If this run has no use for it, its shapes will do, or being the only one."""
         was, now = _form(note), _form(self._record)
-        is_only = self._gone == [earlier] and not (self._call and self._call["one_of_many"])
-        return was.unsized == now.unsized or is_only or (was.shapes == now.shapes and not earlier.is_in_use)
+        if was.unsized == now.unsized:
+            return True
+        return not earlier.is_in_use and any(now.shapes) and (was.shapes == now.shapes or self._is_alone(earlier))
+
+    def _is_alone(self, earlier: _Earlier) -> bool:
+        return len(self._came) == 1 and self._counterpart() is earlier
 
     def _compared(self, earlier: _Earlier) -> Relative | None:
         note = self._evidence.note(earlier.header["key"])

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeGuard
 
 from ...keys.record import Record
-from ..changes import Delta, Difference, Reason, What, in_program
+from ..changes import RETYPING, Delta, Difference, Reason, Value, What, in_program
 from ..identity import body_of, display_source, library_call
 from .constants import Changed, changed_constants, constant_delta, follows_from_types, has_values_of
 from .operations import Edit, Operations
 from .outline import Outline
-from .signatures import dtype_of, resizing
+from .signatures import dtype_of, resizing, shape_of
 
-_RETYPING: tuple[What, ...] = ("argument-type", "argument-weakness", "result-type")
 _STEERING: tuple[What, ...] = ("static", "setting", "now-traced", "now-static")
 """These can lead tracing anywhere."""
 _RESTRUCTURING: tuple[What, ...] = (
@@ -21,6 +21,14 @@ _RESTRUCTURING: tuple[What, ...] = (
     *("argument-sharding", "result-sharding", "mesh"),
 )
 """These bring operations of their own, or take some away."""
+
+
+def _is_count(value: Value) -> TypeGuard[str]:
+    return isinstance(value, str) and value.isdecimal() and len(value) < 19
+
+
+def _long_axes(kind: str) -> int:
+    return sum(length > 1 for length in shape_of(kind))
 
 
 def _listed(reason: Reason, deltas: Sequence[Delta], side_effect: bool = False) -> list[Difference]:
@@ -33,11 +41,13 @@ class Bodies:
     def __init__(self, old: Record, before: Outline, new: Record, after: Outline, calling: Sequence[Delta]) -> None:
         """`calling` is what differs in how the two are called."""
         self._old, self._new, self._after = old, new, after
-        retyped = [(str(delta.before), str(delta.after)) for delta in calling if delta.what in _RETYPING]
+        retyped = [(str(delta.before), str(delta.after)) for delta in calling if delta.what in RETYPING]
         self._steering = [delta for delta in calling if delta.what in _STEERING]
-        is_recast = any(("f" in dtype_of(a)) != ("f" in dtype_of(b)) for a, b in retyped)
+        self._is_recast = any(("f" in dtype_of(a)) != ("f" in dtype_of(b)) for a, b in retyped)
+        # There is nothing to sum over an axis of one.
+        has_other_axes = any(_long_axes(a) != _long_axes(b) for a, b in retyped)
         self._whats = {delta.what for delta in calling}
-        self._is_restructured = is_recast or not self._whats.isdisjoint(_RESTRUCTURING)
+        self._is_restructured = has_other_axes or not self._whats.isdisjoint(_RESTRUCTURING)
         self._is_retyped = bool(retyped) or self._is_restructured
         self._is_edited = body_of(old.header) != body_of(new.header)
         self._is_same_source = bool(new.facts["sources"]) and old.facts["sources"] == new.facts["sources"]
@@ -65,7 +75,7 @@ class Bodies:
         return [Delta("closure", *change) for change in changed if change[1:] not in named]
 
     def _is_own_edit(self, edit: Edit) -> bool:
-        if self._steering:
+        if self._steering or self._is_recast:
             return self._is_edited
         if self._is_restructured:
             lost, gained = self.operations.novelty(edit)
@@ -83,7 +93,10 @@ class Bodies:
         if any(has_values_of(changed, delta) for delta in self._closure):
             return True
         if self._steering and not (self._is_edited or changed.new.name):
-            return False
+            # What a static count leads to can be told, as long as it leaves the operations alone.
+            counts = [(int(a), int(b)) for _, _, a, b, *_ in self._steering if _is_count(a) and _is_count(b)]
+            is_known = len(counts) == len(self._steering) and self.operations.is_same_outline
+            return is_known and not follows_from_types(changed, lengths | set(counts), is_edited=False)
         if not self._is_retyped and changed.old.type != changed.new.type and not changed.new.is_scalar:
             return True
         return not (is_reshaped and follows_from_types(changed, lengths, is_edited=not self._is_same_source))

@@ -28,8 +28,8 @@ def compare_programs(old: Record, new: Record) -> list[Difference]:
     before, after = first.program, second.program
     changes = _call_changes(old, before, new, after)
     if before.is_known and after.is_known:
-        if not changes and library_call(new.header):
-            changes += result_changes(before.results, after.results)
+        if library_call(new.header) and all(map(_is_of_a_scalar, changes)):
+            changes = result_changes(before.results, after.results) or changes
         changes += _placement(before, after) or _mesh_changes(before, after)
         bodies = Bodies(old, first, new, second, [delta for change in changes for delta in change.deltas])
         changes += bodies.changes() + _pointer_changes(old, new, second, bodies.operations.pairs)
@@ -37,6 +37,11 @@ def compare_programs(old: Record, new: Record) -> list[Difference]:
         changes += _location_changes(old, first, new, second, unmoved)
         changes = changes or _renamed_results(before, after) or _renumbered_helpers(before, after)
     return changes or [Difference("computation", "unknown", [Delta("module")])]
+
+
+def _is_of_a_scalar(change: Difference) -> bool:
+    """Such as the one that `jnp.ones` fills its result with."""
+    return all(each.what == "argument-type" and f"{each.before}{each.after}".count("[]") == 2 for each in change.deltas)
 
 
 def _argument_types(old: Record, before: Program, new: Record, after: Program) -> tuple[Types, Types]:

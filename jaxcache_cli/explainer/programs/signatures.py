@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ...keys.fields import WEAK
-from ..changes import Delta, Difference
+from ..changes import RETYPING, Delta, Difference
 from ..stablehlo import Slot, labels
 from .alignment import Alignment
 
@@ -96,8 +96,8 @@ def _type_change(name: str, old: str, new: str) -> Delta:
 
 def _weighed(deltas: Sequence[Delta]) -> list[Difference]:
     changes: set[object] = set()
-    for _, _, old, new, *_ in deltas:
-        changes |= retyping(old, new) if isinstance(old, str) and isinstance(new, str) else {"structure"}
+    for delta in deltas:
+        changes |= retyping(str(delta.before), str(delta.after)) if delta.what in RETYPING else {"structure"}
     return [Difference("computation", "signature", deltas, weight=max(len(changes), 1))] if deltas else []
 
 

@@ -130,7 +130,7 @@ def test_what_jax_transforms_gets_a_true_cause_or_none(on_release):
 
 
 def test_a_function_under_equinoxs_or_nnxs_jit_is_the_programs_own(on_release):
-    env = on_release.python.with_package("models")
+    env = on_release.python.with_package("models/site-packages")
     found = by_function(on_release.hooked(on_release.program(REPACKED), env=env))
     causes = {
         "chain": "It is defined anew in each call of sample",
