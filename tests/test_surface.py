@@ -86,7 +86,7 @@ def outputs(project):
         *(["pin", first], ["unpin", first], ["pack", "-o", "bundle"], ["unpack", "bundle", "--codec", "zlib"]),
         *(["push", "shared"], ["pull", "shared", "--codec", "zlib"], ["relocate", "--codec", "zlib", "--dry-run"]),
         *(["warm", "--check"], ["warm"]),
-        *(["why", "-d", DATA / "format-1-work/cache"], ["profile", "-d", DATA / "format-1-work/cache"]),
+        *(["why", "*", "-d", DATA / "format-1-work/cache"], ["profile", "-d", DATA / "format-1-work/cache"]),
     ):
         done = project.cli(*command, "--json", status=None)
         assert done.stdout, done.stderr

@@ -68,17 +68,18 @@ def component_text(record: Record, name: str) -> str:
     return record.components.get(name, b"").decode(errors="replace")
 
 
+def describe_call(record: Record) -> str:
+    facts, program = record.facts, Program(record)
+    given = [Slot(name, kind, None, False) for name, kind, used in facts["arguments"] or () if used]
+    is_known = program.is_known or facts["arguments"] is not None
+    statics = listing([f"{name}={value}" for name, value in (facts["statics"] or {}).items()], ", ", 6)
+    arguments = describe_arguments(program.arguments or given) if is_known else "unknown arguments"
+    return arguments + (f"; static: {statics}" if statics else "")
+
+
 def describe_components(record: Record) -> dict[str, str]:
-    header, facts, program = record.header, record.facts, Program(record)
-    source = display_source(header)
-    slots = program.arguments or [
-        Slot(name, kind, None, False) for name, kind, used in facts["arguments"] or () if used
-    ]
-    computation = display_name(header, record.key) + (f" ({source})" if source else "")
-    if program.is_known or facts["arguments"] is not None:
-        computation += f" of {describe_arguments(slots)}"
-    if facts["statics"]:
-        computation += "; static: " + listing([f"{name}={value}" for name, value in facts["statics"].items()], ", ", 6)
+    header, facts, source = record.header, record.facts, display_source(record.header)
+    computation = display_name(header, record.key) + (f" ({source})" if source else "") + f" of {describe_call(record)}"
     build = f", build {header['build'][:12]}" if header["build"] else ""
     is_hashed = "backend_version" in record.components
     return {

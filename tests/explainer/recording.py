@@ -2,7 +2,8 @@
 
     python -m tests.explainer.recording PYTHON_WITH_ANOTHER_JAX
 
-The tables were written against JAX 0.10.2 and, as the other, 0.6.2.
+The tables were written against JAX 0.10.2 and, as the other, 0.6.2. Only `closures` has the facts that were added
+after the first release, so keep the others unless their programs change: they show that old notes still compare.
 """
 
 import json
@@ -70,6 +71,17 @@ def f(a, b):
 for a, b in json.loads(sys.argv[1]):
     jax.jit(f)(np.ones(a, "f4"), np.ones(b, "f4"))
 jax.tree.map(jnp.negative, [np.ones(a + 10), np.ones(a + 20)])
+"""
+CLOSURES = """
+LATER, TOKEN = len(sys.argv) > 1, "a secret that stays out of records"
+table = np.arange(100, dtype="f4") + LATER
+def make(rate, axis):
+    def f(x):
+        assert TOKEN
+        return (x * rate).sum(axis).sum() * table
+    return jax.jit(f)
+x = np.ones((2, 3), "f4")
+make(0.2 if LATER else 0.1, int(LATER))(jax.device_put(x, jax.devices()[0]) if LATER else x)
 """
 FAST = "--xla_cpu_enable_fast_math=true"
 LOCATED = {"JAX_COMPILATION_CACHE_INCLUDE_METADATA_IN_KEY": 1}
@@ -139,6 +151,12 @@ def record_sweep(project):
         record_run(project, "sweep", run, shapes)
 
 
+def record_closures(project):
+    project.program(CLOSURES)
+    record_run(project, "closures", "before")
+    record_run(project, "closures", "after", "later")
+
+
 if __name__ == "__main__":
     os.environ["JAX_PLATFORMS"] = "cpu"
     shutil.rmtree(NOTES, ignore_errors=True)
@@ -146,3 +164,4 @@ if __name__ == "__main__":
         record_edits(Project(Path(scratch, "edits").resolve()))
         record_environments(Path(scratch, "environments").resolve(), Python(sys.argv[1]))
         record_sweep(Project(Path(scratch, "sweep").resolve()))
+        record_closures(Project(Path(scratch, "closures").resolve()))

@@ -144,5 +144,20 @@ def test_the_words(function, message, remedy):
     assert change.message == message and (change.remedy.startswith(remedy) if remedy else change.remedy is None)
 
 
+def test_the_programs_own_names():
+    before, after = (note_of(f"closures/{run}") for run in ("before", "after"))
+    found = [
+        (delta.what, delta.variable or delta.name) for cause in causes(compare(before, after)) for delta in cause.deltas
+    ]
+    assert found == [
+        ("committed", "x"),
+        ("closure", "axis"),
+        ("operation", None),
+        ("constant", "rate"),
+        ("large-constant", "table"),
+    ]
+    assert after.facts["closure"]["TOKEN"].startswith("#") and "secret" not in str(after.facts)
+
+
 def test_every_value_has_words():
     assert (phrases.DELTAS.keys(), wording.GROUNDS.keys()) == (set(get_args(What)), set(get_args(Ground)))

@@ -5,15 +5,19 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import re
 from collections.abc import Iterator
 from itertools import islice
 from types import CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
+from ...encoding import short_digest
 from .origin import is_elsewhere, layers
 from .statics import static_parts
 
 _LISTED = 64
+_LISTED_QUICKLY = 8
+_LONGEST_QUOTED = 14
 
 
 class _Uses(NamedTuple):
@@ -44,7 +48,7 @@ def _own_layers(function: object) -> list[FunctionType]:
     return [layer for layer in found if not is_elsewhere(layer.__code__.co_filename)]
 
 
-def enclosed(function: object) -> dict[str, object]:
+def _enclosed(function: object) -> dict[str, object]:
     """What a `partial` binds, and the variables of the functions around it."""
     values: dict[str, object] = {}
     if not (own := _own_layers(function)):
@@ -63,8 +67,19 @@ def closed_over(function: object) -> dict[str, object]:
     if not (own := _own_layers(function)):
         return {}
     uses, scope = _uses(own[-1].__code__), own[-1].__globals__
-    values = enclosed(function) | {name: scope[name] for name in uses.globals if name in scope}
+    values = _enclosed(function) | {name: scope[name] for name in uses.globals if name in scope}
     return {name: value for name, value in values.items() if name not in uses.written and type(value) is not ModuleType}
+
+
+def _texts(values: dict[str, object]) -> Iterator[tuple[str, str]]:
+    """A long string is no part of a program, and may be a secret that a callback uses."""
+    for name, text, _ in static_parts(values):
+        yield name, f"#{short_digest(text)}" if len(text) > _LONGEST_QUOTED and re.search("['\"]", text) else text
+
+
+def describe_enclosed(function: object) -> dict[str, str]:
+    """Quicker than `describe_closure`, since it reads no bytecode."""
+    return dict(islice(_texts(_enclosed(function)), _LISTED_QUICKLY))
 
 
 def describe_closure(function: object) -> dict[str, str]:
@@ -72,5 +87,4 @@ def describe_closure(function: object) -> dict[str, str]:
     if not (values := closed_over(function)):
         return {}
     read = _uses(_own_layers(function)[-1].__code__).attributes
-    parts = ((name, text) for name, text, _ in static_parts(values) if read.issuperset(name.split(".")[1:]))
-    return dict(islice(parts, _LISTED))
+    return dict(islice((part for part in _texts(values) if read.issuperset(part[0].split(".")[1:])), _LISTED))

@@ -12,7 +12,7 @@ from typing import Any
 from ...encoding import short_digest
 from ...keys.fields import WEAK
 from ...runs.events import LISTED_CHANGES, Input, InputChange, InputKind
-from ..capture.closure import enclosed
+from ..capture.closure import describe_enclosed
 from ..capture.origin import attribute, layers
 from ..capture.statics import identities, static_parts
 from ..jax.frames import Compiling, Jitted
@@ -42,9 +42,7 @@ class Inputs:
             *_, innermost = layers(function)
             with contextlib.suppress(TypeError):  # It takes no weak reference.
                 self._functions.append((weakref.ref(function), weakref.ref(innermost)))
-            self._texts |= {
-                ("closure", name): text for name, text, _ in islice(static_parts(enclosed(function)), _LISTED)
-            }
+            self._texts |= {("closure", name): text for name, text in describe_enclosed(function).items()}
 
     def add_call(self, call: Jitted) -> None:
         self._context = trace_context()

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from ...explainer.components import describe_call
 from ...explainer.diagnosis import diagnose
 from ...explainer.evidence import Evidence
 from ...explainer.profile.findings import find
@@ -85,6 +86,14 @@ def findings_of(run: Run, work: list[Timed], user_place: str | None, among: list
     return [as_finding(each) for each in found if not wanted.isdisjoint(each.work)]
 
 
+def _with_signature(row: FunctionSums, evidence: Iterable[Evidence]) -> FunctionSums:
+    """With no other variant to set it apart from, a journal gives only the first few arguments."""
+    notes = (each.note(variant.key) for variant in row.keys for each in evidence) if len(row.keys) == 1 else ()
+    if note := next(filter(None, notes), None):
+        return replace(row, keys=[replace(row.keys[0], signature=describe_call(note))])
+    return row
+
+
 def build_report(run: Run, user_place: str | None = None, part: Part | None = None) -> RunReport:
     part, requests, counters = part or whole(run), run.requests, Counters()
     counters.add(part.requests)
@@ -122,7 +131,9 @@ def build_report(run: Run, user_place: str | None = None, part: Part | None = No
         notices=list(dict.fromkeys(notices)),
         retraces=sum(each.repeats for each in work),
         findings=findings_of(run, part.all_work, user_place, work),
-        functions=by_function(part.work) if part.is_one_function else [],
+        functions=[_with_signature(row, evidence.values()) for row in by_function(work)]
+        if part.is_one_function
+        else [],
         work=work,
     )
 
