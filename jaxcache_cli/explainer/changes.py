@@ -77,6 +77,7 @@ What = Literal[
     "undonated",
     # In its body
     "closure",
+    "field",
     "closure-type",
     "constant-type",
     "constant",

@@ -19,6 +19,7 @@ from ..store.history import MAX_NOTES_PER_FUNCTION, History, Removed, Sighting
 from ..store.opening import local_entries
 from ..store.user.folder import CompanionStore
 from ..units import SECOND_NS
+from .stablehlo import Program
 
 _NAMESAKES_TRIED = 200
 
@@ -58,6 +59,7 @@ class Evidence:
             self._histories.append(History(FolderStore(place)))
         self._namesakes: dict[str, Namesakes] = {}
         self._notes: dict[str, Record | None] = {}
+        self._types: dict[str, list[str]] = {}
         self._unrecorded: dict[str, list[int]] = {}
 
     def note(self, key: str) -> Record | None:
@@ -69,6 +71,11 @@ class Evidence:
             note = note or (self._cache.usable_record(key) if self._cache else None)
             self._notes[key] = note if note and _has_facts(note) else None
         return self._notes[key]
+
+    def types(self, key: str) -> list[str]:
+        if key not in self._types:
+            self._types[key] = Program(note).types if (note := self.note(key)) else []
+        return self._types[key]
 
     def removal(self, key: str, before: float) -> Removed | None:
         return self._histories[-1].removal(key, before)

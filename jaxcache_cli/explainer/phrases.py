@@ -108,6 +108,7 @@ DELTAS: dict[What, Words] = {
     "donated": Words("{name} is now donated"),
     "undonated": Words("{name} is no longer donated"),
     "closure": Words(f"the closed-over {{name}} {_FROM_TO}", "Each value that it closes over is compiled separately."),
+    "field": Words(f"the static field {{name}} {_FROM_TO}", "Each value of a static field is compiled separately."),
     "closure-type": Words(f"a closed-over array {_FROM_TO}", _PASS_AS_ARGUMENT),
     "constant-type": Words(f"{{constant}}{{used_at}} {_FROM_TO}", _PASS_AS_ARGUMENT),
     "constant": Words(f"{{constant}}{{used_at}} {_FROM_TO}", _PASS_AS_ARGUMENT, is_clipped=True),

@@ -6,7 +6,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import islice, starmap
 from typing import NamedTuple
 
 from ..hooks.jax.spellings import CONTROL_FLOW
@@ -18,7 +18,7 @@ from .changes import Difference, Reason, causes
 from .compare import compare
 from .evidence import Evidence, first_seen
 from .identity import is_same_call, library_call, same_function
-from .programs.signatures import dtype_of, shape_of
+from .programs.signatures import dtype_of, retyping, shape_of
 from .stablehlo import Program
 
 _SHORTLIST = 6
@@ -73,21 +73,8 @@ def _rough_distance(now: Header, earlier: Header) -> int:
     return len(differing - {"compile_options", "backend_version", "compression"}) + is_other_options
 
 
-class _Form(NamedTuple):
-    """Of a program's arguments and results."""
-
-    dtypes: list[str]
-    shapes: list[tuple[int, ...]]
-
-    @property
-    def unsized(self) -> object:
-        return self.dtypes, list(map(len, self.shapes))
-
-
-def _form(record: Record) -> _Form:
-    program = Program(record)
-    types = [slot.type for slot in (*program.arguments, *program.results)]
-    return _Form(list(map(dtype_of, types)), list(map(shape_of, types)))
+def _unsized(types: list[str]) -> list[tuple[str, int]]:
+    return [(dtype_of(kind), len(shape_of(kind))) for kind in types]
 
 
 class Family:
@@ -149,23 +136,36 @@ class Family:
         now, latest_first = self._record.header, self._latest_first
         closest = sorted(latest_first, key=lambda earlier: _rough_distance(now, earlier.header))
         twins = [earlier for earlier in closest if earlier.header["signature"] == now["signature"]]
-        small = self._gone[:_OPERATIONS] if self._is_operation else []
+        if self._is_operation and (likest := self._likest()):
+            return [*likest, *twins[:1], *latest_first[:1]]
         from_here = [earlier for earlier in self._gone if is_same_call(now, earlier.header)]
-        return [*closest[:_SHORTLIST], *twins[:_LATEST], *from_here[:_LATEST], *latest_first[:_LATEST], *small]
+        return [*closest[:_SHORTLIST], *twins[:_LATEST], *from_here[:_LATEST], *latest_first[:_LATEST]]
 
-    def _is_like(self, note: Record, earlier: _Earlier) -> bool:
+    def _is_like(self, earlier: _Earlier) -> bool:
         """Its dtypes and ranks stayed. If this run has no use for it, its shapes will do, or being the only one."""
-        was, now = _form(note), _form(self._record)
-        if was.unsized == now.unsized:
+        was = self._evidence.types(earlier.header["key"])
+        if _unsized(was) == _unsized(self._types):
             return True
-        return not earlier.is_in_use and any(now.shapes) and (was.shapes == now.shapes or self._is_alone(earlier))
+        before, after = list(map(shape_of, was)), list(map(shape_of, self._types))
+        return not earlier.is_in_use and any(after) and (before == after or self._is_alone(earlier))
+
+    def _likest(self) -> list[_Earlier]:
+        def distance(earlier: _Earlier) -> int:
+            types = zip(self._evidence.types(earlier.header["key"]), self._types, strict=False)
+            return len(set[object]().union(*starmap(retyping, types)))
+
+        return sorted(filter(self._is_like, self._gone[:_OPERATIONS]), key=distance)[:_LATEST]
+
+    @cached_property
+    def _types(self) -> list[str]:
+        return Program(self._record).types
 
     def _is_alone(self, earlier: _Earlier) -> bool:
         return len(self._came) == 1 and self._counterpart() is earlier
 
     def _compared(self, earlier: _Earlier) -> Relative | None:
         note = self._evidence.note(earlier.header["key"])
-        if note is None or (self._is_operation and not self._is_like(note, earlier)):
+        if note is None or (self._is_operation and not self._is_like(earlier)):
             return None
         differences = compare(note, self._record)
         return Relative(earlier.header, differences) if differences else None

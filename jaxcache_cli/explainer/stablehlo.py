@@ -182,6 +182,11 @@ class Program:
                 for name, slot in zip(used, self.arguments, strict=True)
             ]
 
+    @property
+    def types(self) -> list[str]:
+        """Of its arguments and results."""
+        return [slot.type for slot in (*self.arguments, *self.results)]
+
     @cached_property
     def operations(self) -> list[Operation]:
         """Constants are folded into their users, since MLIR merges equal ones and so moves and renames the rest."""
@@ -233,9 +238,12 @@ class Program:
         cells = self._facts.get("cells", {})
         return next((short_source(frame.file, frame.line, cells.get(frame.file)) for frame in frames), None)
 
+    def users_frames(self, operation: Operation) -> list[Frame]:
+        return [frame for frame in self.frames(operation.location) if not is_library(frame.file)]
+
     def users_source(self, operation: Operation) -> str | None:
         """The innermost line of the user's own code behind an operation."""
-        return self._source(frame for frame in self.frames(operation.location) if not is_library(frame.file))
+        return self._source(self.users_frames(operation))
 
     def source_of(self, operation: Operation) -> str | None:
         return self.users_source(operation) or self._source(self.frames(operation.location))

@@ -134,6 +134,10 @@ class Observations(_FirstObservations, total=False):
     compile_callback: str | None
     committed: list[str] | None
     """The arguments that were committed to their devices."""
+    fields: dict[str, str]
+    """The static fields of its arguments."""
+    bodies: dict[str, dict[str, str]]
+    """By file and name, a digest of each of the program's functions that its operations come from."""
     closure: dict[str, str]
     """What the function reads from outside its arguments."""
     constant_names: dict[str, str]

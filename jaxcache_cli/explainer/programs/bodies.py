@@ -11,7 +11,7 @@ from ..changes import RETYPING, Delta, Difference, Reason, Value, What, in_progr
 from ..identity import body_of, display_source, library_call
 from .constants import Changed, changed_constants, constant_delta, follows_from_types, has_values_of
 from .operations import Edit, Operations
-from .outline import Outline
+from .outline import Outline, Step
 from .signatures import dtype_of, resizing, shape_of
 
 _STEERING: tuple[What, ...] = ("static", "setting", "now-traced", "now-static")
@@ -21,6 +21,7 @@ _RESTRUCTURING: tuple[What, ...] = (
     *("argument-sharding", "result-sharding", "mesh"),
 )
 """These bring operations of their own, or take some away."""
+_TRACED_BACK = 8
 
 
 def _is_count(value: Value) -> TypeGuard[str]:
@@ -40,22 +41,36 @@ def _listed(reason: Reason, deltas: Sequence[Delta], side_effect: bool = False) 
 class Bodies:
     def __init__(self, old: Record, before: Outline, new: Record, after: Outline, calling: Sequence[Delta]) -> None:
         """`calling` is what differs in how the two are called."""
-        self._old, self._new, self._after = old, new, after
-        retyped = [(str(delta.before), str(delta.after)) for delta in calling if delta.what in RETYPING]
-        self._steering = [delta for delta in calling if delta.what in _STEERING]
-        self._is_recast = any(("f" in dtype_of(a)) != ("f" in dtype_of(b)) for a, b in retyped)
-        # There is nothing to sum over an axis of one.
-        has_other_axes = any(_long_axes(a) != _long_axes(b) for a, b in retyped)
+        self._old, self._before, self._new, self._after = old, before, new, after
         self._whats = {delta.what for delta in calling}
+        self._steering = [delta for delta in calling if delta.what in _STEERING]
+        retyped = [(str(delta.before), str(delta.after)) for delta in calling if delta.what in RETYPING]
+        dtypes, self._lengths = {(dtype_of(a), dtype_of(b)) for a, b in retyped}, resizing(retyped)
+        self._is_recast = any(("f" in a) != ("f" in b) for a, b in dtypes)
+        # There is nothing to sum over an axis of one.
+        has_other_axes = any(_long_axes(a) != _long_axes(b) or len(shape_of(a)) != len(shape_of(b)) for a, b in retyped)
         self._is_restructured = has_other_axes or not self._whats.isdisjoint(_RESTRUCTURING)
-        self._is_retyped = bool(retyped) or self._is_restructured
-        self._is_edited = body_of(old.header) != body_of(new.header)
+        is_rearranged = self._is_restructured or "argument-weakness" in self._whats or any(a != b for a, b in dtypes)
+        self.operations = Operations(before, after, self._lengths, is_rearranged=is_rearranged)
+        self._is_retyped = is_rearranged or bool(retyped or self.operations.precisions)
         self._is_same_source = bool(new.facts["sources"]) and old.facts["sources"] == new.facts["sources"]
-        self.operations = Operations(before, after, is_retyped=self._is_retyped)
-        self._precisions = self._precision_changes({(dtype_of(a), dtype_of(b)) for a, b in retyped})
-        self._is_retyped |= bool(self.operations.precisions)
-        self._lengths = resizing(retyped)
-        self._closure = self._closure_changes()
+        self._precisions = self._precision_changes(dtypes)
+        self._closure = self._value_changes("closure", old.facts.get("closure", {}), new.facts.get("closure", {}))
+        if not self._is_restructured:
+            self._closure += self._value_changes("field", old.facts.get("fields", {}), new.facts.get("fields", {}))
+
+    def _was_edited(self, before: Sequence[Step] = (), after: Sequence[Step] = ()) -> bool:
+        """The function itself, or one of the user's that made those steps."""
+        if body_of(self._old.header) != body_of(self._new.header):
+            return True
+        if self._is_same_source:
+            return False
+        homes = {*map(self._before.home, before[:_TRACED_BACK]), *map(self._after.home, after[:_TRACED_BACK])}
+        was, now = (record.facts.get("bodies") for record in (self._old, self._new))
+        return bool(was and now) and any(
+            len({bodies.get(file, {}).get(name) for bodies in (was or {}, now or {})} - {None}) > 1
+            for file, name in filter(None, homes)
+        )
 
     def _precision_changes(self, called_with: set[tuple[str, str]]) -> list[Delta]:
         """A layer's `dtype` reaches many operations, and is one change. So does an argument's, which may promote."""
@@ -67,39 +82,41 @@ class Bodies:
                 return [Delta("precision", None, old, new, self._after.source(step))]
         return []
 
-    def _closure_changes(self) -> list[Delta]:
+    def _value_changes(self, what: What, before: dict[str, str], after: dict[str, str]) -> list[Delta]:
         """A batch size that it both reads and is called with is one change."""
-        before, after = self._old.facts.get("closure", {}), self._new.facts.get("closure", {})
         named = {(str(a), str(b)) for a, b in self._lengths}
         changed = ((name, before[name], now) for name, now in after.items() if before.get(name, now) != now)
-        return [Delta("closure", *change) for change in changed if change[1:] not in named]
+        return [Delta(what, *change) for change in changed if change[1:] not in named]
 
     def _is_own_edit(self, edit: Edit) -> bool:
+        is_edited = self._was_edited(edit.before, edit.after)
         if self._steering or self._is_recast:
-            return self._is_edited
+            return is_edited
+        lost, gained = self.operations.novelty(edit)
         if self._is_restructured:
-            lost, gained = self.operations.novelty(edit)
             is_more = "argument-added" in self._whats and not edit.before and not gained
             is_less = "argument-removed" in self._whats and not edit.after and not lost
-            return (lost and gained) or (self._is_edited and not (is_more or is_less))
-        # A Python loop over an axis makes the same number of steps in each turn.
-        growth = self.operations.growth
-        is_unrolling = any(growth * (b - a) > 0 and growth % (b - a) == 0 for a, b in self._lengths)
-        return not (is_unrolling and self._is_same_source and not self._closure and not all(edit))
+            return edit.is_sure or (lost and gained) or (is_edited and not (is_more or is_less))
+        if not self._is_retyped or edit.is_sure or lost or gained or self.operations.has_new_number(edit):
+            return True
+        # A longer axis makes more of the same, as in a Python loop over it or an associative scan.
+        is_arranging = all(step.is_arranging for step in (*edit.before, *edit.after))
+        return (is_edited or bool(self._closure)) and not is_arranging
 
     def _is_own_constant(self, changed: Changed, lengths: set[tuple[int, int]], is_reshaped: bool) -> bool:
         if any(has_values_of(changed, delta) for delta in self._steering):
             return False
         if any(has_values_of(changed, delta) for delta in self._closure):
             return True
-        if self._steering and not (self._is_edited or changed.new.name):
+        is_edited = self._was_edited(after=changed.uses)
+        if self._steering and not (is_edited or changed.new.name):
             # What a static count leads to can be told, as long as it leaves the operations alone.
             counts = [(int(a), int(b)) for _, _, a, b, *_ in self._steering if _is_count(a) and _is_count(b)]
             is_known = len(counts) == len(self._steering) and self.operations.is_same_outline
             return is_known and not follows_from_types(changed, lengths | set(counts), is_edited=False)
         if not self._is_retyped and changed.old.type != changed.new.type and not changed.new.is_scalar:
             return True
-        return not (is_reshaped and follows_from_types(changed, lengths, is_edited=not self._is_same_source))
+        return not (is_reshaped and follows_from_types(changed, lengths, is_edited=is_edited))
 
     def _resized_closures(self) -> list[Delta]:
         """Recent JAX passes large closed-over arrays as arguments with no name."""
@@ -144,10 +161,10 @@ class Bodies:
         found = _listed("program", self._with_hint(self.operations.deltas(own_edits))) + _listed("constant", constants)
         following = _listed("program", [] if own_edits else self.operations.deltas(edits[:1]), side_effect=True)
         following += _listed("constant", [] if own else self._constants(changed), side_effect=True)
-        is_steered = bool(self._steering) and not self._is_edited
+        is_steered = bool(self._steering) and not self._was_edited()
         (following if is_steered else found).extend(_listed("program", self._precisions, is_steered))
         named = {delta.variable for delta in constants}
-        if (closure := [delta for delta in self._closure if delta.name not in named]) and (found or following):
+        if (closure := [delta for delta in self._closure if delta.name not in named]) and (found or edits):
             # It is what changed those, and so no change beside them.
             [cause] = in_program("program" if own_edits or self._precisions else "constant", closure)
             found.insert(0, replace(cause, weight=max(len(closure) - sum(each.weight for each in found), 0)))

@@ -12,7 +12,7 @@ from ..changes import Delta, Difference, Reason, in_program
 from ..identity import library_call
 from ..stablehlo import Program, Slot, labels
 from .bodies import Bodies
-from .outline import POINTER, Outline, Step, holds_pointer, without_numbers
+from .outline import ADDRESS, Outline, Step, holds_pointer, without_numbers
 from .signatures import Types, pair, result_changes, signature_changes, types_by_name
 
 
@@ -148,7 +148,7 @@ def _pointer_changes(old: Record, new: Record, after: Outline, pairs: Sequence[t
         is_partitioning = CUSTOM_PARTITIONING in now.kind
         if is_partitioning and is_removed and not was_removed:
             return in_program("unstable-pointer", [Delta("pointers-removed")])
-        if POINTER.findall(was.operation.text) == POINTER.findall(now.operation.text):
+        if ADDRESS.findall(was.operation.text) == ADDRESS.findall(now.operation.text):
             continue
         if not is_partitioning:
             return in_program("host-callback", [Delta("callback-address", after=after.program.callback())])

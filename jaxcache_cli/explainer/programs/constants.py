@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ..changes import Delta
 from ..stablehlo import ConstantValue, short_values
+from .lengths import Lengths, count_follows, number_follows
 from .outline import Outline, Step
 from .signatures import dtype_of
 
@@ -47,34 +48,22 @@ def has_values_of(changed: Changed, delta: Delta) -> bool:
     return all(a is not None and b is not None and math.isclose(a, b, rel_tol=tolerance) for a, b in numbers)
 
 
-def _is_multiple(number: float, of: int) -> bool:
-    return (
-        of > 0 and round(number) > 0 and round(number) % of == 0 and math.isclose(number, round(number), rel_tol=1e-4)
-    )
-
-
-def follows_from_types(changed: Changed, resizing: set[tuple[int, int]], *, is_edited: bool) -> bool:
-    """As a mean's divisor, a bound or an initializer's scale follows from a length, and a limit from a dtype."""
+def follows_from_types(changed: Changed, lengths: Lengths, *, is_edited: bool) -> bool:
+    """As a mean's divisor follows from a length, and a limit from a dtype."""
     old, new = changed.old, changed.new
     was, now = _number(old.value), _number(new.value)
     if new.name:
         return old.value == new.value
-    if "f" not in dtype_of(old.type) or "f" not in dtype_of(new.type):
-        return True
     if was is None or now is None:
-        return old.type != new.type or new.is_scalar
-    if old.type != new.type:
+        return old.type != new.type or new.is_scalar or "f" not in dtype_of(new.type)
+    if "f" not in dtype_of(old.type) or "f" not in dtype_of(new.type):
+        # JAX makes integers of lengths in too many ways to know them all.
+        return not is_edited or old.type != new.type or count_follows(int(was), int(now), lengths)
+    if dtype_of(old.type) != dtype_of(new.type):
         is_limit = not all(1e-4 < abs(each) < 1e4 and math.log2(abs(each)) not in (-7, -10) for each in (was, now))
         if is_limit or math.isclose(was, now, rel_tol=_ROUNDING):
             return True
-    ratios = [b / a for a, b in resizing if a and b]
-    # An edit may halve a rate while it doubles a batch, so then the value must be made of the length.
-    counts = [abs(was), 1 / abs(was) if was else 0]
-    is_count = not is_edited or any(_is_multiple(number, a) for number in counts for a, _ in resizing)
-    powers = (0.5, -0.5, 1, -1, 2, -2) if is_count else (0.5, -0.5)
-    scales = (ratio**power for ratio in (*ratios, math.prod(ratios)) if ratio != 1 for power in powers)
-    is_shifted = any(now - was == b - a and abs(was - a) <= 2 for a, b in resizing)
-    return is_shifted or any(math.isclose(was * scale, now, rel_tol=_ROUNDING) for scale in scales)
+    return was == now or number_follows(was, now, lengths)
 
 
 def constant_delta(changed: Changed, outline: Outline, caller: str | None, name: str | None = None) -> Delta:
@@ -89,6 +78,8 @@ def constant_delta(changed: Changed, outline: Outline, caller: str | None, name:
     if "#" in (old.value[:1], new.value[:1]):
         return delta._replace(what="large-constant")
     before, after = short_values(old), short_values(new)
+    if not new.is_scalar and before != after:
+        before, after = (values if values.startswith("[") else f"all {values}" for values in (before, after))
     if before == after:
         return delta._replace(what="constant-type", name=None, before=old.type, after=new.type)
     items = [re.findall(r"[^\[\], ]+", values) for values in (before, after)]

@@ -11,8 +11,11 @@ from ...words import clipped
 from ..changes import Delta
 from ..stablehlo import TENSOR, labels, short_type, short_values
 from .alignment import Alignment
-from .outline import Outline, Step
-from .signatures import dtype_of, shape_of
+from .lengths import Lengths, count_follows
+from .outline import Outline, Step, fractions_of
+from .signatures import dtype_of, resizing, shape_of
+
+_SHAPED_BY_JAX = ("broadcast_in_dim", "pad", "custom_call", "call", "while", "return")
 
 
 class Edit(NamedTuple):
@@ -20,6 +23,8 @@ class Edit(NamedTuple):
 
     before: Sequence[Step]
     after: Sequence[Step]
+    is_sure: bool = False
+    """No change of a type accounts for it."""
 
 
 def _text(steps: Sequence[Step], outline: Outline) -> str | None:
@@ -53,8 +58,9 @@ def _aligned(before: Sequence[Step], after: Sequence[Step]) -> Alignment[Step]:
     return Alignment(before, after, lambda step: (step.path, step.constants), lambda step: step.path)
 
 
-def _kinds(steps: Sequence[Step]) -> set[str]:
-    return {step.kind for step in steps}
+def _makings(steps: Sequence[Step]) -> set[str]:
+    """The kinds of operation that a shape does not bring by itself."""
+    return {step.kind for step in steps if not step.is_arranging or step.kind in ("transpose", "convert")}
 
 
 def _precision(step: Step) -> str | None:
@@ -65,20 +71,19 @@ def _precision(step: Step) -> str | None:
 class Operations:
     """Those of two programs, lined up."""
 
-    def __init__(self, before: Outline, after: Outline, *, is_retyped: bool) -> None:
-        self._before, self._after = before, after
-        self._kinds = _kinds(before.steps), _kinds(after.steps)
+    def __init__(self, before: Outline, after: Outline, lengths: Lengths, *, is_rearranged: bool) -> None:
+        """`is_rearranged` if more than those lengths has changed in their arguments."""
+        self._before, self._after, self._lengths = before, after, lengths
+        self._makings = _makings(before.steps), _makings(after.steps)
         self.is_same_outline = [step.path for step in before.steps] == [step.path for step in after.steps]
         found = _aligned(*([step for step in each.steps if not step.is_arranging] for each in (before, after)))
-        self.growth = sum(len(now) - len(was) for was, now in found.gaps)
-        """In steps that compute."""
         self.precisions: dict[tuple[str, str], Step] = {}
         """For each change of a float's dtype, the first step that has it."""
         for was, now in (steps for steps in found.pairs if steps[0].text != steps[1].text):
             if (old := _precision(was)) and (new := _precision(now)) and old != new:
                 self.precisions.setdefault((old, new), now)
-        self._is_retyped = is_retyped or bool(self.precisions)
-        if self.is_same_outline or not self._is_retyped:
+        self._is_rearranged = is_rearranged or bool(self.precisions)
+        if self.is_same_outline or not self._is_rearranged:
             found = _aligned(before.steps, after.steps)
         self.pairs, self._gaps = found.pairs, [Edit(*gap) for gap in found.gaps]
 
@@ -87,30 +92,43 @@ class Operations:
             before, after = _by_line(gap.before, self._before), _by_line(gap.after, self._after)
             yield from map(Edit, before, after) if len(before) == len(after) else [gap]
 
+    def _is_reconfigured(self, was: Step, now: Step, lengths: Lengths) -> bool:
+        """Whether it was given another axis, bound or option, which those lengths do not account for."""
+        if self._is_rearranged:
+            return was.axes != now.axes and _ranks(was) == _ranks(now) and not now.is_arranging
+        if now.kind.startswith(_SHAPED_BY_JAX) or (now.is_arranging and not self.is_same_outline):
+            return False
+        before, after = (re.split(r"(\d+)", step.attributes) for step in (was, now))
+        numbers = zip(before[1::2], after[1::2], strict=False)
+        return before[::2] != after[::2] or not all(count_follows(int(a), int(b), lengths) for a, b in numbers)
+
     def _altered(self) -> Iterator[Edit]:
         """The same operation, used in another way. A new type spreads, so only the first to have one counts."""
+        is_retyped, lengths, is_first = self._is_rearranged or bool(self._lengths), {*self._lengths}, not self._gaps
         is_rewirable = (
             self.is_same_outline
             and len(self._before.program.arguments) == len(self._after.program.arguments)
-            and not (self._is_retyped and any(a.is_arranging and a.operands != b.operands for a, b in self.pairs))
+            and not (is_retyped and any(a.is_arranging and a.operands != b.operands for a, b in self.pairs))
         )
-        is_first = not self._gaps
         for was, now in self.pairs:
-            is_other = (is_rewirable and was.operands != now.operands) or (
-                not self._is_retyped and was.text != now.text and was.unnamed != now.unnamed
-            )
-            if (is_first and is_other) or (
-                was.axes != now.axes and _ranks(was) == _ranks(now) and not now.is_arranging
-            ):
+            is_reworded = was.text != now.text and was.unnamed != now.unnamed
+            is_other = (is_rewirable and was.operands != now.operands) or (is_reworded and not is_retyped)
+            if (is_sure := is_reworded and self._is_reconfigured(was, now, lengths)) or (is_first and is_other):
                 is_first = False
-                yield Edit([was], [now])
+                lengths |= resizing(zip(was.types, now.types, strict=False))
+                yield Edit([was], [now], is_sure)
 
     def edits(self) -> list[Edit]:
         return [*self._replaced(), *self._altered()]
 
     def novelty(self, edit: Edit) -> tuple[bool, bool]:
-        """Whether it takes away, and whether it brings, an operation that the other program lacks altogether."""
-        return not _kinds(edit.before) <= self._kinds[1], not _kinds(edit.after) <= self._kinds[0]
+        """Whether it takes away, and whether it brings, something that the other program lacks altogether."""
+        return not _makings(edit.before) <= self._makings[1], not _makings(edit.after) <= self._makings[0]
+
+    def has_new_number(self, edit: Edit) -> bool:
+        """Whether it has a fraction that the other program lacks, as gelu does beside tanh."""
+        sides = (edit.before, self._after), (edit.after, self._before)
+        return any(fractions_of(steps) - other.fractions for steps, other in sides)
 
     @property
     def is_reordered(self) -> bool:
@@ -125,7 +143,7 @@ class Operations:
     def deltas(self, edits: Sequence[Edit]) -> list[Delta]:
         """One for each line, since a derivative or a loop repeats it."""
         found: dict[str | None, Delta] = {}
-        for before, after in edits:
+        for before, after, _ in edits:
             source = self._after.source(after[0]) if after else self._before.source(before[0])
             if source not in found:
                 found[source] = Delta("operation", None, _text(before, self._before), _text(after, self._after), source)

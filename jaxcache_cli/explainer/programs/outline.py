@@ -6,21 +6,25 @@ its body. A scalar is converted and broadcast before its use, so those steps are
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from ...hooks.jax.spellings import CUSTOM_PARTITIONING
 from ..stablehlo import TENSOR, VALUE_NAME, ConstantValue, Operation, Program, short_type
 
-POINTER = re.compile(r'backend_config = "[^"]*"')
+ADDRESS = re.compile(r'backend_config = "[^"]*"')
 
 _FOLDED = ("convert", "broadcast_in_dim", "reshape")
 _ARRANGING = (*_FOLDED, "transpose", "slice", "pad", "concatenate", "iota", "sdy.sharding_constraint", "return", "")
 _NUMBERED = re.compile(r"(@\w+?)_\d+\b")
-_DEFINED = re.compile(r"(%[\w.]+)(?::\d+)? = ")
+_DEFINED = re.compile(r"(%[\w.]+)(?::\d+|(?:, %[\w.]+)*) = ")
 _KIND = re.compile(r"applies \S+|(?<=compare) +[A-Z]{2}\b")
-_AXES = re.compile(r"\b(?:dimensions?|contracting_dims) = [\[\]\d, x]+")
+_AXES = re.compile(r"\bdimensions? = [\[\]\d, ]+")
+# JAX chooses these by the shapes: the order of an einsum, and how much "SAME" pads.
+_CHOSEN = re.compile(r"\w+_dims = \[[^\]]*\] x \[[^\]]*\],? ?|\bpad = \[\[.*?\]\]|\bpadding = dense<[^>]*>")
 _MOST_STEPS = 100_000
 
 _Bound = dict[str, ConstantValue | int]
@@ -56,6 +60,10 @@ class Step:
         return _AXES.findall(self.text)
 
     @property
+    def attributes(self) -> str:
+        return _CHOSEN.sub("", TENSOR.sub("", self.unnamed))
+
+    @property
     def unnamed(self) -> str:
         return VALUE_NAME.sub("%", self.text)
 
@@ -70,6 +78,12 @@ def holds_pointer(operation: Operation) -> bool:
     return is_callback or CUSTOM_PARTITIONING in operation.name
 
 
+def fractions_of(steps: Sequence[Step]) -> set[str]:
+    """Its scalars between 0 and 1, as text. An index or a count is none."""
+    scalars = (each for step in steps for each in step.constants if each.is_scalar)
+    return {each.value for each in scalars if re.match(r"0\.\d*[1-9]|\d\.\d+[eE]-", each.value)}
+
+
 class Outline:
     def __init__(self, program: Program) -> None:
         self.program, self.steps = program, list[Step]()
@@ -82,6 +96,10 @@ class Outline:
                 body.append(operation)
         self._add(main, None, {})
 
+    @cached_property
+    def fractions(self) -> set[str]:
+        return fractions_of(self.steps)
+
     def _add(self, body: list[Operation], call: Step | None, bound: _Bound) -> None:
         for operation in body:
             defined = _DEFINED.match(operation.text)
@@ -92,7 +110,7 @@ class Outline:
                 bound[defined[1]] = values[0]
                 continue
             step = self._step(operation, call, start, values)
-            bound |= {defined[1]: len(self.steps)} if defined else {}
+            bound |= dict.fromkeys(VALUE_NAME.findall(operation.text, 0, start), len(self.steps))
             self.steps.append(step)
             if operation.name == "while":
                 bound |= _carried_arrays(names, values)
@@ -109,7 +127,7 @@ class Outline:
         )
         constants = tuple(value for value in values if isinstance(value, ConstantValue))
         if holds_pointer(operation):
-            text = POINTER.sub("", text)
+            text = ADDRESS.sub("", text)
             if "callback" in operation.name:  # Its first operand is the address too.
                 text, constants = text.replace("%const", "address", 1), constants[1:]
         kind = without_numbers(operation.name) + "".join(_KIND.findall(text))
@@ -125,6 +143,12 @@ class Outline:
         while step and not (found := self.program.users_source(step.operation)):
             step = step.call
         return found if step else None
+
+    def home(self, step: Step | None) -> tuple[str, str] | None:
+        """The file and the name of the user's function that made it."""
+        while step and not (frames := self.program.users_frames(step.operation)):
+            step = step.call
+        return (os.path.basename(frames[0].file), frames[0].function.rpartition(".")[2]) if step else None
 
     def source(self, step: Step) -> str | None:
         return self.users_source(step) or self.program.source_of(step.operation)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,10 +20,12 @@ _REPACKED = re.compile(r"\.states\[|^dynamic_(?:no)?donate\b")
 """NNX's and Equinox's own names, in a record that lacks the user's."""
 
 
+@functools.lru_cache(maxsize=4096)
 def dtype_of(kind: str) -> str:
     return kind.removeprefix(WEAK).partition("[")[0]
 
 
+@functools.lru_cache(maxsize=4096)
 def shape_of(kind: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", kind.partition("[")[2])))
 

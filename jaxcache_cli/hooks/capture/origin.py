@@ -98,6 +98,12 @@ def _index(file: str, version: object) -> dict[str, list[_Defined]]:
     return found
 
 
+def body_digests(file: str, names: set[str]) -> dict[str, str]:
+    """Of the file's functions that have those names. Namesakes share one."""
+    index = _index(file, _version(file))
+    return {name: short_digest(" ".join(each.body for each in index[name])) for name in sorted(names & index.keys())}
+
+
 def bytecode_digest(code: CodeType) -> str:
     constants = [value for value in code.co_consts if isinstance(value, (int, float, str))]
     return short_digest(repr((code.co_code, code.co_names, constants)))

@@ -22,7 +22,7 @@ from ..jax.spellings import ANY_CALLBACK, CUSTOM_PARTITIONING, INSPECT_SHARDING,
 from ..jax.state import setting
 from .closure import describe_closure
 from .constants import constant_names
-from .origin import cell_of, describe_function, source_digest
+from .origin import body_digests, cell_of, describe_function, source_digest
 from .statics import describe_statics
 from .users_call import UsersCall
 
@@ -37,10 +37,11 @@ _TRACING_SETTINGS = (
     "jax_threefry_partitionable",
 )
 _FROM_TRACING = (
-    *("arguments", "committed", "statics", "closure", "constant_names"),
-    *("siblings", "sources", "cells", "hash_seed", "settings", "callbacks"),
+    *("arguments", "committed", "statics", "fields", "closure", "constant_names"),
+    *("siblings", "sources", "bodies", "cells", "hash_seed", "settings", "callbacks"),
 )
 _SOURCE_FILE = re.compile(r'= loc\("([^"\n]+)":\d')
+_CALLED = re.compile(r'= loc\("(?:[\w.<>]+\.)?([\w<>]+)"\(')
 _REMOVING_POINTERS = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
 
@@ -54,6 +55,7 @@ def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None
     function, siblings = describe_function(trace.source, function_of(module_of(key)), traced, call.frame)
     text = mlir.module_text(computed.module)
     files = sorted(file for file in set(_SOURCE_FILE.findall(text)) if not is_library(file))
+    called = set(_CALLED.findall(text))
     statics = describe_statics(jitted.statics) if jitted else None
     constants = mlir.large_constants(computed.module) if mlir.ELIDED in text else []
     header: Description = {
@@ -74,9 +76,11 @@ def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None
         "arguments": trace.arguments,
         "committed": users.committed(trace),
         "statics": statics,
+        "fields": users.fields(),
         "closure": describe_closure(traced),
         "siblings": siblings,
         "sources": {os.path.basename(file): found for file in files if (found := source_digest(file))},
+        "bodies": {os.path.basename(file): body_digests(file, called) for file in files},
         "cells": {file: cell for file in files if (cell := cell_of(file))},
         "hash_seed": seed if (seed := os.environ.get("PYTHONHASHSEED", "")).isdigit() else None,
         "constant_names": constant_names(computed.module, text, traced, call.frame),

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Sized
 from functools import cached_property
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 from ...debug import swallowing
 from ..jax.frames import Compiling, Frames, Jitted
+from .fields import describe_fields
 from .origin import attribute, layers, source_of
+
+_LONGEST_LIST = 4096
 
 
 class UsersCall:
@@ -30,12 +34,22 @@ class UsersCall:
 
     @cached_property
     def _given_leaves(self) -> list[tuple[str, object]]:
-        trees = sys.modules["jax"].tree_util
-        return [
-            (name + trees.keystr(path).removesuffix(".value"), leaf)  # NNX keeps each array in a variable.
-            for name, tree in self._given.items()
-            for path, leaf in trees.tree_leaves_with_path(tree)
-        ]
+        trees, seen = sys.modules["jax"].tree_util, dict[int, object]()
+        may_have_cycles = not (self._relay and self._relay.hides_function)
+
+        def is_leaf(node: object) -> bool:
+            """NNX's modules may refer back to each other, and JAX does not recover from flattening those."""
+            is_again = may_have_cycles and id(node) in seen
+            seen[id(node)] = node
+            return is_again or (type(node) in (list, tuple) and len(cast(Sized, node)) > _LONGEST_LIST)
+
+        with swallowing(Exception):
+            return [
+                (name + trees.keystr(path).removesuffix(".value"), leaf)  # NNX keeps each array in a variable.
+                for name, tree in self._given.items()
+                for path, leaf in trees.tree_leaves_with_path(tree, is_leaf)
+            ]
+        return []
 
     @cached_property
     def _traced_leaves(self) -> list[Any]:
@@ -54,6 +68,11 @@ class UsersCall:
         # Equinox rebuilds any other callable each time that it is asked, so that would always seem new.
         lasting = innermost if isinstance(innermost, FunctionType) else None
         return Jitted(source_of(function), lasting, dict(statics), self._given, self._for_jax.keywords)
+
+    def fields(self) -> dict[str, str]:
+        """The static fields of its arguments. NNX has packed its own into one that says nothing."""
+        is_packed = self._relay and not self._relay.hides_function
+        return describe_fields(self.jitted.others) if self.jitted and not is_packed else {}
 
     def _leaves_by_name(self, compiling: Compiling) -> dict[str, Any]:
         names = [name for name, _, _ in compiling.arguments or () if name]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import weakref
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -13,6 +12,7 @@ from ...encoding import short_digest
 from ...keys.fields import WEAK
 from ...runs.events import LISTED_CHANGES, Input, InputChange, InputKind
 from ..capture.closure import describe_enclosed
+from ..capture.fields import static_fields
 from ..capture.origin import attribute, layers
 from ..capture.statics import identities, static_parts
 from ..jax.frames import Compiling, Jitted
@@ -20,7 +20,6 @@ from ..jax.timers import Context, trace_context
 
 _LISTED = 8
 _STATIC_PARTS = 512
-_NODES = 10_000
 _BODIES = 8
 
 
@@ -49,7 +48,7 @@ class Inputs:
         if call.keywords:
             self._texts["keywords", ""] = ", ".join(call.keywords)
         self._add_static("static", static_parts(call.statics))
-        self._add_static("field", (part for fields in _static_fields(call.others) for part in static_parts(fields)))
+        self._add_static("field", (part for fields in static_fields(call.others) for part in static_parts(fields)))
 
     def _add_static(self, kind: InputKind, parts: Iterable[tuple[str, str, object]]) -> None:
         for name, text, value in islice(parts, _STATIC_PARTS):
@@ -96,49 +95,3 @@ class Inputs:
 
 def _is_another(now: weakref.ref[Any], then: weakref.ref[Any]) -> bool:
     return then() is None or then() is not now()
-
-
-def _static_fields(arguments: dict[str, object]) -> Iterator[dict[str, object]]:
-    """For each node of a registered class, its static data by name."""
-    flatten = sys.modules["jax"].tree_util.default_registry.flatten_one_level
-    pending = list(reversed(arguments.items()))
-    for _ in range(_NODES):
-        if not pending:
-            return
-        path, node = pending.pop()
-        if type(node) is dict:
-            pending += [
-                (f"{path}[{key!r}]" if type(key) is str else f"{path}[...]", item) for key, item in node.items()
-            ]
-        elif type(node) is list or type(node) is tuple:
-            pending += [(f"{path}[{index}]", item) for index, item in enumerate(node)]
-        elif flat := flatten(node):
-            names = _Attributes(node)
-            pending += [(path + names.take(item, f"[{index}]"), item) for index, item in enumerate(flat[0])]
-            yield dict(_named(flat[1], path, "", names))
-
-
-class _Attributes:
-    """A class flattens to bare values, which are known again by being its attributes."""
-
-    def __init__(self, node: object) -> None:
-        self._names: dict[int, list[str]] = {}
-        values = attribute(node, "__dict__")
-        fields = attribute(node, "_fields") if isinstance(node, tuple) else attribute(node, "__slots__")
-        if not isinstance(values, dict):
-            values = {name: attribute(node, name) for name in fields or ()}
-        for name, value in dict.items(values):
-            self._names.setdefault(id(value), []).append(name)
-
-    def take(self, value: object, otherwise: str = "") -> str:
-        return f".{names.pop(0)}" if (names := self._names.get(id(value))) else otherwise
-
-
-def _named(data: object, path: str, position: str, names: _Attributes) -> Iterator[tuple[str, object]]:
-    if name := names.take(data):
-        yield path + name, data
-    elif type(data) is tuple and position.count("[") < 2:
-        for index, item in enumerate(data):
-            yield from _named(item, path, f"{position}[{index}]", names)
-    elif data is not None:
-        yield f"{path}.aux_data{position}", data
