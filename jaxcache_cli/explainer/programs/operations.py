@@ -98,6 +98,8 @@ class Operations:
             return was.axes != now.axes and _ranks(was) == _ranks(now) and not now.is_arranging
         if now.kind.startswith(_SHAPED_BY_JAX) or (now.is_arranging and not self.is_same_outline):
             return False
+        if was.axes != now.axes:
+            return True
         before, after = (re.split(r"(\d+)", step.attributes) for step in (was, now))
         numbers = zip(before[1::2], after[1::2], strict=False)
         return before[::2] != after[::2] or not all(count_follows(int(a), int(b), lengths) for a, b in numbers)

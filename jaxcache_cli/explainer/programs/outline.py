@@ -22,7 +22,7 @@ _ARRANGING = (*_FOLDED, "transpose", "slice", "pad", "concatenate", "iota", "sdy
 _NUMBERED = re.compile(r"(@\w+?)_\d+\b")
 _DEFINED = re.compile(r"(%[\w.]+)(?::\d+|(?:, %[\w.]+)*) = ")
 _KIND = re.compile(r"applies \S+|(?<=compare) +[A-Z]{2}\b")
-_AXES = re.compile(r"\bdimensions? = [\[\]\d, ]+")
+_AXES = re.compile(r"\bdim(?:ensions?)? = [\[\]\d, ]+")
 # JAX chooses these by the shapes: the order of an einsum, and how much "SAME" pads.
 _CHOSEN = re.compile(r"\w+_dims = \[[^\]]*\] x \[[^\]]*\],? ?|\bpad = \[\[.*?\]\]|\bpadding = dense<[^>]*>")
 _MOST_STEPS = 100_000

@@ -61,6 +61,10 @@ def cast(v):
 def faster(v):
     return v.sum(0) * option(0.002, 0.003)
 
+def narrow(v):
+    return v.max(option(0, 1))
+jax.jit(narrow)(np.ones((7, option(3, 6)), "f4"))
+
 @dataclasses.dataclass
 class Layer:
     w: object
@@ -107,6 +111,10 @@ def test_what_follows_from_a_length_is_no_other_change(later, function):
 def test_a_length_hides_no_other_change(later, function, change):
     resized, other = later.miss(function)["cause"].split("; ", 1)
     assert resized == RESIZED and re.search(change, other), other
+
+
+def test_an_axis_never_follows_from_a_length(later):
+    assert re.search(r"f32.7,6.; the program changed at .*reduce", later.miss("narrow")["cause"])
 
 
 def test_a_static_argument_hides_no_edit_of_a_helper(later):

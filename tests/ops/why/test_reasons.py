@@ -149,7 +149,7 @@ def changed(python, tmp_path_factory):
         ("embedding", "constant", "the values of a constant f32[120] "),
         ("moded", "constant", "the static argument mode changed from 'train' to 'eval'"),
         ("configured", "constant", "from sin to silu; the static argument config.depth changed from 2 to 3."),
-        ("both", "signature", "f32[3] to f32[4]; a constant f32[] used at main.py:"),
+        ("both", "signature", "f32[3] to f32[4]; the closed-over LATER changed from False to True; a constant f32[]"),
         ("both", "signature", "changed from 0.1 to 0.2."),
         ("renamed", "signature", "['loss'] is now returned as "),
         ("precise", "program", "s: jax_default_matmul_precision changed from bfloat16 to highest."),
