@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from ...words import clipped
@@ -90,7 +91,13 @@ class Operations:
     def _replaced(self) -> Iterator[Edit]:
         for gap in self._gaps:
             before, after = _by_line(gap.before, self._before), _by_line(gap.after, self._after)
-            yield from map(Edit, before, after) if len(before) == len(after) else [gap]
+            if len(before) == len(after):
+                yield from map(Edit, before, after)
+                continue
+            # A line that came or went is not what its neighbour became.
+            lines = Alignment(before, after, lambda steps: tuple(step.operation.name for step in steps))
+            yield from (Edit(*sides) for sides in lines.pairs)
+            yield from (Edit([*chain(*was)], [*chain(*now)]) for was, now in lines.gaps) if lines.pairs else [gap]
 
     def _is_reconfigured(self, was: Step, now: Step, lengths: Lengths) -> bool:
         """Whether it was given another axis, bound or option, which those lengths do not account for."""

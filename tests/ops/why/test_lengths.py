@@ -65,6 +65,12 @@ def narrow(v):
     return v.max(option(0, 1))
 jax.jit(narrow)(np.ones((7, option(3, 6)), "f4"))
 
+def longer(v, factors):
+    for factor in factors:
+        v = v * factor
+    return option(jnp.max, jnp.min)(v, 1)
+run(longer, [np.float32(2)] * option(1, 2))
+
 @dataclasses.dataclass
 class Layer:
     w: object
@@ -115,6 +121,11 @@ def test_a_length_hides_no_other_change(later, function, change):
 
 def test_an_axis_never_follows_from_a_length(later):
     assert re.search(r"f32.7,6.; the program changed at .*reduce", later.miss("narrow")["cause"])
+
+
+def test_a_line_that_a_new_argument_brings_is_not_blamed_for_its_neighbours_edit(later):
+    cause = later.miss("longer")["cause"]
+    assert re.search(r"maximum.*` became `.*minimum", cause) and "multiply" not in cause
 
 
 def test_a_static_argument_hides_no_edit_of_a_helper(later):
