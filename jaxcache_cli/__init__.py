@@ -1,14 +1,15 @@
 """See into, trust and warm JAX's persistent compilation cache.
 
-Importing this package loads neither JAX, Typer nor Rich.
+Importing this package loads neither JAX, Typer nor Rich. pytest would warn if it is imported before the plugin is
+loaded, but for this word: PYTEST_DONT_REWRITE
 """
 
 TYPE_CHECKING = False  # Importing typing for this would slow every process under `jaxcache run`.
 if TYPE_CHECKING:
-    from .api import Cache, JaxCacheError, install, lookup, profile, uninstall, why
+    from .api import Cache, JaxCacheError, forbid_compiles, install, lookup, profile, uninstall, why
 
 __version__ = "0.1.0"
-__all__ = ["Cache", "JaxCacheError", "install", "lookup", "profile", "uninstall", "why"]
+__all__ = ["Cache", "JaxCacheError", "forbid_compiles", "install", "lookup", "profile", "uninstall", "why"]
 
 
 def __getattr__(name: str) -> object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 _LISTED = 3
@@ -25,3 +26,14 @@ def listing(items: Sequence[str], separator: str = "; ", limit: int = _LISTED) -
 
 def clipped(text: str, limit: int = 100) -> str:
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def wrapped(text: str, first: str, later: str, columns: int | None) -> str:
+    text = printable(text)
+    if columns is None or len(first) + len(text) <= columns:
+        return first + text
+    import textwrap
+
+    # A path or a key stays in one piece, so that it can be copied. So does a number with its unit.
+    wrapper = textwrap.TextWrapper(columns, first, later, break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(re.sub(r"(?<=\d) (?=(?:[kMGT]?B|s|min|h|x|more)\b)|(?<=\d x) ", "\0", text)).replace("\0", " ")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from ..explainer.phrases import Change, Mark
-from ..words import printable
+from ..words import printable, wrapped
 from . import output
 
 
@@ -28,7 +28,7 @@ def line(text: str, changes: Iterable[Change], *, indent: int = 0, hang: int = 0
     from rich.console import Console
     from rich.text import Text
 
-    shown = Text(output.wrapped(text, " " * indent, " " * (indent + hang), output.width()))
+    shown = Text(wrapped(text, " " * indent, " " * (indent + hang), output.width()))
     for mark in (mark for change in changes for mark in change.marks if mark.phrase in text):
         shown.highlight_regex(_pattern(mark))
     console = Console(force_terminal=True, color_system="standard", soft_wrap=True)

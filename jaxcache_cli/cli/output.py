@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
@@ -13,7 +12,7 @@ from typing import IO, Any
 import typer
 
 from ..store.parallel import Progress
-from ..words import printable
+from ..words import printable, wrapped
 
 SCHEMA = 1
 
@@ -79,17 +78,6 @@ def is_coloured() -> bool:
 
 def style(text: str, colour: str | None = None, *, bold: bool | None = None, dim: bool | None = None) -> str:
     return typer.style(text, fg=colour, bold=bold, dim=dim) if is_coloured() and (colour or bold or dim) else text
-
-
-def wrapped(text: str, first: str, later: str, columns: int | None) -> str:
-    text = printable(text)
-    if columns is None or len(first) + len(text) <= columns:
-        return first + text
-    import textwrap
-
-    # A path or a key stays in one piece, so that it can be copied. So does a number with its unit.
-    wrapper = textwrap.TextWrapper(columns, first, later, break_long_words=False, break_on_hyphens=False)
-    return wrapper.fill(re.sub(r"(?<=\d) (?=(?:[kMGT]?B|s|min|h|x|more)\b)|(?<=\d x) ", "\0", text)).replace("\0", " ")
 
 
 def line(

@@ -8,13 +8,12 @@ from ..errors import JaxCacheError, from_os_error
 from ..ops.files import check_writable, replacing
 from ..ops.open import open_cache
 from ..ops.run import command as running
-from ..ops.run import gate
+from ..ops.run import gate, remarks
 from ..ops.run.supervise import run_program
 from ..ops.why.report import RunReport, count_misses, describe_group, describe_split, group_misses, tally, typical_miss
 from ..runs.membership import program_name
 from ..runs.reader import Run
-from ..settings import FROM_INSTALL, FROM_PROGRAM, check_jax_size_variable, locate_remote, read_only_by_default
-from ..units import format_seconds
+from ..settings import check_jax_size_variable, locate_remote, read_only_by_default
 from ..words import count
 from . import options, output, step_summary
 
@@ -121,13 +120,8 @@ def _summarise(report: RunReport, run: Run) -> None:
     output.note(f"jaxcache: {tally(report)}")
     if report.seconds:
         output.note(f"jaxcache: waited {describe_split(report)}")
-    if report.directory:
-        origin = ", set by the program" if report.directory_origin in (FROM_PROGRAM, FROM_INSTALL) else ""
-        output.note(f"jaxcache: cache {', '.join(report.directories)}{origin}")
-    if lost := [miss for miss in report.misses if miss.not_stored == "below-threshold"]:
-        seconds = format_seconds(sum(miss.seconds for miss in lost))
-        number = count(count_misses(lost), "compilation")
-        output.note(f"jaxcache: JAX's thresholds kept out {number}, {seconds} lost on each run")
+    for remark in remarks.on_the_cache(report, run.requests):
+        output.note(f"jaxcache: {remark}")
     notices = run.notices
     if left := [notice for notice in notices if notice["kind"] == "uploads-left"]:
         number = count(sum(notice["count"] for notice in left), "entry")

@@ -110,7 +110,8 @@ def _show_hits(row: FunctionSums, everything: bool) -> None:
 def _show_misses(report: RunReport, everything: bool) -> None:
     if everything:
         for miss in report.misses:
-            highlight.line(f"{hash_of(miss.key)[:SHORT_HASH]} {miss.message}", miss.changes, hang=2)
+            test = f" In {miss.test}" if miss.test else ""
+            highlight.line(f"{hash_of(miss.key)[:SHORT_HASH]} {miss.message}{test}", miss.changes, hang=2)
         return
     groups = group_misses(report.misses, folds=not report.functions)
     for group in groups[:_SHOWN_GROUPS]:

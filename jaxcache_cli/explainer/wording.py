@@ -32,6 +32,7 @@ class Miss:
     remedy: str | None
     count: int = 1
     """More where a process missed one key hundreds of times."""
+    test: str | None = None
 
 
 _NEXT_HITS = "The next run will hit."
@@ -143,4 +144,5 @@ def as_miss(miss: events.Miss, diagnosis: Diagnosis, header: Header | None) -> M
         cause=cause,
         remedy=remedy,
         count=miss.get("count", 1),
+        test=miss.get("test"),
     )

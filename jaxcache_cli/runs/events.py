@@ -114,6 +114,7 @@ class Miss(_FirstMiss, total=False):
     served: str | None
     rank: int
     count: int
+    test: str | None
 
 
 Phase = Literal["trace", "lower", "compile", "load"]
@@ -208,9 +209,14 @@ class Degraded(_Noticed):
 Notice = PlainNotice | UploadsLeft | Degraded
 
 
-class End(TypedDict):
+class _FirstEnd(TypedDict):
     event: Literal["end"]
     status: int
+
+
+class End(_FirstEnd, total=False):
+    left_out: str | None
+    """How tests that passed fell short of their suite. The status is then 1, or the first release would prune by it."""
 
 
 Event = Start | CacheChosen | Hit | Miss | Work | Notice | End

@@ -14,9 +14,10 @@ from typing import TypedDict
 from ..debug import log, log_swallowed, swallowing
 from ..errors import JaxCacheError, MissingError
 from ..schema import from_json
-from ..settings import PARENT_VARIABLE, RUN_ID_VARIABLE, TEST_VARIABLE
+from ..settings import PARENT_VARIABLE, RUN_ID_VARIABLE
 from ..store.user.folder import user_store
-from .events import Notice, NoticeKind, ProcessId, Role
+from .current_test import current_test
+from .events import End, Notice, NoticeKind, ProcessId, Role
 from .journal import Journal, is_alive, new_run_id, run_folder, this_process
 from .reader import Runs
 
@@ -52,12 +53,17 @@ def program_name(arguments: Sequence[str]) -> str:
     return names[0]
 
 
+def outer_command() -> Command | None:
+    """A shell that outlives the command which started it still has the variable."""
+    outer = _inherited()
+    return outer if outer and is_alive(outer["root"]) is not False else None
+
+
 def start_command() -> Command:
     """Inside another command, it is part of that one."""
     command, root = os.urandom(6).hex(), this_process()
-    run_id, outer = os.environ.get(RUN_ID_VARIABLE), _inherited()
-    # A shell that outlives the command which started it still has the variable.
-    if outer and is_alive(outer["root"]) is not False:
+    run_id = os.environ.get(RUN_ID_VARIABLE)
+    if outer := outer_command():
         within = [*outer.get("within", ()), outer["command"]]
         return Command(run=run_id or outer["run"], command=command, root=root, reports=outer["reports"], within=within)
     user = user_store()
@@ -90,9 +96,10 @@ def open_journal(command: Command, program: str, *, is_root: bool, is_launcher: 
     return journal
 
 
-def close_journal(journal: Journal, status: int) -> None:
+def close_journal(journal: Journal, status: int, left_out: str | None = None) -> None:
     journal.flush()
-    journal.write({"event": "end", "status": status})
+    is_partial = left_out and not status
+    journal.write(End(event="end", status=1, left_out=left_out) if is_partial else End(event="end", status=status))
     for folder in journal.folders:
         with swallowing(OSError, JaxCacheError):
             Runs(folder).expire()
@@ -122,9 +129,7 @@ class Membership:
         return self._journal
 
     def current_test(self) -> str:
-        """pytest's node id, without the phase that follows it."""
-        test = os.environ.get(TEST_VARIABLE, "")
-        return "" if test == self.command.get("test") else test.rpartition(" ")[0]
+        return current_test(self.command.get("test"))
 
     def flush(self) -> None:
         if self._journal:

@@ -120,10 +120,15 @@ class Run:
             if process.end is None and is_alive(process.start["process"]):
                 return "live"
             if end := ends.get(process.start["command"]):
-                states.add("failed" if end["status"] else "done")
+                states.add("failed" if end["status"] and not end.get("left_out") else "done")
             else:
                 states.add(_WITHOUT_END[is_alive(process.start["root"])])
         return min(states, key=get_args(State).index)
+
+    @property
+    def left_out(self) -> str | None:
+        """Why it is only a part of a test suite."""
+        return next(filter(None, (process.end and process.end.get("left_out") for process in self.processes)), None)
 
     @property
     def commands(self) -> set[str]:

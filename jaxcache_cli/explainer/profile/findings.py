@@ -105,6 +105,10 @@ def _causes(repeat: Timed) -> list[InputChange]:
     return [] if "inputs" in repeat.event else repeat.event.get("changes", [])
 
 
+def _is_renewed(work: Timed) -> bool:
+    return any(change[0] == "function" for change in work.event.get("changes", ()))
+
+
 def _types(work: Timed) -> list[str]:
     return [value for _, _, value in work.event.get("inputs", ())]
 
@@ -170,8 +174,8 @@ def _slight_changes(before: Values, after: Values) -> list[InputChange]:
 
 def _double_compile(work: Sequence[Timed]) -> Iterator[Found]:
     """A new function object may close over other values, so the keys must come from one."""
-    alike = (each for each in _firsts(work) if all(change[0] != "function" for change in each.event.get("changes", ())))
-    groups = grouped(alike, lambda each: (each.process, each.event["likeness"]) if "likeness" in each.event else None)
+    alike = (each for each in _firsts(work) if "likeness" in each.event and not _is_renewed(each))
+    groups = grouped(alike, lambda each: (each.process, each.event.get("test"), each.event["likeness"]))
     if not (groups := {name: lines for name, lines in groups.items() if len(lines) > 1}):
         return
     known, seconds, keys = known_inputs(work), 0.0, set[str | None]()
@@ -230,9 +234,16 @@ def _eager_operations(work: Sequence[Timed]) -> Iterator[Found]:
 
 
 def jitted_functions(work: Sequence[Timed]) -> list[list[Timed]]:
-    """The work of each function that is not one of JAX's own operations."""
-    functions = grouped(work, lambda each: each.function).values()
-    return [lines for lines in functions if any(each.kind not in ("eager", "unknown") for each in lines)]
+    """The work of each function that is not one of JAX's own operations.
+
+    One that tests define for themselves is another function in each.
+    """
+    found: list[list[Timed]] = []
+    for lines in grouped(work, lambda each: each.function).values():
+        if any(each.kind not in ("eager", "unknown") for each in lines):
+            is_by_test = any(_is_renewed(each) for each in lines if "test" in each.event)
+            found += grouped(lines, lambda each: each.event.get("test", "")).values() if is_by_test else [lines]
+    return found
 
 
 def find(work: Sequence[Timed], run: Run, note_of: NoteOf) -> list[Found]:

@@ -39,6 +39,11 @@ class Named(NamedTuple):
         return f"{self.name} ({self.place})" if self.place else self.name
 
 
+def named(function: Function) -> Named:
+    file, line = function["file"], function["line"]
+    return Named(function["name"], Place(file, line, function.get("cell")) if file and line else None)
+
+
 @dataclass(eq=False)
 class Timed:
     event: Work
@@ -118,13 +123,11 @@ def timed_work(run: Run) -> list[Timed]:
     for index, process in enumerate(run.processes):
         asked: set[str] = set()
         for event in _work_of(process):
-            function, seconds = event["function"], dict.fromkeys(PHASES, 0.0)
+            seconds = dict.fromkeys(PHASES, 0.0)
             for phase, _, length in event["spans"]:
                 if phase in seconds:
                     seconds[phase] += length
-            file, line = function["file"], function["line"]
-            place = Place(file, line, function.get("cell")) if file and line else None
-            found.append(each := Timed(event, index, Named(function["name"], place), seconds))
+            found.append(each := Timed(event, index, named(event["function"]), seconds))
             if each.key:
                 each.repeats = each.count - (each.key not in asked)
                 asked.add(each.key)

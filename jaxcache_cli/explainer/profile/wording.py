@@ -111,6 +111,10 @@ def _change(change: InputChange) -> _Said:
     return _Said(cause, "The program does not depend on that, so keep it the same or leave it out.")
 
 
+def describe_change(change: InputChange) -> str:
+    return _change(change).cause
+
+
 def _renewal(found: Found, how: str, scope: str | None, detail: Retraced) -> _Said:
     if any(each.kind == "control-flow" for each in found.work):
         return _Said("its body is a new function each time", "Hoist the body out of the call, or jit the caller.")

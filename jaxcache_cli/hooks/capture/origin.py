@@ -128,6 +128,11 @@ def layers(function: object) -> Iterator[object]:
             function = function.func if isinstance(function, functools.partial) else attribute(function, "__wrapped__")
 
 
+def defining_scope(function: object) -> str | None:
+    """The name of the function that this one is local to."""
+    return str(attribute(function, "__qualname__")).rpartition(".<locals>")[0].rpartition(".<locals>.")[2] or None
+
+
 def source_of(function: object) -> str | None:
     """As JAX describes a function. It does not for an object that is called, nor on old releases for `pmap`."""
     for layer in reversed([*layers(function)]):

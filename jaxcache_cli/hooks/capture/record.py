@@ -17,9 +17,9 @@ from ...keys.names import function_of, module_of
 from ...keys.record import Record
 from ..jax import capabilities, mlir, state
 from ..jax.call import Call
-from ..jax.frames import Frames
 from ..jax.spellings import ANY_CALLBACK, CUSTOM_PARTITIONING, INSPECT_SHARDING, is_library
 from ..jax.state import setting
+from ..jax.tracing.frames import Frames
 from .closure import describe_closure
 from .constants import constant_names
 from .origin import body_digests, cell_of, describe_function, source_digest

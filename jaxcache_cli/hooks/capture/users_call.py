@@ -10,7 +10,7 @@ from types import FunctionType
 from typing import Any, cast
 
 from ...debug import swallowing
-from ..jax.frames import Compiling, Frames, Jitted
+from ..jax.tracing.frames import Compiling, Frames, Jitted
 from .fields import describe_fields
 from .origin import attribute, layers, source_of
 

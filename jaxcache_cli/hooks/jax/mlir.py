@@ -63,6 +63,12 @@ def large_constants(module: Any) -> list[Weighed]:
     return []
 
 
+def contents(module: Any) -> tuple[str, list[Weighed]]:
+    """What tells it from another program, without its source locations."""
+    text = module.operation.get_asm(large_elements_limit=_LARGEST_PRINTED_CONSTANT, assume_verified=True)
+    return str(text), large_constants(module)
+
+
 def hlo_text(module: bytes) -> str:
     for home in ("jaxlib._hlo", "jaxlib._jax", "jaxlib.xla_extension"):
         with contextlib.suppress(ImportError, AttributeError):

@@ -15,13 +15,13 @@ from ...errors import JaxCacheError
 from ...formats import entry
 from . import capabilities, names, state
 from .call import Call, Observer, will_use_cache
-from .frames import mark_tracing_call
 from .keys import ComputedKey, Hashed
 from .monitoring import Listeners
 from .names import Arguments, Name, UnrecognisedError
 from .signals import shielded
 from .slot import PUBLIC_MODULE, CacheSlot
-from .timers import Stopwatch, time_event, time_trace
+from .tracing.frames import mark_tracing_call
+from .tracing.timers import Stopwatch, time_event, time_trace
 
 Proceed = Callable[[], Any]
 """Calls JAX's own function, with the arguments that it was given."""
@@ -305,7 +305,7 @@ class Patches:
     @contextlib.contextmanager
     def _untimed(self) -> Iterator[None]:
         """JAX would otherwise log the preview, and report it to monitoring, as a compilation."""
-        previewer = threading.get_ident()
+        previewer: int | None = threading.get_ident()
 
         def timer(*args: Any, **kwargs: Any) -> Any:
             return contextlib.nullcontext() if threading.get_ident() == previewer else original(*args, **kwargs)
@@ -316,7 +316,9 @@ class Patches:
             try:
                 yield
             finally:
-                names.TIMER.set(original)
+                previewer = None
+                if names.TIMER.get() is timer:  # Another thread may have entered a guard meanwhile.
+                    names.TIMER.set(original)
 
     def preview(self, compile_now: Callable[[], object], describe: Callable[[Call, str], Any]) -> Any:
         """Follow JAX's own path as far as the key, and return what `describe` makes of it."""

@@ -44,5 +44,6 @@ class WriteJournal(Listener):
                 unserved=request.unserved,
                 earlier=request.earlier,
                 rank=state.rank(),
+                test=self._cache.run.current_test() or None,
             )
         )

@@ -13,10 +13,10 @@ from ...keys.fields import WEAK
 from ...runs.events import LISTED_CHANGES, Input, InputChange, InputKind
 from ..capture.closure import describe_enclosed
 from ..capture.fields import static_fields
-from ..capture.origin import attribute, layers
+from ..capture.origin import defining_scope, layers
 from ..capture.statics import identities, static_parts
-from ..jax.frames import Compiling, Jitted
-from ..jax.timers import Context, trace_context
+from ..jax.tracing.context import Context, trace_context
+from ..jax.tracing.frames import Compiling, Jitted
 
 _LISTED = 8
 _STATIC_PARTS = 512
@@ -75,8 +75,7 @@ class Inputs:
         pairs = list(zip(self._functions, earlier._functions, strict=False))
         is_another = any(_is_another(now[0], then[0]) for now, then in pairs)
         if renewed := [now[1]() for now, then in pairs if _is_another(now[1], then[1])]:
-            scope = str(attribute(renewed[0], "__qualname__")).rpartition(".<locals>")[0]
-            yield "function", "defined", None, scope.rpartition(".<locals>.")[2] or None
+            yield "function", "defined", None, defining_scope(renewed[0])
         elif is_another:
             yield "function", "wrapped", None, None
         if self._context and earlier._context and self._context is not earlier._context:

@@ -10,8 +10,8 @@ import time
 from ...runs.events import Function, FunctionKind, Phase, Work
 from ..capture.origin import calling_frame, cell_of, is_elsewhere, source_of, split_source, starting_frame
 from ..capture.users_call import UsersCall
-from ..jax.frames import Frames
 from ..jax.spellings import CONTROL_FLOW, jax_folder
+from ..jax.tracing.frames import Frames
 from .inputs import Inputs
 
 _SPANS = 200
@@ -46,6 +46,20 @@ class Subject:
         """JAX traces it for the sake of something else, such as `scan`."""
 
 
+def placed(subject: Subject, frames: Frames) -> Function:
+    name, kind, file, line = subject.definition
+    function = Function(name=name, kind=kind, file=file, line=line)
+    if kind != "own":
+        # The line to put under `jit` is `model.init(...)`, and not each line of the model.
+        is_operation = kind == "eager" and name not in CONTROL_FLOW
+        caller = starting_frame(frames.outside) if is_operation else calling_frame(frames.outside)
+        function["file"] = caller.f_code.co_filename if caller else None
+        function["line"] = caller.f_lineno if caller else None
+    if cell := cell_of(function["file"]):
+        function["cell"] = cell
+    return function
+
+
 class Ongoing:
     def __init__(self, subject: Subject, frames: Frames, test: str) -> None:
         self.call: object = None
@@ -66,18 +80,9 @@ class Ongoing:
 
     def _name(self, subject: Subject, frames: Frames) -> None:
         self._definition, self.is_body = subject.definition, subject.is_body
-        name, kind, file, line = subject.definition
-        self.function = Function(
-            name=name, kind="control-flow" if self._is_around_own() else kind, file=file, line=line
-        )
-        if kind != "own":
-            # The line to put under `jit` is `model.init(...)`, and not each line of the model.
-            is_operation = kind == "eager" and name not in CONTROL_FLOW
-            caller = starting_frame(frames.outside) if is_operation else calling_frame(frames.outside)
-            self.function["file"] = caller.f_code.co_filename if caller else None
-            self.function["line"] = caller.f_lineno if caller else None
-        if cell := cell_of(self.function["file"]):
-            self.function["cell"] = cell
+        self.function = placed(subject, frames)
+        if self._is_around_own():
+            self.function["kind"] = "control-flow"
 
     def _is_around_own(self) -> bool:
         return self._has_own_body and self._definition[1] == "eager"

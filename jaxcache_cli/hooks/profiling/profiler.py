@@ -14,7 +14,7 @@ from ...runs.membership import Membership
 from ..capture.users_call import UsersCall
 from ..faults import failing_open
 from ..jax import state
-from ..jax.frames import Frames
+from ..jax.tracing.frames import Frames
 from ..listeners.base import Listener
 from ..request import Request
 from .inputs import Inputs

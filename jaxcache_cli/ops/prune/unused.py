@@ -37,6 +37,8 @@ def _objection(run: Run | None) -> str | None:
         return f"in the last run, {run.id}, {gap}"
     if run.state in _STATES:
         return f"the last run, {run.id}, {_STATES[run.state]}"
+    if run.left_out:
+        return f"the last run, {run.id}, was only a part of its test suite: {run.left_out}"
     if not run.requests:
         return f"the last run, {run.id}, made no request"
     if any(process.start["user"] != os.geteuid() for process in run.processes):

@@ -30,7 +30,7 @@ from ..why.report import RunReport, build_report
 
 
 class Launch:
-    """One `run` or `warm`: the first process of a run, or of a part of one."""
+    """One `run`, `warm` or session of pytest: the first process of a run, or of a part of one."""
 
     def __init__(
         self,
@@ -45,6 +45,7 @@ class Launch:
         test = os.environ.get(TEST_VARIABLE)
         self._command = start_command() | {"location": location, "max_size": max_size, "test": test}
         self._journal = open_journal(self._command, program, is_root=True, is_launcher=True)
+        self.reports = self._command["reports"]
         self.notes: list[str] = []
         """For the user, once it has finished."""
 
@@ -59,7 +60,7 @@ class Launch:
         return add_hooks(environment) if with_hooks else environment
 
     def _own_run(self) -> Run:
-        run = Runs(user_store(self._command["reports"])).get(self._command["run"])
+        run = Runs(user_store(self.reports)).get(self._command["run"])
         if run is None or not run.processes:
             raise JaxCacheError(f"no report could be written in {self._command['reports']}. Is the disk full?")
         return run
@@ -72,7 +73,7 @@ class Launch:
         command = self._command["command"]
         part = run.of_command(command)
         started_ns = part.started_ns
-        later = takewhile(lambda other: other.order >= started_ns, Runs(user_store(self._command["reports"])).recent())
+        later = takewhile(lambda other: other.order >= started_ns, Runs(user_store(self.reports)).recent())
         inner = [process for other in later if other.id != run.id for process in other.of_command(command).processes]
         return replace(part, processes=part.processes + inner)
 
@@ -84,7 +85,7 @@ class Launch:
             return part
         return replace(run, processes=run.processes + [each for each in part.processes if each.start["run"] != run.id])
 
-    def finish(self, status: int) -> None:
+    def finish(self, status: int, left_out: str | None = None) -> None:
         """The caches that were used learn how the command ended, which `prune --unused` needs to know."""
         used = {self._location.place: not self._read_only and os.path.isdir(f"{self._location.place}/.jaxcache")}
         with contextlib.suppress(JaxCacheError):
@@ -101,10 +102,10 @@ class Launch:
                         # For the sake of children that were killed before they could.
                         in_use = functools.partial(Runs(cache.folder).keys_in_use, self._command["run"])
                         Cap(cache, self._max_size, in_use).settle()
-        close_journal(self._journal, status)
+        close_journal(self._journal, status, left_out)
 
     def report_on(self, run: Run) -> RunReport:
-        return build_report(run, self._command["reports"])
+        return build_report(run, self.reports)
 
 
 def add_hooks(environment: dict[str, str]) -> dict[str, str]:

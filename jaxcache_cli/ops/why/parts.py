@@ -36,8 +36,8 @@ def whole(run: Run) -> Part:
     return Part(run.requests, work := timed_work(run), work)
 
 
-def bookmark(run: Run, time: float) -> Bookmark:
-    return Bookmark({str(process.start): len(process.requests) for process in run.processes}, time)
+def bookmark(run: Run, moment: float) -> Bookmark:
+    return Bookmark({str(process.start): len(process.requests) for process in run.processes}, moment)
 
 
 def since(run: Run, mark: Bookmark) -> Part:

@@ -94,14 +94,19 @@ def _with_signature(row: FunctionSums, evidence: Iterable[Evidence]) -> Function
     return row
 
 
-def build_report(run: Run, user_place: str | None = None, part: Part | None = None) -> RunReport:
+def build_report(
+    run: Run, user_place: str | None = None, part: Part | None = None, *, explains: bool = True
+) -> RunReport:
+    """Without `explains` it lists no misses, and is much quicker."""
     part, requests, counters = part or whole(run), run.requests, Counters()
     counters.add(part.requests)
     caches = {cache["directory"]: cache for process in run.processes for cache in process.caches}
     busiest = Counter(request.cache["directory"] for request in requests)
     directories = sorted(caches, key=lambda place: -busiest[place])
     missed = [
-        _Missed(event, cache["directory"], run_id) for event, cache, run_id in part.requests if event["event"] == "miss"
+        _Missed(event, cache["directory"], run_id)
+        for event, cache, run_id in part.requests
+        if explains and event["event"] == "miss"
     ]
     evidence = {
         place: Evidence(place, user_place, [each.event for each in requests if each.cache["directory"] == place])

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...errors import JaxCacheError
-from ...hooks.jax.frames import static_parameters
+from ...hooks.jax.tracing.frames import static_parameters
 from ..protocol import Case, Compilable, Function
 from .arguments import abstract
 

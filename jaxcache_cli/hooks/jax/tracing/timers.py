@@ -5,22 +5,20 @@ A wrapper around the tracing would be a frame in each operation's source locatio
 
 from __future__ import annotations
 
-import functools
 import sys
-from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, Protocol
 
-from ...encoding import short_digest
-from ...runs.events import InputChange, Phase
-from . import capabilities, names
-from .signals import shielded
+from ....runs.events import Phase
+from .. import capabilities, names
+from ..signals import shielded
 
+REQUEST_EVENT = "/jax/core/compile/backend_compile_duration"
 _PHASES: dict[str, Phase] = {
     "/jax/core/compile/jaxpr_trace_duration": "trace",
     "/jax/core/compile/jaxpr_to_mlir_module_duration": "lower",
-    "/jax/core/compile/backend_compile_duration": "compile",
+    REQUEST_EVENT: "compile",
 }
 
 
@@ -70,30 +68,3 @@ def time_trace(scope: AbstractContextManager[Any], caller: FrameType, stopwatch:
     if stopwatch.is_running or not caller.f_code.co_name.startswith("trace_to_") or not capabilities.has("timing"):
         return scope
     return _Timed(scope, stopwatch, "trace", None)
-
-
-class Context:
-    """The mesh and the settings that JAX's memory cache goes by."""
-
-    def __init__(self, parts: tuple[Any, ...]) -> None:
-        flat = (each for part in parts for each in (part if type(part) is tuple else [part]))
-        meshes = [each for each in flat if type(each).__name__ in ("Mesh", "AbstractMesh") and each.axis_names]
-        self._mesh = ", ".join(f"{name}={size}" for name, size in meshes[-1].shape.items()) if meshes else None
-        # Most releases do not name the parts, so a setting counts if its value is among them.
-        among, settings = set(map(id, parts)), sys.modules["jax"].config.values
-        self._settings = {name: str(value) for name, value in settings.items() if id(value) in among}
-        self.digest = short_digest(f"{self._mesh} {self._settings}")
-
-    def changes_since(self, earlier: Context) -> Iterator[InputChange]:
-        if self._mesh != earlier._mesh:
-            yield "mesh", "", earlier._mesh, self._mesh
-        for name, value in self._settings.items():
-            if earlier._settings.get(name, value) != value:
-                yield "setting", name, earlier._settings[name], value
-
-
-_context_of = functools.lru_cache(maxsize=16)(Context)
-
-
-def trace_context() -> Context:
-    return _context_of(() if names.TRACE_CONTEXT.problem else names.TRACE_CONTEXT.get()())

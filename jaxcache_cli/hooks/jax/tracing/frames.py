@@ -9,17 +9,18 @@ import os
 import re
 import sys
 import time
+from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
-from ...keys.fields import WEAK
-from ...words import count
-from . import capabilities, names
-from .spellings import EQUINOX_JIT, NNX_JIT, jax_folder
+from ....keys.fields import WEAK
+from ....words import count
+from .. import capabilities, names
+from ..spellings import EQUINOX_JIT, NNX_JIT, jax_folder
 
 _Locals = dict[str, Any]
 
-_PASSED_OVER = (os.path.dirname(os.path.dirname(os.path.abspath(__file__))), contextlib.__file__)
+_PASSED_OVER = (os.path.abspath(os.path.join(__file__, "../../..")), contextlib.__file__)
 _PMAP_WRAPPER = re.compile(r"_fun at .*/_src/pmap\.py:")
 _MARK = "<jaxcache>"
 _COMPILING, _CALLING, _TRACING = "from_hlo", "cache_miss", names.TRACING_CALL.path
@@ -98,18 +99,9 @@ class Frames:
     def jitted(self) -> Jitted | None:
         call = _locals(self._found.get(_CALLING) or self._found.get(_TRACING))
         info, args, kwargs = call.get("jit_info", call.get("ji")), call.get("args"), call.get("kwargs")
-        if args is None or kwargs is None or (statics := _static_parameters(info)) is None:
+        if args is None or kwargs is None:
             return None
-        named = list(getattr(getattr(info, "fun_signature", None), "parameters", ()))
-        named += [f"number {index}" for index in range(len(named), len(args))]
-        others = dict(zip(named, args, strict=False)) | dict(sorted(kwargs.items()))
-        chosen = [named[index % len(args)] for index in statics[0] if -len(args) <= index < len(args)]
-        values = {name: others.pop(name) for name in (*chosen, *statics[1]) if name in others}
-        function: Any = call["fun"] if "fun" in call else getattr(info, "fun", None)
-        source = getattr(info, "fun_sourceinfo", None)
-        if source and _PMAP_WRAPPER.match(source):
-            source, function = None, _unwrapped(inspect.getclosurevars(inspect.unwrap(function)).nonlocals.get("fun"))
-        return Jitted(source, function, values, others, sorted(kwargs))
+        return jitted_call(info, call["fun"] if "fun" in call else getattr(info, "fun", None), args, kwargs)
 
     def relay(self) -> Relay | None:
         frame = self.outside
@@ -130,15 +122,36 @@ class Frames:
         return getattr(debug, "func_src_info", None), _unwrapped(function)
 
     def compiling(self) -> Compiling:
-        lowering = _locals(self._found.get(_COMPILING)) if capabilities.has("names") else {}
-        debug = getattr(lowering.get("all_args_info"), "debug_info", None)
-        arguments = _arguments(lowering, debug)
-        used, shardings = [name for name, _, is_used in arguments or () if is_used], lowering.get("in_shardings", ())
-        places = zip(used, map(_placement, shardings), strict=True) if len(used) == len(shardings) else ()
-        placements = {name: place for name, place in places if place}
-        types = zip(arguments, lowering["all_args_info"].in_avals, strict=True) if arguments and placements else ()
-        on_mesh = {name for (name, _, _), kind in types if _is_on_mesh(kind)}
-        return Compiling(getattr(debug, "func_src_info", None), arguments, placements, on_mesh)
+        return compiling_of(_locals(self._found.get(_COMPILING)) if capabilities.has("names") else {})
+
+    def module(self) -> Any:
+        return _locals(self._found.get(_COMPILING)).get("hlo")
+
+
+def jitted_call(info: Any, function: Any, args: Sequence[object], kwargs: dict[str, object]) -> Jitted | None:
+    if (statics := _static_parameters(info)) is None:
+        return None
+    named = list(getattr(getattr(info, "fun_signature", None), "parameters", ()))
+    named += [f"number {index}" for index in range(len(named), len(args))]
+    others = dict(zip(named, args, strict=False)) | dict(sorted(kwargs.items()))
+    chosen = [named[index % len(args)] for index in statics[0] if -len(args) <= index < len(args)]
+    values = {name: others.pop(name) for name in (*chosen, *statics[1]) if name in others}
+    source = getattr(info, "fun_sourceinfo", None)
+    if source and _PMAP_WRAPPER.match(source):
+        source, function = None, _unwrapped(inspect.getclosurevars(inspect.unwrap(function)).nonlocals.get("fun"))
+    return Jitted(source, function, values, others, sorted(kwargs))
+
+
+def compiling_of(lowering: _Locals) -> Compiling:
+    """From the arguments that JAX compiles a lowering with."""
+    debug = getattr(lowering.get("all_args_info"), "debug_info", None)
+    arguments = _arguments(lowering, debug)
+    used, shardings = [name for name, _, is_used in arguments or () if is_used], lowering.get("in_shardings", ())
+    places = zip(used, map(_placement, shardings), strict=True) if len(used) == len(shardings) else ()
+    placements = {name: place for name, place in places if place}
+    types = zip(arguments, lowering["all_args_info"].in_avals, strict=True) if arguments and placements else ()
+    on_mesh = {name for (name, _, _), kind in types if _is_on_mesh(kind)}
+    return Compiling(getattr(debug, "func_src_info", None), arguments, placements, on_mesh)
 
 
 def _is_on_mesh(kind: object) -> bool:

@@ -1,0 +1,40 @@
+"""Words for a request that `forbid_compiles` has caught."""
+
+from __future__ import annotations
+
+from ..hooks.guard.newcomer import Newcomer
+from ..runs.events import InputChange
+from ..words import listing
+from .profile.timed import named
+from .profile.wording import describe_change
+
+_LISTED_ARGUMENTS = 8
+
+
+def _cause(change: InputChange) -> str:
+    kind, name, before, after = change
+    if kind == "argument" and None in (before, after):
+        return f"{name}, of type {before or after}, is {'gone' if before else 'new'}"
+    if kind == "function":
+        return "it is a new function object" if name == "defined" else "jit is given a new wrapper of it"
+    return describe_change(change)
+
+
+def _without_changes(newcomer: Newcomer, *, has_earlier: bool) -> str:
+    arguments = [f"{name}: {kind}" for name, kind in newcomer.arguments]
+    arguments += [f"{name}={value}" for name, value in newcomer.statics.items()]
+    call = f"it is called with {listing(arguments, ', ', _LISTED_ARGUMENTS)}. " if arguments else ""
+    rest = "What differs from its earlier calls is unknown." if has_earlier else "No earlier call of it is known."
+    if not has_earlier and (scope := newcomer.scope()):
+        rest += f" Each call of {scope} defines it anew."
+    return call + (rest if call else rest[0].lower() + rest[1:])
+
+
+def describe(newcomer: Newcomer, verb: str) -> str:
+    changes = newcomer.changes()
+    if changes:
+        cause = f"{listing(list(map(_cause, changes)))}."
+    else:
+        cause = _without_changes(newcomer, has_earlier=changes is not None)
+    outside = " outside jit" if newcomer.function["kind"] == "eager" else ""
+    return f"{named(newcomer.function)} {verb}{outside}: {cause}"

@@ -1,0 +1,65 @@
+"""A command that is the program itself, as a session of pytest is: this process and its children get the hooks."""
+
+from __future__ import annotations
+
+import os
+import time
+from dataclasses import replace
+
+from ...hooks import start
+from ...runs.journal import this_process
+from ...runs.membership import outer_command
+from ...runs.reader import Run, Runs
+from ...settings import Location, check_jax_size_variable, locate, locate_remote, read_only_by_default
+from ...store.user.folder import user_store
+from ..open import open_cache
+from ..why import parts
+from .command import Launch
+
+
+class Hosted:
+    def __init__(self, directory: str | None, origin: str, program: str) -> None:
+        outer, self._hooks = outer_command(), start.in_charge()
+        location, read_only = locate(directory, origin), read_only_by_default()
+        if directory is None and outer and (chosen := outer.get("location")) and chosen[0] == location.spelled:
+            location = Location(*chosen)  # Its path may be relative to another directory.
+        check_jax_size_variable()
+        if not location.is_url:
+            open_cache(location, may_be_missing=True)
+        max_size = outer.get("max_size") if outer else None
+        self._launch = Launch(location, program, max_size=max_size, read_only=read_only, remote=locate_remote(None))
+        self.reports = self._launch.reports
+        self._is_guest = outer is not None
+        self._mark = parts.bookmark(self._run(), time.time()) if outer else None
+        changed = self._launch.environment(with_hooks=True).items() - os.environ.items()
+        self._replaced = {name: os.environ.get(name) for name, _ in changed}
+        os.environ.update(changed)
+        self._hooks.install(None if directory is None else location.spelled, None, read_only, None)
+
+    def _run(self) -> Run:
+        """If the hooks were on already, this process reports as a part of the command that turned them on."""
+        getattr(self._hooks, "flush", lambda: None)()
+        part, current = self._launch.own_part(), self._hooks.current_run()
+        joined = Runs(user_store(current[1])).get(current[0]) if current and self._is_guest else None
+        own = (each for each in (joined.processes if joined else ()) if each.start["process"] == this_process())
+        listed = [process.start for process in part.processes]
+        return replace(part, processes=part.processes + [each for each in own if each.start not in listed])
+
+    def so_far(self) -> tuple[Run, parts.Part]:
+        self._stop_hooks()
+        run = self._run()
+        return run, parts.since(run, self._mark) if self._mark else parts.whole(run)
+
+    def _stop_hooks(self) -> None:
+        """That also waits for uploads, and says what is left of them."""
+        if not self._is_guest:
+            self._hooks.uninstall()
+
+    def finish(self, status: int, left_out: str | None) -> None:
+        self._stop_hooks()
+        for name, value in self._replaced.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        self._launch.finish(status, left_out)
