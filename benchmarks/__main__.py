@@ -9,7 +9,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from . import commands, programs, puts, remote
+from . import commands, programs, puts, remote, suite
 from .measuring import Bench
 
 GROUPS = {
@@ -20,6 +20,7 @@ GROUPS = {
     "inspect": commands.measure_inspect,
     "programs": programs.measure,
     "baseline": programs.measure_against_baseline,
+    "suite": suite.measure,
     "puts": puts.measure,
     "remote": remote.measure,
 }
@@ -30,6 +31,7 @@ parser.add_argument("--entries", type=int, default=100_000)
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--keep", type=Path, help="build the caches here and leave them, to use again")
 parser.add_argument("--flax-python", help="an interpreter with Flax and Optax, to time that example too")
+parser.add_argument("--suite-python", help="an interpreter with Chex, pytest-xdist and jaxcache, to time that suite")
 parser.add_argument("--baseline", default="f56ca96", help="a commit to compare with. Default: the last with no profile")
 arguments = parser.parse_args()
 
@@ -39,7 +41,9 @@ with tempfile.TemporaryDirectory() as scratch:
     for name in [name for name in os.environ if name.startswith(("JAX", "XLA_", "AWS_", "PYTHON"))]:
         del os.environ[name]
     os.environ.update(XDG_CACHE_HOME=str(root / "xdg"), JAX_PLATFORMS="cpu")
-    bench = Bench(root, arguments.entries, arguments.rounds, arguments.flax_python, arguments.baseline)
+    bench = Bench(
+        root, arguments.entries, arguments.rounds, arguments.flax_python, arguments.suite_python, arguments.baseline
+    )
     print("| Work | Against | Best times | Ratio | Target | Holds |\n|---|---|---|---|---|---|", flush=True)
     for group in arguments.only:
         GROUPS[group](bench)

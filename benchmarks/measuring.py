@@ -35,6 +35,7 @@ class Bench:
     entries: int
     rounds: int
     flax_python: str | None
+    suite_python: str | None
     baseline: str
 
     def best(self, *sides):
@@ -44,9 +45,10 @@ class Bench:
 
     def row(self, work, against, ours, theirs, *, at_most=None, faster=None):
         ratio = f"{theirs / ours:,.1f}x faster" if faster else f"{ours / theirs:.2f}x"
-        target = f"at least {faster:,}x" if faster else f"at most {at_most}x"
-        holds = theirs / ours >= faster if faster else ours / theirs <= at_most
-        cells = work, against, f"{_time(ours)}, {_time(theirs)}", ratio, target, "yes" if holds else "NO"
+        cells = [work, against, f"{_time(ours)}, {_time(theirs)}", ratio, "none", "-"]
+        if faster or at_most:
+            holds = theirs / ours >= faster if faster else ours / theirs <= at_most
+            cells[-2:] = f"at least {faster:,}x" if faster else f"at most {at_most}x", "yes" if holds else "NO"
         print(f"| {' | '.join(cells)} |", flush=True)
 
     def compare(self, work, against, ours, theirs, **target):

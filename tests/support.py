@@ -49,7 +49,7 @@ class Python:
         return self.at_least("0.4.38") and not self.at_least("0.11.0")
 
     def with_package(self, name):
-        if self is OWN_PYTHON and name == "zstandard":
+        if self is OWN_PYTHON and name in ("zstandard", "pytest"):
             return {}
         if not (self.prefix / name).is_dir():
             pytest.skip(f"this environment has no {name} to add")

@@ -47,10 +47,12 @@ def test_the_commands_on_a_page(checkout, page):
 
 @pytest.mark.jax
 def test_the_librarys_examples(project):
+    page = ROOT / "docs/library.md"
     printed = [
-        project.execute([sys.executable, "-c", code]).stdout for code in blocks(ROOT / "docs/library.md", "python")
+        project.execute([sys.executable, project.write("serve.py", code)]).stdout for code in blocks(page, "python")
     ]
-    assert "not seen before" in printed[0] and re.match(r"jit__lambda_? \d+ True", printed[1])
+    assert "not seen before" in printed[0] and re.match(r"jit__lambda_? \d+ True", printed[2])
+    assert printed[1] in blocks(page, "text")
 
 
 def test_the_spec_on_the_ci_page_is_valid(project):
@@ -80,10 +82,26 @@ def test_links_lead_somewhere(page):
         ]
 
 
+def steps_of(workflow):
+    return yaml.safe_load((ROOT / "examples" / workflow).read_text())["jobs"]["test"]["steps"]
+
+
+def script_of(workflow):
+    return "\n".join(step["run"] for step in steps_of(workflow) if "run" in step and step["name"] != "Install")
+
+
+@pytest.mark.jax
+def test_the_recipe_for_pytest(project):
+    project.write("test_a.py", "import jax\ndef test_a(): jax.jit(lambda x: x + 1)(1.0)")
+    stale = project.add("jit_stale")
+    shown = project.execute(["bash", "-ec", script_of("github-pytest.yml")], env={"GITHUB_OUTPUT": "output"}).stdout
+    assert "1 miss" in shown and len(project.stored()) == 1 and stale not in project.stored()
+    assert yaml.safe_load(blocks(ROOT / "docs/testing.md", "yaml")[0]) == steps_of("github-pytest.yml")[3:]
+
+
 @pytest.mark.jax
 def test_the_workflows_steps(checkout):
-    steps = yaml.safe_load((ROOT / "examples/github-workflow.yml").read_text())["jobs"]["test"]["steps"]
-    script = "\n".join(step["run"] for step in steps if "run" in step and step["name"] != "Install")
+    script = script_of("github-workflow.yml")
     for attempt in ("first", "second"):
         env = {
             "JAXCACHE_RUN_ID": attempt,
@@ -96,8 +114,8 @@ def test_the_workflows_steps(checkout):
 
 
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
-def test_the_workflow_passes_actionlint():
-    subprocess.run(["actionlint", ROOT / "examples/github-workflow.yml"], check=True)
+def test_the_workflows_pass_actionlint():
+    subprocess.run(["actionlint", *ROOT.glob("examples/*.yml")], check=True)
 
 
 @pytest.mark.jax

@@ -65,6 +65,13 @@ def test_a_journal_with_work_in_parts_and_summed_repeats(project):
     assert [(finding["kind"], finding["count"]) for finding in report["findings"]] == [("retrace", 210)]
 
 
+def test_a_partial_session_of_pytest(project):
+    shutil.copytree(DATA / "format-1-pytest/cache", project.cache)
+    report = project.json("why", "-d", "cache")
+    assert (report["state"], [miss["test"] for miss in report["misses"]]) == ("done", ["test_a.py::test_one"])
+    assert "some tests were deselected" in project.fails("prune", "--unused")
+
+
 def test_a_profile_of_the_first_releases_journal_says_what_it_lacks(stored):
     profile, report = stored.json("profile", "-d", "cache"), stored.json("why", "-d", "cache")
     assert [(row["function"], row["source"], row["misses"]) for row in profile["functions"]] == [("step", None, 1)]

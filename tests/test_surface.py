@@ -42,6 +42,12 @@ def commands():
             yield from (f"command {name} {option} {choice}" for choice in choices.split("|"))
 
 
+def plugin(config):
+    """It is loaded in this very session."""
+    yield from (f"pytest --{name.replace('_', '-')}" for name in vars(config.option) if name.startswith("jaxcache"))
+    yield from ["pytest ini jaxcache"] * (config.getini("jaxcache") is False)
+
+
 def library():
     yield from (f"library lookup() {field.name}" for field in dataclasses.fields(Lookup))
     functions = {name: getattr(jaxcache_cli, name) for name in jaxcache_cli.__all__ if name != "JaxCacheError"}
@@ -94,9 +100,14 @@ def outputs(project):
 
 
 @pytest.fixture(scope="module")
-def surface(tmp_path_factory):
+def surface(tmp_path_factory, pytestconfig):
     results = outputs(Project(tmp_path_factory.mktemp("surface")))
-    return {*commands(), *library(), *(f"field {name} {field}" for name, value in results for field in fields(value))}
+    return {
+        *commands(),
+        *plugin(pytestconfig),
+        *library(),
+        *(f"field {name} {field}" for name, value in results for field in fields(value)),
+    }
 
 
 @pytest.mark.jax

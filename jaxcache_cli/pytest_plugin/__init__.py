@@ -31,10 +31,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """This early, since a `conftest.py` may compile as it is imported."""
     given = early_config.known_args_namespace
-    try:
-        is_on = early_config.getini("jaxcache") or given.jaxcache or given.jaxcache_fail_on_miss
-    except (TypeError, ValueError) as error:
-        raise pytest.UsageError(f"the setting jaxcache must be true or false: {error}") from None
+    is_on = early_config.getini("jaxcache") or given.jaxcache or given.jaxcache_fail_on_miss
     is_on = is_on or given.jaxcache_dir is not None or given.jaxcache_durations is not None
     if is_on and not (given.help or given.version):
         from .roles import take_role

@@ -161,11 +161,16 @@ class Runs:
     def _newest_first(self) -> list[_Listed]:
         return sorted((run for run in map(self._list, self._folder.folders(RUNS)) if run.journals), reverse=True)
 
-    def _run(self, listed: _Listed, limit: int | None = None) -> Run:
+    def _journal(self, name: str, only_start: bool) -> bytes:
+        if only_start:
+            return b"".join(self._folder.read(name, _FIRST_LINE_BYTES).partition(b"\n")[:2])
+        return self._folder.read(name)
+
+    def _run(self, listed: _Listed, *, only_start: bool = False) -> Run:
         run = Run(listed.folder.rpartition("/")[2], [], listed.order)
         for name in listed.journals:
             try:
-                run.processes += filter(None, [read_journal(self._folder.read(name, limit))])
+                run.processes += filter(None, [read_journal(self._journal(name, only_start))])
             except MissingError:
                 continue
             except NewerFormatError as error:
@@ -192,7 +197,7 @@ class Runs:
             self._expired()
         except NewerFormatError as error:
             return str(error)
-        newer = [run.newer for listed in self._newest_first() if (run := self._run(listed, _FIRST_LINE_BYTES)).newer]
+        newer = [run.newer for listed in self._newest_first() if (run := self._run(listed, only_start=True)).newer]
         return f"{count(len(newer), 'run')} of a newer jaxcache passed by. {newer[0]}" if newer else None
 
     def keys_in_use(self, run_id: str) -> tuple[set[str], set[str]]:

@@ -43,6 +43,12 @@ RENAMINGS = {
     names.NEW_SIGNATURE: (r"\bInferParamsCacheEntry", set()),
     names.TRACE_SCOPE: (r"\breset_name_stack", set()),
     names.TRACE_CONTEXT: (r"config\.trace_context|^trace_context(?= =)", set()),
+    names.CONTEXT_NAMES: (
+        r"config\.trace_context_names|^trace_context_names(?= =)|^  trace_context_names(?= =)",
+        set(),
+    ),
+    names.TRACES: (r"\b_infer_params_cached", set()),
+    names.LOWERINGS: (r"\b_pjit_lower", set()),
     names.TRACING_CALL: (r"\b_infer_params", set()),
     names.RANK: (r"(?:global_state\.|self\.|^  )process_id", set()),
     names.JITTED_CALL: (r"\b_cpp_pjit", {"names"}),
@@ -58,6 +64,13 @@ RENAMINGS = {
     names.REGISTER_PASS: (r"\bregister_hlo_module_transformation", set()),
     names.XLA: (r"(?:lib import |^import jaxlib\.xla_client as )xla_client", {"loading", "replaying", "pickles"}),
     names.CUDA_PATH: (r"\bcuda_path", set()),
+}
+
+
+FOR_THE_GUARD = {
+    names.CONTEXT_NAMES: "would compile: x changed from f32[2] to f32[3].",
+    names.TRACES: "would compile: x changed from f32[2] to f32[3].",
+    names.LOWERINGS: "would compile: it is called with x: f32[3].",
 }
 
 
@@ -137,17 +150,34 @@ def assert_the_gate_works(project, lost):
 
 
 def test_every_name_that_we_use_is_altered_here():
-    assert RENAMINGS.keys() == {name for name in vars(names).values() if isinstance(name, names.Name)}
+    assert RENAMINGS.keys() | {names.OLD_LOWERINGS} == {
+        name for name in vars(names).values() if isinstance(name, names.Name)
+    }
 
 
 @pytest.mark.jax
-@pytest.mark.parametrize("name", RENAMINGS, ids=str)
+@pytest.mark.parametrize("name", [name for name in RENAMINGS if name not in FOR_THE_GUARD], ids=str)
 def test_one_name_is_renamed(changed, name):
     changed.rename(name)
     lost = RENAMINGS[name][1]
     cold = assert_the_gate_works(changed.project, lost)
     assert all(str(name) in warning for warning in cold.warnings)
     assert changed.not_working() == lost
+
+
+@pytest.mark.jax
+@pytest.mark.parametrize("name", [*FOR_THE_GUARD, names.TIMER], ids=str)
+def test_the_guard_never_lets_a_compilation_by(changed, name):
+    changed.rename(name)
+    guarded = """
+        import jaxcache_cli
+        double = jax.jit(lambda x: x * 2)
+        double(np.ones(2, "f4"))
+        with jaxcache_cli.forbid_compiles():
+            double(np.ones(3, "f4"))
+    """
+    done = changed.project.stock(changed.project.program(guarded), status=1)
+    assert FOR_THE_GUARD.get(name, "so forbid_compiles cannot see what it compiles") in done.stderr
 
 
 @pytest.mark.jax

@@ -149,17 +149,31 @@ def _around_definition(work: Timed, run: Run) -> Around | None:
     return next((block for block in blocks if block.function is None or block.place != place), None)
 
 
-def count_variants(work: Sequence[Timed]) -> int:
+def _count_keys(work: Sequence[Timed]) -> int:
     """On some releases each rank of a job has keys of its own, which are no variants."""
     ranks = grouped(work, lambda each: each.event.get("rank", 0) if each.key else None)
     return max((len({each.key for each in lines}) for lines in ranks.values()), default=0)
 
 
+def _as_one_function(work: Sequence[Timed]) -> Sequence[Timed]:
+    """One that tests define for themselves is another function in each, so only the test with the most keys counts."""
+    if not any(_is_renewed(each) for each in work if "test" in each.event):
+        return work
+    tests = grouped(work, lambda each: each.event.get("test", "")).values()
+    return max(tests, key=lambda lines: (_count_keys(lines), total(_firsts(lines))))
+
+
+def count_variants(work: Sequence[Timed]) -> int:
+    return _count_keys(_as_one_function(work))
+
+
 def variants(work: Sequence[Timed]) -> Found:
     """Of one function. Each process would still need one."""
+    known, work = known_inputs(work), _as_one_function(work)
+    known = {key: known[key] for each in work if (key := each.key or "") in known}
     processes = grouped(_firsts(work), lambda each: each.process).values()
     seconds = sum(total(lines) - max(each.total for each in lines) for lines in processes)
-    return Found("variants", work, count_variants(work), seconds, Varied(varying(work, known_inputs(work))))
+    return Found("variants", work, _count_keys(work), seconds, Varied(varying(work, known)))
 
 
 def _slight_changes(before: Values, after: Values) -> list[InputChange]:
@@ -225,7 +239,7 @@ def _slow_trace(
 
 def _eager_operations(work: Sequence[Timed]) -> Iterator[Found]:
     for lines in grouped(_firsts(work), lambda each: each.function.place if each.kind == "eager" else None).values():
-        if (programs := count_variants(lines)) >= _MANY_PROGRAMS:
+        if (programs := _count_keys(lines)) >= _MANY_PROGRAMS:
             # Not by time, so that a cold run and a warm one name the same.
             numbers = Counter(each.function.name for each in lines)
             names = sorted(numbers, key=lambda name: (-numbers[name], name))
@@ -234,16 +248,9 @@ def _eager_operations(work: Sequence[Timed]) -> Iterator[Found]:
 
 
 def jitted_functions(work: Sequence[Timed]) -> list[list[Timed]]:
-    """The work of each function that is not one of JAX's own operations.
-
-    One that tests define for themselves is another function in each.
-    """
-    found: list[list[Timed]] = []
-    for lines in grouped(work, lambda each: each.function).values():
-        if any(each.kind not in ("eager", "unknown") for each in lines):
-            is_by_test = any(_is_renewed(each) for each in lines if "test" in each.event)
-            found += grouped(lines, lambda each: each.event.get("test", "")).values() if is_by_test else [lines]
-    return found
+    """The work of each function that is not one of JAX's own operations."""
+    functions = grouped(work, lambda each: each.function).values()
+    return [lines for lines in functions if any(each.kind not in ("eager", "unknown") for each in lines)]
 
 
 def find(work: Sequence[Timed], run: Run, note_of: NoteOf) -> list[Found]:
