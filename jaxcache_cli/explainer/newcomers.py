@@ -6,9 +6,15 @@ from ..hooks.guard.newcomer import Newcomer
 from ..runs.events import InputChange
 from ..words import listing
 from .profile.timed import named
-from .profile.wording import describe_change
+from .profile.wording import describe_change, subject_of
 
 _LISTED_ARGUMENTS = 8
+_OF_THE_CALL = {
+    "defined": "it is a new function object",
+    "wrapped": "jit is given a new wrapper of it",
+    "structure": "the structure of its arguments changed, or a static field in them",
+    "statics": "a static argument changed",
+}
 
 
 def _cause(change: InputChange) -> str:
@@ -16,7 +22,9 @@ def _cause(change: InputChange) -> str:
     if kind == "argument" and None in (before, after):
         return f"{name}, of type {before or after}, is {'gone' if before else 'new'}"
     if kind == "function":
-        return "it is a new function object" if name == "defined" else "jit is given a new wrapper of it"
+        return _OF_THE_CALL[name]
+    if before == after:
+        return f"{subject_of(kind, name)} is another object, which is not equal to the earlier one"
     return describe_change(change)
 
 

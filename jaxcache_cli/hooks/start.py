@@ -138,6 +138,11 @@ def uninstall() -> None:
         signals.unwatch()
 
 
+def is_on() -> bool:
+    """Once JAX has been imported. The first release has no such function."""
+    return _session is not None
+
+
 def current_run() -> tuple[str, str] | None:
     """The id of this process's run, and the folder that holds its journals."""
     return _last_run

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import pytest
 
+_ONLY_LISTING = ("help", "version", "markers", "showfixtures", "show_fixtures_per_test", "cacheshow")
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("jaxcache", "JAX's compilation cache")
@@ -33,7 +35,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     given = early_config.known_args_namespace
     is_on = early_config.getini("jaxcache") or given.jaxcache or given.jaxcache_fail_on_miss
     is_on = is_on or given.jaxcache_dir is not None or given.jaxcache_durations is not None
-    if is_on and not (given.help or given.version):
+    if is_on and not any(getattr(given, option, None) for option in _ONLY_LISTING):
         from .roles import take_role
 
         take_role(early_config)

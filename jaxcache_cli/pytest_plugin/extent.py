@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 _NARROWING = {"lf": "--lf", "stepwise": "--sw", "setuponly": "--setup-only", "pyargs": "--pyargs"}
+_DISCOVERY = ("testpaths", "norecursedirs", "python_files", "python_classes", "python_functions")
 _FROM_WORKER = "jaxcache_has_deselected"
 
 
@@ -41,12 +42,15 @@ class Extent:
         for option, flag in _NARROWING.items():
             if self._config.getoption(option, None):
                 return f"it had {flag}"
+        for setting in self._config.getoption("override_ini", None) or ():
+            if (name := setting.partition("=")[0]) in _DISCOVERY:
+                return f"it had -o {name}"
         if self._has_deselected:
             return "some tests were deselected"
         if self._finished < session.testscollected:
             return "some tests were not run"
         passed_by = next((file for file in self._test_files() if not self._is_chosen(file)), None)
-        return f"it left out tests of {os.path.relpath(passed_by, self._config.rootpath)}" if passed_by else None
+        return f"it left out tests of {os.path.relpath(passed_by, self._root())}" if passed_by else None
 
     def _absolute(self, paths: list[str] | None) -> list[Path]:
         return [Path(os.path.abspath(self._config.invocation_params.dir / path)) for path in paths or ()]
@@ -59,19 +63,25 @@ class Extent:
         )
         return not is_ignored and any(path in places for path in self._absolute(self._config.args))
 
+    def _root(self) -> Path:
+        """With no ini file pytest takes the directory that it is run in, which may be deep inside the project."""
+        root = self._config.rootpath
+        above = () if self._config.inipath else (root, *root.parents)
+        return next((folder for folder in above if os.path.exists(folder / ".git")), root)
+
     def _test_files(self) -> Iterator[Path]:
         """Those that a bare `pytest` in the root directory would look at."""
-        root = self._config.rootpath
-        named = (glob.glob(path, root_dir=root, recursive=True) for path in self._config.getini("testpaths"))
+        config, root = self._config, self._root()
+        patterns = [*config.getini("python_files"), *(config.getoption("doctestglob", None) or ())]
+        patterns += ["*.py"] if config.getoption("doctestmodules", None) else []
+        named = (glob.glob(path, root_dir=root, recursive=True) for path in config.getini("testpaths"))
         for top in [Path(os.path.abspath(root / path)) for paths in named for path in paths] or [root]:
             yield from [top] if top.is_file() else ()
             for folder, inner, files in os.walk(top):
                 inner[:] = sorted(name for name in inner if self._is_searched(Path(folder, name)))
-                yield from (path for name in sorted(files) if self._matches(path := Path(folder, name), "python_files"))
+                paths = (Path(folder, name) for name in sorted(files))
+                yield from (path for path in paths if any(map(path.match, patterns)))
 
     def _is_searched(self, folder: Path) -> bool:
         is_environment = any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
-        return not (is_environment or folder.name == "__pycache__" or self._matches(folder, "norecursedirs"))
-
-    def _matches(self, path: Path, setting: str) -> bool:
-        return any(map(path.match, self._config.getini(setting)))
+        return not (is_environment or any(map(folder.match, ["__pycache__", *self._config.getini("norecursedirs")])))

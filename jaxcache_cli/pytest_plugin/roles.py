@@ -9,8 +9,7 @@ import pytest
 
 from ..debug import log_swallowed
 from ..errors import JaxCacheError
-from ..hooks import start
-from ..ops.run.hosting import Hosted
+from ..ops.run.hosting import Hosted, flush_hooks, keep_hooks_on
 from .extent import Extent
 from .summary import Summary, summarise
 
@@ -32,9 +31,12 @@ def take_role(config: pytest.Config) -> None:
 class Worker:
     """It has the hooks from its environment, like any other child."""
 
+    def pytest_runtest_logstart(self) -> None:
+        keep_hooks_on(None)
+
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
-        start.in_charge().flush()
+        flush_hooks()
 
 
 class Leader:
@@ -49,6 +51,9 @@ class Leader:
         self._left_out: str | None = None
         self._summary = Summary([], [])
         config.add_cleanup(self._finish)
+
+    def pytest_runtest_logstart(self) -> None:
+        keep_hooks_on(self._hosted.directory)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self) -> None:

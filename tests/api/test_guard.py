@@ -56,6 +56,18 @@ def make(factor):
         return x * factor
     return jax.jit(scaled)
 
+class Plain:
+    pass
+
+@functools.partial(jax.jit, static_argnums=0)
+def method(self, x):
+    return x + 1
+
+def plain(x):
+    return x + 1
+
+twins = jax.jit(lambda x: x + 1), jax.jit(lambda y: y + 2)
+
 def precisely():
     with jax.default_matmul_precision("float32"):
         decode(tokens(64))
@@ -65,6 +77,8 @@ for length in (64, 128, 256):
 jax.eval_shape(decode, tokens(130)), decode.lower(tokens(132))
 top(tokens(2), 2, 1.0, config=Config(0.1), z=1), top(tokens(3), 5, 1.0, config=Config(0.1), z=1)
 step(State(tokens(2), "train")), step({"a": tokens(1)}), jnp.sin(tokens(2, "f4"))
+ten, first, second = jnp.arange(10), Plain(), Plain()
+ten[:3], jnp.zeros(3), step([tokens(1)]), method(first, 1.0), twins[0](1.0), jax.jit(plain)(tokens(1))
 elsewhere = jax.device_put(tokens(64), jax.devices()[1])
 make(2)(tokens(1))
 gc.collect()
@@ -87,6 +101,12 @@ with forbid_compiles():
         "field": attempt(step, State(tokens(2), "eval")),
         "tree": attempt(step, {"a": tokens(1), "b": tokens(2)}),
         "eager": attempt(jnp.sin, tokens(3, "f4")),
+        "slice": attempt(lambda: ten[:4]),
+        "zeros": attempt(jnp.zeros, 4),
+        "structure": attempt(step, (tokens(1),)),
+        "instance": attempt(method, second, 1.0),
+        "twin": attempt(twins[1], 1.0),
+        "options": attempt(jax.jit(plain, donate_argnums=0), tokens(1)),
         "new function": attempt(make(2), tokens(1)),
     }
 assert EVENTS["backend_compile_duration"] == before["backend_compile_duration"]
@@ -112,6 +132,12 @@ CAUSES = {
     "field": "the static field state.mode changed from 'train' to 'eval'.",
     "tree": "state['b'], of type s32[8,2], is new.",
     "eager": "x changed from f32[8,2] to f32[8,3].",
+    "slice": "its result changed from s32[3] to s32[4].",
+    "zeros": "its result changed from f32[3] to f32[4].",
+    "structure": "the structure of its arguments changed, or a static field in them.",
+    "instance": "the static argument self is another object, which is not equal to the earlier one.",
+    "twin": "it is called with y: weakly typed f32[]. No earlier call of it is known.",
+    "options": "it is called with x: s32[8,1]. What differs from its earlier calls is unknown.",
     "closure": "it is a new function object; the closed-over factor changed from 2 to 3.",
 }
 
@@ -209,6 +235,15 @@ async def stream():
 async def serve():
     return [await coroutine(), *[[item, fresh()] async for item in stream()]]
 found["asyncio"] = asyncio.run(serve())
+async def overlapping(warn):
+    "The first compiles while the second, which entered later, is inside its own guard."
+    async def handle(warn, turns):
+        with forbid_compiles(warn=warn):
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            return fresh()
+    return await asyncio.gather(handle(warn, 1), handle(not warn, 2))
+found["tasks"] = [asyncio.run(overlapping(warn)) for warn in (False, True)]
 found["afterwards"], now = fresh(), jax_as_it_is()
 found["left changed"] = [name for name in before if now[name] is not before[name]]
 
@@ -236,6 +271,7 @@ IN_SCOPE = {
     "a function": ["refused", "Its own text."],
     "a generator": ["refused", "free", "sent", "refused", []],
     "asyncio": ["refused", ["refused", "free"]],
+    "tasks": [["refused", "logged"], ["logged", "refused"]],
     "afterwards": "free",
     "left changed": [],
     "hooks turned on inside": "refused",
@@ -274,17 +310,19 @@ def test_equinox_and_nnx_calls_have_the_users_names(on_release):
 import equinox as eqx
 from flax import nnx
 @eqx.filter_jit
-def filtered(x, times):
+def filtered(x, times=1):
     return x * times
 @nnx.jit
 def apply(model, x):
     return model(x)
 model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
-filtered(tokens(1), 2), apply(model, np.ones((3, 2), "f4"))
+filtered(tokens(3)), filtered(tokens(1), 2), apply(model, np.ones((3, 2), "f4"))
 with forbid_compiles():
     for call in ((filtered, tokens(2), 2), (filtered, tokens(1), 3), (apply, model, np.ones((4, 2), "f4"))):
         name, _, cause = attempt(*call).partition(" ")
         print(name, cause.partition(": ")[2])
+    model.out_features = 3
+    print(attempt(apply, model, np.ones((4, 2), "f4")).partition("; ")[2])
 """
     models = on_release.python.with_package("models/site-packages")["PYTHONPATH"]
     done = on_release.stock(on_release.program(START + body), env=IMPORTING | {"PYTHONPATH": f"{ROOT}:{models}"})
@@ -292,4 +330,5 @@ with forbid_compiles():
         "filtered x changed from s32[8,1] to s32[8,2].",
         "filtered a static value changed from 2 to 3.",
         "apply x changed from f32[3,2] to f32[4,2].",
+        "the structure of its arguments changed, or a static field in them.",
     ]

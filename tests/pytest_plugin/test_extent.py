@@ -45,6 +45,8 @@ def left_out(project, *arguments, files=(), **options):
         (["-p", "leave"], NOT_RUN),
         (["tests/test_a.py"], "it left out tests of tests/more/test_b.py"),
         (["tests/test_a.py::test_one", "tests/more"], "it left out tests of tests/test_a.py"),
+        (["-o", "python_files=test_a.py"], "it had -o python_files"),
+        (["--doctest-modules", "tests"], "it left out tests of leave.py"),
         (["--ignore=tests/more"], "it left out tests of tests/more/test_b.py"),
         (["--ignore-glob=*_a.py"], "it left out tests of tests/test_a.py"),
     ],
@@ -56,6 +58,13 @@ def test_what_makes_a_session_partial(project, arguments, reason):
 
 def test_a_session_in_a_subfolder_is_partial(project):
     assert left_out(project, cwd=project.root / "tests/more") == "it left out tests of tests/test_a.py"
+
+
+def test_with_no_ini_file_the_repository_is_the_suite(project):
+    for name in (".git/HEAD", "unit/test_a.py", "slow/test_b.py"):
+        project.write(name, "def test_a(): pass")
+    session(project, "--jaxcache", cwd=project.root / "unit")
+    assert next(Runs(user_store()).recent()).left_out == "it left out tests of slow/test_b.py"
 
 
 def test_testpaths_say_what_the_suite_is(project):

@@ -124,6 +124,13 @@ def test_the_ini_file_turns_it_on_after_jax_was_imported_and_all_is_put_back(pro
     assert len(project.stored()) == len(project.stored(project.root / "second")) == 1
 
 
+@pytest.mark.jax
+@pytest.mark.parametrize("workers", ["-n0", "-n1"])
+def test_a_test_that_uninstalls_hides_no_later_one(project, workers):
+    project.write("test_a.py", "import jax, jaxcache_cli\ndef test_off(): jaxcache_cli.uninstall()\n" + JITS)
+    assert rows(session(project, "--jaxcache-fail-on-miss", workers, status=1)) == {"test_a.py::test_a": "0/1"}
+
+
 def test_when_off_it_imports_nothing_and_changes_nothing(project):
     test = """
         import json, os, sys
@@ -143,6 +150,7 @@ def test_a_gate_that_saw_nothing_does_not_pass(project):
     project.write("test_a.py", "def test_a(): pass")
     done = session(project, "--jaxcache-fail-on-miss", status=1)
     assert "1 passed" in done.stdout and "has nothing to judge by" in done.stdout
+    assert "jaxcache" not in session(project, "--jaxcache-fail-on-miss", "--markers").stdout
     assert "Nothing was traced" in session(project, "--jaxcache").stdout
 
 

@@ -78,7 +78,7 @@ def _joined(reasons: Iterable[_Said]) -> _Said:
     return _Said(listing([each.cause for each in (first, *rest)], limit=2), first.remedy)
 
 
-def _subject(kind: InputKind, name: str) -> str:
+def subject_of(kind: InputKind, name: str) -> str:
     return _SUBJECTS.get(kind, "{name}").format(name=name)
 
 
@@ -88,7 +88,7 @@ def _shown(kind: InputKind, value: str | None) -> str:
 
 def _change(change: InputChange) -> _Said:
     kind, name, before, after = change
-    subject = _subject(kind, name)
+    subject = subject_of(kind, name)
     if kind == "placement" and None in (before, after):
         way = "uncommitted to committed" if before is None else "committed to uncommitted"
         return _Said(
@@ -160,7 +160,7 @@ def _elements(text: str) -> int:
 
 def _variation(varying: Varying) -> _Said:
     kind, name, values = varying
-    subject, shown = _subject(kind, name), [_shown(kind, value) for value in values]
+    subject, shown = subject_of(kind, name), [_shown(kind, value) for value in values]
     if kind == "function":
         return _Said(
             "it is a new function each time, and closes over something that changes",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from itertools import islice
 from types import FrameType
@@ -11,15 +10,17 @@ from typing import Any
 from ...debug import swallowing
 from ...encoding import digest
 from ...runs.events import InputChange
-from ..capture.origin import defining_scope, layers
+from ..capture.origin import attribute, defining_scope, layers
 from ..capture.statics import describe_statics
 from ..capture.users_call import UsersCall
 from ..jax import mlir
+from ..jax.spellings import CONTROL_FLOW
 from ..jax.tracing.context import context_changes
 from ..jax.tracing.frames import Frames
-from ..jax.tracing.memory import Lowering, lowerings
+from ..jax.tracing.memory import Lowering, Trace, lowerings
 from ..profiling.inputs import Inputs
 from ..profiling.ongoing import Subject, placed
+from .distance import distance
 
 _COMPARED = 64
 
@@ -56,18 +57,23 @@ class Newcomer:
             known, module = lowerings(), self._frames.module()
             if now := next((each for each in known if each.module is module), None):
                 earlier = [each for each in known if each.has_executable and self._is_same_function(each, now)]
-                earlier.sort(key=lambda each: _distance(_type_changes(each, now)))
+                earlier.sort(key=lambda each: distance(_type_changes(each, now)))
                 inputs = self._inputs(now)
                 compared = (self._compare(each, now, inputs) for each in earlier[:_COMPARED])
-                return min(compared, key=_distance, default=None)
+                return min(compared, key=distance, default=None)
         return None
 
     def _is_same_function(self, earlier: Lowering, now: Lowering) -> bool:
         """One definition in a library can stand for many functions."""
         if earlier.trace and now.trace and earlier.trace.function is now.trace.function:
             return True
-        is_own = self.function["kind"] == "own" and not self._frames.relay()
-        return is_own and earlier.source == now.source and bool(earlier.trace) == bool(now.trace)
+        if earlier.source != now.source or bool(earlier.trace) != bool(now.trace):
+            return False
+        if self.function["kind"] == "eager":
+            # JAX makes a function for each length of a slice, or shape of `zeros`. Only the results tell those apart.
+            is_alike = earlier.name == now.name and self.function["name"] not in CONTROL_FLOW
+            return is_alike and not _type_changes(earlier, now) and bool(_result_changes(earlier, now))
+        return self.function["kind"] == "own" and not self._frames.relay() and _code(earlier) == _code(now)
 
     def _inputs(self, lowering: Lowering) -> Inputs:
         inputs = Inputs()
@@ -80,6 +86,8 @@ class Newcomer:
         return inputs
 
     def _compare(self, earlier: Lowering, now: Lowering, inputs: Inputs) -> list[InputChange]:
+        if self.function["kind"] == "eager" and _function(earlier) is not _function(now):
+            return _result_changes(earlier, now)
         names = zip(now.compiling.arguments or (), self._compiling.arguments or (), strict=False)
         users_names = {for_jax[0]: users[0] for for_jax, users in names}
         changes = [
@@ -88,9 +96,33 @@ class Newcomer:
         ]
         if earlier.trace and now.trace:
             changes += context_changes(earlier.trace.context, now.trace.context)
-            if self._frames.relay():
-                changes += islice(_packed_changes(earlier.trace.statics, now.trace.statics), _COMPARED)
+            changes += _unlisted_changes(earlier.trace, now.trace, changes, is_packed=bool(self._frames.relay()))
         return changes
+
+
+def _function(lowering: Lowering) -> object:
+    return lowering.trace.function if lowering.trace else None
+
+
+def _code(lowering: Lowering) -> object:
+    """One line can have two lambdas."""
+    return [attribute(layer, "__code__") for layer in layers(_function(lowering))][-1:]
+
+
+def _unlisted_changes(earlier: Trace, now: Trace, listed: list[InputChange], *, is_packed: bool) -> list[InputChange]:
+    """What JAX finds unequal, though no name was found for it. A new length must not hide that."""
+    kinds = {"field" if kind == "argument" and None in values else kind for kind, _, *values in listed}
+    found = list(islice(_packed_changes(earlier.statics, now.statics), _COMPARED)) if is_packed else []
+    if earlier.structure != now.structure and kinds.isdisjoint(("field", "keywords", "static")):
+        found.append(("function", "structure", None, None))
+    elif earlier.statics != now.statics and not found and kinds.isdisjoint(("field", "static")):
+        found.append(("function", "statics", None, None))
+    return found
+
+
+def _result_changes(earlier: Lowering, now: Lowering) -> list[InputChange]:
+    pairs = zip(earlier.results, now.results, strict=False)
+    return [("argument", "its result", before, after) for before, after in pairs if before != after]
 
 
 def _packed_changes(before: Any, after: Any) -> Iterator[InputChange]:
@@ -106,24 +138,3 @@ def _packed_changes(before: Any, after: Any) -> Iterator[InputChange]:
 def _type_changes(earlier: Lowering, now: Lowering) -> list[InputChange]:
     before, after = ({name: kind for name, kind, _ in each.compiling.arguments or ()} for each in (earlier, now))
     return [("argument", "", before.get(n), after.get(n)) for n in before | after if before.get(n) != after.get(n)]
-
-
-def _numbers(text: str | None) -> list[float]:
-    return [float(number) for number in re.findall(r"\d+(?:\.\d+)?", text or "")]
-
-
-def _distance(changes: list[InputChange]) -> tuple[int, int, float]:
-    """A new batch size is one change, however many arrays have it. A new dtype or rank is further than any length."""
-    steps: set[object] = set()
-    reshaped, gap = 0, 0.0
-    for kind, name, before, after in changes:
-        is_resized = kind == "argument" and before and after and _form(before) == _form(after)
-        pairs = {pair for pair in zip(_numbers(before), _numbers(after), strict=False) if pair[0] != pair[1]}
-        steps |= pairs if is_resized else {(kind, name, before, after)}
-        reshaped += not is_resized
-        gap += sum(abs(old - new) for old, new in pairs)
-    return len(steps), reshaped, gap
-
-
-def _form(kind: str) -> tuple[str, int]:
-    return kind.partition("[")[0], len(_numbers(kind))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from dataclasses import replace
 
@@ -15,6 +16,18 @@ from ...store.user.folder import user_store
 from ..open import open_cache
 from ..why import parts
 from .command import Launch
+
+
+def flush_hooks() -> None:
+    """Those in charge may be the first release's, which hold nothing back."""
+    getattr(start.in_charge(), "flush", lambda: None)()
+
+
+def keep_hooks_on(directory: str | None) -> None:
+    """A test may call `uninstall()`. What later tests compiled would then be unseen by the gate, and by `prune`."""
+    hooks = start.in_charge()
+    if "jax" in sys.modules and not getattr(hooks, "is_on", lambda: True)():
+        hooks.install(directory)
 
 
 class Hosted:
@@ -34,11 +47,12 @@ class Hosted:
         changed = self._launch.environment(with_hooks=True).items() - os.environ.items()
         self._replaced = {name: os.environ.get(name) for name, _ in changed}
         os.environ.update(changed)
-        self._hooks.install(None if directory is None else location.spelled, None, read_only, None)
+        self.directory = None if directory is None else location.spelled
+        self._hooks.install(self.directory)
 
     def _run(self) -> Run:
         """If the hooks were on already, this process reports as a part of the command that turned them on."""
-        getattr(self._hooks, "flush", lambda: None)()
+        flush_hooks()
         part, current = self._launch.own_part(), self._hooks.current_run()
         joined = Runs(user_store(current[1])).get(current[0]) if current and self._is_guest else None
         own = (each for each in (joined.processes if joined else ()) if each.start["process"] == this_process())

@@ -170,11 +170,12 @@ def _arguments(lowering: _Locals, debug: Any) -> list[tuple[str | None, str, boo
     if len(named) != len(types):
         return None
     used = lowering["kept_var_idx"]
-    texts = (
-        _type(getattr(kind, "dtype", "token"), getattr(kind, "shape", ()), getattr(kind, "weak_type", False))
-        for kind in types
-    )
+    texts = map(describe_type, types)
     return [(name, text, index in used) for index, (name, text) in enumerate(zip(named, texts, strict=True))]
+
+
+def describe_type(kind: object) -> str:
+    return _type(getattr(kind, "dtype", "token"), getattr(kind, "shape", ()), getattr(kind, "weak_type", False))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from .. import names
-from .frames import Compiling, Jitted, compiling_of, jitted_call
+from .frames import Compiling, Jitted, compiling_of, describe_type, jitted_call
 
 
 class Trace(NamedTuple):
@@ -25,6 +25,10 @@ class Trace(NamedTuple):
     @property
     def statics(self) -> tuple[object, ...]:
         return tuple(self.signature.static_args)
+
+    @property
+    def structure(self) -> list[object]:
+        return list(self.signature.dynamic_arg_treedefs)
 
     def call(self) -> Jitted | None:
         """Each array's type stands in its place."""
@@ -46,7 +50,7 @@ class Lowering:
         self._computation = computation
         self.trace = trace
         """None for a program that JAX derived from a trace, as under `grad`."""
-        self.module = computation._hlo
+        self.name, self.module = computation._name, computation._hlo
         self.has_executable = computation._executable is not None
         debug = getattr(computation.compile_args.get("all_args_info"), "debug_info", None)
         self.source = getattr(debug, "func_src_info", None)
@@ -54,6 +58,10 @@ class Lowering:
     @cached_property
     def compiling(self) -> Compiling:
         return compiling_of(self._computation.compile_args)
+
+    @property
+    def results(self) -> list[str]:
+        return list(map(describe_type, self._computation.compile_args["global_out_avals"]))
 
 
 def _results(cache: object, key_type: str, result_type: str) -> Iterator[tuple[Any, Any]]:
