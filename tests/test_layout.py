@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md that `make lint` cannot check."""
 
 import re
+import sys
 
 import pytest
 
@@ -49,3 +50,8 @@ def test_a_commands_code_is_found_by_its_name(command):
 def test_the_architecture_page_names_only_files_that_exist():
     named = re.findall(r"`((?:\w+/)+(?:\w+\.\w+)?)`", (ROOT / "docs/architecture.md").read_text())
     assert named and [name for name in named if not (SOURCE / name).exists() and not (ROOT / name).exists()] == []
+
+
+def test_run_starts_its_program_before_it_imports_the_explainer(project):
+    listing = "import sys, jaxcache_cli.cli.run; print(*sys.modules)"
+    assert "explainer" not in project.execute([sys.executable, "-c", listing]).stdout

@@ -26,7 +26,6 @@ from ...store.cap import Cap
 from ...store.opening import local_entries
 from ...store.user.folder import user_store
 from ...workers.client import plain_environment
-from ..why.report import RunReport, build_report
 
 
 class Launch:
@@ -103,9 +102,6 @@ class Launch:
                         in_use = functools.partial(Runs(cache.folder).keys_in_use, self._command["run"])
                         Cap(cache, self._max_size, in_use).settle()
         close_journal(self._journal, status, left_out)
-
-    def report_on(self, run: Run) -> RunReport:
-        return build_report(run, self.reports)
 
 
 def add_hooks(environment: dict[str, str]) -> dict[str, str]:

@@ -7,6 +7,8 @@ import sys
 import time
 from dataclasses import replace
 
+from ...debug import swallowing
+from ...errors import JaxCacheError
 from ...hooks import start
 from ...runs.journal import this_process
 from ...runs.membership import outer_command
@@ -43,7 +45,9 @@ class Hosted:
         self._launch = Launch(location, program, max_size=max_size, read_only=read_only, remote=locate_remote(None))
         self.reports = self._launch.reports
         self._is_guest = outer is not None
-        self._mark = parts.bookmark(self._run(), time.time()) if outer else None
+        self._mark: parts.Bookmark | None = None
+        with swallowing(JaxCacheError):  # With no journal to read, the tests must still run.
+            self._mark = parts.bookmark(self._run(), time.time()) if outer else None
         changed = self._launch.environment(with_hooks=True).items() - os.environ.items()
         self._replaced = {name: os.environ.get(name) for name, _ in changed}
         os.environ.update(changed)

@@ -8,7 +8,7 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ...errors import JaxCacheError, from_os_error
 
@@ -72,8 +72,8 @@ def _spawn(arguments: Sequence[str], environment: dict[str, str], mask: Iterable
         raise from_os_error(error, f"run {arguments[0]}") from None
 
 
-def run_program(arguments: Sequence[str], environment: dict[str, str]) -> int:
-    """Return its exit status as a shell would."""
+def run_program(arguments: Sequence[str], environment: dict[str, str], meanwhile: Callable[[], None]) -> int:
+    """Return its exit status as a shell would. `meanwhile` must be brief, since signals wait for it."""
     watched = {*_FORWARDED, signal.SIGCHLD}
     with contextlib.ExitStack() as stack:
         stack.callback(signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, lambda *_: None))
@@ -81,6 +81,7 @@ def run_program(arguments: Sequence[str], environment: dict[str, str]) -> int:
         stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         witness = stack.enter_context(contextlib.closing(_Witness(mask)))
         child = _spawn(arguments, environment, mask)
+        meanwhile()
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
             number = signal.sigwait(watched)
             if number != signal.SIGCHLD and (not witness.got_it_too() or os.getpgid(child) != os.getpgrp()):
