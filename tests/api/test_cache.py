@@ -15,7 +15,16 @@ KEY = make_key("jit_f", "api")
 
 
 def test_the_public_names_and_what_they_load(project):
-    assert jaxcache_cli.__all__ == ["Cache", "JaxCacheError", "install", "lookup", "profile", "uninstall", "why"]
+    assert jaxcache_cli.__all__ == [
+        "Cache",
+        "JaxCacheError",
+        "forbid_compiles",
+        "install",
+        "lookup",
+        "profile",
+        "uninstall",
+        "why",
+    ]
     key = project.add()
     code = f"""import sys, jaxcache_cli
 cache = jaxcache_cli.Cache("cache")
