@@ -96,9 +96,8 @@ def _this_run() -> tuple[Run, str]:
     from ..runs.reader import Runs
     from ..store.user.folder import user_store
 
-    hooks = start.in_charge()
-    getattr(hooks, "flush", lambda: None)()
-    current = hooks.current_run()
+    start.flush_in_charge()
+    current = start.in_charge().current_run()
     run = current and Runs(user_store(current[1])).get(current[0])
     if not run:
         raise JaxCacheError("this process is in no run yet. Call jaxcache_cli.install() and import JAX first.")

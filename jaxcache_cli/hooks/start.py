@@ -154,6 +154,10 @@ def flush() -> None:
         _session.stopwatch.flush()
 
 
+def flush_in_charge() -> None:
+    getattr(in_charge(), "flush", lambda: None)()
+
+
 def preview(lowered: object) -> Preview:
     from .preview import preview
 

@@ -9,7 +9,8 @@ import pytest
 
 from ..debug import log_swallowed
 from ..errors import JaxCacheError
-from ..ops.run.hosting import Hosted, flush_hooks, keep_hooks_on
+from ..hooks import start
+from ..ops.run.hosting import Hosted, keep_hooks_on
 from .extent import Extent
 from .summary import Summary, summarise
 
@@ -36,7 +37,7 @@ class Worker:
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self) -> None:
-        flush_hooks()
+        start.flush_in_charge()
 
 
 class Leader:

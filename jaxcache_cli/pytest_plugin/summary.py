@@ -11,9 +11,17 @@ from ..explainer.profile.times import PHASE_NAMES
 from ..ops.run import gate, remarks
 from ..ops.run.hosting import Hosted
 from ..ops.why.parts import Part
-from ..ops.why.report import RunReport, build_report, describe_group, describe_split, group_misses, typical_miss
+from ..ops.why.report import (
+    RunReport,
+    build_report,
+    describe_group,
+    describe_saving,
+    describe_split,
+    group_misses,
+    typical_miss,
+)
 from ..runs.process import Logged
-from ..runs.reader import Counters, Run
+from ..runs.reader import Run
 from ..words import count, printable, wrapped
 
 _FLAG = "--jaxcache-fail-on-miss"
@@ -44,10 +52,9 @@ def summarise(hosted: Hosted, shown: int | None, *, is_gate: bool) -> Summary:
     failure = _failure(run, part, report, hosted.reports) if is_gate else []
     if not report.work:
         return Summary(["Nothing was traced, compiled or loaded.", *report.notices], failure)
-    counters = Counters(seconds_saved=report.seconds_saved, seconds_compiling=report.compile_seconds)
     misses = report.requests - report.hits
     lines = [
-        f"{count(report.hits, 'hit')}, {count(misses, 'miss', 'misses')}; {counters.describe_time()}",
+        f"{count(report.hits, 'hit')}, {count(misses, 'miss', 'misses')}; {describe_saving(report)}",
         f"Waited {describe_split(report)}",
         *(remark[0].upper() + remark[1:] for remark in remarks.on_the_cache(report, part.requests)),
         *(f"Note: {notice}" for notice in report.notices),

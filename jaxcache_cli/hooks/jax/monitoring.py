@@ -6,8 +6,9 @@ import sys
 import weakref
 from collections.abc import Callable
 
+from .tracing.timers import REQUEST_EVENT
+
 _HIT = "/jax/compilation_cache/cache_hits"
-_END = "/jax/core/compile/backend_compile_duration"
 
 
 class Listeners:
@@ -16,7 +17,7 @@ class Listeners:
     def __init__(self, on_hit: Callable[[], None], on_end: Callable[[], None]) -> None:
         self._reactions = {
             "register_event_listener": (_HIT, on_hit),
-            "register_event_duration_secs_listener": (_END, on_end),
+            "register_event_duration_secs_listener": (REQUEST_EVENT, on_end),
         }
         self._registered: weakref.WeakValueDictionary[str, Callable[..., None]] = weakref.WeakValueDictionary()
 

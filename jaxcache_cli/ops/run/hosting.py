@@ -20,11 +20,6 @@ from ..why import parts
 from .command import Launch
 
 
-def flush_hooks() -> None:
-    """Those in charge may be the first release's, which hold nothing back."""
-    getattr(start.in_charge(), "flush", lambda: None)()
-
-
 def keep_hooks_on(directory: str | None) -> None:
     """A test may call `uninstall()`. What later tests compiled would then be unseen by the gate, and by `prune`."""
     hooks = start.in_charge()
@@ -56,7 +51,7 @@ class Hosted:
 
     def _run(self) -> Run:
         """If the hooks were on already, this process reports as a part of the command that turned them on."""
-        flush_hooks()
+        start.flush_in_charge()
         part, current = self._launch.own_part(), self._hooks.current_run()
         joined = Runs(user_store(current[1])).get(current[0]) if current and self._is_guest else None
         own = (each for each in (joined.processes if joined else ()) if each.start["process"] == this_process())

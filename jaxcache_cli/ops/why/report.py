@@ -167,9 +167,12 @@ def _by_reason(misses: list[Miss]) -> str:
     return count(reasons.total(), "miss", "misses") + (f" ({listed})" if reasons else "")
 
 
+def describe_saving(report: RunReport) -> str:
+    return Counters(seconds_saved=report.seconds_saved, seconds_compiling=report.compile_seconds).describe_time()
+
+
 def tally(report: RunReport) -> str:
-    times = Counters(seconds_saved=report.seconds_saved, seconds_compiling=report.compile_seconds).describe_time()
-    return f"{count(report.hits, 'hit')}, {_by_reason(report.misses)}; {times}"
+    return f"{count(report.hits, 'hit')}, {_by_reason(report.misses)}; {describe_saving(report)}"
 
 
 def describe_split(times: Times) -> str:

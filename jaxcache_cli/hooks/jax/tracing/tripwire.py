@@ -12,13 +12,21 @@ from .. import names
 from .timers import REQUEST_EVENT
 
 
+@functools.cache
+def _problem() -> str | None:
+    """Found once, since a decorated function sets a tripwire at each call."""
+    if names.TIMER.problem:
+        return names.TIMER.problem
+    texts = (each for each in vars(names.TIMER.owner()).values() if type(each) is str)
+    return None if REQUEST_EVENT in texts else "it has no event for compiling"
+
+
 class Tripwire:
     def __init__(self, on_request: Callable[[str, FrameType], None]) -> None:
         """It is given JAX's name for the function, and may raise."""
-        problem = names.TIMER.problem
-        if problem or REQUEST_EVENT not in (each for each in vars(names.TIMER.owner()).values() if type(each) is str):
+        if problem := _problem():
             raise names.UnrecognisedError(
-                f"JAX {sys.modules['jax'].__version__} has changed ({problem or 'it has no event for compiling'}), "
+                f"JAX {sys.modules['jax'].__version__} has changed ({problem}), "
                 "so forbid_compiles cannot see what it compiles. Upgrade jaxcache-cli."
             )
         self._original, self._is_armed = names.TIMER.get(), True
