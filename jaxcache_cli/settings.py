@@ -15,6 +15,7 @@ READ_ONLY_VARIABLE = "JAXCACHE_READ_ONLY"
 REMOTE_VARIABLE = "JAXCACHE_REMOTE"
 TEST_VARIABLE = "PYTEST_CURRENT_TEST"
 RUN_ID_VARIABLE = "JAXCACHE_RUN_ID"
+RANK_WAIT_VARIABLE = "JAXCACHE_RANK_WAIT"
 # How a run's first process tells its children where to report and what it has decided. JSON; not for users.
 PARENT_VARIABLE = "JAXCACHE_PARENT"
 
@@ -22,6 +23,8 @@ PARENT_VARIABLE = "JAXCACHE_PARENT"
 FROM_DEFAULT, FROM_PROGRAM, FROM_INSTALL = "the default", "the program", "install()"
 
 _BUCKET_SCHEMES = ("s3", "gs")
+_RANK_WAIT_SECONDS = 10.0
+_LONGEST_RANK_WAIT_SECONDS = 3600
 
 
 class Location(NamedTuple):
@@ -110,6 +113,16 @@ def read_only_by_default() -> bool:
     if value in ("1", "true", "yes", "on"):
         return True
     raise JaxCacheError(f"{READ_ONLY_VARIABLE} is {value!r}. Set it to 1 or 0.")
+
+
+def rank_wait_by_default() -> float:
+    """How long one rank of a job waits to hear from another."""
+    if not (text := os.environ.get(RANK_WAIT_VARIABLE, "").strip()):
+        return _RANK_WAIT_SECONDS
+    with contextlib.suppress(ValueError):
+        if 0 <= (seconds := float(text.removesuffix("s"))) <= _LONGEST_RANK_WAIT_SECONDS:
+            return seconds
+    raise JaxCacheError(f"{RANK_WAIT_VARIABLE} is {text!r}. Give seconds, from 0 to {_LONGEST_RANK_WAIT_SECONDS}.")
 
 
 def size_limit(value: int | str | None) -> int | None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
 
 _LISTED = 3
+_LISTED_SPANS = 8
 
 
 def count(number: int, singular: str, plural: str | None = None) -> str:
@@ -22,6 +24,15 @@ def printable(text: str) -> str:
 def listing(items: Sequence[str], separator: str = "; ", limit: int = _LISTED) -> str:
     shown = separator.join(items[:limit])
     return shown if len(items) <= limit else f"{shown}{separator}and {len(items) - limit} more"
+
+
+def ranks_named(ranks: Iterable[int]) -> str:
+    """Like "ranks 0-2, 5"."""
+    ordered = sorted(set(ranks))
+    spans = ([rank for _, rank in span] for _, span in groupby(enumerate(ordered), lambda each: each[1] - each[0]))
+    named = [f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans]
+    shown = ", ".join(named[:_LISTED_SPANS]) + f", ... ({len(ordered):,} in all)" * (len(named) > _LISTED_SPANS)
+    return f"rank {shown}" if len(ordered) == 1 else f"ranks {shown}"
 
 
 def clipped(text: str, limit: int = 100) -> str:

@@ -18,7 +18,7 @@ from ..ops.profile.profile import SHOWN_ROWS, Profile, build_profile, narrowed
 from ..ops.why.find_run import find_run
 from ..ops.why.report import build_report, describe_run
 from ..units import format_seconds
-from ..words import count
+from ..words import count, ranks_named
 from . import options, output
 
 _COLUMNS = 80
@@ -85,7 +85,7 @@ def _show(result: Profile, by: Grouping, limit: int, *, is_narrowed: bool) -> No
     waited = f"{format_seconds(result.seconds)} for {count(result.requests, 'request')}"
     output.labelled(
         [
-            ("Run", describe_run(result.run, result.program, result.state)),
+            ("Run", describe_run(result.run, result.program, result.state, result.ranks)),
             ("Waited", f"{waited}: {count(result.hits, 'hit')}, {count(result.misses, 'miss', 'misses')}"),
             *(("Note", notice) for notice in result.notices),
         ]
@@ -102,6 +102,7 @@ def _show(result: Profile, by: Grouping, limit: int, *, is_narrowed: bool) -> No
         _show_split(result)
         output.line()
         _show_groups(result, by, limit)
+    _show_missing_ranks([row for row in result.functions[:limit] if row.missed_on_ranks])
     output.heading("Findings" if result.findings else "No findings.")
     for finding in result.findings[: max(limit, SHOWN_ROWS)]:
         output.line(f"[{finding.kind}] {finding.message}", hang=2)
@@ -131,6 +132,13 @@ def _show_groups(result: Profile, by: Grouping, limit: int) -> None:
         _table("TEST", [(row.test, row) for row in result.tests], limit)
     else:
         output.line("None of it was inside a test of pytest's.")
+
+
+def _show_missing_ranks(rows: Sequence[FunctionSums]) -> None:
+    if rows:
+        output.heading("Misses by rank")
+    for row in rows:
+        output.line(f"{row.named} missed on {ranks_named(row.missed_on_ranks)}.", hang=2)
 
 
 def _near(path: str) -> str:

@@ -10,7 +10,7 @@ from ..ops.open import open_cache
 from ..ops.run import command as running
 from ..ops.run.supervise import run_program
 from ..runs.membership import program_name
-from ..settings import check_jax_size_variable, locate_remote, read_only_by_default
+from ..settings import check_jax_size_variable, locate_remote, rank_wait_by_default, read_only_by_default
 from . import options
 
 
@@ -48,6 +48,7 @@ def run(
 
         check_allowed_reasons(allow_reason)
     check_jax_size_variable()
+    rank_wait_by_default()
     if not location.is_url:
         open_cache(location, may_be_missing=True)
     if report is not None:

@@ -17,6 +17,7 @@ from ..ops.why.report import (
     describe_run,
     describe_split,
     group_misses,
+    on_ranks,
     tally,
     typical_miss,
 )
@@ -76,7 +77,7 @@ def _list(location: Location | None, as_json: bool) -> None:
 def _show(report: RunReport, everything: bool) -> None:
     output.labelled(
         [
-            ("Run", describe_run(report.run, report.program, report.state)),
+            ("Run", describe_run(report.run, report.program, report.state, report.ranks)),
             ("Started", report.started),
             ("Cache", ", ".join(report.directories) or "none was used"),
             ("Result", tally(report)),
@@ -111,7 +112,9 @@ def _show_misses(report: RunReport, everything: bool) -> None:
     if everything:
         for miss in report.misses:
             test = f" In {miss.test}" if miss.test else ""
-            highlight.line(f"{hash_of(miss.key)[:SHORT_HASH]} {miss.message}{test}", miss.changes, hang=2)
+            highlight.line(
+                f"{hash_of(miss.key)[:SHORT_HASH]} {miss.message}{on_ranks([miss])}{test}", miss.changes, hang=2
+            )
         return
     groups = group_misses(report.misses, folds=not report.functions)
     for group in groups[:_SHOWN_GROUPS]:

@@ -31,7 +31,9 @@ def _unstored_before(earlier: Seen, miss: Miss, note: Record | None) -> Verdict 
     for reason in NEVER_STORED:
         if earlier.get("outcome") == reason:
             ground: Ground = "never-stored" if miss["not_stored"] == reason else "was-not-stored"
-            return _unstored(ground, reason, earlier.get("detail"), note)
+            # What keeps a rank from writing may have changed, and the cure is for what does so now.
+            is_still_not_writer = reason == miss["not_stored"] == "not-writer"
+            return _unstored(ground, reason, (miss if is_still_not_writer else earlier).get("detail"), note)
     return None
 
 

@@ -33,6 +33,8 @@ class Miss:
     count: int = 1
     """More where a process missed one key hundreds of times."""
     test: str | None = None
+    rank: int | None = None
+    """None outside a multi-process job."""
 
 
 _NEXT_HITS = "The next run will hit."
@@ -40,12 +42,24 @@ _NEXT_HITS = "The next run will hit."
 _UNSTORED: dict[Reason, Words] = {
     "below-threshold": Words("it {is} below {detail}", "Unset that threshold to cache everything.", "a threshold"),
     "host-callback": Words("it calls {detail}", "Remove the callback, or use JAX 0.11.2 or later.", "a host callback"),
-    "not-writer": Words(
-        "only process 0 of a multi-process job writes",
-        "Give all processes one shared directory; what only other processes compile is never cached.",
-    ),
+    "not-writer": Words("an older jaxcache lets only process 0 of a job write", "Upgrade jaxcache-cli on every rank."),
     "read-only": Words("the cache {is} read-only", "Warm the cache where it can be written."),
     "too-large": Words("{detail}", "Raise the cap.", "it is larger than the cap"),
+}
+
+_NOT_WRITER: dict[str | None, Words] = {
+    "no-client": Words(
+        "only process 0 writes, and this one {is} not connected to the others",
+        "Compile between jax.distributed.initialize() and shutdown(), and not in a forked child.",
+    ),
+    "own-cache": Words(
+        "only process 0 writes to a cache object of the program's own",
+        "Give JAX a cache directory instead of that object.",
+    ),
+    "changed-jax": Words("on this JAX only process 0 can write", "Upgrade jaxcache-cli."),
+    "without-hooks": Words(
+        "a rank without the hooks would wait for ever for one that hits", "Start every rank with `jaxcache run`."
+    ),
 }
 
 GROUNDS: dict[Ground, Words] = {
@@ -85,14 +99,21 @@ GROUNDS: dict[Ground, Words] = {
     "dump-requested": Words("XLA was asked for a dump, which only compiling writes in full"),
     "custom-pass": Words("the program registered a compiler pass, which the key does not show"),
     "unstable-pointer": Words(f"{{detail}} {POINTER}", "Take it out once you have looked."),
+    "other-ranks": Words("it needs the job's other ranks, and {detail}"),
     "now-not-stored": Words("not stored, because {because}"),
     "now-crowded-out": Words("not kept, because entries in use fill {detail}"),
     "now-failed": Words("not stored: {detail}"),
 }
 
 
+def _unstored(verdict: Verdict) -> Words | None:
+    return (_NOT_WRITER.get(verdict.detail) if verdict.reason == "not-writer" else None) or _UNSTORED.get(
+        verdict.reason
+    )
+
+
 def _because(verdict: Verdict) -> str:
-    if (words := _UNSTORED.get(verdict.reason)) is None:
+    if (words := _unstored(verdict)) is None:
         return ""
     detail, verb = verdict.detail or words.absent, "was" if verdict.ground == "was-not-stored" else "is"
     # A history note holds its detail as a clause, in the present tense.
@@ -115,14 +136,14 @@ def _cure(verdict: Verdict, changes: Sequence[Change]) -> str | None:
         remedies = [change.remedy for change in changes if change.remedy and not change.side_effect]
         # To put the arguments on one device also commits them.
         return KEEP_ON_ONE if KEEP_ON_ONE in remedies else next(iter(remedies), None)
-    if verdict.ground in ("never-stored", "now-not-stored"):
-        return _UNSTORED[verdict.reason].remedy
+    if verdict.ground in ("never-stored", "now-not-stored") and (words := _unstored(verdict)):
+        return words.remedy
     if verdict.ground == "unstable-pointer" and verdict.detail == "custom_partitioning":
         return REMOVE_POINTER
     return GROUNDS[verdict.ground].remedy
 
 
-def as_miss(miss: events.Miss, diagnosis: Diagnosis, header: Header | None) -> Miss:
+def as_miss(miss: events.Miss, diagnosis: Diagnosis, header: Header | None, rank: int | None = None) -> Miss:
     key, (verdict, sequel) = miss["key"], diagnosis
     cause = _clause(verdict) + (f"; {_clause(sequel)}" if sequel else "")
     changes = as_changes(verdict.differences, header)
@@ -145,4 +166,5 @@ def as_miss(miss: events.Miss, diagnosis: Diagnosis, header: Header | None) -> M
         remedy=remedy,
         count=miss.get("count", 1),
         test=miss.get("test"),
+        rank=rank,
     )

@@ -1,4 +1,4 @@
-"""What JAX itself writes into serialized compile options: the cache's path, which rekeying edits, and the devices."""
+"""What we need of serialized compile options: the cache's path, which rekeying edits, the devices, and one flag."""
 
 from __future__ import annotations
 
@@ -12,8 +12,10 @@ AUTOTUNE_FOLDER = "xla_gpu_per_fusion_autotune_cache_dir"
 KERNEL_CACHE_FILE = "xla_gpu_kernel_cache_file"
 PATH_FIELDS = {310: AUTOTUNE_FOLDER, 306: KERNEL_CACHE_FILE}
 """The debug options that hold a path inside the cache, and what each points at."""
+SHARD_AUTOTUNING = "xla_gpu_shard_autotuning"
 
 _DEBUG_OPTIONS = (3, 3)
+_SHARD_AUTOTUNING_FIELD = 304
 
 
 # A program compiles with the same few options again and again, and parsing them is a fifth of what a miss costs us.
@@ -34,6 +36,11 @@ def cache_path(options: wire.Buffer) -> str | None:
 
 def has_kernel_cache(options: wire.Buffer) -> bool:
     return any(PATH_FIELDS[number] == KERNEL_CACHE_FILE for number in _cache_paths(bytes(options)))
+
+
+@functools.lru_cache(maxsize=64)
+def shards_autotuning(options: bytes) -> bool:
+    return bool(wire.Message(options).child(*_DEBUG_OPTIONS).integer(_SHARD_AUTOTUNING_FIELD))
 
 
 def as_hashed(directory: str) -> str:

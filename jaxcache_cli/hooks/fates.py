@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ..keys.fields import NeverStored
-from ..runs.events import UnservedReason
-from .caches.base import HookedCache
-from .jax import state
-from .jax.state import SIZE_THRESHOLD, TIME_THRESHOLD, setting
+from ..runs.events import NotWriterCause, UnservedReason
+from .caches.base import LEFT_TO_ANOTHER, HookedCache
+from .jax import distributed, state
+from .jax.state import CHECKS_CONTENTS, SIZE_THRESHOLD, TIME_THRESHOLD, setting
 from .request import Fate, Request
 
 # Where the program's own code shapes an executable, its key may come to stand for another one.
@@ -16,6 +16,10 @@ _UNSAFE_TO_STORE: dict[UnservedReason, str] = {
 }
 
 
+def not_writer(cause: NotWriterCause) -> Fate:
+    return Fate("not-writer", cause)
+
+
 def never_stored(cache: HookedCache, request: Request) -> NeverStored | None:
     """Why this program will not be stored, however long it takes to compile."""
     callbacks = request.call.callbacks
@@ -23,7 +27,7 @@ def never_stored(cache: HookedCache, request: Request) -> NeverStored | None:
         callbacks = request.record.facts["callbacks"]
     if callbacks and not state.stores_callbacks():
         return "host-callback"
-    if state.rank() != 0:
+    if state.rank() != 0 and cache.job is None:
         return "not-writer"
     return "read-only" if cache.is_read_only else None
 
@@ -31,7 +35,14 @@ def never_stored(cache: HookedCache, request: Request) -> NeverStored | None:
 def refusal(request: Request) -> Fate | None:
     """JAX would store it, and we do not."""
     harm = _UNSAFE_TO_STORE.get(request.unserved["reason"]) if request.unserved else None
-    return Fate("failed", harm) if harm else None
+    return Fate("failed", harm) if harm else request.ban
+
+
+def is_ours_to_put(cache: HookedCache, request: Request) -> bool:
+    """JAX's own rules, but for that on process 0."""
+    is_slow_enough = (request.compile_seconds or 0) >= setting(TIME_THRESHOLD, 0)
+    is_allowed = request.has_reached_store and is_slow_enough and not never_stored(cache, request)
+    return is_allowed and cache.is_keeper(request)
 
 
 def without_put(cache: HookedCache, request: Request) -> Fate:
@@ -40,14 +51,23 @@ def without_put(cache: HookedCache, request: Request) -> Fate:
     least_seconds, least_bytes = setting(TIME_THRESHOLD, 0), setting(SIZE_THRESHOLD, 0)
     if request.unserved and cache.has(request.key):
         return Fate("kept", "its key holds an entry already")
-    if reason := never_stored(cache, request):
+    if (reason := never_stored(cache, request)) == "not-writer":
+        return not_writer("changed-jax" if distributed.problem() else "no-client")
+    if reason:
         return Fate(reason)
+    if state.rank() != 0 and not request.has_reached_store:
+        is_checking = setting(CHECKS_CONTENTS)
+        return (
+            Fate("failed", f"with {CHECKS_CONTENTS} only process 0 writes") if is_checking else not_writer("own-cache")
+        )
     if seconds is None:
         return Fate("failed", "it did not compile")
     if seconds < least_seconds:
         return Fate("below-threshold", f"{TIME_THRESHOLD}={least_seconds:g}")
     if not request.has_reached_store and cache.has(request.key):
         return Fate("stored")
+    if not cache.is_keeper(request):
+        return LEFT_TO_ANOTHER
     if least_bytes > 0:
         return Fate("below-threshold", f"{SIZE_THRESHOLD}={least_bytes}")
     if request.has_reached_store:

@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ..debug import log, log_swallowed
+from ..formats import entry
 from ..keys.names import module_of, short_name
 from ..runs.events import NoticeKind, UnservedReason
 from . import checks, fates
+from .agreement import Agreement, agreement_on, cannot_agree
 from .caches.base import HookedCache
 from .faults import failing_open
-from .jax import capabilities, executables
+from .jax import capabilities, executables, state
 from .jax.call import Call
 from .listeners.base import Listener
 from .listeners.damage import deal_with_damage
@@ -46,7 +48,9 @@ class RequestPath:
         self._request = Request(call, "", time.time(), [], contextlib.ExitStack())
         self._is_looking_up = False
         self._clock = time.perf_counter()
-        self._probed: dict[str, Served | None] = {}
+        self._probed: dict[str, tuple[Served | None, Agreement | None]] = {}
+        self._agreement: Agreement | None = None
+        self.may_hit = True
 
     # 1. JAX has the key.
 
@@ -55,6 +59,8 @@ class RequestPath:
             log(f"{short_name(key)}: requested from {self._cache.location.place}")
             self._request, self._clock = self._request_for(key), time.perf_counter()
             self._tell(lambda listener: listener.began(self._request))
+            with self._failing_open():
+                self.may_hit = not cannot_agree(self._cache, self._request)
         self._is_looking_up = True
 
     def _request_for(self, key: str, *, may_wait: bool = True) -> Request:
@@ -73,22 +79,41 @@ class RequestPath:
             elif request.key:
                 served = checks.read_checked(self._cache, key)  # JAX is checking its compilation against the entry.
             else:
-                # PGLE asks whether a key exists before it chooses which to look up.
-                served = self._probed[key] = ask(self._sources, self._cache, self._request_for(key, may_wait=False))
+                return self._probe(self._request_for(key, may_wait=False))
         return checks.for_jax(served) if served else None
+
+    def _probe(self, request: Request) -> bytes | None:
+        """PGLE asks whether a key exists before it chooses which to look up. All ranks must choose the same."""
+        if cannot_agree(self._cache, request, is_probe=True):
+            return None
+        agreement = agreement_on(self._cache, request, is_probe=True)
+        served = self._find(request, agreement)
+        self._probed[request.key] = served, agreement
+        return checks.for_jax(served) if served else b"" if agreement and agreement.is_hit_decided else None
 
     def _look_up(self, request: Request) -> Served | None:
         if request.call.has_custom_pass:
             self._pass_by("custom-pass", "custom-pass", _PASS_NOTICE)
         elif request.call.wants_dump(module_of(request.key)):
             self._pass_by("dump-requested", "dump", _DUMP_NOTICE)
-        else:
+        served, self._agreement = self._probed.pop(request.key, (None, None))
+        if served or (self._agreement and self._agreement.is_hit_decided):
+            request.ban = None if served else Fate("failed", "it was compiled without the profile of other ranks")
+            return None if request.unserved else served
+        self._agreement = agreement_on(self._cache, request)
+        return self._find(request, self._agreement)
+
+    def _find(self, request: Request, agreement: Agreement | None) -> Served | None:
+        """Other ranks may be waiting to hear from this one, whatever goes wrong with its own cache."""
+        found = None
+        with self._failing_open():
+            sources = self._sources if agreement is None or agreement.allows_any_entry() else self._sources[:1]
             try:
-                return self._probed.pop(request.key, None) or ask(self._sources, self._cache, request)
+                found = None if request.unserved else ask(sources, self._cache, request)
             except MemoryError as error:
                 log_swallowed(error)
                 checks.note_unloadable(self._cache, request, request.key, "there was too little memory to read it")
-        return None
+        return agreement.settle(found) if agreement else found
 
     def _pass_by(self, reason: UnservedReason, notice: NoticeKind, message: str) -> None:
         self._request.unserved = {"reason": reason, "detail": None}
@@ -101,13 +126,22 @@ class RequestPath:
     def was_served(self) -> bool:
         return self._request.served is not None
 
-    def decoded(self, data: bytes) -> bytes | None:
-        served = self._request.served
-        return served.plain if served and served.entry.data is data else None
+    def decode(self, data: bytes) -> bytes:
+        if (served := self._request.served) and served.entry.data is data:
+            return served.plain
+        plain = entry.decompress(data)
+        if self._agreement and self._agreement.awaits_sharer and self._request.compile_seconds is None:
+            # Another rank has compiled it for this one. Once loaded, it could not be serialized again on a CPU.
+            self._request.compile_seconds = time.perf_counter() - self._clock
+            self._put_in_jaxs_place(lambda: plain)
+        return plain
 
     def note_hit(self) -> None:
         self._request.is_hit, self._is_looking_up = True, False
         self._request.load_seconds = time.perf_counter() - self._clock
+        if self._agreement and self._request.served:
+            with self._failing_open():
+                self._agreement.after_hit(self._request.served)
 
     def end_lookup(self, executable: Any, error: Exception | None) -> None:
         with self._failing_open():
@@ -124,6 +158,14 @@ class RequestPath:
 
     def _prepare_to_compile(self, request: Request, error: Exception | None) -> None:
         self._is_looking_up = False
+        try:
+            self._note_miss(request, error)
+        finally:
+            if self._agreement:
+                self._agreement.before_compiling()
+        self._clock = time.perf_counter()
+
+    def _note_miss(self, request: Request, error: Exception | None) -> None:
         if error and request.served:
             log_swallowed(error)
             checks.note_load_failure(self._cache, request, request.served, error)
@@ -135,10 +177,11 @@ class RequestPath:
         if self._cache.is_read_only:
             request.call.stop_xla_writing()
         log(f"{short_name(request.key)}: compiling" + (f" ({request.unserved['reason']})" if request.unserved else ""))
-        self._clock = time.perf_counter()
 
-    def compiled(self, seconds: float) -> None:
+    def compiled(self, seconds: float, serialize: Callable[[], bytes]) -> None:
         self._request.compile_seconds = seconds
+        if self._cache.job and self._cache.job.rank != 0:
+            self._put_in_jaxs_place(serialize)
 
     def _close_lookup(self, request: Request) -> None:
         """Where nothing wraps the lookup or the write, this is how we learn that JAX went on to compile."""
@@ -148,6 +191,16 @@ class RequestPath:
             request.compile_seconds = time.perf_counter() - self._clock
 
     # 5. It hands over what it compiled, unless its own rules keep that out.
+
+    def _put_in_jaxs_place(self, serialize: Callable[[], bytes]) -> None:
+        """JAX puts only what process 0 has compiled."""
+        request = self._request
+        with self._failing_open():
+            if fates.is_ours_to_put(self._cache, request):
+                header = int(request.compile_seconds or 0).to_bytes(entry.HEADER_BYTES, "big")
+                value = entry.compress(header + serialize(), state.stock_codec() or entry.ZLIB)
+                if len(value) >= state.setting(state.SIZE_THRESHOLD, 0):
+                    self.put(request.key, value)
 
     def put(self, key: str, value: bytes) -> None:
         request = self._request

@@ -70,6 +70,8 @@ class Request:
     record: Record | None = None
     has_tried_recording: bool = False
     compile_seconds: float | None = None
+    ban: Fate | None = None
+    """Set if storing it could split a later job."""
     fate: Fate | None = None
     stored_as: str | None = None
     """The key that it is stored under, where that is not its own."""

@@ -12,6 +12,7 @@ from .caches.base import CacheSettings, HookedCache
 from .caches.folder import FolderCache
 from .caches.url import UrlCache
 from .jax import slot
+from .job.participation import Participation
 from .listeners import order as listeners
 from .listeners.base import Listener
 from .sources import order as sources
@@ -24,10 +25,10 @@ class Route(NamedTuple):
     listeners: list[Listener]
 
 
-def open_route(run: Membership, location: Location, wanted: CacheSettings) -> Route:
+def open_route(run: Membership, participation: Participation, location: Location, wanted: CacheSettings) -> Route:
     if location.is_url:
         try:
-            at_url = UrlCache(run, location, wanted, slot.open_stock_cache(location.spelled))
+            at_url = UrlCache(run, participation, location, wanted, slot.open_stock_cache(location.spelled))
         except Exception as error:
             # JAX cannot reach it by itself, so it becomes the remote of the default local cache.
             log_swallowed(error)
@@ -35,7 +36,7 @@ def open_route(run: Membership, location: Location, wanted: CacheSettings) -> Ro
         else:
             log(f"using {location.place} through JAX's own cache")
             return Route(at_url, sources.for_url(at_url), listeners.for_url(at_url))
-    folder = FolderCache(run, location, wanted)
+    folder = FolderCache(run, participation, location, wanted)
     access = "read-only" if folder.is_read_only else "writable"
     log(f"using {location.place} (from {location.origin}): {access}, remote {wanted.remote or 'none'}")
     return Route(folder, sources.for_folder(folder), listeners.for_folder(folder))

@@ -21,6 +21,7 @@ from .jax import capabilities, executables, signals, state
 from .jax.call import Call
 from .jax.patches import patches
 from .jax.state import DIRECTORY, ENABLED, TIME_THRESHOLD, set_setting, setting
+from .job.participation import Participation
 from .listeners.base import Listener
 from .path import RequestPath
 from .profiling.profiler import Profiler
@@ -33,6 +34,7 @@ class Session:
     def __init__(self) -> None:
         self.run = Membership()
         self.stopwatch = Profiler(self.run)
+        self._participation = Participation(self.run)
         self._explicit: Location | None = None
         self._wanted = CacheSettings()
         self._locations: dict[str, Location] = {}
@@ -76,6 +78,7 @@ class Session:
             self._change(TIME_THRESHOLD, 0.0)
         self._choose_directory()
         self.run.journal  # noqa: B018 (opening it is what reports this process)
+        self.joined_job()
         if lost := capabilities.losses():
             report_losses(self.run, lost)
         self._announce_if_blind()
@@ -113,6 +116,7 @@ class Session:
         if self._is_hooked:
             self._is_hooked = False
             patches.stop()
+        self._participation.leave(goes_on=True)
         self._restore(TIME_THRESHOLD)
         self._restore(DIRECTORY)
         self.close()
@@ -135,7 +139,9 @@ class Session:
             if spelled not in self._locations:
                 self._locations[spelled] = settings.locate(spelled, FROM_PROGRAM)._replace(spelled=spelled)
             if spelled not in self._routes:
-                self._routes[spelled] = open_route(self.run, self._locations[spelled], self._wanted)
+                self._routes[spelled] = open_route(
+                    self.run, self._participation, self._locations[spelled], self._wanted
+                )
             return self._routes[spelled]
 
     def _directory(self) -> str | None:
@@ -160,6 +166,24 @@ class Session:
     def was_reset(self) -> None:
         self._used_directory = None
 
+    def joined_job(self) -> None:
+        with self._failing_open():
+            self._participation.join()
+
+    @contextlib.contextmanager
+    def leaving_job(self) -> Iterator[None]:
+        self._enrol()
+        try:
+            yield
+        finally:
+            self._participation.leave(goes_on=False)
+
+    def _enrol(self) -> None:
+        """At the first request or, for a rank that makes none, at the end."""
+        if job := self._participation.job:
+            with self._failing_open(), self._lock:
+                job.enrol()
+
     def begin(self, call: Call) -> RequestPath | None:
         with self._failing_open():
             signals.watch()
@@ -171,6 +195,7 @@ class Session:
                 self.run.notice("off-ignored", "JAX ignores turning its cache off after the first compilation.")
             if os.environ.get(DIRECTORY_VARIABLE) not in (self._variable_at_hook, directory, None):
                 self.run.notice("late-variable", f"{DIRECTORY_VARIABLE} was set after `import jax`, and ignored.")
+            self._enrol()
             route = self._switch_to(directory)
             return RequestPath(call, route.cache, route.sources, [*route.listeners, self.stopwatch, *self._guests])
         return None
@@ -199,6 +224,7 @@ class Session:
         self._lock = threading.RLock()
         self._announced = None
         self.run.forked()
+        self._participation.forked()
         self.stopwatch = Profiler(self.run)
         for route in self._routes.values():
             route.cache.forked()
@@ -215,6 +241,7 @@ class Session:
             signals.shielded(self._close)
 
     def _close(self) -> None:
+        self._enrol()
         self.stopwatch.flush()
         self._announce_if_blind()
         self._close_caches()

@@ -52,6 +52,16 @@ class CacheChosen(TypedDict):
     read_only: bool
 
 
+class Joined(TypedDict):
+    """The process is one rank of a multi-process job."""
+
+    event: Literal["job"]
+    run: str
+    """The one run that all ranks report to."""
+    rank: int
+    ranks: int
+
+
 class _FirstHit(TypedDict):
     event: Literal["hit"]
     key: str
@@ -85,7 +95,11 @@ class OtherBuild(TypedDict):
 Obstacle = Failure | NoDecoder | OtherBuild
 """Why an entry that may well exist was not served. The first release misreads any other kind: add to Unserved."""
 
-UnservedReason = Literal["load-failed", "dump-requested", "custom-pass", "unstable-pointer"]
+UnservedReason = Literal["load-failed", "dump-requested", "custom-pass", "unstable-pointer", "other-ranks"]
+
+
+NotWriterCause = Literal["no-client", "own-cache", "changed-jax", "without-hooks"]
+"""The detail of the outcome `not-writer`."""
 
 
 class Unserved(TypedDict):
@@ -174,7 +188,7 @@ NoticeKind = Literal[
     "load-failed",
     "long-name",
     "remote",
-    "remote-skipped",
+    "ranks",
     "dump",
     "custom-pass",
     "cache-off",
@@ -219,5 +233,5 @@ class End(_FirstEnd, total=False):
     """How tests that passed fell short of their suite. The status is then 1, or the first release would prune by it."""
 
 
-Event = Start | CacheChosen | Hit | Miss | Work | Notice | End
-BY_NAME = {"start": Start, "cache": CacheChosen, "hit": Hit, "miss": Miss, "notice": Notice, "end": End}
+Event = Start | Joined | CacheChosen | Hit | Miss | Work | Notice | End
+BY_NAME = {"start": Start, "job": Joined, "cache": CacheChosen, "hit": Hit, "miss": Miss, "notice": Notice, "end": End}

@@ -1,4 +1,4 @@
-"""One process's account of a run, a line of JSON for each event. Each file has a single writer."""
+"""One process's account of a run, a line of JSON for each event."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from ..debug import swallowing
 from ..encoding import short_digest, to_json
 from ..store.backends.base import OURS
 from ..store.backends.folder import SAFE_OPEN, FolderStore
-from .events import VERSION, CacheChosen, Event, Hit, Miss, Notice, ProcessId, Role, Work
+from .copies import Copies
+from .events import VERSION, CacheChosen, End, Event, Hit, Joined, Miss, ProcessId, Role, Start, Work
 from .repeats import Repeats
 
 RUNS = f"{OURS}/runs"
 JOURNAL_NAME = re.compile(r"(\d+)-\d+\.jsonl")
 
-_OPENING_LINES = 1000
+_PART_SUFFIX = ".job.marker"
 _ORDER_NAME = re.compile(r"(\d+)(?:-\d+\.jsonl|\.order\.marker)")
 
 
@@ -39,6 +40,18 @@ def run_folder(run_id: str) -> str:
         return f"{RUNS}/{run_id}"
     readable = re.sub(r"[^\w.-]", "_", run_id, flags=re.ASCII)[:80]
     return f"{RUNS}/_{readable}-{short_digest(run_id)}"
+
+
+def mark_as_part(folder: FolderStore, run_id: str, job_run_id: str) -> None:
+    """Each rank's command starts a run of its own, before it can know of the others."""
+    if run_id != job_run_id:
+        with swallowing(OSError):
+            folder.append(f"{run_folder(run_id)}/{run_folder(job_run_id).rpartition('/')[2]}{_PART_SUFFIX}", b"")
+
+
+def job_folder(names: Iterable[str]) -> str | None:
+    """That of the run which this one is a part of, from the names in its own folder."""
+    return max((f"{RUNS}/{n.removesuffix(_PART_SUFFIX)}" for n in names if n.endswith(_PART_SUFFIX)), default=None)
 
 
 def _birth(pid: int) -> str | None:
@@ -70,81 +83,85 @@ def is_alive(process: ProcessId) -> bool | None:
 
 
 class Journal:
-    """Goes to the user's own folder, and to each cache that the process may write. Failing to write is never fatal."""
+    """Goes line by line to the user's own folder, and now and then to each cache that the process may write.
+
+    Failing to write is never fatal.
+    """
 
     def __init__(self, run_id: str, role: Role) -> None:
         now_ns = time.time_ns()
         self.id = f"{now_ns}-{os.getpid()}"
+        self.start = Start(
+            event="start",
+            version=VERSION,
+            run=run_id,
+            time=now_ns / 1e9,
+            user=os.geteuid(),
+            process=this_process(),
+            **role,
+        )
+        self.folders: list[FolderStore] = []
+        """Those in which this process sees to it that old runs go."""
         self._name = f"{run_folder(run_id)}/{self.id}.jsonl"
-        self._opening: list[Event] = [
-            {
-                "event": "start",
-                "version": VERSION,
-                "run": run_id,
-                "time": now_ns / 1e9,
-                "user": os.geteuid(),
-                "process": this_process(),
-                **role,
-            }
-        ]
-        self._copies: dict[str, FolderStore] = {}
-        self._places: tuple[str, ...] | None = None
-        """The copies that get requests, once a cache has been chosen."""
+        self._own: FolderStore | None = None
+        self._lines = bytearray(to_json(self.start) + b"\n")
+        self._copies = Copies(lambda: bytes(self._lines))
         self._repeats = Repeats()
 
-    def keep_in(self, folder: FolderStore) -> None:
-        if folder.place not in self._copies:
-            folder.append(self._name, b"".join(to_json(event) + b"\n" for event in self._opening))
-            self._copies[folder.place] = folder
-            self._follow_the_latest(folder)
+    def keep_in(self, own: FolderStore) -> None:
+        own.append(self._name, bytes(self._lines))
+        self._own = own
+        self._tidy(own, self.start["run"])
 
-    def _follow_the_latest(self, folder: FolderStore) -> None:
+    def copy_to(self, cache: FolderStore, run_id: str, *, tidies: bool) -> None:
+        """The ranks of a job all keep theirs under its run. Tidying lists every run, so one of them does that."""
+        if self._copies.add(cache, f"{run_folder(run_id)}/{self.id}.jsonl") and tidies:
+            self._tidy(cache, run_id)
+
+    def _tidy(self, folder: FolderStore, run_id: str) -> None:
         """A run that is here already came before this one, though its machine's clock may put it in the future."""
+        self.folders.append(folder)
         with swallowing(OSError):
             latest = max(order_of(folder.names(run)) for run in folder.folders(RUNS) or [RUNS])
             if latest > time.time_ns():
-                folder.append(f"{self._name.rpartition('/')[0]}/{latest + 1}.order.marker", b"")
+                folder.append(f"{run_folder(run_id)}/{latest + 1}.order.marker", b"")
 
-    def write(self, event: Event, *, only: tuple[str, ...] | None = None) -> None:
+    def join(self, job: Joined) -> None:
+        self.write(job)
+        if self._own:
+            mark_as_part(self._own, self.start["run"], job["run"])
+
+    def write(self, event: Event) -> None:
         line = to_json(event) + b"\n"
-        for place, folder in list(self._copies.items()):
-            if only is None or place in only:
-                # Opened for each line: a program may close or reuse any descriptor that we hold.
-                with swallowing(OSError):
-                    descriptor = os.open(folder.path(self._name), os.O_WRONLY | os.O_APPEND | SAFE_OPEN)
-                    try:
-                        os.write(descriptor, line)
-                    finally:
-                        os.close(descriptor)
+        self._lines += line
+        if self._own:
+            # Opened for each line: a program may close or reuse any descriptor that we hold.
+            with swallowing(OSError):
+                descriptor = os.open(self._own.path(self._name), os.O_WRONLY | os.O_APPEND | SAFE_OPEN)
+                try:
+                    os.write(descriptor, line)
+                finally:
+                    os.close(descriptor)
+        self._copies.fell_behind()
 
-    def turn_to(self, cache: CacheChosen, places: tuple[str, ...]) -> None:
-        """The requests that follow are to this cache, and only the copies in `places` get them."""
+    def turn_to(self, cache: CacheChosen) -> None:
+        """The requests that follow are to this cache."""
         self.flush()
-        self._places = places
-        self.write(cache, only=places)
+        self.write(cache)
 
     def add_request(self, request: Hit | Miss) -> None:
         for event in self._repeats.add_request(request):
-            self._write_counted(event)
+            self.write(event)
 
     def add_work(self, work: Work) -> None:
         for event in self._repeats.add_work(work):
-            self._write_counted(event)
+            self.write(event)
 
     def flush(self) -> None:
         for event in self._repeats.held():
-            self._write_counted(event)
+            self.write(event)
 
-    def _write_counted(self, event: Event) -> None:
-        if event["event"] == "work" and self._places is None and len(self._opening) < _OPENING_LINES:
-            self._opening.append(event)  # A cache gets its copy only at the first request.
-        self.write(event, only=self._places if event["event"] in ("hit", "miss") else None)
-
-    def note(self, notice: Notice) -> None:
-        """A notice is about the whole process, so a copy that is begun later gets it too."""
-        self._opening.append(notice)
-        self.write(notice)
-
-    @property
-    def folders(self) -> list[FolderStore]:
-        return list(self._copies.values())
+    def close(self, end: End) -> None:
+        self.flush()
+        self.write(end)
+        self._copies.close()

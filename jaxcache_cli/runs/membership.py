@@ -15,9 +15,10 @@ from ..debug import log, log_swallowed, swallowing
 from ..errors import JaxCacheError, MissingError
 from ..schema import from_json
 from ..settings import PARENT_VARIABLE, RUN_ID_VARIABLE
+from ..store.backends.folder import FolderStore
 from ..store.user.folder import user_store
 from .current_test import current_test
-from .events import End, Notice, NoticeKind, ProcessId, Role
+from .events import End, Joined, Notice, NoticeKind, ProcessId, Role
 from .journal import Journal, is_alive, new_run_id, run_folder, this_process
 from .reader import Runs
 
@@ -32,6 +33,11 @@ class _FirstCommand(TypedDict):
     """The user's folder, which gets a copy of each journal."""
 
 
+class Interpreter(TypedDict):
+    python: str
+    path: list[str]
+
+
 class Command(_FirstCommand, total=False):
     """What the first process of a `run`, a `warm` or an `install()` hands down to the rest, in a variable."""
 
@@ -41,6 +47,8 @@ class Command(_FirstCommand, total=False):
     max_size: int | None
     test: str | None
     """The test that the command was started in, which is none of its own."""
+    interpreter: Interpreter | None
+    """jaxcache's own, if that can reach a bucket."""
 
 
 def program_name(arguments: Sequence[str]) -> str:
@@ -96,10 +104,13 @@ def open_journal(command: Command, program: str, *, is_root: bool, is_launcher: 
     return journal
 
 
-def close_journal(journal: Journal, status: int, left_out: str | None = None) -> None:
-    journal.flush()
+def close_journal(command: Command, journal: Journal, status: int, left_out: str | None = None) -> None:
+    if journal.start["is_root"]:
+        # First, since a run that has ended is one that `prune --unused` goes by.
+        with swallowing(OSError):
+            Runs(user_store(command["reports"])).complete_copies(command["run"], command["command"])
     is_partial = left_out and not status
-    journal.write(End(event="end", status=1, left_out=left_out) if is_partial else End(event="end", status=status))
+    journal.close(End(event="end", status=1, left_out=left_out) if is_partial else End(event="end", status=status))
     for folder in journal.folders:
         with swallowing(OSError, JaxCacheError):
             Runs(folder).expire()
@@ -115,6 +126,8 @@ class Membership:
         self._is_root = inherited is None
         self.command = inherited or start_command()
         self.id = self.command["run"]
+        self.shared_id = self.id
+        """What caches know the run by. The ranks of a multi-process job have the same."""
         self.user_place = self.command["reports"]
         self._user = user_store(self.user_place)
         self._journal: Journal | None = None
@@ -135,12 +148,19 @@ class Membership:
         if self._journal:
             self._journal.flush()
 
+    def join(self, job: Joined) -> None:
+        self.shared_id = job["run"]
+        self.journal.join(job)
+
+    def keys_in_use(self, cache: FolderStore) -> tuple[set[str], set[str]]:
+        return Runs(cache).keys_in_use(self.id, Runs(self._user))
+
     def forked(self) -> None:
-        self._journal, self._is_root = None, False
+        self._journal, self._is_root, self.shared_id = None, False, self.id
 
     def leave(self, status: int) -> None:
         if self._journal:
-            close_journal(self._journal, status)
+            close_journal(self.command, self._journal, status)
         if self._is_root:
             os.environ.pop(PARENT_VARIABLE, None)
 
@@ -150,7 +170,7 @@ class Membership:
         if notice["kind"] in self._noticed and notice["kind"] != "uploads-left":  # Those add up.
             return False
         self._noticed.add(notice["kind"])
-        self.journal.note(notice)
+        self.journal.write(notice)
         return True
 
     def notice(self, kind: NoticeKind, message: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypedDict, cast
 from ..errors import FormatError, NewerFormatError
 from ..schema import Versioned, fits, from_json
 from . import events
-from .events import VERSION, CacheChosen, End, Event, Hit, Miss, Notice, Start, Work
+from .events import VERSION, CacheChosen, End, Event, Hit, Joined, Miss, Notice, Start, Work
 
 
 class Logged(NamedTuple):
@@ -17,6 +17,8 @@ class Logged(NamedTuple):
     event: Hit | Miss
     cache: CacheChosen
     run: str
+    rank: int | None = None
+    """None outside a multi-process job."""
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Process:
     requests: list[Logged] = field(default_factory=list)
     caches: list[CacheChosen] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
+    job: Joined | None = None
     end: End | None = None
     is_damaged: bool = False
     """Some line had to be passed over, so it may have made more requests."""
@@ -61,6 +64,11 @@ def _event(line: bytes) -> Event | None:
     return cast(Event, found) if fits(found, kind) else None
 
 
+def is_ended(data: bytes) -> bool:
+    """Without reading the rest of it."""
+    return b'\n{"event":"end"' in data
+
+
 def read_journal(data: bytes) -> Process | None:
     """None if it has no whole line yet. A last line that is cut short may still be being written."""
     if not (lines := data.split(b"\n")[:-1]):
@@ -76,11 +84,14 @@ def read_journal(data: bytes) -> Process | None:
             if event["event"] == "hit" and event["key"] in asked:
                 event["seconds"] = 0.0  # The first release counts a key's saving again each time.
             asked.add(event["key"])
-            process.requests.append(Logged(event, process.caches[-1], start["run"]))
+            run, rank = (process.job["run"], process.job["rank"]) if process.job else (start["run"], None)
+            process.requests.append(Logged(event, process.caches[-1], run, rank))
         elif event["event"] == "work":
             process.work_lines.append(event)
         elif event["event"] == "cache":
             process.caches.append(event)
+        elif event["event"] == "job":
+            process.job = event
         elif event["event"] == "notice":
             process.notices.append(event)
         elif event["event"] == "end":

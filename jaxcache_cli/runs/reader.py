@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Literal, NamedTuple, TypedDict, get_args
 
-from ..debug import log_swallowed
+from ..debug import log_swallowed, swallowing
 from ..encoding import to_json
-from ..errors import FormatError, MissingError, NewerFormatError
+from ..errors import FormatError, JaxCacheError, MissingError, NewerFormatError
 from ..schema import Versioned, from_json
 from ..store.backends.base import OURS
 from ..store.backends.folder import FolderStore
 from ..store.locks import locked
 from ..units import SECOND_NS, format_seconds
 from ..words import count
+from .copies import catch_up
 from .events import VERSION, Notice
-from .journal import JOURNAL_NAME, RUNS, is_alive, order_of, run_folder
-from .process import Logged, Process, read_journal
+from .journal import JOURNAL_NAME, RUNS, is_alive, job_folder, order_of, run_folder
+from .process import Logged, Process, is_ended, read_journal
 
 KEPT_RUNS = 100
 MAX_BYTES = 32_000_000
@@ -44,7 +46,7 @@ class Counters:
         return f"{format_seconds(self.seconds_saved)} saved, {format_seconds(self.seconds_compiling)} compiling"
 
     def add(self, requests: list[Logged]) -> None:
-        for event, _, _ in requests:
+        for event, *_ in requests:
             if event["event"] == "hit":
                 self.hits += event.get("count", 1)
                 self.seconds_saved += event["seconds"]
@@ -103,7 +105,7 @@ class Run:
 
     @property
     def keys(self) -> set[str]:
-        return {event.get("served") or event["key"] for event, _, _ in self.requests}
+        return {event.get("served") or event["key"] for event, *_ in self.requests}
 
     @property
     def counters(self) -> Counters:
@@ -135,6 +137,17 @@ class Run:
         """Its own, and those that they were started inside."""
         return {command for process in self.processes for command in _commands(process)}
 
+    @property
+    def ranks(self) -> int | None:
+        """How many its multi-process job has."""
+        return max((process.job["ranks"] for process in self.processes if process.job), default=None)
+
+    def with_processes_of(self, copy: Run) -> Run:
+        """Another copy of it may hold journals that this one lacks."""
+        known = {str(process.start) for process in self.processes}
+        processes = self.processes + [process for process in copy.processes if str(process.start) not in known]
+        return replace(self, processes=sorted(processes, key=lambda process: process.start["time"]))
+
     def of_command(self, command: str) -> Run:
         """With the commands that ran inside it."""
         return replace(self, processes=[process for process in self.processes if command in _commands(process)])
@@ -147,6 +160,7 @@ def _commands(process: Process) -> list[str]:
 class _Listed(NamedTuple):
     order: int
     folder: str
+    """For a part of a multi-process job, the job's."""
     journals: list[str]
 
 
@@ -156,10 +170,19 @@ class Runs:
 
     def _list(self, folder: str) -> _Listed:
         names = sorted(self._folder.names(folder))
-        return _Listed(order_of(names), folder, [f"{folder}/{name}" for name in names if JOURNAL_NAME.fullmatch(name)])
+        journals = [f"{folder}/{name}" for name in names if JOURNAL_NAME.fullmatch(name)]
+        return _Listed(order_of(names), job_folder(names) or folder, journals)
 
     def _newest_first(self) -> list[_Listed]:
-        return sorted((run for run in map(self._list, self._folder.folders(RUNS)) if run.journals), reverse=True)
+        """The parts of a job count as one run."""
+        parts: dict[str, list[_Listed]] = {}
+        for part in map(self._list, self._folder.folders(RUNS)):
+            parts.setdefault(part.folder, []).append(part)
+        runs = (
+            _Listed(max(part.order for part in each), folder, [name for part in each for name in part.journals])
+            for folder, each in parts.items()
+        )
+        return sorted((run for run in runs if run.journals), reverse=True)
 
     def _journal(self, name: str, only_start: bool) -> bytes:
         if only_start:
@@ -168,7 +191,7 @@ class Runs:
 
     def _run(self, listed: _Listed, *, only_start: bool = False) -> Run:
         run = Run(listed.folder.rpartition("/")[2], [], listed.order)
-        for name in listed.journals:
+        for name in sorted(listed.journals, key=os.path.basename):
             try:
                 run.processes += filter(None, [read_journal(self._journal(name, only_start))])
             except MissingError:
@@ -178,18 +201,39 @@ class Runs:
             except (FormatError, PermissionError) as error:
                 log_swallowed(error)
                 run.has_damaged_journal = True
-        return replace(run, id=run.processes[0].start["run"]) if run.processes else run
+        ids = [each.job["run"] for each in run.processes if each.job] or [each.start["run"] for each in run.processes]
+        return replace(run, id=ids[0]) if ids else run
+
+    def _runs(self, listed: Iterable[_Listed]) -> Iterator[Run]:
+        return (run for run in map(self._run, listed) if run.processes or run.newer or run.is_damaged)
 
     def get(self, run_id: str) -> Run | None:
-        run = self._run(self._list(run_folder(run_id)))
-        return run if run.processes or run.newer or run.is_damaged else None
+        """Without the other parts of its job, which may be a thousand."""
+        return next(self._runs([self._list(run_folder(run_id))]), None)
+
+    def whole(self, run_id: str) -> Run | None:
+        folder = self._list(run_folder(run_id)).folder
+        return next(self._runs(each for each in self._newest_first() if each.folder == folder), None)
 
     def every(self) -> Iterator[Run]:
         """The newest first, with those that cannot be read."""
-        return (run for run in map(self._run, self._newest_first()) if run.processes or run.newer or run.is_damaged)
+        return self._runs(self._newest_first())
 
-    def recent(self) -> Iterator[Run]:
-        return (run for run in self.every() if run.is_readable)
+    def recent(self, *, other_than: str | None = None) -> Iterator[Run]:
+        skipped = other_than and self._list(run_folder(other_than)).folder
+        others = self._runs(each for each in self._newest_first() if each.folder != skipped)
+        return (run for run in others if run.is_readable)
+
+    def complete_copies(self, run_id: str, command: str) -> None:
+        """For the processes that were killed, or left by `os._exit`, before their caches had all their lines."""
+        for name in self._list(run_folder(run_id)).journals:
+            with swallowing(OSError, JaxCacheError):
+                journal = self._folder.read(name)
+                process = None if is_ended(journal) else read_journal(journal)
+                if process and command in _commands(process):
+                    copy = f"{run_folder(process.job['run'])}/{os.path.basename(name)}" if process.job else name
+                    for place in {cache["directory"] for cache in process.caches}:
+                        catch_up(FolderStore(place), copy, journal)
 
     def note_on_newer(self) -> str | None:
         """What to tell the user if a later jaxcache has left something here that is passed by."""
@@ -200,11 +244,12 @@ class Runs:
         newer = [run.newer for listed in self._newest_first() if (run := self._run(listed, only_start=True)).newer]
         return f"{count(len(newer), 'run')} of a newer jaxcache passed by. {newer[0]}" if newer else None
 
-    def keys_in_use(self, run_id: str) -> tuple[set[str], set[str]]:
-        """The keys of this run, and of the last other one that asked for any."""
-        this_run = self.get(run_id)
-        others = (run.keys for run in self.recent() if run.id != run_id)
-        return this_run.keys if this_run else set(), next(filter(None, others), set())
+    def keys_in_use(self, run_id: str, own: Runs) -> tuple[set[str], set[str]]:
+        """The keys of this run, and of the last other one that asked for any. The user's `own` journals never lag."""
+        ours = own.get(run_id) or Run(run_id, [])
+        copy = self.get(ours.id) or ours
+        others = (run.keys for run in self.recent(other_than=ours.id))
+        return ours.keys | copy.keys, next(filter(None, others), set())
 
     def _expired(self) -> tuple[Counters, set[str]]:
         """The totals of the journals that are gone, and the names of the last to be added to them."""
@@ -244,7 +289,7 @@ class Runs:
         expiring, total = [], 0
         for index, listed in enumerate(self._newest_first()):
             surplus = []
-            for position, name in enumerate(reversed(listed.journals)):
+            for position, name in enumerate(sorted(listed.journals, key=os.path.basename, reverse=True)):
                 total += item.size if (item := self._folder.stat(name)) else 0
                 if index >= KEPT_RUNS or (total > MAX_BYTES and (index or position)):
                     surplus.append(name)

@@ -31,6 +31,7 @@ _REMOVED = f"{OURS}/history/removed"
 # One byte stands for a block written since the last trim, so that deciding to trim takes no scan.
 _WRITTEN = f"{OURS}/history/written"
 _BLOCK = 4096
+_MOST_AHEAD = 0.01
 _TRIM_TO = 0.75
 _SPARING_TRIM_TO = 0.9
 _NOTE_NAME = re.compile(r"[0-9a-f]{64}")
@@ -66,6 +67,7 @@ class History:
         self._folder = folder
         self._counts: dict[str, int] = {}
         """How many notes each folder that we have written to may hold by now."""
+        self._written = self._counted = 0
         self._removed: bytes | None = None
 
     def add(self, record: Record) -> None:
@@ -76,9 +78,16 @@ class History:
         if self._counts[folder] > MAX_NOTES_PER_FUNCTION:
             # Now, since a program that is killed trims nothing. With room to spare, so that it is not done each time.
             self._counts[folder] = len(self._keep_latest(folder, int(MAX_NOTES_PER_FUNCTION * _SPARING_TRIM_TO)))
-        blocks = self._folder.append(_WRITTEN, b"." * (len(note) // _BLOCK + 1))
-        if blocks * _BLOCK > MAX_BYTES * (1 - _TRIM_TO):
-            self._trim_to_size()
+        self._count_written(len(note) // _BLOCK + 1)
+
+    def _count_written(self, blocks: int) -> None:
+        """Further ahead each time, since on a mounted bucket each append uploads the whole file."""
+        self._written += blocks
+        if (uncounted := self._written - self._counted) > 0:
+            ahead = uncounted + min(self._counted, int(MAX_BYTES * _MOST_AHEAD) // _BLOCK)
+            self._counted += ahead
+            if self._folder.append(_WRITTEN, b"." * ahead) * _BLOCK > MAX_BYTES * (1 - _TRIM_TO):
+                self._trim_to_size()
 
     def touch(self, key: str) -> bool:
         """False if the key has no note."""

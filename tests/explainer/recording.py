@@ -101,7 +101,7 @@ def record_run(project, scenario, run, *arguments, env=None):
     project.hooked("main.py", *arguments, env=env)
     cache = FolderStore(str(project.root / env["JAX_COMPILATION_CACHE_DIR"]))
     (folder := NOTES / scenario / run).mkdir(parents=True)
-    missed = [event["key"] for event, _, _ in Runs(cache).get(run).requests if event["event"] == "miss"]
+    missed = [event["key"] for event, *_ in Runs(cache).get(run).requests if event["event"] == "miss"]
     for number, key in enumerate(missed):
         note = with_neutral_paths(History(cache).note(key), project)
         (folder / f"{number:02}-{note.header['function']['name'].strip('<>')}").write_bytes(note.encode())

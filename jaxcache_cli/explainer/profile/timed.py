@@ -51,6 +51,8 @@ class Timed:
     """Its place among the run's."""
     function: Named
     seconds: dict[Phase, float]
+    rank: int | None = None
+    """None outside a multi-process job."""
     repeats: int = 0
     """How many of its requests were for a key that the process already had."""
 
@@ -115,19 +117,20 @@ def _work_of(process: Process) -> list[Work]:
     if any(each["function"] == THE_REST for each in work):
         return work
     keys = {each.get("key") for each in work}
-    return work + [_untimed(event, process) for event, _, _ in process.requests if event["key"] not in keys]
+    return work + [_untimed(event, process) for event, *_ in process.requests if event["key"] not in keys]
 
 
 def timed_work(run: Run) -> list[Timed]:
     found = []
     for index, process in enumerate(run.processes):
         asked: set[str] = set()
+        rank = process.job["rank"] if process.job else None
         for event in _work_of(process):
             seconds = dict.fromkeys(PHASES, 0.0)
             for phase, _, length in event["spans"]:
                 if phase in seconds:
                     seconds[phase] += length
-            found.append(each := Timed(event, index, named(event["function"]), seconds))
+            found.append(each := Timed(event, index, named(event["function"]), seconds, rank))
             if each.key:
                 each.repeats = each.count - (each.key not in asked)
                 asked.add(each.key)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ...formats import entry
 from ...keys.fields import Seen
-from ...keys.names import short_name
+from ...keys.names import hash_of, short_name
 from ...keys.record import Components
 from ...runs.events import CacheChosen
 from ...runs.membership import Membership
@@ -16,7 +16,11 @@ from ...store.history import History
 from ...store.user.folder import CompanionStore
 from ..capture.recorder import Recorder
 from ..jax import state
+from ..job.job import Job
+from ..job.participation import Participation
 from ..request import Candidate, Damage, Fate, Request
+
+LEFT_TO_ANOTHER = Fate("kept", "another rank stores it")
 
 
 class CacheSettings(NamedTuple):
@@ -29,8 +33,11 @@ class CacheSettings(NamedTuple):
 class HookedCache(abc.ABC):
     is_on_this_machine: bool
 
-    def __init__(self, run: Membership, location: Location, settings: CacheSettings) -> None:
+    def __init__(
+        self, run: Membership, participation: Participation, location: Location, settings: CacheSettings
+    ) -> None:
         self.run, self.location, self.settings = run, location, settings
+        self._participation = participation
         self.is_read_only = settings.read_only
         self.recorder = Recorder(run, location.place)
         self.history = History(CompanionStore(location.place, run.user_place))
@@ -38,7 +45,20 @@ class HookedCache(abc.ABC):
         self.damaged: set[str] = set()
         """The keys whose entries here failed their checks, and are to be replaced."""
         self._histories = [self.history]
-        self._journal_places: tuple[str, ...] = (run.user_place,)
+
+    @property
+    def job(self) -> Job | None:
+        return self._participation.job
+
+    @abc.abstractmethod
+    def _mark(self, job: Job) -> str:
+        """The same for the ranks of a job that have this very cache."""
+
+    def is_keeper(self, request: Request) -> bool:
+        """Of the ranks that share this cache, only one writes what follows from a key's miss, or from its hit."""
+        if (job := self.job) is None or self.is_read_only or not request.has_reached_store:
+            return True
+        return job.takes(f"{self._mark(job)}/{'hit' if request.is_hit else 'miss'}/{hash_of(request.key)}")
 
     @abc.abstractmethod
     def has(self, key: str) -> bool: ...
@@ -56,6 +76,8 @@ class HookedCache(abc.ABC):
     def put(self, request: Request | None, key: str, value: bytes) -> Fate:
         if self.is_read_only:
             return Fate("read-only")
+        if request and not self.is_keeper(request):
+            return LEFT_TO_ANOTHER
         if entry.codec_of(value) == entry.ZSTD and not entry.has_checksum(value):
             value = entry.compress(entry.decompress(value), entry.ZSTD)
         return self._store(request, key, value)
@@ -76,7 +98,7 @@ class HookedCache(abc.ABC):
         """Tell this process's journal that the requests which follow are to this cache."""
         spelled, place, origin = self.location
         event = CacheChosen(event="cache", directory=place, spelled=spelled, origin=origin, read_only=self.is_read_only)
-        self.run.journal.turn_to(event, self._journal_places)
+        self.run.journal.turn_to(event)
 
     def warn_of_damage(self, damage: Damage, sequel: str) -> None:
         where = {"cache": f"in {self.location.place}", "remote": "in the remote", "elsewhere": "from outside the cache"}

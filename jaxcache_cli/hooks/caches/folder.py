@@ -6,13 +6,13 @@ import os
 from typing import TYPE_CHECKING
 
 from ...debug import log_swallowed, swallowing
+from ...encoding import digest, to_json
 from ...errors import JaxCacheError
 from ...formats import options
 from ...keys.names import ENTRY_SUFFIX, entry_name, function_of, module_of
 from ...keys.record import Record
-from ...keys.rekey import key_of
+from ...keys.rekey import key_of, portable_id
 from ...runs.membership import Membership
-from ...runs.reader import Runs
 from ...settings import Location, size_limit, size_limit_by_default
 from ...store.backends.base import RECORDS
 from ...store.cap import Cap
@@ -24,6 +24,8 @@ from ...store.scanning import ATIME_BYTES
 from ...units import format_size
 from ...words import clipped
 from ..jax import state
+from ..job.job import Job
+from ..job.participation import Participation
 from ..request import Candidate, Fate, Request
 from .base import CacheSettings, HookedCache
 
@@ -37,8 +39,10 @@ _LONGEST_FILE_NAME = 255
 class FolderCache(HookedCache):
     is_on_this_machine = True
 
-    def __init__(self, run: Membership, location: Location, settings: CacheSettings) -> None:
-        super().__init__(run, location, settings)
+    def __init__(
+        self, run: Membership, participation: Participation, location: Location, settings: CacheSettings
+    ) -> None:
+        super().__init__(run, participation, location, settings)
         self.entries = LocalEntryStore(location.place)
         self.paths = HashedPaths(self.entries)
         self._remote: RemoteClient | None = None
@@ -64,13 +68,15 @@ class FolderCache(HookedCache):
         return not self.settings.read_only and self.entries.is_writable()
 
     def announce(self) -> None:
-        self._journal_places = (self.run.user_place,)
+        super().announce()
         if not self.is_read_only:
+            tidies = self.job is None or self.job.directory(self.entries.folder).is_first
             # On a full disk hits still work, so they pass without a word.
             with swallowing(OSError):
-                self.run.journal.keep_in(self.entries.folder)
-                self._journal_places += (self.location.place,)
-        super().announce()
+                self.run.journal.copy_to(self.entries.folder, self.run.shared_id, tidies=tidies)
+
+    def _mark(self, job: Job) -> str:
+        return job.directory(self.entries.folder).mark
 
     def remote(self) -> RemoteClient | None:
         if self._remote is None and (place := self.settings.remote):
@@ -91,13 +97,19 @@ class FolderCache(HookedCache):
         if request and request.record:
             record = request.record.with_header(seconds=round(request.compile_seconds or 0, 4))
         fate = self.write(request, key, value, record)
-        if fate.outcome not in ("kept", "failed") and not (request and request.stored_as) and (remote := self.remote()):
+        is_fit = fate.outcome not in ("kept", "failed") and not (request and request.stored_as)
+        if is_fit and (remote := self.remote()) and (remote.failure or self._is_uploader(remote.place, key, record)):
             damaged = [damage.key for damage in request.damage if damage.found_in == "remote"] if request else []
             if fate.outcome == "stored":
                 remote.upload(key, damaged)
             else:
                 remote.upload_unstored(key, damaged, value, record)
         return fate
+
+    def _is_uploader(self, remote: str, key: str, record: Record | None) -> bool:
+        """Ranks with disks of their own each store it, perhaps under equivalent keys."""
+        chore = digest(to_json([remote, portable_id(record) if record else key]))
+        return self.job is None or self.job.takes(f"upload/{chore}")
 
     def write(self, request: Request | None, key: str, value: bytes, record: Record | None) -> Fate:
         """To this folder alone."""
@@ -182,7 +194,7 @@ class FolderCache(HookedCache):
     def _current_cap(self) -> Cap | None:
         limit = self._limit()
         if limit is not None and (self._cap is None or self._cap.limit != limit):
-            self._cap = Cap(self.entries, limit, lambda: Runs(self.entries.folder).keys_in_use(self.run.id))
+            self._cap = Cap(self.entries, limit, lambda: self.run.keys_in_use(self.entries.folder))
         return None if limit is None else self._cap
 
     def forked(self) -> None:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...encoding import digest
 from ...keys.names import entry_name
 from ...runs.membership import Membership
 from ...settings import Location
 from ..jax import slot, state
+from ..job.job import Job
+from ..job.participation import Participation
 from ..request import Candidate, Fate, Request
 from .base import CacheSettings, HookedCache
 
@@ -15,9 +18,14 @@ from .base import CacheSettings, HookedCache
 class UrlCache(HookedCache):
     is_on_this_machine = False
 
-    def __init__(self, run: Membership, location: Location, settings: CacheSettings, stock: Any) -> None:
-        super().__init__(run, location, settings)
+    def __init__(
+        self, run: Membership, participation: Participation, location: Location, settings: CacheSettings, stock: Any
+    ) -> None:
+        super().__init__(run, participation, location, settings)
         self._stock = stock
+
+    def _mark(self, job: Job) -> str:
+        return digest(self.location.place.encode())
 
     def _file(self, key: str) -> Any:
         return slot.path_of(self._stock) / entry_name(key, state.versions().jax)

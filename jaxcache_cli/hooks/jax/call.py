@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
@@ -27,11 +28,15 @@ class Observer(Protocol):
     def note_hit(self) -> None: ...
     def get(self, key: str) -> bytes | None: ...
     def put(self, key: str, value: bytes) -> None: ...
-    def decoded(self, data: bytes) -> bytes | None: ...
-    def compiled(self, seconds: float) -> None: ...
+    def compiled(self, seconds: float, serialize: Callable[[], bytes]) -> None: ...
     def finish(self) -> None: ...
     @property
     def was_served(self) -> bool: ...
+    @property
+    def may_hit(self) -> bool: ...
+
+    def decode(self, data: bytes) -> bytes:
+        """Raises FormatError for bytes that JAX could not decode either."""
 
 
 class Call:
@@ -61,6 +66,9 @@ class Call:
         if self.backend is None:
             return bool(sys.modules["jax"].process_count() > 1)
         return len(self.backend.devices()) > len(self.backend.local_devices()) > 0 or state.rank() > 0
+
+    def serialize(self, executable: Any) -> bytes:
+        return bytes(self.backend.serialize_executable(executable))
 
     def wants_dump(self, module: str) -> bool:
         """Whether XLA was asked to dump this module while it compiles."""

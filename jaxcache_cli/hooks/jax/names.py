@@ -30,14 +30,19 @@ class Name(NamedTuple):
     def __str__(self) -> str:
         return f"{self.module}.{self.path}"
 
+    @property
+    def attribute(self) -> str:
+        return self.path.rpartition(".")[2]
+
     def owner(self) -> Any:
-        return sys.modules.get(f"jax._src.{self.module}") or importlib.import_module(f"jax._src.{self.module}")
+        module = sys.modules.get(f"jax._src.{self.module}") or importlib.import_module(f"jax._src.{self.module}")
+        return functools.reduce(getattr, self.path.split(".")[:-1], module)
 
     def get(self) -> Any:
-        return functools.reduce(getattr, self.path.split("."), self.owner())
+        return getattr(self.owner(), self.attribute)
 
     def set(self, value: object) -> None:
-        setattr(self.owner(), self.path, value)
+        setattr(self.owner(), self.attribute, value)
 
     @property
     def problem(self) -> str | None:
@@ -46,7 +51,7 @@ class Name(NamedTuple):
 
 
 REQUEST = Name("compiler", "compile_or_get_cached")
-WRITE = Name("compiler", "_cache_write", ("compile_time_secs",))
+WRITE = Name("compiler", "_cache_write", ("compile_time_secs", "executable"))
 KEY = Name("cache_key", "get", ("module", "devices", "compile_options", "backend", "compression_algorithm"))
 COMPONENT = Name("cache_key", "_log_cache_key_hash", ("hash_obj", "last_serialized", "hashfn"))
 CUSTOM_HOOK = Name("cache_key", "custom_hook")
@@ -73,6 +78,12 @@ LOWERINGS = Name("pjit", "_pjit_lower")
 OLD_LOWERINGS = Name("pjit", "_pjit_lower_cached")
 TRACING_CALL = Name("pjit", "_infer_params", ("args", "kwargs"))
 RANK = Name("distributed", "global_state.process_id")
+RANKS = Name("distributed", "global_state.num_processes")
+CLIENT = Name("distributed", "global_state.client")
+JOIN = Name("distributed", "State.initialize")
+LEAVE = Name("distributed", "State.shutdown")
+SHARING = Name("config", "share_binary_between_hosts")
+OLD_SHARING = Name("config", "share_autotune_config_between_hosts")
 JITTED_CALL = Name("pjit", "_cpp_pjit", mentions=("cache_miss", "jit_info"))
 FROM_HLO = Name("interpreters.pxla", "UnloadedMeshExecutable.from_hlo", ("all_args_info", "kept_var_idx"))
 ARGUMENT_TYPES = Name("interpreters.pxla", "AllArgsInfo.in_avals")

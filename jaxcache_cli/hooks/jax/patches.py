@@ -42,6 +42,8 @@ class Handler(Protocol):
     def get(self, key: str) -> bytes | None: ...
     def put(self, key: str, value: bytes) -> None: ...
     def was_reset(self) -> None: ...
+    def joined_job(self) -> None: ...
+    def leaving_job(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class _KeyComputed(BaseException):
@@ -107,6 +109,8 @@ class Patches:
             names.WRITE: self._write,
             names.OPEN: self._open,
             names.RESET: self._reset,
+            names.JOIN: self._join,
+            names.LEAVE: self._leave,
             names.COMPRESS: self._compress,
             names.DECOMPRESS: self._decompress,
             names.TIMER: self._timer,
@@ -125,12 +129,12 @@ class Patches:
             return shielded(replacement, proceed, bind(args, kwargs), sys._getframe(1))
 
         for owner in (name.owner(), *map(sys.modules.get, (PUBLIC_MODULE, "jax.extend.xla"))):
-            if getattr(owner, name.path, None) is original:
-                setattr(owner, name.path, wrapper)
+            if getattr(owner, name.attribute, None) is original:
+                setattr(owner, name.attribute, wrapper)
                 self._applied.append((owner, name, wrapper))
 
     def _is_ours(self, name: Name) -> bool:
-        return all(getattr(owner, name.path, None) is ours for owner, each, ours in self._applied if each == name)
+        return all(getattr(owner, name.attribute, None) is ours for owner, each, ours in self._applied if each == name)
 
     def _detach(self) -> None:
         with self._lock:
@@ -138,7 +142,7 @@ class Patches:
             # If somebody has wrapped one of ours since, all stay: without a handler they do nothing.
             if not self._users and all(self._is_ours(name) for _, name, _ in self._applied):
                 for owner, name, ours in self._applied:
-                    setattr(owner, name.path, ours.__wrapped__)
+                    setattr(owner, name.attribute, ours.__wrapped__)
                 self._applied = []
 
     def _begin(self, call: Call) -> Call:
@@ -231,7 +235,7 @@ class Patches:
             return proceed()
         observer.start_lookup(arguments["cache_key"])
         try:
-            found = proceed()
+            found = proceed() if observer.may_hit else (None, None)
         except Exception as error:
             is_ours = observer.was_served
             observer.end_lookup(None, error)
@@ -259,7 +263,7 @@ class Patches:
 
     def _write(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
         if (call := self._current.call) and call.observer:
-            call.observer.compiled(arguments["compile_time_secs"])
+            call.observer.compiled(arguments["compile_time_secs"], lambda: call.serialize(arguments["executable"]))
         return proceed()
 
     def _open(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
@@ -275,6 +279,17 @@ class Patches:
             if capabilities.has("store") and not capabilities.slot_problem():
                 self._slot.occupy()
         return result
+
+    def _join(self, proceed: Proceed, *_: object) -> Any:
+        result = proceed()
+        if self.handler:
+            self.handler.joined_job()
+        return result
+
+    def _leave(self, proceed: Proceed, *_: object) -> Any:
+        """It waits for all ranks, and until then one of them may need this one."""
+        with self.handler.leaving_job() if self.handler else contextlib.nullcontext():
+            return proceed()
 
     def _register_pass(self, proceed: Proceed, *_: object) -> Any:
         self._has_custom_pass = True
@@ -300,7 +315,7 @@ class Patches:
         data, call = arguments["executable"], self._current.call
         if self.handler is None or entry.codec_of(data) is None:
             return proceed()
-        return (call and call.observer and call.observer.decoded(data)) or entry.decompress(data)
+        return call.observer.decode(data) if call and call.observer else entry.decompress(data)
 
     @contextlib.contextmanager
     def _untimed(self) -> Iterator[None]:

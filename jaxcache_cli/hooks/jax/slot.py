@@ -45,7 +45,7 @@ class CacheSlot:
         return types.new_class("HookedCache", bases, exec_body=lambda namespace: namespace.update(members))()
 
     def as_configured(self) -> Any:
-        if state.setting("jax_compilation_cache_check_contents") and not names.VERIFIER.problem:
+        if state.setting(state.CHECKS_CONTENTS) and not names.VERIFIER.problem:
             return names.call(names.VERIFIER, base_cache=self.ours)
         return self.ours
 

@@ -12,6 +12,7 @@ from ...formats import entry
 from ...units import version_tuple
 from . import names
 
+CHECKS_CONTENTS = "jax_compilation_cache_check_contents"
 DIRECTORY = "jax_compilation_cache_dir"
 ENABLED = "jax_enable_compilation_cache"
 MAX_SIZE = "jax_compilation_cache_max_size"

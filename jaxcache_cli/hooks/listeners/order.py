@@ -7,13 +7,21 @@ from ..caches.folder import FolderCache
 from .base import Listener
 from .history import NoteHits, NoteMisses
 from .journal import WriteJournal
+from .one_rank import ByOneRank
 from .upkeep import KeepCopy, TellRemote, Upkeep
 
 
 def for_folder(cache: FolderCache) -> list[Listener]:
-    always = [WriteJournal(cache), NoteMisses(cache), TellRemote(cache)]
+    if cache.is_read_only:
+        return [WriteJournal(cache), NoteMisses(cache), TellRemote(cache)]
     # The copy comes first, since the journal says which entry the run depends on.
-    return always if cache.is_read_only else [KeepCopy(cache), *always, Upkeep(cache), NoteHits(cache)]
+    writers = [NoteMisses(cache), Upkeep(cache), NoteHits(cache)]
+    return [
+        ByOneRank(cache, KeepCopy(cache)),
+        WriteJournal(cache),
+        TellRemote(cache),
+        *(ByOneRank(cache, writer) for writer in writers),
+    ]
 
 
 def for_url(cache: HookedCache) -> list[Listener]:

@@ -9,6 +9,7 @@ from ...keys.names import short_name
 from ...keys.record import Record
 from ...store.opening import keeps_last_use
 from ..caches.folder import FolderCache
+from ..fates import never_stored
 from ..jax import state
 from ..request import Request
 from .base import Listener
@@ -29,7 +30,7 @@ class KeepCopy(_OfFolder):
     """So that stock JAX hits too, and the remote is not asked twice."""
 
     def hit(self, request: Request) -> None:
-        if request.borrowed and state.rank() == 0:
+        if request.borrowed and not (request.ban or never_stored(self._cache, request)):
             (found, plain), codec = request.borrowed, state.stock_codec() or entry.ZLIB
             is_fit = entry.codec_of(found.data) == codec and entry.has_checksum(found.data)
             data = found.data if is_fit else entry.compress(plain, codec)

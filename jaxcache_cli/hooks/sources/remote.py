@@ -25,7 +25,7 @@ class FromRemote:
         # Ranks that disagree on hit or miss can hang, and a remote cannot promise each the same answer.
         if request.call.is_multi_process():
             message = "a multi-process job does not read the remote. Run `jaxcache pull` before it starts."
-            cache.run.warn("remote-skipped", message)
+            cache.run.warn("remote", message)
             return
         hashed = cache.recorder.components(request)
         portable = portable_id_of(request.key, hashed.module_digest, hashed.others) if hashed else None

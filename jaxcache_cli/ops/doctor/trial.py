@@ -121,7 +121,7 @@ class _Trial:
     def counting(self) -> bool:
         runs = (Runs(self._cache.folder).get(name) for name in ("cold", "warm"))
         key = self._entry("kept").key
-        events = [[each["event"] for each, _, _ in run.requests if each["key"] == key] for run in runs if run]
+        events = [[each["event"] for each, *_ in run.requests if each["key"] == key] for run in runs if run]
         return [each[:1] for each in events] == [["miss"], ["hit"]]
 
     def keys(self) -> bool:

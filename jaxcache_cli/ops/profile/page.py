@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from ...runs.events import PHASES
 from ...runs.reader import Run
 from ...units import SECOND_NS
 from ...words import clipped, printable
-from ..why.report import RunReport
+from ..why.report import RunReport, count_misses, on_ranks
 from .profile import Profile
 from .rendering import TEMPLATES, render
 from .timeline import SUMMED, Span, timeline
@@ -29,6 +28,7 @@ _LINE_LENGTH = 200
 class _Missed(NamedTuple):
     miss: Miss
     times: int
+    ranks: str
 
 
 class _VariantRow(NamedTuple):
@@ -48,14 +48,12 @@ def _short(key: str) -> str:
 
 def _misses_by_key(misses: list[Miss]) -> dict[str, list[_Missed]]:
     """One for each cause, since many processes can miss a key in the same way."""
-    first: dict[tuple[str, str], Miss] = {}
-    times = Counter[tuple[str, str]]()
+    alike: dict[tuple[str, str], list[Miss]] = {}
     for miss in misses:
-        first.setdefault((miss.key, miss.cause), miss)
-        times[miss.key, miss.cause] += miss.count
+        alike.setdefault((miss.key, miss.cause), []).append(miss)
     by_key: dict[str, list[_Missed]] = {}
-    for name, miss in first.items():
-        by_key.setdefault(miss.key, []).append(_Missed(miss, times[name]))
+    for (key, _), group in alike.items():
+        by_key.setdefault(key, []).append(_Missed(group[0], count_misses(group), on_ranks(group)))
     return by_key
 
 

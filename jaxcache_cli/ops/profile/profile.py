@@ -13,7 +13,7 @@ from ...runs.repeats import THE_REST
 from ...units import format_seconds, iso_time
 from ...words import count, printable
 from ..why.parts import work_of_function
-from ..why.report import describe_run, describe_split, findings_of
+from ..why.report import describe_run, describe_split, findings_of, unreached_ranks
 from .rendering import render
 
 SHOWN_ROWS = 10
@@ -27,6 +27,7 @@ class Profile(Sums):
     program: str
     started: str
     state: State
+    ranks: int | None
     retraces: int
     functions: list[FunctionSums]
     files: list[FileSums]
@@ -38,7 +39,10 @@ class Profile(Sums):
     work: list[Timed] = field(repr=False)
 
     def __repr__(self) -> str:
-        lines = [f"Run {describe_run(self.run, self.program, self.state)}", f"Waited {describe_split(self)}"]
+        lines = [
+            f"Run {describe_run(self.run, self.program, self.state, self.ranks)}",
+            f"Waited {describe_split(self)}",
+        ]
         lines += [f"  {format_seconds(row.seconds):>8}  {row.named}" for row in self.functions[:SHOWN_ROWS]]
         return "\n".join(map(printable, [*lines, *self.notices, *(finding.message for finding in self.findings)]))
 
@@ -57,7 +61,7 @@ def _gaps(run: Run, work: list[Timed]) -> list[str]:
         "JAX's cache was off for some compilations. They have times, but no keys to find anything by.": was_off,
         "part of its journal is damaged, so some time may be missing.": run.is_damaged,
     }
-    return [gap for gap, is_there in gaps.items() if is_there]
+    return [gap for gap, is_there in gaps.items() if is_there] + unreached_ranks(run)
 
 
 def build_profile(run: Run, user_place: str | None = None) -> Profile:
@@ -68,6 +72,7 @@ def build_profile(run: Run, user_place: str | None = None) -> Profile:
         program=run.program,
         started=iso_time(run.started_ns),
         state=run.state,
+        ranks=run.ranks,
         retraces=sum(each.repeats for each in work),
         functions=sums.by_function(work),
         files=sums.by_file(work),

@@ -15,7 +15,7 @@ def on_the_cache(report: RunReport, requests: list[Logged]) -> Iterator[str]:
     if report.directory:
         origin = ", set by the program" if report.directory_origin in (FROM_PROGRAM, FROM_INSTALL) else ""
         yield f"cache {', '.join(report.directories)}{origin}"
-    if lost := [event for event, _, _ in requests if event.get("not_stored") == "below-threshold"]:
+    if lost := [event for event, *_ in requests if event.get("not_stored") == "below-threshold"]:
         seconds = format_seconds(sum(miss["seconds"] for miss in lost))
         number = count(sum(miss.get("count", 1) for miss in lost), "compilation")
         yield f"JAX's thresholds kept out {number}, {seconds} lost on each run"

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import islice
 
+from ...debug import swallowing
 from ...errors import FormatError, MissingError
 from ...runs.journal import run_folder
 from ...runs.reader import Run, Runs
@@ -21,10 +23,25 @@ def _moved_to(run: Run, place: str) -> Run:
     return run
 
 
+def _with_other_ranks(run: Run) -> Run:
+    """Those on other machines left their journals only in the cache, which may be shared."""
+    places = {cache["directory"] for process in run.processes if process.job for cache in process.caches}
+    for cache in filter(None, map(local_entries, places)):
+        with swallowing(OSError):
+            if copy := Runs(cache.folder).whole(run.id):
+                run = run.with_processes_of(_moved_to(copy, cache.place))
+    return run
+
+
+def _is_called(run: Run, run_id: str) -> bool:
+    ids = {run.id, *(process.start["run"] for process in run.processes)}
+    return run_id in ids or run_folder(run_id).endswith(f"/{run.id}")
+
+
 def every_run(location: Location | None, limit: int) -> list[Run]:
     """This user's or, given a location, that cache's. The newest first, with those that cannot be read."""
     if location is None:
-        return list(islice(Runs(user_store()).every(), limit))
+        return list(map(_with_other_ranks, islice(Runs(user_store()).every(), limit)))
     # A run that could not write to the cache left its journal only with its user.
     own = Runs(user_store()).recent()
     mine = (run for run in own if any(c["directory"] == location.place for p in run.processes for c in p.caches))
@@ -32,10 +49,9 @@ def every_run(location: Location | None, limit: int) -> list[Run]:
     if local_entries(location.place):
         kept = Runs(open_local(location, "why", may_be_missing=bool(runs)).folder).every()
         for run in islice(kept, limit):
-            copy = runs.get(run.id)
-            if copy is None or run.newer or len(run.requests) > len(copy.requests):
-                runs[run.id] = _moved_to(run, location.place)
-            runs[run.id].order = run.order
+            run, copy = _moved_to(run, location.place), runs.get(run.id, run)
+            fuller, other = (run, copy) if run.newer or len(run.requests) > len(copy.requests) else (copy, run)
+            runs[run.id] = replace(fuller.with_processes_of(other) if fuller.ranks else fuller, order=run.order)
     return sorted(runs.values(), key=lambda run: -run.order)[:limit]
 
 
@@ -46,12 +62,10 @@ def recent_runs(location: Location | None, limit: int) -> list[Run]:
 def find_run(location: Location | None, run_id: str | None) -> Run:
     if run_id is None:
         found = every_run(location, 1)
-    elif location is None and (run := Runs(user_store()).get(run_id)):
-        found = [run]
+    elif location is None and (run := Runs(user_store()).whole(run_id)):
+        found = [_with_other_ranks(run)]
     else:
-        found = [
-            run for run in every_run(location, 1000) if run_folder(run_id).endswith(f"/{run.id}") or run.id == run_id
-        ]
+        found = [run for run in every_run(location, 1000) if _is_called(run, run_id)]
     if found and found[0].newer:
         raise found[0].newer
     if found and not found[0].processes:

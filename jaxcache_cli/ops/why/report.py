@@ -20,7 +20,7 @@ from ...formats import releases
 from ...runs import events
 from ...runs.reader import Counters, Run, State
 from ...units import format_seconds, iso_time
-from ...words import count, listing, printable
+from ...words import count, listing, printable, ranks_named
 from ...workers.new_releases import learn
 from .parts import Part, whole
 
@@ -44,6 +44,8 @@ class RunReport(Times):
     """Every cache that was used, the busiest first."""
     directory_origin: str | None
     processes: int
+    ranks: int | None
+    """Of its multi-process job, with those whose journals are elsewhere."""
     requests: int
     hits: int
     seconds_saved: float
@@ -71,11 +73,13 @@ class _Missed(NamedTuple):
     event: events.Miss
     place: str
     run: str
+    rank: int | None
 
 
 def _explained(missed: _Missed, evidence: Evidence) -> Miss:
     note = evidence.note(missed.event["key"])
-    return as_miss(missed.event, diagnose(missed.event, missed.run, note, evidence), note.header if note else None)
+    diagnosis = diagnose(missed.event, missed.run, note, evidence)
+    return as_miss(missed.event, diagnosis, note.header if note else None, missed.rank)
 
 
 def findings_of(run: Run, work: list[Timed], user_place: str | None, among: list[Timed] | None = None) -> list[Finding]:
@@ -104,8 +108,8 @@ def build_report(
     busiest = Counter(request.cache["directory"] for request in requests)
     directories = sorted(caches, key=lambda place: -busiest[place])
     missed = [
-        _Missed(event, cache["directory"], run_id)
-        for event, cache, run_id in part.requests
+        _Missed(event, cache["directory"], run_id, rank)
+        for event, cache, run_id, rank in part.requests
         if explains and event["event"] == "miss"
     ]
     evidence = {
@@ -117,6 +121,7 @@ def build_report(
         misses = [_explained(each, evidence[each.place]) for each in missed]
     notices = [notice["message"] for notice in run.notices]
     notices += ["part of its journal is damaged, so some requests may be missing."] * run.is_damaged
+    notices += unreached_ranks(run)
     work = part.work
     return RunReport(
         **times_of(work),
@@ -128,6 +133,7 @@ def build_report(
         directories=directories,
         directory_origin=caches[directories[0]]["origin"] if directories else None,
         processes=sum(not process.start.get("is_launcher") for process in run.processes),
+        ranks=run.ranks,
         requests=counters.hits + counters.misses,
         hits=counters.hits,
         seconds_saved=round(counters.seconds_saved, 4),
@@ -151,8 +157,14 @@ def _learns_options(misses: list[Miss], evidence: Iterable[Evidence]) -> bool:
     return any(not releases.is_known(version) and learn(version) for version in versions)
 
 
-def describe_run(run: str, program: str, state: State) -> str:
-    return f"{run}: {program}{_STATES.get(state, '')}"
+def unreached_ranks(run: Run) -> list[str]:
+    unreached = set(range(run.ranks or 0)) - {process.job["rank"] for process in run.processes if process.job}
+    where = "A rank keeps its own in its user's folder and in its cache."
+    return [f"this leaves out {ranks_named(unreached)}, for want of a journal here. {where}"] if unreached else []
+
+
+def describe_run(run: str, program: str, state: State, ranks: int | None = None) -> str:
+    return f"{run}: {program}{f' on {ranks:,} ranks' if ranks else ''}{_STATES.get(state, '')}"
 
 
 def count_misses(misses: Iterable[Miss]) -> int:
@@ -201,7 +213,16 @@ def typical_miss(group: list[Miss]) -> Miss:
     return next(miss for miss in group if miss.reason == reason)
 
 
+def on_ranks(misses: Iterable[Miss]) -> str:
+    ranks = [miss.rank for miss in misses if miss.rank is not None]
+    return f" On {ranks_named(ranks)}." if ranks else ""
+
+
 def describe_group(group: list[Miss]) -> str:
+    return _describe_cause(group) + on_ranks(group)
+
+
+def _describe_cause(group: list[Miss]) -> str:
     typical, seconds = typical_miss(group), format_seconds(sum(miss.seconds for miss in group))
     cause = f"{typical.cause}." + (f" {typical.remedy}" if typical.remedy else "")
     if count_misses(group) == 1:

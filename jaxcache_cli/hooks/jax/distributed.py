@@ -1,0 +1,98 @@
+"""What JAX knows of a multi-process job, and where it makes one rank's compilation wait for another's."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from typing import Any, NamedTuple
+
+from ...formats import entry, options
+from . import capabilities, names, state
+from .call import Call
+
+AUTOTUNING_PLATFORMS = {"gpu"}
+
+_SHARES_BINARY = "jax_share_binary_between_hosts"
+_SHARES_AUTOTUNING = "jax_share_autotune_config_between_hosts"
+"""Only the oldest releases have it."""
+
+
+class Coordinator(NamedTuple):
+    client: Any
+    """Of the key-value store that all ranks share."""
+    rank: int
+    ranks: int
+
+
+class Dependence(NamedTuple):
+    """Whom a rank may wait for, once it has missed."""
+
+    ranks: int
+    """How many the program spans."""
+    sharer: int | None
+    """The rank that compiles for all of them. With None, each may wait for any other."""
+
+
+def problem() -> str | None:
+    """Why ranks cannot agree on this JAX."""
+    needed = (names.CLIENT, names.RANK, names.RANKS, names.JOIN, names.LEAVE, names.SHARING)
+    problems = (name.problem for name in (*needed, names.REQUEST, names.WRITE, names.KEY))
+    return next(filter(None, problems), None) or capabilities.losses().get("store")
+
+
+def coordinator() -> Coordinator | None:
+    return None if problem() or _is_alone() else Coordinator(names.CLIENT.get(), state.rank(), names.RANKS.get())
+
+
+def _is_alone() -> bool:
+    """False if that is not known."""
+    has_no_client = not names.CLIENT.problem and names.CLIENT.get() is None
+    return has_no_client or (not names.RANKS.problem and names.RANKS.get() < 2)
+
+
+def is_later_rank(call: Call) -> bool:
+    """On a TPU, only the backend knows of the other ranks, unless the program has connected them."""
+    return state.rank() > 0 or (call.backend is not None and call.backend.process_index() > 0)
+
+
+def _shards_autotuning(call: Call) -> bool:
+    """On a GPU, each rank tunes a share of the kernels, and waits for the rest."""
+    if call.backend is None or call.backend.platform not in AUTOTUNING_PLATFORMS or call.options is None:
+        return False
+    override = dict(call.options.env_option_overrides).get(options.SHARD_AUTOTUNING)
+    if override is None:
+        return options.shards_autotuning(call.options.SerializeAsString())
+    return str(override).lower() != "false"
+
+
+def dependence(call: Call, key: str, *, is_probe: bool) -> Dependence | None:
+    """PGLE probes for its optimised key. A rank that finds it stops profiling, and the others wait for its profile."""
+    if _is_alone():
+        return None
+    is_shared = state.setting(_SHARES_BINARY) and not is_probe
+    if not (is_shared or is_probe or state.setting(_SHARES_AUTOTUNING) or _shards_autotuning(call)):
+        return None
+    devices = computed.devices if (computed := call.keys.get(key)) else (call.backend or sys.modules["jax"]).devices()
+    if (ranks := len({device.process_index for device in devices})) < 2:
+        return None
+    return Dependence(ranks, min(devices, key=lambda device: device.id).process_index if is_shared else None)
+
+
+def sharing_timeout() -> float:
+    """How long JAX itself waits for the rank that compiles for all."""
+    return float(state.setting(f"{_SHARES_BINARY}_timeout_ms", 1_200_000)) / 1000
+
+
+def compile_alone(call: Call, held: contextlib.ExitStack) -> None:
+    """Keep this compilation from waiting for other ranks. Call this after the key, which hashes the options."""
+    for sharing in (names.SHARING, names.OLD_SHARING):
+        if not sharing.problem:
+            held.enter_context(sharing.get()(False))
+    if _shards_autotuning(call):
+        others = [each for each in call.options.env_option_overrides if each[0] != options.SHARD_AUTOTUNING]
+        call.options.env_option_overrides = [*others, (options.SHARD_AUTOTUNING, False)]
+
+
+def as_shared(plain: bytes) -> bytes:
+    """An entry, in the form in which JAX passes an executable to other ranks."""
+    return entry.compress(plain[entry.HEADER_BYTES :], state.stock_codec() or entry.ZLIB)
