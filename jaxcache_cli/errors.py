@@ -37,6 +37,14 @@ class RemoteError(JaxCacheError):
     """An object store failed or refused."""
 
 
+class RefusedError(RemoteError):
+    """An object store does not allow this to these credentials."""
+
+
+class BlockedError(JaxCacheError):
+    """One entry cannot be uploaded, since something that has to stay is in its place."""
+
+
 _REMEDIES = {
     errno.ENOSPC: "Free some space, for example with `jaxcache prune`.",
     errno.EDQUOT: "Free some of your quota, for example with `jaxcache prune`.",

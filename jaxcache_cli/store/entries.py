@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..debug import swallowing
-from ..errors import FormatError, JaxCacheError, MissingError, NewerFormatError, UnsupportedError
+from ..errors import (
+    BlockedError,
+    FormatError,
+    JaxCacheError,
+    MissingError,
+    NewerFormatError,
+    RefusedError,
+    UnsupportedError,
+)
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, entry_names, is_key, module_of
-from .backends.base import ALIASES, FORMAT_FILE, PINS, RECORDS, VERSION, FileInfo, Store
+from .backends.base import ALIASES, FORMAT_FILE, PINS, RECORDS, TEMPORARY, VERSION, FileInfo, Store
 from .backends.folder import FolderStore
 from .listing import Entry, Listing, entry_of, is_settled
 from .parallel import Progress, R, T, Work, no_progress, over_connections
@@ -23,6 +32,14 @@ if TYPE_CHECKING:
 
 
 RemovalCause = Literal["prune", "cap", "corrupt", "replaced", "moved"]
+
+
+_PROBE_SUFFIX = ".probe"
+_MAY_NOT_DELETE = "and these credentials may not delete. With some that may, run"
+
+
+def _build_of(record: Record | None) -> str | None:
+    return record.header["build"] if record else None
 
 
 class Removal(NamedTuple):
@@ -48,11 +65,15 @@ class EntryStore:
         self.place = store.place
 
     @cached_property
+    def _format_mark(self) -> bytes | None:
+        with swallowing(OSError), contextlib.suppress(MissingError):
+            return self.store.read(FORMAT_FILE, 32)
+        return None
+
+    @cached_property
     def newer_format(self) -> NewerFormatError | None:
         """Set if a later jaxcache owns `.jaxcache/`. The entries are still JAX's, and can be read."""
-        version = b""
-        with swallowing(OSError), contextlib.suppress(MissingError):
-            version = self.store.read(FORMAT_FILE, 32).strip()
+        version = (self._format_mark or b"").strip()
         is_newer = version.isdigit() and int(version) > VERSION
         return NewerFormatError(f"{self.place}/.jaxcache", int(version), VERSION) if is_newer else None
 
@@ -70,7 +91,8 @@ class EntryStore:
         return folder
 
     def mark_format(self) -> None:
-        self.store.write(FORMAT_FILE, b"%d\n" % VERSION)
+        if self._format_mark is None:
+            self.store.write_new(FORMAT_FILE, b"%d\n" % VERSION)
 
     def has_stock_cap(self) -> bool:
         """Whether a stock JAX with a size cap has been here."""
@@ -189,18 +211,52 @@ class EntryStore:
     def set_pinned(self, key: str, pinned: bool) -> None:
         self.require_known_format()
         if pinned:
-            self.store.write(f"{PINS}/{key}", b"")
+            self.store.write_new(f"{PINS}/{key}", b"")
         else:
             self.store.delete(f"{PINS}/{key}")
 
-    def put(self, key: str, data: bytes | Iterable[bytes], record: Record | None = None) -> None:
-        """Create or replace. The record goes first, so that no entry is ever seen without the one it has."""
-        if record:
-            self.put_record(record)
-        self.store.write(key + ENTRY_SUFFIX, data)
+    def add(self, key: str, data: bytes | Iterable[bytes], record: Record | None) -> bool:
+        """False if the key has an entry already.
 
-    def put_record(self, record: Record) -> None:
-        self.store.write(f"{RECORDS}/{record.key}", record.encode())
+        The record goes first, and claims the key for its build. So whoever's entry gets there, the record is true.
+        """
+        if record and self.store.stat(key + ENTRY_SUFFIX):
+            return False
+        if not (record and self.add_record(record)):
+            self._settle_claim(key, record)
+        return self.store.write_new(key + ENTRY_SUFFIX, data)
+
+    def add_record(self, record: Record) -> bool:
+        return self.store.write_new(f"{RECORDS}/{record.key}", record.encode())
+
+    def _settle_claim(self, key: str, ours: Record | None) -> None:
+        """A record that has no entry is of an upload that is under way, or was cut off."""
+        name = f"{RECORDS}/{key}"
+        try:
+            theirs = self.record(key)
+        except FormatError:
+            if ours:
+                with swallowing(RefusedError):  # Nobody believes a damaged record.
+                    self.store.write(name, ours.with_header(build=None).encode())
+            return
+        if theirs is None or _build_of(theirs) in (None, _build_of(ours)) or self.store.stat(key + ENTRY_SUFFIX):
+            return
+        if (item := self.store.stat(name)) and not self._is_abandoned(item):
+            raise BlockedError("an upload that may be another build's has just begun. Try again in five minutes")
+        try:
+            # Their entry may come yet, and a record that names no build is true of either.
+            self.store.write(name, (ours or theirs).with_header(build=None).encode())
+        except RefusedError:
+            raise BlockedError(f"another build's record is in its place, {_MAY_NOT_DELETE} `jaxcache prune`") from None
+
+    def make_way(self, key: str, record: Record | None) -> None:
+        """Remove a damaged entry, for the one that `record` describes."""
+        try:
+            self.store.delete(key + ENTRY_SUFFIX)
+            if _build_of(self.usable_record(key)) != _build_of(record):
+                self.remove_record(key)
+        except RefusedError:
+            raise BlockedError(f"a damaged entry is in its place, {_MAY_NOT_DELETE} `jaxcache verify --fix`") from None
 
     def remove(
         self, entries: Sequence[Entry], cause: RemovalCause, *, spare: Callable[[Entry], bool] | None = None
@@ -263,8 +319,21 @@ class EntryStore:
             return self.store.bytes_under(folder)
         return None
 
+    def probe_writing(self) -> bool:
+        """Raise unless a file can be made. False if it cannot be deleted again."""
+        name = f"{TEMPORARY}/{os.urandom(8).hex()}{_PROBE_SUFFIX}"
+        self.store.write_new(name, b"")
+        try:
+            self.store.delete(name)
+        except RefusedError:
+            return False
+        return True
+
     def remove_leftovers(self) -> None:
-        """The `-atime` files and the aliases whose entries are gone."""
+        """Old probes, and the `-atime` files and the aliases whose entries are gone."""
+        for file in self.store.items(TEMPORARY):
+            if file.name.endswith(_PROBE_SUFFIX) and is_settled(file.modified_ns):
+                self.store.delete(f"{TEMPORARY}/{file.name}")
         for file in self.listing().orphan_atimes():
             if is_settled(file.modified_ns):
                 with contextlib.suppress(OSError):

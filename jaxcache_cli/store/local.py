@@ -123,6 +123,12 @@ class LocalEntryStore(EntryStore):
         finally:
             os.close(descriptor)
 
+    def add(self, key: str, data: bytes | Iterable[bytes], record: Record | None) -> bool:
+        if self.folder.status(key + ENTRY_SUFFIX):
+            return False
+        self.put(key, data, record)
+        return True
+
     def put(self, key: str, data: bytes | Iterable[bytes], record: Record | None = None) -> None:
         with self.staging(key, data, record) as staged:
             staged.publish()

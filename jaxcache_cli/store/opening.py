@@ -7,12 +7,12 @@ from .entries import EntryStore
 from .local import LocalEntryStore
 
 
-def open_entries(place: str) -> EntryStore:
+def open_entries(place: str, *, may_be_killed: bool = False) -> EntryStore:
     if local := local_entries(place):
         return local
     from .backends.bucket import BucketStore
 
-    return EntryStore(BucketStore(place))
+    return EntryStore(BucketStore(place, may_be_killed=may_be_killed))
 
 
 def local_entries(place: str) -> LocalEntryStore | None:

@@ -39,11 +39,16 @@ def each(work: Callable[[T], R]) -> Work[T, R]:
     return lambda batch: list(map(work, batch))
 
 
-def over_connections(work: Work[T, R], items: Sequence[T], progress: Progress = no_progress) -> list[R]:
+def over_connections(
+    work: Work[T, R], items: Sequence[T], progress: Progress = no_progress, abandon: Callable[[], None] | None = None
+) -> list[R]:
+    """After a failure or Ctrl-C, `abandon` is to cut short the work that is under way."""
     from concurrent.futures import ThreadPoolExecutor
 
     size = 1 if len(items) < _ONE_BY_ONE_UP_TO else _batch_size(items)
-    return _collect(ThreadPoolExecutor(CONNECTIONS), lambda part: work(items[part]), len(items), size, progress)
+    return _collect(
+        ThreadPoolExecutor(CONNECTIONS), lambda part: work(items[part]), len(items), size, progress, abandon
+    )
 
 
 def over_cores(
@@ -99,7 +104,14 @@ def _run_forked(part: slice) -> Any:
     return _forked_work(part)
 
 
-def _collect(pool: Executor, work: Callable[[slice], list[R]], total: int, size: int, progress: Progress) -> list[R]:
+def _collect(
+    pool: Executor,
+    work: Callable[[slice], list[R]],
+    total: int,
+    size: int,
+    progress: Progress,
+    abandon: Callable[[], None] | None = None,
+) -> list[R]:
     """In the order of the items."""
     from concurrent.futures import BrokenExecutor
 
@@ -111,6 +123,10 @@ def _collect(pool: Executor, work: Callable[[slice], list[R]], total: int, size:
             progress(part.stop, total)
     except BrokenExecutor:
         raise JaxCacheError("a worker process was killed, perhaps for want of memory.") from None
+    except BaseException:
+        if abandon:
+            abandon()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
     return results

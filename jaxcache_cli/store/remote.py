@@ -7,6 +7,7 @@ and its key, so that a listing tells any machine which entries it can use, whate
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterable
 
 from ..errors import MissingError
@@ -25,11 +26,12 @@ def alias_id(record: Record) -> str:
 
 
 class Remote:
-    def __init__(self, place: str) -> None:
-        self.entries = open_entries(place)
+    def __init__(self, place: str, *, may_be_killed: bool = False) -> None:
+        self.entries = open_entries(place, may_be_killed=may_be_killed)
         self.keys: set[str] = set()
         self._aliases: dict[str, list[str]] = {}
         self._is_marked = False
+        self._marking = threading.Lock()
 
     def check(self) -> None:
         """A shared folder is made on first use, but not its parent: that may be a mount that is not there."""
@@ -58,24 +60,27 @@ class Remote:
         aliased = [name.partition(".")[2] for name in names]
         return [*filter(is_key, aliased)] or [key for key in keys if self.entries.store.stat(key + ENTRY_SUFFIX)]
 
-    def upload(self, key: str, reader: entry_format.Reader, record: Record | None) -> None:
-        """Raises FormatError rather than spread a damaged entry."""
-        if not self._is_marked:
-            self.entries.mark_format()
-            self._is_marked = True
+    def upload(
+        self, key: str, reader: entry_format.Reader, record: Record | None, *, over_damage: bool = False
+    ) -> bool:
+        """False if another machine was first. Raises FormatError rather than spread a damaged entry."""
+        with self._marking:
+            if not self._is_marked:
+                self.entries.mark_format()
+                self._is_marked = True
         entry_format.measure(reader)
-        if key in self.keys:
-            # It may be another build's, and must not be left beside our record if we are cut off.
-            self.entries.store.delete(key + ENTRY_SUFFIX)
-        self.entries.put(key, reader(), record)
+        if over_damage:
+            self.entries.make_way(key, record)
+        is_added = self.entries.add(key, reader(), record)
         self.keys.add(key)
-        if record:
+        if record and not self.has_alias(record):
             self.add_alias(record)
+        return is_added
 
     def has_alias(self, record: Record) -> bool:
         return record.key in self._aliases.get(alias_id(record), ())
 
     def add_alias(self, record: Record) -> None:
         portable = alias_id(record)
-        self.entries.store.write(f"{ALIASES}/{portable}.{record.key}", b"")
+        self.entries.store.write_new(f"{ALIASES}/{portable}.{record.key}", b"")
         self._aliases.setdefault(portable, []).append(record.key)

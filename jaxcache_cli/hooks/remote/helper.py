@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 from ...debug import log_swallowed, swallowing
 from ...encoding import to_json
-from ...errors import JaxCacheError, MissingError, from_os_error
+from ...errors import JaxCacheError, MissingError, RefusedError, from_os_error
 from ...keys.names import ENTRY_SUFFIX
 from ...schema import from_json
 from ...store.local import LocalEntryStore
@@ -35,7 +35,7 @@ def _describe(error: BaseException) -> str:
 
 class _Helper:
     def __init__(self, remote: str, local: str, output: BinaryIO) -> None:
-        self._remote, self._local, self._output = Remote(remote), LocalEntryStore(local), output
+        self._remote, self._local, self._output = Remote(remote, may_be_killed=True), LocalEntryStore(local), output
         starting = ThreadPoolExecutor(3)
         self._checked = starting.submit(self._remote.check)
         self._listings = [starting.submit(self._remote.list_keys), starting.submit(self._remote.list_aliases)]
@@ -98,11 +98,13 @@ class _Helper:
             return
         # One that is there and sound stays, though it was no use to this program: it may be another build's.
         may_be_there = key in self._remote.keys or not self._listings[0].done()
-        if not may_be_there or (old := theirs.find(key)) is None or theirs.is_damaged(old):
-            self._remote.upload(key, local.reader(entry), local.usable_record(key))
+        old = theirs.find(key) if may_be_there else None
+        if old is None or theirs.is_damaged(old):
+            self._remote.upload(key, local.reader(entry), local.usable_record(key), over_damage=old is not None)
         others = filter(None, (theirs.find(other) for other in damaged if other != key))
         finished = filter(theirs.is_finished, others)
-        theirs.remove(list(filter(theirs.is_damaged, finished)), "corrupt")
+        with swallowing(RefusedError):
+            theirs.remove(list(filter(theirs.is_damaged, finished)), "corrupt")
 
     def note_uses(self, keys: list[str], is_read_only: bool) -> None:
         self._checked.result()

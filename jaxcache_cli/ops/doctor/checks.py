@@ -220,7 +220,7 @@ def _remote(place: str, here: Machine | None) -> Iterator[Finding]:
     if here and (package := required_package(place)) and package not in here.jax["packages"]:
         message = f"{here.jax['python']} lacks {package}, so it cannot use {place}."
         yield Finding("remote-client", "error", message, f"pip install {package}")
-    name, step = f"{TEMPORARY}/{os.getpid()}-{os.urandom(8).hex()}.tmp", "reachable"
+    step = "reachable"
     try:
         remote = Remote(place)
         remote.check()
@@ -232,9 +232,8 @@ def _remote(place: str, here: Machine | None) -> Iterator[Finding]:
         yield Finding("remote-readable", "ok", f"It is readable, and holds {count(len(keys), 'entry')}.")
         if not read_only_by_default():
             step = "writable"
-            store.write(name, b"")
-            store.delete(name)
-            yield Finding("remote-writable", "ok", "It is writable.")
+            limit = "" if remote.entries.probe_writing() else " Nothing can be deleted, as `prune` and `unpin` need."
+            yield Finding("remote-writable", "ok", f"It is writable.{limit}")
     except (JaxCacheError, OSError) as error:
         message = str(from_os_error(error, f"use {place}") if isinstance(error, OSError) else error)
         remedy = (

@@ -38,17 +38,17 @@ def push(cache: LocalEntryStore, entries: Sequence[Entry], place: str, progress:
             and theirs[entry.key].size != entry.size
             and _is_damaged(remote.entries, theirs[entry.key])
         ):
-            remote.upload(entry.key, cache.reader(entry), record)
-            return Copy(is_copied=True)
+            is_added = remote.upload(entry.key, cache.reader(entry), record, over_damage=True)
+            return Copy(is_copied=is_added, is_present=not is_added)
         if entry.key in theirs:
             # An interrupted push may have got no further than the entry.
+            if record and entry.key not in recorded:
+                remote.entries.add_record(record.with_header(build=None))
             if record and not remote.has_alias(record):
-                if entry.key not in recorded:
-                    remote.entries.put_record(record.with_header(build=None))
                 remote.add_alias(record)
         elif not (record and remote.listed_equivalents(alias_id(record), [])):
-            remote.upload(entry.key, cache.reader(entry), record)
-            return Copy(is_copied=True)
+            is_added = remote.upload(entry.key, cache.reader(entry), record)
+            return Copy(is_copied=is_added, is_present=not is_added)
         return Copy(is_present=True)
 
-    return copy_all(entries, copy, progress)
+    return copy_all(entries, copy, progress, remote.entries.store.abandon_writes)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...errors import FormatError, MissingError, UnsupportedError
+from ...errors import BlockedError, FormatError, MissingError, UnsupportedError
 from ...store.listing import Entry
 from ...store.parallel import Progress, each, over_connections
 from .adopt import Skipped
@@ -30,15 +30,26 @@ class Copy(NamedTuple):
     problem: str | None = None
 
 
-def copy_all(entries: Sequence[Entry], copy: Callable[[Entry], Copy], progress: Progress) -> SyncResult:
+def copy_all(
+    entries: Sequence[Entry],
+    copy: Callable[[Entry], Copy],
+    progress: Progress,
+    abandon: Callable[[], None] = lambda: None,
+) -> SyncResult:
+    failures: list[Exception] = []
+
     def attempt(entry: Entry) -> Copy:
         try:
             return copy(entry)
-        except (FormatError, UnsupportedError, MissingError) as error:
+        except (BlockedError, FormatError, UnsupportedError, MissingError) as error:
             return Copy(problem=f"not copied: {error}")
+        except Exception as error:
+            failures.append(error)
+            abandon()
+            raise failures[0] from failures[0].__cause__  # The others come of abandoning.
 
     result = SyncResult()
-    outcomes = over_connections(each(attempt), entries, progress)
+    outcomes = over_connections(each(attempt), entries, progress, abandon)
     for entry, outcome in zip(entries, outcomes, strict=True):
         result.copied += outcome.is_copied
         result.copied_bytes += entry.size * outcome.is_copied

@@ -56,5 +56,11 @@ class Store(Protocol):
     def write(self, name: str, data: bytes | Iterable[bytes]) -> None:
         """Create or replace. A reader sees the old bytes or the new, even if `data` raises or the writer dies."""
 
+    def write_new(self, name: str, data: bytes | Iterable[bytes]) -> bool:
+        """Create, with no need of the right to replace or delete. False if the name is taken."""
+
+    def abandon_writes(self) -> None:
+        """Have other threads' writes end soon, and leave nothing half made. Later writes may fail."""
+
     def delete(self, name: str) -> bool:
         """False if the store can tell that it was not there."""

@@ -3,98 +3,33 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import re
-from collections.abc import Iterable, Iterator
-from datetime import timedelta
-from typing import Any
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any
 
-from ...errors import JaxCacheError, MissingError, RemoteError
-from ...settings import split_bucket_url
+from ...errors import MissingError, RefusedError, RemoteError
 from ...units import SECOND_NS
+from . import uplink
 from .base import CHUNK_BYTES, OURS, FileInfo
+from .clients import BrokenOffError, Clients, NotOfferedError, TakenError, Timing
 
-_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-_DENIED = re.compile(r"code: 40[13]|AccessDenied|InvalidAccessKeyId|SignatureDoesNotMatch|ExpiredToken|InvalidToken")
 _ANSWER_SECONDS = 15
-
-
-def _connect(scheme: str, bucket: str, prefix: str) -> Any:
-    try:
-        from obstore.store import GCSStore, S3Store
-    except ImportError:
-        raise JaxCacheError(
-            f"{scheme}:// needs obstore, which this environment lacks. Run `pip install obstore` in it."
-        ) from None
-    # obstore's defaults wait for minutes, yet cut off any transfer that takes 30 s.
-    client: Any = {"connect_timeout": "5s", "read_timeout": f"{_ANSWER_SECONDS}s", "timeout": "1h", "allow_http": True}
-    retries: Any = {
-        "max_retries": 3,
-        "retry_timeout": timedelta(seconds=_ANSWER_SECONDS),
-        "backoff": {"init_backoff": timedelta(milliseconds=50), "max_backoff": timedelta(seconds=1), "base": 2},
-    }
-    shared: Any = {"prefix": prefix or None, "client_options": client, "retry_config": retries}
-    if scheme == "gs":
-        return GCSStore(bucket, credential_provider=_google_provider(), **shared)
-    endpoint = next(filter(None, map(os.environ.get, _ENDPOINT_VARIABLES)), None)
-    return S3Store(bucket, endpoint=endpoint, **shared) if endpoint else S3Store(bucket, **shared)
-
-
-def _google_provider() -> Any:
-    """obstore cannot read workload identity credentials itself, and those are what CI jobs usually have."""
-    try:
-        with open(os.environ["GOOGLE_APPLICATION_CREDENTIALS"], encoding="utf-8") as file:
-            if json.load(file)["type"] != "external_account":
-                return None
-    except (KeyError, OSError, TypeError, ValueError):
-        return None
-    try:
-        from obstore.auth.google import GoogleCredentialProvider
-    except ImportError:
-        raise JaxCacheError("these Google credentials need more. Run `pip install google-auth requests`.") from None
-    return GoogleCredentialProvider()
+_REWRITE_SECONDS = 1.0
+"""GCS and R2 take one write a second to a name, so a quicker retry would be refused."""
+_LARGEST_REQUEST_BYTES = 5_000_000_000
+_WRITING = Timing(30 * 86400, _REWRITE_SECONDS)
+"""The uplink does the timing."""
 
 
 class BucketStore:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, may_be_killed: bool = False) -> None:
+        """A process that may be killed sends each object whole, since it could not abort an upload in parts."""
         self.place = url
-        scheme, self._bucket, prefix = split_bucket_url(url)
-        self._variables = "AWS_*" if scheme == "s3" else "GOOGLE_*"
-        try:
-            self._client = _connect(scheme, self._bucket, prefix)
-        except JaxCacheError:
-            raise
-        except Exception:
-            raise RemoteError(f"the settings for {url} are not valid. Check the {self._variables} variables.") from None
-
-    @contextlib.contextmanager
-    def _translated(self, name: str | None = None) -> Iterator[None]:
-        """obstore's messages quote requests and replies, which can hold credentials, so none is passed on."""
-        from obstore.exceptions import BaseError
-
-        try:
-            yield
-        except (BaseError, OSError, ValueError) as error:
-            if isinstance(error, OSError) and error.errno is not None:
-                raise  # From the local file that is being uploaded.
-            text, kind = re.sub(r"\w+://\S+", "", str(error).partition("Debug source")[0]), type(error).__name__
-            is_absent = "NotFound" in kind or "404 Not Found" in text
-            if "NoSuchBucket" in text or (is_absent and name is None):
-                raise RemoteError(f"the bucket {self._bucket} does not exist. Check its name, or create it.") from None
-            if is_absent:
-                raise MissingError(f"{self.place}/{name} does not exist") from None
-            if re.search("PermissionDenied|Unauthenticated", kind) or _DENIED.search(text):
-                raise RemoteError(
-                    f"{self.place} refused the credentials. Check the {self._variables} variables, and what they allow."
-                ) from None
-            status = re.search(r"status code: (\d{3})", text)
-            cause = (
-                f"it answered {status[1]}" if status else "it timed out" if "timed out" in text else "no full answer"
-            )
-            raise RemoteError(
-                f"cannot reach {self.place}: {cause}. Check the network and the {self._variables} variables."
-            ) from None
+        self._clients = Clients(url, Timing(_ANSWER_SECONDS, 0.05))
+        self._uplink = uplink.Uplink(_ANSWER_SECONDS)
+        self._whole_up_to = _LARGEST_REQUEST_BYTES if may_be_killed else uplink.WHOLE_UP_TO_BYTES
+        self._takes_conditions = os.environ.get("AWS_CONDITIONAL_PUT") != "disabled"
 
     def check(self) -> None:
         # Only a listing tells a missing bucket from a missing object.
@@ -104,29 +39,30 @@ class BucketStore:
         return [item.name for item in self.items(folder)]
 
     def names_starting(self, folder: str, prefix: str) -> list[str]:
-        with self._translated():
-            page: list[Any] = next(iter(self._client.list(folder, offset=f"{folder}/{prefix}", chunk_size=16)), [])
+        page: list[Any] = self._clients.call(
+            lambda client: next(iter(client.list(folder, offset=f"{folder}/{prefix}", chunk_size=16)), [])
+        )
         return [item.name for item in map(_item, page) if item.name.startswith(prefix)]
 
     def items(self, folder: str = "") -> list[FileInfo]:
-        with self._translated():
-            return list(map(_item, self._client.list_with_delimiter(folder or None)["objects"]))
+        listed = self._clients.call(lambda client: client.list_with_delimiter(folder or None))
+        return list(map(_item, listed["objects"]))
 
     def bytes_under(self, folder: str = "") -> int:
-        with self._translated():
-            return sum(item["size"] for page in self._client.list(folder or None, chunk_size=1000) for item in page)
+        return self._clients.call(
+            lambda client: sum(item["size"] for page in client.list(folder or None, chunk_size=1000) for item in page)
+        )
 
     def stat(self, name: str) -> FileInfo | None:
         try:
-            with self._translated(name):
-                return _item(self._client.head(name))
+            return _item(self._clients.call(lambda client: client.head(name), name))
         except MissingError:
             return None
 
     def read(self, name: str, limit: int | None = None) -> bytes:
+        options = {"range": (0, limit)} if limit else None
         try:
-            with self._translated(name):
-                return bytes(self._client.get(name, options={"range": (0, limit)} if limit else None).bytes())
+            return bytes(self._clients.call(lambda client: client.get(name, options=options).bytes(), name))
         except RemoteError:
             # Servers disagree on how to refuse a range of an empty object.
             if limit and (item := self.stat(name)) and item.size == 0:
@@ -134,27 +70,82 @@ class BucketStore:
             raise
 
     def stream(self, name: str) -> Iterator[bytes]:
-        with self._translated(name):
-            yield from map(bytes, self._client.get(name).stream(min_chunk_size=CHUNK_BYTES))
+        reply = self._clients.call(lambda client: client.get(name), name)
+        with self._clients.translated(name):
+            yield from map(bytes, reply.stream(min_chunk_size=CHUNK_BYTES))
 
     def write(self, name: str, data: bytes | Iterable[bytes]) -> None:
-        import tempfile
+        with _spooled(data) as (spool, size):
+            self._put(name, spool, size, "overwrite")
 
-        # Spooled first, so that a source that fails leaves no half-made multipart upload.
-        with tempfile.SpooledTemporaryFile(8 * CHUNK_BYTES) as spool:
-            for chunk in [data] if isinstance(data, bytes) else data:
-                spool.write(chunk)
+    def write_new(self, name: str, data: bytes | Iterable[bytes]) -> bool:
+        with _spooled(data) as (spool, size):
+            try:
+                return self._create(name, spool, size)
+            except BrokenOffError:
+                # obstore does not repeat a write that has a condition.
+                time.sleep(_REWRITE_SECONDS)
+                return not self.stat(name) and self._create(name, spool, size)
+
+    def _create(self, name: str, spool: IO[bytes], size: int) -> bool:
+        # obstore puts no condition on an upload in parts.
+        is_conditional = self._takes_conditions and size <= self._whole_up_to
+        if not is_conditional and self.stat(name):
+            return False
+        try:
+            self._put(name, spool, size, "create" if is_conditional else "overwrite")
+        except TakenError:
+            return False
+        except NotOfferedError:
+            if not is_conditional:
+                raise
+            self._takes_conditions = False
+            return self._create(name, spool, size)
+        except RefusedError:
+            # This is how GCS tells those who may not delete that the name is taken.
+            if self.stat(name):
+                return False
+            raise
+        return True
+
+    def _put(self, name: str, spool: IO[bytes], size: int, mode: str) -> None:
+        def whole(client: Any) -> None:
             spool.seek(0)
-            with self._translated():
-                self._client.put(name, spool, max_concurrency=4)
+            client.put(name, spool.read(), mode=mode, use_multipart=False)
+
+        def in_parts(client: Any) -> None:
+            spool.seek(0)
+            sizes = {"chunk_size": uplink.PART_BYTES, "max_concurrency": uplink.PARTS_AT_ONCE}
+            self._uplink.send_in_parts(spool, lambda parts: client.put(name, parts, **sizes))
+
+        if size <= self._whole_up_to:
+            self._send(whole, size)
+        else:
+            self._clients.call(in_parts, timing=Timing(self._uplink.part_seconds(), _REWRITE_SECONDS))
+
+    def _send(self, request: Callable[[Any], object], size: int, name: str | None = None) -> None:
+        self._clients.call(lambda client: self._uplink.send_whole(size, lambda: request(client)), name, _WRITING)
+
+    def abandon_writes(self) -> None:
+        self._uplink.abandon()
 
     def delete(self, name: str) -> bool:
         try:
-            with self._translated(name):
-                self._client.delete(name)
+            self._send(lambda client: client.delete(name), 0, name)
         except MissingError:
             return False
         return True
+
+
+@contextlib.contextmanager
+def _spooled(data: bytes | Iterable[bytes]) -> Iterator[tuple[IO[bytes], int]]:
+    """So that it can be sent again, and a source that fails has sent nothing."""
+    import tempfile
+
+    with tempfile.SpooledTemporaryFile(CHUNK_BYTES) as spool:
+        for chunk in [data] if isinstance(data, bytes) else data:
+            spool.write(chunk)
+        yield spool, spool.tell()
 
 
 def _item(described: Any) -> FileInfo:

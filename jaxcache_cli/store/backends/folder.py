@@ -202,6 +202,15 @@ class FolderStore:
         with self.staged(data) as staged:
             self.publish(staged, name)
 
+    def write_new(self, name: str, data: bytes | Iterable[bytes]) -> bool:
+        if self.status(name):
+            return False
+        self.write(name, data)
+        return True
+
+    def abandon_writes(self) -> None:
+        """They are left to finish."""
+
     @contextlib.contextmanager
     def staged(self, data: bytes | Iterable[bytes]) -> Iterator[str]:
         """Write a temporary file, and yield its path. It is removed unless it was published."""
