@@ -55,7 +55,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def relay(self):
         proxy = self.server
-        body = self.rfile.read(int(self.headers.get("Content-Length") or 0))
+        body = self.receive(int(self.headers.get("Content-Length") or 0))
         proxy.requests.append((self.command, self.path, self.headers.get("Range")))
         fault = proxy.fault(self.command, self.path)
         time.sleep(proxy.latency)
@@ -66,8 +66,23 @@ class _Handler(BaseHTTPRequestHandler):
             self.close_connection = True
         elif isinstance(fault, int):
             self.answer(fault, {}, b"<Error><AWSAccessKeyId>dummy-id</AWSAccessKeyId>dummy-secret-value</Error>")
+        elif fault == "unanswered":
+            proxy.limit(self, body, lambda: self.ask_upstream(body))
+            self.close_connection = True
         else:
-            self.answer(*self.ask_upstream(body), cut=fault == "cut")
+            self.answer(*proxy.limit(self, body, lambda: self.ask_upstream(body)), cut=fault == "cut")
+
+    def receive(self, size):
+        body, proxy = bytearray(), self.server
+        while len(body) < size:
+            if not (piece := self.rfile.read(min(size - len(body), 65536))):
+                raise ConnectionAbortedError
+            body += piece
+            if proxy.bytes_per_second:
+                with proxy.link:
+                    proxy.link_free_at = max(proxy.link_free_at, time.monotonic()) + len(piece) / proxy.bytes_per_second
+                time.sleep(max(proxy.link_free_at - time.monotonic() - 0.005, 0))
+        return body
 
     def ask_upstream(self, body):
         headers = dict(self.headers)
@@ -96,7 +111,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault` gives, for a method and a path: None, "reset", "stall", "cut" or a status."""
+    """`fault` gives, for a method and a path: None, "reset", "stall", "cut", "unanswered" or a status.
+
+    `limit` is one of `limits.py`. All requests' bodies share a link of `bytes_per_second`.
+    """
 
     request_queue_size = 128
 
@@ -106,6 +124,8 @@ class Proxy(ThreadingHTTPServer):
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.requests, self.closing = [], threading.Event()
         self.fault = lambda method, path: None
+        self.limit = lambda request, body, forward: forward()
+        self.bytes_per_second, self.link, self.link_free_at = None, threading.Lock(), 0
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def handle_error(self, request, client_address):

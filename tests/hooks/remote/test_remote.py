@@ -7,6 +7,7 @@ import pytest
 
 from jaxcache_cli.store.remote import open_entries
 
+from ...limits import WriteLimits
 from ...ops.why.test_reasons import two_ranks
 from ...support import EMBED_CONSTANTS, TWO_FUNCTIONS, Project
 
@@ -22,6 +23,8 @@ def machine(project, name, body=TWO_FUNCTIONS):
 def test_a_second_machine_hits_everything(any_remote, project):
     first, second = machine(project, "first"), machine(project, "second")
     flags = ["--remote", any_remote.url]
+    if any_remote.proxy:
+        any_remote.proxy.limit = WriteLimits(may_delete=False)
     cold, warm = first.hooked(flags=flags), second.hooked(env={"JAXCACHE_REMOTE": any_remote.url, "PYTHONHASHSEED": 1})
     assert (cold.score, warm.score, cold.warnings, warm.warnings) == ((0, 2), (2, 2), [], [])
     assert second.json("explain", "step")["key_verified"] and second.stock().score == (2, 2)
@@ -29,6 +32,7 @@ def test_a_second_machine_hits_everything(any_remote, project):
     written = [path.read_bytes() for path in project.root.rglob("*") if path.is_file()]
     assert not any(b"dummy-" in data for data in written)
     if any_remote.proxy:
+        assert any_remote.proxy.limit.refused == []
         any_remote.proxy.requests.clear()
         assert second.hooked(flags=flags).score == (2, 2) and any_remote.proxy.requests == []
 
@@ -166,6 +170,7 @@ def test_doctor_checks_a_remote(s3, project):
         findings = project.json("doctor", "--remote", s3.url, status=status)["findings"]
         return {row["check"]: row["severity"] for row in findings if row["check"].startswith("remote")}
 
+    s3.proxy.limit = WriteLimits(may_delete=False)
     assert remote_findings(0) == dict.fromkeys(["remote-reachable", "remote-readable", "remote-writable"], "ok")
     s3.proxy.fault = lambda method, path: 403 if method == "PUT" else None
     assert remote_findings(1)["remote-writable"] == "error"

@@ -16,6 +16,7 @@ from jaxcache_cli.store.backends import bucket
 from jaxcache_cli.store.opening import open_entries
 from jaxcache_cli.store.parallel import CONNECTIONS
 
+from ...limits import short_pages
 from ...support import JAXCACHE, finish, make_key, sample_bytes, wait_for
 
 
@@ -44,6 +45,12 @@ def test_write_read_replace_and_delete(any_remote):
     assert store.delete("plain") and store.names() == ["jit_é-1.x"]
 
 
+def test_a_new_name_is_written_once(any_remote):
+    store = store_at(any_remote.url)
+    assert [store.write_new("name", data) for data in (b"first", b"second")] == [True, False]
+    assert store.read("name") == b"first"
+
+
 def test_a_failing_source_leaves_the_old_bytes(any_remote):
     def failing():
         yield b"half"
@@ -57,13 +64,17 @@ def test_a_failing_source_leaves_the_old_bytes(any_remote):
 
 
 def test_a_listing_of_more_than_one_page(any_remote):
-    store, names = store_at(any_remote.url), [f"{number:04}" for number in range(1050)]
+    first = 0 if any_remote.kind == "minio" else 1000
+    if any_remote.kind in ("moto", "gcs"):
+        any_remote.proxy.limit = short_pages
+    store, names = store_at(any_remote.url), [f"{number:04}" for number in range(first, 1050)]
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda name: store.write(f"many/{name}", b""), names))
     assert sorted(store.names("many")) == names
     store.write("many/last", b"12345")
     assert store.bytes_under("many") == 5
     assert sorted(store.names_starting("many", "104")) == names[-10:] and store.names_starting("many", "9") == []
+    assert not any_remote.proxy or any("continuation-token" in path for _, path, _ in any_remote.proxy.requests)
 
 
 def test_commands_work_on_what_stock_jax_wrote_and_stay_inside_the_prefix(any_remote, project):
