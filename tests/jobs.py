@@ -31,7 +31,7 @@ native.make_gloo_tcp_collectives = functools.partial(native.make_gloo_tcp_collec
 jax.config.update("jax_cpu_collectives_implementation", "gloo")
 address = os.environ["COORDINATOR"]
 jax.distributed.initialize(address, ranks, rank, [0], coordinator_bind_address=address)
-client = distributed.global_state.client
+client = getattr(distributed.global_state, "client", None)
 spread = NamedSharding(Mesh(np.array(jax.devices()), ("ranks",)), PartitionSpec("ranks"))
 
 def say(*words):

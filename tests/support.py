@@ -1,6 +1,7 @@
 """Real processes and real entries, for all the tests."""
 
 import atexit
+import collections
 import hashlib
 import json
 import os
@@ -95,6 +96,15 @@ EMBED_CONSTANTS = """
 for name, value in [("jax_use_simplified_jaxpr_constants", False), ("jax_embedded_constants_max_bytes", -1)]:
     if name in jax.config.values:
         jax.config.update(name, value)
+"""
+
+COUNT_WRITES = """
+import os
+def count_write(event, arguments, cache=os.environ["JAX_COMPILATION_CACHE_DIR"]):
+    is_write = event == "os.rename" or (event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR))
+    if is_write and str(path := arguments[event == "os.rename"]).startswith(cache):
+        os.write(2, f"WROTE {path}\\n".encode())
+sys.addaudithook(count_write)
 """
 
 TWO_FUNCTIONS = """
@@ -252,6 +262,11 @@ class Project:
     def add_samples(self, *names):
         for name in names:
             shutil.copytree(DATA / "caches" / name, self.cache, dirs_exist_ok=True, copy_function=shutil.copy)
+
+
+def writes_of(done):
+    """How often a program with COUNT_WRITES opened each file of its cache for writing, or renamed one to it."""
+    return collections.Counter(re.findall(r"^WROTE (.*)", done.stderr, re.MULTILINE))
 
 
 def finish(process, status=0, stdin=None):

@@ -6,6 +6,6 @@ BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 LAUNCHER = os.path.join(BOOT_FOLDER, "sitecustomize.py")
 
 
-def child_command(python: str, module: str, *arguments: str) -> list[str]:
+def child_command(python: str, module: str, *arguments: str, flags: tuple[str, ...] = ()) -> list[str]:
     """Calls `main()` of `module`, which is named from the top of this package."""
-    return [python, LAUNCHER, module, *arguments]
+    return [python, *flags, LAUNCHER, module, *arguments]

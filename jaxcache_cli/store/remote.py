@@ -25,37 +25,44 @@ def alias_id(record: Record) -> str:
     return portable_id(record)[:ALIAS_LENGTH]
 
 
+class Catalogue:
+    """What listing a remote has shown."""
+
+    def __init__(self, keys: Iterable[str] = (), aliases: dict[str, list[str]] | None = None) -> None:
+        self.keys, self.aliases = set(keys), aliases or {}
+
+    def equivalents(self, portable: str | None, keys: Iterable[str]) -> list[str]:
+        return [key for key in dict.fromkeys([*keys, *self.aliases.get(portable or "", ())]) if key in self.keys]
+
+
 class Remote:
     def __init__(self, place: str, *, may_be_killed: bool = False) -> None:
         self.entries = open_entries(place, may_be_killed=may_be_killed)
-        self.keys: set[str] = set()
-        self._aliases: dict[str, list[str]] = {}
+        self.listed = Catalogue()
         self._is_marked = False
         self._marking = threading.Lock()
 
-    def check(self) -> None:
+    def check(self, *, may_list: bool = True) -> None:
         """A shared folder is made on first use, but not its parent: that may be a mount that is not there."""
         try:
-            self.entries.store.check()
+            if may_list or self.entries.own_folder():
+                self.entries.store.check()
         except MissingError:
             if not os.path.isdir(os.path.dirname(self.entries.place)):
                 raise MissingError(f"neither {self.entries.place} nor its parent exists. Is it mounted?") from None
         self.entries.require_known_format()
 
     def list_keys(self) -> None:
-        self.keys.update(self.entries.keys())
+        self.listed.keys.update(self.entries.keys())
 
     def list_aliases(self) -> None:
         for name in self.entries.store.names(ALIASES):
             portable, _, key = name.partition(".")
             if is_key(key):
-                self._aliases.setdefault(portable, []).append(key)
-
-    def listed_equivalents(self, portable: str | None, keys: Iterable[str]) -> list[str]:
-        return [key for key in dict.fromkeys([*keys, *self._aliases.get(portable or "", ())]) if key in self.keys]
+                self.listed.aliases.setdefault(portable, []).append(key)
 
     def ask_for_equivalents(self, portable: str | None, keys: Iterable[str]) -> list[str]:
-        """For while the listing is still coming in."""
+        """Without a listing. Only `portable` costs a short one."""
         names = self.entries.store.names_starting(ALIASES, portable) if portable else []
         aliased = [name.partition(".")[2] for name in names]
         return [*filter(is_key, aliased)] or [key for key in keys if self.entries.store.stat(key + ENTRY_SUFFIX)]
@@ -72,15 +79,15 @@ class Remote:
         if over_damage:
             self.entries.make_way(key, record)
         is_added = self.entries.add(key, reader(), record)
-        self.keys.add(key)
+        self.listed.keys.add(key)
         if record and not self.has_alias(record):
             self.add_alias(record)
         return is_added
 
     def has_alias(self, record: Record) -> bool:
-        return record.key in self._aliases.get(alias_id(record), ())
+        return record.key in self.listed.aliases.get(alias_id(record), ())
 
     def add_alias(self, record: Record) -> None:
         portable = alias_id(record)
         self.entries.store.write_new(f"{ALIASES}/{portable}.{record.key}", b"")
-        self._aliases.setdefault(portable, []).append(record.key)
+        self.listed.aliases.setdefault(portable, []).append(record.key)

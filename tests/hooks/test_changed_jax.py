@@ -13,6 +13,7 @@ import pytest
 from jaxcache_cli.hooks.jax import names
 from jaxcache_cli.hooks.jax.capabilities import DESCRIPTIONS
 
+from ..jobs import SAME_KEYS, SHARE_BINARY, forked_job, outcomes, rank_program
 from ..support import OWN_PYTHON, ROOT, TWO_FUNCTIONS
 
 [JAX] = OWN_PYTHON.prefix.glob("lib/*/site-packages/jax")
@@ -51,6 +52,11 @@ RENAMINGS = {
     names.LOWERINGS: (r"\b_pjit_lower", set()),
     names.TRACING_CALL: (r"\b_infer_params", set()),
     names.RANK: (r"(?:global_state\.|self\.|^  )process_id", set()),
+    names.RANKS: (r"(?:global_state\.|self\.|^  )num_processes", set()),
+    names.CLIENT: (r"global_state\.client", set()),
+    names.JOIN: (r"global_state\.initialize|^  def initialize(?=\(self,)", set()),
+    names.LEAVE: (r"global_state\.shutdown|^  def shutdown(?=\(self\):\n    if self.(?:preemption|client))", set()),
+    names.SHARING: (r"config\.share_binary_between_hosts|^share_binary_between_hosts", set()),
     names.JITTED_CALL: (r"\b_cpp_pjit", {"names"}),
     names.FROM_HLO: (r"\bfrom_hlo", {"names"}),
     names.ARGUMENT_TYPES: (
@@ -72,6 +78,7 @@ FOR_THE_GUARD = {
     names.TRACES: "would compile: x changed from f32[2] to f32[3].",
     names.LOWERINGS: "would compile: it is called with x: f32[3].",
 }
+FOR_JOBS = [names.RANKS, names.CLIENT, names.JOIN, names.LEAVE, names.SHARING]
 
 
 @functools.cache
@@ -101,6 +108,8 @@ class ChangedJax:
     def rename(self, name):
         pattern, word = RENAMINGS[name][0], name.path.rpartition(".")[2]
         self.edit(rf"(?:{pattern})\b", r"\g<0>_renamed", word=word if word in pattern else "")
+        if name == names.CLIENT:
+            self.edit(r"\bself\.client\b|^  client(?=:)", r"\g<0>_renamed", "distributed.py")
         if name == names.XLA:
             self.edit(r"(lib import xla_client_renamed)(?! as)", r"\1 as xla_client")
             self.edit(r"(?<![\w.])xla_client\b(?!_)", "xla_client_renamed", "lib/__init__.py")
@@ -150,13 +159,13 @@ def assert_the_gate_works(project, lost):
 
 
 def test_every_name_that_we_use_is_altered_here():
-    assert RENAMINGS.keys() | {names.OLD_LOWERINGS} == {
+    assert RENAMINGS.keys() | {names.OLD_LOWERINGS, names.OLD_SHARING} == {
         name for name in vars(names).values() if isinstance(name, names.Name)
     }
 
 
 @pytest.mark.jax
-@pytest.mark.parametrize("name", [name for name in RENAMINGS if name not in FOR_THE_GUARD], ids=str)
+@pytest.mark.parametrize("name", [name for name in RENAMINGS if name not in (*FOR_THE_GUARD, *FOR_JOBS)], ids=str)
 def test_one_name_is_renamed(changed, name):
     changed.rename(name)
     lost = RENAMINGS[name][1]
@@ -178,6 +187,20 @@ def test_the_guard_never_lets_a_compilation_by(changed, name):
     """
     done = changed.project.stock(changed.project.program(guarded), status=1)
     assert FOR_THE_GUARD.get(name, "so forbid_compiles cannot see what it compiles") in done.stderr
+
+
+@pytest.mark.jax
+@pytest.mark.parametrize("name", FOR_JOBS, ids=str)
+def test_ranks_that_cannot_agree_all_compile_and_say_so_once(changed, name):
+    changed.rename(name)
+    rank_program(changed.project, SAME_KEYS, "compiled('step'), jax.clear_caches(), compiled('step')")
+    done = forked_job(changed.project, 2, env=SHARE_BINARY)
+    assert (
+        outcomes(done) == {"step": "miss miss miss miss"}
+        and len(changed.project.stored(changed.project.root / "disk0/cache")) == 1
+    )
+    assert len(done.warnings) == 1 and f"it has no {name}" in done.warnings[0]
+    assert {miss["reason"] for miss in done.report["misses"]} == {"other-ranks"}
 
 
 @pytest.mark.jax

@@ -6,7 +6,6 @@ import os
 from typing import TYPE_CHECKING
 
 from ...debug import log_swallowed, swallowing
-from ...encoding import digest, to_json
 from ...errors import JaxCacheError
 from ...formats import options
 from ...keys.names import ENTRY_SUFFIX, entry_name, function_of, module_of
@@ -23,7 +22,8 @@ from ...store.local import LocalEntryStore
 from ...store.scanning import ATIME_BYTES
 from ...units import format_size
 from ...words import clipped
-from ..jax import state
+from ..jax import distributed, state
+from ..jax.call import Call
 from ..job.job import Job
 from ..job.participation import Participation
 from ..request import Candidate, Fate, Request
@@ -78,11 +78,18 @@ class FolderCache(HookedCache):
     def _mark(self, job: Job) -> str:
         return job.directory(self.entries.folder).mark
 
-    def remote(self) -> RemoteClient | None:
+    def remote(self, call: Call | None = None) -> RemoteClient | None:
         if self._remote is None and (place := self.settings.remote):
             from ..remote.client import RemoteClient
 
-            self._remote = RemoteClient(place, self.location.place, self.run, read_only=self.is_read_only)
+            self._remote = RemoteClient(
+                place,
+                self.location.place,
+                self.run,
+                self.job,
+                read_only=self.is_read_only,
+                is_later_rank=distributed.is_later_rank(call),
+            )
         return self._remote
 
     def has(self, key: str) -> bool:
@@ -98,18 +105,13 @@ class FolderCache(HookedCache):
             record = request.record.with_header(seconds=round(request.compile_seconds or 0, 4))
         fate = self.write(request, key, value, record)
         is_fit = fate.outcome not in ("kept", "failed") and not (request and request.stored_as)
-        if is_fit and (remote := self.remote()) and (remote.failure or self._is_uploader(remote.place, key, record)):
+        if is_fit and (remote := self.remote(request.call if request else None)) and _is_uploader(remote, key, record):
             damaged = [damage.key for damage in request.damage if damage.found_in == "remote"] if request else []
             if fate.outcome == "stored":
                 remote.upload(key, damaged)
             else:
                 remote.upload_unstored(key, damaged, value, record)
         return fate
-
-    def _is_uploader(self, remote: str, key: str, record: Record | None) -> bool:
-        """Ranks with disks of their own each store it, perhaps under equivalent keys."""
-        chore = digest(to_json([remote, portable_id(record) if record else key]))
-        return self.job is None or self.job.takes(f"upload/{chore}")
 
     def write(self, request: Request | None, key: str, value: bytes, record: Record | None) -> Fate:
         """To this folder alone."""
@@ -211,6 +213,11 @@ class FolderCache(HookedCache):
         if is_due and not self.is_read_only and os.path.isdir(self.location.place) and (cap := self._current_cap()):
             cap.settle()
         super().close()
+
+
+def _is_uploader(remote: RemoteClient, key: str, record: Record | None) -> bool:
+    """Ranks with disks of their own each store it, perhaps under equivalent keys. One that failed only counts it."""
+    return bool(remote.failure) or remote.takes("upload", portable_id(record) if record else key)
 
 
 def _why_kept(request: Request) -> str | None:

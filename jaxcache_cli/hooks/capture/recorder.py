@@ -32,5 +32,5 @@ class Recorder:
         return request.record
 
     def _seen_now(self) -> Seen:
-        now, run, process = time.time(), self._run.id, self._run.journal.id
+        now, run, process = time.time(), self._run.shared_id, self._run.journal.id
         return Seen(time=now, first=now, run=run, process=process, rank=state.rank(), outcome="stored", detail=None)

@@ -50,9 +50,9 @@ def _is_alone() -> bool:
     return has_no_client or (not names.RANKS.problem and names.RANKS.get() < 2)
 
 
-def is_later_rank(call: Call) -> bool:
+def is_later_rank(call: Call | None) -> bool:
     """On a TPU, only the backend knows of the other ranks, unless the program has connected them."""
-    return state.rank() > 0 or (call.backend is not None and call.backend.process_index() > 0)
+    return state.rank() > 0 or bool(call and call.backend and call.backend.process_index() > 0)
 
 
 def _shards_autotuning(call: Call) -> bool:

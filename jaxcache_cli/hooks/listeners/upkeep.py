@@ -67,5 +67,5 @@ class TellRemote(_OfFolder):
 
     def hit(self, request: Request) -> None:
         place, served = self._cache.settings.remote, request.served
-        if place and keeps_last_use(place) and (remote := self._cache.remote()):
+        if place and keeps_last_use(place) and (remote := self._cache.remote(request.call)):
             remote.note_use(served.entry.key if served and served.entry.found_in == "remote" else request.key)

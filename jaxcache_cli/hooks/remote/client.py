@@ -1,126 +1,62 @@
-"""The remote, as the program's process sees it.
-
-A helper process does the talking. So a stalled call can be killed, a forked child never inherits obstore's threads,
-and nothing that the client does can crash the program.
-"""
+"""The remote, as the program's process sees it: what is asked of it, and what that may cost."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-import select
 import shutil
-import signal
-import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
 
 from ... import debug
-from ...encoding import to_json
+from ...encoding import digest, to_json
 from ...keys.names import short_name
 from ...keys.record import Record
 from ...runs.membership import Membership
-from ...schema import T, from_json
 from ...store.local import LocalEntryStore
 from ...store.remote import ALIAS_LENGTH
 from ...store.user.told import ToldToday
 from ...words import count
-from ..launcher import child_command
+from ..job.job import Job
 from ..request import Candidate
-from .messages import BUDGET_SECONDS, Body, Failed, Fetch, Flushed, Found, Noted, Opening, Question
-
-ANSWER_SECONDS = 5.0
+from .connection import ANSWER_SECONDS, FAILURES, Connection, UnavailableError
+from .listing import SharedListing
+from .messages import BUDGET_SECONDS, Body, Fetch, Flushed, Found, Noted, Question
 
 _MAX_CANDIDATES = 3
 _NOTABLE_LOSS_SECONDS = 1.0
 _USE_PATIENCE_SECONDS = 2.0
 
 
-class _UnavailableError(Exception):
-    pass
-
-
-def _await(pipe: int, event: int, deadline: float) -> None:
-    poller = select.poll()
-    poller.register(pipe, event)
-    if (remaining := deadline - time.monotonic()) <= 0 or not poller.poll(remaining * 1000):
-        raise _UnavailableError("it did not answer in time")
-
-
 class RemoteClient:
-    def __init__(self, place: str, local_place: str, run: Membership, *, read_only: bool) -> None:
+    def __init__(
+        self, place: str, local_place: str, run: Membership, job: Job | None, *, read_only: bool, is_later_rank: bool
+    ) -> None:
         self.place = place
         self.failure: str | None = None
-        self._run = run
-        self._opening: Opening = {
-            "remote": place,
-            "local": local_place,
-            "path": [p for p in sys.path if isinstance(p, str)],
-        }
-        self._is_read_only = read_only
+        self._run, self._job, self._local_place = run, job, local_place
+        self._is_read_only, self._is_later_rank = read_only, is_later_rank
+        ours = run.command.get("interpreter")
+        self._helper = Connection(place, local_place, ours, lists=not (job or is_later_rank))
+        self._listing = job and SharedListing(job, place, Connection(place, local_place, ours, lists=True))
         self._used: set[str] = set()
         self._balance = self._opening_balance = BUDGET_SECONDS - run.seconds_lost()
-        self._helper: subprocess.Popen[bytes] | None = None
-        self._pipes: list[int] = []
-        self._received = bytearray()
         self._uploads = 0
         self._overflow: str | None = None
         self._lock = threading.Lock()
 
-    def _send(self, message: Opening | Question) -> None:
+    def _patience(self) -> float:
         if self._balance <= 0:
-            raise _UnavailableError(f"it has used up the {BUDGET_SECONDS:g} s that it may cost this run")
-        if self._helper is None:
-            self._start()
-        rest, deadline = to_json(message) + b"\n", time.monotonic() + min(self._balance, ANSWER_SECONDS)
-        while rest:
-            _await(self._pipes[0], select.POLLOUT, deadline)
-            rest = rest[os.write(self._pipes[0], rest) :]
+            raise UnavailableError(f"it has used up the {BUDGET_SECONDS:g} s that it may cost this run")
+        return min(self._balance, ANSWER_SECONDS)
 
-    def _start(self) -> None:
-        (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
-        self._pipes = [our_output, our_input]
-        try:
-            self._helper = subprocess.Popen(
-                child_command(sys.executable, "hooks.remote.helper"),
-                stdin=their_input,
-                stdout=their_output,
-                stderr=None if debug.is_on() else subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        finally:
-            os.close(their_input)
-            os.close(their_output)
-        # It forks and leaves at once, so that a program which waits for all its children does not wait for ours.
-        self._helper.wait(ANSWER_SECONDS)
-        os.set_blocking(our_output, False)
-        self._send(self._opening)
+    def _send(self, message: Question) -> None:
+        self._helper.send(message, self._patience())
 
-    def _fill(self, deadline: float) -> None:
-        _await(self._pipes[1], select.POLLIN, deadline)
-        if not (chunk := os.read(self._pipes[1], 1 << 20)):
-            raise _UnavailableError("its helper process ended")
-        self._received += chunk
-
-    def _take(self, size: int, deadline: float, worth: float = 0) -> bytes:
-        """Each share of the bytes that arrives earns that share of `worth` as extra time, but a stall earns none."""
-        while len(self._received) < size:
-            self._fill(min(deadline + worth * len(self._received) / size, time.monotonic() + ANSWER_SECONDS))
-        taken = bytes(memoryview(self._received)[:size])
-        del self._received[:size]
-        return taken
-
-    def _answer(self, kind: type[T], deadline: float) -> T:
-        while (end := self._received.find(b"\n")) < 0:
-            self._fill(deadline)
-        line = self._take(end + 1, deadline)
-        if (answer := from_json(line, kind)) is None:
-            failed = from_json(line, Failed)
-            raise _UnavailableError(failed["error"] if failed else "its helper process answered out of turn")
-        return answer
+    def takes(self, chore: str, subject: str) -> bool:
+        """Of a job's ranks, one does each thing to the remote."""
+        return self._job is None or self._job.takes(f"{chore}/{digest(to_json([self.place, subject]))}")
 
     @contextlib.contextmanager
     def _exchange(self) -> Iterator[None]:
@@ -128,19 +64,19 @@ class RemoteClient:
             started = time.monotonic()
             try:
                 yield
-            except (_UnavailableError, OSError, subprocess.TimeoutExpired) as error:
+            except FAILURES as error:
                 debug.log_swallowed(error)
                 self._fail(str(error))
             except BaseException:
                 # An interrupted exchange leaves the pipe out of step. The next one starts a new helper.
-                self._stop()
+                self._helper.stop()
                 raise
             finally:
                 self._balance -= time.monotonic() - started
 
     def _fail(self, problem: str) -> None:
         self.failure = problem.rstrip(".")
-        self._stop()
+        self._helper.stop()
         self._run.add_seconds_lost(BUDGET_SECONDS)
         self._run.warn(
             "remote",
@@ -152,40 +88,51 @@ class RemoteClient:
         """Entries for this program, not yet checked."""
         tried: list[str] = []
         while self.failure is None and len(tried) < _MAX_CANDIDATES:
-            question = Fetch(kind="fetch", portable=portable and portable[:ALIAS_LENGTH], keys=keys[:16], tried=tried)
             found = None
             with self._exchange():
-                found = self._fetch(question)
+                if question := self._question(portable and portable[:ALIAS_LENGTH], keys[:16], tried):
+                    found = self._fetch(question)
             if found is None:
                 return
             tried.append(found.key)
             yield found
 
+    def _question(self, portable: str | None, keys: list[str], tried: list[str]) -> Fetch | None:
+        """None if the job's listing shows that there is nothing to fetch."""
+        self._patience()
+        if self._listing and (catalogue := self._listing.catalogue()):
+            listed = [key for key in catalogue.equivalents(portable, keys) if key not in tried]
+            return Fetch(kind="fetch", portable=None, keys=listed, tried=tried, are_listed=True) if listed else None
+        return Fetch(kind="fetch", portable=portable, keys=keys, tried=tried, are_listed=False)
+
     def _fetch(self, question: Fetch) -> Candidate | None:
-        deadline = time.monotonic() + min(self._balance, ANSWER_SECONDS)
+        deadline = time.monotonic() + self._patience()
         self._send(question)
-        found = self._answer(Found, deadline)
+        found = self._helper.answer(Found, deadline)
         if found["key"] is None:
             return None
         saved = (found["header"]["seconds"] if found["header"] else None) or 0
-        size = self._answer(Body, deadline)["size"]
+        size = self._helper.answer(Body, deadline)["size"]
         if size is None:
             return None
-        data = self._take(size, deadline, saved)
+        data = self._helper.take(size, deadline, saved)
         self._balance += saved
         return Candidate(found["key"], data, found["header"], "remote")
 
     def note_use(self, key: str) -> None:
         """For a folder, which is pruned by last use. It is told at the end, so that no hit waits for it."""
-        self._used.add(key)
+        # Only the first rank lists the folder, and so finds the entries that are there under other keys.
+        if self.takes("note-use", key) or not self._is_later_rank:
+            self._used.add(key)
 
     def _report_uses(self) -> None:
         """Once a day for each key, so that most warm runs start no helper. A failure here costs the program nothing."""
-        told = ToldToday(self._opening["local"], self.place, self._run.user_place)
+        told = ToldToday(self._local_place, self.place, self._run.user_place)
         if self.failure is None and (untold := sorted(self._used - told.keys())):
-            with self._lock, debug.swallowing(_UnavailableError, OSError, subprocess.TimeoutExpired):
-                self._send({"kind": "note-uses", "keys": untold, "read_only": self._is_read_only})
-                self._answer(Noted, time.monotonic() + _USE_PATIENCE_SECONDS)
+            with self._lock, debug.swallowing(*FAILURES):
+                lists = not self._is_later_rank
+                self._send({"kind": "note-uses", "keys": untold, "read_only": self._is_read_only, "lists": lists})
+                self._helper.answer(Noted, time.monotonic() + _USE_PATIENCE_SECONDS)
                 told.add(untold)
 
     def upload(self, key: str, damaged: list[str], place: str | None = None) -> None:
@@ -208,7 +155,7 @@ class RemoteClient:
             with self._exchange():
                 patience = max(min(self._balance, BUDGET_SECONDS), 0.5)
                 self._send({"kind": "flush", "patience": patience - 0.25})
-                reply = self._answer(Flushed, time.monotonic() + patience)
+                reply = self._helper.answer(Flushed, time.monotonic() + patience)
                 left -= reply["done"]
                 if left:
                     problem = (reply["problem"] or "time ran out").rstrip(".")
@@ -219,23 +166,16 @@ class RemoteClient:
                 {"event": "notice", "kind": "uploads-left", "message": message, "count": left, "remote": self.place}
             )
         if self.failure is None and self._opening_balance - self._balance > _NOTABLE_LOSS_SECONDS:
-            self._run.add_seconds_lost(self._opening_balance - self._balance)
+            # The ranks of a job wait side by side.
+            self._run.add_seconds_lost((self._opening_balance - self._balance) / (self._job.ranks if self._job else 1))
         self._report_uses()
-        self._stop()
+        self._helper.stop()
         if self._overflow:
             shutil.rmtree(self._overflow, ignore_errors=True)
 
     def _left_behind(self, number: int) -> str:
         return f"{count(number, 'entry')} not uploaded: `jaxcache push {self.place}` finishes the job"
 
-    def _stop(self) -> None:
-        if self._helper:
-            with contextlib.suppress(OSError):
-                os.killpg(self._helper.pid, signal.SIGKILL)
-        self.abandon()
-
     def abandon(self) -> None:
-        """Let go of the helper. In a forked child it is the parent's."""
-        while self._pipes:
-            os.close(self._pipes.pop())
-        self._helper, self._received = None, bytearray()
+        """In a forked child, the helper is the parent's."""
+        self._helper.abandon()

@@ -1,4 +1,4 @@
-"""The process that talks to the remote for a program. `client` is the other end."""
+"""The process that talks to the remote for a program. `connection` is the other end."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from ...errors import JaxCacheError, MissingError, RefusedError, from_os_error
 from ...keys.names import ENTRY_SUFFIX
 from ...schema import from_json
 from ...store.local import LocalEntryStore
-from ...store.remote import Remote, alias_id
-from .messages import BUDGET_SECONDS, Answer, Failed, Fetch, Flushed, Opening, Question
+from ...store.remote import Catalogue, Remote, alias_id
+from .messages import BUDGET_SECONDS, Answer, Failed, Fetch, Flushed, Listed, NoteUses, Opening, Question
 
 _LISTING_PATIENCE_SECONDS = 1.0
 _UPLOAD_THREADS = 8
@@ -34,14 +34,24 @@ def _describe(error: BaseException) -> str:
 
 
 class _Helper:
-    def __init__(self, remote: str, local: str, output: BinaryIO) -> None:
-        self._remote, self._local, self._output = Remote(remote, may_be_killed=True), LocalEntryStore(local), output
-        starting = ThreadPoolExecutor(3)
-        self._checked = starting.submit(self._remote.check)
-        self._listings = [starting.submit(self._remote.list_keys), starting.submit(self._remote.list_aliases)]
+    def __init__(self, opening: Opening, output: BinaryIO) -> None:
+        self._remote, self._local = Remote(opening["remote"], may_be_killed=True), LocalEntryStore(opening["local"])
+        self._output, self._starting = output, ThreadPoolExecutor(3)
+        self._checked = self._starting.submit(self._remote.check, may_list=opening["lists"])
+        self._listings = self._start_listing() if opening["lists"] else []
         self._patience = _LISTING_PATIENCE_SECONDS
         self._uploader = ThreadPoolExecutor(_UPLOAD_THREADS)
         self._uploads: list[Future[None]] = []
+
+    def _start_listing(self) -> list[Future[None]]:
+        return [self._starting.submit(self._remote.list_keys), self._starting.submit(self._remote.list_aliases)]
+
+    def _catalogue(self) -> Catalogue:
+        self._checked.result()
+        self._listings = self._listings or self._start_listing()
+        for listing in self._listings:
+            listing.result()
+        return self._remote.listed
 
     def reply(self, message: Answer) -> None:
         self._output.write(to_json(message) + b"\n")
@@ -49,13 +59,14 @@ class _Helper:
 
     def _find(self, question: Fetch) -> list[str]:
         self._checked.result()
+        if not self._listings:
+            keys = question["keys"]
+            return keys if question["are_listed"] else self._remote.ask_for_equivalents(None, keys[:2])
         is_listed = not wait(self._listings, self._patience).not_done
         self._patience = 0
         if not is_listed:
             return self._remote.ask_for_equivalents(question["portable"], question["keys"][:2])
-        for listing in self._listings:
-            listing.result()
-        return self._remote.listed_equivalents(question["portable"], question["keys"])
+        return self._catalogue().equivalents(question["portable"], question["keys"])
 
     def fetch(self, question: Fetch) -> None:
         entries = self._remote.entries
@@ -96,8 +107,9 @@ class _Helper:
         local, theirs = LocalEntryStore(place) if place else self._local, self._remote.entries
         if (entry := local.find(key)) is None:
             return
+        is_listing = not all(listing.done() for listing in self._listings)
         # One that is there and sound stays, though it was no use to this program: it may be another build's.
-        may_be_there = key in self._remote.keys or not self._listings[0].done()
+        may_be_there = key in damaged or key in self._remote.listed.keys or is_listing
         old = theirs.find(key) if may_be_there else None
         if old is None or theirs.is_damaged(old):
             self._remote.upload(key, local.reader(entry), local.usable_record(key), over_damage=old is not None)
@@ -106,15 +118,14 @@ class _Helper:
         with swallowing(RefusedError):
             theirs.remove(list(filter(theirs.is_damaged, finished)), "corrupt")
 
-    def note_uses(self, keys: list[str], is_read_only: bool) -> None:
+    def note_uses(self, question: NoteUses) -> None:
         self._checked.result()
-        for listing in self._listings:
-            listing.result()
-        for key in keys:
-            record = self._local.usable_record(key)
-            for theirs in self._remote.listed_equivalents(alias_id(record) if record else None, [key]):
+        find = self._catalogue().equivalents if question["lists"] else self._remote.ask_for_equivalents
+        for key in question["keys"]:
+            record = self._local.usable_record(key) if question["lists"] else None
+            for theirs in find(alias_id(record) if record else None, [key]):
                 with swallowing(OSError):
-                    self._remote.entries.note_shared_use(theirs, is_read_only=is_read_only)
+                    self._remote.entries.note_shared_use(theirs, is_read_only=question["read_only"])
 
     def flush(self, patience: float) -> Flushed:
         done = wait(self._uploads, patience).done
@@ -124,8 +135,11 @@ class _Helper:
     def handle(self, question: Question) -> None:
         if question["kind"] == "fetch":
             self.fetch(question)
+        elif question["kind"] == "list":
+            catalogue = self._catalogue()
+            self.reply(Listed(keys=list(catalogue.keys), aliases=catalogue.aliases))
         elif question["kind"] == "note-uses":
-            self.note_uses(question["keys"], question["read_only"])
+            self.note_uses(question)
             self.reply({"noted": len(question["keys"])})
         elif question["kind"] == "upload":
             upload = self._uploader.submit(self._upload, question["key"], question["place"], question["damaged"])
@@ -157,7 +171,7 @@ def main() -> None:
     opening: Opening = _checked(lines.readline(), Opening)
     sys.path[:] = opening["path"]
     try:
-        helper = _Helper(opening["remote"], opening["local"], output)
+        helper = _Helper(opening, output)
         for line in lines:
             helper.handle(_checked(line, Question))
         helper.flush(BUDGET_SECONDS)

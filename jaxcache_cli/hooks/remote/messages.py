@@ -12,7 +12,15 @@ class Opening(TypedDict):
     remote: str
     local: str
     path: list[str]
-    """The program's `sys.path`, which may be where obstore is."""
+    """For `sys.path`, which may be where obstore is."""
+    lists: bool
+    """False for a rank of a job, which must not list the remote for itself."""
+
+
+class List(TypedDict):
+    """Answered by Listed."""
+
+    kind: Literal["list"]
 
 
 class Fetch(TypedDict):
@@ -23,6 +31,8 @@ class Fetch(TypedDict):
     keys: list[str]
     """Those under which an entry with no record may be."""
     tried: list[str]
+    are_listed: bool
+    """Whether `keys` are known to be there."""
 
 
 class Upload(TypedDict):
@@ -40,6 +50,7 @@ class NoteUses(TypedDict):
     kind: Literal["note-uses"]
     keys: list[str]
     read_only: bool
+    lists: bool
 
 
 class Flush(TypedDict):
@@ -47,7 +58,12 @@ class Flush(TypedDict):
     patience: float
 
 
-Question = Fetch | Upload | NoteUses | Flush
+Question = List | Fetch | Upload | NoteUses | Flush
+
+
+class Listed(TypedDict):
+    keys: list[str]
+    aliases: dict[str, list[str]]
 
 
 class Found(TypedDict):
@@ -75,4 +91,4 @@ class Failed(TypedDict):
     error: str
 
 
-Answer = Found | Body | Noted | Flushed | Failed
+Answer = Listed | Found | Body | Noted | Flushed | Failed

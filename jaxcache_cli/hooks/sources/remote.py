@@ -20,12 +20,7 @@ class FromRemote:
 
     def find(self, request: Request) -> Iterator[Candidate]:
         cache = self._cache
-        if never_stored(cache, request) == "host-callback" or (remote := cache.remote()) is None:
-            return
-        # Ranks that disagree on hit or miss can hang, and a remote cannot promise each the same answer.
-        if request.call.is_multi_process():
-            message = "a multi-process job does not read the remote. Run `jaxcache pull` before it starts."
-            cache.run.warn("remote", message)
+        if never_stored(cache, request) == "host-callback" or (remote := cache.remote(request.call)) is None:
             return
         hashed = cache.recorder.components(request)
         portable = portable_id_of(request.key, hashed.module_digest, hashed.others) if hashed else None

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 import re
 import shutil
 import stat
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -216,9 +218,9 @@ def _fit(cache: EntryStore, entries: list[Entry], location: Location, here: Mach
         )
 
 
-def _remote(place: str, here: Machine | None) -> Iterator[Finding]:
-    if here and (package := required_package(place)) and package not in here.jax["packages"]:
-        message = f"{here.jax['python']} lacks {package}, so it cannot use {place}."
+def _remote(place: str) -> Iterator[Finding]:
+    if (package := required_package(place)) and not importlib.util.find_spec(package):
+        message = f"{sys.executable} lacks {package}, so jaxcache cannot use {place}."
         yield Finding("remote-client", "error", message, f"pip install {package}")
     step = "reachable"
     try:
@@ -277,6 +279,6 @@ def examine(location: Location, given: str | None, remote: str | None, python: s
             Finding("jax-starts", "error", str(error), "Check the JAX_* and XLA_FLAGS variables, or pass --python.")
         )
     local = local_entries(location.place)
-    findings += _cache(local, location, here) if local else _remote(location.place, here)
-    findings += _remote(remote, here) if remote else ()
+    findings += _cache(local, location, here) if local else _remote(location.place)
+    findings += _remote(remote) if remote else ()
     return sorted(dict.fromkeys(findings), key=lambda finding: ("error", "warning", "ok").index(finding.severity))

@@ -27,7 +27,7 @@ def push(cache: LocalEntryStore, entries: Sequence[Entry], place: str, progress:
     remote = Remote(place)
     remote.check()
     theirs = {entry.key: entry for entry in remote.entries.scan()}
-    remote.keys.update(theirs)
+    remote.listed.keys.update(theirs)
     remote.list_aliases()
     recorded = set(remote.entries.store.names(RECORDS))
 
@@ -46,7 +46,7 @@ def push(cache: LocalEntryStore, entries: Sequence[Entry], place: str, progress:
                 remote.entries.add_record(record.with_header(build=None))
             if record and not remote.has_alias(record):
                 remote.add_alias(record)
-        elif not (record and remote.listed_equivalents(alias_id(record), [])):
+        elif not (record and remote.listed.equivalents(alias_id(record), [])):
             is_added = remote.upload(entry.key, cache.reader(entry), record)
             return Copy(is_copied=is_added, is_present=not is_added)
         return Copy(is_present=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -50,7 +51,7 @@ class Clients:
             from obstore.store import GCSStore, S3Store
         except ImportError:
             raise JaxCacheError(
-                f"{self._scheme}:// needs obstore, which this environment lacks. Run `pip install obstore` in it."
+                f"{self._scheme}:// needs obstore, which {sys.executable} lacks. Run `pip install obstore` there."
             ) from None
         self._class: Any = S3Store if self._scheme == "s3" else GCSStore
         self._access = aws.find_access() if self._scheme == "s3" else gcp.find_access()

@@ -28,7 +28,7 @@ def probe(asked: ProbeArguments) -> Iterator[Probe]:
         jaxlib=versions.jaxlib,
         build=versions.build,
         settings={name: setting(name) for name in (ENABLED, MAX_SIZE, TIME_THRESHOLD, SIZE_THRESHOLD)},
-        packages=[name for name in ("filelock", "obstore", "zstandard") if importlib.util.find_spec(name)],
+        packages=[name for name in ("filelock", "zstandard") if importlib.util.find_spec(name)],
         codec=state.stock_codec(),
         lost=capabilities.losses(),
         label=state.codec_label() if capabilities.has("rekeying") else None,

@@ -8,7 +8,6 @@ import pytest
 from jaxcache_cli.store.remote import open_entries
 
 from ...limits import WriteLimits
-from ...ops.why.test_reasons import two_ranks
 from ...support import EMBED_CONSTANTS, TWO_FUNCTIONS, Project
 
 pytestmark = pytest.mark.jax
@@ -135,16 +134,13 @@ def test_without_obstore_it_says_what_to_install(s3, project):
     assert len(done.warnings) == 1 and "pip install obstore" in done.warnings[0] and len(project.stored()) == 2
 
 
-def test_the_ranks_of_a_multi_process_job_do_not_read_the_remote(s3, project):
-    flags = ["--remote", s3.url]
-    two_ranks(machine(project, "first"), "one", flags)
-    assert len(open_entries(s3.url).keys()) == 1
-    second = machine(project, "second")
-    ranks = two_ranks(second, "two", flags)
-    assert [rank.score for rank in ranks] == [(0, 1), (0, 1)] and "jaxcache pull" in ranks[0].stderr
-    third = machine(project, "third")
-    third.cli("pull", s3.url)
-    assert two_ranks(third, "three", flags)[0].score == (1, 1)
+def test_the_program_needs_no_obstore_of_its_own(s3, project):
+    hidden = project.without("obstore")["PYTHONPATH"]
+    body = (
+        f"import os; sys.path.insert(0, {hidden!r}); os.environ['PYTHONPATH'] = os.environ['PYTHONHOME'] = {hidden!r}"
+    )
+    project.program(body + TWO_FUNCTIONS)
+    assert project.hooked(flags=["--remote", s3.url]).warnings == [] and len(open_entries(s3.url).keys()) == 2
 
 
 def test_jaxs_own_directory_as_a_url_without_etils(s3, project):

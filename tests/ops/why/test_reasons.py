@@ -1,11 +1,10 @@
 """Each reason, provoked on real JAX. A first run is shared by the tests of a release, which each change something."""
 
 import shutil
-import socket
 
 import pytest
 
-from ...support import DAY, RELEASES, Project, backdate, finish
+from ...support import DAY, RELEASES, Project, backdate
 
 pytestmark = pytest.mark.jax
 
@@ -329,35 +328,3 @@ def test_never_stored(on_release, reason, how):
     assert [(miss["not_stored"], miss["stored"]) for miss in first.report["misses"]] == [(reason, False)] * 2
     assert {miss["reason"] for miss in second.report["misses"]} == {reason} and on_release.stored() == []
     assert ("kept out 2 compilations" in second.stderr) == (reason == "below-threshold")
-
-
-RANKS = """
-address = f"127.0.0.1:{sys.argv[1]}"
-loopback = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
-jax.distributed.initialize(address, 2, int(sys.argv[2]), **loopback)
-def f(x):
-    return x * 2
-print(jax.jit(f)(np.float32(4)))
-"""
-
-
-def two_ranks(project, run_id, flags=()):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    project.program(RANKS)
-    env = {"JAXCACHE_RUN_ID": run_id}
-    ranks = [project.start(project.hooked_command("main.py", port, rank, flags=flags), env) for rank in range(2)]
-    return [finish(rank) for rank in ranks]
-
-
-def test_only_process_0_writes(on_release):
-    two_ranks(on_release, "first")
-    # From 0.12.2 the ranks share a key, so rank 1 may find what rank 0 has just stored.
-    shares_keys = on_release.python.at_least("0.12.2")
-    first = [miss["reason"] for miss in on_release.json("why")["misses"]]
-    assert first == ["new", "new"] or (shares_keys and first == ["new"])
-    assert len(on_release.stored()) == 1
-    two_ranks(on_release, "second")
-    report = on_release.json("why")
-    misses = [(miss["reason"], miss["not_stored"]) for miss in report["misses"]]
-    assert (report["hits"], misses) == ((2, []) if shares_keys else (1, [("not-writer",) * 2]))

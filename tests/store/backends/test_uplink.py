@@ -101,7 +101,8 @@ def test_ctrl_c_does_not_wait_for_a_stalled_upload(s3, project):
 
 
 def test_the_hooks_send_no_parts_since_their_helper_may_be_killed(s3, project, scaled_down):
-    key, helper = add_large(project, 6), _Helper(s3.url, str(project.cache), io.BytesIO())
+    opening = {"remote": s3.url, "local": str(project.cache), "path": [], "lists": True}
+    key, helper = add_large(project, 6), _Helper(opening, io.BytesIO())
     helper.handle({"kind": "upload", "key": key, "place": None, "damaged": []})
     assert helper.flush(60) == {"done": 1, "problem": None}
     assert (open_entries(s3.url).keys(), parts_sent(s3)) == ([key], 0)
