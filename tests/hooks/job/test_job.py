@@ -8,7 +8,7 @@ import pytest
 from jaxcache_cli.store.remote import open_entries
 
 from ...jobs import SAME_KEYS, SHARE_BINARY, forked_job, launch, machines, outcomes, rank_program
-from ...support import COUNT_WRITES, writes_of
+from ...support import COUNT_WRITES, Project, writes_of
 
 pytestmark = pytest.mark.jax
 
@@ -47,10 +47,11 @@ def test_three_ranks_hit_on_their_own_disks_on_new_ones_and_finish_with_one_warm
 
 
 def test_ranks_that_share_a_directory_write_each_thing_once_and_are_one_run(project):
-    hosts = machines(project, "abc", SAME_KEYS, COUNT_WRITES, "client.wait_at_barrier('start', 60_000)", PROGRAMS)
-    env = {"JAX_COMPILATION_CACHE_DIR": project.cache}
-    hosts[2].env["XDG_CACHE_HOME"] = hosts[1].env["XDG_CACHE_HOME"]
-    cold = launch(hosts, env=env)
+    rank_program(project, SAME_KEYS, COUNT_WRITES, "client.wait_at_barrier('start', 60_000)", PROGRAMS)
+    hosts = [Project(project.root) for _ in range(3)]
+    for host, home in zip(hosts, ["first", "second", "second"], strict=True):
+        host.env["XDG_CACHE_HOME"] = project.root / home
+    cold = launch(hosts)
     written = sum(map(writes_of, cold), collections.Counter())
     for part in ("-cache", "/records/", "/history/functions/"):
         assert {times for name, times in written.items() if part in name} == {1}
@@ -63,10 +64,10 @@ def test_ranks_that_share_a_directory_write_each_thing_once_and_are_one_run(proj
     assert sorted(miss["rank"] for miss in reports[0]["misses"] if miss["function"] == "own") == [0, 1, 2]
     assert len(hosts[1].json("why", "--list")["runs"]) == len(list(project.cache.glob(".jaxcache/runs/*"))) == 1
 
-    for entry in project.cache.glob("jit_own-*-cache"):
-        if hosts[0].json("explain", entry)["key"] in (miss["key"] for miss in reports[0]["misses"] if miss["rank"]):
-            entry.unlink()
-    warm = launch(hosts, env=env)
+    for miss in reports[0]["misses"]:
+        if miss["function"] == "own" and miss["rank"]:
+            (project.cache / f"{miss['key']}-cache").unlink()
+    warm = launch(hosts)
     assert scores(warm) == [(3, 3), (2, 3), (2, 3)]
     used = sum(map(writes_of, warm), collections.Counter())
     assert [times for name, times in used.items() if name.endswith("-atime") and "jit_step" in name] == [1]
