@@ -33,6 +33,11 @@ def pytest_configure(config):
     )
 
 
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since many tests wait for a timeout or a server."""
+    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) + 1
+
+
 @pytest.fixture(autouse=True)
 def user_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))

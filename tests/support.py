@@ -30,6 +30,7 @@ ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
 DAY = 86400
 PATIENCE = 240
+QUICK_COMPILER = {"JAX_DISABLE_MOST_OPTIMIZATIONS": 1}
 JAXCACHE = [sys.executable, "-m", "jaxcache_cli"]
 
 

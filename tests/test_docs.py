@@ -16,7 +16,7 @@ from jaxcache_cli.ops.warm.spec import read_spec
 from tools.command_reference import reference
 
 from .servers import moto_server, s3_client
-from .support import DATA, OWN_PYTHON, ROOT
+from .support import DATA, OWN_PYTHON, QUICK_COMPILER, ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -28,6 +28,7 @@ def blocks(page, language):
 @pytest.fixture
 def checkout(project):
     shutil.copytree(ROOT / "examples", project.root / "examples")
+    project.env |= QUICK_COMPILER
     return project
 
 

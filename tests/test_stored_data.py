@@ -72,6 +72,13 @@ def test_a_partial_session_of_pytest(project):
     assert "some tests were deselected" in project.fails("prune", "--unused")
 
 
+def test_a_job_whose_ranks_had_a_command_each(project):
+    shutil.copytree(DATA / "format-1-job", project.root, dirs_exist_ok=True)
+    for report in (project.json("why", "-d", "cache"), project.json("why")):
+        assert (report["ranks"], report["state"], report["processes"], report["notices"]) == (2, "done", 2, [])
+        assert sorted((miss["rank"], miss["stored"]) for miss in report["misses"]) == [(0, False), (1, True)]
+
+
 def test_a_profile_of_the_first_releases_journal_says_what_it_lacks(stored):
     profile, report = stored.json("profile", "-d", "cache"), stored.json("why", "-d", "cache")
     assert [(row["function"], row["source"], row["misses"]) for row in profile["functions"]] == [("step", None, 1)]

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import json
 import os
 import re
@@ -78,7 +79,19 @@ FOR_THE_GUARD = {
     names.TRACES: "would compile: x changed from f32[2] to f32[3].",
     names.LOWERINGS: "would compile: it is called with x: f32[3].",
 }
+# Names that have nothing to do with each other share a copy, if no loss of one's could hide another's.
+TOGETHER = [
+    [names.WRITE, names.OPEN, names.COMPRESS, names.NEW_SIGNATURE, names.THREAD_POOL],
+    [names.IS_USED, names.SLOT, names.DECOMPRESS, names.TRACE_SCOPE, names.CUDA_PATH],
+    [names.RESET, names.VERIFIER, names.TRACE_CONTEXT, names.RANK],
+    [names.IS_OPENED, names.INTERFACE, names.TRACING_CALL],
+    [names.SLOT_LOCK, names.REGISTER_PASS],
+    [names.CUSTOM_HOOK, names.LABELLED_KEY, names.JITTED_CALL],
+    [names.FLAG_PREFIXES, names.TIMER, names.ARGUMENT_TYPES],
+    [names.IR_CONTEXT, names.LOOKUP, names.FROM_HLO],
+]
 FOR_JOBS = [names.RANKS, names.CLIENT, names.JOIN, names.LEAVE, names.SHARING]
+ALONE = [[name] for name in RENAMINGS if name not in itertools.chain(FOR_THE_GUARD, FOR_JOBS, *TOGETHER)]
 
 
 @functools.cache
@@ -165,12 +178,13 @@ def test_every_name_that_we_use_is_altered_here():
 
 
 @pytest.mark.jax
-@pytest.mark.parametrize("name", [name for name in RENAMINGS if name not in (*FOR_THE_GUARD, *FOR_JOBS)], ids=str)
-def test_one_name_is_renamed(changed, name):
-    changed.rename(name)
-    lost = RENAMINGS[name][1]
+@pytest.mark.parametrize("renamed", [*TOGETHER, *ALONE], ids=lambda renamed: ",".join(name.path for name in renamed))
+def test_a_name_that_is_renamed_costs_only_what_needs_it(changed, renamed):
+    for name in renamed:
+        changed.rename(name)
+    lost = {capability for name in renamed for capability in RENAMINGS[name][1]}
     cold = assert_the_gate_works(changed.project, lost)
-    assert all(str(name) in warning for warning in cold.warnings)
+    assert all(str(name) in cold.warnings[0] for name in renamed if RENAMINGS[name][1])
     assert changed.not_working() == lost
 
 

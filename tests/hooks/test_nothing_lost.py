@@ -15,7 +15,7 @@ from jaxcache_cli.ops.why.find_run import find_run
 from jaxcache_cli.ops.why.report import build_report
 from jaxcache_cli.store.history import MAX_NOTES_PER_FUNCTION
 
-from ..support import DAY, JAXCACHE, TWO_FUNCTIONS, backdate, snapshot
+from ..support import DAY, JAXCACHE, QUICK_COMPILER, TWO_FUNCTIONS, backdate, snapshot
 
 pytestmark = pytest.mark.jax
 
@@ -227,7 +227,7 @@ sys.stdout.flush(), os._exit(0)
 
 def test_in_a_storm_only_the_first_miss_is_new_and_each_is_compared_with_few(project, monkeypatch):
     project.program(STORM)
-    report = project.hooked().report
+    report = project.hooked(env=QUICK_COMPILER).report
     assert collections.Counter(miss["reason"] for miss in report["misses"]) == {"new": 1, "signature": 559}
     assert len(list(project.cache.glob(".jaxcache/history/functions/*/*"))) <= MAX_NOTES_PER_FUNCTION
     comparisons = []

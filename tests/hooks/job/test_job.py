@@ -22,13 +22,21 @@ assert [float(jax.jit(each)(np.float32(1))) for each in (local, own)] == [2, ran
 """
 
 
+# Many ranks on few cores are slow to start their helpers.
+PATIENT = """
+from _jaxcache.hooks.remote import client as remote, connection, listing
+remote.BUDGET_SECONDS = remote.ANSWER_SECONDS = connection.ANSWER_SECONDS = 60
+listing.ANSWER_SECONDS = float(os.environ.get("LISTING_WAIT", 60))
+"""
+
+
 def scores(ranks):
     assert [rank.warnings for rank in ranks] == [[]] * len(ranks)
     return [rank.score for rank in ranks]
 
 
 def test_three_ranks_hit_on_their_own_disks_on_new_ones_and_finish_with_one_warm(s3, on_release):
-    old, new = (machines(on_release, names, PROGRAMS) for names in ("abc", "def"))
+    old, new = (machines(on_release, names, PATIENT, PROGRAMS) for names in ("abc", "def"))
     flags, all_hit = ["--remote", s3.url], [(3, 3)] * 3
     assert [requests for _, requests in scores(launch(old, flags=flags))] == [3] * 3
     uploads = [path for method, path, _ in s3.proxy.requests if method == "PUT" and path.endswith("-cache")]
@@ -92,7 +100,7 @@ def kinds_of_requests(proxy):
 def test_what_a_job_asks_of_the_bucket(s3, project, ranks):
     """As docs/jobs.md states it."""
     entries, flags = 2, ["--remote", s3.url]
-    rank_program(project, SAME_KEYS, "compiled('first'), compiled('second')")
+    rank_program(project, SAME_KEYS, PATIENT, "compiled('first'), compiled('second')")
     forked_job(project, ranks, flags=flags)
     cold = kinds_of_requests(s3.proxy)
     assert 3 <= cold.pop("format") <= 1 + 2 * min(ranks, entries)
@@ -103,14 +111,13 @@ def test_what_a_job_asks_of_the_bucket(s3, project, ranks):
 
 
 def test_a_job_whose_listing_is_slow_asks_for_its_keys_and_one_with_no_remote_goes_on(s3, project):
-    impatient = "import _jaxcache.hooks.remote.listing as listing; listing.ANSWER_SECONDS = float(os.environ['WAIT'])\n"
-    rank_program(project, SAME_KEYS, impatient, "compiled('step')")
+    rank_program(project, SAME_KEYS, PATIENT, "compiled('step')")
     flags = ["--remote", s3.url]
-    forked_job(project, 2, flags=flags, env={"WAIT": 5})
+    forked_job(project, 2, flags=flags)
     s3.proxy.fault = lambda method, path: "stall" if "list-type" in path else None
-    assert outcomes(forked_job(project, 2, disks="slow", flags=flags, env={"WAIT": 0.2})) == {"step": "hit hit"}
+    assert outcomes(forked_job(project, 2, disks="slow", flags=flags, env={"LISTING_WAIT": 0.2})) == {"step": "hit hit"}
     s3.proxy.fault = lambda method, path: 403
-    refused = forked_job(project, 2, disks="refused", flags=flags, env={"WAIT": 5})
+    refused = forked_job(project, 2, disks="refused", flags=flags)
     assert [miss["reason"] for miss in refused.report["misses"]] == ["remote-unavailable"] * 2
     assert len(refused.warnings) == 1 and "refused the credentials" in refused.warnings[0]
 
