@@ -58,7 +58,7 @@ _NOT_WRITER: dict[str | None, Words] = {
     ),
     "changed-jax": Words("on this JAX only process 0 can write", "Upgrade jaxcache-cli."),
     "without-hooks": Words(
-        "a rank without the hooks would wait for ever for one that hits", "Start every rank with `jaxcache run`."
+        "a rank with its hooks or its cache off would wait for ever for one that hits", "Turn both on for every rank."
     ),
 }
 

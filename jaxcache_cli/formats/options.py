@@ -43,6 +43,11 @@ def shards_autotuning(options: bytes) -> bool:
     return bool(wire.Message(options).child(*_DEBUG_OPTIONS).integer(_SHARD_AUTOTUNING_FIELD))
 
 
+def build_options(options: bytes) -> bytes:
+    """Less the debug options, which are XLA's flags."""
+    return bytes(wire.Message(wire.replace(options, _DEBUG_OPTIONS[:1], {_DEBUG_OPTIONS[1]: b""})).blob(3))
+
+
 def as_hashed(directory: str) -> str:
     """JAX hashes the directory as pathlib prints it, without making it absolute."""
     return directory.rstrip("/") if "://" in directory else str(pathlib.PurePosixPath(directory))

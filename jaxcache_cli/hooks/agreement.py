@@ -45,14 +45,21 @@ class Agreement:
         self.is_hit_decided = False
 
     def allows_any_entry(self) -> bool:
-        """A rank without the hooks decides alone. It can be matched only by doing as it does, and storing nothing."""
-        self._absent = self._job.without_hooks()
-        if self._absent and self._sharer is None:
-            self._request.ban = not_writer("without-hooks")
-        if self._absent and self._job.takes("warn-of-absent"):
-            problem = f"the hooks are off on {ranks_named(self._absent)}, so the job cannot agree on what hits."
-            self._cache.run.warn("ranks", f"{problem} Start every rank with `jaxcache run`.")
+        self.note_absent()
         return self._request.ban is None
+
+    def note_absent(self) -> None:
+        """A rank without the hooks decides alone. It can be matched only by doing as it does, and storing nothing."""
+        self._absent = self._job.absent()
+        self._request.ban = not_writer("without-hooks") if self._absent and self._sharer is None else None
+        if self._absent and self._job.takes("warn-of-absent"):
+            problem = f"the hooks or the cache are off on {ranks_named(self._absent)}"
+            self._cache.run.warn("ranks", f"{problem}, so the job cannot agree on what hits. Turn them on everywhere.")
+
+    def before_storing(self) -> None:
+        """A rank that has helped to compile it has by now said if its cache is off."""
+        if self._is_together and self._sharer is None:
+            self.note_absent()
 
     def settle(self, found: Served | None) -> Served | None:
         """What this rank is to load, given what it has found for itself."""
@@ -83,11 +90,11 @@ class Agreement:
         board, name = self._job.board, f"decisions/{self._name}"
         if self._sharer is not None and not self._is_sharer:
             # This takes the place of JAX's own wait for that rank.
-            decided = board.wait_for(name, distributed.sharing_timeout())
+            decided = board.wait_for(name, distributed.sharing_timeout(), lambda: self._sharer in self._job.absent())
             return _parsed(decided) if decided else None
         if self._sharer is None and not self._absent and self._may_be_anywhere():
             is_last = board.count_in(f"lacking/{self._name}", self._job.rank) >= self._ranks
-            if not is_last and (decided := board.wait_for(name, self._job.patience)):
+            if not is_last and (decided := board.wait_for(name, self._job.patience, self._job.absent)):
                 return _parsed(decided)
         return self._propose(None)
 
@@ -169,8 +176,11 @@ def _identify(cache: HookedCache, request: Request) -> tuple[str, str]:
     keys = request.call.keys
     # PGLE has two keys for one module, in the same order on every rank.
     program = [module_of(request.key), hashed.module_digest, list(keys).index(request.key)]
-    name = digest(to_json([*program, sorted(device.id for device in keys[request.key].devices)]))
-    return name, portable_id_of(request.key, hashed.module_digest, hashed.others)
+    devices = sorted(device.id for device in keys[request.key].devices)
+    chosen = distributed.options_of_program(request.call, hashed.others["compile_options"])
+    return digest(to_json([*program, devices, chosen])), portable_id_of(
+        request.key, hashed.module_digest, hashed.others
+    )
 
 
 def _parsed(posted: bytes) -> _Decision:

@@ -42,7 +42,7 @@ def is_ours_to_put(cache: HookedCache, request: Request) -> bool:
     """JAX's own rules, but for that on process 0."""
     is_slow_enough = (request.compile_seconds or 0) >= setting(TIME_THRESHOLD, 0)
     is_allowed = request.has_reached_store and is_slow_enough and not never_stored(cache, request)
-    return is_allowed and cache.is_keeper(request)
+    return is_allowed and not refusal(request) and cache.offer_to_store(request)
 
 
 def without_put(cache: HookedCache, request: Request) -> Fate:
@@ -66,7 +66,9 @@ def without_put(cache: HookedCache, request: Request) -> Fate:
         return Fate("below-threshold", f"{TIME_THRESHOLD}={least_seconds:g}")
     if not request.has_reached_store and cache.has(request.key):
         return Fate("stored")
-    if not cache.is_keeper(request):
+    if state.rank() != 0 and (refused := refusal(request)):
+        return refused
+    if request.is_keeper is False:
         return LEFT_TO_ANOTHER
     if least_bytes > 0:
         return Fate("below-threshold", f"{SIZE_THRESHOLD}={least_bytes}")

@@ -178,10 +178,13 @@ class RequestPath:
             request.call.stop_xla_writing()
         log(f"{short_name(request.key)}: compiling" + (f" ({request.unserved['reason']})" if request.unserved else ""))
 
-    def compiled(self, seconds: float, serialize: Callable[[], bytes]) -> None:
+    def compiled(self, seconds: float, executable: Any) -> None:
         self._request.compile_seconds = seconds
+        if self._agreement:
+            with self._failing_open():
+                self._agreement.before_storing()
         if self._cache.job and self._cache.job.rank != 0:
-            self._put_in_jaxs_place(serialize)
+            self._put_in_jaxs_place(lambda: executables.serialize(executable))
 
     def _close_lookup(self, request: Request) -> None:
         """Where nothing wraps the lookup or the write, this is how we learn that JAX went on to compile."""

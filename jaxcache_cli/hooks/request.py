@@ -72,6 +72,8 @@ class Request:
     compile_seconds: float | None = None
     ban: Fate | None = None
     """Set if storing it could split a later job."""
+    is_keeper: bool | None = None
+    """Whether this rank, and not another, is to store it. None until it has something to store."""
     fate: Fate | None = None
     stored_as: str | None = None
     """The key that it is stored under, where that is not its own."""

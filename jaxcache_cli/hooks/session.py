@@ -18,7 +18,7 @@ from . import checks
 from .caches.base import CacheSettings, HookedCache
 from .faults import failing_open, report_losses
 from .jax import capabilities, executables, signals, state
-from .jax.call import Call
+from .jax.call import Call, will_use_cache
 from .jax.patches import patches
 from .jax.state import DIRECTORY, ENABLED, TIME_THRESHOLD, set_setting, setting
 from .job.participation import Participation
@@ -183,6 +183,11 @@ class Session:
         if job := self._participation.job:
             with self._failing_open(), self._lock:
                 job.enrol()
+
+    def requested(self, call: Call) -> None:
+        if job := self._participation.job:
+            with self._failing_open():
+                job.take_part(bool(self._directory()) and will_use_cache(call.backend))
 
     def begin(self, call: Call) -> RequestPath | None:
         with self._failing_open():

@@ -142,6 +142,10 @@ class Run:
         """How many its multi-process job has."""
         return max((process.job["ranks"] for process in self.processes if process.job), default=None)
 
+    @property
+    def unreached_ranks(self) -> set[int]:
+        return set(range(self.ranks or 0)) - {process.job["rank"] for process in self.processes if process.job}
+
     def with_processes_of(self, copy: Run) -> Run:
         """Another copy of it may hold journals that this one lacks."""
         known = {str(process.start) for process in self.processes}

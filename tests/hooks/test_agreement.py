@@ -126,7 +126,7 @@ def test_a_rank_without_the_hooks_is_neither_waited_for_nor_left_waiting(project
     shutil.rmtree(empty.cache)
     hooked_first = launch([warm, empty], env=env, stock=[1])
     assert outcomes(*hooked_first) == {"step": "hit miss"}
-    assert "the hooks are off on rank 1" in hooked_first[0].warnings[0]
+    assert "are off on rank 1" in hooked_first[0].warnings[0]
     assert outcomes(*launch([warm, also_empty], env=env, stock=[0])) == {"step": "hit miss"}
 
 
@@ -135,6 +135,42 @@ def test_beside_a_rank_without_the_hooks_nothing_is_stored_that_it_would_wait_fo
     launch(hosts, env={"JAXCACHE_RANK_WAIT": 3000}, stock=[1])
     [miss] = hosts[0].json("why")["misses"]
     assert (hosts[0].stored(), miss["not_stored"]) == ([], "not-writer") and "every rank" in miss["remedy"]
+
+
+def test_what_one_rank_compiled_with_other_options_decides_nothing_for_the_rest(project):
+    body = """
+        if rank == 0:
+            sys.modules["_jaxcache.hooks.start"]._session._participation.job.patience = 0
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 100)
+            compiled("untuned", xla_embed_ir_in_executable=True)
+            jax.config.update("jax_disable_most_optimizations", True), jax.clear_caches(), compiled("untuned")
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+            jax.config.update("jax_disable_most_optimizations", False), jax.clear_caches()
+        client.wait_at_barrier("lone", 60_000)
+        compiled("untuned")
+    """
+    rank_program(project, SAME_KEYS, SHARDED_AUTOTUNING, body)
+    forked_job(project, 2)
+    assert outcomes(forked_job(project, 2)) == {"untuned": "miss miss hit hit"}
+
+
+def test_a_rank_that_turns_its_hooks_or_its_cache_off_counts_as_one_without(project):
+    body = """
+        import time
+        compiled("before")
+        if rank == 0:
+            time.sleep(0.2)  # The other is then waiting for it.
+            hooks, is_sharing = sys.modules["_jaxcache.hooks.start"], jax.config.jax_share_binary_between_hosts
+            hooks.uninstall() if is_sharing else jax.config.update("jax_enable_compilation_cache", False)
+            sys.modules["jax._src.compilation_cache"].reset_cache()
+        compiled("after")
+    """
+    rank_program(project, SAME_KEYS, body)
+    assert outcomes(forked_job(project, 2, disks="shared", env=SHARE_BINARY))["after"] == "miss miss"
+    rank_program(project, SAME_KEYS, SHARDED_AUTOTUNING, body)
+    done = forked_job(project, 2, env={"JAXCACHE_RANK_WAIT": 3000})
+    assert done.miss("after")["not_stored"] == "not-writer" and "are off on rank 0" in done.warnings[0]
+    assert not list(project.root.glob("disk?/cache/jit_after-*"))
 
 
 PROFILED = """

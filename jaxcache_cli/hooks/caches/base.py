@@ -54,11 +54,15 @@ class HookedCache(abc.ABC):
     def _mark(self, job: Job) -> str:
         """The same for the ranks of a job that have this very cache."""
 
-    def is_keeper(self, request: Request) -> bool:
-        """Of the ranks that share this cache, only one writes what follows from a key's miss, or from its hit."""
+    def takes(self, chore: str, request: Request) -> bool:
+        """Of the ranks that share this cache, only one does each thing for a key."""
         if (job := self.job) is None or self.is_read_only or not request.has_reached_store:
             return True
-        return job.takes(f"{self._mark(job)}/{'hit' if request.is_hit else 'miss'}/{hash_of(request.key)}")
+        return job.takes(f"{self._mark(job)}/{chore}/{hash_of(request.key)}")
+
+    def offer_to_store(self, request: Request) -> bool:
+        request.is_keeper = self.takes("store", request)
+        return request.is_keeper
 
     @abc.abstractmethod
     def has(self, key: str) -> bool: ...
@@ -76,7 +80,7 @@ class HookedCache(abc.ABC):
     def put(self, request: Request | None, key: str, value: bytes) -> Fate:
         if self.is_read_only:
             return Fate("read-only")
-        if request and not self.is_keeper(request):
+        if request and not self.offer_to_store(request):
             return LEFT_TO_ANOTHER
         if entry.codec_of(value) == entry.ZSTD and not entry.has_checksum(value):
             value = entry.compress(entry.decompress(value), entry.ZSTD)

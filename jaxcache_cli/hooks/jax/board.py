@@ -9,7 +9,7 @@ import base64
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...errors import JaxCacheError
@@ -70,12 +70,14 @@ class Board:
         with self._calling("ALREADY_EXISTS") as client:
             client.key_value_set_bytes(key, value)
 
-    def wait_for(self, name: str, seconds: float) -> bytes | None:
+    def wait_for(self, name: str, seconds: float, is_in_vain: Callable[[], object] = lambda: False) -> bytes | None:
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             with self._calling("DEADLINE_EXCEEDED") as client:
                 milliseconds = int(min(left, _SLICE_SECONDS) * 1000) + 1
                 return base64.b64decode(client.blocking_key_value_get(f"{_ROOT}/{name}", milliseconds))
+            if is_in_vain():
+                break
         return None
 
     def agree(self, name: str, proposal: bytes) -> bytes:

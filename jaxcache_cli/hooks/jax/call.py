@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Callable
 from types import FrameType
 from typing import Any, Protocol
 
@@ -28,7 +27,7 @@ class Observer(Protocol):
     def note_hit(self) -> None: ...
     def get(self, key: str) -> bytes | None: ...
     def put(self, key: str, value: bytes) -> None: ...
-    def compiled(self, seconds: float, serialize: Callable[[], bytes]) -> None: ...
+    def compiled(self, seconds: float, executable: Any) -> None: ...
     def finish(self) -> None: ...
     @property
     def was_served(self) -> bool: ...
@@ -66,9 +65,6 @@ class Call:
         if self.backend is None:
             return bool(sys.modules["jax"].process_count() > 1)
         return len(self.backend.devices()) > len(self.backend.local_devices()) > 0 or state.rank() > 0
-
-    def serialize(self, executable: Any) -> bytes:
-        return bytes(self.backend.serialize_executable(executable))
 
     def wants_dump(self, module: str) -> bool:
         """Whether XLA was asked to dump this module while it compiles."""

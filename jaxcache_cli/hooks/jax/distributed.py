@@ -78,6 +78,13 @@ def dependence(call: Call, key: str, *, is_probe: bool) -> Dependence | None:
     return Dependence(ranks, min(devices, key=lambda device: device.id).process_index if is_shared else None)
 
 
+def options_of_program(call: Call, hashed: bytes) -> str:
+    """Those that it chooses for one compilation. XLA's flags may differ between ranks that wait for each other."""
+    overrides = sorted(str(each) for each in call.options.env_option_overrides if not each[0].startswith("xla_dump"))
+    level = call.options.executable_build_options.debug_options.xla_backend_optimization_level
+    return repr([overrides, level, options.build_options(hashed)])
+
+
 def sharing_timeout() -> float:
     """How long JAX itself waits for the rank that compiles for all."""
     return float(state.setting(f"{_SHARES_BINARY}_timeout_ms", 1_200_000)) / 1000

@@ -33,6 +33,9 @@ class Handler(Protocol):
     @property
     def stopwatch(self) -> Stopwatch: ...
 
+    def requested(self, call: Call) -> None:
+        """JAX may or may not turn to its cache."""
+
     def begin(self, call: Call) -> Observer | None:
         """JAX has turned to its cache."""
 
@@ -173,6 +176,8 @@ class Patches:
         if self._current.describe and not will_use_cache(call.backend):
             raise JaxCacheError("JAX's compilation cache is disabled, or this backend has none, so there is no key.")
         try:
+            if self.handler and not self._current.describe:
+                self.handler.requested(call)
             self._begin(call)
             executable = proceed()
             return executable
@@ -263,7 +268,7 @@ class Patches:
 
     def _write(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
         if (call := self._current.call) and call.observer:
-            call.observer.compiled(arguments["compile_time_secs"], lambda: call.serialize(arguments["executable"]))
+            call.observer.compiled(arguments["compile_time_secs"], arguments["executable"])
         return proceed()
 
     def _open(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:

@@ -42,14 +42,15 @@ class Job:
         self._token = os.urandom(8).hex()
         self._id: str | None = None
         self._hooked: set[int] = set()
+        self._takes_part: bool | None = None
         self._chores: dict[str, bool] = {}
         self._directories: dict[str, Directory] = {}
 
     def greet(self) -> None:
         """Making a backend waits for all ranks. So at any request, all that greeted as they joined can be seen."""
         log(f"rank {self.rank} of {self.ranks}")
-        if state.setting(state.ENABLED, True):
-            self.board.post(f"hooked/{self.rank}")
+        self.board.post(f"hooked/{self.rank}")
+        self.take_part(state.setting(state.ENABLED, True))
         if self.rank == 0:
             self.board.post("id", self._proposed_id())
 
@@ -63,17 +64,24 @@ class Job:
             self._id, _, run_id = os.fsdecode(agreed).partition(" ")
             self._run.join({"event": "job", "run": run_id, "rank": self.rank, "ranks": self.ranks})
 
+    def take_part(self, takes_part: bool) -> None:
+        """While its cache is off, a rank is to the others as one without the hooks."""
+        if takes_part != self._takes_part:
+            (self.board.remove if takes_part else self.board.post)(f"away/{self.rank}")
+            self._takes_part = takes_part
+
     def leave(self, *, goes_on: bool) -> None:
         """The job `goes_on` if it is only this rank's hooks that end."""
         if goes_on:
             with swallowing(BoardError):
-                self.board.remove(f"hooked/{self.rank}")
+                self.take_part(False)
         self.board.close()
 
-    def without_hooks(self) -> set[int]:
+    def absent(self) -> set[int]:
+        """The ranks that will not take part in a decision."""
         if len(self._hooked) < self.ranks:
             self._hooked = set(map(int, self.board.names_in("hooked")))
-        return set(range(self.ranks)) - self._hooked
+        return set(range(self.ranks)) - self._hooked | set(map(int, self.board.names_in("away")))
 
     def takes(self, chore: str) -> bool:
         """Whether this rank is the first to offer. If that cannot be learned, twice is better than never."""

@@ -12,9 +12,9 @@ class ByOneRank(Listener):
         self._cache, self._writer = cache, writer
 
     def hit(self, request: Request) -> None:
-        if self._cache.is_keeper(request):
+        if self._cache.takes("note-hit", request):
             self._writer.hit(request)
 
     def missed(self, request: Request) -> None:
-        if self._cache.is_keeper(request):
+        if self._cache.takes("note-miss", request) if request.is_keeper is None else request.is_keeper:
             self._writer.missed(request)

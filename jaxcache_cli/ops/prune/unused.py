@@ -13,7 +13,7 @@ from ...runs.reader import KEPT_RUNS, Run, State
 from ...settings import locate
 from ...store.entries import EntryStore
 from ...store.listing import Entry
-from ...words import count
+from ...words import count, ranks_named
 from ..run.gate import counting_gap
 from ..why.find_run import every_run
 
@@ -39,6 +39,10 @@ def _objection(run: Run | None) -> str | None:
         return f"the last run, {run.id}, {_STATES[run.state]}"
     if run.left_out:
         return f"the last run, {run.id}, was only a part of its test suite: {run.left_out}"
+    if unreached := run.unreached_ranks:
+        return (
+            f"the last run, {run.id}, has no journal here of {ranks_named(unreached)}, which may have read this cache"
+        )
     if not run.requests:
         return f"the last run, {run.id}, made no request"
     if any(process.start["user"] != os.geteuid() for process in run.processes):

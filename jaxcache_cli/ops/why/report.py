@@ -158,7 +158,7 @@ def _learns_options(misses: list[Miss], evidence: Iterable[Evidence]) -> bool:
 
 
 def unreached_ranks(run: Run) -> list[str]:
-    unreached = set(range(run.ranks or 0)) - {process.job["rank"] for process in run.processes if process.job}
+    unreached = run.unreached_ranks
     where = "A rank keeps its own in its user's folder and in its cache."
     return [f"this leaves out {ranks_named(unreached)}, for want of a journal here. {where}"] if unreached else []
 

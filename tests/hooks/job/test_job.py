@@ -52,6 +52,7 @@ def test_three_ranks_hit_on_their_own_disks_on_new_ones_and_finish_with_one_warm
     report = new[1].json("why")
     assert (report["ranks"], {miss["rank"] for miss in report["misses"]}) == (3, {1})
     assert report["notices"][0].startswith("this leaves out ranks 0, 2,")
+    assert "no journal here of ranks 0, 2" in new[1].fails("prune", "--unused")
 
 
 def test_ranks_that_share_a_directory_write_each_thing_once_and_are_one_run(project):
@@ -133,6 +134,11 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_persistent_cache_min_entry_size_bytes", 1 << 30)
 compiled("small")
 jax.config.update("jax_persistent_cache_min_entry_size_bytes", 0)
+jax.config.update("jax_compilation_cache_dir", "../shared")
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0 if rank else 100)
+in_turn("slow_on_one", 0)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_compilation_cache_dir", "./cache")
 jax.distributed.shutdown()
 def afterwards(x):
     return x + 1
@@ -141,14 +147,16 @@ jax.jit(afterwards)(np.float32(1))
 
 
 def test_what_a_later_rank_does_not_store_and_what_would_help(project):
-    rank_program(project, NOT_WRITERS)
+    rank_program(project, SAME_KEYS, NOT_WRITERS)
     done = forked_job(project, 2)
     misses = {miss["function"]: miss for miss in done.report["misses"] if miss["rank"] == 1}
     assert {name: miss["not_stored"] for name, miss in misses.items()} == {
         "own_object": "not-writer",
         "quick": "below-threshold",
         "small": "below-threshold",
+        "slow_on_one": None,
         "afterwards": "not-writer",
     }
+    assert len(project.stored(project.root / "shared")) == 1
     assert "instead of that object" in misses["own_object"]["remedy"] and "shutdown()" in misses["afterwards"]["remedy"]
     assert [entry.parts[-3] for entry in project.root.glob("disk?/*/*-cache")] == ["disk0"] * 2
