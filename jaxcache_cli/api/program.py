@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ..ops.profile.profile import Profile
     from ..ops.why.parts import Bookmark
     from ..ops.why.report import RunReport
-    from ..runs.reader import Run
+    from ..runs.run import Run
 
 _ONLY_NEW = "why(new=True) shows only what came since the last call."
 _bookmarks: dict[str, Bookmark] = {}

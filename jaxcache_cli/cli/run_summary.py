@@ -16,7 +16,7 @@ from ..ops.why.report import (
     tally,
     typical_miss,
 )
-from ..runs.reader import Run
+from ..runs.run import Run
 from ..words import count
 from . import output, step_summary
 

@@ -7,7 +7,7 @@ import typer
 
 from ..ops.open import open_cache
 from ..ops.stats import Group, Stats, gather_stats
-from ..runs.reader import Counters
+from ..runs.run import Counters
 from ..units import format_seconds, format_size
 from ..words import count
 from . import options, output

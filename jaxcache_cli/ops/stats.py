@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from ..runs.reader import Counters, Runs
+from ..runs.reader import Runs
+from ..runs.run import Counters
 from ..store.entries import EntryStore
 from ..store.listing import Entry
 from ..store.parallel import Progress

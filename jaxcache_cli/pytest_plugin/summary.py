@@ -21,7 +21,7 @@ from ..ops.why.report import (
     typical_miss,
 )
 from ..runs.process import Logged
-from ..runs.reader import Run
+from ..runs.run import Run
 from ..words import count, printable, wrapped
 
 _FLAG = "--jaxcache-fail-on-miss"

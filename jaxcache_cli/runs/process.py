@@ -34,6 +34,11 @@ class Process:
     work_lines: list[object] = field(default_factory=list)
     """Checked only by `work`, since most commands never look at them."""
 
+    @property
+    def commands(self) -> list[str]:
+        """Its own, and those that that was started inside."""
+        return [self.start["command"], *(self.start.get("within") or ())]
+
     def work(self) -> list[Work]:
         """With the parts of slow work joined. A line that does not fit costs only its own time."""
         joined: dict[object, Work] = {}

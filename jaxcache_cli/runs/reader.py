@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
-from typing import Literal, NamedTuple, TypedDict, get_args
+from dataclasses import asdict, replace
+from typing import NamedTuple, TypedDict
 
 from ..debug import log_swallowed, swallowing
 from ..encoding import to_json
@@ -15,12 +15,12 @@ from ..schema import Versioned, from_json
 from ..store.backends.base import OURS
 from ..store.backends.folder import FolderStore
 from ..store.locks import locked
-from ..units import SECOND_NS, format_seconds
 from ..words import count
 from .copies import catch_up
-from .events import VERSION, Notice
-from .journal import JOURNAL_NAME, RUNS, is_alive, job_folder, order_of, run_folder
-from .process import Logged, Process, is_ended, read_journal
+from .events import VERSION
+from .journal import JOURNAL_NAME, RUNS, job_folder, order_of, run_folder
+from .process import is_ended, read_journal
+from .run import Counters, Run
 
 KEPT_RUNS = 100
 MAX_BYTES = 32_000_000
@@ -29,30 +29,6 @@ _UNFINISHED_SECONDS = 7 * 86400
 _TOTALS = f"{OURS}/totals"
 _EXPIRY_LOCK = f"{OURS}/totals.lock"
 _FIRST_LINE_BYTES = 4096
-
-State = Literal["live", "unfinished", "cut-short", "failed", "done"]
-"""Unfinished is on another machine, and so either live or cut short. The first that any process is in is the run's."""
-_WITHOUT_END: dict[bool | None, State] = {True: "live", False: "cut-short", None: "unfinished"}
-
-
-@dataclass
-class Counters:
-    hits: int = 0
-    misses: int = 0
-    seconds_saved: float = 0.0
-    seconds_compiling: float = 0.0
-
-    def describe_time(self) -> str:
-        return f"{format_seconds(self.seconds_saved)} saved, {format_seconds(self.seconds_compiling)} compiling"
-
-    def add(self, requests: list[Logged]) -> None:
-        for event, *_ in requests:
-            if event["event"] == "hit":
-                self.hits += event.get("count", 1)
-                self.seconds_saved += event["seconds"]
-            else:
-                self.misses += event.get("count", 1)
-                self.seconds_compiling += event["seconds"]
 
 
 class _Counted(TypedDict):
@@ -65,100 +41,6 @@ class _Counted(TypedDict):
 class _Totals(Versioned):
     counters: _Counted
     journals: list[str]
-
-
-@dataclass
-class Run:
-    id: str
-    processes: list[Process]
-    """Empty only if none of its journals can be read."""
-    order: int = 0
-    """Greater for a later run, even where clocks disagree."""
-    newer: NewerFormatError | None = None
-    """Set if a later jaxcache wrote some of it."""
-    has_damaged_journal: bool = False
-
-    @property
-    def is_readable(self) -> bool:
-        return bool(self.processes) and self.newer is None
-
-    @property
-    def is_damaged(self) -> bool:
-        return self.has_damaged_journal or any(process.is_damaged for process in self.processes)
-
-    @property
-    def program(self) -> str:
-        roots = (process for process in self.processes if process.start["is_root"])
-        return next(roots, self.processes[0]).start["program"]
-
-    @property
-    def started_ns(self) -> int:
-        return int(self.processes[0].start["time"] * SECOND_NS)
-
-    @property
-    def notices(self) -> list[Notice]:
-        return [notice for process in self.processes for notice in process.notices]
-
-    @property
-    def requests(self) -> list[Logged]:
-        return [request for process in self.processes for request in process.requests]
-
-    @property
-    def keys(self) -> set[str]:
-        return {event.get("served") or event["key"] for event, *_ in self.requests}
-
-    @property
-    def counters(self) -> Counters:
-        counters = Counters()
-        counters.add(self.requests)
-        return counters
-
-    @property
-    def state(self) -> State:
-        """A child that was forked, or killed by its parent, leaves no end. So each command's first process decides."""
-        ends = {process.start["command"]: process.end for process in self.processes if process.start["is_root"]}
-        states: set[State] = set()
-        for process in self.processes:
-            if process.end is None and is_alive(process.start["process"]):
-                return "live"
-            if end := ends.get(process.start["command"]):
-                states.add("failed" if end["status"] and not end.get("left_out") else "done")
-            else:
-                states.add(_WITHOUT_END[is_alive(process.start["root"])])
-        return min(states, key=get_args(State).index)
-
-    @property
-    def left_out(self) -> str | None:
-        """Why it is only a part of a test suite."""
-        return next(filter(None, (process.end and process.end.get("left_out") for process in self.processes)), None)
-
-    @property
-    def commands(self) -> set[str]:
-        """Its own, and those that they were started inside."""
-        return {command for process in self.processes for command in _commands(process)}
-
-    @property
-    def ranks(self) -> int | None:
-        """How many its multi-process job has."""
-        return max((process.job["ranks"] for process in self.processes if process.job), default=None)
-
-    @property
-    def unreached_ranks(self) -> set[int]:
-        return set(range(self.ranks or 0)) - {process.job["rank"] for process in self.processes if process.job}
-
-    def with_processes_of(self, copy: Run) -> Run:
-        """Another copy of it may hold journals that this one lacks."""
-        known = {str(process.start) for process in self.processes}
-        processes = self.processes + [process for process in copy.processes if str(process.start) not in known]
-        return replace(self, processes=sorted(processes, key=lambda process: process.start["time"]))
-
-    def of_command(self, command: str) -> Run:
-        """With the commands that ran inside it."""
-        return replace(self, processes=[process for process in self.processes if command in _commands(process)])
-
-
-def _commands(process: Process) -> list[str]:
-    return [process.start["command"], *(process.start.get("within") or ())]
 
 
 class _Listed(NamedTuple):
@@ -234,7 +116,7 @@ class Runs:
             with swallowing(OSError, JaxCacheError):
                 journal = self._folder.read(name)
                 process = None if is_ended(journal) else read_journal(journal)
-                if process and command in _commands(process):
+                if process and command in process.commands:
                     copy = f"{run_folder(process.job['run'])}/{os.path.basename(name)}" if process.job else name
                     for place in {cache["directory"] for cache in process.caches}:
                         catch_up(FolderStore(place), copy, journal)

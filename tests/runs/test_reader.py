@@ -5,6 +5,7 @@ import os
 
 from jaxcache_cli.runs import reader as runs
 from jaxcache_cli.runs.journal import Journal, run_folder, this_process
+from jaxcache_cli.runs.run import Counters
 from jaxcache_cli.store.backends.folder import FolderStore
 
 from ..support import make_key
@@ -29,7 +30,7 @@ def test_old_runs_are_rolled_up_but_a_live_one_is_kept(tmp_path, monkeypatch):
         journal_of(folder, f"run{number}", 5)
         runs.Runs(folder).expire()
     assert [run.id for run in runs.Runs(folder).recent()] == ["run9", "run8", "run7", "live"]
-    assert runs.Runs(folder).totals() == runs.Counters(hits=51, seconds_saved=22), "a key saves once in a process"
+    assert runs.Runs(folder).totals() == Counters(hits=51, seconds_saved=22), "a key saves once in a process"
 
 
 def test_dying_between_adding_and_deleting_counts_nothing_twice(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from ...keys.fields import WEAK
 from ...keys.names import module_of
 from ...keys.record import Record
 from ...runs.events import InputChange
-from ...runs.reader import Run
+from ...runs.run import Run
 from .contents import Constants, Contents, Loop
 from .source import Around, around
 from .timed import Named, Timed, grouped, total

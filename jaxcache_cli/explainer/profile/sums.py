@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ...runs.reader import Run
+from ...runs.run import Run
 from .timed import K, Named, Timed, grouped, total
 from .times import TimeFields, Times, times_of
 from .variation import known_inputs, varying

@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 from ...keys.names import function_of, module_of
 from ...runs.events import PHASES, Function, FunctionKind, Hit, Miss, Phase, Work
 from ...runs.process import Process
-from ...runs.reader import Run
 from ...runs.repeats import THE_REST
+from ...runs.run import Run
 from ..stablehlo import short_source
 
 K = TypeVar("K", bound=Hashable)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from ...encoding import to_json
-from ...runs.reader import Run
+from ...runs.run import Run
 from .profile import Profile
 from .timeline import SUMMED, Span, timeline
 

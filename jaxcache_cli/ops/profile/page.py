@@ -13,7 +13,7 @@ from ...explainer.profile.timed import Place, Timed
 from ...explainer.wording import Miss
 from ...keys.names import SHORT_HASH, hash_of
 from ...runs.events import PHASES
-from ...runs.reader import Run
+from ...runs.run import Run
 from ...units import SECOND_NS
 from ...words import clipped, printable
 from ..why.report import RunReport, count_misses, on_ranks

@@ -8,8 +8,8 @@ from ...explainer.profile import sums
 from ...explainer.profile.sums import FileSums, FunctionSums, ProcessSums, Sums, TestSums
 from ...explainer.profile.timed import Timed, timed_work
 from ...explainer.profile.wording import Finding
-from ...runs.reader import Run, State
 from ...runs.repeats import THE_REST
+from ...runs.run import Run, State
 from ...units import format_seconds, iso_time
 from ...words import count, printable
 from ..why.parts import work_of_function

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ...explainer.profile.timed import Timed, grouped
 from ...runs.events import PHASES, Phase
-from ...runs.reader import Run
+from ...runs.run import Run
 from .profile import Profile
 
 SUMMED = 0

@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from ...errors import JaxCacheError
 from ...explainer.evidence import Evidence
 from ...keys.rekey import portable_id
-from ...runs.reader import KEPT_RUNS, Run, State
+from ...runs.reader import KEPT_RUNS
+from ...runs.run import Run, State
 from ...settings import locate
 from ...store.entries import EntryStore
 from ...store.listing import Entry

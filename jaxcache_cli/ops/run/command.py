@@ -16,7 +16,8 @@ from ...hooks.launcher import BOOT_FOLDER
 from ...runs.journal import mark_as_part
 from ...runs.membership import Interpreter, close_journal, open_journal, start_command
 from ...runs.process import Process
-from ...runs.reader import Run, Runs
+from ...runs.reader import Runs
+from ...runs.run import Run
 from ...settings import (
     DIRECTORY_VARIABLE,
     PARENT_VARIABLE,

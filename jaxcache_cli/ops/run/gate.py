@@ -9,8 +9,8 @@ from ...explainer.changes import REASONS
 from ...explainer.profile.findings import count_variants, jitted_functions, variants
 from ...explainer.profile.wording import Finding, as_finding
 from ...explainer.wording import Miss
-from ...runs.reader import Run
 from ...runs.repeats import THE_REST
+from ...runs.run import Run
 from ..select import matches_module
 from ..why.report import RunReport
 

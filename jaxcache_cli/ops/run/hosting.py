@@ -12,7 +12,8 @@ from ...errors import JaxCacheError
 from ...hooks import start
 from ...runs.journal import this_process
 from ...runs.membership import outer_command
-from ...runs.reader import Run, Runs
+from ...runs.reader import Runs
+from ...runs.run import Run
 from ...settings import Location, check_jax_size_variable, locate, locate_remote, read_only_by_default
 from ...store.user.folder import user_store
 from ..open import open_cache

@@ -8,7 +8,8 @@ from itertools import islice
 from ...debug import swallowing
 from ...errors import FormatError, MissingError
 from ...runs.journal import run_folder
-from ...runs.reader import Run, Runs
+from ...runs.reader import Runs
+from ...runs.run import Run
 from ...settings import Location
 from ...store.opening import local_entries
 from ...store.user.folder import user_store

@@ -10,7 +10,7 @@ from ...errors import MissingError
 from ...explainer.profile.timed import Timed, grouped, timed_work
 from ...keys.names import module_of
 from ...runs.process import Logged
-from ...runs.reader import Run
+from ...runs.run import Run
 from ...words import listing
 from ..select import matches_module
 

@@ -18,7 +18,7 @@ from ...explainer.profile.wording import Finding, as_finding
 from ...explainer.wording import Miss, as_miss
 from ...formats import releases
 from ...runs import events
-from ...runs.reader import Counters, Run, State
+from ...runs.run import Counters, Run, State
 from ...units import format_seconds, iso_time
 from ...words import count, listing, printable, ranks_named
 from ...workers.new_releases import learn
