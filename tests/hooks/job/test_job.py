@@ -123,6 +123,17 @@ def test_a_job_whose_listing_is_slow_asks_for_its_keys_and_one_with_no_remote_go
     assert len(refused.warnings) == 1 and "refused the credentials" in refused.warnings[0]
 
 
+def test_a_folder_remote_learns_of_each_ranks_uses(project):
+    rank_program(project, PATIENT, PROGRAMS)
+    flags = ["--remote", project.root / "remote"]
+    forked_job(project, 2, flags=flags)
+    uses = list(project.root.glob("remote/*-atime"))
+    for use in uses:
+        use.write_bytes(bytes(8))
+    forked_job(project, 2, flags=[*flags, "--fail-on-miss"])
+    assert len(uses) >= 4 and all(use.read_bytes() != bytes(8) for use in uses)
+
+
 NOT_WRITERS = """
 from jax._src import compilation_cache, lru_cache
 ours, compilation_cache._cache = compilation_cache._cache, lru_cache.LRUCache("theirs", max_size=-1)
