@@ -28,6 +28,9 @@ def blocks(page, language):
 @pytest.fixture
 def checkout(project):
     shutil.copytree(ROOT / "examples", project.root / "examples")
+    # The pages compile the model some forty times, and one layer shows all that four do.
+    model = project.root / "examples/model.py"
+    model.write_text(model.read_text().replace("range(LAYERS)", "range(1)"))
     project.env |= QUICK_COMPILER
     return project
 

@@ -162,16 +162,18 @@ def test_jaxs_own_directory_as_a_url_with_etils(s3, on_release):
 
 
 def test_doctor_checks_a_remote(s3, project):
-    def remote_findings(status):
-        findings = project.json("doctor", "--remote", s3.url, status=status)["findings"]
+    def remote_findings(*flags, status=1):
+        findings = project.json("doctor", "--remote", s3.url, *flags, status=status)["findings"]
         return {row["check"]: row["severity"] for row in findings if row["check"].startswith("remote")}
 
+    # One trial of JAX's capabilities is enough, and an interpreter with no JAX has none.
+    no_trial = ["--python", project.python_with(project.without("jax"))]
     s3.proxy.limit = WriteLimits(may_delete=False)
-    assert remote_findings(0) == dict.fromkeys(["remote-reachable", "remote-readable", "remote-writable"], "ok")
+    assert remote_findings(status=0) == dict.fromkeys(["remote-reachable", "remote-readable", "remote-writable"], "ok")
     s3.proxy.fault = lambda method, path: 403 if method == "PUT" else None
-    assert remote_findings(1)["remote-writable"] == "error"
+    assert remote_findings(*no_trial)["remote-writable"] == "error"
     s3.proxy.fault = lambda method, path: "reset"
-    assert remote_findings(1) == {"remote-reachable": "error"}
+    assert remote_findings(*no_trial) == {"remote-reachable": "error"}
 
 
 LARGE = f"""
