@@ -12,6 +12,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--batch", type=int, default=16)
 parser.add_argument("--rate", type=float, default=1e-3)
 parser.add_argument("--hidden", type=int, default=128)
+parser.add_argument("--layers", type=int, default=4)
 parser.add_argument("--optimizer", choices=["adamw", "sgd"], default="adamw")
 arguments = parser.parse_args()
 
@@ -20,7 +21,7 @@ class Transformer(nn.Module):
     @nn.compact
     def __call__(self, tokens):
         x, mask = nn.Embed(100, 64)(tokens), nn.make_causal_mask(tokens)
-        for _ in range(4):
+        for _ in range(arguments.layers):
             x += nn.MultiHeadDotProductAttention(num_heads=4)(nn.LayerNorm()(x), mask=mask)
             hidden = nn.gelu(nn.Dense(arguments.hidden)(nn.LayerNorm()(x)))
             x += nn.Dense(64)(hidden)
