@@ -12,8 +12,10 @@ from .units import parse_size
 DIRECTORY_VARIABLE = "JAX_COMPILATION_CACHE_DIR"
 JAX_MAX_SIZE_VARIABLE = "JAX_COMPILATION_CACHE_MAX_SIZE"
 READ_ONLY_VARIABLE = "JAXCACHE_READ_ONLY"
+LOAD_AHEAD_VARIABLE = "JAXCACHE_LOAD_AHEAD"
 REMOTE_VARIABLE = "JAXCACHE_REMOTE"
 TEST_VARIABLE = "PYTEST_CURRENT_TEST"
+STEP_SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"
 RUN_ID_VARIABLE = "JAXCACHE_RUN_ID"
 RANK_WAIT_VARIABLE = "JAXCACHE_RANK_WAIT"
 # How a run's first process tells its children where to report and what it has decided. JSON; not for users.
@@ -106,13 +108,21 @@ def _cache_home() -> str:
     return home if os.path.isabs(home) else os.path.expanduser("~/.cache")
 
 
-def read_only_by_default() -> bool:
-    value = os.environ.get(READ_ONLY_VARIABLE, "").strip().lower()
-    if value in ("", "0", "false", "no", "off"):
+def _switch(variable: str, default: bool) -> bool:
+    value = os.environ.get(variable, "").strip().lower() or str(int(default))
+    if value in ("0", "false", "no", "off"):
         return False
     if value in ("1", "true", "yes", "on"):
         return True
-    raise JaxCacheError(f"{READ_ONLY_VARIABLE} is {value!r}. Set it to 1 or 0.")
+    raise JaxCacheError(f"{variable} is {value!r}. Set it to 1 or 0.")
+
+
+def read_only_by_default() -> bool:
+    return _switch(READ_ONLY_VARIABLE, False)
+
+
+def load_ahead_by_default() -> bool:
+    return _switch(LOAD_AHEAD_VARIABLE, True)
 
 
 def rank_wait_by_default() -> float:
@@ -143,6 +153,13 @@ def size_limit_by_default() -> int | None:
         return size_limit(text)
     except JaxCacheError:
         raise _bad_size_variable(text or "") from None
+
+
+def check_programs_variables() -> None:
+    """Before it starts, since the hooks could only warn."""
+    check_jax_size_variable()
+    load_ahead_by_default()
+    rank_wait_by_default()
 
 
 def check_jax_size_variable() -> None:

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from jaxcache_cli.cli.main import ALIASES, COMMANDS
+from jaxcache_cli.cli.app import ALIASES, COMMANDS
 from jaxcache_cli.hooks.jax import names
 
 from .support import ROOT

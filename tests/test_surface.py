@@ -10,7 +10,7 @@ import typer.main
 
 import jaxcache_cli
 from jaxcache_cli.api.program import Lookup
-from jaxcache_cli.cli.main import build_app
+from jaxcache_cli.cli.app import build_app
 from jaxcache_cli.formats.hlo import Constant
 from tools.command_reference import help_of
 

@@ -2,7 +2,7 @@
 
 from typer.testing import CliRunner
 
-from jaxcache_cli.cli.main import COMMANDS, build_app
+from jaxcache_cli.cli.app import COMMANDS, build_app
 
 INTRODUCTION = """\
 # Commands

@@ -7,12 +7,12 @@ import io
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
-import typer
-
-from ..store.parallel import Progress
 from ..words import printable, wrapped
+
+if TYPE_CHECKING:
+    from ..store.parallel import Progress
 
 SCHEMA = 1
 
@@ -77,7 +77,11 @@ def is_coloured() -> bool:
 
 
 def style(text: str, colour: str | None = None, *, bold: bool | None = None, dim: bool | None = None) -> str:
-    return typer.style(text, fg=colour, bold=bold, dim=dim) if is_coloured() and (colour or bold or dim) else text
+    if not (is_coloured() and (colour or bold or dim)):
+        return text
+    import typer  # Only now, since `run` does without it.
+
+    return typer.style(text, fg=colour, bold=bold, dim=dim)
 
 
 def line(

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from ..errors import JaxCacheError
+from ..explainer.profile.ahead import describe_hidden
 from ..explainer.profile.sums import FunctionSums, Sums
 from ..explainer.profile.times import PHASE_NAMES
 from ..keys.names import SHORT_HASH, hash_of
@@ -87,6 +88,7 @@ def _show(result: Profile, by: Grouping, limit: int, *, is_narrowed: bool) -> No
         [
             ("Run", describe_run(result.run, result.program, result.state, result.ranks)),
             ("Waited", f"{waited}: {count(result.hits, 'hit')}, {count(result.misses, 'miss', 'misses')}"),
+            ("Hidden", describe_hidden(result)),
             *(("Note", notice) for notice in result.notices),
         ]
     )
@@ -150,6 +152,7 @@ def _show_function(row: FunctionSums, limit: int) -> None:
     counts = count(row.traces, "trace"), count(row.requests, "request"), count(row.variants, "variant")
     output.line(", ".join([*counts, count(row.retraces, "retrace")]))
     _show_split(row)
+    output.labelled([("Hidden", describe_hidden(row))])
     if row.keys:
         output.line()
         _table("VARIANT", [(f"{hash_of(each.key)[:SHORT_HASH]} {each.signature}", each) for each in row.keys], limit)
@@ -157,16 +160,18 @@ def _show_function(row: FunctionSums, limit: int) -> None:
 
 def _table(title: str, rows: Sequence[tuple[str, Sums]], limit: int) -> None:
     longest = max(sums.seconds for _, sums in rows) or 1
+    hidden = ["HIDDEN"] * any(sums.hidden_seconds for _, sums in rows)
     cells = [
         [
             label,
             f"{sums.hits:,}/{sums.requests:,}",
             *(f"{seconds:.2f}" if seconds else "-" for seconds in sums.by_phase.values()),
+            *(f"{sums.hidden_seconds:.2f}" if sums.hidden_seconds else "-" for _ in hidden),
             output.bar(sums.seconds / longest, _BAR),
         ]
         for label, sums in rows[:limit]
     ]
-    output.table(cells, "frrrrrl", header=(title, "HITS", *_TIMES, ""))
+    output.table(cells, f"frrrrr{'r' * len(hidden)}l", header=(title, "HITS", *_TIMES, *hidden, ""))
     _say_what_is_left([sums for _, sums in rows[limit:]])
 
 

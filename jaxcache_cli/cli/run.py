@@ -1,17 +1,12 @@
 """`run`."""
 
-import importlib
 from typing import Annotated
 
 import typer
 
-from ..ops.files import check_writable
-from ..ops.open import open_cache
-from ..ops.run import command as running
-from ..ops.run.supervise import run_program
-from ..runs.membership import program_name
-from ..settings import check_jax_size_variable, locate_remote, rank_wait_by_default, read_only_by_default
 from . import options
+from .run_launch import carry_out
+from .run_request import RunRequest
 
 
 def run(
@@ -22,6 +17,9 @@ def run(
     ] = None,
     read_only: Annotated[bool, typer.Option("--read-only", help="Write nothing to the cache or the remote.")] = False,
     remote: options.RemoteUrl = None,
+    no_load_ahead: Annotated[
+        bool, typer.Option("--no-load-ahead", help="Load nothing before the program asks for it.")
+    ] = False,
     fail_on_miss: Annotated[
         bool, typer.Option("--fail-on-miss", help="Exit 1 if anything had to be compiled.")
     ] = False,
@@ -42,35 +40,19 @@ def run(
     debug: options.Debug = False,
 ) -> None:
     """Run an unmodified program with the hooks."""
-    location, limit = options.location_of(context), options.parse_limit(max_size)
-    if allow_reason:
-        from ..ops.run.gate import check_allowed_reasons
-
-        check_allowed_reasons(allow_reason)
-    check_jax_size_variable()
-    rank_wait_by_default()
-    if not location.is_url:
-        open_cache(location, may_be_missing=True)
-    if report is not None:
-        check_writable(report, "the report")
-    launched = running.Launch(
-        location,
-        program_name(command),
-        max_size=limit,
-        read_only=read_only or read_only_by_default(),
-        remote=locate_remote(remote),
+    request = RunRequest(
+        command,
+        options.given_directory(context),
+        max_size,
+        read_only,
+        remote,
+        no_load_ahead,
+        fail_on_miss,
+        fail_on_retrace,
+        max_variants,
+        tuple(allow_module or ()),
+        tuple(allow_reason or ()),
+        report,
+        debug,
     )
-    status = 2
-    try:
-        status = run_program(command, launched.environment(with_hooks=True), meanwhile=_import_summary)
-    finally:
-        launched.finish(status)
-    from .run_summary import Gates, conclude
-
-    gates = Gates(fail_on_miss, fail_on_retrace, max_variants, allow_module or [], allow_reason or [])
-    raise typer.Exit(conclude(launched, status, gates, report, debug=debug))
-
-
-def _import_summary() -> None:
-    """It needs the whole explainer, which the program need not wait for."""
-    importlib.import_module(".run_summary", __package__)
+    raise typer.Exit(carry_out(request))

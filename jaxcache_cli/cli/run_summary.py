@@ -1,8 +1,7 @@
 """What `run` says and decides once its program has ended."""
 
-from typing import NamedTuple
-
 from ..errors import JaxCacheError, from_os_error
+from ..explainer.profile.ahead import describe_hidden
 from ..ops.files import replacing
 from ..ops.run import command as running
 from ..ops.run import gate, remarks
@@ -19,30 +18,14 @@ from ..ops.why.report import (
 from ..runs.run import Run
 from ..words import count
 from . import output, step_summary
+from .run_request import NOTHING_REPORTED, RunRequest
 
 _SHOWN_GROUPS = 10
 # The hooks have warned of the rest themselves.
 _SHOWN_NOTICES = ("cache-off", "off-ignored", "late-variable", "dump", "custom-pass", "uncounted")
 
 
-class Gates(NamedTuple):
-    on_miss: bool
-    on_retrace: bool
-    max_variants: int | None
-    modules: list[str]
-    reasons: list[str]
-
-    @property
-    def flags(self) -> list[str]:
-        given = {
-            "--fail-on-miss": self.on_miss,
-            "--fail-on-retrace": self.on_retrace,
-            "--max-variants": self.max_variants,
-        }
-        return [flag for flag, value in given.items() if value]
-
-
-def conclude(launched: running.Launch, status: int, gates: Gates, report: str | None, *, debug: bool) -> int:
+def conclude(launched: running.Launch, status: int, request: RunRequest) -> int:
     """Return the exit status."""
     try:
         part = launched.own_part()
@@ -51,32 +34,31 @@ def conclude(launched: running.Launch, status: int, gates: Gates, report: str | 
         for note in launched.notes:
             output.note(f"jaxcache: {note}")
         step_summary.add_run(own)
-        if report is not None:
+        if request.report is not None:
             whole = launched.whole_run()
-            with replacing(report) as file:
+            with replacing(request.report) as file:
                 is_all = len(whole.processes) == len(part.processes)
                 file.write(output.to_json(own if is_all else build_report(whole, launched.reports)).encode())
     except Exception as error:
         # The program's own status matters more than our account of it.
-        if status == 0 and (gates.flags or report is not None or debug):
+        if status == 0 and (request.gates or request.report is not None or request.debug):
             raise
         output.note(
             f"jaxcache: warning: no report: {from_os_error(error, 'read it') if isinstance(error, OSError) else error}"
         )
         return status
-    return status or _judge(own, part, gates)
+    return status or _judge(own, part, request)
 
 
 def _summarise(report: RunReport, run: Run) -> None:
     if not report.processes:
-        output.note(
-            "jaxcache: warning: no process reported. The program did not import JAX, or failed to, "
-            "or its Python ignores PYTHONPATH (-I, -E, or a cleared environment)."
-        )
+        output.note(NOTHING_REPORTED)
         return
     output.note(f"jaxcache: {tally(report)}")
     if report.seconds:
         output.note(f"jaxcache: waited {describe_split(report)}")
+    if hidden := describe_hidden(report):
+        output.note(f"jaxcache: hid {hidden}")
     for remark in remarks.on_the_cache(report, run.requests):
         output.note(f"jaxcache: {remark}")
     notices = run.notices
@@ -99,22 +81,23 @@ def _fail(flag: str, what: str, lines: list[str]) -> None:
         output.note(line)
 
 
-def _judge(report: RunReport, run: Run, gates: Gates) -> int:
-    misses = gate.unaccepted_misses(report, gates.modules, gates.reasons) if gates.on_miss else []
-    retraces = gate.unaccepted_retraces(report, gates.modules) if gates.on_retrace else []
-    varied = gate.unaccepted_variants(report, gates.max_variants, gates.modules) if gates.max_variants else []
+def _judge(report: RunReport, run: Run, request: RunRequest) -> int:
+    modules, most = request.allow_module, request.max_variants
+    misses = gate.unaccepted_misses(report, modules, request.allow_reason) if request.fail_on_miss else []
+    retraces = gate.unaccepted_retraces(report, modules) if request.fail_on_retrace else []
+    varied = gate.unaccepted_variants(report, most, modules) if most else []
     if misses:
         lines = [f"[{typical_miss(group).reason}] {describe_group(group)}" for group in group_misses(misses)]
         _fail("--fail-on-miss", f"{count(count_misses(misses), 'compilation')} missed the cache", lines)
     for flag, findings, what in (
         ("--fail-on-retrace", retraces, "traced again to the same program"),
-        ("--max-variants", varied, f"with more than {count(gates.max_variants or 0, 'variant')}"),
+        ("--max-variants", varied, f"with more than {count(most or 0, 'variant')}"),
     ):
         if findings:
             _fail(flag, f"{count(len(findings), 'function')} {what}", [f"[{f.kind}] {f.message}" for f in findings])
     if misses or retraces or varied:
         return 1
-    for flag in gates.flags:
+    for flag in request.gates:
         if gap := gate.blind_spot(run, report) or (flag != "--fail-on-miss" and gate.timing_gap(run, report)):
             raise JaxCacheError(f"{flag} has nothing to judge by, because {gap}.")
     return 0

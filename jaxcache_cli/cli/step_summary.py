@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..explainer.profile.times import PHASE_NAMES
 from ..ops.why.report import RunReport, describe_group, describe_split, group_misses, tally, typical_miss
+from ..settings import STEP_SUMMARY_VARIABLE
 from ..units import format_seconds
 from ..words import printable
 from . import output
@@ -16,7 +17,6 @@ from . import output
 if TYPE_CHECKING:
     from ..ops.warm.jobs import WarmResult
 
-_VARIABLE = "GITHUB_STEP_SUMMARY"
 _SHOWN_ROWS = 50
 _SHOWN_FUNCTIONS = 10
 
@@ -37,7 +37,7 @@ def _section(title: str, summary: str, *tables: list[str]) -> list[str]:
 
 
 def _append(lines: list[str]) -> None:
-    if not (path := os.environ.get(_VARIABLE)):
+    if not (path := os.environ.get(STEP_SUMMARY_VARIABLE)):
         return
     try:
         with open(path, "a", encoding="utf-8") as file:
@@ -50,7 +50,7 @@ def add_run(report: RunReport) -> None:
     misses = [(typical_miss(group).reason, describe_group(group)) for group in group_misses(report.misses)]
     summary = tally(report) if report.processes else "No process reported."
     lines = _section(f"jaxcache run: {report.program}", summary, _table(("Reason", "Misses"), misses))
-    if report.work and os.environ.get(_VARIABLE):
+    if report.work and os.environ.get(STEP_SUMMARY_VARIABLE):
         from ..explainer.profile.sums import by_function  # Only now, since every run waits for its imports.
 
         functions = [

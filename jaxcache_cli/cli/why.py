@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from ..errors import JaxCacheError
+from ..explainer.profile.ahead import describe_hidden
 from ..explainer.profile.sums import FunctionSums
 from ..keys.names import SHORT_HASH, hash_of
 from ..ops.why.find_run import every_run, find_run
@@ -82,6 +83,7 @@ def _show(report: RunReport, everything: bool) -> None:
             ("Cache", ", ".join(report.directories) or "none was used"),
             ("Result", tally(report)),
             ("Waited", describe_split(report) if report.seconds else None),
+            ("Hidden", describe_hidden(report)),
             *(("Note", notice) for notice in report.notices),
         ]
     )

@@ -12,22 +12,34 @@ from ..keys.names import short_name
 from ..runs.events import Obstacle
 from .caches.base import HookedCache
 from .jax import names, state
-from .request import Candidate, Damage, Request, Served
+from .request import Candidate, Contents, Damage, Request, Served
+
+
+def examine(candidate: Candidate) -> Served | Obstacle:
+    """It changes nothing and tells nobody, so it suits an entry that may never be asked for."""
+    built_by, ours = candidate.header["build"] if candidate.header else None, state.versions().build
+    if built_by and ours and built_by != ours:
+        return {"kind": "other-build", "was": built_by, "now": ours}
+    if candidate.prepared:
+        return Served(candidate, candidate.prepared.contents)
+    try:
+        plain = entry.decompress(candidate.data)
+    except entry.NoDecoderError as error:
+        log_swallowed(error)
+        return {"kind": "no-decoder"}
+    except FormatError as error:
+        log_swallowed(error)
+        return {"kind": "corrupt", "detail": str(error)}
+    return Served(candidate, Contents(plain, len(plain), entry.compile_seconds(plain)))
 
 
 def accept(cache: HookedCache, request: Request | None, candidate: Candidate) -> Served | None:
-    built_by, ours = candidate.header["build"] if candidate.header else None, state.versions().build
-    if built_by and ours and built_by != ours:
-        _hinder(request, candidate, {"kind": "other-build", "was": built_by, "now": ours})
-        return None
-    try:
-        return Served(candidate, entry.decompress(candidate.data))
-    except entry.NoDecoderError as error:
-        log_swallowed(error)
-        _hinder(request, candidate, {"kind": "no-decoder"})
-    except FormatError as error:
-        log_swallowed(error)
-        _reject(cache, request, candidate, str(error))
+    if isinstance(outcome := examine(candidate), Served):
+        return outcome
+    if outcome["kind"] == "corrupt":
+        _reject(cache, request, candidate, outcome["detail"])
+    else:
+        _hinder(request, candidate, outcome)
     return None
 
 

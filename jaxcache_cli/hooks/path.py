@@ -24,6 +24,7 @@ from .listeners.base import Listener
 from .listeners.damage import deal_with_damage
 from .request import Fate, Request, Served
 from .sources.base import Source
+from .sources.own import OwnKey
 
 _DUMP_NOTICE = "XLA was asked for a dump, so the cache was passed by. A hit would leave most of the dump out."
 _PASS_NOTICE = "the program registered a compiler pass, which no key shows, so the cache was passed by from then on."
@@ -107,7 +108,7 @@ class RequestPath:
         """Other ranks may be waiting to hear from this one, whatever goes wrong with its own cache."""
         found = None
         with self._failing_open():
-            sources = self._sources if agreement is None or agreement.allows_any_entry() else self._sources[:1]
+            sources = self._sources if agreement is None or agreement.allows_any_entry() else [OwnKey(self._cache)]
             try:
                 found = None if request.unserved else ask(sources, self._cache, request)
             except MemoryError as error:
@@ -125,6 +126,12 @@ class RequestPath:
     @property
     def was_served(self) -> bool:
         return self._request.served is not None
+
+    def already_loaded(self) -> tuple[Any, int] | None:
+        served = self._request.served if self._is_looking_up else None
+        if served and (prepared := served.entry.prepared) and prepared.executable is not None:
+            return prepared.executable, served.contents.compile_seconds
+        return None
 
     def decode(self, data: bytes) -> bytes:
         if (served := self._request.served) and served.entry.data is data:
@@ -211,7 +218,7 @@ class RequestPath:
             if key != request.key:
                 self._cache.put(None, key, value)
                 return
-            request.fate = Fate("failed", "an error in jaxcache")
+            request.fate, request.compiled = Fate("failed", "an error in jaxcache"), value
             self._close_lookup(request)
             try:
                 request.fate = fates.refusal(request) or self._cache.put(request, key, value)

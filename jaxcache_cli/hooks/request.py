@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from ..formats import entry as entry_format
 from ..keys.fields import Header, Outcome, Seen
 from ..keys.record import Record
 from ..runs.events import Obstacle, Unserved
@@ -13,6 +14,25 @@ from .jax.call import Call
 
 FoundIn = Literal["cache", "remote", "elsewhere"]
 """An entry from anywhere but the cache itself is copied into it."""
+
+
+class Contents(NamedTuple):
+    """What decompressing an entry has shown."""
+
+    plain: bytes | None
+    """None once it has been loaded, since few requests need it then."""
+    size: int
+    compile_seconds: int
+
+
+class Prepared(NamedTuple):
+    """The work that another thread has done on an entry, before its request."""
+
+    contents: Contents
+    executable: Any
+    """None if it was only read."""
+    seconds: float
+    """Of the processor's, less any that the request waited."""
 
 
 class Candidate(NamedTuple):
@@ -23,11 +43,16 @@ class Candidate(NamedTuple):
     data: bytes
     header: Header | None
     found_in: FoundIn
+    prepared: Prepared | None = None
 
 
 class Served(NamedTuple):
     entry: Candidate
-    plain: bytes
+    contents: Contents
+
+    @property
+    def plain(self) -> bytes:
+        return self.contents.plain or entry_format.decompress(self.entry.data)
 
 
 class Damage(NamedTuple):
@@ -70,6 +95,8 @@ class Request:
     record: Record | None = None
     has_tried_recording: bool = False
     compile_seconds: float | None = None
+    compiled: bytes | None = None
+    """The entry that came of compiling it."""
     ban: Fate | None = None
     """Set if storing it could split a later job."""
     is_keeper: bool | None = None

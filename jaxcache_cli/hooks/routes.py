@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import NamedTuple
 
 from .. import settings
 from ..debug import log, log_swallowed
 from ..runs.membership import Membership
 from ..settings import Location
+from .ahead.forecasts import Forecasts
 from .caches.base import CacheSettings, HookedCache
 from .caches.folder import FolderCache
 from .caches.url import UrlCache
@@ -23,6 +25,17 @@ class Route(NamedTuple):
     cache: HookedCache
     sources: list[Source]
     listeners: list[Listener]
+    forecasts: Forecasts | None = None
+
+    def forked(self) -> None:
+        self.cache.forked()
+        if self.forecasts:
+            self.forecasts.forked()
+
+    def close(self) -> None:
+        with contextlib.closing(self.cache):
+            if self.forecasts:
+                self.forecasts.close()
 
 
 def open_route(run: Membership, participation: Participation, location: Location, wanted: CacheSettings) -> Route:
@@ -39,4 +52,5 @@ def open_route(run: Membership, participation: Participation, location: Location
     folder = FolderCache(run, participation, location, wanted)
     access = "read-only" if folder.is_read_only else "writable"
     log(f"using {location.place} (from {location.origin}): {access}, remote {wanted.remote or 'none'}")
-    return Route(folder, sources.for_folder(folder), listeners.for_folder(folder))
+    forecasts = Forecasts(folder)
+    return Route(folder, sources.for_folder(folder, forecasts), listeners.for_folder(folder, forecasts), forecasts)

@@ -8,7 +8,9 @@ import math
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
+from typing import Any
 
 from .. import settings
 from ..debug import log
@@ -39,6 +41,7 @@ class Session:
         self._wanted = CacheSettings()
         self._locations: dict[str, Location] = {}
         self._routes: dict[str, Route] = {}
+        self._backends: weakref.WeakSet[Any] = weakref.WeakSet()
         self._guests: list[Listener] = []
         self._announced: HookedCache | None = None
         self._used_directory: str | None = None
@@ -58,6 +61,7 @@ class Session:
             self.run.command.get("max_size") if max_size is None else max_size,
             read_only or settings.read_only_by_default(),
             settings.locate_remote(remote),
+            settings.load_ahead_by_default(),
         )
         self._explicit = None if directory is None else settings.locate(directory, FROM_INSTALL)
         if self._explicit:
@@ -166,6 +170,24 @@ class Session:
     def was_reset(self) -> None:
         self._used_directory = None
 
+    def has_backend(self, backend: Any) -> None:
+        """Loading ahead starts now, or failing that at the first request. A rank must enrol first, and does so then."""
+        with self._failing_open():
+            if backend in self._backends:
+                return
+            self._backends.add(backend)
+            executables.survive_forks(backend)
+            directory = self._directory() if self._wanted.load_ahead and setting(ENABLED, True) else None
+            is_due = directory and not self._participation.job and self._may_open_early(directory)
+            if directory and is_due and (forecasts := self.route_for(directory).forecasts):
+                forecasts.of(backend)
+
+    def _may_open_early(self, spelled: str) -> bool:
+        """The program may yet choose another cache, or change its working directory."""
+        known = self._locations.get(spelled)
+        place = known.place if known else os.path.expanduser(spelled)
+        return os.path.isabs(place) and (os.path.isdir(place) or bool(self._wanted.remote))
+
     def joined_job(self) -> None:
         with self._failing_open():
             self._participation.join()
@@ -223,6 +245,9 @@ class Session:
             if route.cache is not self._announced:
                 route.cache.announce()
                 self._announced = route.cache
+                for other in self._routes.values():
+                    if other is not route and other.forecasts:
+                        other.forecasts.stop()
         return route
 
     def _forked(self) -> None:
@@ -232,13 +257,13 @@ class Session:
         self._participation.forked()
         self.stopwatch = Profiler(self.run)
         for route in self._routes.values():
-            route.cache.forked()
+            route.forked()
 
     def _close_caches(self) -> None:
         routes, self._routes = self._routes, {}
         for route in routes.values():
             with failing_open(self.run, route.cache.location.place):
-                route.cache.close()
+                route.close()
 
     def close(self) -> None:
         if not self._is_closed:
@@ -246,6 +271,7 @@ class Session:
             signals.shielded(self._close)
 
     def _close(self) -> None:
+        self._wanted = self._wanted._replace(load_ahead=False)  # Nothing would stop a thread that started now.
         self._enrol()
         self.stopwatch.flush()
         self._announce_if_blind()

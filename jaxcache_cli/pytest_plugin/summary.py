@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..explainer.profile.ahead import describe_hidden
 from ..explainer.profile.sums import TestSums, by_test
 from ..explainer.profile.times import PHASE_NAMES
 from ..ops.run import gate, remarks
@@ -56,6 +57,7 @@ def summarise(hosted: Hosted, shown: int | None, *, is_gate: bool) -> Summary:
     lines = [
         f"{count(report.hits, 'hit')}, {count(misses, 'miss', 'misses')}; {describe_saving(report)}",
         f"Waited {describe_split(report)}",
+        *([f"Hid {hidden}"] if (hidden := describe_hidden(report)) else []),
         *(remark[0].upper() + remark[1:] for remark in remarks.on_the_cache(report, part.requests)),
         *(f"Note: {notice}" for notice in report.notices),
         *_table(by_test(report.work), shown),

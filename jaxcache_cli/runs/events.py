@@ -73,6 +73,10 @@ class Hit(_FirstHit, total=False):
     via: Literal["equivalent", "remote"] | None
     served: str | None
     """The key of the entry that the run depends on, where that is not its own."""
+    ahead: Literal["loaded", "read"]
+    """How far another thread had got with it. Only a process's first request for a key can have this."""
+    hidden: float
+    """The seconds of that work which the program did not wait for."""
     count: int
     """How many it stands for, if more than one: see `repeats`."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-import logging
 import os
 import sys
 from collections.abc import Sequence
@@ -21,8 +20,6 @@ from .current_test import current_test
 from .events import End, Joined, Notice, NoticeKind, ProcessId, Role
 from .journal import Journal, is_alive, new_run_id, run_folder, this_process
 from .reader import Runs
-
-_log = logging.getLogger("jaxcache")
 
 
 class _FirstCommand(TypedDict):
@@ -192,7 +189,9 @@ class Membership:
             return
         except OSError as error:
             log_swallowed(error)
-        _log.warning("jaxcache: warning: %s", notice["message"])
+        import logging  # Only now, since `run` has no other use for it.
+
+        logging.getLogger("jaxcache").warning("jaxcache: warning: %s", notice["message"])
 
     def add_seconds_lost(self, seconds: float) -> None:
         with swallowing(OSError):

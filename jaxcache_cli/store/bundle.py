@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import hashlib
 import json
@@ -11,12 +12,14 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO, NamedTuple, TypedDict
 
+from ..debug import swallowing
 from ..errors import FormatError, JaxCacheError, NewerFormatError, from_os_error
 from ..formats.entry import Reader
 from ..keys.names import entry_key, is_key
 from ..keys.record import Record
 from ..schema import fits
 from .backends.base import CHUNK_BYTES
+from .load_lists import ListName, LoadList, decode, parse_name
 
 VERSION = 1
 ENTRIES, RECORDS = "entries/", "records/"
@@ -25,6 +28,7 @@ _FORMAT = "jaxcache-bundle"
 _MANIFEST, _DIGESTS, _CLOSING = "manifest.json", "SHA256SUMS", "SEAL"
 _END = bytes(2 * tarfile.BLOCKSIZE)
 _MAX_MANIFEST_BYTES = 64 << 20
+_MAX_LISTS_BYTES = 16 << 20
 
 
 class _Stated(TypedDict):
@@ -35,6 +39,8 @@ class _Stated(TypedDict):
 class _Manifest(_Stated, total=False):
     recipes_only: bool
     pinned: list[str]
+    load_lists: dict[str, str]
+    """By name, in base64. As members, the first release would refuse them."""
 
 
 def _header(name: str, size: int) -> bytes:
@@ -55,9 +61,16 @@ def _ending(digest: str) -> bytes:
 
 
 class BundleWriter:
-    def __init__(self, file: BinaryIO, *, recipes_only: bool, pinned: list[str]) -> None:
+    def __init__(
+        self, file: BinaryIO, *, recipes_only: bool, pinned: list[str], lists: dict[ListName, LoadList]
+    ) -> None:
         self._file, self._hash, self._digests = file, hashlib.sha256(), bytearray()
         manifest = _Manifest(format=_FORMAT, version=VERSION, recipes_only=recipes_only, pinned=pinned)
+        room = _MAX_LISTS_BYTES
+        for name, load_list in lists.items():
+            text = base64.b64encode(load_list.encode()).decode()
+            if (room := room - len(text)) >= 0:
+                manifest.setdefault("load_lists", {})[str(name)] = text
         self.add_bytes(_MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
 
     def _write(self, data: bytes) -> None:
@@ -162,6 +175,14 @@ class Bundle:
             raise self._foreign()
         self.is_recipes_only = manifest.get("recipes_only", False)
         self.pinned = set(manifest.get("pinned", ()))
+        self._load_lists = manifest.get("load_lists", {})
+
+    def load_lists(self) -> dict[ListName, LoadList]:
+        """Less those of a later version."""
+        named = ((name, text) for spelled, text in self._load_lists.items() if (name := parse_name(spelled)))
+        with swallowing(ValueError):
+            return {name: found for name, text in named if (found := decode(base64.b64decode(text)))}
+        return {}
 
     def _chunks(self, member: _Member) -> Iterator[bytes]:
         for start in range(0, member.size, CHUNK_BYTES):

@@ -45,8 +45,8 @@ class LocalEntryStore(EntryStore):
     def __init__(self, place: str) -> None:
         self.folder = FolderStore(place)
         super().__init__(self.folder)
-        self._own_reads = OwnReads(place)
-        self.folder.on_access_time_moved = self._own_reads.note
+        self.own_reads = OwnReads(place)
+        self.folder.on_access_time_moved = self.own_reads.note
 
     def own_folder(self) -> FolderStore:
         return self.folder
@@ -69,7 +69,7 @@ class LocalEntryStore(EntryStore):
         return self.folder.read_each(names, limit)
 
     def listing(self) -> FolderListing:
-        return FolderListing(self.folder, self._own_reads)
+        return FolderListing(self.folder, self.own_reads)
 
     def _stat(self, key: str, name: str) -> Entry | None:
         return next(iter(self.listing().describe([name], {key})), None)

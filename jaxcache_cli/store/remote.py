@@ -16,6 +16,7 @@ from ..keys.names import ENTRY_SUFFIX, is_key
 from ..keys.record import Record
 from ..keys.rekey import portable_id
 from .backends.base import ALIASES
+from .load_lists import ListName, LoadList, LoadLists
 from .opening import open_entries
 
 ALIAS_LENGTH = 32
@@ -67,14 +68,21 @@ class Remote:
         aliased = [name.partition(".")[2] for name in names]
         return [*filter(is_key, aliased)] or [key for key in keys if self.entries.store.stat(key + ENTRY_SUFFIX)]
 
-    def upload(
-        self, key: str, reader: entry_format.Reader, record: Record | None, *, over_damage: bool = False
-    ) -> bool:
-        """False if another machine was first. Raises FormatError rather than spread a damaged entry."""
+    def _mark_format(self) -> None:
         with self._marking:
             if not self._is_marked:
                 self.entries.mark_format()
                 self._is_marked = True
+
+    def add_load_list(self, name: ListName, load_list: LoadList) -> None:
+        self._mark_format()
+        LoadLists(self.entries.store).add(name, load_list)
+
+    def upload(
+        self, key: str, reader: entry_format.Reader, record: Record | None, *, over_damage: bool = False
+    ) -> bool:
+        """False if another machine was first. Raises FormatError rather than spread a damaged entry."""
+        self._mark_format()
         entry_format.measure(reader)
         if over_damage:
             self.entries.make_way(key, record)

@@ -17,11 +17,9 @@ from ..encoding import to_json
 from ..errors import JaxCacheError
 from ..hooks.launcher import child_command
 from ..schema import fits, from_json
-from ..settings import PARENT_VARIABLE
 from .protocol import A, Order, R, Reply, Task
 
 _EXIT_SECONDS = 30
-_BOOT_FOLDER = "/jaxcache_cli/hooks/boot"
 _REPLY: Any = Reply
 
 
@@ -38,15 +36,6 @@ class WorkerDiedError(TaskError):
         super().__init__(message)
         self.how = how
         """Killed is as for want of memory."""
-
-
-def plain_environment() -> dict[str, str]:
-    """Ours, less what would turn the hooks on in a child, whichever installation they are of."""
-    environment = {name: value for name, value in os.environ.items() if name != PARENT_VARIABLE}
-    paths = [
-        path for path in environment.pop("PYTHONPATH", "").split(os.pathsep) if path and not path.endswith(_BOOT_FOLDER)
-    ]
-    return environment | ({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})
 
 
 def describe_exit(status: int) -> str:

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 from ..errors import JaxCacheError
 from ..hooks.jax.capabilities import Capability, explain_loss
+from ..hooks.launcher import plain_environment
 from ..keys.record import Record
 from ..keys.rekey import LABELS, Destination
 from ..settings import Location, check_jax_size_variable, locate
-from .client import BadSettingError, TaskError, Worker, plain_environment
+from .client import BadSettingError, TaskError, Worker
 from .protocol import PROBE, Backend, Probe, ProbeArguments, Settings
 
 _HAS_JAX = "import importlib.util, sys; sys.exit(importlib.util.find_spec('jax') is None)"

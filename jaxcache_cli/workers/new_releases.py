@@ -13,9 +13,10 @@ from itertools import islice
 from ..errors import JaxCacheError
 from ..formats import releases
 from ..formats.descriptors import read_option_names
+from ..hooks.launcher import plain_environment
 from ..runs.reader import Runs
 from ..store.user.folder import user_store
-from .client import Worker, plain_environment
+from .client import Worker
 from .protocol import DEFAULT_OPTIONS, Nothing
 
 _RUNS_SEARCHED = 20

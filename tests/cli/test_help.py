@@ -4,7 +4,7 @@ import pytest
 import typer.main
 from typer.testing import CliRunner
 
-from jaxcache_cli.cli.main import ALIASES, COMMANDS, TASKS, build_app
+from jaxcache_cli.cli.app import ALIASES, COMMANDS, TASKS, build_app
 
 from ..support import snapshot
 

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from jaxcache_cli.workers.client import TaskError, Worker, WorkerDiedError, plain_environment
+from jaxcache_cli.hooks.launcher import plain_environment
+from jaxcache_cli.workers.client import TaskError, Worker, WorkerDiedError
 from jaxcache_cli.workers.protocol import LOAD, SAMPLE
 
 

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ...runs.run import Run
+from .ahead import Ahead, AheadFields, ahead_of
 from .timed import K, Named, Timed, grouped, total
 from .times import TimeFields, Times, times_of
 from .variation import known_inputs, varying
 from .wording import signature
 
 
-class _Sums(TimeFields):
+class _Sums(TimeFields, AheadFields):
     requests: int
     hits: int
     misses: int
@@ -20,11 +21,12 @@ class _Sums(TimeFields):
 
 def sums_of(work: Sequence[Timed]) -> _Sums:
     requests, hits = sum(each.requests for each in work), sum(each.hits for each in work)
-    return {**times_of(work), "requests": requests, "hits": hits, "misses": requests - hits}
+    ahead = ahead_of(each.prepared for each in work)
+    return {**times_of(work), **ahead, "requests": requests, "hits": hits, "misses": requests - hits}
 
 
 @dataclass(frozen=True)
-class Sums(Times):
+class Sums(Ahead, Times):
     requests: int
     hits: int
     misses: int

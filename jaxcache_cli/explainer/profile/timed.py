@@ -55,6 +55,8 @@ class Timed:
     """None outside a multi-process job."""
     repeats: int = 0
     """How many of its requests were for a key that the process already had."""
+    prepared: Hit | None = None
+    """Its request, if another thread had loaded or read that ahead."""
 
     @property
     def kind(self) -> FunctionKind:
@@ -124,6 +126,7 @@ def timed_work(run: Run) -> list[Timed]:
     found = []
     for index, process in enumerate(run.processes):
         asked: set[str] = set()
+        prepared = {hit["key"]: hit for hit, *_ in process.requests if hit["event"] == "hit" and "ahead" in hit}
         rank = process.job["rank"] if process.job else None
         for event in _work_of(process):
             seconds = dict.fromkeys(PHASES, 0.0)
@@ -133,5 +136,6 @@ def timed_work(run: Run) -> list[Timed]:
             found.append(each := Timed(event, index, named(event["function"]), seconds, rank))
             if each.key:
                 each.repeats = each.count - (each.key not in asked)
+                each.prepared = prepared.pop(each.key, None) if each.hits else None
                 asked.add(each.key)
     return found

@@ -28,6 +28,7 @@ class CacheSettings(NamedTuple):
     """From `run` or `install`. None leaves the cap to JAX's own setting, and -1 is no cap."""
     read_only: bool = False
     remote: str | None = None
+    load_ahead: bool = True
 
 
 class HookedCache(abc.ABC):
@@ -59,6 +60,10 @@ class HookedCache(abc.ABC):
         if (job := self.job) is None or self.is_read_only or not request.has_reached_store:
             return True
         return job.takes(f"{self._mark(job)}/{chore}/{hash_of(request.key)}")
+
+    def takes_for_all(self, chore: str) -> bool:
+        """For what is written to the user's own folder if the cache is read-only. Ranks may share that too."""
+        return (job := self.job) is None or job.takes(chore if self.is_read_only else f"{self._mark(job)}/{chore}")
 
     def offer_to_store(self, request: Request) -> bool:
         request.is_keeper = self.takes("store", request)

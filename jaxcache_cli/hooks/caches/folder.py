@@ -47,7 +47,7 @@ class FolderCache(HookedCache):
         self.paths = HashedPaths(self.entries)
         self._remote: RemoteClient | None = None
         self._cap: Cap | None = None
-        self._has_stored = False
+        self._has_stored = self._is_announced = False
         if not self.entries.newer_format:
             self._histories.append(History(self.entries.folder))
         self.is_read_only = not self._prepare()
@@ -69,6 +69,7 @@ class FolderCache(HookedCache):
 
     def announce(self) -> None:
         super().announce()
+        self._is_announced = True
         if not self.is_read_only:
             tidies = self.job is None or self.job.directory(self.entries.folder).is_first
             # On a full disk hits still work, so they pass without a word.
@@ -209,7 +210,7 @@ class FolderCache(HookedCache):
             self._remote.close()
             self._remote = None
         # Under its own setting, JAX evicts only to make room for something that fits.
-        is_due = self._has_stored or self.settings.max_size is not None
+        is_due = self._has_stored or (self._is_announced and self.settings.max_size is not None)
         if is_due and not self.is_read_only and os.path.isdir(self.location.place) and (cap := self._current_cap()):
             cap.settle()
         super().close()

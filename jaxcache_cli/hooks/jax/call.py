@@ -34,6 +34,9 @@ class Observer(Protocol):
     @property
     def may_hit(self) -> bool: ...
 
+    def already_loaded(self) -> tuple[Any, int] | None:
+        """What JAX's lookup would return for the entry that was just served, if another thread has loaded it."""
+
     def decode(self, data: bytes) -> bytes:
         """Raises FormatError for bytes that JAX could not decode either."""
 
@@ -47,6 +50,10 @@ class Call:
         self.backend: Any = None
         self.options: Any = None
         """Those that JAX will compile with. With PGLE they are not the ones that it was given."""
+        self.load_devices: Any = None
+        """Those that JAX will load an entry onto, on releases that say so."""
+        self.takes_executable = False
+        """Whether the lookup can be given an executable in the place of an entry."""
         self.keys: dict[str, ComputedKey] = {}
         """PGLE computes two."""
         self.hashed: list[Hashed] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import importlib
 from collections.abc import Callable
 from typing import Any
@@ -45,11 +46,26 @@ def _device_list(devices: list[Any]) -> Any:
     return names.XLA.get().DeviceList(tuple(devices))
 
 
-def load_executable(backend: Any, executable: bytes, devices: list[Any], options: Any) -> None:
+def load_executable(backend: Any, executable: bytes, devices: list[Any], options: Any) -> Any:
     load = backend.deserialize_executable
     # A native function has no signature but the one in its documentation.
     placed = {"executable_devices": _device_list(devices)} if "executable_devices" in load.__doc__ else {}
-    load(executable, compile_options=options, **placed)
+    return load(executable, compile_options=options, **placed)
+
+
+def loading_ahead_problem() -> str | None:
+    lost = capabilities.losses()
+    problems = (lost.get("store"), lost.get("keys"), names.REQUEST.problem, names.LOOKUP.problem, names.XLA.problem)
+    return next(filter(None, problems), None) or names.uncallable(names.HARDWARE, "hash_obj", "accelerators", "backend")
+
+
+def hardware_digest(backend: Any) -> str:
+    """Of what JAX hashes into a key about the machine."""
+    import numpy
+
+    hashed = hashlib.sha256()
+    names.call(names.HARDWARE, hash_obj=hashed, accelerators=numpy.array(backend.devices()), backend=backend)
+    return hashed.hexdigest()
 
 
 def compile_bytecode(backend: Any, bytecode: bytes, devices: list[Any], serialized_options: bytes) -> None:

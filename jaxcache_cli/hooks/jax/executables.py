@@ -14,6 +14,7 @@ from ...formats.options import assigned_devices
 from . import names
 
 _clients: weakref.WeakSet[Any] = weakref.WeakSet()
+_inherited: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def survive_forks(client: Any) -> None:
@@ -21,13 +22,22 @@ def survive_forks(client: Any) -> None:
         _clients.add(client)
 
 
+def is_inherited(client: Any) -> bool:
+    return client in _inherited
+
+
+def leak(owner: object) -> None:
+    import ctypes
+
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
 def _leak_thread_owners() -> None:
     """Their destructors join threads that a forked child lacks, so the child would hang or crash as it exits."""
     if _clients:
-        import ctypes
-
+        _inherited.update(_clients)
         for owner in (*_clients, *([] if names.THREAD_POOL.problem else [names.THREAD_POOL.get()])):
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+            leak(owner)
 
 
 class _Loaded:

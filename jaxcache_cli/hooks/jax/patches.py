@@ -45,12 +45,17 @@ class Handler(Protocol):
     def get(self, key: str) -> bytes | None: ...
     def put(self, key: str, value: bytes) -> None: ...
     def was_reset(self) -> None: ...
+    def has_backend(self, backend: Any) -> None: ...
     def joined_job(self) -> None: ...
     def leaving_job(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class _KeyComputed(BaseException):
     """Ends a preview, with its result or its error. JAX catches `Exception` around the cache."""
+
+
+class _AlreadyLoaded(BaseException):
+    """Carries an executable out of JAX's lookup, which would go on to load the entry."""
 
 
 def _end_preview(describe: Callable[[Call, str], Any], call: Call, key: str) -> NoReturn:
@@ -112,6 +117,7 @@ class Patches:
             names.WRITE: self._write,
             names.OPEN: self._open,
             names.RESET: self._reset,
+            names.BACKENDS: self._backends,
             names.JOIN: self._join,
             names.LEAVE: self._leave,
             names.COMPRESS: self._compress,
@@ -234,6 +240,7 @@ class Patches:
     def _lookup(self, proceed: Proceed, arguments: Arguments, caller: FrameType) -> Any:
         if call := self._ongoing(caller):
             call.options, call.has_looked_up = arguments["compile_options"], True
+            call.load_devices, call.takes_executable = arguments.get("executable_devices"), self._slot.holds_ours()
             if describe := self._current.describe:
                 _end_preview(describe, call, arguments["cache_key"])
         if (observer := self._observer(call)) is None:
@@ -241,6 +248,8 @@ class Patches:
         observer.start_lookup(arguments["cache_key"])
         try:
             found = proceed() if observer.may_hit else (None, None)
+        except _AlreadyLoaded as loaded:
+            found = loaded.args
         except Exception as error:
             is_ours = observer.was_served
             observer.end_lookup(None, error)
@@ -258,8 +267,12 @@ class Patches:
             if (data := observer.get(key)) is None:
                 observer.end_lookup(None, None)
             return data
-        source = self._observer(call) or self.handler
-        return source.get(key) if source else None
+        if (observer := self._observer(call)) is None:
+            return self.handler.get(key) if self.handler else None
+        data = observer.get(key)
+        if loaded := observer.already_loaded():
+            raise _AlreadyLoaded(*loaded)
+        return data
 
     def _put(self, key: str, value: bytes) -> None:
         call = self._current.call
@@ -284,6 +297,13 @@ class Patches:
             if capabilities.has("store") and not capabilities.slot_problem():
                 self._slot.occupy()
         return result
+
+    def _backends(self, proceed: Proceed, *_: object) -> Any:
+        backends = proceed()
+        if self.handler:
+            for backend in list(backends.values()):
+                self.handler.has_backend(backend)
+        return backends
 
     def _join(self, proceed: Proceed, *_: object) -> Any:
         result = proceed()

@@ -44,6 +44,10 @@ class CacheSlot:
         bases = () if names.INTERFACE.problem else (names.INTERFACE.get(),)
         return types.new_class("HookedCache", bases, exec_body=lambda namespace: namespace.update(members))()
 
+    def holds_ours(self) -> bool:
+        """With nothing around it."""
+        return not names.SLOT.problem and names.SLOT.get() is self.ours
+
     def as_configured(self) -> Any:
         if state.setting(state.CHECKS_CONTENTS) and not names.VERIFIER.problem:
             return names.call(names.VERIFIER, base_cache=self.ours)

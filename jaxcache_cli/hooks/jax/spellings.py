@@ -11,6 +11,10 @@ CUSTOM_PARTITIONING = "CustomSPMDPartitioning"
 INSPECT_SHARDING = "InspectSharding"
 ANY_CALLBACK = re.compile(r"custom_call @\w*callback")
 HOST_CALLBACK = re.compile(r"custom_call @\w*python\w*callback|is_host_transfer = true")
+_FOREIGN_CALL = re.compile(
+    r'custom_call(?! @(?:(?:lapack|blas)_\w+|Sharding|SPMD\w+Shape|(?:mhlo|xla\.sdy)\.\w+|ApproxTopK|TopK)\()[ "]'
+    r"|is_host_transfer = true"
+)
 CALLBACK_NAMES = {
     "debug_print": "jax.debug.print",
     "debug_callback": "jax.debug.print or jax.debug.callback",
@@ -43,6 +47,11 @@ def installed_path(path: str) -> str | None:
     """A file's path from its package down, if it is of an installed one."""
     installed = re.match(r".*(?:site|dist)-packages/(.*)", path)
     return installed[1] if installed else None
+
+
+def has_only_jaxs_own_calls(module: str) -> bool:
+    """Loading binds any other to whatever handler is registered at the time, and may run that."""
+    return _FOREIGN_CALL.search(module) is None
 
 
 def calls_the_program(custom_call: str) -> bool:

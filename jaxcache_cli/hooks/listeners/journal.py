@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ...formats import entry
 from ...runs.events import NEVER_STORED, Hit, Miss
 from ..caches.base import HookedCache
 from ..jax import state
@@ -17,9 +16,12 @@ class WriteJournal(Listener):
     def hit(self, request: Request) -> None:
         event = Hit(event="hit", key=request.key, served=request.stored_as, seconds=0.0, via=None)
         if request.served:
-            found, plain = request.served
-            seconds = (found.header["seconds"] if found.header else None) or entry.compile_seconds(plain)
+            found, contents = request.served
+            seconds = (found.header["seconds"] if found.header else None) or contents.compile_seconds
             event["seconds"] = round(max(seconds - request.load_seconds, 0), 4)
+            if prepared := found.prepared:
+                event["ahead"] = "read" if prepared.executable is None else "loaded"
+                event["hidden"] = round(prepared.seconds, 4)
             if found.found_in == "remote":
                 event["via"] = "remote"
             elif found.found_in == "cache" and found.key != request.key:

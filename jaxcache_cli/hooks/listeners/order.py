@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from ..ahead.forecasts import Forecasts
 from ..caches.base import HookedCache
 from ..caches.folder import FolderCache
+from .ahead import TellForecast
 from .base import Listener
 from .history import NoteHits, NoteMisses
 from .journal import WriteJournal
@@ -11,9 +13,9 @@ from .one_rank import ByOneRank
 from .upkeep import KeepCopy, TellRemote, Upkeep
 
 
-def for_folder(cache: FolderCache) -> list[Listener]:
+def for_folder(cache: FolderCache, forecasts: Forecasts) -> list[Listener]:
     if cache.is_read_only:
-        return [WriteJournal(cache), NoteMisses(cache), TellRemote(cache)]
+        return [WriteJournal(cache), NoteMisses(cache), TellRemote(cache), TellForecast(forecasts)]
     # The copy comes first, since the journal says which entry the run depends on.
     writers = [NoteMisses(cache), Upkeep(cache), NoteHits(cache)]
     return [
@@ -21,6 +23,7 @@ def for_folder(cache: FolderCache) -> list[Listener]:
         WriteJournal(cache),
         TellRemote(cache),
         *(ByOneRank(cache, writer) for writer in writers),
+        TellForecast(forecasts),
     ]
 
 

@@ -31,9 +31,9 @@ class KeepCopy(_OfFolder):
 
     def hit(self, request: Request) -> None:
         if request.borrowed and not (request.ban or never_stored(self._cache, request)):
-            (found, plain), codec = request.borrowed, state.stock_codec() or entry.ZLIB
+            found, codec = request.borrowed.entry, state.stock_codec() or entry.ZLIB
             is_fit = entry.codec_of(found.data) == codec and entry.has_checksum(found.data)
-            data = found.data if is_fit else entry.compress(plain, codec)
+            data = found.data if is_fit else entry.compress(request.borrowed.plain, codec)
             fate = self._cache.write(request, request.key, data, self._record_of(request, found.header))
             request.fate = fate._replace(detail=None)
             log(f"{short_name(request.key)}: a copy under its own key: {fate.outcome}")

@@ -14,15 +14,17 @@ from ...encoding import digest, to_json
 from ...keys.names import short_name
 from ...keys.record import Record
 from ...runs.membership import Membership
+from ...store.load_lists import ListName
 from ...store.local import LocalEntryStore
 from ...store.remote import ALIAS_LENGTH
 from ...store.user.told import ToldToday
 from ...words import count
 from ..job.job import Job
 from ..request import Candidate
-from .connection import ANSWER_SECONDS, FAILURES, Connection, UnavailableError
+from .ahead import AheadClient
+from .connection import ANSWER_SECONDS, FAILURES, Connection, UnavailableError, worth
 from .listing import SharedListing
-from .messages import BUDGET_SECONDS, Body, Fetch, Flushed, Found, Noted, Question
+from .messages import BUDGET_SECONDS, Fetch, Flushed, Noted, Question
 
 _MAX_CANDIDATES = 3
 _NOTABLE_LOSS_SECONDS = 1.0
@@ -43,6 +45,7 @@ class RemoteClient:
         self._used: set[str] = set()
         self._balance = self._opening_balance = BUDGET_SECONDS - run.seconds_lost()
         self._uploads = 0
+        self._has_sent_list = False
         self._overflow: str | None = None
         self._lock = threading.Lock()
 
@@ -108,16 +111,21 @@ class RemoteClient:
     def _fetch(self, question: Fetch) -> Candidate | None:
         deadline = time.monotonic() + self._patience()
         self._send(question)
-        found = self._helper.answer(Found, deadline)
-        if found["key"] is None:
-            return None
-        saved = (found["header"]["seconds"] if found["header"] else None) or 0
-        size = self._helper.answer(Body, deadline)["size"]
-        if size is None:
-            return None
-        data = self._helper.take(size, deadline, saved)
-        self._balance += saved
-        return Candidate(found["key"], data, found["header"], "remote")
+        if found := self._helper.entry(deadline):
+            self.credit(found)
+        return found
+
+    def credit(self, found: Candidate) -> None:
+        self._balance += worth(found.header)
+
+    def charge(self, seconds: float) -> None:
+        self._balance -= seconds
+
+    def for_fetching_ahead(self) -> AheadClient | None:
+        if self.failure is None and self._balance > 0:
+            with debug.swallowing(*FAILURES):
+                return AheadClient(self.place, self._local_place, self._run)
+        return None
 
     def note_use(self, key: str) -> None:
         """For a folder, which is pruned by last use. It is told at the end, so that no hit waits for it."""
@@ -142,6 +150,12 @@ class RemoteClient:
             with self._exchange():
                 self._send({"kind": "upload", "key": key, "place": place, "damaged": damaged})
 
+    def upload_list(self, name: ListName) -> None:
+        if self.failure is None:
+            with self._exchange():
+                self._send({"kind": "put-list", "name": str(name)})
+                self._has_sent_list = True
+
     def upload_unstored(self, key: str, damaged: list[str], value: bytes, record: Record | None) -> None:
         """The local cap had no room for it, but other machines may."""
         if self.failure is None:
@@ -160,6 +174,10 @@ class RemoteClient:
                 if left:
                     problem = (reply["problem"] or "time ran out").rstrip(".")
                     self._run.warn("remote", f"{self._left_behind(left)} ({problem}).")
+        elif self._has_sent_list and self.failure is None:
+            with self._lock, debug.swallowing(*FAILURES):  # Without it, other machines are only a little slower.
+                self._send({"kind": "flush", "patience": _USE_PATIENCE_SECONDS - 0.25})
+                self._helper.answer(Flushed, time.monotonic() + _USE_PATIENCE_SECONDS)
         if left:
             message = self._left_behind(left)
             self._run.add_notice(

@@ -16,11 +16,13 @@ import time
 
 from ... import debug
 from ...encoding import to_json
+from ...keys.fields import Header
 from ...runs.membership import Interpreter
 from ...schema import T, from_json
 from ...store.opening import required_package
 from ..launcher import child_command
-from .messages import Failed, Opening, Question
+from ..request import Candidate
+from .messages import Body, Failed, Found, Opening, Question
 
 ANSWER_SECONDS = 5.0
 
@@ -32,6 +34,11 @@ class UnavailableError(Exception):
 
 
 FAILURES = (UnavailableError, OSError, subprocess.TimeoutExpired)
+
+
+def worth(header: Header | None) -> float:
+    """The seconds that its entry saves."""
+    return (header["seconds"] if header else None) or 0
 
 
 def _await(pipe: int, event: int, deadline: float) -> None:
@@ -59,13 +66,13 @@ class Connection:
 
     def send(self, message: Opening | Question, seconds: float) -> None:
         if self._helper is None:
-            self._start()
+            self.start()
         rest, deadline = to_json(message) + b"\n", time.monotonic() + seconds
         while rest:
             _await(self._pipes[0], select.POLLOUT, deadline)
             rest = rest[os.write(self._pipes[0], rest) :]
 
-    def _start(self) -> None:
+    def start(self) -> None:
         (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
         self._pipes = [our_output, our_input]
         try:
@@ -90,10 +97,10 @@ class Connection:
             raise UnavailableError("its helper process ended")
         self._received += chunk
 
-    def take(self, size: int, deadline: float, worth: float = 0) -> bytes:
-        """Each share of the bytes that arrives earns that share of `worth` as extra time, but a stall earns none."""
+    def take(self, size: int, deadline: float, seconds: float = 0) -> bytes:
+        """Each share of the bytes that arrives earns that share of `seconds` as extra time, but a stall earns none."""
         while len(self._received) < size:
-            self._fill(min(deadline + worth * len(self._received) / size, time.monotonic() + ANSWER_SECONDS))
+            self._fill(min(deadline + seconds * len(self._received) / size, time.monotonic() + ANSWER_SECONDS))
         taken = bytes(memoryview(self._received)[:size])
         del self._received[:size]
         return taken
@@ -107,10 +114,21 @@ class Connection:
             raise UnavailableError(failed["error"] if failed else "its helper process answered out of turn")
         return answer
 
-    def stop(self) -> None:
-        if self._helper:
+    def entry(self, deadline: float) -> Candidate | None:
+        """The answer to a fetch."""
+        found = self.answer(Found, deadline)
+        if found["key"] is None or (size := self.answer(Body, deadline)["size"]) is None:
+            return None
+        return Candidate(found["key"], self.take(size, deadline, worth(found["header"])), found["header"], "remote")
+
+    def kill(self) -> None:
+        """Any thread may call this. One that waits for an answer then sees the helper end."""
+        if helper := self._helper:
             with contextlib.suppress(OSError):
-                os.killpg(self._helper.pid, signal.SIGKILL)
+                os.killpg(helper.pid, signal.SIGKILL)
+
+    def stop(self) -> None:
+        self.kill()
         self.abandon()
 
     def abandon(self) -> None:

@@ -9,7 +9,7 @@ import select
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, BinaryIO
 
@@ -18,12 +18,16 @@ from ...encoding import to_json
 from ...errors import JaxCacheError, MissingError, RefusedError, from_os_error
 from ...keys.names import ENTRY_SUFFIX
 from ...schema import from_json
+from ...store.load_lists import LoadLists, most_apt, parse_name
 from ...store.local import LocalEntryStore
 from ...store.remote import Catalogue, Remote, alias_id
-from .messages import BUDGET_SECONDS, Answer, Failed, Fetch, Flushed, Listed, NoteUses, Opening, Question
+from .messages import BUDGET_SECONDS, Answer, Failed, Fetch, Flushed, Found, Listed, NoteUses, Opening, Question
 
 _LISTING_PATIENCE_SECONDS = 1.0
 _UPLOAD_THREADS = 8
+
+_Download = tuple[int | None, Iterable[bytes]]
+"""Its size, or None if it is not there, and its chunks."""
 
 
 def _describe(error: BaseException) -> str:
@@ -42,6 +46,8 @@ class _Helper:
         self._patience = _LISTING_PATIENCE_SECONDS
         self._uploader = ThreadPoolExecutor(_UPLOAD_THREADS)
         self._uploads: list[Future[None]] = []
+        self._list_uploader = ThreadPoolExecutor(1)
+        self._list_uploads: list[Future[None]] = []
 
     def _start_listing(self) -> list[Future[None]]:
         return [self._starting.submit(self._remote.list_keys), self._starting.submit(self._remote.list_aliases)]
@@ -77,7 +83,40 @@ class _Helper:
         with ThreadPoolExecutor(1) as beside:
             download = beside.submit(self._begin_download, key + ENTRY_SUFFIX)
             self.reply({"key": key, "header": entries.record_header(key)})
-            size, chunks = download.result()
+            self._send_body(*download.result())
+
+    def fetch_each(self, wanted: list[tuple[str, str]]) -> None:
+        self._checked.result()
+        with ThreadPoolExecutor(2 * len(wanted)) as pool:
+            for found, download in pool.map(lambda each: self._begin_fetch(pool, *each), wanted):
+                self.reply(found)
+                if found["key"]:
+                    self._send_body(*download)
+
+    def _begin_fetch(self, pool: ThreadPoolExecutor, likely: str, portable: str) -> tuple[Found, _Download]:
+        def keys() -> Iterator[str]:
+            yield likely
+            yield from self._remote.ask_for_equivalents(portable, [])[:1]
+
+        for key in keys():
+            header = pool.submit(self._remote.entries.record_header, key)
+            if (download := self._begin_download(key + ENTRY_SUFFIX))[0] is not None:
+                return Found(key=key, header=header.result()), download
+        return Found(key=None, header=None), (None, ())
+
+    def get_list(self, program: str, home: str) -> None:
+        self._checked.result()
+        lists = LoadLists(self._remote.entries.store)
+        found = lists.read(name) if (name := most_apt(lists.names(program), home)) else None
+        data = found.encode() if found else b""
+        self._send_body(len(data) or None, [data])
+
+    def _put_list(self, text: str) -> None:
+        self._checked.result()
+        if (name := parse_name(text)) and (found := LoadLists(self._local.store).read(name)):
+            self._remote.add_load_list(name, found)
+
+    def _send_body(self, size: int | None, chunks: Iterable[bytes]) -> None:
         self.reply({"size": size})
         try:
             for chunk in chunks:
@@ -90,7 +129,7 @@ class _Helper:
         if size:
             os._exit(1)  # No message fits in the middle of an entry. The program sees the pipe close.
 
-    def _begin_download(self, name: str) -> tuple[int | None, Iterable[bytes]]:
+    def _begin_download(self, name: str) -> _Download:
         """Only an entry that takes several chunks costs a second request, for its size."""
         store = self._remote.entries.store
         with contextlib.suppress(MissingError):
@@ -128,13 +167,19 @@ class _Helper:
                     self._remote.entries.note_shared_use(theirs, is_read_only=question["read_only"])
 
     def flush(self, patience: float) -> Flushed:
-        done = wait(self._uploads, patience).done
+        done = wait([*self._uploads, *self._list_uploads], patience).done.difference(self._list_uploads)
         errors = list(filter(None, (upload.exception() for upload in done)))
         return {"done": len(done) - len(errors), "problem": _describe(errors[0]) if errors else None}
 
     def handle(self, question: Question) -> None:
         if question["kind"] == "fetch":
             self.fetch(question)
+        elif question["kind"] == "fetch-each":
+            self.fetch_each(question["wanted"])
+        elif question["kind"] == "get-list":
+            self.get_list(question["program"], question["home"])
+        elif question["kind"] == "put-list":
+            self._list_uploads.append(self._list_uploader.submit(self._put_list, question["name"]))
         elif question["kind"] == "list":
             catalogue = self._catalogue()
             self.reply(Listed(keys=list(catalogue.keys), aliases=catalogue.aliases))

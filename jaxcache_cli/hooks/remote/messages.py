@@ -35,6 +35,30 @@ class Fetch(TypedDict):
     """Whether `keys` are known to be there."""
 
 
+class FetchEach(TypedDict):
+    """Each is answered in turn, as a Fetch is."""
+
+    kind: Literal["fetch-each"]
+    wanted: list[tuple[str, str]]
+    """A likely key, and a portable id."""
+
+
+class GetList(TypedDict):
+    """Answered by Body."""
+
+    kind: Literal["get-list"]
+    program: str
+    home: str
+
+
+class PutList(TypedDict):
+    """Not answered."""
+
+    kind: Literal["put-list"]
+    name: str
+    """Of a load list in the local cache."""
+
+
 class Upload(TypedDict):
     """Not answered."""
 
@@ -58,7 +82,7 @@ class Flush(TypedDict):
     patience: float
 
 
-Question = List | Fetch | Upload | NoteUses | Flush
+Question = List | Fetch | FetchEach | GetList | PutList | Upload | NoteUses | Flush
 
 
 class Listed(TypedDict):

@@ -14,6 +14,7 @@ from ...errors import JaxCacheError
 from ...formats import entry as entry_format
 from ...formats.container import compile_options
 from ...hooks.jax.capabilities import DESCRIPTIONS, Capability
+from ...hooks.launcher import add_hooks, plain_environment
 from ...keys.names import function_of
 from ...keys.record import Record
 from ...runs.reader import Runs
@@ -21,10 +22,9 @@ from ...settings import DIRECTORY_VARIABLE, RUN_ID_VARIABLE
 from ...store.claims import CLAIMS
 from ...store.listing import Entry
 from ...store.local import LocalEntryStore
-from ...workers.client import Worker, describe_exit, last_line, plain_environment
+from ...workers.client import Worker, describe_exit, last_line
 from ...workers.interpreter import Machine
 from ...workers.protocol import LOAD, REPLAY, LoadArguments, ReplayArguments
-from ..run.command import add_hooks
 
 _PROGRAM = """
 import contextlib, gc, pathlib, signal, sys

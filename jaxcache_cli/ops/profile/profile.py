@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from ...explainer.profile import sums
+from ...explainer.profile.ahead import describe_hidden
 from ...explainer.profile.sums import FileSums, FunctionSums, ProcessSums, Sums, TestSums
 from ...explainer.profile.timed import Timed, timed_work
 from ...explainer.profile.wording import Finding
@@ -42,6 +43,7 @@ class Profile(Sums):
         lines = [
             f"Run {describe_run(self.run, self.program, self.state, self.ranks)}",
             f"Waited {describe_split(self)}",
+            *([f"Hid {hidden}"] if (hidden := describe_hidden(self)) else []),
         ]
         lines += [f"  {format_seconds(row.seconds):>8}  {row.named}" for row in self.functions[:SHOWN_ROWS]]
         return "\n".join(map(printable, [*lines, *self.notices, *(finding.message for finding in self.findings)]))

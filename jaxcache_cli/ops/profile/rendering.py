@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from ...explainer.profile.ahead import describe_hidden
 from ...explainer.profile.times import PHASE_NAMES
 from ...runs.events import Phase
 from ...units import format_seconds
@@ -39,4 +40,5 @@ def render(template: str, **values: object) -> str:
     environment.filters |= {"seconds": format_seconds, "counted": count, "cell": _cell, "number": "{:,}".format}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.globals |= {"phase_names": PHASE_NAMES, "colours": _COLOURS, "describe_run": describe_run}
+    environment.globals["describe_hidden"] = describe_hidden
     return environment.get_template(template).render(values)

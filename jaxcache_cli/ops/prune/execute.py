@@ -6,9 +6,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from ...store.backends.base import ALIASES
 from ...store.entries import EntryStore
 from ...store.eviction import footprint
 from ...store.listing import Entry
+from ...store.load_lists import LoadLists
 from ...units import format_size
 from ...words import count
 from ..details import best_seconds
@@ -42,8 +44,16 @@ def execute(cache: EntryStore, plan: Plan) -> PruneResult:
     is_wanted_again = partial(cache.is_wanted_again, is_use_enough=not plan.criteria.names_entries)
     removed, entry_bytes, blocked = cache.remove(plan.victims, "prune", spare=is_wanted_again)
     cache.remove_leftovers()
+    _remove_useless_lists(cache)
     gone = removed if len(removed) == len(plan.victims) else [e for e in plan.scope if not cache.has(e.key)]
     return _result(plan, removed, gone, freed + entry_bytes, dry_run=False, error=blocked)
+
+
+def _remove_useless_lists(cache: EntryStore) -> None:
+    """On a remote, a list's entry may be there under another machine's key."""
+    if (lists := LoadLists(cache.store)).every_name():
+        there = {*cache.keys(), *(name.partition(".")[0] for name in cache.store.names(ALIASES))}
+        lists.remove_useless(lambda item: item.entry in there or item.portable in there)
 
 
 def _result(

@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from ...errors import JaxCacheError
-from ...hooks.launcher import BOOT_FOLDER
+from ...hooks.launcher import add_hooks, plain_environment
 from ...runs.journal import mark_as_part
 from ...runs.membership import Interpreter, close_journal, open_journal, start_command
 from ...runs.process import Process
@@ -31,7 +31,6 @@ from ...store.backends.folder import FolderStore
 from ...store.cap import Cap
 from ...store.opening import local_entries
 from ...store.user.folder import user_store
-from ...workers.client import plain_environment
 
 
 class Launch:
@@ -75,6 +74,12 @@ class Launch:
     def own_part(self) -> Run:
         """With the commands that ran inside this one, even under a run id of their own."""
         return self._part_of(self._own_run())
+
+    def is_alone(self) -> bool:
+        """Whether it is known that no process has reported."""
+        with contextlib.suppress(JaxCacheError, OSError):
+            return all(process.start.get("is_launcher") for process in self.own_part().processes)
+        return False
 
     def _part_of(self, run: Run) -> Run:
         command = self._command["command"]
@@ -127,7 +132,3 @@ def _own_interpreter() -> Interpreter | None:
     # The first is the script's folder or the working directory, where a file of the user's could hide a module.
     path = [folder for folder in sys.path[not sys.flags.safe_path :] if isinstance(folder, str)]
     return {"python": sys.executable, "path": path} if importlib.util.find_spec("obstore") else None
-
-
-def add_hooks(environment: dict[str, str]) -> dict[str, str]:
-    return environment | {"PYTHONPATH": os.pathsep.join(filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")]))}

@@ -14,7 +14,7 @@ from ...runs.journal import this_process
 from ...runs.membership import outer_command
 from ...runs.reader import Runs
 from ...runs.run import Run
-from ...settings import Location, check_jax_size_variable, locate, locate_remote, read_only_by_default
+from ...settings import Location, check_programs_variables, locate, locate_remote, read_only_by_default
 from ...store.user.folder import user_store
 from ..open import open_cache
 from ..why import parts
@@ -34,7 +34,7 @@ class Hosted:
         location, read_only = locate(directory, origin), read_only_by_default()
         if directory is None and outer and (chosen := outer.get("location")) and chosen[0] == location.spelled:
             location = Location(*chosen)  # Its path may be relative to another directory.
-        check_jax_size_variable()
+        check_programs_variables()
         if not location.is_url:
             open_cache(location, may_be_missing=True)
         max_size = outer.get("max_size") if outer else None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import shutil
 import signal
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -67,6 +66,8 @@ def _spawn(arguments: Sequence[str], environment: dict[str, str], mask: Iterable
     except (FileNotFoundError, ValueError):
         raise JaxCacheError(f"cannot run {arguments[0]!r}: there is no such command. Check it, and PATH.") from None
     except OSError as error:
+        import shutil
+
         if error.errno == errno.ENOEXEC and (script := shutil.which(arguments[0])) and not _is_binary(script):
             return _spawn(["/bin/sh", script, *arguments[1:]], environment, mask)  # As env, nohup and timeout do.
         raise from_os_error(error, f"run {arguments[0]}") from None

@@ -14,6 +14,7 @@ from ...store.listing import Entry
 from ...store.parallel import Progress
 from ..files import replacing
 from .adopt import NO_RECORD, Skipped
+from .load_lists import lists_for
 
 
 @dataclass
@@ -31,7 +32,9 @@ def pack(
     cache.require_known_format()
     result, ordered = BundleResult(), sorted({e.key: e for e in entries}.values(), key=attrgetter("key"))
     with replacing(path) as file:
-        writer = BundleWriter(file, recipes_only=recipes_only, pinned=[entry.key for entry in ordered if entry.pinned])
+        pinned = [entry.key for entry in ordered if entry.pinned]
+        lists = {} if recipes_only else lists_for(cache, {entry.key for entry in ordered})
+        writer = BundleWriter(file, recipes_only=recipes_only, pinned=pinned, lists=lists)
         for done, entry in enumerate(ordered, 1):
             record = cache.usable_record(entry.key)
             try:

@@ -11,9 +11,11 @@ from ...keys.rekey import Destination
 from ...store.backends.base import CHUNK_BYTES, RECORDS
 from ...store.entries import EntryStore
 from ...store.listing import Entry
+from ...store.load_lists import LoadLists
 from ...store.local import LocalEntryStore
 from ...store.parallel import Progress
 from .adopt import Adopter, plan_rekeying
+from .load_lists import ListAdopter
 from .sync import Copy, SyncResult, copy_all
 
 
@@ -37,6 +39,7 @@ def pull(
 ) -> SyncResult:
     remote.require_known_format()
     recorded = set(remote.store.names(RECORDS))
+    lists = ListAdopter(LoadLists(remote.store).every(), destination)
     cache.folder.make_folder()
     with contextlib.closing(Adopter(cache, destination)) as adopter:
 
@@ -44,6 +47,7 @@ def pull(
             planned = plan_rekeying(
                 entry.key, remote.usable_record(entry.key) if entry.key in recorded else None, destination
             )
+            lists.note(entry.key, planned)
             problem = planned.obstacle and f"not rekeyed: {planned.obstacle}"
             codec = adopter.codec_here(planned.key)
             if codec and (planned.obstacle or codec == destination.codec):
@@ -52,4 +56,6 @@ def pull(
                 adopter.adopt(planned, entry.name, reader)
             return Copy(is_copied=True, is_rekeyed=planned.key != entry.key, problem=problem)
 
-        return copy_all(entries, copy, progress)
+        result = copy_all(entries, copy, progress)
+    lists.deliver(cache)
+    return result

@@ -9,9 +9,11 @@ from ...formats.entry import measure
 from ...store.backends.base import RECORDS
 from ...store.entries import EntryStore
 from ...store.listing import Entry
+from ...store.load_lists import LoadLists
 from ...store.local import LocalEntryStore
-from ...store.parallel import Progress
+from ...store.parallel import Progress, each, no_progress, over_connections
 from ...store.remote import Remote, alias_id
+from .load_lists import lists_for
 from .sync import Copy, SyncResult, copy_all
 
 
@@ -51,4 +53,8 @@ def push(cache: LocalEntryStore, entries: Sequence[Entry], place: str, progress:
             return Copy(is_copied=is_added, is_present=not is_added)
         return Copy(is_present=True)
 
-    return copy_all(entries, copy, progress, remote.entries.store.abandon_writes)
+    result = copy_all(entries, copy, progress, remote.entries.store.abandon_writes)
+    if lists := lists_for(cache, {entry.key for entry in entries}):
+        new = lists.keys() - LoadLists(remote.entries.store).every_name()
+        over_connections(each(lambda name: remote.add_load_list(name, lists[name])), list(new), no_progress)
+    return result

@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from ...errors import FormatError, JaxCacheError, MissingError, UnsupportedError
 from ...keys.rekey import Destination
 from ...store.listing import Entry
+from ...store.load_lists import LoadLists
 from ...store.local import LocalEntryStore
 from ...store.parallel import Progress
 from .adopt import Adopter, Rekeying, Skipped, plan_rekeying
+from .load_lists import ListAdopter
 
 
 @dataclass
@@ -41,6 +43,7 @@ def relocate(
     """Old keys go only after all the new ones are in place, so an interrupted run loses nothing."""
     result, made = RelocateResult(), set[str]()
     superseded: list[Entry] = []
+    lists = ListAdopter(LoadLists(cache.store).every(), destination)
     # Where several old keys lead to one new key, it gets the latest use among them.
     entries = sorted(cache.scan(), key=lambda entry: -entry.last_used_ns)
     with contextlib.closing(Adopter(cache, destination)) as adopter:
@@ -61,6 +64,7 @@ def relocate(
                 result.skipped.append(Skipped(entry.key, str(error)))
                 continue
             made.add(planned.key)
+            lists.note(entry.key, planned)
             result.rekeyed += codec != destination.codec
             result.unchanged += codec == destination.codec
             if not dry_run and planned.key != entry.key:
@@ -68,6 +72,7 @@ def relocate(
             superseded += [entry] if move and planned.key != entry.key else []
     result.removed = len(superseded)
     if not dry_run:
+        lists.deliver(cache)
         removal = cache.remove(superseded, "moved")
         for entry in (entry for entry in removal.removed if entry.pinned):
             cache.set_pinned(entry.key, False)

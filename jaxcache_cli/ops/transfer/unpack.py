@@ -10,6 +10,7 @@ from ...store.bundle import Bundle
 from ...store.local import LocalEntryStore
 from ...store.parallel import Progress
 from .adopt import Adopter, Skipped, plan_rekeying
+from .load_lists import ListAdopter
 from .pack import BundleResult
 
 
@@ -21,7 +22,7 @@ def check_unpackable(bundle: Bundle, path: str) -> None:
 
 
 def unpack(bundle: Bundle, cache: LocalEntryStore, destination: Destination, progress: Progress) -> BundleResult:
-    result = BundleResult()
+    result, lists = BundleResult(), ListAdopter(bundle.load_lists(), destination)
     cache.folder.make_folder()
     with contextlib.closing(Adopter(cache, destination)) as adopter:
         for done, (key, name) in enumerate(bundle.entry_names.items(), 1):
@@ -36,9 +37,11 @@ def unpack(bundle: Bundle, cache: LocalEntryStore, destination: Destination, pro
             except (FormatError, UnsupportedError) as error:
                 result.problems.append(Skipped(key, f"not unpacked: {error}"))
                 continue
+            lists.note(key, planned)
             if key in bundle.pinned:
                 cache.set_pinned(planned.key, True)
             result.entries += 1
             result.problems += [Skipped(key, f"not rekeyed: {planned.obstacle}")] if planned.obstacle else []
             progress(done, len(bundle.entry_names))
+    lists.deliver(cache)
     return result

@@ -15,12 +15,13 @@ from ...formats import releases
 from ...formats.executable import Executable, platforms_differ, read_executable, targets_differ
 from ...formats.options import assigned_devices
 from ...hooks.jax.spellings import calls_the_program
+from ...hooks.launcher import plain_environment
 from ...keys.fields import Devices
 from ...keys.record import Record
 from ...store.entries import EntryStore
 from ...store.listing import Entry
 from ...store.parallel import Progress
-from ...workers.client import TaskError, Worker, WorkerDiedError, plain_environment
+from ...workers.client import TaskError, Worker, WorkerDiedError
 from ...workers.interpreter import Machine, probe, with_host_devices
 from ...workers.protocol import LOAD, SAMPLE, LoadArguments, Nothing
 from ..inspect.artifact import open_entry

@@ -10,15 +10,16 @@ from dataclasses import dataclass
 
 from ...errors import JaxCacheError
 from ...hooks.jax.capabilities import Capability
+from ...hooks.launcher import add_hooks, plain_environment
 from ...keys.names import module_of
 from ...runs.events import Hit, Miss
 from ...settings import DIRECTORY_VARIABLE, Location
 from ...store.parallel import Progress, no_progress
-from ...workers.client import Worker, describe_exit, last_line, plain_environment, relay_debug_lines
+from ...workers.client import Worker, describe_exit, last_line, relay_debug_lines
 from ...workers.interpreter import probe
 from ...workers.protocol import VALIDATE, WARM, Compilable, Mistake, Settings, ValidateArguments, WarmArguments, Warmed
 from ..open import open_local
-from ..run.command import Launch, add_hooks
+from ..run.command import Launch
 from .jobs import Job, WarmResult, begin, run_jobs
 from .spec import Item, Program, Spec, as_variable
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ...explainer.components import describe_call
 from ...explainer.diagnosis import diagnose
 from ...explainer.evidence import Evidence
+from ...explainer.profile.ahead import Ahead, ahead_of
 from ...explainer.profile.findings import find
 from ...explainer.profile.sums import FunctionSums, Variant, by_function
 from ...explainer.profile.timed import Timed
@@ -34,7 +35,7 @@ _STATES = {
 
 
 @dataclass(frozen=True, repr=False)
-class RunReport(Times):
+class RunReport(Ahead, Times):
     run: str
     program: str
     started: str
@@ -125,6 +126,7 @@ def build_report(
     work = part.work
     return RunReport(
         **times_of(work),
+        **ahead_of(event for event, *_ in part.requests if event["event"] == "hit"),
         run=run.id,
         program=run.program,
         started=iso_time(run.started_ns),
@@ -193,7 +195,8 @@ def describe_split(times: Times) -> str:
 
 def describe_hit(variant: Variant) -> str:
     signature = f" for {variant.signature}" if variant.signature else ""
-    return f"{count(variant.hits, 'hit')}{signature}, loaded in {format_seconds(variant.load_seconds)}."
+    ahead = f", after {format_seconds(variant.hidden_seconds)} of loading ahead" if variant.loaded_ahead else ""
+    return f"{count(variant.hits, 'hit')}{signature}, loaded in {format_seconds(variant.load_seconds)}{ahead}."
 
 
 def group_misses(misses: list[Miss], *, folds: bool = True) -> list[list[Miss]]:

@@ -19,7 +19,7 @@ class Archive:
             yield Candidate(request.key, path.read_bytes(), None, "elsewhere")
 
 listed = order.for_folder
-order.for_folder = lambda cache: [*listed(cache), Archive()]
+order.for_folder = lambda *arguments: [*listed(*arguments), Archive()]
 """
 
 

@@ -1,0 +1,1 @@
+"""Loads what a program asked for last time, on another thread, while it traces."""

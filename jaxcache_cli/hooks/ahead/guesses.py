@@ -1,0 +1,91 @@
+"""Which guess to prepare next, and which to give up. It has no thread or lock of its own."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from ...keys.names import module_of
+from ...store.load_lists import Item
+from ..request import Candidate
+from .room import LOADED_PER_BYTE
+
+STRANGERS_TO_GIVE_UP = 8
+
+_READ_PER_BYTE = 2
+
+
+@dataclass(eq=False)
+class Guess:
+    name: str
+    """What a request for it is known by."""
+    item: Item
+    position: int
+    is_to_load: bool
+    """Otherwise it is only read and decompressed."""
+    found: Candidate | None = None
+
+    @property
+    def module(self) -> str:
+        return module_of(self.item.key)
+
+    @property
+    def cost(self) -> int:
+        return self.item.size * (LOADED_PER_BYTE if self.is_to_load else _READ_PER_BYTE)
+
+
+class Guesses:
+    def __init__(self, guesses: list[Guess], room: int) -> None:
+        self._room = room
+        for guess in guesses:
+            guess.is_to_load &= guess.cost <= room
+        self._pending = {guess.name: guess for guess in guesses if guess.cost <= room}
+        self._held: dict[str, Guess] = {}
+        """With the one that is being prepared. To drop one from here is to free it."""
+        self._positions = {guess.name: guess.position for guess in guesses}
+        keys = Counter(guess.module for guess in guesses)
+        self._only_one_of = {guess.module: guess.name for guess in guesses if keys[guess.module] == 1}
+        self._position = -1
+        self._strangers = 0
+
+    def __bool__(self) -> bool:
+        return bool(self._pending or self._held)
+
+    def upcoming(self) -> list[Guess]:
+        """From where the program is. What it has passed over comes last."""
+        return sorted(self._pending.values(), key=lambda guess: guess.position < self._position)
+
+    def start_next(self) -> Guess | None:
+        """None while there is no room for it, or no reason to think that it will be wanted."""
+        if self._strangers >= STRANGERS_TO_GIVE_UP or not self._pending:
+            return None
+        ahead = (guess for guess in self._pending.values() if guess.position > self._position)
+        guess = next(ahead, None) or next(iter(self._pending.values()))
+        if not self._has_room_for(guess) and guess.position > self._position:
+            self._held = {name: held for name, held in self._held.items() if held.position > self._position}
+        if not self._has_room_for(guess):
+            return None
+        self._held[guess.name] = self._pending.pop(guess.name)
+        return guess
+
+    def _has_room_for(self, guess: Guess) -> bool:
+        return sum(held.cost for held in self._held.values()) + guess.cost <= self._room
+
+    def note_request(self, name: str, module: str) -> None:
+        """The first for that name."""
+        if name in self._positions:
+            self._position, self._strangers = self._positions[name], 0
+            return
+        self._strangers += 1
+        self.remove(self._only_one_of.get(module, ""))  # The function has changed.
+        if self._strangers >= STRANGERS_TO_GIVE_UP:
+            self._held.clear()
+
+    def remove(self, name: str) -> Guess | None:
+        """Return it if it was held."""
+        self._pending.pop(name, None)
+        return self._held.pop(name, None)
+
+    def clear(self) -> None:
+        self._pending.clear()
+        self._held.clear()

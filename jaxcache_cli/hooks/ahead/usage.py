@@ -1,0 +1,92 @@
+"""What this run has asked for, which becomes the next run's load list."""
+
+from __future__ import annotations
+
+from ...formats import entry, options
+from ...keys.names import module_of
+from ...keys.rekey import portable_id_of
+from ...store.load_lists import MAX_ITEMS, Item, LoadList
+from ...store.remote import ALIAS_LENGTH
+from ..caches.folder import FolderCache
+from ..jax import mlir, spellings, state
+from ..request import Request
+
+MAX_FAILURES = 3
+
+_WORTH_SAVING_SECONDS = 0.5
+
+
+def portable_name(cache: FolderCache, request: Request) -> str | None:
+    hashed = cache.recorder.components(request)
+    return portable_id_of(request.key, hashed.module_digest, hashed.others)[:ALIAS_LENGTH] if hashed else None
+
+
+def placement(request: Request) -> tuple[tuple[int, ...], bytes]:
+    """The devices and the options that JAX is about to load it with. A key leaves some of each out."""
+    call = request.call
+    devices = call.keys[request.key].devices if call.load_devices is None else call.load_devices
+    return tuple(device.id for device in devices), options.with_cache_path(call.options.SerializeAsString(), ".")
+
+
+def has_our_keys(cache: FolderCache, load_list: LoadList) -> bool:
+    is_same_path = load_list.path in (None, options.as_hashed(cache.location.spelled))
+    return is_same_path and load_list.codec == state.stock_codec()
+
+
+class Usage:
+    def __init__(self, cache: FolderCache, last: LoadList | None) -> None:
+        self._cache = cache
+        self._last = last if last and has_our_keys(cache, last) else None
+        self._known = {item.key: item for item in self._last.items} if self._last else {}
+        self._path = self._last.path if self._last else None
+        self.items: dict[str, Item] = {}
+        self._saved_seconds = self._unsaved_seconds = 0.0
+
+    def add(self, request: Request, devices: tuple[int, ...], compile_options: bytes) -> Item | None:
+        """None unless the same request could hit next time."""
+        served = request.served
+        is_stored = request.outcome == "stored"
+        if request.unserved or request.stored_as or not request.has_reached_store or not (served or is_stored):
+            return None
+        found_as = served.entry.key if served and served.entry.found_in == "cache" and not is_stored else request.key
+        if known := self._known.get(request.key):
+            item = known._replace(entry=found_as, devices=devices, options=compile_options, is_carried=False)
+        elif len(self.items) < MAX_ITEMS and (portable := portable_name(self._cache, request)):
+            size, is_loadable = self._size(request), _is_loadable(request)
+            item = Item(request.key, found_as, portable, size, devices, compile_options, is_loadable)
+            self._path = options.cache_path(request.call.keys[request.key].components.others["compile_options"])
+            self._unsaved_seconds += request.compile_seconds or request.load_seconds
+        else:
+            return None
+        self.items[request.key] = item
+        return item
+
+    def _size(self, request: Request) -> int:
+        if request.served:
+            return request.served.contents.size
+        return entry.declared_size(request.compiled or b"") or entry.measure(lambda: [request.compiled or b""])
+
+    def is_worth_saving(self) -> bool:
+        """Before the end, since a long job is seldom left to exit. Each save waits for half as much news again."""
+        return self._unsaved_seconds >= max(_WORTH_SAVING_SECONDS, self._saved_seconds / 2)
+
+    def has_borne_out(self, guessed: LoadList) -> bool:
+        asked = {item.portable for item in self.items.values()}
+        return sum(item.size if item.portable in asked else -item.size for item in guessed.items) >= 0
+
+    def take_list(self, failures: int, *, is_complete: bool) -> LoadList:
+        self._saved_seconds, self._unsaved_seconds = self._saved_seconds + self._unsaved_seconds, 0.0
+        items = [*self.items.values(), *([] if is_complete else self._still_to_come())]
+        return LoadList(self._path, state.stock_codec() or "", failures, tuple(items[:MAX_ITEMS]))
+
+    def _still_to_come(self) -> list[Item]:
+        """Each is given one more run, unless its function has come with another key."""
+        changed = {module_of(key) for key in self.items.keys() - self._known.keys()}
+        unasked = (item for key, item in self._known.items() if key not in self.items and not item.is_carried)
+        return [item._replace(is_carried=True) for item in unasked if module_of(item.key) not in changed]
+
+
+def _is_loadable(request: Request) -> bool:
+    # The compiler may have changed the module since its record was made.
+    text = request.record.text if request.record else mlir.module_text(request.call.keys[request.key].module)
+    return bool(text) and not request.call.callbacks and spellings.has_only_jaxs_own_calls(text)
