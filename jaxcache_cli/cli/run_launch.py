@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import threading
 
+from ..errors import MissingError
 from ..ops.files import check_writable
-from ..ops.open import open_cache
-from ..ops.run.command import Launch
+from ..ops.run.opening import Opening
 from ..ops.run.supervise import run_program
-from ..runs.membership import program_name
+from ..runs.commands import program_name
 from ..settings import (
     LOAD_AHEAD_VARIABLE,
     STEP_SUMMARY_VARIABLE,
@@ -19,6 +20,7 @@ from ..settings import (
     locate_remote,
     read_only_by_default,
 )
+from ..store.backends.folder import FolderStore
 from ..units import parse_size
 from . import output
 from .run_request import NOTHING_REPORTED, RunRequest
@@ -26,7 +28,7 @@ from .run_request import NOTHING_REPORTED, RunRequest
 _SURELY_BUSY_SECONDS = 0.15
 
 
-def _launch(request: RunRequest) -> Launch:
+def _open(request: RunRequest) -> Opening:
     location = locate(request.dir)
     limit = None if request.max_size is None else parse_size(request.max_size, refuse_small_bare=True)
     if request.allow_reason:
@@ -35,23 +37,32 @@ def _launch(request: RunRequest) -> Launch:
         check_allowed_reasons(request.allow_reason)
     check_programs_variables()
     if not location.is_url:
-        open_cache(location, may_be_missing=True)
+        with contextlib.suppress(MissingError):
+            FolderStore(location.place).check()
     if request.report is not None:
         check_writable(request.report, "the report")
     read_only, remote = request.read_only or read_only_by_default(), locate_remote(request.remote)
-    return Launch(location, program_name(request.command), max_size=limit, read_only=read_only, remote=remote)
+    return Opening(location, program_name(request.command), max_size=limit, read_only=read_only, remote=remote)
 
 
 def carry_out(request: RunRequest) -> int:
     """Return the exit status."""
-    launched, status = _launch(request), 2
-    environment = launched.environment(with_hooks=True) | ({LOAD_AHEAD_VARIABLE: "0"} if request.no_load_ahead else {})
+    opening, status = _open(request), 2
+    environment = opening.environment(with_hooks=True) | ({LOAD_AHEAD_VARIABLE: "0"} if request.no_load_ahead else {})
     # The summary needs the whole explainer. A program that ends at once has had no time for JAX, and needs none.
     importing = threading.Timer(_SURELY_BUSY_SECONDS, importlib.import_module, [".run_summary", __package__])
+
+    def meanwhile() -> None:
+        importlib.import_module("..ops.run.command", __package__)
+        importing.start()
+
     try:
-        status = run_program(request.command, environment, meanwhile=importing.start)
+        status = run_program(request.command, environment, meanwhile)
     finally:
+        from ..ops.run.command import Launch
+
         importing.cancel()
+        launched = Launch(opening)
         launched.finish(status)
     is_account_due = request.gates or request.report is not None or os.environ.get(STEP_SUMMARY_VARIABLE)
     if not is_account_due and not launched.notes and launched.is_alone():

@@ -3,102 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import json
 import os
 import sys
-from collections.abc import Sequence
-from typing import TypedDict
 
 from ..debug import log, log_swallowed, swallowing
 from ..errors import JaxCacheError, MissingError
-from ..schema import from_json
-from ..settings import PARENT_VARIABLE, RUN_ID_VARIABLE
+from ..settings import PARENT_VARIABLE
 from ..store.backends.folder import FolderStore
 from ..store.user.folder import user_store
+from .commands import Command, inherited_command, open_journal, program_name, start_command
 from .current_test import current_test
-from .events import End, Joined, Notice, NoticeKind, ProcessId, Role
-from .journal import Journal, is_alive, new_run_id, run_folder, this_process
+from .events import End, Joined, Notice, NoticeKind
+from .journal import Journal, run_folder
 from .reader import Runs
-
-
-class _FirstCommand(TypedDict):
-    run: str
-    command: str
-    root: ProcessId
-    reports: str
-    """The user's folder, which gets a copy of each journal."""
-
-
-class Interpreter(TypedDict):
-    python: str
-    path: list[str]
-
-
-class Command(_FirstCommand, total=False):
-    """What the first process of a `run`, a `warm` or an `install()` hands down to the rest, in a variable."""
-
-    within: list[str]
-    item: str
-    location: tuple[str, str, str]
-    max_size: int | None
-    test: str | None
-    """The test that the command was started in, which is none of its own."""
-    interpreter: Interpreter | None
-    """jaxcache's own, if that can reach a bucket."""
-
-
-def program_name(arguments: Sequence[str]) -> str:
-    """The command and its script or module. Other arguments may be secrets."""
-    names = [os.path.basename(arguments[0])] if arguments else ["python"]
-    for previous, argument in itertools.pairwise(arguments[:8]):
-        is_module = previous == "-m" and names[0].startswith("python")
-        if is_module or (argument.endswith(".py") and not argument.startswith("-") and previous != "-c"):
-            return f"{names[0]} {'-m ' if is_module else ''}{os.path.basename(argument)}"
-    return names[0]
-
-
-def outer_command() -> Command | None:
-    """A shell that outlives the command which started it still has the variable."""
-    outer = _inherited()
-    return outer if outer and is_alive(outer["root"]) is not False else None
-
-
-def start_command() -> Command:
-    """Inside another command, it is part of that one."""
-    command, root = os.urandom(6).hex(), this_process()
-    run_id = os.environ.get(RUN_ID_VARIABLE)
-    if outer := outer_command():
-        within = [*outer.get("within", ()), outer["command"]]
-        return Command(run=run_id or outer["run"], command=command, root=root, reports=outer["reports"], within=within)
-    user = user_store()
-    try:
-        user.make_folder()
-        if not os.access(user.place, os.W_OK):
-            raise PermissionError
-    except OSError as error:
-        import tempfile
-
-        log_swallowed(error)
-        user = user_store(os.path.join(tempfile.gettempdir(), f"jaxcache-cli-{os.geteuid()}"))
-    return Command(run=run_id or new_run_id(), command=command, root=root, reports=user.place)
-
-
-def open_journal(command: Command, program: str, *, is_root: bool, is_launcher: bool = False) -> Journal:
-    role = Role(
-        command=command["command"],
-        root=command["root"],
-        item=command.get("item"),
-        within=command.get("within"),
-        is_root=is_root,
-        is_launcher=is_launcher,
-        program=program,
-        python=None if is_launcher else sys.executable,
-    )
-    journal = Journal(command["run"], role)
-    with swallowing(OSError):
-        journal.keep_in(user_store(command["reports"]))
-    return journal
 
 
 def close_journal(command: Command, journal: Journal, status: int, left_out: str | None = None) -> None:
@@ -113,13 +31,9 @@ def close_journal(command: Command, journal: Journal, status: int, left_out: str
             Runs(folder).expire()
 
 
-def _inherited() -> Command | None:
-    return from_json(os.environ.get(PARENT_VARIABLE, ""), Command)
-
-
 class Membership:
     def __init__(self) -> None:
-        inherited = _inherited()
+        inherited = inherited_command()
         self._is_root = inherited is None
         self.command = inherited or start_command()
         self.id = self.command["run"]

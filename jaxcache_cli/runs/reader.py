@@ -29,6 +29,7 @@ _UNFINISHED_SECONDS = 7 * 86400
 _TOTALS = f"{OURS}/totals"
 _EXPIRY_LOCK = f"{OURS}/totals.lock"
 _FIRST_LINE_BYTES = 4096
+_OUR_START = b'{"event":"start","version":%d,' % VERSION
 
 
 class _Counted(TypedDict):
@@ -70,16 +71,17 @@ class Runs:
         )
         return sorted((run for run in runs if run.journals), reverse=True)
 
-    def _journal(self, name: str, only_start: bool) -> bytes:
-        if only_start:
-            return b"".join(self._folder.read(name, _FIRST_LINE_BYTES).partition(b"\n")[:2])
+    def _journal(self, name: str, only_newer: bool) -> bytes:
+        if only_newer:
+            start = b"".join(self._folder.read(name, _FIRST_LINE_BYTES).partition(b"\n")[:2])
+            return b"" if start.startswith(_OUR_START) else start
         return self._folder.read(name)
 
-    def _run(self, listed: _Listed, *, only_start: bool = False) -> Run:
+    def _run(self, listed: _Listed, *, only_newer: bool = False) -> Run:
         run = Run(listed.folder.rpartition("/")[2], [], listed.order)
         for name in sorted(listed.journals, key=os.path.basename):
             try:
-                run.processes += filter(None, [read_journal(self._journal(name, only_start))])
+                run.processes += filter(None, [read_journal(self._journal(name, only_newer))])
             except MissingError:
                 continue
             except NewerFormatError as error:
@@ -127,7 +129,7 @@ class Runs:
             self._expired()
         except NewerFormatError as error:
             return str(error)
-        newer = [run.newer for listed in self._newest_first() if (run := self._run(listed, only_start=True)).newer]
+        newer = [run.newer for listed in self._newest_first() if (run := self._run(listed, only_newer=True)).newer]
         return f"{count(len(newer), 'run')} of a newer jaxcache passed by. {newer[0]}" if newer else None
 
     def keys_in_use(self, run_id: str, own: Runs) -> tuple[set[str], set[str]]:

@@ -17,7 +17,7 @@ import time
 from ... import debug
 from ...encoding import to_json
 from ...keys.fields import Header
-from ...runs.membership import Interpreter
+from ...runs.commands import Interpreter
 from ...schema import T, from_json
 from ...store.opening import required_package
 from ..launcher import child_command

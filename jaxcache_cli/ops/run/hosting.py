@@ -10,8 +10,8 @@ from dataclasses import replace
 from ...debug import swallowing
 from ...errors import JaxCacheError
 from ...hooks import start
+from ...runs.commands import outer_command
 from ...runs.journal import this_process
-from ...runs.membership import outer_command
 from ...runs.reader import Runs
 from ...runs.run import Run
 from ...settings import Location, check_programs_variables, locate, locate_remote, read_only_by_default
@@ -19,6 +19,7 @@ from ...store.user.folder import user_store
 from ..open import open_cache
 from ..why import parts
 from .command import Launch
+from .opening import Opening
 
 
 def keep_hooks_on(directory: str | None) -> None:
@@ -38,7 +39,8 @@ class Hosted:
         if not location.is_url:
             open_cache(location, may_be_missing=True)
         max_size = outer.get("max_size") if outer else None
-        self._launch = Launch(location, program, max_size=max_size, read_only=read_only, remote=locate_remote(None))
+        opening = Opening(location, program, max_size=max_size, read_only=read_only, remote=locate_remote(None))
+        self._launch = Launch(opening)
         self.reports = self._launch.reports
         self._is_guest = outer is not None
         self._mark: parts.Bookmark | None = None

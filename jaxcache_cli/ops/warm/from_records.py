@@ -22,6 +22,7 @@ from ...workers.interpreter import Machine, probe, with_host_devices
 from ...workers.protocol import REPLAY, ReplayArguments
 from ..open import open_cache, open_local
 from ..run.command import Launch
+from ..run.opening import Opening
 from .from_spec import WarmOptions, carry_out
 from .jobs import Job, WarmResult, begin
 
@@ -84,7 +85,7 @@ def replay(source: str, location: Location, options: WarmOptions, progress: Prog
                 chosen[portable] = key, _environment(record, {}), tuple(record.facts["flags"].get("argv", ()))
         if not chosen and not result.skipped:
             raise JaxCacheError(f"{source} holds nothing to replay.")
-        launch = Launch(location, "jaxcache warm", read_only=options.check)
+        launch = Launch(Opening(location, "jaxcache warm", read_only=options.check))
         base = {
             name: value for name, value in launch.environment(with_hooks=False).items() if name != "JAX_NUM_CPU_DEVICES"
         }

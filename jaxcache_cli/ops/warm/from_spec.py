@@ -20,6 +20,7 @@ from ...workers.interpreter import probe
 from ...workers.protocol import VALIDATE, WARM, Compilable, Mistake, Settings, ValidateArguments, WarmArguments, Warmed
 from ..open import open_local
 from ..run.command import Launch
+from ..run.opening import Opening
 from .jobs import Job, WarmResult, begin, run_jobs
 from .spec import Item, Program, Spec, as_variable
 
@@ -165,6 +166,6 @@ def warm(spec: Spec, location: Location, options: WarmOptions, progress: Progres
         raise JaxCacheError(f"{spec.path}: {error}") from None
     result = begin(options.python, probed, options.required_platform)
     _validate(spec, config, options)
-    launch = Launch(location, "jaxcache warm", read_only=options.check)
+    launch = Launch(Opening(location, "jaxcache warm", read_only=options.check))
     carry_out(list(_jobs(spec, config, options, launch, location)), launch, result, options, spec.folder, progress)
     return result
