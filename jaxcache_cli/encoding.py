@@ -6,13 +6,15 @@ import hashlib
 import json
 import zlib
 
+_COMPACT = json.JSONEncoder(separators=(",", ":"))
+
 
 def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
 def to_json(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    return _COMPACT.encode(value).encode()
 
 
 def short_digest(text: str) -> str:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
-import threading
+from typing import TYPE_CHECKING
 
 from ..errors import MissingError
 from ..ops.files import check_writable
@@ -25,7 +26,8 @@ from ..units import parse_size
 from . import output
 from .run_request import NOTHING_REPORTED, RunRequest
 
-_SURELY_BUSY_SECONDS = 0.15
+if TYPE_CHECKING:
+    from ..ops.run.clerk import Clerk
 
 
 def _open(request: RunRequest) -> Opening:
@@ -42,32 +44,31 @@ def _open(request: RunRequest) -> Opening:
     if request.report is not None:
         check_writable(request.report, "the report")
     read_only, remote = request.read_only or read_only_by_default(), locate_remote(request.remote)
-    return Opening(location, program_name(request.command), max_size=limit, read_only=read_only, remote=remote)
+    return Opening(
+        location, program_name(request.command), max_size=limit, read_only=read_only, remote=remote, listens=True
+    )
 
 
 def carry_out(request: RunRequest) -> int:
     """Return the exit status."""
     opening, status = _open(request), 2
     environment = opening.environment(with_hooks=True) | ({LOAD_AHEAD_VARIABLE: "0"} if request.no_load_ahead else {})
-    # The summary needs the whole explainer. A program that ends at once has had no time for JAX, and needs none.
-    importing = threading.Timer(_SURELY_BUSY_SECONDS, importlib.import_module, [".run_summary", __package__])
 
-    def meanwhile() -> None:
-        importlib.import_module("..ops.run.command", __package__)
-        importing.start()
-
-    try:
-        status = run_program(request.command, environment, meanwhile)
-    finally:
+    @functools.cache
+    def clerk() -> Clerk:
+        from ..ops.run.clerk import Clerk
         from ..ops.run.command import Launch
 
-        importing.cancel()
-        launched = Launch(opening)
-        launched.finish(status)
+        return Clerk(Launch(opening), lambda: importlib.import_module(".run_summary", __package__))
+
+    try:
+        status = run_program(request.command, environment, lambda: clerk().start(), lambda: clerk().note_leaving())
+    finally:
+        clerk().finish(status)
     is_account_due = request.gates or request.report is not None or os.environ.get(STEP_SUMMARY_VARIABLE)
-    if not is_account_due and not launched.notes and launched.is_alone():
+    if not is_account_due and not clerk().launch.notes and clerk().launch.is_alone():
         output.note(NOTHING_REPORTED)
         return status
     from .run_summary import conclude
 
-    return conclude(launched, status, request)
+    return conclude(clerk(), status, request)

@@ -3,8 +3,8 @@
 from ..errors import JaxCacheError, from_os_error
 from ..explainer.profile.ahead import describe_hidden
 from ..ops.files import replacing
-from ..ops.run import command as running
 from ..ops.run import gate, remarks
+from ..ops.run.clerk import Clerk
 from ..ops.why.report import (
     RunReport,
     build_report,
@@ -25,11 +25,11 @@ _SHOWN_GROUPS = 10
 _SHOWN_NOTICES = ("cache-off", "off-ignored", "late-variable", "dump", "custom-pass", "uncounted")
 
 
-def conclude(launched: running.Launch, status: int, request: RunRequest) -> int:
+def conclude(clerk: Clerk, status: int, request: RunRequest) -> int:
     """Return the exit status."""
+    launched = clerk.launch
     try:
-        part = launched.own_part()
-        own = build_report(part, launched.reports)
+        part, own = clerk.account()
         _summarise(own, part)
         for note in launched.notes:
             output.note(f"jaxcache: {note}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import TypedDict
@@ -14,6 +15,9 @@ from ..settings import PARENT_VARIABLE, RUN_ID_VARIABLE
 from ..store.user.folder import user_store
 from .events import ProcessId, Role
 from .journal import Journal, is_alive, new_run_id, this_process
+
+LEAVING = signal.SIGURG
+"""A process that does not expect this one ignores it."""
 
 
 class _FirstCommand(TypedDict):
@@ -38,6 +42,8 @@ class Command(_FirstCommand, total=False):
     max_size: int | None
     test: str | None
     """The test that the command was started in, which is none of its own."""
+    listens: bool
+    """Whether its first process wants `LEAVING` from each other one, as that closes its journal."""
     interpreter: Interpreter | None
     """jaxcache's own, if that can reach a bucket."""
 

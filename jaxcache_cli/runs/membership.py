@@ -12,10 +12,10 @@ from ..errors import JaxCacheError, MissingError
 from ..settings import PARENT_VARIABLE
 from ..store.backends.folder import FolderStore
 from ..store.user.folder import user_store
-from .commands import Command, inherited_command, open_journal, program_name, start_command
+from .commands import LEAVING, Command, inherited_command, open_journal, program_name, start_command
 from .current_test import current_test
 from .events import End, Joined, Notice, NoticeKind
-from .journal import Journal, run_folder
+from .journal import Journal, is_alive, run_folder
 from .reader import Runs
 
 
@@ -72,6 +72,9 @@ class Membership:
     def leave(self, status: int) -> None:
         if self._journal:
             close_journal(self.command, self._journal, status)
+            if self.command.get("listens") and is_alive(root := self.command["root"]):
+                with swallowing(OSError):
+                    os.kill(root["pid"], LEAVING)
         if self._is_root:
             os.environ.pop(PARENT_VARIABLE, None)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import time
 from collections.abc import Iterable, Iterator
@@ -52,8 +53,10 @@ class _Listed(NamedTuple):
 
 
 class Runs:
-    def __init__(self, folder: FolderStore) -> None:
+    def __init__(self, folder: FolderStore, *, remembers: bool = False) -> None:
+        """One that `remembers` parses the same journal only once, and keeps all that it has read."""
         self._folder = folder
+        self._parse = functools.cache(read_journal) if remembers else read_journal
 
     def _list(self, folder: str) -> _Listed:
         names = sorted(self._folder.names(folder))
@@ -81,7 +84,7 @@ class Runs:
         run = Run(listed.folder.rpartition("/")[2], [], listed.order)
         for name in sorted(listed.journals, key=os.path.basename):
             try:
-                run.processes += filter(None, [read_journal(self._journal(name, only_newer))])
+                run.processes += filter(None, [self._parse(self._journal(name, only_newer))])
             except MissingError:
                 continue
             except NewerFormatError as error:

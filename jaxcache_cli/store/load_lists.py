@@ -12,6 +12,7 @@ from ..debug import swallowing
 from ..encoding import to_json
 from ..errors import FormatError, MissingError, RefusedError, UnsupportedError
 from ..formats.entry import decompress_stream
+from ..formats.options import as_hashed, with_cache_path
 from ..keys.names import is_key
 from ..schema import from_json
 from .backends.base import OURS, Store
@@ -37,7 +38,6 @@ class Item(NamedTuple):
     """Decompressed."""
     devices: tuple[int, ...]
     options: bytes
-    """With "." for the cache's path."""
     is_loadable: bool
     """False if loading it could run code of the program's."""
     is_carried: bool = False
@@ -56,7 +56,8 @@ class _StoredItem(TypedDict):
 
 
 class _Stored(TypedDict):
-    path: str | None
+    path: str
+    is_path_hashed: bool
     codec: str
     failures: int
     options: list[str]
@@ -64,13 +65,23 @@ class _Stored(TypedDict):
 
 
 class LoadList(NamedTuple):
-    path: str | None
-    """The cache's, if the keys hash it."""
+    path: str
+    """The cache's, as the options have it."""
+    is_path_hashed: bool
     codec: str
     failures: int
     """How many runs in a row have had little use for the list before theirs."""
     items: tuple[Item, ...]
     """In the order of their requests."""
+
+    def has_keys_for(self, directory: str, codec: str | None) -> bool:
+        return self.codec == codec and not (self.is_path_hashed and self.path != as_hashed(directory))
+
+    def with_options_for(self, directory: str) -> LoadList:
+        if (path := as_hashed(directory)) == self.path:
+            return self
+        items = (item._replace(options=with_cache_path(item.options, directory)) for item in self.items)
+        return self._replace(path=path, items=tuple(items))
 
     def encode(self) -> bytes:
         options = {each: index for index, each in enumerate(dict.fromkeys(item.options for item in self.items))}
@@ -85,7 +96,7 @@ def decode(data: bytes) -> LoadList | None:
             options = list(map(bytes.fromhex, stored["options"]))
             items = tuple(_item(each, options) for each in stored["items"][:MAX_ITEMS])
             if all(is_key(item.key) and is_key(item.entry) and item.size >= 0 for item in items):
-                return LoadList(stored["path"], stored["codec"], stored["failures"], items)
+                return LoadList(stored["path"], stored["is_path_hashed"], stored["codec"], stored["failures"], items)
     return None
 
 

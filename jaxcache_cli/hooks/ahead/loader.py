@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from ...debug import log, swallowing
-from ...formats import entry, options
+from ...formats import entry
 from ...keys.names import short_name
 from ...store.load_lists import Item, LoadList
 from .. import checks
@@ -138,7 +138,7 @@ class Loader:
         here = {device.id for device in self._backend.local_devices()}
         guesses = [
             Guess(self.supply.name_of(item), item, position, may_load and item.is_loadable)
-            for position, item in enumerate(load_list.items)
+            for position, item in enumerate(load_list.with_options_for(self._directory).items)
             if here.intersection(item.devices)
         ]
         log(f"{'loading' if may_load else 'reading'} ahead: the last run's list has {len(guesses)}")
@@ -191,7 +191,7 @@ class Loader:
         by_id = {device.id: device for device in self._backend.devices()}
         devices = [by_id[number] for number in item.devices]
         with _loading:
-            compile_options = compiling.parse_options(options.with_cache_path(item.options, self._directory))
+            compile_options = compiling.parse_options(item.options)
             return compiling.load_executable(self._backend, plain[entry.HEADER_BYTES :], devices, compile_options)
 
 

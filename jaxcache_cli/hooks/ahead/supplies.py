@@ -49,7 +49,7 @@ class FromCache:
             with contextlib.suppress(MissingError, OSError):
                 if file := self._folder.stat(name):
                     self._files[item.entry] = file
-                    data, header = self._folder.read(name), self._cache.entries.record_header(item.entry)
+                    data, header = self._folder.read(name, file.size), self._cache.entries.record_header(item.entry)
                     return Candidate(item.entry, data, header, "cache")
         return None
 

@@ -25,20 +25,19 @@ def placement(request: Request) -> tuple[tuple[int, ...], bytes]:
     """The devices and the options that JAX is about to load it with. A key leaves some of each out."""
     call = request.call
     devices = call.keys[request.key].devices if call.load_devices is None else call.load_devices
-    return tuple(device.id for device in devices), options.with_cache_path(call.options.SerializeAsString(), ".")
+    return tuple(device.id for device in devices), call.options.SerializeAsString()
 
 
 def has_our_keys(cache: FolderCache, load_list: LoadList) -> bool:
-    is_same_path = load_list.path in (None, options.as_hashed(cache.location.spelled))
-    return is_same_path and load_list.codec == state.stock_codec()
+    return load_list.has_keys_for(cache.location.spelled, state.stock_codec())
 
 
 class Usage:
     def __init__(self, cache: FolderCache, last: LoadList | None) -> None:
         self._cache = cache
-        self._last = last if last and has_our_keys(cache, last) else None
+        self._last = last.with_options_for(cache.location.spelled) if last and has_our_keys(cache, last) else None
         self._known = {item.key: item for item in self._last.items} if self._last else {}
-        self._path = self._last.path if self._last else None
+        self._is_path_hashed = bool(last and last.is_path_hashed)
         self.items: dict[str, Item] = {}
         self._saved_seconds = self._unsaved_seconds = 0.0
 
@@ -54,7 +53,8 @@ class Usage:
         elif len(self.items) < MAX_ITEMS and (portable := portable_name(self._cache, request)):
             size, is_loadable = self._size(request), _is_loadable(request)
             item = Item(request.key, found_as, portable, size, devices, compile_options, is_loadable)
-            self._path = options.cache_path(request.call.keys[request.key].components.others["compile_options"])
+            hashed = request.call.keys[request.key].components.others["compile_options"]
+            self._is_path_hashed = options.cache_path(hashed) is not None
             self._unsaved_seconds += request.compile_seconds or request.load_seconds
         else:
             return None
@@ -77,7 +77,8 @@ class Usage:
     def take_list(self, failures: int, *, is_complete: bool) -> LoadList:
         self._saved_seconds, self._unsaved_seconds = self._saved_seconds + self._unsaved_seconds, 0.0
         items = [*self.items.values(), *([] if is_complete else self._still_to_come())]
-        return LoadList(self._path, state.stock_codec() or "", failures, tuple(items[:MAX_ITEMS]))
+        path, codec = options.as_hashed(self._cache.location.spelled), state.stock_codec() or ""
+        return LoadList(path, self._is_path_hashed, codec, failures, tuple(items[:MAX_ITEMS]))
 
     def _still_to_come(self) -> list[Item]:
         """Each is given one more run, unless its function has come with another key."""

@@ -14,9 +14,7 @@ from ...runs.membership import close_journal
 from ...runs.process import Process
 from ...runs.reader import Runs
 from ...runs.run import Run
-from ...settings import (
-    RUN_ID_VARIABLE,
-)
+from ...settings import RUN_ID_VARIABLE
 from ...store.backends.folder import FolderStore
 from ...store.cap import Cap
 from ...store.opening import local_entries
@@ -31,7 +29,7 @@ class Launch:
         self._opening, self._command, self._journal = opening, opening.command, opening.journal
         self.environment = opening.environment
         self.reports = self._command["reports"]
-        self._runs = Runs(user_store(self.reports))
+        self._runs = Runs(user_store(self.reports), remembers=True)
         self.notes: list[str] = []
         """For the user, once it has finished."""
 

@@ -28,10 +28,11 @@ class Opening:
         max_size: int | None = None,
         read_only: bool = False,
         remote: str | None = None,
+        listens: bool = False,
     ) -> None:
         self.location, self.max_size, self.read_only, self._remote = location, max_size, read_only, remote
         test = os.environ.get(TEST_VARIABLE)
-        self.command = start_command() | {"location": location, "max_size": max_size, "test": test}
+        self.command = start_command() | {"location": location, "max_size": max_size, "test": test, "listens": listens}
         self.command["interpreter"] = _own_interpreter()
         self.journal = open_journal(self.command, program, is_root=True, is_launcher=True)
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from ...errors import JaxCacheError, from_os_error
+from ...runs.commands import LEAVING
 
 _FORWARDED = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 _WITNESS_SECONDS = 0.1
@@ -73,11 +74,14 @@ def _spawn(arguments: Sequence[str], environment: dict[str, str], mask: Iterable
         raise from_os_error(error, f"run {arguments[0]}") from None
 
 
-def run_program(arguments: Sequence[str], environment: dict[str, str], meanwhile: Callable[[], None]) -> int:
-    """Return its exit status as a shell would. `meanwhile` must be brief, since signals wait for it."""
-    watched = {*_FORWARDED, signal.SIGCHLD}
+def run_program(
+    arguments: Sequence[str], environment: dict[str, str], meanwhile: Callable[[], None], on_leaving: Callable[[], None]
+) -> int:
+    """Return its exit status as a shell would. The two functions must be brief, since signals wait for them."""
+    watched = {*_FORWARDED, signal.SIGCHLD, LEAVING}
     with contextlib.ExitStack() as stack:
-        stack.callback(signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, lambda *_: None))
+        for ignored in (signal.SIGCHLD, LEAVING):  # Some systems drop an ignored signal even while it is blocked.
+            stack.callback(signal.signal, ignored, signal.signal(ignored, lambda *_: None))
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
         stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
         witness = stack.enter_context(contextlib.closing(_Witness(mask)))
@@ -85,7 +89,9 @@ def run_program(arguments: Sequence[str], environment: dict[str, str], meanwhile
         meanwhile()
         while not (ended := os.waitpid(child, os.WNOHANG))[0]:
             number = signal.sigwait(watched)
-            if number != signal.SIGCHLD and (not witness.got_it_too() or os.getpgid(child) != os.getpgrp()):
+            if number == LEAVING:
+                on_leaving()
+            elif number != signal.SIGCHLD and (not witness.got_it_too() or os.getpgid(child) != os.getpgrp()):
                 os.kill(child, number)
         while pending := signal.sigpending() & watched:
             signal.sigwait(pending)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from ...formats.options import as_hashed
 from ...keys.rekey import Destination
 from ...store.entries import EntryStore
 from ...store.load_lists import Item, ListName, LoadList, LoadLists
@@ -47,7 +46,6 @@ class ListAdopter:
         here = LoadLists(cache.store)
         for name, load_list in self._lists.items():
             if items := tuple(filter(None, map(self._rekeyed, load_list.items))):
-                path = load_list.path and as_hashed(self._destination.directory)
-                adopted = LoadList(path, self._destination.codec, load_list.failures, items)
-                here.add(name, adopted, is_rekeyed=True)
+                adopted = load_list._replace(codec=self._destination.codec, items=items)
+                here.add(name, adopted.with_options_for(self._destination.directory), is_rekeyed=True)
         here.trim()
