@@ -19,6 +19,8 @@ GROUPS = {
     "memory": commands.measure_memory,
     "inspect": commands.measure_inspect,
     "programs": programs.measure,
+    "warm": programs.measure_warm,
+    "edited": programs.measure_edited,
     "baseline": programs.measure_against_baseline,
     "suite": suite.measure,
     "puts": puts.measure,
@@ -30,7 +32,7 @@ parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
 parser.add_argument("--entries", type=int, default=100_000)
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--keep", type=Path, help="build the caches here and leave them, to use again")
-parser.add_argument("--flax-python", help="an interpreter with Flax and Optax, to time that example too")
+parser.add_argument("--models-python", help="an interpreter with Flax, Optax, MJX and NumPyro, for warm and edited")
 parser.add_argument("--suite-python", help="an interpreter with Chex, pytest-xdist and jaxcache, to time that suite")
 parser.add_argument("--baseline", default="f56ca96", help="a commit to compare with. Default: the last with no profile")
 arguments = parser.parse_args()
@@ -42,7 +44,7 @@ with tempfile.TemporaryDirectory() as scratch:
         del os.environ[name]
     os.environ.update(XDG_CACHE_HOME=str(root / "xdg"), JAX_PLATFORMS="cpu")
     bench = Bench(
-        root, arguments.entries, arguments.rounds, arguments.flax_python, arguments.suite_python, arguments.baseline
+        root, arguments.entries, arguments.rounds, arguments.models_python, arguments.suite_python, arguments.baseline
     )
     print("| Work | Against | Best times | Ratio | Target | Holds |\n|---|---|---|---|---|---|", flush=True)
     for group in arguments.only:

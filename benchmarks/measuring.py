@@ -29,12 +29,16 @@ def _time(seconds):
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
 
 
+def _print(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
 @dataclass
 class Bench:
     root: Path
     entries: int
     rounds: int
-    flax_python: str | None
+    models_python: str | None
     suite_python: str | None
     baseline: str
 
@@ -49,7 +53,16 @@ class Bench:
         if faster or at_most:
             holds = theirs / ours >= faster if faster else ours / theirs <= at_most
             cells[-2:] = f"at least {faster:,}x" if faster else f"at most {at_most}x", "yes" if holds else "NO"
-        print(f"| {' | '.join(cells)} |", flush=True)
+        _print(*cells)
+
+    def added_row(self, work, against, ours, theirs, *, under):
+        times, holds = f"{_time(ours)}, {_time(theirs)}", "yes" if ours - theirs < under else "NO"
+        _print(work, against, times, f"{_time(ours - theirs)} more", f"under {_time(under)} more", holds)
+
+    def memory_row(self, work, against, ours, theirs, *, at_most):
+        """In kB, as Linux gives them."""
+        sizes, holds = f"{ours * 1024 / 1e6:.0f} MB, {theirs * 1024 / 1e6:.0f} MB", ours / theirs <= at_most
+        _print(work, against, sizes, f"{ours / theirs:.2f}x", f"at most {at_most}x", "yes" if holds else "NO")
 
     def compare(self, work, against, ours, theirs, **target):
         self.row(work, against, *self.best(ours, theirs), **target)

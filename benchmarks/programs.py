@@ -1,47 +1,118 @@
-"""Programs under the hooks, against stock JAX and against an earlier commit."""
+"""Whole runs of programs under `jaxcache run`, against stock JAX and against an earlier commit."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 from .measuring import EXAMPLES, JAXCACHE, timed
 
+WORKLOADS = Path(__file__).with_name("workloads")
+# Every key then hashes source locations, as if every function had been edited.
+EDIT = {"JAX_COMPILATION_CACHE_INCLUDE_METADATA_IN_KEY": "1"}
+EDIT_ROUNDS = 3
+
 # The worst case: nothing but compiling, and each function as small as can be.
 TINY_FUNCTIONS = """
-import time, jax, jax.numpy as jnp, numpy as np
-started = time.perf_counter()
-for n in range(100):
-    jax.jit(lambda x: jnp.sin(x) * n)(np.ones(4, "f4")).block_until_ready()
-print(time.perf_counter() - started, "s")
+import jax, jax.numpy as jnp, numpy as np
+print(sum(np.asarray(jax.jit(lambda x: jnp.sin(x) * n)(np.ones(4, "f4"))) for n in range(100)))
 """
 
 
-def _inside(python, program, cache, *, hooked, cold):
-    def run():
-        if cold:
-            shutil.rmtree(cache, ignore_errors=True)
-        environment = os.environ | {
-            "JAX_COMPILATION_CACHE_DIR": str(cache),
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        }
-        command = [JAXCACHE, "run", "--"] * hooked + [python, str(program)]
-        return float(
-            subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout.split()[-2]
-        )
+class Side:
+    """A program with a cache of its own, under `run` or not. Calling it gives the seconds of one whole run."""
 
-    return run
+    def __init__(self, bench, command, *, hooked):
+        self.cache = bench.root / f"program-{hooked}"
+        self._command = [JAXCACHE, "run", "--"] * hooked + list(map(str, command))
+        self.results, self.peaks = set(), []
+        shutil.rmtree(self.cache, ignore_errors=True)
+
+    def __call__(self, settings=None):
+        environment = os.environ | (settings or {})
+        environment |= {"JAX_COMPILATION_CACHE_DIR": str(self.cache), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+        started = time.perf_counter()
+        with subprocess.Popen(self._command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
+            printed = run.stdout.read()
+            _, status, usage = os.wait4(run.pid, 0)
+        seconds = time.perf_counter() - started
+        assert status == 0, f"{self._command} failed"
+        self.results.add(re.sub(rb", [\d.]+ s$", b"", printed))  # The examples end with their own time.
+        self.peaks.append(usage.ru_maxrss)
+        return seconds
+
+    def cold(self, settings=None):
+        shutil.rmtree(self.cache, ignore_errors=True)
+        return self(settings)
 
 
-def _programs(bench):
+def _small_programs(bench):
     (tiny := bench.root / "tiny.py").write_text(TINY_FUNCTIONS)
+    return {
+        "`examples/train.py`": [sys.executable, EXAMPLES / "train.py"],
+        "100 one-line functions": [sys.executable, tiny],
+    }
+
+
+def _real_programs(bench):
+    """With the most that a warm run may take."""
     programs = [
-        ("`examples/train.py`", sys.executable, EXAMPLES / "train.py"),
-        ("100 one-line functions", sys.executable, tiny),
+        ("The Flax example with 24 layers", [EXAMPLES / "flax_transformer.py", "--layers", 24], 0.8),
+        ("An MJX step", [WORKLOADS / "mjx_step.py"], 0.9),
+        ("NUTS", [WORKLOADS / "nuts.py"], 1.0),
     ]
-    if bench.flax_python:
-        programs.append(("`examples/flax_transformer.py`", bench.flax_python, EXAMPLES / "flax_transformer.py"))
-    return programs
+    if not bench.models_python:
+        return []
+    subprocess.run([bench.models_python, "-m", "compileall", "-q", EXAMPLES.parent / "jaxcache_cli"], check=True)
+    return [(name, [bench.models_python, *arguments], limit) for name, arguments, limit in programs]
+
+
+def _sides(bench, command):
+    return Side(bench, command, hooked=True), Side(bench, command, hooked=False)
+
+
+def _check_results(ours, stock):
+    assert len(ours.results | stock.results) == 1, f"the results differ: {ours.results}, {stock.results}"
+
+
+def measure(bench):
+    nothing = sys.executable, "-c", "pass"
+    ours, alone = bench.best(timed(JAXCACHE, "run", "--dir", bench.root / "unused", "--", *nothing), timed(*nothing))
+    bench.added_row("`run -- python -c pass`", "`python -c pass`", ours, alone, under=0.1)
+    for name, command in _small_programs(bench).items():
+        ours, stock = _sides(bench, command)
+        bench.compare(f"{name}, cold", "stock JAX", ours.cold, stock.cold, at_most=1.05)
+        bench.compare(f"{name}, warm", "stock JAX", ours, stock, at_most=1.05)
+        _check_results(ours, stock)
+
+
+def measure_warm(bench):
+    for name, command, limit in _real_programs(bench):
+        ours, stock = _sides(bench, command)
+        bench.compare(f"{name}, warm", "stock JAX", ours, stock, at_most=limit)
+        bench.memory_row("Its peak memory", "stock JAX's", max(ours.peaks[1:]), max(stock.peaks[1:]), at_most=1.1)
+        _check_results(ours, stock)
+
+
+def measure_edited(bench):
+    for name, command, _ in _real_programs(bench):
+        ours, stock = _sides(bench, command)
+        ours()
+        shutil.copytree(ours.cache, before := bench.root / "before-the-edit")
+        rounds = []
+        for _ in range(min(bench.rounds, EDIT_ROUNDS)):
+            shutil.rmtree(ours.cache)
+            shutil.copytree(before, ours.cache)
+            rounds.append((ours(EDIT), stock.cold(EDIT)))
+        old, new = (len(list(cache.glob("*-cache"))) for cache in (before, stock.cache))
+        assert len(list(ours.cache.glob("*-cache"))) == old + new, "some key has not changed"
+        shutil.rmtree(before)
+        best = map(min, zip(*rounds, strict=True))
+        bench.row(f"{name}, after every key has changed", "stock JAX, cold", *best, at_most=1.05)
+        _check_results(ours, stock)
 
 
 def measure_against_baseline(bench):
@@ -52,25 +123,10 @@ def measure_against_baseline(bench):
     archive = subprocess.check_output(["git", "archive", bench.baseline, "jaxcache_cli"], cwd=EXAMPLES.parent)
     subprocess.run(["tar", "x"], input=archive, cwd=before, check=True)
     subprocess.run([sys.executable, "-m", "compileall", "-q", before], check=True)
-    for name, python, program in _programs(bench):
+    for name, program in _small_programs(bench).items():
         sides = []
         for side, folder in (("now", EXAMPLES.parent), ("before", before)):
             own = bench.root / f"warm-{side}"
-            command = sys.executable, "-m", "jaxcache_cli", "run", "--dir", own / "cache", "--", python, program
+            command = sys.executable, "-m", "jaxcache_cli", "run", "--dir", own / "cache", "--", *program
             sides.append(timed(*command, cwd=folder, env=os.environ | {"XDG_CACHE_HOME": str(own)}))
         bench.compare(f"`run` of {name}, warm", f"the same at `{bench.baseline}`", *sides, at_most=1.03)
-
-
-def measure(bench):
-    for name, python, program in _programs(bench):
-        for cold in (True, False):
-            sides = [
-                _inside(python, program, bench.root / f"program-{hooked}", hooked=hooked, cold=cold)
-                for hooked in (True, False)
-            ]
-            bench.compare(
-                f"{name}, {'cold' if cold else 'warm'}, under the hooks",
-                "stock JAX, caching everything",
-                *sides,
-                at_most=1.05,
-            )

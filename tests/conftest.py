@@ -23,6 +23,8 @@ def pytest_configure(config):
     os.environ.update(
         JAX_PLATFORMS="cpu",
         OPENBLAS_NUM_THREADS="1",
+        # Fewer page faults, which are a tenth of a short program's time.
+        GLIBC_TUNABLES="glibc.malloc.hugetlb=1:glibc.malloc.top_pad=8388608",
         AWS_ENDPOINT_URL=NOWHERE,
         AWS_ACCESS_KEY_ID="dummy-id",
         AWS_SECRET_ACCESS_KEY="dummy-secret-value",

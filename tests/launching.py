@@ -1,4 +1,4 @@
-"""Starts `python -m jaxcache_cli` from a process that has imported Typer already, which is most of a command's time.
+"""Starts `python -m jaxcache_cli` from a process that has its libraries already, which are most of a command's time.
 
 Each command is still a process of its own, and imports all of jaxcache itself.
 """
@@ -14,7 +14,8 @@ from pathlib import Path
 import typer
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__])
+_LIBRARIES = "concurrent.futures.thread dataclasses hashlib json logging msgspec subprocess tarfile tomllib zstandard"
+_context.set_forkserver_preload([__name__, *_LIBRARIES.split()])
 
 # Typer imports the rest of what it needs as it runs a first command.
 _app = typer.Typer()

@@ -16,7 +16,6 @@ import tempfile
 import termios
 import textwrap
 import time
-import venv
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -62,7 +61,9 @@ def _without_tools_metadata():
     """Our environment, as links. `import jax` parses the metadata of every package, and our tools bring a hundred."""
     prefix = Path(tempfile.mkdtemp(prefix="jaxcache-tests-")).resolve()
     atexit.register(shutil.rmtree, prefix)
-    venv.create(prefix, symlinks=True)
+    # A distribution's build of the same Python is optimised, and takes a fifth less time than one from pyenv.
+    name, arguments = f"/usr/bin/python{sysconfig.get_python_version()}", ["-m", "venv", "--without-pip", prefix]
+    subprocess.run([shutil.which(name) or sys.executable, *arguments], check=True)
     for kind in ("scripts", "purelib"):
         links = Path(sysconfig.get_path(kind, "venv", {"base": prefix}))
         for path in Path(sysconfig.get_path(kind)).iterdir():

@@ -26,15 +26,18 @@ def decisions(done, function):
 
 def test_each_decision_is_logged_and_only_when_asked_for(project):
     project.program(before="import logging; logging.disable()")
-    cold, warm, quiet = (project.hooked(env=env) for env in (DEBUG, DEBUG, {"JAXCACHE_DEBUG": 0}))
-    sources = ("its own key", "equivalent keys", "another process", "the remote")
+    cold, warm, quiet = (
+        project.hooked(env=env) for env in (DEBUG, DEBUG | {"JAXCACHE_LOAD_AHEAD": 0}, {"JAXCACHE_DEBUG": 0})
+    )
+    sources = ("loaded ahead", "its own key", "equivalent keys", "another process", "the remote")
     assert decisions(cold, "step") == [
         "requested",
         *(f"{name}: nothing" for name in sources),
         "compiling",
         "miss, stored",
     ]
-    assert decisions(warm, "step") == ["requested", "its own key: found jit_step", "hit"]
+    assert decisions(warm, "step") == ["requested", "loaded ahead: nothing", "its own key: found jit_step", "hit"]
+    assert any("not loading ahead" in line for line in logged(warm))
     assert not any("Traceback" in line for line in logged(cold) + logged(warm))
     assert logged(quiet) == [] and cold.printed == warm.printed == quiet.printed
 

@@ -52,6 +52,8 @@ def test_the_architecture_page_names_only_files_that_exist():
     assert named and [name for name in named if not (SOURCE / name).exists() and not (ROOT / name).exists()] == []
 
 
-def test_run_starts_its_program_before_it_imports_the_explainer(project):
-    listing = "import sys, jaxcache_cli.cli.run; print(*sys.modules)"
-    assert "explainer" not in project.execute([sys.executable, "-c", listing]).stdout
+def test_run_needs_neither_typer_nor_the_explainer_to_start_its_program(project):
+    listing = "import os, sys; os.posix_spawnp = lambda *_, **__: sys.exit(print(*sys.modules))"
+    running = f"{listing}\nfrom jaxcache_cli.cli.main import main\nmain()"
+    imported = project.execute([sys.executable, "-c", running, "run", "--read-only", "--", "true"]).stdout
+    assert "supervise" in imported and not re.search("typer|explainer|dataclasses", imported)

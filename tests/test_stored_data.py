@@ -7,6 +7,8 @@ import time
 import pytest
 
 from jaxcache_cli import Cache, JaxCacheError
+from jaxcache_cli.store.backends.folder import FolderStore
+from jaxcache_cli.store.load_lists import LoadLists
 from jaxcache_cli.store.user.folder import CompanionStore
 from jaxcache_cli.store.user.told import ToldToday
 
@@ -84,6 +86,23 @@ def test_a_profile_of_the_first_releases_journal_says_what_it_lacks(stored):
     assert [(row["function"], row["source"], row["misses"]) for row in profile["functions"]] == [("step", None, 1)]
     assert (profile["compile_seconds"], profile["trace_seconds"]) == (report["seconds_compiling"], 0)
     assert "only the compile time is known" in profile["notices"][0]
+
+
+def test_a_load_list_in_a_cache_and_in_a_bundle(project):
+    def listed(place):
+        [found] = LoadLists(FolderStore(str(place))).every().values()
+        return found
+
+    shutil.copytree(DATA / "format-1-ahead/cache", project.cache)
+    stored = listed(project.cache)
+    assert project.json("profile", "-d", "cache")["loaded_ahead"] == 1
+    assert (stored.path, stored.codec, stored.failures) == ("cache", "zstd", 0)
+    assert [(item.key, item.devices, item.is_loadable) for item in stored.items] == [(project.stored()[0], (0,), True)]
+    project.cli("unpack", DATA / "format-1-ahead/bundle.tar", "--dir", "new", "--codec", "zlib")
+    project.cli("relocate", "--move", "--for", "new", "--codec", "zlib")
+    moved = listed(project.root / "new")
+    assert moved == listed(project.cache) and moved.has_keys_for("new", "zlib")
+    assert [item.key for item in moved.items] == project.stored() != [stored.items[0].key]
 
 
 def test_what_a_folder_was_told(tmp_path, monkeypatch):

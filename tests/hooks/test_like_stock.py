@@ -27,6 +27,7 @@ def test_the_table_of_programs(on_every_release):
         assert "jaxcache: warning" not in hooked.stderr
     # So the warm run did load what it ran.
     reasons = {miss["reason"] for miss in hooked.report["misses"] if "address" not in miss["message"]}
+    assert hooked.report["loaded_ahead"] >= 20
     assert hooked.report["hits"] >= 30 and reasons <= {"dump-requested", "host-callback", "unknown"}
 
 

@@ -22,7 +22,7 @@ class Forecasts:
 
     def of(self, backend: Any) -> Forecast | None:
         """It starts at the first call for that backend."""
-        if backend is None or not self._cache.settings.load_ahead:
+        if backend is None:
             return None
         with self._lock:
             if backend not in self._by_backend:
@@ -32,7 +32,7 @@ class Forecasts:
             return self._by_backend[backend]
 
     def _start(self, backend: Any) -> None:
-        if problem := _problem(backend):
+        if problem := _problem(backend) if self._cache.settings.load_ahead else "it is turned off":
             log(f"not loading ahead: {problem}")
             return
         program = identify(backend)

@@ -174,7 +174,7 @@ class Loader:
             return [guess.item for guess in self._guesses.upcoming()] if self._guesses else []
 
     def _prepare(self, guess: Guess) -> None:
-        started = time.thread_time()
+        started, spent = time.perf_counter(), _processor_seconds()
         found = self.supply.read(guess.item, self._upcoming)
         if found is None or not isinstance(served := checks.examine(found), Served):
             self.discard(guess.name)
@@ -183,7 +183,7 @@ class Loader:
         if guess.is_to_load:
             with swallowing(Exception):
                 executable, contents = self._load(guess.item, served.plain), contents._replace(plain=None)
-        seconds = time.thread_time() - started
+        seconds = max(min(time.perf_counter() - started, _processor_seconds() - spent), 0.0)
         log(f"{short_name(found.key)}: {'read' if executable is None else 'loaded'} ahead in {seconds:.3f} s")
         guess.found = found._replace(prepared=Prepared(contents, executable, seconds))
 
@@ -193,6 +193,14 @@ class Loader:
         with _loading:
             compile_options = compiling.parse_options(item.options)
             return compiling.load_executable(self._backend, plain[entry.HEADER_BYTES :], devices, compile_options)
+
+
+def _processor_seconds() -> float:
+    """Of all threads but the main one. Some releases load on a pool, and a clock would count each wait for the GIL."""
+    main = threading.main_thread().ident
+    if main is None or not hasattr(time, "pthread_getcpuclockid"):
+        return time.thread_time()
+    return -time.clock_gettime(time.pthread_getcpuclockid(main)) + time.process_time()
 
 
 def _before_fork() -> None:

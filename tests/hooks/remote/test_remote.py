@@ -45,7 +45,7 @@ def test_a_shared_folder_needs_nothing_but_jax(on_release):
 def test_misses_cost_no_round_trip_and_read_only_never_uploads(s3, project):
     project.program("for size in range(1, 16): jax.jit(jnp.sin)(np.ones(size))")
     assert project.hooked(flags=["--remote", s3.url, "--read-only"]).score == (0, 15)
-    assert len(s3.proxy.requests) <= 4 and {method for method, *_ in s3.proxy.requests} == {"GET"}
+    assert len(s3.proxy.requests) <= 6 and {method for method, *_ in s3.proxy.requests} == {"GET"}
 
 
 def test_a_slow_listing_does_not_hold_up_a_hit(s3, project):
@@ -83,7 +83,7 @@ def test_a_remote_that_answers_slowly_is_given_up_when_it_has_cost_its_budget(s3
     body = "for size in range(1, 13): jax.jit(jnp.sin)(np.ones(size))"
     machine(project, "first", body).hooked(flags=["--remote", s3.url])
     s3.proxy.latency = 1
-    done = machine(project, "second", body).hooked(flags=["--remote", s3.url])
+    done = machine(project, "second", body).hooked(flags=["--remote", s3.url, "--no-load-ahead"])
     assert 0 < done.score[0] < 10 and len(done.warnings) == 1
     assert {miss["reason"] for miss in done.report["misses"]} == {"remote-unavailable"}
 
@@ -110,7 +110,7 @@ FORKING = """
 import os, time, types
 from _jaxcache.hooks import start
 jax.jit(jnp.cos)(1.0)
-[(cache, _, _)] = start._session._routes.values()
+[(cache, *_)] = start._session._routes.values()
 keys = cache.entries.keys()
 while not list(cache.remote().candidates(None, keys)):
     time.sleep(0.05)

@@ -1,10 +1,15 @@
 import json
 import os
+import random
 import signal
 import sys
 import time
 
 import pytest
+import typer.main
+
+from jaxcache_cli.cli.app import build_app
+from jaxcache_cli.cli.run_request import parse_plain
 
 from ...support import JAXCACHE, TWO_FUNCTIONS, finish
 
@@ -38,6 +43,7 @@ def test_pytest_xdist(project):
     cold, warm = project.hooked(*arguments).report, project.hooked(*arguments).report
     assert (cold["processes"], cold["hits"], warm["hits"], warm["requests"]) == (2, 0, 4, 4)
     assert warm["program"] == "python -m pytest"
+    assert len({path.name.partition(".")[0] for path in project.cache.glob(".jaxcache/programs/*")}) == 2
 
 
 def test_streams_and_status_pass_through_and_silence_is_named(project):
@@ -66,6 +72,34 @@ def test_a_signal_reaches_the_program_once_whether_sent_to_us_or_to_the_group(pr
         assert process.stdout.readline() == "signal\n"
         time.sleep(0.2)
     assert finish(process, 42, "42").stdout == ""
+
+
+WORDS = ["--", "-d", "-dx", "--dir=a=b", "--dir=", "--read-only=1", "--read", "-h", "2", "0", "x", "-", "", "²"]
+
+
+def test_the_quick_parser_reads_a_command_line_as_typer_does_or_leaves_it(monkeypatch):
+    command, chance, by_typer = typer.main.get_command(build_app("run")), random.Random(0), []
+    monkeypatch.setattr("jaxcache_cli.cli.run.carry_out", by_typer.append)
+    flags = [each.opts[0] for each in command.commands["run"].params if each.opts[0].startswith("-")]
+    assert all(parse_plain([flag, "2", "x"]) for flag in flags)
+    for _ in range(600):
+        words, by_typer[:] = chance.choices([*flags, *WORDS, *["x", "2"] * 4], k=chance.randint(0, 6)), []
+        if request := parse_plain(words):
+            command.main(["run", *words], standalone_mode=False)
+            assert by_typer == [request], words
+
+
+@pytest.mark.jax
+def test_a_report_that_was_drafted_early_is_not_used_once_the_run_has_gone_on(project):
+    project.program()
+    script = '"$0" main.py; sleep 0.3; "$0" main.py; exit $1'
+    project.cli("run", "--report", "report", "--", "sh", "-c", script, project.python.path, 3, status=3)
+    report = json.loads((project.root / "report").read_text())
+    assert (report["requests"], report["hits"], report["state"]) == (4, 2, "failed") and report == project.json("why")
+
+
+def test_a_switch_that_is_neither_on_nor_off_is_refused(project):
+    assert "Set it to 1 or 0" in project.fails("run", "--", "true", env={"JAXCACHE_LOAD_AHEAD": "maybe"})
 
 
 def test_bad_usage_is_found_before_the_program_starts(project):
