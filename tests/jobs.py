@@ -1,5 +1,6 @@
 """Real multi-process jobs on loopback."""
 
+import re
 import socket
 import textwrap
 
@@ -35,7 +36,7 @@ client = getattr(distributed.global_state, "client", None)
 spread = NamedSharding(Mesh(np.array(jax.devices()), ("ranks",)), PartitionSpec("ranks"))
 
 def say(*words):
-    os.write(1, f"{rank} {' '.join(map(str, words))}\\n".encode())
+    os.write(1, f"\\n{rank} {' '.join(map(str, words))}\\n".encode())
 
 def compiled(name, weights=np.ones(1, "f4"), **options):
     '''A program of all the ranks' devices. It says whether JAX counted a hit.'''
@@ -115,7 +116,8 @@ def launch(hosts, *, flags=(), env=None, stock=()):
 def outcomes(*done):
     """For each program, what each rank said of it, like "hit hit miss"."""
     said = {}
-    lines = [line.split() for each in done for line in each.printed if line[:1].isdigit()]
+    # Gloo prints its own lines in pieces, which may come between these.
+    lines = [line.split() for each in done for line in each.printed if re.fullmatch(r"\d+ \w+ \w+", line)]
     for _, name, outcome in sorted(lines, key=lambda words: int(words[0])):
         said.setdefault(name, []).append(outcome)
     return {name: " ".join(each) for name, each in said.items()}

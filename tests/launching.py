@@ -1,6 +1,7 @@
-"""Starts `python -m jaxcache_cli` from a process that has its libraries already, which are most of a command's time.
+"""Starts `python -m jaxcache_cli` from a process that has done the importing, which is most of a command's time.
 
-Each command is still a process of its own, and imports all of jaxcache itself.
+Each command is still a process of its own. Those that a test starts with a pipe, a terminal or a shell import for
+themselves.
 """
 
 import contextlib
@@ -13,9 +14,11 @@ from pathlib import Path
 
 import typer
 
+from jaxcache_cli.cli.app import COMMANDS
+
 _context = multiprocessing.get_context("forkserver")
-_LIBRARIES = "concurrent.futures.thread dataclasses hashlib json logging msgspec subprocess tarfile tomllib zstandard"
-_context.set_forkserver_preload([__name__, *_LIBRARIES.split()])
+_OURS = [f"jaxcache_cli.cli.{name}" for name in (*COMMANDS, "main", "run_summary")]
+_context.set_forkserver_preload([__name__, "concurrent.futures.thread", "logging", "msgspec", "zstandard", *_OURS])
 
 # Typer imports the rest of what it needs as it runs a first command.
 _app = typer.Typer()

@@ -13,7 +13,16 @@ from ..launcher import LAUNCHER
 
 # Of Python's own options, these take a value.
 _OPTION_WITH_VALUE = re.compile(r"-[a-zA-Z]*?([cmWX])(.*)|--(check-hash-based-pycs)()", re.DOTALL)
-_FIRST_PID = os.getpid()
+
+_forks = [0]
+"""Which child this process is of each ancestor, and then how many it has had itself."""
+
+
+def _count_fork() -> None:
+    _forks[-1] += 1
+
+
+os.register_at_fork(before=_count_fork, after_in_child=lambda: _forks.append(0))
 
 
 class Program(NamedTuple):
@@ -53,7 +62,7 @@ def _name_and_home() -> tuple[list[object], str]:
     # A worker's own children inherit the variable.
     worker = os.environ.get("PYTEST_XDIST_WORKER") if "xdist" in sys.modules else None
     notebook = os.path.basename(os.environ.get("JPY_SESSION_NAME", ""))
-    return [kind, subject, child, worker, notebook, os.getpid() != _FIRST_PID], home
+    return [kind, subject, child, worker, notebook, _forks[:-1]], home
 
 
 def identify(backend: Any) -> Program:
