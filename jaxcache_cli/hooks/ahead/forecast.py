@@ -137,8 +137,9 @@ class Forecast:
     def close(self) -> None:
         self.stop()
         with self._lock:
-            if self._usage.items:
-                # After an uncaught exception, the rest of the last list may be right all the same.
-                self._save(is_complete=not hasattr(sys, "last_value"))
+            # After an uncaught exception, the rest of the last list may be right all the same.
+            has_failed = hasattr(sys, "last_value")
+            if self._usage.has_news() if has_failed else self._usage.items:
+                self._save(is_complete=not has_failed)
         for loader in self._loaders.values():
             loader.finish()

@@ -18,7 +18,7 @@ from .. import checks
 from ..jax import compiling, executables
 from ..request import Candidate, Prepared, Request, Served
 from .guesses import Guess, Guesses
-from .room import room_bytes
+from .room import give_back_freed_memory, room_bytes
 from .shelf import Shelf
 
 LOADING_PLATFORMS = {"cpu"}
@@ -26,6 +26,7 @@ LOADING_PLATFORMS = {"cpu"}
 IDLE_SECONDS = 300.0
 
 _LONGEST_LOAD_SECONDS = 120.0
+_TRIM_AFTER_BYTES = 2 << 20
 
 _loading = threading.RLock()
 _running: set[Loader] = set()
@@ -64,10 +65,10 @@ class Loader:
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="jaxcache-load-ahead", daemon=True)
         executables.survive_forks(backend)
-        self._thread.start()
         _running.add(self)
         # JAX registers its own as it is imported, so this one runs before JAX lets go of its backends.
         atexit.register(self.finish)
+        self._thread.start()
 
     # The program's side.
 
@@ -107,7 +108,8 @@ class Loader:
     def finish(self) -> None:
         """A thread that comes back from XLA while Python shuts down aborts the process."""
         self.stop()
-        self._thread.join(_LONGEST_LOAD_SECONDS)
+        if self._thread.is_alive():
+            self._thread.join(_LONGEST_LOAD_SECONDS)
         atexit.unregister(self.finish)
         _running.discard(self)
 
@@ -167,7 +169,10 @@ class Loader:
         mark.enter_context(self._shelf.marked())
         while self._current:
             self._prepare(self._current)
+            size = self._current.item.size
             self._start_next()
+            if size >= _TRIM_AFTER_BYTES:
+                give_back_freed_memory()
 
     def _upcoming(self) -> list[Item]:
         with self._changed:

@@ -30,3 +30,11 @@ def _limits() -> Iterator[int]:
 
 def room_bytes() -> int:
     return min(MAX_BYTES, *(limit // _SHARE for limit in _limits() if limit > 0))
+
+
+def give_back_freed_memory() -> None:
+    """glibc keeps what a load has freed for that same thread, where the program could not use it again."""
+    import ctypes
+
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))

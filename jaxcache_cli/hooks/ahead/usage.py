@@ -66,6 +66,9 @@ class Usage:
             return request.served.contents.size
         return entry.declared_size(request.compiled or b"") or entry.measure(lambda: [request.compiled or b""])
 
+    def has_news(self) -> bool:
+        return bool(self.items.keys() - self._known.keys())
+
     def is_worth_saving(self) -> bool:
         """Before the end, since a long job is seldom left to exit. Each save waits for half as much news again."""
         return self._unsaved_seconds >= max(_WORTH_SAVING_SECONDS, self._saved_seconds / 2)

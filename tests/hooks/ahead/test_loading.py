@@ -204,6 +204,12 @@ def test_a_program_that_is_always_killed_leaves_a_list_all_the_same(project):
     assert ahead(project.hooked(env=env, status=137))[0] >= 1
 
 
+def test_a_run_that_fails_half_way_leaves_the_list_as_it_was(warm):
+    listed = lists(warm)
+    warm.program(PRELUDE + "def scale(x): return x * 3\njax.jit(scale)(np.float32(2)), 1 / 0")
+    assert ahead(warm.hooked(status=1)) == (1, 0) and lists(warm) == listed
+
+
 def test_programs_of_one_run_are_told_apart_and_no_argument_is_stored(warm, first):
     stored = b"".join(path.read_bytes() for path in first.root.rglob("*") if path.is_file())
     assert b"hunter2" not in stored and "hunter2" not in str(lists(first))
