@@ -41,8 +41,10 @@ def _become_the_command(arguments, environment, folder, outputs):
     runpy.run_module("jaxcache_cli", run_name="__main__")
 
 
-def suits(environment):
-    """Not if it differs in what Python reads only as it starts."""
+def suits(environment, folder):
+    """Not if it differs in what Python reads only as it starts, or if `python -m` would find another copy of us."""
+    if Path(folder, "jaxcache_cli").exists():
+        return False
     names = {name for name in {*environment, *os.environ} if name.startswith(("PYTHON", "LC_", "LANG"))}
     # Another JAX hides nothing that is imported already, so it can join the path late.
     if (added := Path(environment.get("PYTHONPATH", ""))).is_absolute() and list(added.glob("*")) == [added / "jax"]:

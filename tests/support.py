@@ -193,7 +193,8 @@ class Project:
 
     def execute(self, command, env=None, status=0, stdin=None, **options):
         command, environment = list(map(str, command)), self.environment(env)
-        if command[: len(JAXCACHE)] == JAXCACHE and stdin is None and not options and launching.suits(environment):
+        is_plain = command[: len(JAXCACHE)] == JAXCACHE and stdin is None and not options
+        if is_plain and launching.suits(environment, self.root):
             ended = launching.run_command(command[len(JAXCACHE) :], environment, self.root, PATIENCE)
             return checked(Done(command, *ended), status)
         process = self.start(command, env, stdin=subprocess.PIPE, **options)

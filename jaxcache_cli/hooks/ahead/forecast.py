@@ -131,7 +131,7 @@ class Forecast:
         return is_news and self._has_needed_remote and not cache.is_read_only and not cache.job
 
     def stop(self) -> None:
-        for loader in self._loaders.values():
+        for loader in list(self._loaders.values()):
             loader.stop()
 
     def close(self) -> None:
@@ -141,5 +141,5 @@ class Forecast:
             has_failed = hasattr(sys, "last_value")
             if self._usage.has_news() if has_failed else self._usage.items:
                 self._save(is_complete=not has_failed)
-        for loader in self._loaders.values():
+        for loader in list(self._loaders.values()):
             loader.finish()

@@ -101,12 +101,13 @@ def simulate(v):
         return jax.lax.fori_loop(0, 130, lambda _, v: jnp.tanh(v @ v.T) @ v, v)
     for _ in range(130):
         v = jnp.tanh(v @ v.T) @ v  # turn
+        time.sleep(0.001)  # So that it costs enough to be told of, however quick the machine is.
     return v
 for _ in range(12):
     simulate(np.ones((4, 4), "f4"))
 
 def initialize():
-    return jax.tree.map(lambda leaf: jnp.cos(leaf), [np.ones(size, "f4") for size in range(2, 32)])
+    return jax.tree.map(lambda leaf: jnp.cos(leaf), [np.ones(size, "f4") for size in range(2, 62)])
 (jax.jit(initialize) if CURED else initialize)()
 """
 

@@ -23,7 +23,7 @@ EXPECTED = {
     "relax": ("double-compile", 2, "state went from uncommitted to committed", "jax.device_put"),
     "shift": ("large-constant", 32_000_000, "32.0 MB of constants", "f32[4000,2000]", "Pass it as an argument"),
     "simulate": ("unrolled-loop", 130, "{turn} repeats 130 times", "jax.lax.scan"),
-    "cos": ("eager-operations", 30, "30 small programs", "under jax.jit"),
+    "cos": ("eager-operations", 60, "60 small programs", "under jax.jit"),
 }
 
 
