@@ -13,7 +13,8 @@ from .measuring import EXAMPLES, JAXCACHE, timed
 WORKLOADS = Path(__file__).with_name("workloads")
 # Every key then hashes source locations, as if every function had been edited.
 EDIT = {"JAX_COMPILATION_CACHE_INCLUDE_METADATA_IN_KEY": "1"}
-EDIT_ROUNDS = 3
+EDIT_ROUNDS = 5
+NO_GUESSES = {"JAXCACHE_LOAD_AHEAD": "0"}
 
 # The worst case: nothing but compiling, and each function as small as can be.
 TINY_FUNCTIONS = """
@@ -97,21 +98,27 @@ def measure_warm(bench):
         _check_results(ours, stock)
 
 
+def _from_copy(side, cache, settings):
+    shutil.rmtree(side.cache)
+    shutil.copytree(cache, side.cache)
+    return side(settings)
+
+
 def measure_edited(bench):
     for name, command, _ in _real_programs(bench):
         ours, stock = _sides(bench, command)
         ours()
         shutil.copytree(ours.cache, before := bench.root / "before-the-edit")
-        rounds = []
-        for _ in range(min(bench.rounds, EDIT_ROUNDS)):
-            shutil.rmtree(ours.cache)
-            shutil.copytree(before, ours.cache)
-            rounds.append((ours(EDIT), stock.cold(EDIT)))
+        rounds = [
+            (_from_copy(ours, before, EDIT), _from_copy(ours, before, EDIT | NO_GUESSES), stock.cold(EDIT))
+            for _ in range(min(bench.rounds, EDIT_ROUNDS))
+        ]
         old, new = (len(list(cache.glob("*-cache"))) for cache in (before, stock.cache))
         assert len(list(ours.cache.glob("*-cache"))) == old + new, "some key has not changed"
         shutil.rmtree(before)
-        best = map(min, zip(*rounds, strict=True))
-        bench.row(f"{name}, after every key has changed", "stock JAX, cold", *best, at_most=1.05)
+        guessing, not_guessing, cold = map(min, zip(*rounds, strict=True))
+        bench.row(f"{name}, after every key has changed", "stock JAX, cold", guessing, cold, at_most=1.05)
+        bench.row("The same", "`--no-load-ahead`", guessing, not_guessing)
         _check_results(ours, stock)
 
 
