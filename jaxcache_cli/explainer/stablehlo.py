@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import count, islice
 from typing import NamedTuple
 
@@ -26,6 +26,8 @@ _ALIAS = re.compile(r"#loc\d*")
 _FILE_LOCATION = re.compile(rf"({_STRING}):(\d+)(.*)")
 _DEEPEST = 100
 _CONSTANT = re.compile(r"(%[\w.]+) = \w+\.constant (.*) : (tensor<.*>)$")
+_OPERATION_NAME = re.compile(r'(?:%[^=]*= )?"?(?:stablehlo\.|chlo\.|func\.)?([\w.]+)"?(?: (?:private )?(@\w+))?')
+_MESH = re.compile(r"sdy\.mesh @\w+ = <\[(.*?)\]")
 _ARGUMENT = re.compile(rf"{_STRING}|->|[(){{}}<>\[\],]")
 _SIGNIFICANT_BITS = {"bf16": 8, "f16": 11, "f64": 53, "c128": 53}
 _SCALARS = {"i1": "pred", "complex<f32>": "c64", "complex<f64>": "c128"}
@@ -78,6 +80,7 @@ def short_source(path: str, line: object, cell: str | None = None) -> str:
     return f"{cell}, line {line}" if cell else f"{installed_path(path) or os.path.basename(path)}:{line}"
 
 
+@lru_cache(maxsize=1024)
 def short_type(tensor: str) -> str:
     """`tensor<4x2xi32>` as `s32[4,2]`."""
     match = re.fullmatch(r"tensor<((?:[0-9?]+x)*)(.*)>", tensor)
@@ -123,7 +126,7 @@ def _sharding(attributes: str) -> str | None:
 
 def _slot(item: str) -> Slot:
     name = re.search(rf"(?: loc\(|jax\.result_info = )({_STRING})", item)
-    tensor = re.search(r"tensor<(?:[^<>]|<[^<>]*>)*>|![\w.]+", item)
+    tensor = re.search(rf"{TENSOR.pattern}|![\w.]+", item)
     return Slot(
         name=_unquote(name[1]) or None if name else None,
         type=short_type(tensor[0]) if tensor else "?",
@@ -162,7 +165,7 @@ class Program:
                 self._aliases[alias[1]] = alias[2]
             elif line.startswith("func.func public @main("):
                 self._read_signature(line)
-            elif mesh := re.match(r"sdy\.mesh @\w+ = <\[(.*?)\]", line):
+            elif mesh := _MESH.match(line):
                 self.meshes += [mesh[1].replace('"', "")] if mesh[1] else []
             elif line and not line.startswith("module "):
                 self._lines.append(line)
@@ -195,8 +198,8 @@ class Program:
         names = self._facts.get("constant_names", {})
         operations = []
         for line in self._lines:
-            locations = _LOCATION.findall(line)
-            text = _LOCATION.sub("", line)
+            parts = _LOCATION.split(line)
+            text, locations = "".join(parts[::2]), parts[1::2]
             if text.startswith("func.func"):
                 constants.clear()
             if constant := _CONSTANT.match(text):
@@ -206,7 +209,7 @@ class Program:
             used = tuple(constants[name] for name in VALUE_NAME.findall(text) if name in constants)
             if used:
                 text = VALUE_NAME.sub(lambda name: "%const" if name[0] in constants else name[0], text)
-            name = re.match(r'(?:%[^=]*= )?"?(?:stablehlo\.|chlo\.|func\.)?([\w.]+)"?(?: (?:private )?(@\w+))?', text)
+            name = _OPERATION_NAME.match(text)
             words = " ".join(filter(None, name.groups())) if name else ""
             operations.append(Operation(words, text, used, locations[-1] if locations else ""))
         return operations

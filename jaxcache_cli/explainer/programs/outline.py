@@ -69,7 +69,7 @@ class Step:
 
 
 def without_numbers(text: str) -> str:
-    return _NUMBERED.sub(r"\1", text)
+    return _NUMBERED.sub(r"\1", text) if "@" in text else text
 
 
 def holds_pointer(operation: Operation) -> bool:
@@ -121,11 +121,9 @@ class Outline:
     def _step(
         self, operation: Operation, call: Step | None, start: int, values: list[ConstantValue | int | str]
     ) -> Step:
-        each = iter(values)
-        text = VALUE_NAME.sub(
-            lambda name: "%const" if isinstance(next(each), ConstantValue) else name[0], operation.text[start:]
-        )
-        constants = tuple(value for value in values if isinstance(value, ConstantValue))
+        text, each = operation.text[start:], iter(values)
+        if constants := tuple(value for value in values if isinstance(value, ConstantValue)):
+            text = VALUE_NAME.sub(lambda name: "%const" if isinstance(next(each), ConstantValue) else name[0], text)
         if holds_pointer(operation):
             text = ADDRESS.sub("", text)
             if "callback" in operation.name:  # Its first operand is the address too.
