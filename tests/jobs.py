@@ -63,7 +63,9 @@ def in_turn(name, first, **options):
 # As they have on a GPU, and on a CPU from JAX 0.12.2.
 SAME_KEYS = """
 from jax._src import cache_key
-cache_key._hash_accelerator_config = lambda hasher, devices, *_: cache_key._hash_devices(hasher, devices)
+def hash_devices(hash_obj, accelerators, backend=None):
+    cache_key._hash_devices(hash_obj, accelerators)
+cache_key._hash_accelerator_config = hash_devices
 """
 SHARE_BINARY = {"JAX_SHARE_BINARY_BETWEEN_HOSTS": 1}
 # What XLA does on a GPU, unless told not to: no rank's compilation of a program ends before every rank's has begun.

@@ -1,4 +1,4 @@
-"""What we need of serialized compile options: the cache's path, which rekeying edits, the devices, and one flag."""
+"""What we need of serialized compile options: the cache's path, which rekeying edits, the devices, and two flags."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ SHARD_AUTOTUNING = "xla_gpu_shard_autotuning"
 
 _DEBUG_OPTIONS = (3, 3)
 _SHARD_AUTOTUNING_FIELD = 304
+_ONLY_READING_AUTOTUNE_FOLDER = {324: 2}
 
 
 # A program compiles with the same few options again and again, and parsing them is a fifth of what a miss costs us.
@@ -59,6 +60,12 @@ def with_cache_path(options: bytes, directory: str) -> bytes:
     prefix = "" if hashed == "." else hashed.rstrip("/") + "/"
     values = {number: os.fsencode(prefix + PATH_FIELDS[number]) for number in _cache_paths(options)}
     return wire.replace(options, _DEBUG_OPTIONS, values) if values else options
+
+
+@functools.lru_cache(maxsize=64)
+def as_on_later_ranks(options: bytes) -> bytes:
+    """JAX lets only process 0 write to the folder of GPU autotuning results, and leaves that out of the key."""
+    return wire.replace(options, _DEBUG_OPTIONS, _ONLY_READING_AUTOTUNE_FOLDER)
 
 
 def assigned_devices(options: wire.Buffer) -> list[int]:

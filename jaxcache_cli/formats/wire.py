@@ -5,7 +5,7 @@ Rekeying needs an edit that leaves every other byte as it was, which the protobu
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from ..errors import FormatError, TruncatedError, UnsupportedError
 
@@ -50,7 +50,9 @@ def encode_varint(value: int) -> bytes:
     return bytes([*encoded, value])
 
 
-def encode_field(number: int, value: Buffer) -> bytes:
+def encode_field(number: int, value: Buffer | int) -> bytes:
+    if isinstance(value, int):
+        return encode_varint(number << 3 | _VARINT) + encode_varint(value)
     return encode_varint(number << 3 | _LENGTH) + encode_varint(len(value)) + value
 
 
@@ -96,16 +98,16 @@ def fields(data: Buffer) -> Iterator[tuple[int, Value, int]]:
     raise UnsupportedError(f"a message has more than {MAX_FIELDS:,} fields, which is the limit")
 
 
-def replace(data: Buffer, path: tuple[int, ...], values: dict[int, bytes]) -> bytes:
+def replace(data: Buffer, path: tuple[int, ...], values: Mapping[int, bytes | int]) -> bytes:
     """Give new values to fields of the message at `path`, and mend the enclosing lengths. Adds no field."""
     pieces: list[Buffer] = []
     copied = start = 0
     for number, value, end in fields(data):
-        if not isinstance(value, int) and (number == path[0] if path else number in values):
-            pieces += (
-                data[copied:start],
-                encode_field(number, replace(value, path[1:], values) if path else values[number]),
-            )
+        new = None if path else values.get(number)
+        if path and number == path[0] and not isinstance(value, int):
+            new = replace(value, path[1:], values)
+        if new is not None and isinstance(new, int) == isinstance(value, int):
+            pieces += data[copied:start], encode_field(number, new)
             copied = end
         start = end
     return b"".join([*pieces, data[copied:]])

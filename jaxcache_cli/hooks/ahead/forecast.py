@@ -69,7 +69,7 @@ class Forecast:
             if request.key in self._asked or request.key not in request.call.keys:
                 return
             self._asked.add(request.key)
-        self._open[request] = placement(request)  # Now, since a miss may change the options.
+        self._open[request] = placement(self._cache, request)  # Now, since a miss may change the options.
         request.held.callback(self._open.pop, request, None)
         for loader, name in self._running(request):
             loader.note_request(name, module_of(request.key))
@@ -115,13 +115,15 @@ class Forecast:
         return self._remote.list if self._remote else None
 
     def _save(self, *, is_complete: bool) -> None:
+        if not self._shelf.is_keeper:
+            return
         load_list = self._usage.take_list(self._failures_now(), is_complete=is_complete)
         if load_list == self._saved:
             return
         self._saved = load_list
         with swallowing(OSError):
             name = self._shelf.save(load_list)
-            if name and self._is_news_to_remote() and (remote := self._cache.remote()):
+            if self._is_news_to_remote() and (remote := self._cache.remote()):
                 remote.upload_list(name)
 
     def _is_news_to_remote(self) -> bool:

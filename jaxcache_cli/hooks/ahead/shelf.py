@@ -24,7 +24,8 @@ _MARK = re.compile(r"\w+\.(\w+)-(\w+)-(\d{1,9})-(\d*)-\d+\.loading")
 class Shelf:
     def __init__(self, cache: FolderCache, program: Program) -> None:
         self._program, self._run = program, short_digest(cache.run.shared_id)
-        self._is_keeper = cache.takes_for_all(f"load-list/{program.id}")
+        self.is_keeper = cache.takes_for_all(f"load-list/{program.id}")
+        """Of the ranks that share a list, one writes it."""
         companion = CompanionStore(cache.location.place, cache.run.user_place)
         self._own: FolderStore = companion if cache.is_read_only else cache.entries.folder
         stores = [self._own, *([cache.entries.folder] if cache.is_read_only and not cache.entries.newer_format else [])]
@@ -53,9 +54,7 @@ class Shelf:
             return None, False
         return LoadLists(self._places[name]).read(name), name.home == self._program.home
 
-    def save(self, load_list: LoadList) -> ListName | None:
-        if not self._is_keeper:
-            return None
+    def save(self, load_list: LoadList) -> ListName:
         # Later than any that is here, though another machine's clock may be ahead.
         self._latest_ns = max(time.time_ns(), self._latest_ns + 1)
         name, lists = ListName(self._program.id, self._latest_ns, self._program.home), LoadLists(self._own)
@@ -68,7 +67,7 @@ class Shelf:
     @contextlib.contextmanager
     def marked(self) -> Iterator[None]:
         """Around loads, any of which may kill the process. A job's ranks load the same, so one mark will do."""
-        if not self._is_keeper:
+        if not self.is_keeper:
             yield
             return
         process = this_process()

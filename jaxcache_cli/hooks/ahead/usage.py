@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from ...debug import swallowing
+from ...errors import JaxCacheError
 from ...formats import entry, options
 from ...keys.names import module_of
 from ...keys.rekey import portable_id_of
 from ...store.load_lists import MAX_ITEMS, Item, LoadList
 from ...store.remote import ALIAS_LENGTH
+from ..caches.base import LEFT_TO_ANOTHER
 from ..caches.folder import FolderCache
 from ..jax import mlir, spellings, state
 from ..request import Request
@@ -21,11 +24,14 @@ def portable_name(cache: FolderCache, request: Request) -> str | None:
     return portable_id_of(request.key, hashed.module_digest, hashed.others)[:ALIAS_LENGTH] if hashed else None
 
 
-def placement(request: Request) -> tuple[tuple[int, ...], bytes]:
+def placement(cache: FolderCache, request: Request) -> tuple[tuple[int, ...], bytes]:
     """The devices and the options that JAX is about to load it with. A key leaves some of each out."""
     call = request.call
     devices = call.keys[request.key].devices if call.load_devices is None else call.load_devices
-    return tuple(device.id for device in devices), call.options.SerializeAsString()
+    given = call.options.SerializeAsString()
+    # One list serves all ranks of a job.
+    shared = options.as_on_later_ranks(given) if cache.job else given
+    return tuple(device.id for device in devices), shared
 
 
 def has_our_keys(cache: FolderCache, load_list: LoadList) -> bool:
@@ -44,14 +50,14 @@ class Usage:
     def add(self, request: Request, devices: tuple[int, ...], compile_options: bytes) -> Item | None:
         """None unless the same request could hit next time."""
         served = request.served
-        is_stored = request.outcome == "stored"
+        is_stored = request.outcome == "stored" or request.fate == LEFT_TO_ANOTHER
         if request.unserved or request.stored_as or not request.has_reached_store or not (served or is_stored):
             return None
         found_as = served.entry.key if served and served.entry.found_in == "cache" and not is_stored else request.key
         if known := self._known.get(request.key):
             item = known._replace(entry=found_as, devices=devices, options=compile_options, is_carried=False)
         elif len(self.items) < MAX_ITEMS and (portable := portable_name(self._cache, request)):
-            size, is_loadable = self._size(request), _is_loadable(request)
+            size, is_loadable = _size(request), _is_loadable(request)
             item = Item(request.key, found_as, portable, size, devices, compile_options, is_loadable)
             hashed = request.call.keys[request.key].components.others["compile_options"]
             self._is_path_hashed = options.cache_path(hashed) is not None
@@ -60,11 +66,6 @@ class Usage:
             return None
         self.items[request.key] = item
         return item
-
-    def _size(self, request: Request) -> int:
-        if request.served:
-            return request.served.contents.size
-        return entry.declared_size(request.compiled or b"") or entry.measure(lambda: [request.compiled or b""])
 
     def has_news(self) -> bool:
         return bool(self.items.keys() - self._known.keys())
@@ -79,15 +80,34 @@ class Usage:
 
     def take_list(self, failures: int, *, is_complete: bool) -> LoadList:
         self._saved_seconds, self._unsaved_seconds = self._saved_seconds + self._unsaved_seconds, 0.0
-        items = [*self.items.values(), *([] if is_complete else self._still_to_come())]
+        self._measure_what_others_stored()
+        measured = (item for item in self.items.values() if item.size)
+        items = [*measured, *([] if is_complete else self._still_to_come())]
         path, codec = options.as_hashed(self._cache.location.spelled), state.stock_codec() or ""
         return LoadList(path, self._is_path_hashed, codec, failures, tuple(items[:MAX_ITEMS]))
+
+    def _measure_what_others_stored(self) -> None:
+        for item in [item for item in self.items.values() if not item.size]:
+            with swallowing(JaxCacheError, OSError):
+                if data := self._cache.entries.load(item.entry):
+                    self.items[item.key] = item._replace(size=_plain_size(data))
 
     def _still_to_come(self) -> list[Item]:
         """Each is given one more run, unless its function has come with another key."""
         changed = {module_of(key) for key in self.items.keys() - self._known.keys()}
         unasked = (item for key, item in self._known.items() if key not in self.items and not item.is_carried)
         return [item._replace(is_carried=True) for item in unasked if module_of(item.key) not in changed]
+
+
+def _plain_size(data: bytes) -> int:
+    return entry.declared_size(data) or entry.measure(lambda: [data])
+
+
+def _size(request: Request) -> int:
+    """Zero where another rank stores it, which may not have happened yet."""
+    if request.served:
+        return request.served.contents.size
+    return _plain_size(request.compiled) if request.compiled else 0
 
 
 def _is_loadable(request: Request) -> bool:
