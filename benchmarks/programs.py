@@ -110,13 +110,13 @@ def measure_edited(bench):
         ours()
         shutil.copytree(ours.cache, before := bench.root / "before-the-edit")
         rounds = [
-            (_from_copy(ours, before, EDIT), _from_copy(ours, before, EDIT | NO_GUESSES), stock.cold(EDIT))
+            (_from_copy(ours, before, EDIT | NO_GUESSES), _from_copy(ours, before, EDIT), stock.cold(EDIT))
             for _ in range(min(bench.rounds, EDIT_ROUNDS))
         ]
         old, new = (len(list(cache.glob("*-cache"))) for cache in (before, stock.cache))
         assert len(list(ours.cache.glob("*-cache"))) == old + new, "some key has not changed"
         shutil.rmtree(before)
-        guessing, not_guessing, cold = map(min, zip(*rounds, strict=True))
+        not_guessing, guessing, cold = map(min, zip(*rounds, strict=True))
         bench.row(f"{name}, after every key has changed", "stock JAX, cold", guessing, cold, at_most=1.05)
         bench.row("The same", "`--no-load-ahead`", guessing, not_guessing)
         _check_results(ours, stock)

@@ -34,6 +34,7 @@ address = os.environ["COORDINATOR"]
 jax.distributed.initialize(address, ranks, rank, [0], coordinator_bind_address=address)
 client = getattr(distributed.global_state, "client", None)
 spread = NamedSharding(Mesh(np.array(jax.devices()), ("ranks",)), PartitionSpec("ranks"))
+COMPILE = next(name for name in ("backend_compile_and_load", "backend_compile") if hasattr(compiler, name))
 
 def say(*words):
     os.write(1, f"\\n{rank} {' '.join(map(str, words))}\\n".encode())
@@ -71,15 +72,14 @@ SHARE_BINARY = {"JAX_SHARE_BINARY_BETWEEN_HOSTS": 1}
 # What XLA does on a GPU, unless told not to: no rank's compilation of a program ends before every rank's has begun.
 SHARDED_AUTOTUNING = """
 sys.modules["_jaxcache.hooks.jax.distributed"].AUTOTUNING_PLATFORMS.add("cpu") if "_jaxcache" in sys.modules else None
-name = next(name for name in ("backend_compile_and_load", "backend_compile") if hasattr(compiler, name))
-def autotuning(backend, module, *arguments, compile=getattr(compiler, name), seen=collections.Counter()):
+def autotuning(backend, module, *arguments, compile=getattr(compiler, COMPILE), seen=collections.Counter()):
     [options] = [each for each in arguments if hasattr(each, "env_option_overrides")]
     program = module.operation.attributes["sym_name"].value
     if dict(options.env_option_overrides).get("xla_gpu_shard_autotuning", "untuned" not in program):
         seen[program] += 1
         client.wait_at_barrier(f"{program}{seen[program]}", 30_000)
     return compile(backend, module, *arguments)
-setattr(compiler, name, autotuning)
+setattr(compiler, COMPILE, autotuning)
 """
 
 

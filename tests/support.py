@@ -100,6 +100,16 @@ for name, value in [("jax_use_simplified_jaxpr_constants", False), ("jax_embedde
         jax.config.update(name, value)
 """
 
+# It gives the thread that loads ahead all the time that it wants, as a long trace would.
+SETTLE = """
+import time
+from _jaxcache.hooks.ahead import loader
+def settle():
+    jax.devices()
+    for each in list(loader._running):
+        while each.is_running and not each._changed._waiters:
+            time.sleep(0.002)
+"""
 COUNT_WRITES = """
 import os
 def count_write(event, arguments, cache=os.environ["JAX_COMPILATION_CACHE_DIR"]):

@@ -13,7 +13,7 @@ from ...hooks.capture.origin import source_digest
 from ...hooks.jax.mlir import ELIDED
 from ...hooks.jax.spellings import is_library
 from ...keys.record import Record
-from ..stablehlo import Frame, Program, short_type
+from ..stablehlo import TENSOR, Frame, Program, short_type
 from .source import around
 from .timed import Place
 
@@ -27,7 +27,7 @@ _BYTES_PER_OPERATION = 30_000
 _OPERATION = re.compile(
     r'^ *%\S+ = "?(?!\w+\.(?:constant|broadcast_in_dim)\b)([\w.]+)[^\n]*?(\S+) loc\((#loc\d*)\)$', re.M
 )
-_LARGE_CONSTANT = re.compile(re.escape(ELIDED) + r" : (tensor<(?:[^<>]|<[^<>]*>)*>)")
+_LARGE_CONSTANT = re.compile(re.escape(ELIDED) + f" : ({TENSOR.pattern})")
 
 
 class Constants(NamedTuple):

@@ -11,19 +11,12 @@ from jaxcache_cli.keys.record import Record
 from jaxcache_cli.store.backends.folder import FolderStore
 from jaxcache_cli.store.load_lists import LoadLists
 
-from ...support import DAY, TWO_FUNCTIONS, Project, backdate, snapshot
+from ...support import DAY, SETTLE, TWO_FUNCTIONS, Project, backdate, snapshot
 
 pytestmark = pytest.mark.jax
 
-# `settle` gives the other thread all the time that it wants, as a long trace would.
-PRELUDE = """
-import os, signal, time
-from _jaxcache.hooks.ahead import loader
-def settle():
-    jax.devices()
-    for each in list(loader._running):
-        while each.is_running and not each._changed._waiters:
-            time.sleep(0.002)
+PRELUDE = f"""{SETTLE}
+import os, signal
 def loaded():
     return len(jax.devices()[0].client.live_executables())
 exec(os.environ.get("FIRST", "settle()"))

@@ -8,7 +8,7 @@ import pytest
 from jaxcache_cli.store.remote import open_entries
 
 from ...jobs import SAME_KEYS, SHARE_BINARY, forked_job, launch, machines, outcomes, rank_program
-from ...support import COUNT_WRITES, Project, writes_of
+from ...support import COUNT_WRITES, SETTLE, Project, writes_of
 
 pytestmark = pytest.mark.jax
 
@@ -32,23 +32,19 @@ listing.ANSWER_SECONDS = float(os.environ.get("LISTING_WAIT", 60))
 
 # A rank starts loading at its first request. Here that is for a program that is never stored.
 BEFORE_LOADING = """
-import time
-from _jaxcache.hooks.ahead import loader
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 100)
 compiled("opening")
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-while any(each.is_running and not each._changed._waiters for each in loader._running):
-    time.sleep(0.002)
+settle()
 """
 # Both ranks compile both programs, and each is the first to finish one.
 EACH_STORES_ONE = """
-name = next(name for name in ("backend_compile_and_load", "backend_compile") if hasattr(compiler, name))
-def in_step(*arguments, compile=getattr(compiler, name), **options):
+def in_step(*arguments, compile=getattr(compiler, COMPILE), **options):
     client.wait_at_barrier(f"missed{storer}", 60_000)
     if rank != storer:
         client.blocking_key_value_get(f"stored{storer}", 60_000)
     return compile(*arguments, **options)
-setattr(compiler, name, in_step)
+setattr(compiler, COMPILE, in_step)
 for storer in range(2):
     compiled(f"of_rank_{storer}")
     if rank == storer:
@@ -116,7 +112,7 @@ def test_ranks_that_share_a_directory_write_each_thing_once_and_are_one_run(proj
 
 def test_every_rank_loads_ahead_what_any_of_them_has_stored(project):
     """Whichever keeps the list has stored only one of these, and JAX gives rank 0 other options than the rest."""
-    rank_program(project, SAME_KEYS, BEFORE_LOADING, EACH_STORES_ONE)
+    rank_program(project, SAME_KEYS, SETTLE, BEFORE_LOADING, EACH_STORES_ONE)
     for loaded_ahead in (0, 4):
         launch([project] * 2)
         assert project.json("profile")["loaded_ahead"] == loaded_ahead
