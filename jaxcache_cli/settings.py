@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from .errors import JaxCacheError
@@ -13,6 +14,8 @@ DIRECTORY_VARIABLE = "JAX_COMPILATION_CACHE_DIR"
 JAX_MAX_SIZE_VARIABLE = "JAX_COMPILATION_CACHE_MAX_SIZE"
 READ_ONLY_VARIABLE = "JAXCACHE_READ_ONLY"
 LOAD_AHEAD_VARIABLE = "JAXCACHE_LOAD_AHEAD"
+DIRECT_VARIABLE = "JAXCACHE_DIRECT"
+DIRECT_CHECK_VARIABLE = "JAXCACHE_DIRECT_CHECK"
 REMOTE_VARIABLE = "JAXCACHE_REMOTE"
 TEST_VARIABLE = "PYTEST_CURRENT_TEST"
 STEP_SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"
@@ -125,6 +128,22 @@ def load_ahead_by_default() -> bool:
     return _switch(LOAD_AHEAD_VARIABLE, True)
 
 
+def direct_patterns(given: str | Iterable[str]) -> tuple[str, ...]:
+    """No function's name has a comma or a space in it, so each may be a list."""
+    texts = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else [given]
+    if strays := [each for each in texts if not isinstance(each, str)]:
+        raise JaxCacheError(f"direct takes the names of functions, and was given a {type(strays[0]).__name__}.")
+    return tuple(dict.fromkeys(" ".join(texts).replace(",", " ").split()))
+
+
+def direct_by_default() -> tuple[str, ...]:
+    return direct_patterns(os.environ.get(DIRECT_VARIABLE, ""))
+
+
+def direct_check_by_default() -> bool:
+    return _switch(DIRECT_CHECK_VARIABLE, False)
+
+
 def rank_wait_by_default() -> float:
     """How long one rank of a job waits to hear from another."""
     if not (text := os.environ.get(RANK_WAIT_VARIABLE, "").strip()):
@@ -159,6 +178,7 @@ def check_programs_variables() -> None:
     """Before it starts, since the hooks could only warn."""
     check_jax_size_variable()
     load_ahead_by_default()
+    direct_check_by_default()
     rank_wait_by_default()
 
 

@@ -15,7 +15,7 @@ from .support import EVERY_RELEASE, ROOT
 
 
 def test_the_manual_the_table_and_ci_follow_the_list():
-    listed = doctor.tested_releases()
+    listed = releases.tested_releases()
     assert take_release.sentence(listed) in (ROOT / take_release.MANUAL).read_text()
     assert all(map(releases.is_known, listed))
     if "JAXCACHE_TEST_EVERY_PYTHON" in os.environ:
@@ -26,7 +26,7 @@ def test_a_new_release_takes_the_newests_place_and_an_older_one_does_not(tmp_pat
     for name in (take_release.LIST, take_release.MANUAL):
         (tmp_path / name).parent.mkdir()
         shutil.copy(ROOT / name, tmp_path / name)
-    newest = doctor.tested_releases()[-1]
+    newest = releases.tested_releases()[-1]
     for version in ("9.0.0", "8.0.0", "8.0.0"):
         take_release.add_to_list(tmp_path, version, "3.14")
     was_newest, *added = (tmp_path / take_release.LIST).read_text().splitlines()[-3:]

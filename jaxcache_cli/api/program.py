@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -41,13 +41,20 @@ def install(
     max_size: int | str | None = None,
     read_only: bool = False,
     remote: str | os.PathLike[str] | None = None,
+    direct: str | Iterable[str] = (),
 ) -> None:
-    """Turn the hooks on, before or after `import jax`. Calling it again changes the settings, and nothing else."""
+    """Turn the hooks on, before or after `import jax`. Calling it again changes the settings, and nothing else.
+
+    `direct` names the functions whose traces may be skipped. They must be jitted after this call.
+    """
+    patterns = settings.direct_patterns(direct)
+    settings.direct_check_by_default()
     if directory is not None:
         directory = settings.locate(directory, settings.FROM_INSTALL).spelled
     read_only = read_only or settings.read_only_by_default()
     limit = -1 if str(max_size) == "-1" else settings.size_limit(max_size)
     start.in_charge().install(directory, limit, read_only, settings.locate_remote(remote))
+    getattr(start.in_charge(), "ask_for_direct", lambda _: None)(patterns)
 
 
 def uninstall() -> None:

@@ -20,6 +20,12 @@ def run(
     no_load_ahead: Annotated[
         bool, typer.Option("--no-load-ahead", help="Load nothing before the program asks for it.")
     ] = False,
+    direct: Annotated[
+        list[str] | None, typer.Option(metavar="GLOB", help="Skip tracing for functions of this name. Repeatable.")
+    ] = None,
+    direct_check: Annotated[
+        bool, typer.Option("--direct-check", help="Trace those all the same, and exit 1 if a shortcut is stale.")
+    ] = False,
     fail_on_miss: Annotated[
         bool, typer.Option("--fail-on-miss", help="Exit 1 if anything had to be compiled.")
     ] = False,
@@ -54,5 +60,7 @@ def run(
         tuple(allow_reason or ()),
         report,
         debug,
+        tuple(direct or ()),
+        direct_check,
     )
     raise typer.Exit(carry_out(request))

@@ -8,15 +8,20 @@ import importlib
 import os
 from typing import TYPE_CHECKING
 
-from ..errors import MissingError
+from ..errors import JaxCacheError, MissingError
 from ..ops.files import check_writable
 from ..ops.run.opening import Opening
 from ..ops.run.supervise import run_program
 from ..runs.commands import program_name
 from ..settings import (
+    DIRECT_CHECK_VARIABLE,
+    DIRECT_VARIABLE,
     LOAD_AHEAD_VARIABLE,
     STEP_SUMMARY_VARIABLE,
     check_programs_variables,
+    direct_by_default,
+    direct_check_by_default,
+    direct_patterns,
     locate,
     locate_remote,
     read_only_by_default,
@@ -49,10 +54,23 @@ def _open(request: RunRequest) -> Opening:
     )
 
 
+def _with_direct_variables(request: RunRequest) -> RunRequest:
+    if not all(map(direct_patterns, request.direct)):
+        raise JaxCacheError("--direct is empty. Give a function's name, or a pattern like 'train_*'.")
+    patterns = direct_patterns([*request.direct, *direct_by_default()])
+    return request._replace(direct=patterns, direct_check=request.direct_check or direct_check_by_default())
+
+
 def carry_out(request: RunRequest) -> int:
     """Return the exit status."""
+    request = _with_direct_variables(request)
     opening, status = _open(request), 2
-    environment = opening.environment(with_hooks=True) | ({LOAD_AHEAD_VARIABLE: "0"} if request.no_load_ahead else {})
+    switches = {
+        LOAD_AHEAD_VARIABLE: "0" * request.no_load_ahead,
+        DIRECT_VARIABLE: ",".join(request.direct),
+        DIRECT_CHECK_VARIABLE: "1" * request.direct_check,
+    }
+    environment = opening.environment(with_hooks=True) | {name: value for name, value in switches.items() if value}
 
     @functools.cache
     def clerk() -> Clerk:
@@ -65,7 +83,7 @@ def carry_out(request: RunRequest) -> int:
         status = run_program(request.command, environment, lambda: clerk().start(), lambda: clerk().note_leaving())
     finally:
         clerk().finish(status)
-    is_account_due = request.gates or request.report is not None or os.environ.get(STEP_SUMMARY_VARIABLE)
+    is_account_due = request.gates or request.direct_check or request.report is not None or os.environ.get(STEP_SUMMARY_VARIABLE)
     if not is_account_due and not clerk().launch.notes and clerk().launch.is_alone():
         output.note(NOTHING_REPORTED)
         return status

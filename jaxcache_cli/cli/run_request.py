@@ -26,6 +26,8 @@ class RunRequest(NamedTuple):
     allow_reason: tuple[str, ...] = ()
     report: str | None = None
     debug: bool = False
+    direct: tuple[str, ...] = ()
+    direct_check: bool = False
 
     @property
     def gates(self) -> list[str]:

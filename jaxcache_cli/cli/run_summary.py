@@ -15,6 +15,7 @@ from ..ops.why.report import (
     tally,
     typical_miss,
 )
+from ..runs.direct import unmatched
 from ..runs.run import Run
 from ..words import count
 from . import output, step_summary
@@ -31,6 +32,7 @@ def conclude(clerk: Clerk, status: int, request: RunRequest) -> int:
     try:
         part, own = clerk.account()
         _summarise(own, part)
+        _summarise_direct(own, part, request)
         for note in launched.notes:
             output.note(f"jaxcache: {note}")
         step_summary.add_run(own)
@@ -41,7 +43,7 @@ def conclude(clerk: Clerk, status: int, request: RunRequest) -> int:
                 file.write(output.to_json(own if is_all else build_report(whole, launched.reports)).encode())
     except Exception as error:
         # The program's own status matters more than our account of it.
-        if status == 0 and (request.gates or request.report is not None or request.debug):
+        if status == 0 and (request.gates or request.direct_check or request.report is not None or request.debug):
             raise
         output.note(
             f"jaxcache: warning: no report: {from_os_error(error, 'read it') if isinstance(error, OSError) else error}"
@@ -75,6 +77,18 @@ def _summarise(report: RunReport, run: Run) -> None:
             output.note(f"jaxcache: `jaxcache profile` has {count(more, 'more finding')}")
 
 
+def _is_direct_off(run: Run) -> bool:
+    return any(notice["kind"] == "direct-off" for notice in run.notices)
+
+
+def _summarise_direct(report: RunReport, run: Run, request: RunRequest) -> None:
+    for each in report.direct[:_SHOWN_GROUPS]:
+        output.note(f"jaxcache: {each.describe()}")
+    message = unmatched(request.direct, [each.function for each in report.direct])
+    if message and report.processes and not _is_direct_off(run):
+        output.note(f"jaxcache: warning: {message}")
+
+
 def _fail(flag: str, what: str, lines: list[str]) -> None:
     output.note(f"jaxcache: {flag}: {what}")
     for line in lines[:_SHOWN_GROUPS]:
@@ -95,8 +109,12 @@ def _judge(report: RunReport, run: Run, request: RunRequest) -> int:
     ):
         if findings:
             _fail(flag, f"{count(len(findings), 'function')} {what}", [f"[{f.kind}] {f.message}" for f in findings])
-    if misses or retraces or varied:
+    if stale := [each.describe() for each in report.direct if each.state == "stale" and request.direct_check]:
+        _fail("--direct-check", count(len(stale), "stale shortcut"), stale)
+    if misses or retraces or varied or stale:
         return 1
+    if request.direct_check and not report.direct and not request.direct and not _is_direct_off(run):
+        raise JaxCacheError("--direct-check had nothing to check. Name the functions with --direct.")
     for flag in request.gates:
         if gap := gate.blind_spot(run, report) or (flag != "--fail-on-miss" and gate.timing_gap(run, report)):
             raise JaxCacheError(f"{flag} has nothing to judge by, because {gap}.")

@@ -155,3 +155,8 @@ def changed_options(options: Buffer, versions: list[str]) -> dict[str, str]:
         if is_named and all(named.get(name) != defaults.get(name) for defaults in candidates):
             changed[name] = named.get(name, "unset")
     return changed
+
+
+def tested_releases() -> list[str]:
+    with open(os.path.join(os.path.dirname(os.path.dirname(__file__)), "tested_releases.txt")) as lines:
+        return [line.split()[0] for line in lines if not line.startswith("#")]

@@ -67,7 +67,7 @@ class RequestPath:
     def _request_for(self, key: str, *, may_wait: bool = True) -> Request:
         """PGLE turns to more than one key."""
         first = self._request
-        return Request(first.call, key, first.started, first.damage, first.held, may_wait)
+        return Request(first.call, key, first.started, first.damage, first.held, may_wait and not first.call.known)
 
     # 2. It asks for the entry, and the sources are tried in order.
 
@@ -234,7 +234,7 @@ class RequestPath:
             if request.key and request.is_hit:
                 log(f"{short_name(request.key)}: hit, loaded in {request.load_seconds:.3f} s")
                 self._tell(lambda listener: listener.hit(request))
-            elif request.key and (request.call.has_compiled or not self._is_looking_up):
+            elif request.key and not request.call.known and (request.call.has_compiled or not self._is_looking_up):
                 # One that is interrupted during its lookup is neither a hit nor a miss.
                 self._close_lookup(request)
                 request.fate = request.fate or fates.without_put(self._cache, request)

@@ -18,6 +18,7 @@ from ..runs.membership import Membership
 from ..settings import DIRECTORY_VARIABLE, FROM_INSTALL, FROM_PROGRAM, Location
 from . import checks
 from .caches.base import CacheSettings, HookedCache
+from .direct.switch import DirectSwitch
 from .faults import failing_open, report_losses
 from .jax import capabilities, executables, signals, state
 from .jax.call import Call, will_use_cache
@@ -37,6 +38,9 @@ class Session:
         self.run = Membership()
         self.stopwatch = Profiler(self.run)
         self._participation = Participation(self.run)
+        self._direct = DirectSwitch(self)
+        self._asked_direct: tuple[str, ...] = ()
+        """The patterns that the program itself gave."""
         self._explicit: Location | None = None
         self._wanted = CacheSettings()
         self._locations: dict[str, Location] = {}
@@ -70,6 +74,15 @@ class Session:
             self._close_caches()
             self._wanted = wanted
 
+    def ask_for_direct(self, patterns: tuple[str, ...]) -> None:
+        self._asked_direct = patterns
+        if self._is_hooked:
+            self._apply_direct()
+
+    def _apply_direct(self) -> None:
+        patterns = (*self._asked_direct, *settings.direct_by_default())
+        self._direct.apply(patterns, is_checking=settings.direct_check_by_default())
+
     def hook(self) -> None:
         """JAX has been imported."""
         self._variable_at_hook = os.environ.get(DIRECTORY_VARIABLE)
@@ -89,6 +102,7 @@ class Session:
         if self._wanted.read_only and not capabilities.has("store"):
             # JAX's own store has no such mode, but it keeps to its thresholds.
             self._change(TIME_THRESHOLD, math.inf)
+        self._apply_direct()
 
     def _announce_if_blind(self) -> None:
         """No request will bring our journal to the cache, and `prune --unused` must not go by an earlier run."""
@@ -120,6 +134,7 @@ class Session:
         if self._is_hooked:
             self._is_hooked = False
             patches.stop()
+        self._direct.turn_off()
         self._participation.leave(goes_on=True)
         self._restore(TIME_THRESHOLD)
         self._restore(DIRECTORY)
@@ -152,6 +167,10 @@ class Session:
         """JAX keeps a cache that it has opened, even if the setting is then cleared."""
         configured = setting(DIRECTORY)
         return os.fspath(configured) if configured else self._used_directory
+
+    def current_cache(self) -> HookedCache | None:
+        directory = self._directory()
+        return self.route_for(directory).cache if directory else None
 
     def get(self, key: str) -> bytes | None:
         """Outside any request that we follow."""
@@ -274,6 +293,8 @@ class Session:
         self._wanted = self._wanted._replace(load_ahead=False)  # Nothing would stop a thread that started now.
         self._enrol()
         self.stopwatch.flush()
+        if self.run.is_root:  # `run` does it for its own patterns, once it has heard from every process.
+            self._direct.warn_of_unmatched((*self._asked_direct, *settings.direct_by_default()))
         self._announce_if_blind()
         self._close_caches()
         # An uncaught exception is the only failure that a process can see in itself.

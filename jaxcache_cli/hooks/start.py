@@ -126,6 +126,12 @@ def _install(directory: str | None, max_size: int | None, read_only: bool, remot
     return _session
 
 
+def ask_for_direct(patterns: tuple[str, ...]) -> None:
+    """After `install`. The first release has no such function."""
+    if _session is not None:
+        shielded(_session.ask_for_direct, patterns)
+
+
 def uninstall() -> None:
     global _session
     if _finder in sys.meta_path:

@@ -77,6 +77,8 @@ class Hit(_FirstHit, total=False):
     """How far another thread had got with it. Only a process's first request for a key can have this."""
     hidden: float
     """The seconds of that work which the program did not wait for."""
+    direct: bool
+    """Its function was not traced."""
     count: int
     """How many it stands for, if more than one: see `repeats`."""
 
@@ -201,6 +203,9 @@ NoticeKind = Literal[
     "late-change",
     "uncounted",
     "fell-back",
+    "direct-off",
+    "direct-unmatched",
+    "stale",
 ]
 
 
@@ -227,6 +232,19 @@ class Degraded(_Noticed):
 Notice = PlainNotice | UploadsLeft | Degraded
 
 
+DirectState = Literal["hit", "recording", "changed", "refused", "stale"]
+
+
+class Direct(TypedDict):
+    """What direct mode did with one kind of call of a function."""
+
+    event: Literal["direct"]
+    function: str
+    source: str | None
+    state: DirectState
+    message: str
+
+
 class _FirstEnd(TypedDict):
     event: Literal["end"]
     status: int
@@ -237,5 +255,8 @@ class End(_FirstEnd, total=False):
     """How tests that passed fell short of their suite. The status is then 1, or the first release would prune by it."""
 
 
-Event = Start | Joined | CacheChosen | Hit | Miss | Work | Notice | End
-BY_NAME = {"start": Start, "job": Joined, "cache": CacheChosen, "hit": Hit, "miss": Miss, "notice": Notice, "end": End}
+Event = Start | Joined | CacheChosen | Hit | Miss | Work | Direct | Notice | End
+BY_NAME = {
+    **{"start": Start, "job": Joined, "cache": CacheChosen, "hit": Hit, "miss": Miss},
+    **{"direct": Direct, "notice": Notice, "end": End},
+}

@@ -34,7 +34,7 @@ def close_journal(command: Command, journal: Journal, status: int, left_out: str
 class Membership:
     def __init__(self) -> None:
         inherited = inherited_command()
-        self._is_root = inherited is None
+        self.is_root = inherited is None
         self.command = inherited or start_command()
         self.id = self.command["run"]
         self.shared_id = self.id
@@ -43,13 +43,13 @@ class Membership:
         self._user = user_store(self.user_place)
         self._journal: Journal | None = None
         self._noticed: set[str] = set()
-        if self._is_root:
+        if self.is_root:
             os.environ[PARENT_VARIABLE] = json.dumps(self.command)
 
     @property
     def journal(self) -> Journal:
         if self._journal is None:
-            self._journal = open_journal(self.command, program_name(sys.orig_argv), is_root=self._is_root)
+            self._journal = open_journal(self.command, program_name(sys.orig_argv), is_root=self.is_root)
         return self._journal
 
     def current_test(self) -> str:
@@ -67,7 +67,7 @@ class Membership:
         return Runs(cache).keys_in_use(self.id, Runs(self._user))
 
     def forked(self) -> None:
-        self._journal, self._is_root, self.shared_id = None, False, self.id
+        self._journal, self.is_root, self.shared_id = None, False, self.id
 
     def leave(self, status: int) -> None:
         if self._journal:
@@ -75,7 +75,7 @@ class Membership:
             if self.command.get("listens") and is_alive(root := self.command["root"]):
                 with swallowing(OSError):
                     os.kill(root["pid"], LEAVING)
-        if self._is_root:
+        if self.is_root:
             os.environ.pop(PARENT_VARIABLE, None)
 
     def add_notice(self, notice: Notice) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypedDict, cast
 from ..errors import FormatError, NewerFormatError
 from ..schema import Versioned, fits, from_json
 from . import events
-from .events import VERSION, CacheChosen, End, Event, Hit, Joined, Miss, Notice, Start, Work
+from .events import VERSION, CacheChosen, Direct, End, Event, Hit, Joined, Miss, Notice, Start, Work
 
 
 class Logged(NamedTuple):
@@ -27,6 +27,7 @@ class Process:
     requests: list[Logged] = field(default_factory=list)
     caches: list[CacheChosen] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
+    direct: list[Direct] = field(default_factory=list)
     job: Joined | None = None
     end: End | None = None
     is_damaged: bool = False
@@ -99,6 +100,8 @@ def read_journal(data: bytes) -> Process | None:
             process.job = event
         elif event["event"] == "notice":
             process.notices.append(event)
+        elif event["event"] == "direct":
+            process.direct.append(event)
         elif event["event"] == "end":
             process.end = event
     return process

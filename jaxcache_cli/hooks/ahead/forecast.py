@@ -66,13 +66,18 @@ class Forecast:
 
     def began(self, request: Request) -> None:
         with self._lock:
-            if request.key in self._asked or request.key not in request.call.keys:
+            if request.key in self._asked or not (request.key in request.call.keys or request.call.known):
                 return
             self._asked.add(request.key)
         self._open[request] = placement(self._cache, request)  # Now, since a miss may change the options.
-        request.held.callback(self._open.pop, request, None)
+        request.held.callback(self._close, request)
         for loader, name in self._running(request):
             loader.note_request(name, module_of(request.key))
+
+    def _close(self, request: Request) -> None:
+        self._open.pop(request, None)
+        if request.call.known and not request.is_hit:
+            self._asked.discard(request.key)  # The trace that follows asks again.
 
     def take(self, origin: FoundIn, request: Request) -> Candidate | None:
         loader, placed = self._loaders.get(origin), self._open.get(request)

@@ -20,8 +20,16 @@ _WORTH_SAVING_SECONDS = 0.5
 
 
 def portable_name(cache: FolderCache, request: Request) -> str | None:
+    if known := request.call.known:
+        return known.portable
     hashed = cache.recorder.components(request)
     return portable_id_of(request.key, hashed.module_digest, hashed.others)[:ALIAS_LENGTH] if hashed else None
+
+
+def is_path_hashed(request: Request) -> bool:
+    if known := request.call.known:
+        return known.is_path_hashed
+    return options.cache_path(request.call.keys[request.key].components.others["compile_options"]) is not None
 
 
 def placement(cache: FolderCache, request: Request) -> tuple[tuple[int, ...], bytes]:
@@ -59,8 +67,7 @@ class Usage:
         elif len(self.items) < MAX_ITEMS and (portable := portable_name(self._cache, request)):
             size, is_loadable = _size(request), _is_loadable(request)
             item = Item(request.key, found_as, portable, size, devices, compile_options, is_loadable)
-            hashed = request.call.keys[request.key].components.others["compile_options"]
-            self._is_path_hashed = options.cache_path(hashed) is not None
+            self._is_path_hashed = is_path_hashed(request)
             self._unsaved_seconds += request.compile_seconds or request.load_seconds
         else:
             return None
@@ -111,6 +118,8 @@ def _size(request: Request) -> int:
 
 
 def _is_loadable(request: Request) -> bool:
+    if request.call.known:
+        return True  # Direct mode refuses any other.
     # The compiler may have changed the module since its record was made.
     text = request.record.text if request.record else mlir.module_text(request.call.keys[request.key].module)
     return bool(text) and not request.call.callbacks and spellings.has_only_jaxs_own_calls(text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ...debug import log_swallowed
 from ...formats.options import AUTOTUNE_FOLDER, KERNEL_CACHE_FILE
@@ -41,6 +41,13 @@ class Observer(Protocol):
         """Raises FormatError for bytes that JAX could not decode either."""
 
 
+class Known(NamedTuple):
+    """What a shortcut says of a key whose program is not at hand."""
+
+    portable: str
+    is_path_hashed: bool
+
+
 class Call:
     """Each wrapper adds what it sees. What belongs to one that this JAX lacks stays None."""
 
@@ -56,6 +63,8 @@ class Call:
         """Whether the lookup can be given an executable in the place of an entry."""
         self.keys: dict[str, ComputedKey] = {}
         """PGLE computes two."""
+        self.known: Known | None = None
+        """Set if direct mode asks. Nothing is compiled then, and an absent entry is no miss."""
         self.hashed: list[Hashed] = []
         self.has_asked = False
         """Whether JAX has turned to its cache, which it decides in its own way on each release."""

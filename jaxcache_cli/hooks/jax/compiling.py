@@ -42,14 +42,14 @@ def parse_options(serialized: bytes) -> Any:
     return names.XLA.get().CompileOptions.ParseFromString(serialized)
 
 
-def _device_list(devices: list[Any]) -> Any:
+def device_list(devices: list[Any]) -> Any:
     return names.XLA.get().DeviceList(tuple(devices))
 
 
 def load_executable(backend: Any, executable: bytes, devices: list[Any], options: Any) -> Any:
     load = backend.deserialize_executable
     # A native function has no signature but the one in its documentation.
-    placed = {"executable_devices": _device_list(devices)} if "executable_devices" in load.__doc__ else {}
+    placed = {"executable_devices": device_list(devices)} if "executable_devices" in load.__doc__ else {}
     return load(executable, compile_options=options, **placed)
 
 
@@ -83,5 +83,5 @@ def compile_bytecode(backend: Any, bytecode: bytes, devices: list[Any], serializ
             compile_options=options,
             host_callbacks=[],
             devices=numpy.array(devices),
-            executable_devices=_device_list(devices),
+            executable_devices=device_list(devices),
         )

@@ -98,6 +98,37 @@ XLA = Name("lib", "xla_client")
 CUDA_PATH = Name("lib", "cuda_path")
 
 
+class Direct:
+    """Those that only direct mode uses. It needs every one."""
+
+    MAKE_JIT = Name("pjit", "_jax.pjit")
+    PARSE_ARGUMENTS = Name("pjit", "jax_jit.parse_arguments")
+    ARGUMENT = Name("pjit", "convert_to_metaty", ("arg",))
+    MESH = Name("pjit", "get_ctx_mesh", ("use_resource_env",))
+    JIT_OPTIONS = Name("pjit", "PjitInfo")
+    TRACE_JIT = Name("pjit", "_trace_for_jit", ("ji", "args", "kwargs"))
+    FAST_PATH = Name("pjit", "_get_fastpath_data", ("executable", "out_tree", "args_flat", "effects", "const_args"))
+    TRACE = Name("interpreters.partial_eval", "trace_to_jaxpr_nocache", ("fun", "debug_info"))
+    OLD_TRACE = Name("interpreters.partial_eval", "trace_to_jaxpr_dynamic", ("fun",))
+    KEPT_TRACES = Name("interpreters.partial_eval", "trace_to_jaxpr")
+    UNLOADED = Name("interpreters.pxla", "UnloadedMeshExecutable", ("xla_executable", "kept_var_idx"))
+    DEFAULT_OPTIONS = Name("compiler", "get_compile_options", ("num_replicas", "num_partitions", "backend"))
+    IS_OUTERMOST = Name("core", "trace_state_clean")
+    JAXPR = Name("core", "Jaxpr")
+    LITERAL = Name("core", "Literal")
+    PRIMITIVE = Name("core", "Primitive")
+    WRAPPED = Name("linear_util", "WrappedFun")
+    MEMORY_CACHE = Name("util", "weakref_lru_cache")
+    TREES = Name("tree_util", "tracing_registry")
+    REGISTER_NODE = Name("tree_util", "_register_pytree_node", ("nodetype", "flatten_with_keys_func"))
+    KEY_ARRAY = Name("random.prng", "PRNGKeyArray")
+    KEY_TYPE = Name("random.prng", "KeyTy")
+    KEY_KINDS = Name("random.prng", "prngs")
+    START_LAPACK = Name("lax.linalg", "initialize_lapack")
+    NOT_THE_PROGRAMS = Name("source_info_util", "register_exclusion", ("path",))
+    NOT_IN_TRACEBACKS = Name("traceback_util", "register_exclusion", ("path",))
+
+
 @functools.cache
 def _problem(name: Name) -> str | None:
     try:

@@ -191,6 +191,17 @@ class Patches:
             self._current.call = outer
             self._end(call, has_compiled=executable is not None)
 
+    def look_up(self, call: Call, key: str) -> Any:
+        """A request with no program behind it. None if it does not hit."""
+        outer = self._current.call
+        try:
+            self._begin(call)
+            placed = {"backend": call.backend, "executable_devices": call.load_devices}
+            return names.call(names.LOOKUP, cache_key=key, compile_options=call.options, **placed)[0]
+        finally:
+            self._current.call = outer
+            self._end(call, has_compiled=False)
+
     def _ongoing(self, caller: FrameType) -> Call | None:
         """Where nothing wraps the request, it begins with the first that we see of it."""
         call = self._current.call

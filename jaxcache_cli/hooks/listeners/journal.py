@@ -15,6 +15,8 @@ class WriteJournal(Listener):
 
     def hit(self, request: Request) -> None:
         event = Hit(event="hit", key=request.key, served=request.stored_as, seconds=0.0, via=None)
+        if request.call.known:
+            event["direct"] = True
         if request.served:
             found, contents = request.served
             seconds = (found.header["seconds"] if found.header else None) or contents.compile_seconds

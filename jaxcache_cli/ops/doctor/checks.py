@@ -114,11 +114,6 @@ def _directory(cache: LocalEntryStore) -> Iterator[Finding]:
         yield Finding("disk-space", "warning", message, "Run `jaxcache prune --max-size SIZE`.")
 
 
-def tested_releases() -> list[str]:
-    lines = (Path(__file__).parents[2] / "tested_releases.txt").read_text().splitlines()
-    return [line.split()[0] for line in lines if not line.startswith("#")]
-
-
 def _capabilities(python: str, here: Machine) -> Iterator[Finding]:
     try:
         problems = try_capabilities(python, here)
@@ -137,7 +132,7 @@ def _capabilities(python: str, here: Machine) -> Iterator[Finding]:
 
 def _jax(here: Machine) -> Iterator[Finding]:
     settings, name = here.jax["settings"], f"JAX {here.jax['jax']} in {here.jax['python']}"
-    if here.jax["jax"] in tested_releases():
+    if here.jax["jax"] in releases.tested_releases():
         yield Finding("jax-release", "ok", f"{name}, writing {here.jax['codec']}.")
     else:
         remedy = "Go by what the trial of each capability says. Upgrade jaxcache-cli if anything is odd."

@@ -19,6 +19,7 @@ from ...explainer.profile.wording import Finding, as_finding
 from ...explainer.wording import Miss, as_miss
 from ...formats import releases
 from ...runs import events
+from ...runs.direct import worst_of_each
 from ...runs.run import Counters, Run, State
 from ...units import format_seconds, iso_time
 from ...words import count, listing, printable, ranks_named
@@ -32,6 +33,17 @@ _STATES = {
     "cut-short": ", cut short",
     "unfinished": ", unfinished",
 }
+
+
+@dataclass(frozen=True)
+class DirectFunction:
+    function: str
+    source: str | None
+    state: events.DirectState
+    message: str
+
+    def describe(self) -> str:
+        return f"direct {self.function} [{self.state}]: {self.message}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,6 +71,8 @@ class RunReport(Ahead, Times):
     """The costliest first."""
     functions: list[FunctionSums]
     """Only where one was asked about."""
+    direct_hits: int
+    direct: list[DirectFunction]
     work: list[Timed] = field(repr=False)
     hint: str | None = field(default=None, repr=False)
 
@@ -66,6 +80,7 @@ class RunReport(Ahead, Times):
         lines = [f"Run {self.run} of {self.program}, cache {self.directory or 'unused'}", tally(self)]
         lines += [describe_group(group) for group in group_misses(self.misses, folds=not self.functions)]
         lines += [f"{row.named}: {describe_hit(each)}" for row in self.functions for each in row.keys if each.hits]
+        lines += [each.describe() for each in self.direct]
         lines += [finding.message for finding in self.findings]
         return "\n".join(map(printable, filter(None, [*lines, self.hint])))
 
@@ -147,8 +162,20 @@ def build_report(
         functions=[_with_signature(row, evidence.values()) for row in by_function(work)]
         if part.is_one_function
         else [],
+        direct_hits=sum(bool(event.get("direct")) for event, *_ in part.requests),
+        direct=_direct_functions(run, part),
         work=work,
     )
+
+
+def _direct_functions(run: Run, part: Part) -> list[DirectFunction]:
+    asked = {each.function.name for each in part.work}
+    worst = worst_of_each(event for process in run.processes for event in process.direct)
+    return [
+        DirectFunction(each["function"], each["source"], each["state"], each["message"])
+        for each in worst
+        if each["function"] in asked or not part.is_one_function
+    ]
 
 
 def _learns_options(misses: list[Miss], evidence: Iterable[Evidence]) -> bool:

@@ -1,0 +1,185 @@
+"""Turns what JAX needs for a call into JSON, and back. Reading it runs none of the program's code.
+
+An object that the fingerprint met is named by its place there. One that the trace made is spelled out, if it is plain.
+"""
+
+from __future__ import annotations
+
+import base64
+import sys
+from collections import OrderedDict
+from types import MethodType
+from typing import Any
+
+from ..jax.direct import origins, values
+from ..jax.direct.support import RefusalError
+from .fingerprint import arrays, natives
+from .fingerprint.definitions import defined_as
+from .fingerprint.rows import Place
+from .fingerprint.walk import in_fixed_order
+
+_MAX_STORED_BYTES = 16 << 20
+_CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (object, tuple, list, set, frozenset, dict, OrderedDict)}
+_SINGLETONS = {"ellipsis": ..., "NotImplementedType": NotImplemented}
+
+
+def _text(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _numpy() -> Any:
+    return sys.modules["numpy"]
+
+
+class Encoder:
+    def __init__(self, objects: dict[Place, Any]) -> None:
+        self._objects = objects
+        self._places = {id(value): place for place, value in objects.items()}
+        self._stored_bytes = 0
+
+    def encode(self, value: Any) -> Any:
+        kind = type(value)
+        if value is None or kind is bool or kind is int or kind is str:
+            return value
+        if kind is float or kind is complex:
+            return ["float", value.hex()] if kind is float else ["complex", value.real.hex(), value.imag.hex()]
+        if kind is bytes:
+            return ["bytes", _text(value)]
+        if kind is tuple:
+            return ["tuple", *map(self.encode, value)]
+        if value is ... or value is NotImplemented:
+            return [kind.__name__]
+        if recipe := values.recipe_for(kind):
+            if recipe.put_together:
+                return ["jax", recipe.name, *map(self.encode, recipe.take_apart(value))]
+        elif place := self._places.get(id(value)):
+            return ["place", *place]
+        return self._new(value)
+
+    def _new(self, value: Any) -> Any:
+        kind, numpy = type(value), _numpy()
+        if issubclass(kind, type) and origins.of_module_named(value.__module__) not in origins.WATCHED:
+            if value is type(None) or defined_as(value.__module__, value.__qualname__) is value:
+                return ["class", value.__module__, value.__qualname__]
+        elif name := values.name_of_constant(value):
+            return ["constant", *name]
+        elif issubclass(kind, numpy.dtype) and numpy.dtype(value.name) == value:
+            return ["dtype", value.name]
+        elif kind is numpy.ndarray or issubclass(kind, numpy.generic):
+            return ["array" if kind is numpy.ndarray else "scalar", *self._contents(numpy.asarray(value))]
+        elif kind is MethodType:
+            return ["method", self.encode(value.__func__), self.encode(value.__self__)]
+        elif kind is slice:
+            return ["slice", *map(self.encode, (value.start, value.stop, value.step))]
+        elif not callable(value) or not natives.is_native(kind):
+            layout = natives.layout_of(kind)
+            if layout.base in _CONTAINERS.values() and not issubclass(kind, type):
+                contents = layout.contents(value)
+                contents = in_fixed_order(contents) if layout.base in (set, frozenset) else contents
+                fields = tuple(layout.fields(value).items())
+                return ["object", self.encode(kind), self.encode(tuple(contents)), self.encode(fields)]
+        raise RefusalError(f"the static part of its result has a {kind.__qualname__} that it made while tracing")
+
+    def _contents(self, array: Any) -> list[Any]:
+        self._stored_bytes += array.nbytes
+        if self._stored_bytes > _MAX_STORED_BYTES or array.dtype.hasobject:
+            raise RefusalError("it works out more than 16 MiB of constants while tracing")
+        return [self.encode(array.dtype), list(array.shape), _text(array.tobytes())]
+
+    def constant(self, constant: Any) -> Any:
+        """An array that JAX passes as an argument. Most are the program's own, perhaps in a narrower type."""
+        wanted = values.on_host(constant)
+        digest = arrays.digest_of(wanted)
+        for place, value in self._objects.items():
+            if (array := _on_host(value)) is not None and array.shape == wanted.shape:
+                if _may_convert(array.dtype, wanted.dtype) and arrays.digest_of(array.astype(wanted.dtype)) == digest:
+                    return ["converted", ["place", *place], wanted.dtype.name]
+        return ["array", *self._contents(wanted)]
+
+
+def _may_convert(given: Any, wanted: Any) -> bool:
+    return bool(given.kind == wanted.kind and not given.hasobject)
+
+
+def _on_host(value: Any) -> Any:
+    if values.is_array(type(value)):
+        return None if value.is_deleted() else values.on_host(value)
+    return _numpy().asarray(value) if issubclass(type(value), _numpy().ndarray) else None
+
+
+class Decoder:
+    def __init__(self, objects: dict[Place, Any]) -> None:
+        self._objects = objects
+
+    def decode(self, data: Any) -> Any:
+        if type(data) is not list:
+            return data
+        tag, *parts = data
+        if tag in _SINGLETONS:
+            return _SINGLETONS[tag]
+        return getattr(self, f"_read_{tag}")(*parts)
+
+    def _read_float(self, text: str) -> float:
+        return float.fromhex(text)
+
+    def _read_complex(self, *parts: str) -> complex:
+        return complex(*map(float.fromhex, parts))
+
+    def _read_bytes(self, text: str) -> bytes:
+        return base64.b64decode(text)
+
+    def _read_tuple(self, *parts: Any) -> tuple[Any, ...]:
+        return tuple(map(self.decode, parts))
+
+    def _read_slice(self, *parts: Any) -> slice:
+        return slice(*map(self.decode, parts))
+
+    def _read_jax(self, name: str, *parts: Any) -> Any:
+        return values.put_together(name, self._read_tuple(*parts))
+
+    def _read_place(self, label: str, number: int) -> Any:
+        return self._objects[label, number]
+
+    def _read_class(self, module: str, name: str) -> type:
+        found = type(None) if name == "NoneType" else defined_as(module, name)
+        if not isinstance(found, type):
+            raise RefusalError(f"there is no class {module}.{name}")
+        return found
+
+    def _read_constant(self, *name: str) -> Any:
+        return values.constant_named(*name)
+
+    def _read_dtype(self, name: str) -> Any:
+        return _numpy().dtype(name)
+
+    def _read_array(self, dtype: Any, shape: list[int], text: str) -> Any:
+        return _numpy().frombuffer(bytearray(base64.b64decode(text)), self.decode(dtype)).reshape(shape)
+
+    def _read_scalar(self, *parts: Any) -> Any:
+        return self._read_array(*parts)[()]
+
+    def _read_converted(self, array: Any, dtype: str) -> Any:
+        """A copy of NumPy's, since the program may go on to change it."""
+        found = self.decode(array)
+        return found if values.is_array(type(found)) and found.dtype.name == dtype else _on_host(found).astype(dtype)
+
+    def _read_method(self, function: Any, owner: Any) -> MethodType:
+        return MethodType(self.decode(function), self.decode(owner))
+
+    def _read_object(self, *parts: Any) -> Any:
+        kind, contents, fields = self._read_tuple(*parts)
+        layout = natives.layout_of(kind)
+        base = _CONTAINERS[layout.base.__name__]
+        if base is tuple or base is frozenset:
+            made = base.__new__(kind, contents)
+        else:
+            made = base.__new__(kind)
+            if base is not object:
+                base.__init__(made, zip(contents[::2], contents[1::2], strict=True) if issubclass(base, dict) else contents)
+        slots = dict(layout.slots)
+        for name, value in fields:
+            if name in slots:
+                slots[name].__set__(made, value)
+            else:
+                base.__getattribute__(made, "__dict__")[name] = value
+        return made

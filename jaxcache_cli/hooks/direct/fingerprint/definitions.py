@@ -1,0 +1,162 @@
+"""How the walk takes functions, classes and modules."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import sys
+import typing
+from types import CodeType, FunctionType, GenericAlias, ModuleType, UnionType
+from typing import Any
+
+from ...jax.direct import origins
+from ...jax.direct.support import RefusalError
+from .. import allowed, libraries
+from . import code as codes
+from .natives import is_native
+from .rows import Spot
+from .walk import ATOMS, Walk
+
+_UNREAD_MEMBERS = frozenset({"_abc_impl", "__firstlineno__", "__slotnames__", "__dict__", "__weakref__"})
+"""Python's own notes on a class."""
+_ANNOTATIONS = ("__annotations__", "__annotate_func__", "__annotations_cache__")
+_DISPATCH_NOTES = ("dispatch_cache", "cache_token")
+"""What `singledispatch` works out from its registry."""
+
+
+def defined_as(module: object, qualified_name: str) -> object:
+    first, *rest = qualified_name.split(".")
+    found = (origins.module_named(module) or {}).get(first)
+    for name in rest:
+        found = vars(found).get(name) if issubclass(type(found), type) else None
+    return found
+
+
+def mention(annotation: Any) -> object:
+    """An annotation may name a class that could not be walked, and that nothing uses. Another's class goes by name."""
+    kind = type(annotation)
+    if id(kind) in ATOMS:
+        return annotation
+    if kind is tuple or kind is list:
+        return tuple(map(mention, annotation))
+    if kind is dict:
+        return tuple(map(mention, annotation.items()))
+    if issubclass(kind, type):
+        is_own = origins.of_module_named(annotation.__module__) == "own"
+        return annotation if is_own else (annotation.__module__, annotation.__qualname__)
+    if kind is GenericAlias or kind is UnionType or kind.__module__ in ("typing", "typing_extensions"):
+        return kind.__name__, mention(typing.get_origin(annotation)), mention(typing.get_args(annotation))
+    return kind.__name__ if origins.of_module_named(kind.__module__) == "python" else annotation
+
+
+def _annotations(owner: Any) -> object:
+    with contextlib.suppress(NameError):  # From Python 3.14 they are worked out when they are asked for.
+        return mention(owner.__annotations__)
+    return None
+
+
+def closure_of(function: FunctionType) -> dict[str, object]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: value for name, cell in cells for value in gc.get_referents(cell)}
+
+
+def code(walk: Walk, value: CodeType) -> None:
+    """The program's code is written under its file's name, so that a message can say which was edited."""
+    walk.codes[id(value)] = value
+    is_own = origins.of_file(value.co_filename) == "own" and not value.co_filename.startswith("<")
+    label = f"edited:{value.co_filename.rpartition('/')[2]}" if is_own else walk.spot.label
+    walk.rows.append((label, codes.digest_of(value)))
+
+
+def function(walk: Walk, value: FunctionType) -> None:
+    origin, namespace = origins.of_function(value), value.__globals__
+    closure, name = closure_of(value), value.__code__.co_qualname  # type: ignore[attr-defined]
+    spot = walk.spot
+    if origin in origins.WATCHED:
+        walk.traceable.append((spot, value))
+        walk.spot = spot._replace(is_own=origin == "own")
+        code(walk, value.__code__)
+        walk.write(value.__qualname__, namespace.get("__name__"), _annotations(value), origin == "own" and value.__doc__)
+        if origins.registered_name(namespace) is None:  # No manifest can name these globals.
+            mentioned = {word for each in codes.with_inner(value.__code__) for word in each.co_names}
+            closure |= {word: namespace[word] for word in sorted(mentioned) if word in namespace}
+    else:
+        module = str(namespace.get("__name__"))
+        if not value.__code__.co_filename.startswith("<") or origins.registered_name(namespace):
+            allowed.check(origin, module, name)
+        walk.write(module, name)
+        if origin == "jaxcache" or (not closure and defined_as(module, name) is value):
+            return
+        if module == "functools":
+            closure = {word: each for word, each in closure.items() if word not in _DISPATCH_NOTES}
+    attributes = {word: each for word, each in vars(value).items() if word != "_clear_cache" and word not in _ANNOTATIONS}
+    walk.write(value.__name__, value.__defaults__, value.__kwdefaults__)
+    walk.write_fields(attributes)
+    if origin == "own":  # The program knows these by their own names.
+        for word, each in closure.items():
+            walk.add_at(Spot(word, True, 0, spot.root), each, word)
+    else:
+        walk.spot = spot._replace(depth=sys.maxsize)
+        walk.write_fields(closure)
+
+
+def native_function(walk: Walk, value: Any) -> None:
+    owner = getattr(value, "__self__", None)
+    if owner is not None and not issubclass(type(owner), ModuleType):
+        walk.write(value.__name__, owner)
+        return
+    module = getattr(value, "__module__", None) or (origins.namespace_of(owner)["__name__"] if owner else "builtins")
+    origin = origins.of_module_named(module)
+    if origin is None or origin in origins.WATCHED:
+        raise RefusalError(f"it uses {module}.{value.__name__}, which is native code")
+    allowed.check(origin, module, value.__name__)
+    walk.write(module, value.__name__)
+
+
+def ufunc(walk: Walk, value: Any) -> None:
+    """NumPy's own, or SciPy's. One from `frompyfunc` hides its function."""
+    homes = (origins.module_named(name) or {} for name in ("numpy", "scipy.special"))
+    if not any(home.get(value.__name__) is value for home in homes):
+        raise RefusalError(f"it uses the ufunc {value.__name__}, which is native code")
+    walk.write("ufunc", value.__name__)
+
+
+def cached_function(walk: Walk, value: Any) -> None:
+    """What `lru_cache` holds may have been worked out from other values than today's."""
+    attributes = vars(value)
+    walk.write(attributes["__wrapped__"])
+    held = (each for each in gc.get_referents(value) if each is not attributes and not _is_cache_plumbing(each))
+    walk.memos.append((walk.spot, tuple(held)))
+
+
+def _is_cache_plumbing(value: Any) -> bool:
+    return issubclass(type(value), type) and value.__module__ == functools.__name__
+
+
+def class_(walk: Walk, value: type) -> None:
+    module, origin = value.__module__, origins.of_module_named(value.__module__)
+    walk.write(module, value.__qualname__)
+    if module in libraries.NATIVE_ENUMS:
+        return
+    if origin and origin not in origins.WATCHED and (is_native(value) or defined_as(module, value.__qualname__) is value):
+        allowed.check(origin, module, value.__qualname__)
+        walk.write(*walk.sweep.rules.get(id(value), ()))
+        return
+    if is_native(value):
+        raise RefusalError(f"it uses {module}.{value.__qualname__}, which is native code")
+    walk.traceable.append((walk.spot, value))
+    is_own = origin != "library"
+    walk.spot = Spot(value.__name__, True, 0, walk.spot.root) if origin == "own" else walk.spot._replace(is_own=is_own)
+    walk.write(type(value), value.__bases__, _annotations(value), *walk.sweep.rules.get(id(value), ()))
+    left_out = (*_ANNOTATIONS, *(() if is_own else ("__doc__",)))
+    walk.write_fields({k: each for k, each in vars(value).items() if k not in _UNREAD_MEMBERS and k not in left_out})
+
+
+def module(walk: Walk, value: ModuleType) -> None:
+    namespace = origins.namespace_of(value)
+    if (name := origins.registered_name(namespace)) is None:
+        walk.write_fields({word: each for word, each in namespace.items() if not word.startswith("__")})
+    elif type(value) is not ModuleType:
+        raise RefusalError(f"the module {name} has a class of its own, so what is read from it cannot be seen")
+    walk.write("module", name)

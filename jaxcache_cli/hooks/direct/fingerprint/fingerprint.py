@@ -1,0 +1,118 @@
+"""The fingerprint of one call, over what a manifest names."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import glob
+import os
+import sys
+import warnings
+import zlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...jax.direct import origins, setting
+from ...jax.direct.sweep import Sweep
+from .. import libraries
+from ..manifest import Fact, Manifest, label_of
+from . import instances, surroundings
+from .arrays import Arrays
+from .packages import releases_of
+from .rows import Rows, Spot
+from .walk import Walk
+
+_ABSENT = ("no such global",)
+_ALWAYS_USED = ("jax", "jaxlib", "numpy", "ml_dtypes", "opt_einsum", "scipy")
+
+Roots = list[tuple[str, object]]
+"""The function, the options of `jit`, and the arguments' static parts, each with its label."""
+
+
+class Fingerprint(NamedTuple):
+    rows: Rows
+    """Tracing must leave these as they are."""
+    digest: str
+    objects: dict[Any, Any]
+    """By their places in those rows."""
+    walk: Walk
+
+
+@functools.cache
+def own_checksum() -> int:
+    """Another release of jaxcache may watch other things."""
+    checksum = 0
+    for path in sorted(glob.glob(glob.escape(origins.OUR_FOLDER) + "hooks/**/direct/**/*.py", recursive=True)):
+        with open(path, "rb") as source:
+            checksum = zlib.crc32(source.read(), checksum)
+    return checksum
+
+
+def read_global(fact: Fact) -> object:
+    if (namespace := origins.module_named(fact.subject)) is None:
+        return _ABSENT
+    if fact.detail == "__dict__":
+        return {name: value for name, value in namespace.items() if not name.startswith("__")}
+    if fact[1:] == ("sys", "modules"):
+        # What is read from each is seen, so only which are there counts. The hooks import some of Python's own.
+        return tuple(sorted(name for name in list(sys.modules) if origins.of_module_named(name) in origins.WATCHED))
+    return namespace.get(fact.detail, vars(builtins).get(fact.detail, _ABSENT))
+
+
+def add_globals(walk: Walk, facts: list[Fact]) -> None:
+    """The program's first, so that what it shares with a library is named as the program knows it."""
+    by_origin = [(origins.of_module_named(fact.subject) == "own", fact) for fact in facts]
+    for is_own, fact in sorted(by_origin, key=lambda each: not each[0]):
+        label, value = label_of(fact), read_global(fact)
+        if fact[1:] in libraries.MEMOS or fact[1:] == ("sys", "modules"):
+            walk.memos.append((Spot(label, False, 0, label), value))
+        else:
+            walk.add(label, value, is_own=is_own or fact.subject == "sys", name=fact.detail)
+
+
+def _add_setting(walk: Walk) -> None:
+    numpy = sys.modules["numpy"]
+    for label, value in setting.describe():
+        walk.add(label, value, is_own=False)
+    walk.add("Python", (sys.version_info[:3], sys.flags.optimize, os.environ.get("PYTHONHASHSEED")))
+    walk.add("jaxcache", own_checksum())
+    walk.add("NumPy's settings", (tuple(numpy.geterr().items()), str(numpy.get_printoptions())))
+    errors = tuple(str(each[1:4]) for each in warnings.filters if each[0] != "ignore")
+    walk.add("the filters of warnings", errors)
+    walk.add("JAX's own code", walk.sweep.digest)
+    for place, patch in walk.sweep.patches:
+        walk.add(f"the patch to {place}", patch)
+
+
+def _packages(walk: Walk, manifest: Manifest) -> Rows:
+    modules = (origins.module_named(name) or {} for name in {*_ALWAYS_USED, *manifest.subjects("global")})
+    files = {code.co_filename for code in walk.codes.values()} | {origins.file_of(each) or "" for each in modules}
+    found = sorted(set(filter(None, map(origins.package_of, files))), key=lambda each: each[::-1])
+    return Rows((f"the package {name}", releases_of(site, name)) for site, name in found)
+
+
+def take(roots: Roots, manifest: Manifest, sweep: Sweep, arrays: Arrays) -> Fingerprint:
+    """Raises RefusalError."""
+    walk = Walk(sweep, arrays, manifest.subjects("tested"), instances.choose)
+    for label, value in roots:
+        walk.add(label, value)
+    add_globals(walk, manifest.of_kind("global"))
+    _add_setting(walk)
+    rows = walk.finish()
+    rows += map(surroundings.probe, sorted(fact for fact in manifest if fact.kind not in ("global", "tested")))
+    rows += _packages(walk, manifest)
+    return Fingerprint(rows, rows.digest, dict(walk.objects), walk)
+
+
+def take_history(walk: Walk, manifest: Manifest, earlier_traces: Callable[[Any], list[Any]]) -> Rows:
+    """What the process has kept from earlier, and would use in the place of running code. Tracing adds to it."""
+    rows = Rows((f"the module {name}", name in sys.modules) for name in manifest.subjects("first-import"))
+    while walk.memos or walk.traceable:
+        memos, traceable, walk.memos, walk.traceable = walk.memos, walk.traceable, [], []
+        for spot, held in memos:
+            walk.add_at(Spot(f"what {spot.label} has kept", spot.is_own, sys.maxsize, spot.root), held)
+        for spot, function in traceable:
+            for jaxpr in earlier_traces(function):
+                walk.add_at(Spot(f"JAX's earlier trace of {spot.label}", False, 0, spot.root), jaxpr)
+        rows += walk.finish()
+    return rows

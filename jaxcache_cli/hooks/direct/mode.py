@@ -1,0 +1,166 @@
+"""Direct mode in one process: which functions it takes, and what it reports of them."""
+
+from __future__ import annotations
+
+import contextlib
+import fnmatch
+import functools
+import os
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from ...debug import log, swallowing
+from ...encoding import digest, to_json
+from ...runs.events import Direct, DirectState
+from ...runs.membership import Membership
+from ..caches.base import HookedCache
+from ..caches.folder import FolderCache
+from ..faults import failing_open
+from ..jax.call import will_use_cache
+from ..jax.direct import support, traces
+from ..jax.direct.call import JitCall, JitPatch, Jitted, Outcome, Plan, default_backend, is_the_programs
+from ..jax.direct.program import Program
+from ..jax.signals import shielded
+from ..jax.tracing.timers import Stopwatch
+from ..listeners.base import Listener
+from .watching.monitor import Monitor
+
+_MAX_RECORDINGS = 32
+"""For each function, so that one which is traced without end costs a bounded time."""
+
+
+class Host(Protocol):
+    run: Membership
+
+    @property
+    def stopwatch(self) -> Stopwatch: ...
+
+    def current_cache(self) -> HookedCache | None: ...
+    def listening(self, listener: Listener) -> contextlib.AbstractContextManager[None]: ...
+
+
+class _Again(contextlib.nullcontext[None]):
+    """For a call that was served before, and that JAX's fast path cannot make by itself."""
+
+    def __init__(self, program: Program, call: JitCall) -> None:
+        super().__init__()
+        self.serve: Callable[[], Outcome | None] = functools.partial(program.call, call)
+
+
+class _Function(NamedTuple):
+    mode: DirectMode
+    jitted: Jitted
+
+    def before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
+        return self.mode.plan(self.jitted, args, kwargs)
+
+
+class DirectMode:
+    """Raises JaxCacheError if it cannot work here."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self.patterns: tuple[str, ...] = ()
+        self.is_checking = False
+        self._traces = traces.Traces()
+        self._monitor = Monitor()
+        for code, on_start, on_return in self._traces.probes():
+            self._monitor.probe(code, self._quietly(on_start), on_return and self._quietly(on_return))
+        self._patch = JitPatch(self._choose)
+        self._watching, self._started_ns = threading.Lock(), time.time_ns()
+        self._recordings: Counter[str] = Counter()
+        self._told: set[tuple[str | None, ...]] = set()
+
+    def _quietly(self, probe: Callable[..., None]) -> Callable[..., None]:
+        def guarded(*args: Any) -> None:
+            try:
+                probe(*args)
+            except Exception:
+                self._traces.is_incomplete = True
+
+        return functools.partial(shielded, guarded)
+
+    def close(self) -> None:
+        self.patterns = ()
+        self._patch.remove()
+        self._monitor.close()
+
+    def _is_wanted(self, name: str) -> bool:
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.patterns)
+
+    def _choose(self, name: str, jitted: Jitted) -> _Function | None:
+        return _Function(self, jitted) if self._is_wanted(name) and is_the_programs(jitted) else None
+
+    @property
+    def called(self) -> set[str]:
+        return {str(told[0]) for told in self._told}
+
+    def _tell(self, jitted: Jitted, state: DirectState, message: str) -> None:
+        log(f"direct {jitted.name}: {state}: {message}")
+        if (told := (jitted.name, jitted.source, state, message)) not in self._told:
+            self._told.add(told)
+            event = Direct(event="direct", function=jitted.name, source=jitted.source, state=state, message=message)
+            self._host.run.journal.write(event)
+            if state == "stale":
+                self._host.run.warn("stale", f"the shortcut for {jitted.name} was stale, and is dropped: {message}.")
+
+    def plan(self, jitted: Jitted, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
+        call = None
+        with swallowing(Exception):  # JAX will say what is wrong with the arguments.
+            call = JitCall(jitted, args, kwargs) if self._is_wanted(jitted.name) else None
+        if call is None or call.has_tracers:
+            return None
+        with failing_open(self._host.run):
+            if reason := support.setting_against():
+                self._tell(jitted, "refused", reason)
+            elif call.placed in call.memory.decided:
+                served = call.memory.decided[call.placed]
+                return _Again(served, call) if served else None
+            else:
+                call.memory.decided[call.placed] = None
+                return self._timed_attempt(call)
+        return None
+
+    def _timed_attempt(self, call: JitCall) -> Plan | None:
+        """The fingerprint stands in for the trace, so the profile counts it as that."""
+        started = self._host.stopwatch.start("trace", call.jitted.name, sys._getframe())
+        try:
+            return self._attempt(call)
+        finally:
+            self._host.stopwatch.stop(started)
+
+    def _attempt(self, call: JitCall) -> Plan | None:
+        # Only now, since a process that never calls a wanted function needs none of it.
+        from .attempt import Attempt, Means
+        from .inquiry import Inquiry
+        from .shelf import Shelf
+
+        jitted, cache = call.jitted, self._host.current_cache()
+        tell = functools.partial(self._tell, jitted)
+        if (reason := self._obstacle(cache)) or not isinstance(cache, FolderCache):
+            tell("refused", reason or "the cache is not a folder")
+            return None
+        inquiry = Inquiry(call, self._traces)
+        function = digest(to_json([jitted.name, os.path.basename(jitted.source or "").rpartition(":")[0]]))[:16]
+        means = Means(self._monitor, self._traces, self._host.listening, self._watching, self._started_ns, self.is_checking)
+        attempt = Attempt(inquiry, Shelf(cache, function, inquiry.kind_of_call()), cache, means, tell)
+        if reason := attempt.known_refusal():
+            tell("refused", reason)
+            return None
+        if self._recordings[function] >= _MAX_RECORDINGS:
+            tell("refused", f"it was traced more than {_MAX_RECORDINGS} times in one process")
+            return None
+        if not attempt.search():
+            self._recordings[function] += 1
+        return attempt
+
+    def _obstacle(self, cache: HookedCache | None) -> str | None:
+        if cache is None or not will_use_cache(default_backend()):
+            return "JAX's compilation cache is off"
+        if cache.job or sys.modules["jax"].process_count() > 1:
+            return "the ranks of a multi-process job must all take the same way"
+        return "JAX made a trace that could not be followed" if self._traces.is_incomplete else None

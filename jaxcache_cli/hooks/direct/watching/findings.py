@@ -1,0 +1,100 @@
+"""What the watch on one trace has found so far."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from threading import get_ident  # Reading it from its module would call the watch.
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+from ....debug import log_swallowed
+from ...jax.direct import origins
+from ...jax.signals import shielded
+from .. import allowed, libraries
+from ..manifest import Fact, Manifest
+from . import stack
+
+
+class Objection(NamedTuple):
+    reason: str
+    source: str
+    """File and line, if they are known."""
+
+
+class Findings:
+    def __init__(self, outer: FrameType) -> None:
+        self.outer: FrameType | None = outer
+        self._thread = get_ident()
+        self.is_paused = False
+        self.sources: dict[Fact, str] = {}
+        self.ran: dict[int, tuple[CodeType, str]] = {}
+        self.born: dict[int, CodeType] = {}
+        """Code that was compiled or imported during the trace."""
+        self.tested: set[str] = set()
+        self.used: set[str] = set()
+        """Names whose values went anywhere but into an `in`."""
+        self.lines: dict[str, str] = {}
+        """Where the program first used each name."""
+        self.objection: Objection | None = None
+
+    def is_here(self) -> bool:
+        """Other threads go about their own business. A trace can reach nothing by which to give them work."""
+        return get_ident() == self._thread and not self.is_paused
+
+    def guarded(self, function: Callable[..., Any], /, *args: Any) -> Any:
+        """An error of ours would otherwise surface in the program's trace."""
+        return shielded(self._guarded, function, args)
+
+    def _guarded(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        was_paused, self.is_paused = self.is_paused, True
+        try:
+            return function(*args)
+        except Exception as error:
+            log_swallowed(error)
+            self.objection = self.objection or Objection(f"jaxcache could not watch it ({type(error).__name__})", "")
+            return True
+        finally:
+            self.is_paused = was_paused
+
+    def source(self, frame: FrameType | None) -> str | None:
+        return stack.source_of(frame, self.outer)
+
+    def note(self, fact: Fact, frame: FrameType | None) -> bool:
+        """False if that frame is no part of the trace."""
+        if fact not in self.sources:
+            if (source := self.source(frame)) is None:
+                return False
+            self.sources[fact] = source
+        return True
+
+    def refuse(self, reason: str, frame: FrameType | None) -> bool:
+        if (source := self.source(frame)) is not None:
+            self.objection = self.objection or Objection(reason, source)
+        return source is not None
+
+    def note_global(self, namespace: dict[str, Any], name: str, frame: FrameType) -> bool:
+        """The walk takes the globals of a module that has no name along with its functions."""
+        if (module := origins.registered_name(namespace)) is None or is_pardoned(frame, name):
+            return True
+        value = namespace.get(name, frame.f_builtins.get(name))
+        is_varying = any(value is each for each in allowed.NOT_FOR_OWN_CODE)
+        if is_varying and stack.origin_of(frame) == "own" and frame.f_code.co_name != "__hash__":
+            return self.refuse(f"it uses {value.__name__}, whose result differs from run to run", frame)
+        return self.note(Fact("global", module, name), frame)
+
+    def split(self) -> tuple[Manifest, list[Fact]]:
+        """The manifest, and the globals that are not in it because the trace itself imported their modules."""
+        first = {fact.subject for fact in self.sources if fact.kind == "first-import"}
+
+        def follows_from_import(fact: Fact) -> bool:
+            is_its = fact.subject in first or f"{fact.subject}.{fact.detail}" in first
+            return is_its and fact.kind in ("global", "import")
+
+        later = sorted(filter(follows_from_import, self.sources))
+        tested = {Fact("tested", name) for name in self.tested - self.used}
+        return Manifest(self.sources.keys() - later | tested), [fact for fact in later if fact.kind == "global"]
+
+
+def is_pardoned(frame: FrameType, name: str) -> bool:
+    reader = frame.f_globals.get("__name__"), frame.f_code.co_qualname, name  # type: ignore[attr-defined]
+    return reader in libraries.PARDONED_READS and stack.origin_of(frame) == "library"

@@ -1,0 +1,124 @@
+"""Sees what is read from a module and what is imported, however that is spelled.
+
+For the length of the trace, each module has a class that reports its attributes. The import system makes new modules
+with the class of `sys`, so those have it too.
+"""
+
+from __future__ import annotations
+
+import builtins
+import importlib.util
+import sys
+from collections.abc import Callable
+from sys import _getframe
+from types import FrameType, ModuleType
+from typing import Any
+
+from ...jax.direct import origins
+from ...jax.direct.sweep import is_inside_jax
+from ..manifest import Fact
+from . import stack
+from .findings import Findings
+
+Substitute = Callable[[str, Any, FrameType], Any]
+"""Given a name in `os`, its value and the frame that asks, what that frame is to get."""
+
+_get, _set, _delete = ModuleType.__getattribute__, ModuleType.__setattr__, ModuleType.__delattr__
+_watch: ModuleWatch | None = None
+
+
+class module(ModuleType):
+    """Error messages have its name."""
+
+    __slots__ = ()
+
+    def __getattribute__(self, name: str) -> Any:
+        if (watch := _watch) is None:
+            return _get(self, name)
+        frame = _getframe(1)
+        if (id(self), name, id(frame.f_globals)) in watch.settled or not watch.findings.is_here():
+            return _get(self, name)
+        substitute = watch.findings.guarded(watch.read, self, name, frame)
+        return substitute if callable(substitute) else _get(self, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        _note_change(self, name)
+        _set(self, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        _note_change(self, name)
+        _delete(self, name)
+
+
+def _note_change(changed: ModuleType, name: str) -> None:
+    if (watch := _watch) and watch.findings.is_here():
+        watch.findings.guarded(watch.changed, changed, name, _getframe(2))
+
+
+def _set_class(old: type, new: type) -> None:
+    for name, each in list(sys.modules.items()):
+        if type(each) is old and not (new is module and is_inside_jax(name)):
+            _set(each, "__class__", new)
+
+
+class ModuleWatch:
+    def __init__(self, findings: Findings, substitute: Substitute) -> None:
+        self.findings, self._substitute = findings, substitute
+        self.settled: set[tuple[int, str, int]] = set()
+        """A module, a name, and the globals of a reader, of which there is no more to learn."""
+        self._import = builtins.__import__
+        self._first_imports = 0
+
+    def start(self) -> None:
+        global _watch
+        builtins.__import__ = self._importing
+        _set_class(ModuleType, module)
+        _watch = self
+
+    def stop(self) -> None:
+        global _watch
+        _watch = None
+        _set_class(module, ModuleType)
+        if builtins.__import__ == self._importing:
+            builtins.__import__ = self._import
+
+    def read(self, owner: ModuleType, name: str, frame: FrameType) -> object:
+        namespace, reader = origins.namespace_of(owner), stack.origin_of(frame)
+        if namespace.get("__name__") == "os" and (substitute := self._substitute(name, namespace.get(name), frame)):
+            return substitute
+        is_of_watched = origins.of_namespace(namespace) in origins.WATCHED
+        # Python's own code may read on the program's behalf, as `inspect.getmembers` and `str.format` do.
+        if reader in origins.WATCHED or (is_of_watched and not name.startswith("__")):
+            if is_of_watched and name not in namespace:
+                self.findings.note_global(namespace, "__getattr__", frame)
+            self.findings.note_global(namespace, name, frame)
+        elif namespace.get("__name__") != "os" or reader == "jax":
+            self.settled.add((id(owner), name, id(frame.f_globals)))
+        return None
+
+    def changed(self, owner: ModuleType, name: str, frame: FrameType) -> None:
+        if stack.origin_of(frame) in origins.WATCHED and frame.f_code.co_name != "<module>":
+            self.findings.refuse(f"it sets {origins.namespace_of(owner).get('__name__')}.{name}", frame)
+
+    def _importing(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        if self.findings.is_here():
+            self.findings.guarded(self._note_import, name, level, _getframe(1))
+        return self._import(name, globals, locals, fromlist, level)
+
+    def _note_import(self, name: str, level: int, frame: FrameType) -> None:
+        if stack.origin_of(frame) in origins.WATCHED:
+            absolute = importlib.util.resolve_name("." * level + name, frame.f_globals.get("__package__"))
+            self.findings.note(Fact("import", absolute), frame)
+
+    def searching(self, frame: FrameType) -> None:
+        """The import system is about to look for a module."""
+        name, caller = frame.f_locals["name"], frame.f_back
+        while caller and stack.origin_of(caller) in ("python", "jaxcache") and caller.f_code.co_name != "<module>":
+            if stack.is_beside_the_trace(caller.f_code):
+                return
+            caller = caller.f_back
+        only_asks = "?" * (frame.f_code.co_name == "find_spec")
+        if sys.modules.get(name) is not None:
+            self.findings.note(Fact("import", name), caller)
+        elif self.findings.note(Fact("first-import", name, f"{self._first_imports:05}{only_asks}"), caller):
+            self._first_imports += 1

@@ -1,0 +1,82 @@
+"""Our use of `sys.monitoring`, which sees code run without putting a frame of ours in its way."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from sys import _getframe
+from types import CodeType, FrameType
+from typing import Any, Protocol
+
+from ....errors import JaxCacheError
+
+# The others are set aside for debuggers, coverage, profilers and optimizers.
+_FREE_TOOL_IDS = (4, 3)
+
+OnStart = Callable[[FrameType], None]
+OnReturn = Callable[[FrameType, Any], None]
+
+
+class Follower(Protocol):
+    """Each method says whether it is done with that code, or that instruction."""
+
+    def started(self, frame: FrameType) -> bool: ...
+    def reached(self, frame: FrameType, code: CodeType, offset: int) -> bool: ...
+
+
+class Monitor:
+    def __init__(self) -> None:
+        self._api: Any = vars(sys)["monitoring"]
+        self._tool = next((tool for tool in _FREE_TOOL_IDS if self._api.get_tool(tool) is None), None)
+        if self._tool is None:
+            raise JaxCacheError("other tools have taken all of sys.monitoring")
+        self._api.use_tool_id(self._tool, "jaxcache")
+        self._events = events = self._api.events
+        self._probes: dict[int, tuple[CodeType, OnStart, OnReturn | None]] = {}
+        self._stepped: list[CodeType] = []
+        self._follower: Follower | None = None
+        self._callbacks = {events.PY_START: self._start, events.PY_RETURN: self._return, events.INSTRUCTION: self._step}
+        for event, callback in self._callbacks.items():
+            self._api.register_callback(self._tool, event, callback)
+
+    def probe(self, code: CodeType, on_start: OnStart, on_return: OnReturn | None = None) -> None:
+        """At each call of that code, from now on."""
+        self._probes[id(code)] = code, on_start, on_return
+        self._api.set_local_events(self._tool, code, self._events.PY_START | (self._events.PY_RETURN if on_return else 0))
+
+    def follow(self, follower: Follower) -> None:
+        self._follower = follower
+        self._api.restart_events()
+        self._api.set_events(self._tool, self._events.PY_START)
+
+    def step_through(self, code: CodeType) -> None:
+        self._stepped.append(code)
+        self._api.set_local_events(self._tool, code, self._events.INSTRUCTION)
+
+    def stop_following(self) -> None:
+        self._follower = None
+        self._api.set_events(self._tool, 0)
+        while self._stepped:
+            self._api.set_local_events(self._tool, self._stepped.pop(), 0)
+
+    def close(self) -> None:
+        self._stepped += [code for code, *_ in self._probes.values()]
+        self.stop_following()
+        for event in self._callbacks:
+            self._api.register_callback(self._tool, event, None)
+        self._api.free_tool_id(self._tool)
+
+    def _start(self, code: CodeType, offset: int) -> object:
+        if probe := self._probes.get(id(code)):
+            probe[1](_getframe(1))
+        elif (follower := self._follower) and follower.started(_getframe(1)):
+            return self._api.DISABLE
+        return None
+
+    def _return(self, code: CodeType, offset: int, result: object) -> None:
+        if (probe := self._probes.get(id(code))) and probe[2]:
+            probe[2](_getframe(1), result)
+
+    def _step(self, code: CodeType, offset: int) -> object:
+        follower = self._follower
+        return self._api.DISABLE if follower and follower.reached(_getframe(1), code, offset) else None

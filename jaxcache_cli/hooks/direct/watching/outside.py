@@ -1,0 +1,134 @@
+"""Sees a trace reach outside Python's objects: files, the environment, logs and warnings."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from sys import _getframe
+from types import BuiltinFunctionType, CodeType, FrameType
+from typing import Any
+
+from ...jax.direct import origins
+from ..fingerprint.code import with_inner
+from ..manifest import Fact, Kind
+from . import stack
+from .findings import Findings
+
+_LOOKS: dict[str, Kind] = {"open": "file", "os.listdir": "folder"}
+_EFFECTS = ("os.", "ctypes.", "socket.", "subprocess.", "shutil.", "_thread.", "time.")
+"""How the names of audit events begin."""
+_HARMLESS = frozenset({"fspath", "listdir", "_path_normpath", "_path_splitroot_ex"})
+_ASKING_ONLY_THE_TYPE = frozenset(
+    {"exists", "lexists", "isfile", "isdir", "islink", "is_file", "is_dir", "is_symlink", "realpath", "_joinrealpath"}
+)
+
+_watch: OutsideWatch | None = None
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    is_of_note = _watch and (event in ("open", "exec", "import") or event.startswith(_EFFECTS))
+    if is_of_note and (watch := _watch) and watch.findings.is_here():
+        watch.findings.guarded(watch.audited, event, arguments, _getframe(1))
+
+
+@functools.cache
+def _add_audit_hook() -> None:
+    """Python has no way to take one off."""
+    sys.addaudithook(_audit)
+
+
+def _is_for_watched(frame: FrameType | None) -> bool:
+    return (asker := stack.asker(frame)) is not None and stack.origin_of(asker) in origins.WATCHED
+
+
+class OutsideWatch:
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
+
+    def start(self) -> None:
+        global _watch
+        _add_audit_hook()
+        _watch = self
+
+    def stop(self) -> None:
+        global _watch
+        _watch = None
+
+    def probes(self) -> dict[CodeType, Callable[[FrameType], object]]:
+        environ: Any = type(os.environ)
+        refused = {
+            environ.__iter__: "it reads the whole environment",
+            environ.__len__: "it reads the whole environment",
+            environ.__repr__: "it reads the whole environment",
+            environ.__setitem__: "it sets an environment variable",
+            environ.__delitem__: "it sets an environment variable",
+            logging.Logger.handle: "it logs",
+        }
+        return {
+            **{function.__code__: functools.partial(self._refuse, reason) for function, reason in refused.items()},
+            environ.__getitem__.__code__: self._variable,
+            logging.Logger.isEnabledFor.__code__: self._logger,
+            logging.Logger.getEffectiveLevel.__code__: self._logger,
+            logging.getLogger.__code__: self._logger,
+            vars(warnings)["_showwarnmsg"].__code__: self._warning,
+        }
+
+    def _refuse(self, reason: str, frame: FrameType) -> None:
+        if _is_for_watched(frame):
+            self.findings.refuse(reason, frame)
+
+    def _warning(self, frame: FrameType) -> None:
+        """JAX's own too, which a hit would hide."""
+        self.findings.refuse(f"it warns ({frame.f_locals['msg'].category.__name__})", frame)
+
+    def _variable(self, frame: FrameType) -> None:
+        if type(name := frame.f_locals["key"]) is str:
+            self.findings.note(Fact("variable", name), frame)
+
+    def _logger(self, frame: FrameType) -> None:
+        given = frame.f_locals
+        if _is_for_watched(frame):
+            name = given["self"].name if "self" in given else given["name"]
+            self.findings.note(Fact("logger", name or "root"), frame)
+
+    def audited(self, event: str, arguments: tuple[Any, ...], frame: FrameType) -> None:
+        if event == "exec":
+            self.findings.born |= {id(code): code for code in with_inner(arguments[0])}
+        elif event == "import":
+            if arguments[1] and origins.of_file(arguments[1]) in origins.WATCHED:
+                self.findings.refuse(f"it imports {arguments[0]}, which is native code", self.findings.outer)
+        elif not _is_for_watched(frame):
+            return
+        elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            self.findings.refuse("it writes a file", frame)
+        elif event in _LOOKS and not isinstance(arguments[0], int):
+            self.findings.note(Fact(_LOOKS[event], os.fsdecode(arguments[0] or ".")), frame)
+        else:
+            self.findings.refuse(f"it uses {event}, which is not known to be pure", frame)
+
+    def substitute(self, name: str, value: Any, frame: FrameType) -> Any:
+        """Some functions of `os` raise no audit event."""
+        if type(value) is not BuiltinFunctionType or name in _HARMLESS or not _is_for_watched(frame):
+            return None
+        if name in ("stat", "lstat"):
+            return functools.partial(self._stat, value)
+        if name == "getcwd":
+            self.findings.note(Fact("cwd", ""), frame)
+            return value
+        if stack.origin_of(frame) not in origins.WATCHED:  # The walk judges what the program reads itself.
+            self.findings.refuse(f"it uses os.{name}, which is not known to be pure", frame)
+        return None
+
+    def _stat(self, stat: Callable[..., Any], path: Any, **options: Any) -> Any:
+        if self.findings.is_here():
+            self.findings.guarded(self._note_stat, path, _getframe(1))
+        return stat(path, **options)
+
+    def _note_stat(self, path: Any, frame: FrameType) -> None:
+        callers = (each for each in (frame, frame.f_back) if each and stack.origin_of(each) == "python")
+        is_for_type = any(each.f_code.co_name in _ASKING_ONLY_THE_TYPE for each in callers)
+        self.findings.note(Fact("file-type" if is_for_type else "status", os.fsdecode(path)), frame)

@@ -1,0 +1,43 @@
+"""Tells from the stack whether something happens on the trace's behalf, and at which line of the program's."""
+
+from __future__ import annotations
+
+from types import FrameType
+
+from ...jax.direct import origins
+from ...jax.direct.call import is_beside_the_trace
+
+_IMPORT_SYSTEM = "<frozen importlib"
+
+
+def origin_of(frame: FrameType) -> origins.Origin:
+    return origins.of_code(frame.f_code, frame.f_globals)
+
+
+def source_of(frame: FrameType | None, outer: FrameType | None) -> str | None:
+    """None in the hooks, in a listener or a signal's handler, in the import system, and in an unwatched import."""
+    own = innermost = None
+    is_in_module = False
+    while frame is not outer and frame:
+        code = frame.f_code
+        file = code.co_filename
+        origin = origins.of_file(file)
+        if origin == "own":
+            own = own or (None if file.startswith("<") and origin_of(frame) != "own" else frame)
+        elif origin == "library":
+            innermost = innermost or frame
+        elif is_beside_the_trace(code) or code.co_name == "<module>":
+            return None
+        elif not is_in_module and file.startswith(_IMPORT_SYSTEM):
+            return None
+        is_in_module = is_in_module or code.co_name == "<module>"
+        frame = frame.f_back
+    found = own or innermost
+    return f"{found.f_code.co_filename}:{found.f_lineno}" if found else ""
+
+
+def asker(frame: FrameType | None) -> FrameType | None:
+    """The code that Python's own, or NumPy's, is working for."""
+    while frame and origin_of(frame) in ("python", "numpy") and not frame.f_code.co_filename.startswith(_IMPORT_SYSTEM):
+        frame = frame.f_back
+    return frame

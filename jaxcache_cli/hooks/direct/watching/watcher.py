@@ -1,0 +1,95 @@
+"""Watches one trace, and the lowering that follows it: which code runs, and which names it reads."""
+
+from __future__ import annotations
+
+import gc
+import importlib.util
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+
+from ...jax.direct import origins
+from .. import allowed
+from . import stack
+from .findings import Findings, is_pardoned
+from .instructions import Use, use_at
+from .modules import ModuleWatch
+from .monitor import Monitor
+from .outside import OutsideWatch
+
+Probes = dict[CodeType, Callable[[FrameType], object]]
+
+
+class Watcher:
+    def __init__(self, monitor: Monitor, outer: FrameType, probes: Probes) -> None:
+        """`outer` is the frame that calls JAX. Each probe hears of each call of its code."""
+        self._monitor, self.findings = monitor, Findings(outer)
+        self._outside = OutsideWatch(self.findings)
+        self._modules = ModuleWatch(self.findings, self._outside.substitute)
+        searches = (vars(sys.modules["_frozen_importlib"])["_find_and_load"], importlib.util.find_spec)
+        probes = probes | self._outside.probes() | {each.__code__: self._modules.searching for each in searches}
+        self._probes = {id(code): probe for code, probe in probes.items()}
+        self._was_paused = False
+
+    def start(self) -> None:
+        gc.callbacks.append(self._collecting)
+        self._outside.start()
+        self._modules.start()
+        self._monitor.follow(self)
+
+    def stop(self) -> None:
+        self._monitor.stop_following()
+        self._modules.stop()
+        self._outside.stop()
+        gc.callbacks.remove(self._collecting)
+        self.findings.outer = None
+
+    def _collecting(self, phase: str, _: object) -> None:
+        """Any object's finalizer may run then."""
+        if phase == "start":
+            self._was_paused = not self.findings.is_here()
+        if not self._was_paused:
+            self.findings.is_paused = phase == "start"
+
+    def started(self, frame: FrameType) -> bool:
+        if probe := self._probes.get(id(frame.f_code)):
+            if self.findings.is_here():
+                self.findings.guarded(probe, frame)
+            return False
+        if origins.of_file(frame.f_code.co_filename) not in origins.WATCHED:
+            return True
+        return self.findings.is_here() and bool(self.findings.guarded(self._started, frame))
+
+    def _started(self, frame: FrameType) -> bool:
+        if stack.origin_of(frame) not in origins.WATCHED:
+            return True
+        if (source := self.findings.source(frame)) is None:
+            return False
+        self.findings.ran[id(frame.f_code)] = frame.f_code, source
+        self._monitor.step_through(frame.f_code)
+        return True
+
+    def reached(self, frame: FrameType, code: CodeType, offset: int) -> bool:
+        if (use := use_at(code, offset)) is None:
+            return True
+        findings = self.findings
+        (findings.tested if use.is_tested else findings.used).add(use.name)
+        if use.name not in findings.lines and origins.of_file(code.co_filename) == "own":
+            findings.lines[use.name] = f"{code.co_filename}:{frame.f_lineno}"
+        if use.action == "variable" or (use.action == "attribute" and use.name not in _NOTABLE_ATTRIBUTES):
+            return True
+        return findings.is_here() and bool(findings.guarded(self._judge, use, frame))
+
+    def _judge(self, use: Use, frame: FrameType) -> bool:
+        if use.action == "global":
+            return self.findings.note_global(frame.f_globals, use.name, frame)
+        if is_pardoned(frame, use.name):
+            return True
+        if use.action == "store":
+            return frame.f_code.co_name == "<module>" or self.findings.refuse(f"it sets the global {use.name}", frame)
+        if use.name in allowed.REFUSED_ATTRIBUTES or stack.origin_of(frame) == "own":
+            return self.findings.refuse(f"it uses .{use.name}, which is not known to be pure", frame)
+        return True
+
+
+_NOTABLE_ATTRIBUTES = allowed.REFUSED_ATTRIBUTES | allowed.REFUSED_IN_OWN_CODE

@@ -1,0 +1,129 @@
+"""An executable with all that JAX needs to call it: taken from a call that JAX made, and put together for a later one."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import re
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+from .. import compiling, names, spellings
+from ..names import Direct
+from ..tracing.timers import REQUEST_EVENT
+from .call import SLOW_PATH, JitCall, Outcome
+from .support import RefusalError
+
+_KEPT_FIELDS = (
+    *("device_list", "backend", "name", "committed", "kept_var_idx", "input_avals", "output_avals"),
+    *("input_shardings", "output_shardings", "xla_in_layouts", "dispatch_in_layouts", "xla_out_layouts"),
+)
+_EMPTY_FIELDS = (
+    *("unordered_effects", "ordered_effects", "keepalive", "host_callbacks"),
+    *("mut", "all_args_info", "pgle_profiler"),
+)
+
+
+class Dispatch(NamedTuple):
+    """What JAX hands to its fast path at the end of a call."""
+
+    executable: Any
+    out_tree: Any
+    arguments: int
+    effects: Any
+    constants: list[Any]
+    """Arrays of the trace's that JAX passes as arguments, so that no key covers them."""
+
+    @property
+    def interface(self) -> tuple[Any, ...]:
+        """Raises RefusalError unless calling the executable is all that there is to the call."""
+        unloaded = self.executable._unloaded_executable
+        if unloaded.host_callbacks or unloaded.keepalive:
+            raise RefusalError("it calls back to Python, as jax.debug.print and Equinox's error checks do")
+        if unloaded.mut or unloaded.ordered_effects or unloaded.unordered_effects or self.effects:
+            raise RefusalError("it has an effect when it runs, such as writing to a ref")
+        fields = (getattr(unloaded, name) for name in _KEPT_FIELDS)
+        return tuple(tuple(field) if type(field) is list else field for field in fields)
+
+
+def is_in_call_from(frame: FrameType | None, outer: FrameType | None) -> bool:
+    """Whether JAX is at work on the call which `outer` made, and not on one inside it."""
+    depth = 0
+    while frame and frame is not outer:
+        frame, depth = frame.f_back, depth + (frame.f_code.co_name == SLOW_PATH.co_name)
+    return frame is not None and depth == 1
+
+
+def dispatch_in(frame: FrameType) -> Dispatch:
+    """From a frame of `FAST_PATH`."""
+    given = frame.f_locals
+    arguments = len(given["args_flat"])
+    return Dispatch(given["executable"], given["out_tree"], arguments, given["effects"], list(given["const_args"]))
+
+
+def needs_lapack(module: str) -> bool:
+    """Raises RefusalError for a custom call whose lowering may have prepared something else."""
+    if not spellings.has_only_jaxs_own_calls(module) and not spellings.ANY_CALLBACK.search(module):
+        calls = (f"hlo.{found[0]}" for found in re.finditer(r'custom_call\W+[^("\s]+.', module))
+        foreign = next((call for call in calls if not spellings.has_only_jaxs_own_calls(call)), "")
+        raise RefusalError(f"it has a {foreign[4:-1] or 'host transfer'}, which lowering may have to prepare")
+    return "@lapack_" in module or "@blas_" in module
+
+
+def start_lapack() -> None:
+    """Lowering does this, and without it the executable calls through null pointers."""
+    Direct.START_LAPACK.get()()
+
+
+def placed_on(interface: tuple[Any, ...]) -> tuple[Any, Any]:
+    """The backend and the devices."""
+    return interface[1], interface[0]
+
+
+def timed_as_request(interface: tuple[Any, ...]) -> contextlib.AbstractContextManager[Any]:
+    message = "Finished XLA compilation of {fun_name} in {elapsed_time:.9f} sec"
+    timer: contextlib.AbstractContextManager[Any] = names.TIMER.get()(message, interface[2], REQUEST_EVENT)
+    return timer
+
+
+def announce_hit() -> None:
+    """As JAX does for one of its own."""
+    for event in ("compile_requests_use_cache", "cache_hits"):
+        sys.modules["jax"].monitoring.record_event(f"/jax/compilation_cache/{event}")
+
+
+class Program:
+    def __init__(self, loaded: Any, interface: tuple[Any, ...], out_tree: Any, constants: list[Any]) -> None:
+        fields = dict(zip(_KEPT_FIELDS, interface, strict=True))
+        empty = {name: [] if index < 4 else None for index, name in enumerate(_EMPTY_FIELDS)}
+        self._executable = Direct.UNLOADED.get()(xla_executable=loaded, **fields, **empty).load()
+        self._out_tree = out_tree
+        typed = zip(constants, fields["input_avals"], strict=False)
+        self._constants = self._executable.shard_const_args([_as_constant(*each) for each in typed])
+
+    def call(self, call: JitCall) -> Outcome:
+        flat = self._executable.unsafe_call(*self._constants, *call.leaves)
+        result = self._out_tree.unflatten(flat)
+        given = {"executable": self._executable, "out_tree": self._out_tree, "args_flat": call.leaves, "out_flat": flat}
+        rest = {"effects": (), "consts_for_constvars": (), "pgle_profiler": None, "const_args": self._constants}
+        return result, names.call(Direct.FAST_PATH, **given, **rest), False
+
+
+def _as_constant(data: Any, kind: Any) -> Any:
+    if type(kind.dtype) is Direct.KEY_TYPE.get():
+        return sys.modules["jax"].random.wrap_key_data(data, impl=kind.dtype._impl.name)
+    return data
+
+
+def key_of_nothing(backend: Any) -> str:
+    """JAX's key for an empty program. If two processes agree on it, they agree on all of any key but its program."""
+    import numpy
+
+    devices = backend.devices()[:1]
+    options = names.call(Direct.DEFAULT_OPTIONS, num_replicas=1, num_partitions=1, backend=backend)
+    with names.call(names.IR_CONTEXT):
+        module = importlib.import_module("jaxlib.mlir.ir").Module.parse("module @nothing {}")
+        takes_array = "devices" in names.parameters_of(names.REQUEST)
+        placed = numpy.array(devices) if takes_array else compiling.device_list(devices)
+        return str(names.call(names.LABELLED_KEY, module=module, devices=placed, compile_options=options, backend=backend))

@@ -1,0 +1,51 @@
+"""Where direct mode can work, and when it must step aside."""
+
+from __future__ import annotations
+
+import functools
+import sys
+
+from ....errors import JaxCacheError
+from ....formats.releases import tested_releases
+from ....units import version_tuple
+from .. import capabilities, names, state
+from ..names import Direct, Name
+
+DESCRIPTION = "direct mode"
+
+_FIRST_PYTHON, _FIRST_JAX = (3, 12), (0, 12, 1)
+_SHARED_NAMES = (
+    *(names.REQUEST, names.LOOKUP, names.KEY, names.JITTED_CALL, names.TRACES, names.TRACE_CONTEXT, names.TIMER),
+    *(names.IR_CONTEXT, names.XLA),
+)
+# With any of these, JAX is asked to do something while it traces or lowers, or between the operations of a call.
+_NEEDING_THE_TRACE = (
+    *("jax_debug_nans", "jax_debug_infs", "jax_debug_key_reuse", "jax_check_tracer_leaks", "jax_disable_jit"),
+    *("jax_no_tracing", "jax_no_execution", "jax_dump_ir_to", "jax_enable_pgle", "jax_compilation_cache_expect_pgle"),
+    *("jax_compilation_cache_include_metadata_in_key", state.CHECKS_CONTENTS),
+)
+
+
+class RefusalError(JaxCacheError):
+    """The reason why a function's trace cannot be skipped."""
+
+
+def version_problem() -> str | None:
+    if sys.version_info < _FIRST_PYTHON:
+        return f"it needs Python 3.12 or later, and this is {sys.version_info[0]}.{sys.version_info[1]}"
+    tested = [release for release in tested_releases() if version_tuple(release) >= _FIRST_JAX]
+    if (version := state.versions().jax) not in tested:
+        return f"it is tested on JAX {', '.join(tested)}, and this is {version}"
+    return None
+
+
+@functools.cache
+def problem() -> str | None:
+    if found := version_problem() or capabilities.losses().get("store") or capabilities.losses().get("keys"):
+        return found
+    needed = [*_SHARED_NAMES, *(name for name in vars(Direct).values() if isinstance(name, Name))]
+    return next((f"JAX has changed ({name.problem})" for name in needed if name.problem), None)
+
+
+def setting_against() -> str | None:
+    return next((f"{name} is on" for name in _NEEDING_THE_TRACE if state.setting(name)), None)

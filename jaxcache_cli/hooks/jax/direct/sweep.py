@@ -1,0 +1,202 @@
+"""Looks through JAX's modules, classes and rule tables for what the program or a library has put there.
+
+JAX's own code is not watched, and much of it does not even run, since JAX keeps the traces of its operations.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import hashlib
+import marshal
+import sys
+import zlib
+from collections import defaultdict
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from ..names import Direct
+from . import origins, values
+
+_ALSO_SWEPT = ("numpy", "math", "builtins")
+"""JAX computes with these."""
+_PLAIN = frozenset({bool, int, float, complex, str})
+_DEPTH = 5
+_MAY_BE_IMPURE = ("register_", "print_")
+
+
+def _is_callable(value: object) -> bool:
+    """A setting is callable too, as a context manager."""
+    return callable(value) and values.recipe_for(type(value)) is None
+
+
+def is_inside_jax(module: str) -> bool:
+    return module.startswith(("jax._src", "jaxlib"))
+
+
+@functools.cache
+def _checksum(file: str) -> int:
+    """JAX's version would not show an edit."""
+    with open(file, "rb") as source:
+        return zlib.crc32(source.read())
+
+
+def loaded_modules() -> list[str]:
+    return sorted(name for name in list(sys.modules) if name == "jax" or name.startswith(("jax.", "jaxlib.")))
+
+
+class Sweep:
+    def __init__(self) -> None:
+        self.digest = b""
+        self.places: dict[int, str] = {}
+        """By the id of each of JAX's own functions and primitives, its name."""
+        self.patches: list[tuple[str, object]] = []
+        """What is not JAX's, in a place that is."""
+        self.rules: dict[int, list[object]] = defaultdict(list)
+        """By the id of a primitive or a class that is not JAX's, what JAX's tables have for it."""
+        self._names: list[object] = []
+        self._is_foreign = False
+        self._seen: set[int] = set()
+        self._tables: list[tuple[str, dict[Any, Any]]] = []
+        self._primitive = Direct.PRIMITIVE.get()
+
+    def run(self, modules: list[str], keyed_flattens: dict[int, object]) -> Sweep:
+        for name in (*modules, *_ALSO_SWEPT):
+            if namespace := origins.module_named(name):
+                self._sweep_module(name, namespace)
+        while self._tables:
+            self._sweep_table(*self._tables.pop())
+        self._add_tree_nodes()
+        for kind, flatten in keyed_flattens.items():
+            self.rules[kind].append(flatten)
+        for _, patch in self.patches:
+            self.places.pop(id(patch), None)
+        self.digest = hashlib.sha256(marshal.dumps(self._names, 2)).digest()
+        return self
+
+    def _sweep_module(self, module: str, namespace: dict[str, Any]) -> None:
+        is_jaxs, is_public = module not in _ALSO_SWEPT, "._" not in module
+        if is_jaxs and (file := namespace.get("__file__") or "").endswith(".py"):
+            self._names.append(_checksum(file))
+        for name, value in list(namespace.items()):
+            kind = type(value)
+            if name.startswith("__") or (module == "builtins" and kind is not FunctionType):
+                continue
+            if kind in _PLAIN:
+                # The others are JAX's own notes, and change as it runs.
+                if (is_public and name[0] != "_") or (name.isupper() and kind is not str):
+                    self._names += name, value
+            elif kind is dict or kind is defaultdict:
+                if is_jaxs and self._is_new(value):
+                    self._tables.append((f"{module}.{name}", value))
+            elif not issubclass(kind, ModuleType):
+                self._sweep(module, name, value)
+                if is_jaxs and self._is_jaxs_operation(value) and not name.startswith(_MAY_BE_IMPURE):
+                    self.places.setdefault(id(value), f"{module}.{name}")
+
+    def _is_jaxs_operation(self, value: Any) -> bool:
+        """JAX also imports functions of Python's, which must be judged as those are."""
+        if (kind := type(value)) is FunctionType:
+            return value.__closure__ is not None and origins.of_file(value.__code__.co_filename) == "jax"
+        is_jaxs = origins.of_module_named(kind.__module__) == "jax" or kind.__module__ == "nanobind"
+        return is_jaxs and not issubclass(kind, type) and (issubclass(kind, self._primitive) or _is_callable(value))
+
+    def _is_new(self, value: object) -> bool:
+        is_new = id(value) not in self._seen
+        self._seen.add(id(value))
+        return is_new
+
+    def _sweep(self, owner: str, name: str, value: Any) -> None:
+        kind = type(value)
+        if kind is FunctionType and value.__closure__ is None and self._name_function(value):
+            self._names.append(name)
+        elif issubclass(kind, type) and origins.of_module_named(value.__module__) not in origins.WATCHED:
+            self._names += name, value.__qualname__
+            if origins.of_module_named(value.__module__) == "jax" and self._is_new(value):
+                self._sweep_members(value.__name__, vars(value))
+        elif issubclass(kind, self._primitive):
+            self._names += name, value.name
+            if self._is_new(value):
+                self._sweep_members(f"{value.name}_p", vars(value))
+        elif callable(value) or kind in (property, classmethod):
+            self._names.append(name)
+            self._check(f"{owner}.{name}", value)
+
+    def _sweep_members(self, owner: str, members: Any) -> None:
+        for name, value in list(members.items()):
+            self._sweep(owner, name, value)
+
+    def _check(self, place: str, value: object) -> None:
+        self._is_foreign = False
+        self._look_into(value, _DEPTH)
+        if self._is_foreign:
+            self.patches.append((place, value))
+
+    def _name_function(self, function: FunctionType) -> bool:
+        """Only if it is JAX's, or of a package that JAX computes with. The hooks' own stand for what they wrap."""
+        code = function.__code__
+        origin = origins.of_file(code.co_filename)
+        if origin == "own":
+            origin = origins.of_function(function)
+        if origin in origins.WATCHED:
+            return False
+        self._names.append(code.co_qualname if origin != "jaxcache" else None)  # type: ignore[attr-defined]
+        return True
+
+    def _look_into(self, value: Any, depth: int) -> None:
+        kind = type(value)
+        inner: Any = ()
+        if kind is FunctionType:
+            if not self._name_function(value):
+                self._is_foreign = True
+            elif value.__closure__ and origins.of_file(value.__code__.co_filename) != "jaxcache":
+                inner = gc.get_referents(*value.__closure__)
+        elif kind in _PLAIN:
+            self._names.append(value if kind is not str else None)  # A text may be a path.
+        elif kind is BuiltinFunctionType:
+            self._names.append(value.__name__)
+        elif issubclass(kind, tuple):
+            inner = tuple.__iter__(value)
+        elif issubclass(kind, functools.partial):
+            inner = value.func, *value.args, *value.keywords.values()
+        elif kind in (MethodType, staticmethod, classmethod):
+            inner = (value.__func__,)
+        elif kind is property:
+            inner = value.fget, value.fset
+        elif kind.__name__ == "PjitFunction":
+            inner = (vars(value).get("_fun"),)
+        elif kind.__name__ == "LoweringRuleEntry":
+            inner = (value.rule,)
+        elif callable(value):
+            owner = value if issubclass(kind, type) else kind
+            self._names.append(owner.__name__)
+            self._is_foreign |= origins.of_module_named(owner.__module__) in origins.WATCHED
+        if depth:
+            for each in inner:
+                self._look_into(each, depth - 1)
+
+    def _sweep_table(self, name: str, table: dict[Any, Any]) -> None:
+        for key, value in list(table.items()):
+            kind = type(key)
+            if kind is str and type(value) is dict:
+                self._tables.append((name, value))  # One for each platform.
+            elif issubclass(kind, self._primitive):
+                if id(key) not in self._seen:
+                    self.rules[id(key)].append(value)
+                else:
+                    self._names.append(key.name)
+                    self._check(f"{name}[{key.name}]", value)
+            elif issubclass(kind, type):
+                if origins.of_module_named(key.__module__) in ("jax", "numpy", "python"):
+                    self._check(f"{name}[{key.__name__}]", value)
+                else:
+                    self.rules[id(key)].append(value)
+
+    def _add_tree_nodes(self) -> None:
+        """The registry lists nothing, but the collector sees each class twice, and then its functions or its fields."""
+        found: list[object] = []
+        for each in gc.get_referents(Direct.TREES.get()):
+            if issubclass(type(each), type):
+                found = self.rules[id(each)]
+            else:
+                found.append(each)

@@ -1,0 +1,246 @@
+"""JAX's own objects as plain parts. Many keep caches and hashes, so their attributes cannot be taken as they are."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import sys
+from collections.abc import Callable
+from itertools import starmap
+from typing import Any, NamedTuple
+
+from .. import names
+from ..names import Direct
+from . import origins
+from .support import RefusalError
+
+Parts = tuple[Any, ...]
+
+
+class Recipe(NamedTuple):
+    """For an immutable value, whose identity means nothing."""
+
+    name: str
+    take_apart: Callable[[Any], Parts]
+    put_together: Callable[..., Any] | None = None
+
+
+def _jax() -> Any:
+    return sys.modules["jax"]
+
+
+def device_with(platform: str, number: int) -> Any:
+    return next(device for device in _jax().devices(platform) if device.id == number)
+
+
+def _mesh_parts(mesh: Any) -> Parts:
+    return tuple(mesh.devices.flat), mesh.devices.shape, mesh.axis_names, mesh.axis_types
+
+
+def _mesh(devices: Parts, shape: Parts, axis_names: Parts, axis_types: Parts) -> Any:
+    return _jax().sharding.Mesh(sys.modules["numpy"].array(devices).reshape(shape), axis_names, axis_types)
+
+
+def _xla_sharding(devices: Parts, proto: bytes, memory_kind: str | None) -> Any:
+    sharding = names.XLA.get().OpSharding()
+    sharding.ParseFromString(proto)
+    return names.XLA.get().GSPMDSharding(devices, sharding, memory_kind=memory_kind)
+
+
+def _key_type_parts(dtype: Any) -> Parts:
+    kind = dtype._impl
+    return (kind.name if Direct.KEY_KINDS.get().get(kind.name) is kind and _is_jaxs(kind.seed) else kind,)
+
+
+def _is_jaxs(function: Any) -> bool:
+    return origins.of_module_named(function.__module__) == "jax"
+
+
+def _tree_parts(tree: Any) -> Parts:
+    """Each node before its children, so that a deep tree needs no recursion."""
+    nodes, waiting = [], [tree]
+    while waiting:
+        children = (node := waiting.pop()).children()
+        nodes += [*(node.node_data() or (None, None)), len(children)]
+        waiting += reversed(children)
+    return tuple(nodes)
+
+
+def _tree(*nodes: Any) -> Any:
+    made: list[Any] = []
+    make, registry = _jax().tree_util.PyTreeDef.from_node_data_and_children, Direct.TREES.get()
+    for index in range(len(nodes) - 3, -1, -3):
+        kind, auxiliary, count = nodes[index : index + 3]
+        made.append(make(registry, None if kind is None else (kind, auxiliary), [made.pop() for _ in range(count)]))
+    return made[0]
+
+
+def _arguments_of(value: Any) -> Parts:
+    args, kwargs = value.__getnewargs_ex__()
+    return type(value), args, tuple(kwargs.items())
+
+
+def _made_by(kind: type, args: Parts, kwargs: Parts) -> Any:
+    if recipe_for(kind) is not _BY_ARGUMENTS:
+        raise RefusalError(f"{kind} is not one of JAX's values")
+    return kind(*args, **dict(kwargs))
+
+
+def _jit_options(info: Any) -> Parts:
+    return tuple(value for name, value in info._asdict().items() if name not in ("fun_sourceinfo", "fun_signature"))
+
+
+_BY_ARGUMENTS = Recipe("JAX value", _arguments_of, _made_by)
+
+
+@functools.cache
+def _recipes() -> dict[type, Recipe]:
+    jax, xla = _jax(), names.XLA.get()
+    layouts = sys.modules["jax._src.layout"]
+    return {
+        jax.Device: Recipe("device", lambda device: (device.platform, device.id), device_with),
+        xla.Client: Recipe("backend", lambda backend: (backend.platform,), lambda name: jax.devices(name)[0].client),
+        xla.DeviceList: Recipe("devices", tuple, lambda *devices: xla.DeviceList(devices)),
+        jax.sharding.Mesh: Recipe("mesh", _mesh_parts, _mesh),
+        jax.sharding.SingleDeviceSharding: Recipe(
+            "on one device",
+            lambda sharding: (*sharding.device_set, sharding.memory_kind),
+            lambda device, kind: jax.sharding.SingleDeviceSharding(device, memory_kind=kind),
+        ),
+        jax.NamedSharding: Recipe(
+            "on a mesh",
+            lambda sharding: (sharding.mesh, sharding.spec, sharding.memory_kind, sharding._logical_device_ids),
+            lambda mesh, spec, kind, ids: jax.NamedSharding(mesh, spec, memory_kind=kind, _logical_device_ids=ids),
+        ),
+        xla.GSPMDSharding: Recipe(
+            "as XLA shards it",
+            lambda each: (each._device_assignment, each._hlo_sharding.to_proto().SerializeToString(), each.memory_kind),
+            _xla_sharding,
+        ),
+        layouts.Layout: Recipe(
+            "layout",
+            lambda layout: (layout.major_to_minor, layout.tiling, layout.sub_byte_element_size_in_bits),
+            layouts.Layout,
+        ),
+        layouts.Format: Recipe("format", lambda each: (each.layout, each.sharding), layouts.Format),
+        layouts.AutoLayoutSingleton: Recipe("any layout", lambda _: (), lambda: layouts.Layout.AUTO),
+        Direct.KEY_TYPE.get(): Recipe(
+            "key type", _key_type_parts, lambda name: Direct.KEY_TYPE.get()(Direct.KEY_KINDS.get()[name])
+        ),
+        jax.tree_util.PyTreeDef: Recipe("tree", _tree_parts, _tree),
+        Direct.JIT_OPTIONS.get(): Recipe("options of jit", _jit_options),
+        sys.modules["jax._src.pjit"].MetaTy: Recipe(
+            "argument", lambda each: (each.aval, each.sharding, each.format, each.committed, each.is_np_array)
+        ),
+        jax.ShapeDtypeStruct: Recipe(
+            "shape and type",
+            lambda each: (each.shape, each.dtype, each.format, each.weak_type, each.manual_axis_type, each.is_ref),
+        ),
+        type(Direct.TREES.get()): Recipe("registry", lambda _: ()),
+        type(jax.config): Recipe("settings", lambda _: ()),
+        jax.tree_util.DictKey: Recipe("dict key", lambda each: (each.key,), jax.tree_util.DictKey),
+        jax.tree_util.SequenceKey: Recipe("position", lambda each: (each.idx,), jax.tree_util.SequenceKey),
+        jax.tree_util.GetAttrKey: Recipe("attribute", lambda each: (each.name,), jax.tree_util.GetAttrKey),
+        jax.tree_util.FlattenedIndexKey: Recipe("leaf", lambda each: (each.key,), jax.tree_util.FlattenedIndexKey),
+    }
+
+
+def recipe_for(kind: type) -> Recipe | None:
+    if origins.of_module_named(kind.__module__) != "jax":
+        return None
+    if kind.__name__ in ("State", "Flag", "UserConfig", "Config") and kind not in _recipes():
+        return Recipe("setting", lambda setting: (setting.value,))
+    return _recipes().get(kind) or (_BY_ARGUMENTS if hasattr(kind, "__getnewargs_ex__") else None)
+
+
+def put_together(name: str, parts: Parts) -> Any:
+    recipes = (_BY_ARGUMENTS, *_recipes().values())
+    return next(recipe.put_together for recipe in recipes if recipe.name == name and recipe.put_together)(*parts)
+
+
+def name_of_constant(value: Any) -> tuple[str, ...] | None:
+    """For a member of one of JAX's enums, or a marker such as "unspecified"."""
+    kind = type(value)
+    if origins.of_module_named(kind.__module__) != "jax":
+        return None
+    if issubclass(kind, enum.Enum):
+        return kind.__module__, kind.__name__, value.name
+    namespace = origins.module_named(kind.__module__) or {}
+    return next(((kind.__module__, name) for name, each in namespace.items() if each is value), None)
+
+
+def constant_named(module: str, name: str, member: str | None = None) -> Any:
+    found = vars(sys.modules[module])[name]
+    return found.__members__[member] if member else found
+
+
+def is_setting(name: str) -> bool:
+    return name in _jax().config.meta
+
+
+def is_array(kind: type) -> bool:
+    return kind in (Direct.KEY_ARRAY.get(), names.XLA.get().ArrayImpl)
+
+
+def on_host(array: Any) -> Any:
+    """As NumPy has it. For random keys, their data."""
+    with _jax().transfer_guard("allow"):
+        return sys.modules["numpy"].asarray(array._base_array if type(array) is Direct.KEY_ARRAY.get() else array)
+
+
+def placement_of(array: Any) -> Parts:
+    return (Direct.ARGUMENT.get()(array),)
+
+
+def is_transient(kind: type) -> bool:
+    """It belongs to a trace, or changes as the program runs."""
+    core = sys.modules["jax._src.core"]
+    return issubclass(kind, (core.Tracer, core.Trace, core.Ref))
+
+
+def is_wrapper(kind: type) -> bool:
+    """One of JAX's native wrappers of a function."""
+    return kind.__name__.endswith(("PjitFunction", "LRUCache")) and origins.of_module_named(kind.__module__) == "jax"
+
+
+def wrapped_by(wrapper: Any) -> Parts:
+    if type(wrapper).__name__ != "PjitFunction":
+        return (wrapper.__wrapped__,)
+    return tuple(item for item in vars(wrapper).items() if not item[0].startswith("__"))
+
+
+def is_jaxpr(kind: type) -> bool:
+    return kind is Direct.JAXPR.get()
+
+
+def source_of(debug_info: Any) -> tuple[str, int] | None:
+    """The file and line of a function, unless it is JAX's."""
+    file, _, line = str(debug_info.func_src_info).partition(" at ")[2].rpartition(":")
+    return (file, int(line)) if line.isdecimal() and origins.of_file(file) in origins.WATCHED else None
+
+
+def _parameter(name: str, value: Any) -> Parts:
+    """A rule for a derivative is a function that JAX runs, or has run, at some other time."""
+    if type(value) is Direct.WRAPPED.get() and (source := source_of(value.debug_info)):
+        raise RefusalError(f"JAX has an earlier trace that holds the rule for a derivative at {source[0]}:{source[1]}")
+    return (name,) if type(value) is Direct.WRAPPED.get() or name == "out_trees" else (name, value)
+
+
+def jaxpr_parts(jaxpr: Any) -> Parts:
+    """Variables are numbered in order, and source locations are left out."""
+    numbers: dict[int, int] = {}
+    literal = Direct.LITERAL.get()
+
+    def define(variables: list[Any]) -> Parts:
+        numbers.update({id(each): number for number, each in enumerate(variables, len(numbers))})
+        return tuple(each.aval for each in variables)
+
+    def use(atoms: list[Any]) -> Parts:
+        return tuple((each.val, each.aval) if type(each) is literal else numbers[id(each)] for each in atoms)
+
+    inputs = define([*jaxpr.constvars, *jaxpr.invars])
+    steps = tuple(
+        (step.primitive, use(step.invars), step.ctx.configs, define(step.outvars), *starmap(_parameter, step.params.items()))
+        for step in jaxpr.eqns
+    )
+    return tuple(jaxpr.consts), inputs, steps, use(jaxpr.outvars)

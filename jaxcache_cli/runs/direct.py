@@ -1,0 +1,24 @@
+"""What direct mode did with each function in a run."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Collection, Iterable
+
+from .events import Direct
+
+_WORST_FIRST = ("stale", "refused", "changed", "recording", "hit")
+
+
+def worst_of_each(events: Iterable[Direct]) -> list[Direct]:
+    """A function may be called in several ways, and by several processes."""
+    worst: dict[tuple[str, str | None], Direct] = {}
+    for event in sorted(events, key=lambda each: (*_WORST_FIRST, each["state"]).index(each["state"])):
+        worst.setdefault((event["function"], event["source"]), event)
+    return list(worst.values())
+
+
+def unmatched(patterns: Iterable[str], functions: Collection[str]) -> str | None:
+    idle = [each for each in patterns if not any(fnmatch.fnmatchcase(name, each) for name in functions)]
+    why = "It takes a jitted function by its name, when that is called outside any other jit, grad or vmap."
+    return f"direct mode found no function that matches {' or '.join(map(repr, idle))}. {why}" if idle else None

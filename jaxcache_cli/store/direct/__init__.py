@@ -1,0 +1,1 @@
+"""Direct mode's shortcuts, as a cache keeps them."""
