@@ -83,7 +83,9 @@ def carry_out(request: RunRequest) -> int:
         status = run_program(request.command, environment, lambda: clerk().start(), lambda: clerk().note_leaving())
     finally:
         clerk().finish(status)
-    is_account_due = request.gates or request.direct_check or request.report is not None or os.environ.get(STEP_SUMMARY_VARIABLE)
+    is_account_due = (
+        request.gates or request.direct_check or request.report is not None or os.environ.get(STEP_SUMMARY_VARIABLE)
+    )
     if not is_account_due and not clerk().launch.notes and clerk().launch.is_alone():
         output.note(NOTHING_REPORTED)
         return status

@@ -19,6 +19,8 @@ from ..keys.names import entry_key, is_key
 from ..keys.record import Record
 from ..schema import fits
 from .backends.base import CHUNK_BYTES
+from .direct.shortcuts import ShortcutName, is_sound
+from .direct.shortcuts import parse_name as parse_shortcut_name
 from .load_lists import ListName, LoadList, decode, parse_name
 
 VERSION = 1
@@ -28,7 +30,7 @@ _FORMAT = "jaxcache-bundle"
 _MANIFEST, _DIGESTS, _CLOSING = "manifest.json", "SHA256SUMS", "SEAL"
 _END = bytes(2 * tarfile.BLOCKSIZE)
 _MAX_MANIFEST_BYTES = 64 << 20
-_MAX_LISTS_BYTES = 16 << 20
+_MAX_LISTS_BYTES, _MAX_SHORTCUTS_BYTES = 16 << 20, 32 << 20
 
 
 class _Stated(TypedDict):
@@ -41,6 +43,8 @@ class _Manifest(_Stated, total=False):
     pinned: list[str]
     load_lists: dict[str, str]
     """By name, in base64. As members, the first release would refuse them."""
+    shortcuts: dict[str, str]
+    """Likewise."""
 
 
 def _header(name: str, size: int) -> bytes:
@@ -60,17 +64,30 @@ def _ending(digest: str) -> bytes:
     return _header(_CLOSING, len(content)) + content + _padding(len(content)) + _END
 
 
+def _within(room: int, files: dict[str, bytes]) -> dict[str, str]:
+    texts = {}
+    for name, data in files.items():
+        if len(text := base64.b64encode(data).decode()) <= room:
+            texts[name], room = text, room - len(text)
+    return texts
+
+
 class BundleWriter:
     def __init__(
-        self, file: BinaryIO, *, recipes_only: bool, pinned: list[str], lists: dict[ListName, LoadList]
+        self,
+        file: BinaryIO,
+        *,
+        recipes_only: bool,
+        pinned: list[str],
+        lists: dict[ListName, LoadList],
+        shortcuts: dict[ShortcutName, bytes],
     ) -> None:
         self._file, self._hash, self._digests = file, hashlib.sha256(), bytearray()
         manifest = _Manifest(format=_FORMAT, version=VERSION, recipes_only=recipes_only, pinned=pinned)
-        room = _MAX_LISTS_BYTES
-        for name, load_list in lists.items():
-            text = base64.b64encode(load_list.encode()).decode()
-            if (room := room - len(text)) >= 0:
-                manifest.setdefault("load_lists", {})[str(name)] = text
+        if texts := _within(_MAX_LISTS_BYTES, {str(name): each.encode() for name, each in lists.items()}):
+            manifest["load_lists"] = texts
+        if texts := _within(_MAX_SHORTCUTS_BYTES, {str(name): data for name, data in shortcuts.items()}):
+            manifest["shortcuts"] = texts
         self.add_bytes(_MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
 
     def _write(self, data: bytes) -> None:
@@ -175,13 +192,22 @@ class Bundle:
             raise self._foreign()
         self.is_recipes_only = manifest.get("recipes_only", False)
         self.pinned = set(manifest.get("pinned", ()))
-        self._load_lists = manifest.get("load_lists", {})
+        self._load_lists, self._shortcuts = manifest.get("load_lists", {}), manifest.get("shortcuts", {})
 
     def load_lists(self) -> dict[ListName, LoadList]:
         """Less those of a later version."""
         named = ((name, text) for spelled, text in self._load_lists.items() if (name := parse_name(spelled)))
         with swallowing(ValueError):
             return {name: found for name, text in named if (found := decode(base64.b64decode(text)))}
+        return {}
+
+    def shortcuts(self) -> dict[ShortcutName, bytes]:
+        """Less those of a later version."""
+        with swallowing(ValueError):
+            files = (
+                (parse_shortcut_name(spelled), base64.b64decode(text)) for spelled, text in self._shortcuts.items()
+            )
+            return {name: data for name, data in files if name and is_sound(name, data)}
         return {}
 
     def _chunks(self, member: _Member) -> Iterator[bytes]:

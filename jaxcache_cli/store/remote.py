@@ -16,6 +16,7 @@ from ..keys.names import ENTRY_SUFFIX, is_key
 from ..keys.record import Record
 from ..keys.rekey import portable_id
 from .backends.base import ALIASES
+from .direct.shortcuts import ShortcutName, Shortcuts
 from .load_lists import ListName, LoadList, LoadLists
 from .opening import open_entries
 
@@ -77,6 +78,10 @@ class Remote:
     def add_load_list(self, name: ListName, load_list: LoadList) -> None:
         self._mark_format()
         LoadLists(self.entries.store).add(name, load_list)
+
+    def add_shortcut(self, name: ShortcutName, data: bytes) -> None:
+        self._mark_format()
+        Shortcuts(self.entries.store).add(name, data)
 
     def upload(
         self, key: str, reader: entry_format.Reader, record: Record | None, *, over_damage: bool = False

@@ -45,6 +45,7 @@ class FunctionSums(Sums):
     variants: int
     retraces: int
     traces: int
+    direct_hits: int
     missed_on_ranks: list[int]
     """Empty outside a multi-process job."""
     keys: list[Variant]
@@ -93,6 +94,7 @@ def by_function(work: Sequence[Timed]) -> list[FunctionSums]:
             variants=len(keys),
             retraces=sum(each.repeats for each in lines),
             traces=sum(each.traces for each in lines),
+            direct_hits=sum(each.direct_hits for each in lines),
             missed_on_ranks=sorted(grouped(lines, lambda each: each.rank if each.requests > each.hits else None)),
             keys=keys,
             named=named,

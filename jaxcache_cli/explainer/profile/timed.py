@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -57,6 +58,7 @@ class Timed:
     """How many of its requests were for a key that the process already had."""
     prepared: Hit | None = None
     """Its request, if another thread had loaded or read that ahead."""
+    direct_hits: int = 0
 
     @property
     def kind(self) -> FunctionKind:
@@ -80,7 +82,7 @@ class Timed:
 
     @property
     def traces(self) -> int:
-        return self.count if self.seconds["trace"] else 0
+        return self.count - self.direct_hits if self.seconds["trace"] else 0
 
     @property
     def total(self) -> float:
@@ -127,6 +129,7 @@ def timed_work(run: Run) -> list[Timed]:
     for index, process in enumerate(run.processes):
         asked: set[str] = set()
         prepared = {hit["key"]: hit for hit, *_ in process.requests if hit["event"] == "hit" and "ahead" in hit}
+        direct = Counter(hit["key"] for hit, *_ in process.requests if hit.get("direct"))
         rank = process.job["rank"] if process.job else None
         for event in _work_of(process):
             seconds = dict.fromkeys(PHASES, 0.0)
@@ -137,5 +140,7 @@ def timed_work(run: Run) -> list[Timed]:
             if each.key:
                 each.repeats = each.count - (each.key not in asked)
                 each.prepared = prepared.pop(each.key, None) if each.hits else None
+                each.direct_hits = min(direct[each.key], each.hits)
+                direct[each.key] -= each.direct_hits
                 asked.add(each.key)
     return found

@@ -83,13 +83,18 @@ class Attempt:
         return self._serving is not None
 
     def _find(self, shortcuts: list[Shortcut]) -> Shortcut | None:
-        likely = sorted(shortcuts, key=lambda each: (each.body["outline"] != self._outline, each.name.stage == "refused"))
+        likely = sorted(
+            shortcuts, key=lambda each: (each.body["outline"] != self._outline, each.name.stage == "refused")
+        )
         tried = list(dict.fromkeys(each.manifest for each in likely))[:_MANIFESTS_TRIED]
         for manifest in tried:
             if before := self._inquiry.before(manifest):
                 wanted = manifest, before.fingerprint.digest, before.history.digest
                 for each in likely:
-                    if each.name.stage == "confirmed" and (each.manifest, each.body["digest"], each.body["history"]) == wanted:
+                    if (
+                        each.name.stage == "confirmed"
+                        and (each.manifest, each.body["digest"], each.body["history"]) == wanted
+                    ):
                         return each
         return None
 
@@ -158,7 +163,9 @@ class Attempt:
     def _judge(self, recorded: Recorded, recording: Recording) -> None:
         if match := self._match:
             if difference := _difference(match, recorded):
-                self._refuse("stale", Objection(f"its trace gave {difference} than its shortcut had", ""), recording, [match])
+                self._refuse(
+                    "stale", Objection(f"its trace gave {difference} than its shortcut had", ""), recording, [match]
+                )
             elif self._means.is_checking:
                 self._tell("hit", "it was traced as a check, and its shortcut is right")
             else:
@@ -173,7 +180,9 @@ class Attempt:
         body["outcome"], body["loading"] = recorded.outcome, recorded.loading
         body["notes"] = before.notes() if before else recorded.fingerprint.rows.notes()
         spent = [each for each in alike if each.name.stage == "candidate"]
-        if rival := next((each for each in others if each.body["history"] == history and _difference(each, recorded)), None):
+        if rival := next(
+            (each for each in others if each.body["history"] == history and _difference(each, recorded)), None
+        ):
             reason = f"two runs read the same values, and one gave {_difference(rival, recorded)}"
             self._refuse("refused", Objection(reason, ""), recording, spent)
         elif any(not _difference(each, recorded) for each in others):
@@ -185,7 +194,9 @@ class Attempt:
             self._tell("changed" if change else "recording", change or "it hits once another run agrees with this one")
 
     def _change(self) -> str | None:
-        earlier = [each for each in self._known if each.body["digest"] and each.body["process"] != self._cache.run.journal.id]
+        earlier = [
+            each for each in self._known if each.body["digest"] and each.body["process"] != self._cache.run.journal.id
+        ]
         for shortcut in sorted(earlier, key=lambda each: each.body["outline"] != self._outline):
             if shortcut.manifest in self._inquiry.befores and (before := self._inquiry.before(shortcut.manifest)):
                 is_same = before.fingerprint.digest == shortcut.body["digest"]

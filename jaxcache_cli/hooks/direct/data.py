@@ -175,7 +175,9 @@ class Decoder:
         else:
             made = base.__new__(kind)
             if base is not object:
-                base.__init__(made, zip(contents[::2], contents[1::2], strict=True) if issubclass(base, dict) else contents)
+                base.__init__(
+                    made, zip(contents[::2], contents[1::2], strict=True) if issubclass(base, dict) else contents
+                )
         slots = dict(layout.slots)
         for name, value in fields:
             if name in slots:

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+FILES = "<files>"
+"""Stands for all that Python's own code reads for a function."""
+
 PARDONED_READS: frozenset[tuple[str, str, str]] = frozenset(
     {
+        # It formats the stack, from the source files, for the message of an error. Only a host callback shows that.
+        *(
+            ("equinox._errors", "branched_error_if_impl", name)
+            for name in ("f_locals", "walk_stack", "format_tb", FILES)
+        ),
+        # A random mark for each nested `filter_jit`, which the same message looks for on the stack.
+        ("equinox._jit", "_call", "urandom"),
     }
 )
 """The module and the function that reads, and the name that it reads."""
 
-BOOKKEEPING: frozenset[tuple[str, str]] = frozenset(
-    {
-    }
-)
-"""Classes whose instances' contents are left out."""
-
-MEMOS: frozenset[tuple[str, str]] = frozenset(
-    {
-    }
-)
-"""Globals that a trace may add to. What they held before it still counts."""
+_HANDED_OVER = ("update_context_stacks", "ref_index_stack", "index_ref_stack", "tmp_static_cache")
+BOOKKEEPING: dict[tuple[str, str], tuple[str, ...]] = {
+    # Linen numbers its modules only to tell whether two are one, which the walk sees by itself.
+    ("flax.ids", "UUIDManager"): ("_id",),
+    ("flax.ids", "FlaxId"): ("id",),
+    # What NNX's transformations hand across `jit`, so as to put objects together again. JAX's memory cache leaves it
+    # out too. The modes in the same object count.
+    ("flax.nnx.graphlib", "GraphContext"): _HANDED_OVER,
+    ("flax.nnx.graph", "GraphContext"): _HANDED_OVER,
+}
+"""By module and class, the attributes that are left out."""
 
 FLAG_VALUES = ("absl.flags._flagvalues", "FlagValues")
 """It keys tables by `id`, and holds a parser for each flag. Only the flags' values count."""

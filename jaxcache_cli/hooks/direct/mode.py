@@ -27,6 +27,10 @@ from ..jax.direct.program import Program
 from ..jax.signals import shielded
 from ..jax.tracing.timers import Stopwatch
 from ..listeners.base import Listener
+from .attempt import Attempt, Means
+from .history import Past
+from .inquiry import Inquiry
+from .shelf import Shelf
 from .watching.monitor import Monitor
 
 _MAX_RECORDINGS = 32
@@ -67,6 +71,7 @@ class DirectMode:
         self.patterns: tuple[str, ...] = ()
         self.is_checking = False
         self._traces = traces.Traces()
+        self._past = Past(self._traces)
         self._monitor = Monitor()
         for code, on_start, on_return in self._traces.probes():
             self._monitor.probe(code, self._quietly(on_start), on_return and self._quietly(on_return))
@@ -134,19 +139,16 @@ class DirectMode:
             self._host.stopwatch.stop(started)
 
     def _attempt(self, call: JitCall) -> Plan | None:
-        # Only now, since a process that never calls a wanted function needs none of it.
-        from .attempt import Attempt, Means
-        from .inquiry import Inquiry
-        from .shelf import Shelf
-
         jitted, cache = call.jitted, self._host.current_cache()
         tell = functools.partial(self._tell, jitted)
         if (reason := self._obstacle(cache)) or not isinstance(cache, FolderCache):
             tell("refused", reason or "the cache is not a folder")
             return None
-        inquiry = Inquiry(call, self._traces)
+        inquiry = Inquiry(call, self._past)
         function = digest(to_json([jitted.name, os.path.basename(jitted.source or "").rpartition(":")[0]]))[:16]
-        means = Means(self._monitor, self._traces, self._host.listening, self._watching, self._started_ns, self.is_checking)
+        means = Means(
+            self._monitor, self._traces, self._host.listening, self._watching, self._started_ns, self.is_checking
+        )
         attempt = Attempt(inquiry, Shelf(cache, function, inquiry.kind_of_call()), cache, means, tell)
         if reason := attempt.known_refusal():
             tell("refused", reason)

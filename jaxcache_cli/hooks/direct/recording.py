@@ -107,17 +107,21 @@ class Recording(Listener):
             return Objection(f"it changes {label} while tracing", self._source_of(label, ""))
         if objection := self._unaccounted_code(after, imported):
             return objection
-        self._inquiry.basis.manifest, self._inquiry.basis.digest = self.manifest, after.digest
+        self._inquiry.note_passed(self.manifest, after, before)
         if requested is None:
             return None
         memory.requested[self._dispatch.executable] = requested
-        return Recorded(after, before, self._outcome(requested.key, interface, self._dispatch, after), requested.loading)
+        return Recorded(
+            after, before, self._outcome(requested.key, interface, self._dispatch, after), requested.loading
+        )
 
     def _unaccounted_code(self, after: Fingerprint, imported: list[Fact]) -> Objection | None:
         """Code that the walk never met came by some way that is not known."""
         fingerprint.add_globals(after.walk, imported)
         after.walk.finish()
-        met = {id(inner) for code in after.walk.codes.values() for inner in with_inner(code)} | self._findings.born.keys()
+        met = {
+            id(inner) for code in after.walk.codes.values() for inner in with_inner(code)
+        } | self._findings.born.keys()
         for code, source in self._findings.ran.values():
             if id(code) not in met:
                 return Objection(f"it runs {code.co_name}, and where that comes from cannot be seen", source)
@@ -128,7 +132,9 @@ class Recording(Listener):
             raise RefusalError("it closes over a tracer")
         encoder = Encoder(after.objects)
         constants = list(map(encoder.constant, dispatch.constants))
-        return Outcome(key=key, interface=encoder.encode(interface), tree=encoder.encode(dispatch.out_tree), constants=constants)
+        return Outcome(
+            key=key, interface=encoder.encode(interface), tree=encoder.encode(dispatch.out_tree), constants=constants
+        )
 
     def _source_of(self, label: str, root: str) -> str:
         read = {label_of(fact): source for fact, source in self._findings.sources.items() if fact.kind == "global"}

@@ -14,6 +14,7 @@ from ...encoding import digest, to_json
 from ...keys.names import short_name
 from ...keys.record import Record
 from ...runs.membership import Membership
+from ...store.direct.shortcuts import ShortcutName, parse_name
 from ...store.load_lists import ListName
 from ...store.local import LocalEntryStore
 from ...store.remote import ALIAS_LENGTH
@@ -24,7 +25,7 @@ from ..request import Candidate
 from .ahead import AheadClient
 from .connection import ANSWER_SECONDS, FAILURES, Connection, UnavailableError, worth
 from .listing import SharedListing
-from .messages import BUDGET_SECONDS, Fetch, Flushed, Noted, Question
+from .messages import BUDGET_SECONDS, Body, Fetch, Flushed, Named, Noted, Question
 
 _MAX_CANDIDATES = 3
 _NOTABLE_LOSS_SECONDS = 1.0
@@ -154,6 +155,24 @@ class RemoteClient:
         if self.failure is None:
             with self._exchange():
                 self._send({"kind": "put-list", "name": str(name)})
+                self._has_sent_list = True
+
+    def shortcuts(self, prefix: str, known: list[str]) -> dict[ShortcutName, bytes]:
+        """The remote's for one kind of call, less those that are known."""
+        found: dict[ShortcutName, bytes] = {}
+        if self.failure is None:
+            with self._exchange():
+                deadline = time.monotonic() + self._patience()
+                self._send({"kind": "get-shortcuts", "prefix": prefix, "known": known})
+                for name in map(parse_name, self._helper.answer(Named, deadline)["names"]):
+                    data = self._helper.take(self._helper.answer(Body, deadline)["size"] or 0, deadline)
+                    found |= {name: data} if name else {}
+        return found
+
+    def upload_shortcut(self, name: ShortcutName | None, dropped: list[ShortcutName]) -> None:
+        if self.failure is None:
+            with self._exchange():
+                self._send({"kind": "put-shortcut", "name": name and str(name), "dropped": list(map(str, dropped))})
                 self._has_sent_list = True
 
     def upload_unstored(self, key: str, damaged: list[str], value: bytes, record: Record | None) -> None:

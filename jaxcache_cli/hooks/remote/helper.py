@@ -18,10 +18,12 @@ from ...encoding import to_json
 from ...errors import JaxCacheError, MissingError, RefusedError, from_os_error
 from ...keys.names import ENTRY_SUFFIX
 from ...schema import from_json
+from ...store.direct import shortcuts
+from ...store.direct.shortcuts import MAX_FOR_A_CALL, Shortcuts
 from ...store.load_lists import LoadLists, most_apt, parse_name
 from ...store.local import LocalEntryStore
 from ...store.remote import Catalogue, Remote, alias_id
-from .messages import BUDGET_SECONDS, Answer, Failed, Fetch, Flushed, Found, Listed, NoteUses, Opening, Question
+from .messages import BUDGET_SECONDS, Answer, Failed, Fetch, Flushed, Found, Listed, Named, NoteUses, Opening, Question
 
 _LISTING_PATIENCE_SECONDS = 1.0
 _UPLOAD_THREADS = 8
@@ -116,6 +118,22 @@ class _Helper:
         if (name := parse_name(text)) and (found := LoadLists(self._local.store).read(name)):
             self._remote.add_load_list(name, found)
 
+    def get_shortcuts(self, prefix: str, known: list[str]) -> None:
+        self._checked.result()
+        theirs = Shortcuts(self._remote.entries.store)
+        found = theirs.read_each([name for name in theirs.names(prefix)[:MAX_FOR_A_CALL] if str(name) not in known])
+        self.reply(Named(names=list(map(str, found))))
+        for data in found.values():
+            self._send_body(len(data), [data])
+
+    def _put_shortcut(self, text: str | None, dropped: list[str]) -> None:
+        self._checked.result()
+        theirs = Shortcuts(self._remote.entries.store)
+        theirs.remove(filter(None, map(shortcuts.parse_name, dropped)))
+        if (name := shortcuts.parse_name(text or "")) and (data := Shortcuts(self._local.store).read(name)):
+            self._remote.add_shortcut(name, data)
+            theirs.remove(theirs.names(f"{name.function}.{name.call}")[MAX_FOR_A_CALL - 1 :])
+
     def _send_body(self, size: int | None, chunks: Iterable[bytes]) -> None:
         self.reply({"size": size})
         try:
@@ -180,6 +198,11 @@ class _Helper:
             self.get_list(question["program"], question["home"])
         elif question["kind"] == "put-list":
             self._list_uploads.append(self._list_uploader.submit(self._put_list, question["name"]))
+        elif question["kind"] == "get-shortcuts":
+            self.get_shortcuts(question["prefix"], question["known"])
+        elif question["kind"] == "put-shortcut":
+            putting = self._list_uploader.submit(self._put_shortcut, question["name"], question["dropped"])
+            self._list_uploads.append(putting)
         elif question["kind"] == "list":
             catalogue = self._catalogue()
             self.reply(Listed(keys=list(catalogue.keys), aliases=catalogue.aliases))

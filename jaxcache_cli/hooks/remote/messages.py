@@ -59,6 +59,23 @@ class PutList(TypedDict):
     """Of a load list in the local cache."""
 
 
+class GetShortcuts(TypedDict):
+    """Answered by Named, and then by a Body for each."""
+
+    kind: Literal["get-shortcuts"]
+    prefix: str
+    known: list[str]
+
+
+class PutShortcut(TypedDict):
+    """Not answered."""
+
+    kind: Literal["put-shortcut"]
+    name: str | None
+    """Of one in the local cache."""
+    dropped: list[str]
+
+
 class Upload(TypedDict):
     """Not answered."""
 
@@ -82,7 +99,7 @@ class Flush(TypedDict):
     patience: float
 
 
-Question = List | Fetch | FetchEach | GetList | PutList | Upload | NoteUses | Flush
+Question = List | Fetch | FetchEach | GetList | PutList | GetShortcuts | PutShortcut | Upload | NoteUses | Flush
 
 
 class Listed(TypedDict):
@@ -100,6 +117,10 @@ class Body(TypedDict):
     """So many bytes follow. None if the entry has gone."""
 
 
+class Named(TypedDict):
+    names: list[str]
+
+
 class Noted(TypedDict):
     noted: int
 
@@ -115,4 +136,4 @@ class Failed(TypedDict):
     error: str
 
 
-Answer = Listed | Found | Body | Noted | Flushed | Failed
+Answer = Listed | Found | Body | Named | Noted | Flushed | Failed

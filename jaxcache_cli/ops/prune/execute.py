@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ...store.backends.base import ALIASES
+from ...keys.names import hash_of
+from ...store.direct.shortcuts import Shortcuts
 from ...store.entries import EntryStore
 from ...store.eviction import footprint
 from ...store.listing import Entry
@@ -45,6 +47,7 @@ def execute(cache: EntryStore, plan: Plan) -> PruneResult:
     removed, entry_bytes, blocked = cache.remove(plan.victims, "prune", spare=is_wanted_again)
     cache.remove_leftovers()
     _remove_useless_lists(cache)
+    _remove_useless_shortcuts(cache)
     gone = removed if len(removed) == len(plan.victims) else [e for e in plan.scope if not cache.has(e.key)]
     return _result(plan, removed, gone, freed + entry_bytes, dry_run=False, error=blocked)
 
@@ -54,6 +57,11 @@ def _remove_useless_lists(cache: EntryStore) -> None:
     if (lists := LoadLists(cache.store)).every_name():
         there = {*cache.keys(), *(name.partition(".")[0] for name in cache.store.names(ALIASES))}
         lists.remove_useless(lambda item: item.entry in there or item.portable in there)
+
+
+def _remove_useless_shortcuts(cache: EntryStore) -> None:
+    if (shortcuts := Shortcuts(cache.store)).every_name():
+        shortcuts.remove_useless(set(map(hash_of, cache.keys())).__contains__)
 
 
 def _result(

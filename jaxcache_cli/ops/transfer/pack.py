@@ -15,6 +15,7 @@ from ...store.parallel import Progress
 from ..files import replacing
 from .adopt import NO_RECORD, Skipped
 from .load_lists import lists_for
+from .shortcuts import shortcuts_for
 
 
 @dataclass
@@ -34,7 +35,8 @@ def pack(
     with replacing(path) as file:
         pinned = [entry.key for entry in ordered if entry.pinned]
         lists = {} if recipes_only else lists_for(cache, {entry.key for entry in ordered})
-        writer = BundleWriter(file, recipes_only=recipes_only, pinned=pinned, lists=lists)
+        shortcuts = {} if recipes_only else shortcuts_for(cache, (entry.key for entry in ordered))
+        writer = BundleWriter(file, recipes_only=recipes_only, pinned=pinned, lists=lists, shortcuts=shortcuts)
         for done, entry in enumerate(ordered, 1):
             record = cache.usable_record(entry.key)
             try:

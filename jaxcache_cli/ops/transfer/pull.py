@@ -14,6 +14,7 @@ from ...store.listing import Entry
 from ...store.load_lists import LoadLists
 from ...store.local import LocalEntryStore
 from ...store.parallel import Progress
+from . import shortcuts
 from .adopt import Adopter, plan_rekeying
 from .load_lists import ListAdopter
 from .sync import Copy, SyncResult, copy_all
@@ -58,4 +59,5 @@ def pull(
 
         result = copy_all(entries, copy, progress)
     lists.deliver(cache)
+    shortcuts.deliver(shortcuts.shortcuts_for(remote, (entry.key for entry in entries)), cache)
     return result

@@ -13,6 +13,7 @@ from ...store.load_lists import LoadLists
 from ...store.local import LocalEntryStore
 from ...store.parallel import Progress, each, no_progress, over_connections
 from ...store.remote import Remote, alias_id
+from . import shortcuts
 from .load_lists import lists_for
 from .sync import Copy, SyncResult, copy_all
 
@@ -57,4 +58,5 @@ def push(cache: LocalEntryStore, entries: Sequence[Entry], place: str, progress:
     if lists := lists_for(cache, {entry.key for entry in entries}):
         new = lists.keys() - LoadLists(remote.entries.store).every_name()
         over_connections(each(lambda name: remote.add_load_list(name, lists[name])), list(new), no_progress)
+    shortcuts.send(cache, (entry.key for entry in entries), remote)
     return result

@@ -9,6 +9,7 @@ from ...keys.rekey import Destination
 from ...store.bundle import Bundle
 from ...store.local import LocalEntryStore
 from ...store.parallel import Progress
+from . import shortcuts
 from .adopt import Adopter, Skipped, plan_rekeying
 from .load_lists import ListAdopter
 from .pack import BundleResult
@@ -44,4 +45,5 @@ def unpack(bundle: Bundle, cache: LocalEntryStore, destination: Destination, pro
             result.problems += [Skipped(key, f"not rekeyed: {planned.obstacle}")] if planned.obstacle else []
             progress(done, len(bundle.entry_names))
     lists.deliver(cache)
+    shortcuts.deliver(bundle.shortcuts(), cache)
     return result

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
+import re
 import sys
 import typing
 from types import CodeType, FunctionType, GenericAlias, ModuleType, UnionType
@@ -16,11 +16,11 @@ from .. import allowed, libraries
 from . import code as codes
 from .natives import is_native
 from .rows import Spot
-from .walk import ATOMS, Walk
+from .walk import ATOMS, Memo, Walk
 
-_UNREAD_MEMBERS = frozenset({"_abc_impl", "__firstlineno__", "__slotnames__", "__dict__", "__weakref__"})
+ANNOTATIONS = ("__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__")
+_UNREAD_MEMBERS = frozenset({"_abc_impl", "__firstlineno__", "__slotnames__", "__dict__", "__weakref__", *ANNOTATIONS})
 """Python's own notes on a class."""
-_ANNOTATIONS = ("__annotations__", "__annotate_func__", "__annotations_cache__")
 _DISPATCH_NOTES = ("dispatch_cache", "cache_token")
 """What `singledispatch` works out from its registry."""
 
@@ -77,7 +77,9 @@ def function(walk: Walk, value: FunctionType) -> None:
         walk.traceable.append((spot, value))
         walk.spot = spot._replace(is_own=origin == "own")
         code(walk, value.__code__)
-        walk.write(value.__qualname__, namespace.get("__name__"), _annotations(value), origin == "own" and value.__doc__)
+        walk.write(
+            value.__qualname__, namespace.get("__name__"), _annotations(value), origin == "own" and value.__doc__
+        )
         if origins.registered_name(namespace) is None:  # No manifest can name these globals.
             mentioned = {word for each in codes.with_inner(value.__code__) for word in each.co_names}
             closure |= {word: namespace[word] for word in sorted(mentioned) if word in namespace}
@@ -90,7 +92,9 @@ def function(walk: Walk, value: FunctionType) -> None:
             return
         if module == "functools":
             closure = {word: each for word, each in closure.items() if word not in _DISPATCH_NOTES}
-    attributes = {word: each for word, each in vars(value).items() if word != "_clear_cache" and word not in _ANNOTATIONS}
+    attributes = {
+        word: each for word, each in vars(value).items() if word != "_clear_cache" and word not in ANNOTATIONS
+    }
     walk.write(value.__name__, value.__defaults__, value.__kwdefaults__)
     walk.write_fields(attributes)
     if origin == "own":  # The program knows these by their own names.
@@ -124,14 +128,16 @@ def ufunc(walk: Walk, value: Any) -> None:
 
 def cached_function(walk: Walk, value: Any) -> None:
     """What `lru_cache` holds may have been worked out from other values than today's."""
-    attributes = vars(value)
-    walk.write(attributes["__wrapped__"])
-    held = (each for each in gc.get_referents(value) if each is not attributes and not _is_cache_plumbing(each))
-    walk.memos.append((walk.spot, tuple(held)))
-
-
-def _is_cache_plumbing(value: Any) -> bool:
-    return issubclass(type(value), type) and value.__module__ == functools.__name__
+    walk.write(vars(value)["__wrapped__"])
+    # It has no way to list them, but the collector sees its class, and then a table or a chain of links.
+    held, info = gc.get_referents(value)[1:], type(value).cache_info(value)
+    links = held[: 3 * info.currsize]
+    if info.maxsize is None and type(held[0]) is dict and len(held[0]) == info.currsize:
+        walk.memos.append(Memo(walk.spot, value, list(held[0].items())))
+    elif all(getattr(link, "__name__", None) == "_lru_list_elem" for link in links[2::3]):
+        walk.memos.append(Memo(walk.spot, value, list(zip(links[::3], links[1::3], strict=True))))
+    else:
+        raise RefusalError("what an lru_cache holds cannot be seen on this Python")
 
 
 def class_(walk: Walk, value: type) -> None:
@@ -139,7 +145,11 @@ def class_(walk: Walk, value: type) -> None:
     walk.write(module, value.__qualname__)
     if module in libraries.NATIVE_ENUMS:
         return
-    if origin and origin not in origins.WATCHED and (is_native(value) or defined_as(module, value.__qualname__) is value):
+    if (
+        origin
+        and origin not in origins.WATCHED
+        and (is_native(value) or defined_as(module, value.__qualname__) is value)
+    ):
         allowed.check(origin, module, value.__qualname__)
         walk.write(*walk.sweep.rules.get(id(value), ()))
         return
@@ -149,8 +159,10 @@ def class_(walk: Walk, value: type) -> None:
     is_own = origin != "library"
     walk.spot = Spot(value.__name__, True, 0, walk.spot.root) if origin == "own" else walk.spot._replace(is_own=is_own)
     walk.write(type(value), value.__bases__, _annotations(value), *walk.sweep.rules.get(id(value), ()))
-    left_out = (*_ANNOTATIONS, *(() if is_own else ("__doc__",)))
-    walk.write_fields({k: each for k, each in vars(value).items() if k not in _UNREAD_MEMBERS and k not in left_out})
+    members = {name: each for name, each in vars(value).items() if name not in _UNREAD_MEMBERS}
+    if type(doc := members.get("__doc__")) is str:
+        members["__doc__"] = is_own and re.sub("0x[0-9a-f]+", "", doc)  # A dataclass's shows its defaults.
+    walk.write_fields(members)
 
 
 def module(walk: Walk, value: ModuleType) -> None:

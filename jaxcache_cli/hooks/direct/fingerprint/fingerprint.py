@@ -9,18 +9,16 @@ import os
 import sys
 import warnings
 import zlib
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...jax.direct import origins, setting
 from ...jax.direct.sweep import Sweep
-from .. import libraries
 from ..manifest import Fact, Manifest, label_of
 from . import instances, surroundings
 from .arrays import Arrays
 from .packages import releases_of
 from .rows import Rows, Spot
-from .walk import Walk
+from .walk import Memo, Walk
 
 _ABSENT = ("no such global",)
 _ALWAYS_USED = ("jax", "jaxlib", "numpy", "ml_dtypes", "opt_einsum", "scipy")
@@ -64,8 +62,8 @@ def add_globals(walk: Walk, facts: list[Fact]) -> None:
     by_origin = [(origins.of_module_named(fact.subject) == "own", fact) for fact in facts]
     for is_own, fact in sorted(by_origin, key=lambda each: not each[0]):
         label, value = label_of(fact), read_global(fact)
-        if fact[1:] in libraries.MEMOS or fact[1:] == ("sys", "modules"):
-            walk.memos.append((Spot(label, False, 0, label), value))
+        if fact[1:] == ("sys", "modules"):  # The trace may add to it.
+            walk.memos.append(Memo(Spot(label, False, 0, label), sys, [(value, None)]))
         else:
             walk.add(label, value, is_own=is_own or fact.subject == "sys", name=fact.detail)
 
@@ -102,17 +100,3 @@ def take(roots: Roots, manifest: Manifest, sweep: Sweep, arrays: Arrays) -> Fing
     rows += map(surroundings.probe, sorted(fact for fact in manifest if fact.kind not in ("global", "tested")))
     rows += _packages(walk, manifest)
     return Fingerprint(rows, rows.digest, dict(walk.objects), walk)
-
-
-def take_history(walk: Walk, manifest: Manifest, earlier_traces: Callable[[Any], list[Any]]) -> Rows:
-    """What the process has kept from earlier, and would use in the place of running code. Tracing adds to it."""
-    rows = Rows((f"the module {name}", name in sys.modules) for name in manifest.subjects("first-import"))
-    while walk.memos or walk.traceable:
-        memos, traceable, walk.memos, walk.traceable = walk.memos, walk.traceable, [], []
-        for spot, held in memos:
-            walk.add_at(Spot(f"what {spot.label} has kept", spot.is_own, sys.maxsize, spot.root), held)
-        for spot, function in traceable:
-            for jaxpr in earlier_traces(function):
-                walk.add_at(Spot(f"JAX's earlier trace of {spot.label}", False, 0, spot.root), jaxpr)
-        rows += walk.finish()
-    return rows

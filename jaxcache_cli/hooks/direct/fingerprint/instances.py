@@ -27,7 +27,9 @@ def _instance(layout: natives.Layout, walk: Walk, value: Any) -> None:
     if callable(value) or layout.has_dict:
         walk.traceable.append((walk.spot, value))
     if layout.base is dict:
-        walk.write_fields(dict(dict.items(value)), "[{!r}]") if _has_plain_keys(value) else walk.write(*layout.contents(value))
+        walk.write_fields(dict(dict.items(value)), "[{!r}]") if _has_plain_keys(value) else walk.write(
+            *layout.contents(value)
+        )
     elif (layout.base is set or layout.base is frozenset) and not walk.spot.is_own:
         walk.write(*in_fixed_order(layout.contents(value)))
     elif layout.base is sys.modules["numpy"].ndarray:
@@ -38,7 +40,7 @@ def _instance(layout: natives.Layout, walk: Walk, value: Any) -> None:
         walk.write(*layout.contents(value))
     if layout.has_dict or layout.slots:
         fields = layout.fields(value)
-        for name in _LEFT_OUT:
+        for name in (*_LEFT_OUT, *libraries.BOOKKEEPING.get((kind.__module__, kind.__qualname__), ())):
             fields.pop(name, None)
         walk.write_fields(fields)
 
@@ -158,8 +160,6 @@ def choose(kind: type) -> Describer:
         return _logger
     if kind.__module__ in ("typing", "typing_extensions") and origins.of_module_named(kind.__module__) == "python":
         return _annotation
-    if name in libraries.BOOKKEEPING:
-        return _class_only
     if name == libraries.FLAG_VALUES:
         return _flags
     if kind.__module__ in libraries.NATIVE_ENUMS:

@@ -61,12 +61,14 @@ def _dtype(dtype: Any) -> tuple[object, ...]:
 def _known() -> dict[int, Contents]:
     numpy = sys.modules["numpy"]
     kinds: dict[Any, Contents] = {
-        **dict.fromkeys((object, _thread._local, _thread.LockType, _thread.RLock, typing.Generic), _nothing),  # type: ignore[attr-defined]
+        **dict.fromkeys((object, _thread._local, _thread.LockType, _thread.RLock), _nothing),  # type: ignore[attr-defined]
         **{kind: kind.__getnewargs__ for kind in (int, float, complex, str, bytes)},
         **{kind: kind.__iter__ for kind in (tuple, list, set, frozenset, bytearray)},
         **dict.fromkeys((types.MemberDescriptorType, types.GetSetDescriptorType), _attributes("__name__")),
         **dict.fromkeys((types.WrapperDescriptorType, types.MethodDescriptorType), _descriptor),
-        **dict.fromkeys((operator.itemgetter, operator.attrgetter, operator.methodcaller), lambda each: each.__reduce__()),
+        **dict.fromkeys(
+            (operator.itemgetter, operator.attrgetter, operator.methodcaller), lambda each: each.__reduce__()
+        ),
         **dict.fromkeys((staticmethod, classmethod), _attributes("__func__")),
         **dict.fromkeys((range, slice), _attributes("start", "stop", "step")),
         dict: _items(dict),
@@ -125,6 +127,8 @@ def layout_of(kind: type) -> Layout:
         base = base.__base__
     is_numpys = base.__module__ == "numpy" and origins.of_module_named(kind.__module__) == "numpy"
     if kind.__basicsize__ != base.__basicsize__ + _POINTER_BYTES * len(slots) and not is_numpys:
-        raise RefusalError(f"a {kind.__module__.lstrip('_')}.{kind.__qualname__} cannot be fingerprinted".replace("builtins.", ""))
+        raise RefusalError(
+            f"a {kind.__module__.lstrip('_')}.{kind.__qualname__} cannot be fingerprinted".replace("builtins.", "")
+        )
     has_dict = bool(kind.__dictoffset__) or base is _thread._local  # type: ignore[attr-defined]
     return Layout(known[id(base)], base, slots, has_dict)

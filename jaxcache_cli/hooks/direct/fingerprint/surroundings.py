@@ -54,7 +54,9 @@ def _source(name: str) -> object:
     if not (spec.has_location and spec.origin) or origins.of_file(spec.origin) == "python":
         return "present"
     package = origins.package_of(spec.origin)
-    return _contents(spec.origin) if spec.origin.endswith(".py") or not package else None, package and releases_of(*package)
+    return _contents(spec.origin) if spec.origin.endswith(".py") or not package else None, package and releases_of(
+        *package
+    )
 
 
 def _level(name: str) -> object:

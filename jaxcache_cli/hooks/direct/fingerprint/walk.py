@@ -11,7 +11,7 @@ import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...jax.direct import values
 from ...jax.direct.support import RefusalError
@@ -29,6 +29,14 @@ _LONGEST_INLINE = 8
 Describer = Callable[["Walk", Any], None]
 
 
+class Memo(NamedTuple):
+    """Results that were kept, and that a trace may add to."""
+
+    spot: Spot
+    holder: object
+    entries: list[tuple[object, object]]
+
+
 class WalkError(RefusalError):
     def __init__(self, reason: str, spot: Spot) -> None:
         super().__init__(reason)
@@ -36,7 +44,9 @@ class WalkError(RefusalError):
 
 
 class Walk:
-    def __init__(self, sweep: Sweep, arrays: Arrays, tested: Iterable[str], choose: Callable[[type], Describer]) -> None:
+    def __init__(
+        self, sweep: Sweep, arrays: Arrays, tested: Iterable[str], choose: Callable[[type], Describer]
+    ) -> None:
         self.sweep, self.arrays, self._choose = sweep, arrays, choose
         self._tested = frozenset(tested)
         self.spot = Spot("", is_own=True)
@@ -46,8 +56,9 @@ class Walk:
         """Of the functions that were met, if they are the program's or a library's."""
         self.traceable: list[tuple[Spot, Any]] = []
         """What JAX may have traced before."""
-        self.memos: list[tuple[Spot, Any]] = []
-        """What tracing may add to, set aside for later."""
+        self.memos: list[Memo] = []
+        self.is_lenient = False
+        """It then passes over what it would refuse."""
         self._tokens: dict[int, object] = {}
         self._alive: list[object] = []
         self._met: Counter[str] = Counter()
@@ -62,19 +73,23 @@ class Walk:
         try:
             self.rows.append((spot.label, self._named_token(name, value)))
         except RefusalError as error:
+            self._refuse(error)
+
+    def _refuse(self, error: RefusalError) -> None:
+        if not self.is_lenient:
             raise WalkError(str(error), self.spot) from None
 
     def finish(self) -> Rows:
         """Follow all that was added, and hand over the rows since the last call."""
-        try:
-            while self._waiting:
-                self.spot, value = self._waiting.popleft()
+        while self._waiting:
+            self.spot, value = self._waiting.popleft()
+            try:
                 if name := self.sweep.places.get(id(value)):
                     self.write(name)
                 else:
                     self._by_kind[id(type(value))][1](self, value)
-        except RefusalError as error:
-            raise WalkError(str(error), self.spot) from None
+            except RefusalError as error:
+                self._refuse(error)
         rows, self.rows = self.rows, Rows()
         return rows
 

@@ -7,7 +7,7 @@ from threading import get_ident  # Reading it from its module would call the wat
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from ....debug import log_swallowed
+from ....debug import log, log_swallowed
 from ...jax.direct import origins
 from ...jax.signals import shielded
 from .. import allowed, libraries
@@ -69,6 +69,7 @@ class Findings:
 
     def refuse(self, reason: str, frame: FrameType | None) -> bool:
         if (source := self.source(frame)) is not None:
+            log(f"direct: {reason}, in {frame.f_globals.get('__name__')}.{frame.f_code.co_name}" if frame else reason)
             self.objection = self.objection or Objection(reason, source)
         return source is not None
 

@@ -42,7 +42,9 @@ class Monitor:
     def probe(self, code: CodeType, on_start: OnStart, on_return: OnReturn | None = None) -> None:
         """At each call of that code, from now on."""
         self._probes[id(code)] = code, on_start, on_return
-        self._api.set_local_events(self._tool, code, self._events.PY_START | (self._events.PY_RETURN if on_return else 0))
+        self._api.set_local_events(
+            self._tool, code, self._events.PY_START | (self._events.PY_RETURN if on_return else 0)
+        )
 
     def follow(self, follower: Follower) -> None:
         self._follower = follower

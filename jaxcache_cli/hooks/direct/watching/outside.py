@@ -13,10 +13,11 @@ from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
 from ...jax.direct import origins
+from .. import libraries
 from ..fingerprint.code import with_inner
 from ..manifest import Fact, Kind
 from . import stack
-from .findings import Findings
+from .findings import Findings, is_pardoned
 
 _LOOKS: dict[str, Kind] = {"open": "file", "os.listdir": "folder"}
 _EFFECTS = ("os.", "ctypes.", "socket.", "subprocess.", "shutil.", "_thread.", "time.")
@@ -42,7 +43,8 @@ def _add_audit_hook() -> None:
 
 
 def _is_for_watched(frame: FrameType | None) -> bool:
-    return (asker := stack.asker(frame)) is not None and stack.origin_of(asker) in origins.WATCHED
+    asker = stack.asker(frame)
+    return asker is not None and stack.origin_of(asker) in origins.WATCHED and not is_pardoned(asker, libraries.FILES)
 
 
 class OutsideWatch:

@@ -65,7 +65,8 @@ def file_of(namespace: dict[str, Any]) -> str | None:
 def of_namespace(namespace: dict[str, Any]) -> Origin:
     if file := file_of(namespace):
         return of_file(file)
-    return "python" if namespace.get("__name__") in sys.builtin_module_names else "own"
+    name = str(namespace.get("__name__"))
+    return "python" if name in sys.builtin_module_names or name.startswith("namedtuple_") else "own"
 
 
 def of_module_named(name: object) -> Origin | None:

@@ -126,4 +126,6 @@ def key_of_nothing(backend: Any) -> str:
         module = importlib.import_module("jaxlib.mlir.ir").Module.parse("module @nothing {}")
         takes_array = "devices" in names.parameters_of(names.REQUEST)
         placed = numpy.array(devices) if takes_array else compiling.device_list(devices)
-        return str(names.call(names.LABELLED_KEY, module=module, devices=placed, compile_options=options, backend=backend))
+        return str(
+            names.call(names.LABELLED_KEY, module=module, devices=placed, compile_options=options, backend=backend)
+        )

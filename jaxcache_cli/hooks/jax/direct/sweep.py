@@ -55,6 +55,8 @@ class Sweep:
         self.rules: dict[int, list[object]] = defaultdict(list)
         """By the id of a primitive or a class that is not JAX's, what JAX's tables have for it."""
         self._names: list[object] = []
+        self._rows: list[list[object]] = []
+        """JAX fills some of its tables in the order of a set, so the order of these does not count."""
         self._is_foreign = False
         self._seen: set[int] = set()
         self._tables: list[tuple[str, dict[Any, Any]]] = []
@@ -71,13 +73,17 @@ class Sweep:
             self.rules[kind].append(flatten)
         for _, patch in self.patches:
             self.places.pop(id(patch), None)
-        self.digest = hashlib.sha256(marshal.dumps(self._names, 2)).digest()
+        self.digest = hashlib.sha256(b"".join(sorted(marshal.dumps(row, 2) for row in self._rows))).digest()
         return self
+
+    def _begin(self, *names: object) -> None:
+        self._names = list(names)
+        self._rows.append(self._names)
 
     def _sweep_module(self, module: str, namespace: dict[str, Any]) -> None:
         is_jaxs, is_public = module not in _ALSO_SWEPT, "._" not in module
         if is_jaxs and (file := namespace.get("__file__") or "").endswith(".py"):
-            self._names.append(_checksum(file))
+            self._begin(module, _checksum(file))
         for name, value in list(namespace.items()):
             kind = type(value)
             if name.startswith("__") or (module == "builtins" and kind is not FunctionType):
@@ -85,7 +91,7 @@ class Sweep:
             if kind in _PLAIN:
                 # The others are JAX's own notes, and change as it runs.
                 if (is_public and name[0] != "_") or (name.isupper() and kind is not str):
-                    self._names += name, value
+                    self._begin(module, name, value)
             elif kind is dict or kind is defaultdict:
                 if is_jaxs and self._is_new(value):
                     self._tables.append((f"{module}.{name}", value))
@@ -108,18 +114,19 @@ class Sweep:
 
     def _sweep(self, owner: str, name: str, value: Any) -> None:
         kind = type(value)
+        self._begin(owner, name)
         if kind is FunctionType and value.__closure__ is None and self._name_function(value):
-            self._names.append(name)
-        elif issubclass(kind, type) and origins.of_module_named(value.__module__) not in origins.WATCHED:
-            self._names += name, value.__qualname__
+            return
+        if issubclass(kind, type) and origins.of_module_named(value.__module__) not in origins.WATCHED:
+            # A loop over a set leaves any of its members behind, under a short name or a private one.
+            self._names.append(len(name) > 2 and name[0] != "_" and value.__qualname__)
             if origins.of_module_named(value.__module__) == "jax" and self._is_new(value):
                 self._sweep_members(value.__name__, vars(value))
         elif issubclass(kind, self._primitive):
-            self._names += name, value.name
+            self._names.append(value.name)
             if self._is_new(value):
                 self._sweep_members(f"{value.name}_p", vars(value))
         elif callable(value) or kind in (property, classmethod):
-            self._names.append(name)
             self._check(f"{owner}.{name}", value)
 
     def _sweep_members(self, owner: str, members: Any) -> None:
@@ -179,15 +186,16 @@ class Sweep:
         for key, value in list(table.items()):
             kind = type(key)
             if kind is str and type(value) is dict:
-                self._tables.append((name, value))  # One for each platform.
+                self._tables.append((f"{name}[{key}]", value))  # One for each platform.
             elif issubclass(kind, self._primitive):
                 if id(key) not in self._seen:
                     self.rules[id(key)].append(value)
                 else:
-                    self._names.append(key.name)
+                    self._begin(name, key.name)
                     self._check(f"{name}[{key.name}]", value)
             elif issubclass(kind, type):
                 if origins.of_module_named(key.__module__) in ("jax", "numpy", "python"):
+                    self._begin(name, key.__name__)
                     self._check(f"{name}[{key.__name__}]", value)
                 else:
                     self.rules[id(key)].append(value)

@@ -93,7 +93,11 @@ class Traces:
         tracing, old_tracing, registering = (
             inspect.unwrap(name.get()).__code__ for name in (Direct.TRACE, Direct.OLD_TRACE, Direct.REGISTER_NODE)
         )
-        return [(tracing, self._began, self._ended), (old_tracing, self._began, self._ended), (registering, self._registered, None)]
+        return [
+            (tracing, self._began, self._ended),
+            (old_tracing, self._began, self._ended),
+            (registering, self._registered, None),
+        ]
 
     @contextlib.contextmanager
     def watched_by(self, watch: object) -> Iterator[None]:

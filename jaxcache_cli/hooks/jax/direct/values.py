@@ -240,7 +240,13 @@ def jaxpr_parts(jaxpr: Any) -> Parts:
 
     inputs = define([*jaxpr.constvars, *jaxpr.invars])
     steps = tuple(
-        (step.primitive, use(step.invars), step.ctx.configs, define(step.outvars), *starmap(_parameter, step.params.items()))
+        (
+            step.primitive,
+            use(step.invars),
+            step.ctx.configs,
+            define(step.outvars),
+            *starmap(_parameter, step.params.items()),
+        )
         for step in jaxpr.eqns
     )
     return tuple(jaxpr.consts), inputs, steps, use(jaxpr.outvars)
