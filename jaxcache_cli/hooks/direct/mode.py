@@ -97,8 +97,8 @@ class DirectMode:
     def _is_wanted(self, name: str) -> bool:
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.patterns)
 
-    def _choose(self, name: str, jitted: Jitted) -> _Function | None:
-        return _Function(self, jitted) if self._is_wanted(name) and is_the_programs(jitted) else None
+    def _choose(self, jitted: Jitted) -> _Function | None:
+        return _Function(self, jitted) if self._is_wanted(jitted.name) and is_the_programs(jitted) else None
 
     @property
     def called(self) -> set[str]:

@@ -51,8 +51,10 @@ def mention(annotation: Any) -> object:
 
 
 def _annotations(owner: Any) -> object:
+    if type(owner) is not FunctionType and sys.version_info < (3, 14):
+        return mention(vars(owner).get("__annotations__", {}))  # Asking the class would add them to it.
     with contextlib.suppress(NameError):  # From Python 3.14 they are worked out when they are asked for.
-        return mention(owner.__annotations__)
+        return mention(vars(FunctionType if type(owner) is FunctionType else type)["__annotations__"].__get__(owner))
     return None
 
 

@@ -43,10 +43,7 @@ def _memories() -> Callable[..., Memory]:
 class Jitted(NamedTuple):
     function: Any
     info: Any
-
-    @property
-    def name(self) -> str:
-        return str(self.info.fun_sourceinfo).partition(" at ")[0]
+    name: str
 
     @property
     def source(self) -> str | None:
@@ -58,7 +55,7 @@ class JitCall:
     """Raises whatever JAX does for arguments that it cannot take."""
 
     def __init__(self, jitted: Jitted, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.jitted, (function, info) = jitted, jitted
+        self.jitted, (function, info, _) = jitted, jitted
         self._signature, self.leaves = Direct.PARSE_ARGUMENTS.get()(
             args, tuple(kwargs.values()), tuple(kwargs), info.static_argnums, info.static_argnames, Direct.TREES.get()
         )
@@ -115,7 +112,7 @@ class _SlowPath:
         self.__wrapped__, self._jitted, self._handler = original, jitted, handler
 
     def cache_miss(self, /, *args: Any, **kwargs: Any) -> Outcome:
-        fun, jit_info = self._jitted  # noqa: RUF059 (`Frames` finds these by the names that JAX gives them)
+        fun, jit_info, _ = self._jitted  # noqa: RUF059 (`Frames` finds these by the names that JAX gives them)
         if not Direct.IS_OUTERMOST.get()() or (plan := shielded(self._handler.before, args, kwargs)) is None:
             return self.__wrapped__(*args, **kwargs)
         if served := plan.serve():
@@ -132,7 +129,7 @@ class _SlowPath:
 
 SLOW_PATH = _SlowPath.cache_miss.__code__
 _BESIDE = ("/jax/_src/monitoring.py", signals.__file__)
-Chooser = Callable[[str, Jitted], Handler | None]
+Chooser = Callable[[Jitted], Handler | None]
 
 
 class JitPatch:
@@ -146,7 +143,7 @@ class JitPatch:
         Direct.MAKE_JIT.set(self._make_jit)
 
     def _make_jit(self, name: str, function: Any, slow_path: Callable[..., Outcome], *rest: Any) -> Any:
-        if self.choose and (handler := self.choose(name, jitted := Jitted(function, _options(slow_path)))):
+        if self.choose and (handler := self.choose(jitted := Jitted(function, _options(slow_path), name))):
             slow_path = _SlowPath(slow_path, jitted, handler)
         return self._original(name, function, slow_path, *rest)
 
