@@ -1,0 +1,17 @@
+"""Another module of the program."""
+
+import os
+
+LR = 0.1
+AT_IMPORT = float(os.environ["TRAP_VALUE"])
+LAZY = {}
+
+
+def __getattr__(name):
+    if name in LAZY:
+        return LAZY[name]
+    raise AttributeError(name)
+
+
+def scaled(x):
+    return x * LR

@@ -1,0 +1,175 @@
+"""What a call is given, and the settings under which it is made."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from harness import X, either, hits, jit, notices, run, traced_again
+from jax.sharding import NamedSharding, PartitionSpec
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    name: str
+    scale: float = dataclasses.field(compare=False, repr=False)
+
+
+@jax.tree_util.register_pytree_node_class
+class Box:
+    def __init__(self, value, note):
+        self.value, self.note = value, note
+
+    def tree_flatten(self):
+        return [self.value], self.note
+
+    @classmethod
+    def tree_unflatten(cls, note, children):
+        return cls(children[0], note)
+
+
+@hits()
+def values_of_arrays_and_scalars():
+    return run(lambda x, rate: x * rate, X * either(1, 2), either(0.1, 0.2))
+
+
+@notices("?")
+def static_argument():
+    return run(lambda x, power: x**power, X, either(2, 3), static_argnums=1)
+
+
+@notices("?")
+def static_argument_whose_equality_ignores_a_field():
+    step = jit(lambda x, options: x * options.scale, static_argnames="options")
+    return step(X, options=Options("same", either(1.0, 2.0)))
+
+
+@notices("?")
+def auxiliary_data():
+    return run(lambda box: box.value * box.note, Box(X, either(1, 2)))
+
+
+@notices("?")
+def auxiliary_data_of_the_result():
+    note = either("a", "b")
+    return run(lambda x: Box(x, note)).note
+
+
+@hits()
+def auxiliary_object_comes_back_itself():
+    note = Options("same", 1.0)
+    return run(lambda box: Box(box.value + 1, box.note), Box(X, note)).note is note
+
+
+@notices("?")
+def unflatten_function():
+    class Pair:
+        def __init__(self, value):
+            self.value = value
+
+    scale = either(1, 2)
+    jax.tree_util.register_pytree_node(Pair, lambda pair: ([pair.value], None), lambda _, got: Pair(got[0] * scale))
+    return run(lambda pair: pair.value + 1, Pair(X))
+
+
+@notices("?")
+def flatten_function_of_a_class_that_only_the_trace_uses():
+    class Pair:
+        def __init__(self, first, second):
+            self.both = first, second
+
+    index = either(0, 1)
+    jax.tree_util.register_pytree_node(Pair, lambda pair: ([pair.both[index]], None), lambda _, got: got)
+    return run(lambda x: jax.tree.leaves(Pair(x, -x))[0])
+
+
+@notices("?")
+def class_that_is_a_node_or_a_leaf():
+    @dataclasses.dataclass
+    class Pair:
+        first: int
+        second: int
+
+    either(id, jax.tree_util.register_dataclass)(Pair)
+    return run(lambda x: x * len(jax.tree.leaves(Pair(1, 2))))
+
+
+@notices("?")
+def fields_that_a_dataclass_was_registered_with():
+    @dataclasses.dataclass
+    class Pair:
+        first: int
+        second: int
+
+    jax.tree_util.register_dataclass(Pair, *either([["first"], ["second"]], [["second"], ["first"]]))
+    return run(lambda x: x * jax.tree.leaves(Pair(1, 2))[0])
+
+
+@notices("?")
+def keys_of_a_dict():
+    return run(lambda tree: tree.get("a", 0) + 1, {either("a", "b"): X})
+
+
+@notices("?")
+def order_of_keywords():
+    step = jit(lambda **named: next(iter(named.values())) * len(next(iter(named))))
+    return step(**either({"a": X, "bb": X}, {"a": X, "b": -X}))
+
+
+@notices("?")
+def weak_type():
+    return run(lambda x: x * jnp.bfloat16(2), either(1.5, np.float32(1.5)))
+
+
+@notices("?")
+def device_of_an_argument():
+    return run(lambda x: x + 1, jax.device_put(X, jax.devices()[either(0, 1)]))
+
+
+@notices("?")
+def committed_or_not():
+    return run(lambda x: x + 1, jax.device_put(X, either(None, jax.devices()[0])))
+
+
+@notices("?")
+def sharding_of_the_result():
+    mesh = jax.make_mesh((2,), ("a",), (jax.sharding.AxisType.Auto,))
+    spec = either(PartitionSpec(), PartitionSpec("a"))
+    return run(lambda x: x + 1, np.ones(4, "f4"), out_shardings=NamedSharding(mesh, spec))
+
+
+@traced_again()
+def order_of_a_meshs_devices():
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:: either(1, -1)], ("a",))):
+        result = run(lambda x: jax.lax.with_sharding_constraint(x + 1, PartitionSpec("a")), np.arange(4.0))
+    return [(shard.device.id, np.asarray(shard.data).tolist()) for shard in result.addressable_shards]
+
+
+@notices("?")
+def donation():
+    given = jnp.asarray(X) + 0
+    return run(lambda x: x + 1, given, donate_argnums=either((), 0)), given.is_deleted()
+
+
+@notices("?")
+def default_device():
+    with jax.default_device(jax.devices()[either(0, 1)]):
+        return run(lambda x: x + 1)
+
+
+@notices("?")
+def double_precision():
+    with jax.enable_x64(either(False, True)):
+        return run(lambda x: jnp.ones(2) * x[0])
+
+
+@notices("?")
+def kind_of_random_bits():
+    with jax.threefry_partitionable(either(True, False)):
+        return run(lambda x: jax.random.bits(jax.random.key(0), (2,)))
+
+
+@traced_again()
+def setting_that_makes_it_an_error():
+    with jax.numpy_rank_promotion(either("allow", "raise")):
+        return run(lambda x: x + jnp.ones((2, 3)))

@@ -1,0 +1,212 @@
+"""What a trace does besides making a program. Each case shows whether it was done."""
+
+import contextvars
+import io
+import logging
+import os
+import sys
+import types
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import cfg
+import jax
+import jax.numpy as jnp
+import numpy as np
+from harness import X, hits, refused, run
+
+TRACES = 0
+SEEN = contextvars.ContextVar("seen", default=False)
+
+
+@refused("?", at="?")
+def appending():
+    shapes = []
+    return run(lambda x: shapes.append(x.shape) or x), shapes
+
+
+@refused("?", at="?")
+def counting():
+    def step(x):
+        global TRACES
+        TRACES += 1
+        return x
+
+    return run(step), TRACES
+
+
+@refused("?", at="?")
+def counting_in_a_closure():
+    count = 0
+
+    def step(x):
+        nonlocal count
+        count += 1
+        return x
+
+    return run(step), count
+
+
+@refused("?", at="?")
+def setting_an_attribute():
+    model = types.SimpleNamespace()
+
+    def step(x):
+        model.size = len(x)
+        return x
+
+    return run(step), vars(model)
+
+
+@refused("?", at="?")
+def setting_an_attribute_of_a_module():
+    def step(x):
+        cfg.SIZE = len(x)
+        return x
+
+    return run(step), vars(cfg).pop("SIZE", None)
+
+
+@refused("?", at="?")
+def setting_an_attribute_of_a_static_argument():
+    class Model:
+        size = None
+
+    model = Model()
+    return run(lambda x, model: setattr(model, "size", len(x)) or x, X, model, static_argnums=1), model.size
+
+
+@refused("?", at="?")
+def writing_into_an_array():
+    sizes = np.zeros(1)
+    return run(lambda x: sizes.fill(len(x)) or x), sizes
+
+
+@refused("?", at="?")
+def setting_a_context_variable():
+    def body():
+        return run(lambda x: SEEN.set(True) and x), SEEN.get()
+
+    return contextvars.copy_context().run(body)
+
+
+@refused("?", at="?")
+def setting_a_variable():
+    with mock.patch.dict(os.environ):
+        return run(lambda x: os.environ.update(TRAP_TRACED="1") or x), os.getenv("TRAP_TRACED")
+
+
+@refused("?", at="?")
+def changing_a_setting_of_jax():
+    previous = jax.config.jax_default_matmul_precision
+    try:
+        result = run(lambda x: jax.config.update("jax_default_matmul_precision", "highest") or x)
+        return result, jax.config.jax_default_matmul_precision
+    finally:
+        jax.config.update("jax_default_matmul_precision", previous)
+
+
+@refused("?", at="?")
+def changing_the_warning_filters():
+    return run(lambda x: warnings.simplefilter("ignore", BytesWarning) or x), str(warnings.filters[0])
+
+
+@refused("?", at="?")
+def registering_a_pytree():
+    class Late:
+        pass
+
+    def step(x):
+        jax.tree_util.register_static(Late)
+        return x
+
+    return run(step), len(jax.tree.leaves(Late()))
+
+
+@refused("?", at="?")
+def seeding():
+    np.random.seed(1)
+    return run(lambda x: np.random.seed(2) or x), np.random.rand()
+
+
+@refused("?", at="?")
+def printing():
+    return run(lambda x: print("tracing") or x)
+
+
+@refused("?", at="?")
+def writing_to_a_stream():
+    return run(lambda x: sys.stdout.write("tracing") and x)
+
+
+@refused("?", at="?")
+def warning():
+    return run(lambda x: warnings.warn("slow path", stacklevel=1) or x)
+
+
+@refused("?", at="?")
+def warning_from_jax():
+    return run(lambda x: jnp.zeros(3, "float64") + x)
+
+
+@refused("?", at="?")
+def logging_a_line():
+    logger, lines = logging.getLogger("traced"), io.StringIO()
+    logger.addHandler(logging.StreamHandler(lines))
+    return run(lambda x: logger.warning("tracing") or x), lines.getvalue()
+
+
+@hits()
+def logging_below_the_level():
+    logger = logging.getLogger("quiet")
+    return run(lambda x: logger.debug("tracing") or x)
+
+
+@refused("?", at="?")
+def writing_a_file():
+    path = Path("traced.txt")
+    path.unlink(missing_ok=True)
+    return run(lambda x: path.write_text("tracing") and x), path.exists()
+
+
+@refused("?", at="?")
+def making_a_folder():
+    result = run(lambda x: os.makedirs("traced", exist_ok=True) or x)
+    os.rmdir("traced")
+    return result
+
+
+@refused("?", at="?")
+def callback():
+    return run(lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x))
+
+
+@refused("?", at="?")
+def debug_print():
+    return run(lambda x: jax.debug.print("{}", x) or x)
+
+
+@refused("?", at="?")
+def closed_over_ref():
+    total = jax.new_ref(jnp.zeros(3))
+
+    def step(x):
+        total[...] += x
+
+    return run(step), total[...]
+
+
+@refused("?", at="?")
+def ref_as_an_argument():
+    def step(total):
+        total[...] += 1
+
+    total = jax.new_ref(jnp.zeros(3))
+    return run(step, total), total[...]
+
+
+@refused("?", at="?")
+def leaking_a_tracer():
+    kept = {}
+    return run(lambda x: kept.setdefault("x", x)), list(kept)

@@ -1,0 +1,106 @@
+"""What the process did before the call."""
+
+import functools
+
+import fakelib
+import jax
+from harness import X, either, hits, jit, notices, run, traced_again
+
+
+@traced_again()
+def inner_jit_of_a_library_that_was_traced_earlier():
+    fakelib.INNER_SCALE = either(2.0, 3.0)
+    fakelib.inner(X)
+    fakelib.INNER_SCALE = 1.0
+    return run(lambda x: fakelib.inner(x) + 1)
+
+
+@traced_again()
+def inner_jit_that_was_traced_earlier_or_not():
+    scale = [2.0]
+    inner = jax.jit(lambda x: x * scale[0])
+    either(id, inner)(X)
+    scale[0] = 3.0
+    return run(lambda x: inner(x) + 1)
+
+
+@traced_again()
+def body_of_a_loop_that_was_traced_earlier():
+    scale = [either(2.0, 3.0)]
+
+    def body(carry, _):
+        return carry * scale[0], None
+
+    jax.lax.scan(body, X, length=2)
+    scale[0] = 1.0
+    return run(lambda x: jax.lax.scan(body, x, length=2)[0])
+
+
+@traced_again()
+def function_whose_shape_was_asked_for():
+    scale = [either(2.0, 3.0)]
+    step = jit(lambda x: x * scale[0])
+    step.eval_shape(X)
+    scale[0] = 1.0
+    return step(X)
+
+
+@traced_again()
+def checkpoint_that_was_traced_earlier():
+    scale = [either(2.0, 3.0)]
+    inner = jax.checkpoint(lambda x: x * scale[0])
+    inner(X)
+    scale[0] = 1.0
+    return run(lambda x: inner(x))
+
+
+@notices("?")
+def memo_of_a_library_filled_under_another_value():
+    fakelib.MEMO_SCALE = either(2.0, 3.0)
+    fakelib.memo()
+    fakelib.MEMO_SCALE = 1.0
+    return run(lambda x: x * fakelib.memo())
+
+
+@notices("?")
+def memo_filled_or_not():
+    scale = [2.0]
+    memo = functools.cache(lambda: scale[0])
+    either(id, lambda function: function())(memo)
+    scale[0] = 3.0
+    return run(lambda x: x * memo())
+
+
+@notices("?")
+def property_that_was_cached():
+    class Config:
+        base = either(2, 3)
+
+        @functools.cached_property
+        def scale(self):
+            return self.base
+
+    config = Config()
+    first, Config.base = config.scale, 1
+    return run(lambda x: x * config.scale), first
+
+
+@hits()
+def inner_jit_that_only_this_trace_meets():
+    inner = jax.jit(lambda x: x * 2)
+    return run(lambda x: inner(inner(x)))
+
+
+@hits()
+def memo_that_only_this_trace_fills():
+    memo = functools.cache(lambda size: size * 2)
+    return run(lambda x: x * memo(len(x)))
+
+
+@notices("?")
+def value_that_changes_between_two_shapes():
+    scale = [1.0]
+    step = jit(lambda x: x * scale[0])
+    first = step(X)
+    scale[0] = either(2.0, 3.0)
+    return first, step(X[:2]), step(X)

@@ -1,0 +1,229 @@
+"""Globals, and the other ways to reach a value by its name."""
+
+import argparse
+import builtins
+import contextvars
+import importlib
+import inspect
+import math
+import operator
+import sys
+from unittest import mock
+
+import cfg
+import numpy as np
+from absl import flags
+from harness import either, hits, notices, refused, run
+
+SCALE = either(2.0, 3.0)
+UNREAD = either(1, 2)
+cfg.LR = either(0.1, 0.2)
+cfg.LAZY["DECAY"] = either(0.5, 0.25)
+FLAGS = flags.FLAGS
+flags.DEFINE_float("rate", 1.0, "A rate.")
+FLAGS(["main.py", either("--rate=2", "--rate=3")])
+PRECISION = contextvars.ContextVar("precision", default=1)
+
+
+@hits()
+def global_that_is_not_read():
+    return run(lambda x: x * math.pi)
+
+
+@notices("?")
+def own_global():
+    return run(lambda x: x * SCALE)
+
+
+@notices("?")
+def global_of_another_module():
+    return run(lambda x: x * cfg.LR)
+
+
+@notices("?")
+def global_of_a_helper():
+    return run(lambda x: cfg.scaled(x))
+
+
+@notices("?")
+def by_getattr():
+    name = "LR"
+    return run(lambda x: x * getattr(cfg, name))
+
+
+@notices("?")
+def by_an_import_in_the_function():
+    def step(x):
+        from cfg import LR
+
+        return x * LR
+
+    return run(step)
+
+
+@notices("?")
+def by_a_module_in_a_local():
+    def step(x):
+        import cfg as settings
+
+        return x * settings.LR
+
+    return run(step)
+
+
+@notices("?")
+def by_import_module():
+    return run(lambda x: x * importlib.import_module("cfg").LR)
+
+
+@notices("?")
+def by_sys_modules():
+    return run(lambda x: x * sys.modules["cfg"].LR)
+
+
+@notices("?")
+def by_vars():
+    return run(lambda x: x * vars(cfg)["LR"])
+
+
+@notices("?")
+def by_attrgetter():
+    return run(lambda x: x * operator.attrgetter("LR")(cfg))
+
+
+@notices("?")
+def by_format():
+    template = "{0.LR}"
+    return run(lambda x: x * float(template.format(cfg)))
+
+
+@notices("?")
+def by_a_modules_getattr():
+    return run(lambda x: x * cfg.DECAY)
+
+
+@notices("?")
+def by_globals():
+    return run(lambda x: x * globals()["SCALE"])
+
+
+@notices("?")
+def by_a_functions_globals():
+    return run(lambda x: x * cfg.scaled.__globals__["LR"])
+
+
+@notices("?")
+def by_eval():
+    return run(lambda x: x * eval("SCALE"))
+
+
+@notices("?")
+def by_a_callers_frame():
+    def step(x):
+        return x * next(each.frame.f_locals["secret"] for each in inspect.stack(0) if "secret" in each.frame.f_locals)
+
+    secret = either(1, 2)
+    return run(step), secret
+
+
+@notices("?")
+def by_a_class_body():
+    def step(x):
+        class Local:
+            scale = SCALE
+
+        return x * Local.scale
+
+    return run(step)
+
+
+@notices("?")
+def global_that_may_be_absent():
+    def step(x):
+        return x * getattr(cfg, "EXTRA", 1)
+
+    with mock.patch.dict(vars(cfg), either({}, {"EXTRA": 2})):
+        return run(step)
+
+
+@notices("?")
+def global_that_hides_a_builtin():
+    with mock.patch.dict(globals(), either({}, {"abs": lambda x: -x})):
+        return run(lambda x: abs(x))
+
+
+@notices("?")
+def name_added_to_the_builtins():
+    with mock.patch.object(builtins, "GAIN", either(1, 2), create=True):
+        return run(lambda x: x * GAIN)  # noqa: F821
+
+
+@notices("?")
+def constant_of_the_standard_library():
+    with mock.patch.object(math, "tau", either(6.0, 7.0)):
+        return run(lambda x: x * math.tau)
+
+
+@notices("?")
+def constant_of_numpy():
+    with mock.patch.object(np, "euler_gamma", either(6.0, 7.0)):
+        return run(lambda x: x * np.euler_gamma)
+
+
+@notices("?")
+def argparse_value():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--rate", type=float)
+    options = parser.parse_args(["--rate", either("1", "2")])
+    return run(lambda x: x * options.rate)
+
+
+@notices("?")
+def absl_flag():
+    return run(lambda x: x * FLAGS.rate)
+
+
+@notices("?")
+def sys_argv():
+    return run(lambda x: x * ord(sys.argv[1]))
+
+
+@notices("?")
+def attribute_of_a_base_class():
+    class Base:
+        scale = 1
+
+    class Model(Base):
+        pass
+
+    Base.scale, model = either(1, 2), Model()
+    return run(lambda x: x * model.scale)
+
+
+@notices("?")
+def attribute_of_a_metaclass():
+    class Meta(type):
+        scale = either(1, 2)
+
+    class Model(metaclass=Meta):
+        pass
+
+    return run(lambda x: x * Model.scale)
+
+
+@notices("?")
+def subclasses_of_a_class():
+    class Base:
+        pass
+
+    kept = [type("Child", (Base,), {}) for _ in range(either(1, 2))]
+    return run(lambda x: x * len(Base.__subclasses__())), len(kept)
+
+
+@notices("?")
+def context_variable():
+    def body():
+        PRECISION.set(either(2, 3))
+        return run(lambda x: x * PRECISION.get())
+
+    return contextvars.copy_context().run(body)
