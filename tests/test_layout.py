@@ -26,7 +26,7 @@ def test_jaxs_private_names_are_in_one_folder():
     knowing = {
         path.parent.relative_to(SOURCE).as_posix() for path in MODULES if PRIVATE_TO_JAX.search(path.read_text())
     }
-    assert knowing == {"hooks/jax", "hooks/jax/tracing"}
+    assert knowing == {"hooks/jax", "hooks/jax/direct", "hooks/jax/tracing"}
 
 
 def test_no_folder_but_the_commands_is_crowded():

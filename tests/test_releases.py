@@ -8,7 +8,6 @@ import pytest
 
 from jaxcache_cli.formats import releases
 from jaxcache_cli.hooks.jax.capabilities import DESCRIPTIONS
-from jaxcache_cli.ops.doctor import checks as doctor
 from tools import take_release
 
 from .support import EVERY_RELEASE, ROOT
@@ -45,5 +44,7 @@ def test_doctor_finds_every_capability_working(on_every_release):
     project = on_every_release
     findings = project.json("doctor", "--python", project.python.path)["findings"]
     tried = [row for row in findings if row["check"].startswith("capability-")]
-    assert [row["severity"] for row in tried] == ["ok"] * len(DESCRIPTIONS), tried
+    is_offered = project.python.at_least("0.12.1")
+    assert [row["severity"] for row in tried] == ["ok"] * (len(DESCRIPTIONS) + is_offered), tried
+    assert ("direct-not-offered" in [row["check"] for row in findings]) != is_offered
     assert not project.cache.exists()

@@ -84,6 +84,7 @@ def _show(report: RunReport, everything: bool) -> None:
             ("Result", tally(report)),
             ("Waited", describe_split(report) if report.seconds else None),
             ("Hidden", describe_hidden(report)),
+            *(("Direct", each.describe()) for each in report.direct),
             *(("Note", notice) for notice in report.notices),
         ]
     )

@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable
 
 from .events import Direct
 
+NEEDS_PYTHON, NEEDS_JAX = NOT_OFFERED = "it needs Python", "it is tested on JAX"
+"""How the reason begins, where direct mode is off by design."""
 _WORST_FIRST = ("stale", "refused", "changed", "recording", "hit")
 
 

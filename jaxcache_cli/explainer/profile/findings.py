@@ -53,6 +53,8 @@ class Doubled(NamedTuple):
 class SlowTrace(NamedTuple):
     processes: int
     has_callbacks: bool
+    may_go_direct: bool
+    """It is a jitted function that direct mode has not been given."""
 
 
 class Eager(NamedTuple):
@@ -224,7 +226,7 @@ def _slow_trace(
     work: Sequence[Timed], by_process: dict[int, list[Timed]], run: Run, note_of: NoteOf
 ) -> Iterator[Found]:
     slow, seconds = list[Timed](), 0.0
-    for process, lines in grouped(work, lambda each: None if each.repeats else each.process).items():
+    for process, lines in grouped(work, lambda each: None if each.repeats or each.direct_hits else each.process).items():
         spent = sum(each.seconds["trace"] + each.seconds["lower"] for each in lines)
         if spent >= _SLOW_TRACE_SECONDS:
             ready = max(lines, key=lambda each: each.total - each.seconds["compile"]).end
@@ -233,7 +235,9 @@ def _slow_trace(
                 slow, seconds = slow + lines, seconds + spent
     if slow:
         note = note_of(max(slow, key=lambda each: each.total).key)
-        detail = SlowTrace(len({each.process for each in slow}), bool(note and note.facts["callbacks"]))
+        given = {each["function"] for process in run.processes for each in process.direct}
+        may_go_direct = slow[0].kind in ("own", "library") and slow[0].function.name not in given
+        detail = SlowTrace(len({each.process for each in slow}), bool(note and note.facts["callbacks"]), may_go_direct)
         yield Found("slow-trace", slow, sum(each.traces for each in slow), seconds, detail)
 
 

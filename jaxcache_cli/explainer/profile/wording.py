@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -198,13 +199,15 @@ def _why_unrolled(detail: Loop) -> _Said:
     )
 
 
-def _why_slow(detail: SlowTrace, *, is_own: bool) -> _Said:
-    lead = "Move Python work out of it, scan what repeats, or save" if is_own else "Save"
+def _why_slow(found: Found, detail: SlowTrace) -> _Said:
     obstacle = ", once its host callbacks are gone" if detail.has_callbacks else ""
-    return _Said(
-        "every start does that again, and the cache cannot skip it",
-        f"{lead} the traced program with jax.export{obstacle}.",
-    )
+    if detail.may_go_direct:
+        remedy = f"Skip the trace with `jaxcache run --direct {shlex.quote(found.function.name)}`{obstacle}."
+        remedy += " Or move Python work out of it, and scan what repeats." * found.is_own
+    else:
+        lead = "Move Python work out of it, scan what repeats, or save" if found.is_own else "Save"
+        remedy = f"{lead} the traced program with jax.export{obstacle}."
+    return _Said("every start does that again, and the cache cannot skip it", remedy)
 
 
 def _why_eager(detail: Eager) -> _Said:
@@ -231,7 +234,7 @@ def _describe(found: Found) -> tuple[str, _Said]:
         return "an unrolled loop", _why_unrolled(detail)
     if isinstance(detail, SlowTrace):
         where = f" in {detail.processes} processes" if detail.processes > 1 else ""
-        return f"slow to trace and lower{where}", _why_slow(detail, is_own=found.is_own)
+        return f"slow to trace and lower{where}", _why_slow(found, detail)
     return f"{found.count:,} small programs", _why_eager(detail)
 
 

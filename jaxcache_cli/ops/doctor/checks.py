@@ -41,6 +41,8 @@ from ...workers.interpreter import Machine, probe
 from ..details import fill_details
 from ..inspect.artifact import open_entry
 from ..why.find_run import recent_runs
+from ...runs.direct import NOT_OFFERED
+from ...settings import direct_by_default
 from .trial import try_capabilities
 
 _ESSENTIAL = ("store", "counting")
@@ -116,7 +118,7 @@ def _directory(cache: LocalEntryStore) -> Iterator[Finding]:
 
 def _capabilities(python: str, here: Machine) -> Iterator[Finding]:
     try:
-        problems = try_capabilities(python, here)
+        problems, direct_problem = try_capabilities(python, here)
     except JaxCacheError as error:
         yield Finding("trial", "error", f"Under the hooks, {error}.", "Upgrade jaxcache-cli.")
         return
@@ -128,6 +130,16 @@ def _capabilities(python: str, here: Machine) -> Iterator[Finding]:
             yield Finding(
                 f"capability-{name}", "error" if name in _ESSENTIAL else "warning", message, "Upgrade jaxcache-cli."
             )
+    yield _direct(direct_problem)
+
+
+def _direct(problem: str | None) -> Finding:
+    """On most releases it is not offered, which is no fault unless it is asked for."""
+    if problem is None:
+        return Finding("capability-direct", "ok", "Working: direct mode.")
+    if problem.startswith(NOT_OFFERED) and not direct_by_default():
+        return Finding("direct-not-offered", "ok", f"Direct mode is not offered here: {problem}.")
+    return Finding("capability-direct", "warning", f"Not working: direct mode ({problem}).", "Functions are traced.")
 
 
 def _jax(here: Machine) -> Iterator[Finding]:

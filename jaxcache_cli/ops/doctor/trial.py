@@ -18,7 +18,7 @@ from ...hooks.launcher import add_hooks, plain_environment
 from ...keys.names import function_of
 from ...keys.record import Record
 from ...runs.reader import Runs
-from ...settings import DIRECTORY_VARIABLE, RUN_ID_VARIABLE
+from ...settings import DIRECT_VARIABLE, DIRECTORY_VARIABLE, RUN_ID_VARIABLE
 from ...store.claims import CLAIMS
 from ...store.listing import Entry
 from ...store.local import LocalEntryStore
@@ -41,12 +41,16 @@ def cut(values):
 def struck(values):
     return values + 2
 
+def skipped(values):
+    return values + 3
+
 def expire(*_):
     raise TimeoutError
 
 gc.freeze()
 values = jax.device_put(2)
 jax.jit(kept, static_argnums=1)(values, 3), jax.jit(cut)(values)
+assert jax.jit(skipped)(values).item() == 5
 if sys.argv[1] == "warm":
     with contextlib.suppress(Exception):
         compiled = jax.jit(kept, static_argnums=1).lower(values, 3).compile()
@@ -75,6 +79,7 @@ class _Trial:
         }
         self._environment |= {
             DIRECTORY_VARIABLE: self._cache.place,
+            DIRECT_VARIABLE: "skipped",
             "XDG_CACHE_HOME": str(scratch),
             "XLA_FLAGS": re.sub(r"--xla_dump\S*", "", os.environ.get("XLA_FLAGS", "")).strip(),
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -168,6 +173,16 @@ class _Trial:
         phases = {span[0] for each in work if each["function"]["name"] == "kept" for span in each["spans"]}
         return phases == {"trace", "lower", "compile"}
 
+    def direct(self) -> bool:
+        """It takes a third run to skip a trace."""
+        runs = Runs(self._cache.folder)
+        for notice in cold.notices if (cold := runs.get("cold")) else ():
+            if notice["kind"] == "direct-off":
+                raise JaxCacheError(notice["message"].partition("because ")[2].rstrip("."))
+        self._run("third")
+        third = runs.get("third")
+        return [each["state"] for process in (third.processes if third else ()) for each in process.direct] == ["hit"]
+
 
 def _problem(check: Callable[[], bool]) -> str | None:
     try:
@@ -176,10 +191,11 @@ def _problem(check: Callable[[], bool]) -> str | None:
         return str(error)
 
 
-def try_capabilities(python: str, here: Machine) -> dict[Capability, str | None]:
-    """Each capability, and why it does not work."""
+def try_capabilities(python: str, here: Machine) -> tuple[dict[Capability, str | None], str | None]:
+    """Why each capability does not work, and why direct mode does not."""
     with tempfile.TemporaryDirectory(prefix="jaxcache-") as scratch:
         trial = _Trial(python, here, Path(scratch).resolve())
         with contextlib.closing(trial.worker):
             trial.run()
-            return {name: here.jax["lost"].get(name) or _problem(getattr(trial, name)) for name in DESCRIPTIONS}
+            problems = {name: here.jax["lost"].get(name) or _problem(getattr(trial, name)) for name in DESCRIPTIONS}
+            return problems, _problem(trial.direct)

@@ -43,7 +43,7 @@ class DirectFunction:
     message: str
 
     def describe(self) -> str:
-        return f"direct {self.function} [{self.state}]: {self.message}"
+        return f"{self.function} [{self.state}]: {self.message}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,7 +80,7 @@ class RunReport(Ahead, Times):
         lines = [f"Run {self.run} of {self.program}, cache {self.directory or 'unused'}", tally(self)]
         lines += [describe_group(group) for group in group_misses(self.misses, folds=not self.functions)]
         lines += [f"{row.named}: {describe_hit(each)}" for row in self.functions for each in row.keys if each.hits]
-        lines += [each.describe() for each in self.direct]
+        lines += [f"direct {each.describe()}" for each in self.direct]
         lines += [finding.message for finding in self.findings]
         return "\n".join(map(printable, filter(None, [*lines, self.hint])))
 

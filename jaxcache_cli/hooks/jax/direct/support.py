@@ -7,11 +7,10 @@ import sys
 
 from ....errors import JaxCacheError
 from ....formats.releases import tested_releases
+from ....runs.direct import NEEDS_JAX, NEEDS_PYTHON
 from ....units import version_tuple
 from .. import capabilities, names, state
 from ..names import Direct, Name
-
-DESCRIPTION = "direct mode"
 
 _FIRST_PYTHON, _FIRST_JAX = (3, 12), (0, 12, 1)
 _SHARED_NAMES = (
@@ -30,18 +29,18 @@ class RefusalError(JaxCacheError):
     """The reason why a function's trace cannot be skipped."""
 
 
-def version_problem() -> str | None:
+def _version_problem() -> str | None:
     if sys.version_info < _FIRST_PYTHON:
-        return f"it needs Python 3.12 or later, and this is {sys.version_info[0]}.{sys.version_info[1]}"
+        return f"{NEEDS_PYTHON} 3.12 or later, and this is {sys.version_info[0]}.{sys.version_info[1]}"
     tested = [release for release in tested_releases() if version_tuple(release) >= _FIRST_JAX]
     if (version := state.versions().jax) not in tested:
-        return f"it is tested on JAX {', '.join(tested)}, and this is {version}"
+        return f"{NEEDS_JAX} {', '.join(tested)}, and this is {version}"
     return None
 
 
 @functools.cache
 def problem() -> str | None:
-    if found := version_problem() or capabilities.losses().get("store") or capabilities.losses().get("keys"):
+    if found := _version_problem() or capabilities.losses().get("store") or capabilities.losses().get("keys"):
         return found
     needed = [*_SHARED_NAMES, *(name for name in vars(Direct).values() if isinstance(name, Name))]
     return next((f"JAX has changed ({name.problem})" for name in needed if name.problem), None)
