@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..jax.direct.support import RefusalError
-from ..jax.direct.sweep import Sweep
+from ..jax.direct.sweep import Sweeps
 from ..jax.direct.traces import Traces
 from .fingerprint import fingerprint
 from .fingerprint.arrays import Arrays
@@ -38,10 +38,10 @@ class Basis:
         self.knows_its_entries = False
         """False if the memos were not seen before the trace."""
 
-    def still_holds(self, traces: Traces, arrays: Arrays) -> bool:
+    def still_holds(self, sweeps: Sweeps, arrays: Arrays) -> bool:
         if self.digest is None or (function := self._function()) is None:
             return False
-        roots, sweep = [(self._label, function), *self._rest], Sweep().run(self._modules, traces.keyed_flattens)
+        roots, sweep = [(self._label, function), *self._rest], sweeps.of(self._modules)
         try:
             return fingerprint.take(roots, self.manifest, sweep, arrays).digest == self.digest
         except RefusalError:
@@ -53,6 +53,7 @@ class Past:
     """One for each process."""
 
     traces: Traces
+    sweeps: Sweeps
     authors: dict[_Entry, tuple[Basis, object]] = field(default_factory=dict)
     """Each with the objects themselves, so that their ids stay theirs."""
 
@@ -71,7 +72,7 @@ class History:
         if not isinstance(basis, Basis):
             return False
         if basis not in self._holding:
-            self._holding[basis] = basis.still_holds(self._past.traces, self._arrays)
+            self._holding[basis] = basis.still_holds(self._past.sweeps, self._arrays)
         if self._holding[basis]:
             self.relied_on.add(basis)
         return self._holding[basis]

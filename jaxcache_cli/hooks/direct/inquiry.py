@@ -28,7 +28,7 @@ class Before(NamedTuple):
 
 class Inquiry:
     def __init__(self, call: JitCall, past: Past) -> None:
-        self.call, self._traces = call, past.traces
+        self.call, self._sweeps = call, past.sweeps
         jitted = call.jitted
         self.roots: Roots = [(jitted.name, jitted.function), ("the options of jit", jitted.info), *call.arguments()]
         self._modules, self._arrays = loaded_modules(), Arrays()
@@ -43,7 +43,7 @@ class Inquiry:
 
     def _sweep_now(self) -> Sweep:
         """Of the modules that were there before the trace."""
-        return Sweep().run(self._modules, self._traces.keyed_flattens)
+        return self._sweeps.of(self._modules)
 
     _first_sweep = cached_property(_sweep_now)
 

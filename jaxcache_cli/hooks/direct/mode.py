@@ -24,6 +24,7 @@ from ..jax.call import will_use_cache
 from ..jax.direct import support, traces
 from ..jax.direct.call import JitCall, JitPatch, Jitted, Outcome, Plan, default_backend, is_the_programs
 from ..jax.direct.program import Program
+from ..jax.direct.sweep import Sweeps
 from ..jax.signals import shielded
 from ..jax.tracing.timers import Stopwatch
 from ..listeners.base import Listener
@@ -71,7 +72,7 @@ class DirectMode:
         self.patterns: tuple[str, ...] = ()
         self.is_checking = False
         self._traces = traces.Traces()
-        self._past = Past(self._traces)
+        self._past = Past(self._traces, Sweeps(self._traces.keyed_flattens))
         self._monitor = Monitor()
         for code, on_start, on_return in self._traces.probes():
             self._monitor.probe(code, self._quietly(on_start), on_return and self._quietly(on_return))

@@ -15,14 +15,31 @@ from collections import defaultdict
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from .. import names
 from ..names import Direct
 from . import origins, values
+from .snapshot import Snapshot
 
 _ALSO_SWEPT = ("numpy", "math", "builtins")
 """JAX computes with these."""
 _PLAIN = frozenset({bool, int, float, complex, str})
-_DEPTH = 5
+_DEPTH, _KEPT_SWEEPS = 5, 2
+_GENERATED = ("_ops_gen", "_gen_ops", "_enum_gen", "_gen_enums")
+"""The classes of MLIR's operations have as many members as all of JAX's."""
+_WRAPPERS = {"PjitFunction": ("_fun",), "custom_jvp": ("fun", "jvp"), "custom_vjp": ("fun", "fwd", "bwd")}
 _MAY_BE_IMPURE = ("register_", "print_")
+
+
+def _plain(value: object) -> object:
+    """Less a text that may be a path."""
+    return value if type(value) in _PLAIN and not (type(value) is str and "/" in value) else None
+
+
+def _is_native_or_ours(member: Any) -> bool:
+    """The hooks wrap some native methods when the first entry is loaded."""
+    if type(member) is FunctionType:
+        return member.__code__.co_filename.startswith(origins.OUR_FOLDER)
+    return type(member).__module__ == "nanobind"
 
 
 def _is_callable(value: object) -> bool:
@@ -41,7 +58,14 @@ def _checksum(file: str) -> int:
         return zlib.crc32(source.read())
 
 
+@functools.cache
+def _import_dialects() -> None:
+    """JAX imports some with its first program, and it must be no matter whether there has been one."""
+    names.call(names.IR_CONTEXT)
+
+
 def loaded_modules() -> list[str]:
+    _import_dialects()
     return sorted(name for name in list(sys.modules) if name == "jax" or name.startswith(("jax.", "jaxlib.")))
 
 
@@ -59,10 +83,14 @@ class Sweep:
         """JAX fills some of its tables in the order of a set, so the order of these does not count."""
         self._is_foreign = False
         self._seen: set[int] = set()
+        self._named: dict[int, str | None] = {}
         self._tables: list[tuple[str, dict[Any, Any]]] = []
         self._primitive = Direct.PRIMITIVE.get()
+        self._origin_of = functools.cache(origins.of_module_named)
+        self.snapshot = Snapshot()
 
     def run(self, modules: list[str], keyed_flattens: dict[int, object]) -> Sweep:
+        self.snapshot.mappings.append(keyed_flattens)
         for name in (*modules, *_ALSO_SWEPT):
             if namespace := origins.module_named(name):
                 self._sweep_module(name, namespace)
@@ -74,14 +102,17 @@ class Sweep:
         for _, patch in self.patches:
             self.places.pop(id(patch), None)
         self.digest = hashlib.sha256(b"".join(sorted(marshal.dumps(row, 2) for row in self._rows))).digest()
+        self._rows.clear()
+        self.snapshot.take()
         return self
 
-    def _begin(self, *names: object) -> None:
-        self._names = list(names)
+    def _begin(self, *parts: object) -> None:
+        self._names = list(parts)
         self._rows.append(self._names)
 
     def _sweep_module(self, module: str, namespace: dict[str, Any]) -> None:
         is_jaxs, is_public = module not in _ALSO_SWEPT, "._" not in module
+        self.snapshot.mappings.append(namespace)
         if is_jaxs and (file := namespace.get("__file__") or "").endswith(".py"):
             self._begin(module, _checksum(file))
         for name, value in list(namespace.items()):
@@ -104,7 +135,7 @@ class Sweep:
         """JAX also imports functions of Python's, which must be judged as those are."""
         if (kind := type(value)) is FunctionType:
             return value.__closure__ is not None and origins.of_file(value.__code__.co_filename) == "jax"
-        is_jaxs = origins.of_module_named(kind.__module__) == "jax" or kind.__module__ == "nanobind"
+        is_jaxs = self._origin_of(kind.__module__) == "jax" or kind.__module__ == "nanobind"
         return is_jaxs and not issubclass(kind, type) and (issubclass(kind, self._primitive) or _is_callable(value))
 
     def _is_new(self, value: object) -> bool:
@@ -114,24 +145,29 @@ class Sweep:
 
     def _sweep(self, owner: str, name: str, value: Any) -> None:
         kind = type(value)
+        if not (callable(value) or kind in (property, classmethod) or issubclass(kind, self._primitive)):
+            return
         self._begin(owner, name)
         if kind is FunctionType and value.__closure__ is None and self._name_function(value):
             return
-        if issubclass(kind, type) and origins.of_module_named(value.__module__) not in origins.WATCHED:
+        if issubclass(kind, type) and self._origin_of(value.__module__) not in origins.WATCHED:
             # A loop over a set leaves any of its members behind, under a short name or a private one.
             self._names.append(len(name) > 2 and name[0] != "_" and value.__qualname__)
-            if origins.of_module_named(value.__module__) == "jax" and self._is_new(value):
+            module = value.__module__
+            if self._origin_of(module) == "jax" and not module.endswith(_GENERATED) and self._is_new(value):
                 self._sweep_members(value.__name__, vars(value))
         elif issubclass(kind, self._primitive):
             self._names.append(value.name)
             if self._is_new(value):
                 self._sweep_members(f"{value.name}_p", vars(value))
-        elif callable(value) or kind in (property, classmethod):
+        else:
             self._check(f"{owner}.{name}", value)
 
     def _sweep_members(self, owner: str, members: Any) -> None:
+        self.snapshot.mappings.append(members)
         for name, value in list(members.items()):
-            self._sweep(owner, name, value)
+            if not _is_native_or_ours(value):
+                self._sweep(owner, name, value)
 
     def _check(self, place: str, value: object) -> None:
         self._is_foreign = False
@@ -142,12 +178,22 @@ class Sweep:
     def _name_function(self, function: FunctionType) -> bool:
         """Only if it is JAX's, or of a package that JAX computes with. The hooks' own stand for what they wrap."""
         code = function.__code__
+        if id(function) in self._named:
+            self._names.append(self._named[id(function)])
+            return True
         origin = origins.of_file(code.co_filename)
         if origin == "own":
             origin = origins.of_function(function)
         if origin in origins.WATCHED:
             return False
-        self._names.append(code.co_qualname if origin != "jaxcache" else None)  # type: ignore[attr-defined]
+        name = code.co_qualname if origin != "jaxcache" else None  # type: ignore[attr-defined]
+        self._names.append(name)
+        self._named[id(function)] = name
+        self.snapshot.functions.append(function)
+        if name and (function.__defaults__ or function.__kwdefaults__):
+            self.snapshot.mappings.append(keyword := function.__kwdefaults__ or {})
+            defaults = *(function.__defaults__ or ()), *keyword.values()
+            self._rows.append([name, *map(_plain, defaults)])
         return True
 
     def _look_into(self, value: Any, depth: int) -> None:
@@ -157,32 +203,36 @@ class Sweep:
             if not self._name_function(value):
                 self._is_foreign = True
             elif value.__closure__ and origins.of_file(value.__code__.co_filename) != "jaxcache":
+                self.snapshot.holders += value.__closure__
                 inner = gc.get_referents(*value.__closure__)
         elif kind in _PLAIN:
-            self._names.append(value if kind is not str else None)  # A text may be a path.
+            self._names.append(_plain(value))
         elif kind is BuiltinFunctionType:
             self._names.append(value.__name__)
         elif issubclass(kind, tuple):
             inner = tuple.__iter__(value)
         elif issubclass(kind, functools.partial):
+            self.snapshot.mappings.append(value.keywords)
             inner = value.func, *value.args, *value.keywords.values()
         elif kind in (MethodType, staticmethod, classmethod):
             inner = (value.__func__,)
         elif kind is property:
             inner = value.fget, value.fset
-        elif kind.__name__ == "PjitFunction":
-            inner = (vars(value).get("_fun"),)
+        elif kind.__name__ in _WRAPPERS:
+            self.snapshot.mappings.append(vars(value))
+            inner = map(vars(value).get, _WRAPPERS[kind.__name__])
         elif kind.__name__ == "LoweringRuleEntry":
             inner = (value.rule,)
         elif callable(value):
             owner = value if issubclass(kind, type) else kind
             self._names.append(owner.__name__)
-            self._is_foreign |= origins.of_module_named(owner.__module__) in origins.WATCHED
+            self._is_foreign |= self._origin_of(owner.__module__) in origins.WATCHED
         if depth:
             for each in inner:
                 self._look_into(each, depth - 1)
 
     def _sweep_table(self, name: str, table: dict[Any, Any]) -> None:
+        self.snapshot.mappings.append(table)
         for key, value in list(table.items()):
             kind = type(key)
             if kind is str and type(value) is dict:
@@ -194,7 +244,7 @@ class Sweep:
                     self._begin(name, key.name)
                     self._check(f"{name}[{key.name}]", value)
             elif issubclass(kind, type):
-                if origins.of_module_named(key.__module__) in ("jax", "numpy", "python"):
+                if self._origin_of(key.__module__) in ("jax", "numpy", "python"):
                     self._begin(name, key.__name__)
                     self._check(f"{name}[{key.__name__}]", value)
                 else:
@@ -203,8 +253,24 @@ class Sweep:
     def _add_tree_nodes(self) -> None:
         """The registry lists nothing, but the collector sees each class twice, and then its functions or its fields."""
         found: list[object] = []
+        self.snapshot.holders.append(Direct.TREES.get())
         for each in gc.get_referents(Direct.TREES.get()):
             if issubclass(type(each), type):
                 found = self.rules[id(each)]
             else:
                 found.append(each)
+
+
+class Sweeps:
+    """One for each process. It sweeps again only if something has been replaced."""
+
+    def __init__(self, keyed_flattens: dict[int, object]) -> None:
+        self._keyed_flattens = keyed_flattens
+        self._latest: dict[tuple[str, ...], Sweep] = {}
+
+    def of(self, modules: list[str]) -> Sweep:
+        sweep = self._latest.pop(key := tuple(modules), None)
+        if sweep is None or not sweep.snapshot.is_current():
+            sweep = Sweep().run(modules, self._keyed_flattens)
+        self._latest = dict([*self._latest.items(), (key, sweep)][-_KEPT_SWEEPS:])
+        return sweep
