@@ -43,7 +43,7 @@ _IMPURE_NAMES = {
     "genericpath": "getatime",
     "pprint": "pp pprint",
     "statistics": "NormalDist",
-    "numpy": "info set_printoptions setbufsize seterr seterrcall show_config show_runtime",
+    "numpy": "datetime64 info set_printoptions setbufsize seterr seterrcall show_config show_runtime",
     "jax": """
         clear_caches clear_backends effects_barrier live_arrays visualize_array_sharding visualize_sharding
         start_trace stop_trace save_device_memory_profile
@@ -52,12 +52,14 @@ _IMPURE_NAMES = {
 _IMPURE_NUMPY = ("numpy.random", "numpy.ctypeslib", "numpy.testing")
 _IMPURE_JAX_PREFIXES = ("register_", "print_")
 
+RANDOM_MODULES = ("random", "secrets", "numpy.random")
+"""The walk would refuse these too, but by the name of some class behind them."""
 NOT_FOR_OWN_CODE = (builtins.id, builtins.hash)
 """Libraries key their tables by these. In a program they are more likely to reach a result, as a seed does."""
 REFUSED_ATTRIBUTES = frozenset(
     {"__globals__", "__builtins__", "__subclasses__", "f_back", "f_globals", "f_locals", "tb_frame", "ctypes", "tofile"}
 )
-REFUSED_IN_OWN_CODE = frozenset({"co_filename", "co_firstlineno", "memory_stats", "unsafe_buffer_pointer"})
+REFUSED_IN_OWN_CODE = frozenset({"__spec__", "co_filename", "co_firstlineno", "memory_stats", "unsafe_buffer_pointer"})
 
 
 def _is_allowed(origin: Origin, module: str, name: str) -> bool:
@@ -75,5 +77,9 @@ def _is_allowed(origin: Origin, module: str, name: str) -> bool:
 def check(origin: Origin, module: str, qualified_name: str) -> None:
     """A method or an inner function goes by what it is in."""
     if not _is_allowed(origin, module, name := qualified_name.partition(".")[0]):
-        shown = name if module == "builtins" else f"{'os' if module == 'posix' else module.lstrip('_')}.{name}"
-        raise RefusalError(f"it uses {shown}, which is not known to be pure")
+        home = "jax" if origin == "jax" else "os" if module == "posix" else module.lstrip("_")
+        raise RefusalError(not_pure(name if module == "builtins" else f"{home}.{name}"))
+
+
+def not_pure(name: str) -> str:
+    return f"it uses {name}, which is not known to be pure"

@@ -147,6 +147,8 @@ class Attempt:
         recording, self._recording = self._recording, None
         if recording and error is None:
             shielded(self._conclude, recording)
+        elif recording:
+            shielded(self._tell, "recording", "its call ended in an error, so nothing was kept")
 
     # 4. What came of it.
 
@@ -178,7 +180,7 @@ class Attempt:
         body = self._body(recording.manifest)
         body["digest"], body["history"] = recorded.fingerprint.digest, history
         body["outcome"], body["loading"] = recorded.outcome, recorded.loading
-        body["notes"] = before.notes() if before else recorded.fingerprint.rows.notes()
+        body["notes"] = before.notes() if before else recorded.fingerprint.notes()
         spent = [each for each in alike if each.name.stage == "candidate"]
         if rival := next(
             (each for each in others if each.body["history"] == history and _difference(each, recorded)), None

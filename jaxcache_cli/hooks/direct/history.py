@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -80,6 +81,7 @@ class History:
     def take(self, walk: Walk, manifest: Manifest) -> Rows:
         self.relied_on, self.entries = set(), {}
         rows = Rows((f"whether {name} is imported", name in sys.modules) for name in manifest.subjects("first-import"))
+        rows.append(("the filters of warnings", str(warnings.filters)))  # An import may add some during a trace.
         while walk.memos or walk.traceable:
             memos, traceable, walk.memos, walk.traceable = walk.memos, walk.traceable, [], []
             for memo in memos:

@@ -23,7 +23,7 @@ class Before(NamedTuple):
     entries: dict[Any, object]
 
     def notes(self) -> dict[str, str]:
-        return self.fingerprint.rows.notes() | self.history.notes()
+        return self.fingerprint.notes() | self.history.notes()
 
 
 class Inquiry:

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import abc
+import collections.abc
 import contextlib
+import functools
 import gc
+import numbers
 import re
 import sys
 import typing
+from collections import defaultdict
 from types import CodeType, FunctionType, GenericAlias, ModuleType, UnionType
 from typing import Any
 
 from ...jax.direct import origins
 from ...jax.direct.support import RefusalError
 from .. import allowed, libraries
+from . import changes
 from . import code as codes
 from .natives import is_native
 from .rows import Spot
-from .walk import ATOMS, Memo, Walk
+from .walk import ATOMS, Memo, Walk, in_fixed_order
 
 ANNOTATIONS = ("__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__")
 _UNREAD_MEMBERS = frozenset({"_abc_impl", "__firstlineno__", "__slotnames__", "__dict__", "__weakref__", *ANNOTATIONS})
@@ -66,9 +72,7 @@ def closure_of(function: FunctionType) -> dict[str, object]:
 def code(walk: Walk, value: CodeType) -> None:
     """The program's code is written under its file's name, so that a message can say which was edited."""
     walk.codes[id(value)] = value
-    is_own = origins.of_file(value.co_filename) == "own" and not value.co_filename.startswith("<")
-    label = f"edited:{value.co_filename.rpartition('/')[2]}" if is_own else walk.spot.label
-    walk.rows.append((label, codes.digest_of(value)))
+    walk.rows.append((changes.label_for(value) or walk.spot.label, codes.digest_of(value)))
 
 
 def function(walk: Walk, value: FunctionType) -> None:
@@ -97,7 +101,10 @@ def function(walk: Walk, value: FunctionType) -> None:
     attributes = {
         word: each for word, each in vars(value).items() if word != "_clear_cache" and word not in ANNOTATIONS
     }
-    walk.write(value.__name__, value.__defaults__, value.__kwdefaults__)
+    positional = reversed(value.__code__.co_varnames[: value.__code__.co_argcount])
+    defaults = dict(zip(positional, reversed(value.__defaults__ or ()), strict=False))
+    walk.write(value.__name__)
+    walk.write_fields(defaults | (value.__kwdefaults__ or {}), "'s default for {}")
     walk.write_fields(attributes)
     if origin == "own":  # The program knows these by their own names.
         for word, each in closure.items():
@@ -142,6 +149,27 @@ def cached_function(walk: Walk, value: Any) -> None:
         raise RefusalError("what an lru_cache holds cannot be seen on this Python")
 
 
+def _registered_with(kind: type) -> list[object]:
+    dump = sys.modules["_abc"]._get_dump
+    return [each() for each in dump(kind)[0]] if "_abc_impl" in vars(kind) else []
+
+
+@functools.lru_cache(1)
+def _standard_registrations(token: object) -> dict[int, list[str]]:
+    """By the id of a class. The token changes whenever any is registered."""
+    found = defaultdict(list)
+    for base in (*vars(collections.abc).values(), *vars(numbers).values()):
+        for each in _registered_with(base) if type(base) is abc.ABCMeta else ():
+            found[id(each)].append(base.__name__)
+    return found
+
+
+def _registrations(kind: type) -> list[object]:
+    """What `ABC.register` has done to it, or with it, which `isinstance` goes by."""
+    standard = _standard_registrations(abc.get_cache_token()).get(id(kind), [])
+    return [*standard, *map(mention, in_fixed_order(_registered_with(kind)))]
+
+
 def class_(walk: Walk, value: type) -> None:
     module, origin = value.__module__, origins.of_module_named(value.__module__)
     walk.write(module, value.__qualname__)
@@ -161,6 +189,7 @@ def class_(walk: Walk, value: type) -> None:
     is_own = origin != "library"
     walk.spot = Spot(value.__name__, True, 0, walk.spot.root) if origin == "own" else walk.spot._replace(is_own=is_own)
     walk.write(type(value), value.__bases__, _annotations(value), *walk.sweep.rules.get(id(value), ()))
+    walk.write(*_registrations(value))
     members = {name: each for name, each in vars(value).items() if name not in _UNREAD_MEMBERS}
     if type(doc := members.get("__doc__")) is str:
         members["__doc__"] = is_own and re.sub("0x[0-9a-f]+", "", doc)  # A dataclass's shows its defaults.

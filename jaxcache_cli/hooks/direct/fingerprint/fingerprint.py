@@ -7,14 +7,13 @@ import functools
 import glob
 import os
 import sys
-import warnings
 import zlib
 from typing import Any, NamedTuple
 
 from ...jax.direct import origins, setting
 from ...jax.direct.sweep import Sweep
 from ..manifest import Fact, Manifest, label_of
-from . import instances, surroundings
+from . import changes, instances, surroundings
 from .arrays import Arrays
 from .packages import releases_of
 from .rows import Rows, Spot
@@ -34,6 +33,9 @@ class Fingerprint(NamedTuple):
     objects: dict[Any, Any]
     """By their places in those rows."""
     walk: Walk
+
+    def notes(self) -> dict[str, str]:
+        return self.rows.notes() | changes.notes_on_files(self.walk.codes.values())
 
 
 @functools.cache
@@ -75,18 +77,16 @@ def _add_setting(walk: Walk) -> None:
     walk.add("Python", (sys.version_info[:3], sys.flags.optimize, os.environ.get("PYTHONHASHSEED")))
     walk.add("jaxcache", own_checksum())
     walk.add("NumPy's settings", (tuple(numpy.geterr().items()), str(numpy.get_printoptions())))
-    errors = tuple(str(each[1:4]) for each in warnings.filters if each[0] != "ignore")
-    walk.add("the filters of warnings", errors)
-    walk.add("JAX's own code", walk.sweep.digest)
+    walk.add(changes.JAXS_CODE, walk.sweep.digest)
     for place, patch in walk.sweep.patches:
-        walk.add(f"the patch to {place}", patch)
+        walk.add(changes.PATCH + place, patch)
 
 
 def _packages(walk: Walk, manifest: Manifest) -> Rows:
     modules = (origins.module_named(name) or {} for name in {*_ALWAYS_USED, *manifest.subjects("global")})
     files = {code.co_filename for code in walk.codes.values()} | {origins.file_of(each) or "" for each in modules}
     found = sorted(set(filter(None, map(origins.package_of, files))), key=lambda each: each[::-1])
-    return Rows((f"the package {name}", releases_of(site, name)) for site, name in found)
+    return Rows((changes.PACKAGE + name, releases_of(site, name)) for site, name in found)
 
 
 def take(roots: Roots, manifest: Manifest, sweep: Sweep, arrays: Arrays) -> Fingerprint:

@@ -152,7 +152,7 @@ def choose(kind: type) -> Describer:
         return found
     if issubclass(kind, type):
         return definitions.class_
-    if issubclass(kind, BuiltinFunctionType):
+    if issubclass(kind, BuiltinFunctionType) or kind.__name__ == "cython_function_or_method":
         return definitions.native_function
     if issubclass(kind, ModuleType):
         return definitions.module

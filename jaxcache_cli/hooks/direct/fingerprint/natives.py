@@ -127,8 +127,7 @@ def layout_of(kind: type) -> Layout:
         base = base.__base__
     is_numpys = base.__module__ == "numpy" and origins.of_module_named(kind.__module__) == "numpy"
     if kind.__basicsize__ != base.__basicsize__ + _POINTER_BYTES * len(slots) and not is_numpys:
-        raise RefusalError(
-            f"a {kind.__module__.lstrip('_')}.{kind.__qualname__} cannot be fingerprinted".replace("builtins.", "")
-        )
+        name = f"{kind.__module__}.{kind.__qualname__}".lstrip("_").removeprefix("builtins.")
+        raise RefusalError(f"it can reach an object of type {name}, which cannot be fingerprinted")
     has_dict = bool(kind.__dictoffset__) or base is _thread._local  # type: ignore[attr-defined]
     return Layout(known[id(base)], base, slots, has_dict)

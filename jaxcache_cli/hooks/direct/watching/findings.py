@@ -77,6 +77,8 @@ class Findings:
         """The walk takes the globals of a module that has no name along with its functions."""
         if (module := origins.registered_name(namespace)) is None or is_pardoned(frame, name):
             return True
+        if module in allowed.RANDOM_MODULES and frame.f_code.co_name != "<module>":
+            return self.refuse(allowed.not_pure(f"{module}.{name}"), frame)
         value = namespace.get(name, frame.f_builtins.get(name))
         is_varying = any(value is each for each in allowed.NOT_FOR_OWN_CODE)
         if is_varying and stack.origin_of(frame) == "own" and frame.f_code.co_name != "__hash__":

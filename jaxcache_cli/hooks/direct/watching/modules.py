@@ -86,9 +86,12 @@ class ModuleWatch:
         namespace, reader = origins.namespace_of(owner), stack.origin_of(frame)
         if namespace.get("__name__") == "os" and (substitute := self._substitute(name, namespace.get(name), frame)):
             return substitute
+        if name == "__spec__":  # Native code asks for it on each import, in the name of whatever frame is running.
+            return None
         is_of_watched = origins.of_namespace(namespace) in origins.WATCHED
+        is_computed = is_of_watched and name not in namespace and "__getattr__" in namespace
         # Python's own code may read on the program's behalf, as `inspect.getmembers` and `str.format` do.
-        if reader in origins.WATCHED or (is_of_watched and not name.startswith("__")):
+        if reader in origins.WATCHED or is_computed or (is_of_watched and not name.startswith("__")):
             if is_of_watched and name not in namespace:
                 self.findings.note_global(namespace, "__getattr__", frame)
             self.findings.note_global(namespace, name, frame)

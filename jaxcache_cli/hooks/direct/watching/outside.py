@@ -13,7 +13,7 @@ from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
 from ...jax.direct import origins
-from .. import libraries
+from .. import allowed, libraries
 from ..fingerprint.code import with_inner
 from ..manifest import Fact, Kind
 from . import stack
@@ -49,7 +49,7 @@ def _is_for_watched(frame: FrameType | None) -> bool:
 
 class OutsideWatch:
     def __init__(self, findings: Findings) -> None:
-        self.findings = findings
+        self.findings, self._filters = findings, warnings.filters
 
     def start(self) -> None:
         global _watch
@@ -68,6 +68,7 @@ class OutsideWatch:
             environ.__repr__: "it reads the whole environment",
             environ.__setitem__: "it sets an environment variable",
             environ.__delitem__: "it sets an environment variable",
+            logging.Logger._log: "it logs",
             logging.Logger.handle: "it logs",
         }
         return {
@@ -76,6 +77,8 @@ class OutsideWatch:
             logging.Logger.isEnabledFor.__code__: self._logger,
             logging.Logger.getEffectiveLevel.__code__: self._logger,
             logging.getLogger.__code__: self._logger,
+            warnings.simplefilter.__code__: self._filtering,
+            warnings.filterwarnings.__code__: self._filtering,
             vars(warnings)["_showwarnmsg"].__code__: self._warning,
         }
 
@@ -86,6 +89,12 @@ class OutsideWatch:
     def _warning(self, frame: FrameType) -> None:
         """JAX's own too, which a hit would hide."""
         self.findings.refuse(f"it warns ({frame.f_locals['msg'].category.__name__})", frame)
+
+    def _filtering(self, frame: FrameType) -> None:
+        """`catch_warnings` gives it a copy to change, and a hit repeats an import."""
+        asker = stack.asker(frame)
+        if vars(warnings)["filters"] is self._filters and asker and asker.f_code.co_name != "<module>":
+            self._refuse("it changes the filters of warnings", frame)
 
     def _variable(self, frame: FrameType) -> None:
         if type(name := frame.f_locals["key"]) is str:
@@ -110,7 +119,7 @@ class OutsideWatch:
         elif event in _LOOKS and not isinstance(arguments[0], int):
             self.findings.note(Fact(_LOOKS[event], os.fsdecode(arguments[0] or ".")), frame)
         else:
-            self.findings.refuse(f"it uses {event}, which is not known to be pure", frame)
+            self.findings.refuse(allowed.not_pure(event), frame)
 
     def substitute(self, name: str, value: Any, frame: FrameType) -> Any:
         """Some functions of `os` raise no audit event."""
@@ -122,7 +131,7 @@ class OutsideWatch:
             self.findings.note(Fact("cwd", ""), frame)
             return value
         if stack.origin_of(frame) not in origins.WATCHED:  # The walk judges what the program reads itself.
-            self.findings.refuse(f"it uses os.{name}, which is not known to be pure", frame)
+            self.findings.refuse(allowed.not_pure(f"os.{name}"), frame)
         return None
 
     def _stat(self, stat: Callable[..., Any], path: Any, **options: Any) -> Any:

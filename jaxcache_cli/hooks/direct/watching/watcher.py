@@ -88,7 +88,7 @@ class Watcher:
         if use.action == "store":
             return frame.f_code.co_name == "<module>" or self.findings.refuse(f"it sets the global {use.name}", frame)
         if use.name in allowed.REFUSED_ATTRIBUTES or stack.origin_of(frame) == "own":
-            return self.findings.refuse(f"it uses .{use.name}, which is not known to be pure", frame)
+            return self.findings.refuse(allowed.not_pure(f".{use.name}"), frame)
         return True
 
 

@@ -110,10 +110,10 @@ def keys_of_a_dict():
     return run(lambda tree: tree.get("a", 0) + 1, {either("a", "b"): X})
 
 
-@notices("?")
+@hits()
 def order_of_keywords():
     step = jit(lambda **named: next(iter(named.values())) * len(next(iter(named))))
-    return step(**either({"a": X, "bb": X}, {"a": X, "b": -X}))
+    return step(**either({"a": X, "bb": -X}, {"bb": -X, "a": X}))
 
 
 @notices("?")

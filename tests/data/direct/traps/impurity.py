@@ -10,7 +10,7 @@ import uuid
 
 import jax
 import numpy as np
-from harness import either, refused, run, traced_again
+from harness import either, refused, run
 
 
 @refused("?", at="?")
@@ -95,7 +95,7 @@ def hash_of_a_string():
     return run(lambda x: x + (hash("layer") != 0))
 
 
-@traced_again()
+@refused("?", at="?")
 def arrays_that_are_alive():
     kept = [jax.device_put(np.zeros(77)) for _ in range(either(1, 2))]
     return run(lambda x: x * sum(array.shape == (77,) for array in jax.live_arrays())), len(kept)

@@ -1,6 +1,7 @@
 """State that libraries keep, the standard one too."""
 
 import abc
+import collections.abc
 import concurrent.futures
 import decimal
 import logging
@@ -99,7 +100,7 @@ def level_read_from_a_logger():
     return run(lambda x: x + logger.level)
 
 
-@notices("?")
+@refused("?", at="?")
 def decimal_context():
     with decimal.localcontext(prec=either(2, 4)):
         return run(lambda x: x * float(decimal.Decimal(1) / 3))
@@ -130,6 +131,15 @@ def virtual_subclass():
 
     Scalable.register(either(str, int))
     return run(lambda x: x + isinstance(1, Scalable))
+
+
+@notices("?")
+def class_registered_as_a_mapping():
+    class Table:
+        pass
+
+    either(id, collections.abc.Mapping.register)(Table)
+    return run(lambda x: x + issubclass(Table, collections.abc.Mapping))
 
 
 @notices("?")

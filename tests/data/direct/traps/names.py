@@ -102,22 +102,22 @@ def by_a_modules_getattr():
     return run(lambda x: x * cfg.DECAY)
 
 
-@notices("?")
+@refused("?", at="?")
 def by_globals():
     return run(lambda x: x * globals()["SCALE"])
 
 
-@notices("?")
+@refused("?", at="?")
 def by_a_functions_globals():
     return run(lambda x: x * cfg.scaled.__globals__["LR"])
 
 
-@notices("?")
+@refused("?", at="?")
 def by_eval():
     return run(lambda x: x * eval("SCALE"))
 
 
-@notices("?")
+@refused("?", at="?")
 def by_a_callers_frame():
     def step(x):
         return x * next(each.frame.f_locals["secret"] for each in inspect.stack(0) if "secret" in each.frame.f_locals)
@@ -211,7 +211,7 @@ def attribute_of_a_metaclass():
     return run(lambda x: x * Model.scale)
 
 
-@notices("?")
+@refused("?", at="?")
 def subclasses_of_a_class():
     class Base:
         pass

@@ -17,7 +17,7 @@ from harness import either, hits, notices, refused, run
 
 @hits()
 def variable_that_is_the_same():
-    return run(lambda x: x * len(os.environ["JAX_PLATFORMS"]))
+    return run(lambda x: x * len(os.environ["PATH"]))
 
 
 @notices("?")
