@@ -30,7 +30,7 @@ _PURE_NAMES = {
     "io": "open StringIO BytesIO",
     "logging": "getLogger debug info Logger RootLogger Filterer",
     "os": "getenv fspath PathLike _Environ",
-    "posix": "fspath listdir",
+    "posix": "dup fspath listdir",
     "sys": "intern exc_info exception version_info float_info",
     "thread": "_local allocate_lock lock RLock",
     "threading": "RLock",

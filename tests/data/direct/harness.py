@@ -35,7 +35,7 @@ def notices(change):
     return _expecting(third="hit", fourth="changed", message=change)
 
 
-def refused(reason, at):
+def refused(reason, at="run("):
     """`at` is a part of the line that it must name."""
     return _expecting(third="refused", fourth="refused", message=reason, at=at)
 

@@ -11,6 +11,7 @@ import numpy as np
 from ...support import DATA, QUICK_COMPILER
 
 PROGRAM = DATA / "direct"
+STATES = "AAAB"
 
 
 def cases_of(*kinds):
@@ -42,16 +43,32 @@ def _set_outside(project, state):
     return {"TRAP_VALUE": number}
 
 
-def run_traps(project, kinds, packages=()):
+def run_traps(project, kinds, env=None):
     """Stock JAX's runs by state, and the four under direct mode."""
     shutil.copytree(PROGRAM, project.root, dirs_exist_ok=True)
-    paths = os.pathsep.join([str(project.root / "site-packages"), *packages])
-    common = {**QUICK_COMPILER, "PYTHONPATH": paths, "JAX_NUM_CPU_DEVICES": 2}
+    common = {**QUICK_COMPILER, "JAX_NUM_CPU_DEVICES": 2, **(env or {})}
+    common["PYTHONPATH"] = os.pathsep.join(filter(None, [str(project.root / "site-packages"), common.get("PYTHONPATH")]))
     stock, hooked = {}, []
-    for state, times in [("A", 3), ("B", 1)]:
+    for state in "AB":
         env = common | _set_outside(project, state)
-        for _ in range(times):
+        for _ in range(STATES.count(state)):
             done = project.hooked("main.py", state, *kinds, flags=["--direct", "case_*"], env=env)
             hooked.append(Run(json.loads(done.stdout), done.report["direct"]))
         stock[state] = json.loads(project.stock("main.py", state, *kinds, env=env).stdout)
     return stock, hooked
+
+
+def check(case, stock, hooked):
+    for number, (state, run) in enumerate(zip(STATES, hooked, strict=True), 1):
+        assert run.cases[case]["seen"] == stock[state][case]["seen"], f"run {number} differs from stock JAX's"
+    expected, [(third, _)], [(fourth, message)] = stock["A"][case], hooked[2].said(case), hooked[3].said(case)
+    assert third == expected["third"], hooked[2].said(case)
+    assert fourth != "hit" if expected["fourth"] == "not hit" else fourth == expected["fourth"], message
+    assert expected.get("message", "") in message
+    if third == "hit" != fourth:
+        assert stock["A"][case]["seen"] != stock["B"][case]["seen"], "the case shows no difference, so it cannot fail"
+    if "at" in expected:
+        file, number = message.rpartition(", at ")[2].split(":")
+        lines = (PROGRAM / file).read_text().splitlines()[: int(number)]
+        assert expected["at"] in lines[-1]
+        assert next(line for line in reversed(lines) if line.startswith("def ")) == f"def {case}():"

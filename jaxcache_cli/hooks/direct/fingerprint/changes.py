@@ -40,7 +40,7 @@ def differing(before: dict[str, str], after: dict[str, str]) -> list[str]:
     changed = [label for label in changed if not label.startswith(_TEXT)]
     return (
         edited + [label for label in changed if label.startswith(PACKAGE)]
-        or [label for label in one_sided if label.startswith(PATCH)]
+        or sorted((label for label in one_sided if label.startswith(PATCH)), key=len)[:1]
         or [label for label in changed if label not in _VAGUE and not label.startswith(_CODE)]
         or changed
         or one_sided

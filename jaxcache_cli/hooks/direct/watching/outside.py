@@ -22,7 +22,7 @@ from .findings import Findings, is_pardoned
 _LOOKS: dict[str, Kind] = {"open": "file", "os.listdir": "folder"}
 _EFFECTS = ("os.", "ctypes.", "socket.", "subprocess.", "shutil.", "_thread.", "time.")
 """How the names of audit events begin."""
-_HARMLESS = frozenset({"fspath", "listdir", "_path_normpath", "_path_splitroot_ex"})
+_HARMLESS = frozenset({"dup", "fspath", "listdir", "_path_normpath", "_path_splitroot_ex"})
 _ASKING_ONLY_THE_TYPE = frozenset(
     {"exists", "lexists", "isfile", "isdir", "islink", "is_file", "is_dir", "is_symlink", "realpath", "_joinrealpath"}
 )
@@ -97,8 +97,8 @@ class OutsideWatch:
             self._refuse("it changes the filters of warnings", frame)
 
     def _variable(self, frame: FrameType) -> None:
-        if type(name := frame.f_locals["key"]) is str:
-            self.findings.note(Fact("variable", name), frame)
+        if isinstance(name := frame.f_locals["key"], str | bytes):
+            self.findings.note(Fact("variable", os.fsdecode(name)), frame)
 
     def _logger(self, frame: FrameType) -> None:
         given = frame.f_locals

@@ -20,7 +20,6 @@ class Snapshot:
 
     def _contents(self) -> list[object]:
         return [
-            *chain.from_iterable(self.mappings),
             *chain.from_iterable(map(methodcaller("values"), self.mappings)),
             *chain.from_iterable(map(attrgetter("__code__", "__defaults__", "__kwdefaults__"), self.functions)),
             *gc.get_referents(*self.holders),

@@ -15,9 +15,10 @@ from collections import defaultdict
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from .. import names
 from ..names import Direct
 from . import origins, values
+from .call import default_backend
+from .program import key_of_nothing
 from .snapshot import Snapshot
 
 _ALSO_SWEPT = ("numpy", "math", "builtins")
@@ -61,7 +62,7 @@ def _checksum(file: str) -> int:
 @functools.cache
 def _import_dialects() -> None:
     """JAX imports some with its first program, and it must be no matter whether there has been one."""
-    names.call(names.IR_CONTEXT)
+    key_of_nothing(default_backend())
 
 
 def loaded_modules() -> list[str]:

@@ -33,23 +33,23 @@ def values_of_arrays_and_scalars():
     return run(lambda x, rate: x * rate, X * either(1, 2), either(0.1, 0.2))
 
 
-@notices("?")
+@notices("power changed")
 def static_argument():
     return run(lambda x, power: x**power, X, either(2, 3), static_argnums=1)
 
 
-@notices("?")
+@notices("options.scale changed")
 def static_argument_whose_equality_ignores_a_field():
     step = jit(lambda x, options: x * options.scale, static_argnames="options")
     return step(X, options=Options("same", either(1.0, 2.0)))
 
 
-@notices("?")
+@notices("box changed")
 def auxiliary_data():
     return run(lambda box: box.value * box.note, Box(X, either(1, 2)))
 
 
-@notices("?")
+@notices("note changed")
 def auxiliary_data_of_the_result():
     note = either("a", "b")
     return run(lambda x: Box(x, note)).note
@@ -61,7 +61,7 @@ def auxiliary_object_comes_back_itself():
     return run(lambda box: Box(box.value + 1, box.note), Box(X, note)).note is note
 
 
-@notices("?")
+@notices("scale changed")
 def unflatten_function():
     class Pair:
         def __init__(self, value):
@@ -72,7 +72,7 @@ def unflatten_function():
     return run(lambda pair: pair.value + 1, Pair(X))
 
 
-@notices("?")
+@notices("index changed")
 def flatten_function_of_a_class_that_only_the_trace_uses():
     class Pair:
         def __init__(self, first, second):
@@ -83,7 +83,7 @@ def flatten_function_of_a_class_that_only_the_trace_uses():
     return run(lambda x: jax.tree.leaves(Pair(x, -x))[0])
 
 
-@notices("?")
+@notices("Pair changed")
 def class_that_is_a_node_or_a_leaf():
     @dataclasses.dataclass
     class Pair:
@@ -94,7 +94,7 @@ def class_that_is_a_node_or_a_leaf():
     return run(lambda x: x * len(jax.tree.leaves(Pair(1, 2))))
 
 
-@notices("?")
+@notices("Pair changed")
 def fields_that_a_dataclass_was_registered_with():
     @dataclasses.dataclass
     class Pair:
@@ -105,7 +105,7 @@ def fields_that_a_dataclass_was_registered_with():
     return run(lambda x: x * jax.tree.leaves(Pair(1, 2))[0])
 
 
-@notices("?")
+@notices("tree changed")
 def keys_of_a_dict():
     return run(lambda tree: tree.get("a", 0) + 1, {either("a", "b"): X})
 
@@ -116,22 +116,22 @@ def order_of_keywords():
     return step(**either({"a": X, "bb": -X}, {"bb": -X, "a": X}))
 
 
-@notices("?")
+@notices("its arguments' types or placements changed")
 def weak_type():
     return run(lambda x: x * jnp.bfloat16(2), either(1.5, np.float32(1.5)))
 
 
-@notices("?")
+@notices("its arguments' types or placements changed")
 def device_of_an_argument():
     return run(lambda x: x + 1, jax.device_put(X, jax.devices()[either(0, 1)]))
 
 
-@notices("?")
+@notices("its arguments' types or placements changed")
 def committed_or_not():
     return run(lambda x: x + 1, jax.device_put(X, either(None, jax.devices()[0])))
 
 
-@notices("?")
+@notices("the options of jit changed")
 def sharding_of_the_result():
     mesh = jax.make_mesh((2,), ("a",), (jax.sharding.AxisType.Auto,))
     spec = either(PartitionSpec(), PartitionSpec("a"))
@@ -145,25 +145,25 @@ def order_of_a_meshs_devices():
     return [(shard.device.id, np.asarray(shard.data).tolist()) for shard in result.addressable_shards]
 
 
-@notices("?")
+@notices("the options of jit changed")
 def donation():
     given = jnp.asarray(X) + 0
     return run(lambda x: x + 1, given, donate_argnums=either((), 0)), given.is_deleted()
 
 
-@notices("?")
+@notices("jax_default_device changed")
 def default_device():
     with jax.default_device(jax.devices()[either(0, 1)]):
         return run(lambda x: x + 1)
 
 
-@notices("?")
+@notices("jax_enable_x64 changed")
 def double_precision():
     with jax.enable_x64(either(False, True)):
         return run(lambda x: jnp.ones(2) * x[0])
 
 
-@notices("?")
+@notices("jax_threefry_partitionable changed")
 def kind_of_random_bits():
     with jax.threefry_partitionable(either(True, False)):
         return run(lambda x: jax.random.bits(jax.random.key(0), (2,)))

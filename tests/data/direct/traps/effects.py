@@ -20,13 +20,13 @@ TRACES = 0
 SEEN = contextvars.ContextVar("seen", default=False)
 
 
-@refused("?", at="?")
+@refused("it changes shapes while tracing")
 def appending():
     shapes = []
     return run(lambda x: shapes.append(x.shape) or x), shapes
 
 
-@refused("?", at="?")
+@refused("it sets the global TRACES", at="TRACES += 1")
 def counting():
     def step(x):
         global TRACES
@@ -36,7 +36,7 @@ def counting():
     return run(step), TRACES
 
 
-@refused("?", at="?")
+@refused("it changes count while tracing", at="count += 1")
 def counting_in_a_closure():
     count = 0
 
@@ -48,7 +48,7 @@ def counting_in_a_closure():
     return run(step), count
 
 
-@refused("?", at="?")
+@refused("it changes model while tracing", at="model.size = len(x)")
 def setting_an_attribute():
     model = types.SimpleNamespace()
 
@@ -59,7 +59,7 @@ def setting_an_attribute():
     return run(step), vars(model)
 
 
-@refused("?", at="?")
+@refused("it sets cfg.SIZE", at="cfg.SIZE = len(x)")
 def setting_an_attribute_of_a_module():
     def step(x):
         cfg.SIZE = len(x)
@@ -68,7 +68,7 @@ def setting_an_attribute_of_a_module():
     return run(step), vars(cfg).pop("SIZE", None)
 
 
-@refused("?", at="?")
+@refused("it changes model while tracing")
 def setting_an_attribute_of_a_static_argument():
     class Model:
         size = None
@@ -77,13 +77,13 @@ def setting_an_attribute_of_a_static_argument():
     return run(lambda x, model: setattr(model, "size", len(x)) or x, X, model, static_argnums=1), model.size
 
 
-@refused("?", at="?")
+@refused("it changes sizes while tracing")
 def writing_into_an_array():
     sizes = np.zeros(1)
     return run(lambda x: sizes.fill(len(x)) or x), sizes
 
 
-@refused("?", at="?")
+@refused("it changes traps.effects.SEEN while tracing")
 def setting_a_context_variable():
     def body():
         return run(lambda x: SEEN.set(True) and x), SEEN.get()
@@ -91,13 +91,13 @@ def setting_a_context_variable():
     return contextvars.copy_context().run(body)
 
 
-@refused("?", at="?")
+@refused("it sets an environment variable")
 def setting_a_variable():
     with mock.patch.dict(os.environ):
         return run(lambda x: os.environ.update(TRAP_TRACED="1") or x), os.getenv("TRAP_TRACED")
 
 
-@refused("?", at="?")
+@refused("it changes jax_default_matmul_precision while tracing")
 def changing_a_setting_of_jax():
     previous = jax.config.jax_default_matmul_precision
     try:
@@ -107,12 +107,12 @@ def changing_a_setting_of_jax():
         jax.config.update("jax_default_matmul_precision", previous)
 
 
-@refused("?", at="?")
+@refused("it changes the filters of warnings")
 def changing_the_warning_filters():
     return run(lambda x: warnings.simplefilter("ignore", BytesWarning) or x), str(warnings.filters[0])
 
 
-@refused("?", at="?")
+@refused("it uses jax.register_static", at="jax.tree_util.register_static(Late")
 def registering_a_pytree():
     class Late:
         pass
@@ -124,33 +124,33 @@ def registering_a_pytree():
     return run(step), len(jax.tree.leaves(Late()))
 
 
-@refused("?", at="?")
+@refused("it uses numpy.random.seed")
 def seeding():
     np.random.seed(1)
     return run(lambda x: np.random.seed(2) or x), np.random.rand()
 
 
-@refused("?", at="?")
+@refused("it uses print")
 def printing():
     return run(lambda x: print("tracing") or x)
 
 
-@refused("?", at="?")
+@refused("it can reach an object of type io.StringIO")
 def writing_to_a_stream():
     return run(lambda x: sys.stdout.write("tracing") and x)
 
 
-@refused("?", at="?")
+@refused("it warns (UserWarning)")
 def warning():
     return run(lambda x: warnings.warn("slow path", stacklevel=1) or x)
 
 
-@refused("?", at="?")
+@refused("it warns (UserWarning)")
 def warning_from_jax():
     return run(lambda x: jnp.zeros(3, "float64") + x)
 
 
-@refused("?", at="?")
+@refused("it logs")
 def logging_a_line():
     logger, lines = logging.getLogger("traced"), io.StringIO()
     logger.addHandler(logging.StreamHandler(lines))
@@ -163,31 +163,31 @@ def logging_below_the_level():
     return run(lambda x: logger.debug("tracing") or x)
 
 
-@refused("?", at="?")
+@refused("it writes a file")
 def writing_a_file():
     path = Path("traced.txt")
     path.unlink(missing_ok=True)
     return run(lambda x: path.write_text("tracing") and x), path.exists()
 
 
-@refused("?", at="?")
+@refused("it uses os.mkdir")
 def making_a_folder():
     result = run(lambda x: os.makedirs("traced", exist_ok=True) or x)
     os.rmdir("traced")
     return result
 
 
-@refused("?", at="?")
+@refused("it calls back to Python")
 def callback():
     return run(lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x))
 
 
-@refused("?", at="?")
+@refused("it calls back to Python")
 def debug_print():
     return run(lambda x: jax.debug.print("{}", x) or x)
 
 
-@refused("?", at="?")
+@refused("it has an effect when it runs, such as writing to a ref", at="def step(x):")
 def closed_over_ref():
     total = jax.new_ref(jnp.zeros(3))
 
@@ -197,7 +197,7 @@ def closed_over_ref():
     return run(step), total[...]
 
 
-@refused("?", at="?")
+@refused("it has an effect when it runs, such as writing to a ref", at="def step(total):")
 def ref_as_an_argument():
     def step(total):
         total[...] += 1
@@ -206,7 +206,7 @@ def ref_as_an_argument():
     return run(step, total), total[...]
 
 
-@refused("?", at="?")
+@refused("it can reach a tracer or a ref")
 def leaking_a_tracer():
     kept = {}
     return run(lambda x: kept.setdefault("x", x)), list(kept)

@@ -54,7 +54,7 @@ def checkpoint_that_was_traced_earlier():
     return run(lambda x: inner(x))
 
 
-@notices("?")
+@notices("what fakelib.memo has kept changed")
 def memo_of_a_library_filled_under_another_value():
     fakelib.MEMO_SCALE = either(2.0, 3.0)
     fakelib.memo()
@@ -62,7 +62,7 @@ def memo_of_a_library_filled_under_another_value():
     return run(lambda x: x * fakelib.memo())
 
 
-@notices("?")
+@notices("what memo has kept changed")
 def memo_filled_or_not():
     scale = [2.0]
     memo = functools.cache(lambda: scale[0])
@@ -71,7 +71,7 @@ def memo_filled_or_not():
     return run(lambda x: x * memo())
 
 
-@notices("?")
+@notices("config.scale changed")
 def property_that_was_cached():
     class Config:
         base = either(2, 3)
@@ -97,10 +97,10 @@ def memo_that_only_this_trace_fills():
     return run(lambda x: x * memo(len(x)))
 
 
-@notices("?")
+@notices("scale changed")
 def value_that_changes_between_two_shapes():
     scale = [1.0]
     step = jit(lambda x: x * scale[0])
     first = step(X)
-    scale[0] = either(2.0, 3.0)
+    scale[0] = either(1.0, 3.0)
     return first, step(X[:2]), step(X)

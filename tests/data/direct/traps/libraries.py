@@ -21,48 +21,48 @@ def library_that_is_as_it_was():
     return run(lambda x: fakelib.Layer()(x))
 
 
-@notices("?")
+@notices("fakelib.SCALE changed")
 def global_of_a_library():
     return run(lambda x: fakelib.scaled(x))
 
 
-@notices("?")
+@notices("fakelib.Layer changed")
 def class_attribute_of_a_library():
     with mock.patch.object(fakelib.Layer, "gain", either(2, 3)):
         return run(lambda x: fakelib.Layer()(x))
 
 
-@notices("?")
+@notices("fakelib.Layer changed")
 def method_of_a_library():
     with mock.patch.object(fakelib.Layer, "__call__", either(fakelib.Layer.__call__, lambda self, x: -x)):
         return run(lambda x: fakelib.Layer()(x))
 
 
-@notices("?")
+@notices("the code that it runs from libraries.py changed")
 def registry():
     fakelib.REGISTRY["activation"] = either(lambda x: x, lambda x: -x)
     return run(lambda x: fakelib.registered("activation", x))
 
 
-@notices("?")
+@notices("fakelib.NOTES changed")
 def weak_dictionary():
     key = fakelib.Layer()
     fakelib.NOTES[key] = either(1, 2)
     return run(lambda x: fakelib.noted(key, x))
 
 
-@notices("?")
+@notices("fakelib._local changed")
 def thread_local():
     fakelib.set_local(either(1, 2))
     return run(lambda x: fakelib.local(x))
 
 
-@refused("?", at="?")
+@refused("it sets the global _calls")
 def counter_of_a_library():
     return run(lambda x: x * fakelib.count()), fakelib.count()
 
 
-@refused("?", at="?")
+@refused("it uses _thread.start_", at="thread.start()")
 def global_read_on_a_new_thread():
     def step(x):
         found = []
@@ -74,39 +74,39 @@ def global_read_on_a_new_thread():
     return run(step)
 
 
-@refused("?", at="?")
+@refused("it uses concurrent.futures.thread.ThreadPoolExecutor")
 def global_read_on_a_waiting_thread():
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
         return run(lambda x: x * pool.submit(fakelib.scaled, 1).result())
 
 
-@refused("?", at="?")
+@refused("it uses threading.current_thread")
 def name_of_the_thread():
     with mock.patch.object(threading.current_thread(), "_name", either("a", "bb")):
         return run(lambda x: x * len(threading.current_thread().name))
 
 
-@notices("?")
+@notices("the level of the logger model.layer changed")
 def level_of_a_logger():
     logging.getLogger("model").setLevel(either(logging.INFO, logging.DEBUG))
     return run(lambda x: x + logging.getLogger("model.layer").isEnabledFor(logging.DEBUG))
 
 
-@notices("?")
+@notices("logger changed")
 def level_read_from_a_logger():
     logger = logging.getLogger("solver")
     logger.setLevel(either(logging.INFO, logging.DEBUG))
     return run(lambda x: x + logger.level)
 
 
-@refused("?", at="?")
+@refused("it uses decimal.Decimal")
 def decimal_context():
     with decimal.localcontext(prec=either(2, 4)):
         return run(lambda x: x * float(decimal.Decimal(1) / 3))
 
 
-@notices("?")
+@notices("Config changed")
 def annotations():
     class Config:
         size: int
@@ -115,7 +115,7 @@ def annotations():
     return run(lambda x: x.astype(Config.__annotations__["size"]))
 
 
-@notices("?")
+@notices("helper changed")
 def annotations_of_a_function():
     def helper(size: int):
         pass
@@ -124,7 +124,7 @@ def annotations_of_a_function():
     return run(lambda x: x.astype(helper.__annotations__["size"]))
 
 
-@notices("?")
+@notices("Scalable changed")
 def virtual_subclass():
     class Scalable(abc.ABC):  # noqa: B024
         pass
@@ -133,7 +133,7 @@ def virtual_subclass():
     return run(lambda x: x + isinstance(1, Scalable))
 
 
-@notices("?")
+@notices("Table changed")
 def class_registered_as_a_mapping():
     class Table:
         pass
@@ -142,7 +142,7 @@ def class_registered_as_a_mapping():
     return run(lambda x: x + issubclass(Table, collections.abc.Mapping))
 
 
-@notices("?")
+@notices("NumPy's settings changed")
 def print_options_of_numpy():
     with np.printoptions(precision=either(2, 4)):
         return run(lambda x: x * len(str(np.array([1 / 3]))))

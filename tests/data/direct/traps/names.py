@@ -30,28 +30,28 @@ def global_that_is_not_read():
     return run(lambda x: x * math.pi)
 
 
-@notices("?")
+@notices("traps.names.SCALE changed")
 def own_global():
     return run(lambda x: x * SCALE)
 
 
-@notices("?")
+@notices("cfg.LR changed")
 def global_of_another_module():
     return run(lambda x: x * cfg.LR)
 
 
-@notices("?")
+@notices("cfg.LR changed")
 def global_of_a_helper():
     return run(lambda x: cfg.scaled(x))
 
 
-@notices("?")
+@notices("cfg.LR changed")
 def by_getattr():
     name = "LR"
     return run(lambda x: x * getattr(cfg, name))
 
 
-@notices("?")
+@notices("cfg.LR changed")
 def by_an_import_in_the_function():
     def step(x):
         from cfg import LR
@@ -61,7 +61,7 @@ def by_an_import_in_the_function():
     return run(step)
 
 
-@notices("?")
+@notices("cfg.LR changed")
 def by_a_module_in_a_local():
     def step(x):
         import cfg as settings
@@ -71,53 +71,53 @@ def by_a_module_in_a_local():
     return run(step)
 
 
-@notices("?")
+@notices("cfg.LR changed")
 def by_import_module():
     return run(lambda x: x * importlib.import_module("cfg").LR)
 
 
-@notices("?")
+@notices("cfg.LR changed")
 def by_sys_modules():
     return run(lambda x: x * sys.modules["cfg"].LR)
 
 
-@notices("?")
+@notices("cfg.__dict__['LR'] changed")
 def by_vars():
     return run(lambda x: x * vars(cfg)["LR"])
 
 
-@notices("?")
+@notices("cfg.LR changed")
 def by_attrgetter():
     return run(lambda x: x * operator.attrgetter("LR")(cfg))
 
 
-@notices("?")
+@notices("cfg.LR changed")
 def by_format():
     template = "{0.LR}"
     return run(lambda x: x * float(template.format(cfg)))
 
 
-@notices("?")
+@notices("cfg.LAZY['DECAY'] changed")
 def by_a_modules_getattr():
     return run(lambda x: x * cfg.DECAY)
 
 
-@refused("?", at="?")
+@refused("it uses globals")
 def by_globals():
     return run(lambda x: x * globals()["SCALE"])
 
 
-@refused("?", at="?")
+@refused("it uses .__globals__")
 def by_a_functions_globals():
     return run(lambda x: x * cfg.scaled.__globals__["LR"])
 
 
-@refused("?", at="?")
+@refused("it uses eval")
 def by_eval():
     return run(lambda x: x * eval("SCALE"))
 
 
-@refused("?", at="?")
+@refused("it uses .f_locals", at="return x * next(each.frame.f_local")
 def by_a_callers_frame():
     def step(x):
         return x * next(each.frame.f_locals["secret"] for each in inspect.stack(0) if "secret" in each.frame.f_locals)
@@ -126,7 +126,7 @@ def by_a_callers_frame():
     return run(step), secret
 
 
-@notices("?")
+@notices("traps.names.SCALE changed")
 def by_a_class_body():
     def step(x):
         class Local:
@@ -137,7 +137,7 @@ def by_a_class_body():
     return run(step)
 
 
-@notices("?")
+@notices("cfg.EXTRA changed")
 def global_that_may_be_absent():
     def step(x):
         return x * getattr(cfg, "EXTRA", 1)
@@ -146,31 +146,31 @@ def global_that_may_be_absent():
         return run(step)
 
 
-@notices("?")
+@notices("traps.names.abs changed")
 def global_that_hides_a_builtin():
     with mock.patch.dict(globals(), either({}, {"abs": lambda x: -x})):
         return run(lambda x: abs(x))
 
 
-@notices("?")
+@notices("traps.names.GAIN changed")
 def name_added_to_the_builtins():
     with mock.patch.object(builtins, "GAIN", either(1, 2), create=True):
         return run(lambda x: x * GAIN)  # noqa: F821
 
 
-@notices("?")
+@notices("math.tau changed")
 def constant_of_the_standard_library():
     with mock.patch.object(math, "tau", either(6.0, 7.0)):
         return run(lambda x: x * math.tau)
 
 
-@notices("?")
+@notices("numpy.euler_gamma changed")
 def constant_of_numpy():
     with mock.patch.object(np, "euler_gamma", either(6.0, 7.0)):
         return run(lambda x: x * np.euler_gamma)
 
 
-@notices("?")
+@notices("options.rate changed")
 def argparse_value():
     parser = argparse.ArgumentParser()
     parser.add_argument("--rate", type=float)
@@ -178,17 +178,17 @@ def argparse_value():
     return run(lambda x: x * options.rate)
 
 
-@notices("?")
+@notices("traps.names.FLAGS.rate changed")
 def absl_flag():
     return run(lambda x: x * FLAGS.rate)
 
 
-@notices("?")
+@notices("sys.argv changed")
 def sys_argv():
     return run(lambda x: x * ord(sys.argv[1]))
 
 
-@notices("?")
+@notices("Base.scale changed")
 def attribute_of_a_base_class():
     class Base:
         scale = 1
@@ -200,7 +200,7 @@ def attribute_of_a_base_class():
     return run(lambda x: x * model.scale)
 
 
-@notices("?")
+@notices("Meta.scale changed")
 def attribute_of_a_metaclass():
     class Meta(type):
         scale = either(1, 2)
@@ -211,7 +211,7 @@ def attribute_of_a_metaclass():
     return run(lambda x: x * Model.scale)
 
 
-@refused("?", at="?")
+@refused("it uses .__subclasses__")
 def subclasses_of_a_class():
     class Base:
         pass
@@ -220,7 +220,7 @@ def subclasses_of_a_class():
     return run(lambda x: x * len(Base.__subclasses__())), len(kept)
 
 
-@notices("?")
+@notices("traps.names.PRECISION changed")
 def context_variable():
     def body():
         PRECISION.set(either(2, 3))
