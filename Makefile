@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-quick lint bench docs release
+.PHONY: demo test test-quick test-direct lint bench docs release
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -25,6 +25,11 @@ test: $(VENV)/.dev-installed
 test-quick: $(VENV)/.dev-installed
 	$(BIN)/python -m compileall -q jaxcache_cli
 	$(BIN)/python -m pytest -q -n auto --dist worksteal -m "not jax" $(ARGS)
+
+# Direct mode reads bytecode and JAX's internals, so its traps run again on each other Python and JAX that it supports.
+test-direct: $(VENV)/.dev-installed
+	JAXCACHE_TEST_PYTHONS="$(JAXCACHE_TEST_DIRECT_PYTHONS)" $(BIN)/python -m pytest -q -n auto --dist loadscope \
+		tests/hooks/direct/test_traps.py tests/hooks/direct/test_models.py $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

@@ -224,7 +224,7 @@ class Attempt:
         )
 
     def _refuse(self, state: DirectState, objection: Objection, recording: Recording, wrong: list[Shortcut]) -> None:
-        source = objection.source or self._inquiry.call.jitted.source
+        source = objection.source or recording.first_source or self._inquiry.call.jitted.source
         message = objection.reason + (f", at {_shown(source)}" if source else "")
         self._tell(state, message)
         manifest, files = recording.manifest, recording.files

@@ -20,15 +20,16 @@ PARDONED_READS: frozenset[tuple[str, str, str]] = frozenset(
 
 _HANDED_OVER = ("update_context_stacks", "ref_index_stack", "index_ref_stack", "tmp_static_cache")
 BOOKKEEPING: dict[tuple[str, str], tuple[str, ...]] = {
-    # Linen numbers its modules only to tell whether two are one, which the walk sees by itself.
-    ("flax.ids", "UUIDManager"): ("_id",),
-    ("flax.ids", "FlaxId"): ("id",),
+    ("flax.ids", "UUIDManager"): ("_id",),  # The last `SERIAL_NUMBER`.
     # What NNX's transformations hand across `jit`, so as to put objects together again. JAX's memory cache leaves it
     # out too. The modes in the same object count.
     ("flax.nnx.graphlib", "GraphContext"): _HANDED_OVER,
     ("flax.nnx.graph", "GraphContext"): _HANDED_OVER,
 }
 """By module and class, the attributes that are left out."""
+
+SERIAL_NUMBER = ("flax.ids", "FlaxId")
+"""Linen numbers its modules only to tell whether two are one, so only which are equal counts."""
 
 FLAG_VALUES = ("absl.flags._flagvalues", "FlagValues")
 """It keys tables by `id`, and holds a parser for each flag. Only the flags' values count."""

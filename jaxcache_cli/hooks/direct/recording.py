@@ -76,6 +76,12 @@ class Recording(Listener):
     def files(self) -> list[str]:
         return sorted({os.path.abspath(code.co_filename) for code, _ in self._findings.ran.values()})
 
+    @property
+    def first_source(self) -> str | None:
+        """Where the program's own code began, which a library's wrapper hides from JAX."""
+        ran = self._findings.ran.values()
+        return next((source for code, source in ran if changes.label_for(code)), None)
+
     def conclude(self) -> Recorded | Objection | None:
         """None if the trace led to no request that a shortcut could stand for."""
         self.manifest, imported = self._findings.split()

@@ -7,8 +7,9 @@ import shutil
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 
-from ...support import DATA, QUICK_COMPILER
+from ...support import DATA, QUICK_COMPILER, Project
 
 PROGRAM = DATA / "direct"
 STATES = "AAAB"
@@ -24,7 +25,8 @@ class Run(NamedTuple):
     direct: list
 
     def said(self, case):
-        return [(each["state"], each["message"]) for each in self.direct if each["function"] == f"case_{case}"]
+        [found] = [each for each in self.direct if each["function"] == f"case_{case}"]
+        return found["state"], found["message"]
 
 
 def _set_outside(project, state):
@@ -58,10 +60,21 @@ def run_traps(project, kinds, env=None):
     return stock, hooked
 
 
+def traps_of(kinds, package=None):
+    """A fixture for a class."""
+
+    @pytest.fixture(scope="class")
+    def runs(self, tmp_path_factory, direct_python):
+        env = direct_python.with_package(package) if package else {}
+        return run_traps(Project(tmp_path_factory.mktemp("traps"), direct_python), kinds, env)
+
+    return runs
+
+
 def check(case, stock, hooked):
     for number, (state, run) in enumerate(zip(STATES, hooked, strict=True), 1):
         assert run.cases[case]["seen"] == stock[state][case]["seen"], f"run {number} differs from stock JAX's"
-    expected, [(third, _)], [(fourth, message)] = stock["A"][case], hooked[2].said(case), hooked[3].said(case)
+    expected, (third, _), (fourth, message) = stock["A"][case], hooked[2].said(case), hooked[3].said(case)
     assert third == expected["third"], hooked[2].said(case)
     assert fourth != "hit" if expected["fourth"] == "not hit" else fourth == expected["fourth"], message
     assert expected.get("message", "") in message

@@ -110,6 +110,10 @@ def _flags(walk: Walk, value: Any) -> None:
     walk.write_fields({name: (flag._value, flag.present) for name, flag in flags if not values.is_setting(name)})
 
 
+def _serial_number(walk: Walk, value: Any) -> None:
+    walk.write(type(value), walk.serial_numbers.setdefault(value.id, len(walk.serial_numbers)))
+
+
 def _native_enum(walk: Walk, value: Any) -> None:
     walk.write(type(value), int(value))
 
@@ -162,6 +166,8 @@ def choose(kind: type) -> Describer:
         return _annotation
     if name == libraries.FLAG_VALUES:
         return _flags
+    if name == libraries.SERIAL_NUMBER:
+        return _serial_number
     if kind.__module__ in libraries.NATIVE_ENUMS:
         return _native_enum
     try:

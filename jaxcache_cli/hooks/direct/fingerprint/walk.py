@@ -57,6 +57,8 @@ class Walk:
         self.traceable: list[tuple[Spot, Any]] = []
         """What JAX may have traced before."""
         self.memos: list[Memo] = []
+        self.serial_numbers: dict[int, int] = {}
+        """Each with its place in the order that they were met."""
         self.is_lenient = False
         """It then passes over what it would refuse."""
         self._tokens: dict[int, object] = {}

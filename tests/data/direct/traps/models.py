@@ -42,9 +42,73 @@ def error_check_and_nested_filter_jit():
     return eqx.filter_jit(named(lambda x: inner(x) + 1))(X * either(1, 9))
 
 
-@refused("it calls back to Python", at="filter_jit")
-def error_check_whose_message_has_the_stack():
-    return eqx.filter_jit(named(lambda x: eqx.error_if(x, x[0] > 5, "too large", on_error="raise")))(X)
+@notices("static changed")
+def static_field_of_an_equinox_module():
+    return eqx.filter_jit(named(lambda scale, x: x * scale.factor))(Scale(either(1.0, 2.0)), X)
+
+
+@notices("the file value.txt changed")
+def file_read_beside_an_error_check():
+    def step(x):
+        with open("value.txt") as file:
+            return eqx.error_if(x, x[0] > float(file.read()) - 0.5, "too large", on_error="nan")
+
+    return run(step)
+
+
+@hits()
+def linen_modules_made_before_this_one():
+    for _ in range(either(1, 5)):
+        Noted()
+    model = Noted()
+    return run(lambda x: model.apply({"params": {"weight": x[1]}}, x))
+
+
+@notices("model.factor changed")
+def field_of_a_linen_module():
+    model = Noted(either(1.0, 2.0))
+    return run(lambda x: model.apply({"params": {"weight": x[1]}}, x))
+
+
+@notices("model.second changed")
+def linen_modules_that_are_shared_or_not():
+    first = Noted()
+    model = Pair(first, either(first, Noted()))
+    return run(lambda x: model.init(jax.random.key(0), x))
+
+
+@notices("model.second._id changed")
+def linen_modules_that_share_only_their_number():
+    first, second = Noted(), Noted()
+    object.__setattr__(second, "_id", either(first._id, second._id))
+    model = Pair(first, second)
+    return run(lambda x: model.init(jax.random.key(0), x))
+
+
+@notices("model.second._id changed")
+def linen_modules_whose_numbers_are_equal():
+    first, second = Noted(), Noted()
+    second._id.id = either(first._id.id, second._id.id)
+    model = Pair(first, second)
+    return run(lambda x: model.init(jax.random.key(0), x))
+
+
+@notices("FLAGS.gain changed")
+def default_of_a_flag():
+    FLAGS.set_default("gain", either(2.0, 3.0))
+    return run(lambda x: x * FLAGS["gain"].default)
+
+
+@notices("traps.models.FLAGS.widths changed")
+def flag_that_is_changed_in_place():
+    FLAGS.widths.append(either("2", "3"))
+    return run(lambda x: x * int(FLAGS.widths[-1]))
+
+
+@notices("integrator changed")
+def enum_of_mujoco():
+    integrator = either(mujoco.mjtIntegrator.mjINT_EULER, mujoco.mjtIntegrator.mjINT_RK4)
+    return run(lambda x: x + (integrator == mujoco.mjtIntegrator.mjINT_RK4))
 
 
 @refused("it uses os.urandom", at="urandom")
@@ -62,77 +126,18 @@ def entropy_in_a_function_that_takes_the_librarys_name():
     return run(lambda x: type(_call)(_call.__code__, {"__name__": "equinox._jit", "os": os})(x))
 
 
-@notices("the file value.txt changed")
-def file_read_beside_an_error_check():
-    def step(x):
-        with open("value.txt") as file:
-            return eqx.error_if(x, x[0] > float(file.read()) - 0.5, "too large", on_error="nan")
-
-    return run(step)
-
-
-@notices("changed")
-def static_field_of_an_equinox_module():
-    return eqx.filter_jit(named(lambda scale, x: x * scale.factor))(Scale(either(1.0, 2.0)), X)
-
-
-@hits()
-def linen_modules_made_before_this_one():
-    for _ in range(either(1, 5)):
-        Noted()
-    model = Noted()
-    return run(lambda x: model.apply({"params": {"weight": x[1]}}, x))
-
-
-@notices("model.factor changed")
-def field_of_a_linen_module():
-    model = Noted(either(1.0, 2.0))
-    return run(lambda x: model.apply({"params": {"weight": x[1]}}, x))
-
-
-@notices("changed")
-def linen_modules_that_are_shared_or_not():
-    first = Noted()
-    model = Pair(first, either(first, Noted()))
-    return run(lambda x: model.init(jax.random.key(0), x))
-
-
-@notices("changed")
-def linen_modules_that_share_only_their_number():
-    first, second = Noted(), Noted()
-    object.__setattr__(second, "_id", either(first._id, second._id))
-    model = Pair(first, second)
-    return run(lambda x: model.init(jax.random.key(0), x))
-
-
-@notices("changed")
-def linen_modules_whose_numbers_are_equal():
-    first, second = Noted(), Noted()
-    second._id.id = either(first._id.id, second._id.id)
-    model = Pair(first, second)
-    return run(lambda x: model.init(jax.random.key(0), x))
-
-
-@notices("traps.models.FLAGS.widths changed")
-def flag_that_is_changed_in_place():
-    FLAGS.widths.append(either("2", "3"))
-    return run(lambda x: x * int(FLAGS.widths[-1]))
-
-
-@notices("changed")
-def default_of_a_flag():
-    FLAGS.set_default("gain", either(2.0, 3.0))
-    return run(lambda x: x * FLAGS["gain"].default)
-
-
-@notices("integrator changed")
-def enum_of_mujoco():
-    integrator = either(mujoco.mjtIntegrator.mjINT_EULER, mujoco.mjtIntegrator.mjINT_RK4)
-    return run(lambda x: x + (integrator == mujoco.mjtIntegrator.mjINT_RK4))
-
-
 @refused("cannot be fingerprinted")
 def native_object_of_mujoco():
     options = mujoco.MjOption()
     options.timestep = either(0.1, 0.2)
     return run(lambda x: x * jnp.float32(options.timestep))
+
+
+@refused("it calls back to Python", at="filter_jit")
+def error_check_whose_message_has_the_stack():
+    return eqx.filter_jit(named(lambda x: eqx.error_if(x, x[0] > 5, "too large", on_error="raise")))(X)
+
+
+@refused("JAX has an earlier trace that holds the rule for a derivative")
+def error_check_after_one_that_was_refused():
+    return run(lambda x: eqx.error_if(x, x[0] > 5, "too large", on_error="nan"))

@@ -33,19 +33,19 @@ def training_step():
     return step(model, optimizer, X), step(model, optimizer, X), numbers(model)
 
 
-@notices("changed")
+@notices("model.attributes")
 def static_attribute():
     return nnx.jit(named(lambda model: model(X)))(Model(gain=either(1.0, 2.0)))
 
 
-@notices("changed")
+@notices("model.attributes")
 def training_or_evaluating():
     model = Model()
     either(model.train, model.eval)()
     return nnx.jit(named(lambda model: model(X)))(model)
 
 
-@notices("changed")
+@notices("its arguments' types or placements changed")
 def variable_that_two_arguments_share_or_not():
     first, second = Model(), Model()
     second.calls = either(first.calls, second.calls)

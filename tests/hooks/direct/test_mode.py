@@ -1,0 +1,126 @@
+"""Direct mode as a user meets it."""
+
+import pytest
+
+from ...support import ROOT, TWO_FUNCTIONS
+from .programs import DIRECT, MODEL, run, shortcuts, write_program
+
+pytestmark = pytest.mark.jax
+
+
+def test_the_third_run_goes_straight_to_the_entry(confirmed):
+    done = run(confirmed, "--fail-on-miss")
+    assert (done.state, done.report["direct_hits"], done.score) == ("hit", 1, (1, 1))
+    assert not {"jaxpr_trace_duration", "jaxpr_to_mlir_module_duration"} & done.events.keys()
+    assert "jaxcache: direct step [hit]: its trace was skipped" in done.stderr and not done.warnings
+    assert done.printed == confirmed.stock().printed
+    [row] = confirmed.json("profile")["functions"]
+    assert (row["function"], row["direct_hits"], row["hits"], row["traces"]) == ("step", 1, 1, 0)
+    assert "step [hit]: its trace was skipped" in confirmed.cli("why").stdout
+    assert confirmed.hooked().report["direct"] == []
+
+
+def test_later_calls_take_jaxs_fast_path_and_a_guard_lets_them(confirmed):
+    more = """
+from jaxcache_cli import forbid_compiles
+calls = []
+with forbid_compiles():
+    step(X)
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_name))
+    step(X)
+    sys.setprofile(None)
+print(calls, type(step).__name__)
+"""
+    write_program(confirmed, more)
+    done = run(confirmed, env={"PYTHONPATH": f"site-packages:{ROOT}"})
+    assert (done.state, done.printed[1]) == ("hit", "[] PjitFunction")
+
+
+def test_an_edit_a_global_and_an_upgrade_are_each_named(confirmed):
+    done = run(confirmed, factor=2, env={"RATE": 4})
+    assert (done.state, done.message) == ("changed", "model.RATE changed")
+    confirmed.write("model.py", MODEL.replace("x * RATE", "x * RATE * 3"))
+    assert run(confirmed, factor=6, env={"RATE": 4}).message == "model.py was edited"
+    site = confirmed.root / "site-packages"
+    (site / "fakelib-1.0.dist-info").rename(site / "fakelib-1.1.dist-info")
+    assert run(confirmed, factor=6, env={"RATE": 4}).message == "the package fakelib changed"
+    (site / "fakelib-1.1.dist-info").rename(site / "fakelib-1.0.dist-info")
+    confirmed.write("model.py", "# A comment moves every line.\n" + MODEL)
+    assert run(confirmed).state == "hit"
+
+
+def test_a_check_traces_all_the_same(confirmed):
+    passed = run(confirmed, "--direct-check")
+    assert (passed.state, passed.report["direct_hits"]) == ("hit", 0) and "jaxpr_trace_duration" in passed.events
+
+
+@pytest.mark.parametrize(("size", "difference"), [(1, "another program"), (999, "other constants")])
+def test_a_stale_shortcut_fails_the_check_and_is_dropped(direct, size, difference):
+    """A patch to Python's own code, which runs none of the program's, is outside the guarantee."""
+    direct.program(f"""
+        import functools, operator, os, statistics
+        statistics._sum = functools.partial(operator.getitem, {{(1,): (float, int(os.environ["VALUE"]), 1)}})
+        def step(x):
+            return (x * np.full({size}, statistics.mean((1,)), "f4")).sum()
+        print(float(jax.jit(step)(np.ones(1, "f4"))))
+    """)
+    for _ in range(2):
+        direct.hooked(flags=DIRECT, env={"VALUE": 1})
+    done = direct.hooked(flags=[*DIRECT, "--direct-check"], env={"VALUE": 2}, status=1)
+    [said] = done.report["direct"]
+    assert said["state"] == "stale" and difference in said["message"]
+    assert "--direct-check: 1 stale shortcut" in done.stderr and not shortcuts(direct.cache)
+    after = direct.hooked(flags=DIRECT, env={"VALUE": 2})
+    assert done.printed == after.printed == direct.stock(env={"VALUE": 2}).printed
+    assert after.report["direct"][0]["state"] == "refused"
+
+
+def test_a_refusal_is_remembered_until_its_cause_is_edited_away(direct):
+    write_program(direct)
+    direct.write("model.py", MODEL.replace("    return", "    print(end='')\n    return"))
+    first, second = run(direct), run(direct)
+    assert first.message == second.message == "it uses print, which is not known to be pure, at model.py:5"
+    assert not shortcuts(direct.cache) and (first.state, second.report["hits"]) == ("refused", 1)
+    direct.write("model.py", MODEL)
+    assert [run(direct).state for _ in range(3)] == ["recording", "recording", "hit"]
+
+
+def test_the_variable_and_install_ask_for_it_too(confirmed):
+    done = confirmed.hooked(env={"JAXCACHE_DIRECT": "absent, st*"})
+    assert done.report["direct_hits"] == 1
+    assert len(done.warnings) == 1 and "no function that matches 'absent'" in done.warnings[0]
+    program = (confirmed.root / "main.py").read_text()
+    confirmed.write("main.py", "import jaxcache_cli\njaxcache_cli.install(direct=['step', 'typo'])\n" + program)
+    done = confirmed.stock(env={"PYTHONPATH": f"site-packages:{ROOT}"})
+    assert "jaxpr_trace_duration" not in done.events and done.score == (1, 1)
+    assert len(done.warnings) == 1 and "no function that matches 'typo'" in done.warnings[0]
+
+
+def test_it_steps_aside_for_a_setting_that_needs_the_trace(confirmed):
+    done = run(confirmed, env={"JAX_DEBUG_NANS": 1})
+    assert (done.state, done.message) == ("refused", "jax_debug_nans is on")
+
+
+def test_it_is_off_if_jax_has_renamed_what_it_needs(confirmed):
+    program = (confirmed.root / "main.py").read_text()
+    renaming = "import jax, jaxcache_cli\ndel jax._src.lax.linalg.initialize_lapack\njaxcache_cli.install(direct='step')\n"
+    confirmed.write("main.py", renaming + program)
+    done = confirmed.stock(env={"PYTHONPATH": f"site-packages:{ROOT}"})
+    assert len(done.warnings) == 1 and "off, because JAX has changed" in done.warnings[0] and done.score == (1, 1)
+
+
+def test_elsewhere_it_says_once_that_it_is_off(project):
+    if project.python.at_least("0.12.1"):
+        pytest.skip("this JAX has direct mode")
+    project.program(TWO_FUNCTIONS)
+    done = project.hooked(flags=["--direct", "step", "--direct", "scale", "--direct-check"])
+    assert len(done.warnings) == 1 and "direct mode is off, because it " in done.warnings[0]
+    assert (done.report["direct"], done.report["requests"], shortcuts(project.cache)) == ([], 2, [])
+    findings = project.json("doctor", env={"JAXCACHE_DIRECT": "step"})["findings"]
+    assert [row["severity"] for row in findings if row["check"] == "capability-direct"] == ["warning"]
+
+
+def test_bad_ways_to_ask(project):
+    assert "--direct is empty" in project.fails("run", "--direct", " ", "--", "true")
+    assert "nothing to check" in project.fails("run", "--direct-check", "--", "true")
+    assert "JAXCACHE_DIRECT_CHECK" in project.fails("run", "--", "true", env={"JAXCACHE_DIRECT_CHECK": "maybe"})

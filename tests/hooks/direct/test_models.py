@@ -1,0 +1,36 @@
+"""Direct mode with the libraries that people build models in."""
+
+import re
+
+import pytest
+
+from ...support import ROOT
+from .traps import cases_of, check, traps_of
+
+pytestmark = pytest.mark.jax
+
+MODELS = "models/site-packages"
+
+
+class TestExceptionsForLibraries:
+    runs = traps_of(("nnx", "models"), MODELS)
+
+    @pytest.mark.parametrize("case", cases_of("nnx", "models"))
+    def test_trap(self, runs, case):
+        check(case, *runs)
+
+
+@pytest.mark.parametrize(
+    ("function", "program"),
+    [
+        ("solve", ["benchmarks/workloads/diffrax_solve.py"]),
+        ("step", ["benchmarks/workloads/mjx_step.py"]),
+        ("train_step", ["examples/flax_transformer.py", "--layers=2"]),
+    ],
+)
+def test_a_real_program_hits_on_its_third_run(direct, function, program):
+    direct.env |= direct.python.with_package(MODELS) | {"EQX_ON_ERROR": "nan"}
+    command = ROOT / program[0], *program[1:]
+    *earlier, third = (direct.hooked(*command, flags=["--direct", function]) for _ in range(3))
+    assert [each["state"] for each in third.report["direct"]] == ["hit"] and not third.report["misses"]
+    assert len({re.sub(r", [\d.]+ s$", "", done.stdout) for done in (*earlier, third, direct.stock(*command))}) == 1
