@@ -9,7 +9,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from . import commands, programs, puts, remote, suite
+from . import commands, direct, programs, puts, remote, suite
 from .measuring import Bench
 
 GROUPS = {
@@ -21,6 +21,7 @@ GROUPS = {
     "programs": programs.measure,
     "warm": programs.measure_warm,
     "edited": programs.measure_edited,
+    "direct": direct.measure,
     "baseline": programs.measure_against_baseline,
     "suite": suite.measure,
     "puts": puts.measure,
@@ -32,7 +33,7 @@ parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
 parser.add_argument("--entries", type=int, default=100_000)
 parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--keep", type=Path, help="build the caches here and leave them, to use again")
-parser.add_argument("--models-python", help="an interpreter with Flax, Optax, MJX and NumPyro, for warm and edited")
+parser.add_argument("--models-python", help="an interpreter with Flax, Optax, MJX, NumPyro and Diffrax")
 parser.add_argument("--suite-python", help="an interpreter with Chex, pytest-xdist and jaxcache, to time that suite")
 parser.add_argument("--baseline", default="f56ca96", help="a commit to compare with. Default: the last with no profile")
 arguments = parser.parse_args()

@@ -75,7 +75,7 @@ def _sides(bench, command):
     return Side(bench, command, hooked=True), Side(bench, command, hooked=False)
 
 
-def _check_results(ours, stock):
+def check_results(ours, stock):
     assert len(ours.results | stock.results) == 1, f"the results differ: {ours.results}, {stock.results}"
 
 
@@ -87,7 +87,7 @@ def measure(bench):
         ours, stock = _sides(bench, command)
         bench.compare(f"{name}, cold", "stock JAX", ours.cold, stock.cold, at_most=1.05)
         bench.compare(f"{name}, warm", "stock JAX", ours, stock, at_most=1.05)
-        _check_results(ours, stock)
+        check_results(ours, stock)
 
 
 def measure_warm(bench):
@@ -95,7 +95,7 @@ def measure_warm(bench):
         ours, stock = _sides(bench, command)
         bench.compare(f"{name}, warm", "stock JAX", ours, stock, at_most=limit)
         bench.memory_row("Its peak memory", "stock JAX's", max(ours.peaks[1:]), max(stock.peaks[1:]), at_most=1.1)
-        _check_results(ours, stock)
+        check_results(ours, stock)
 
 
 def _from_copy(side, cache, settings):
@@ -119,7 +119,7 @@ def measure_edited(bench):
         not_guessing, guessing, cold = map(min, zip(*rounds, strict=True))
         bench.row(f"{name}, after every key has changed", "stock JAX, cold", guessing, cold, at_most=1.05)
         bench.row("The same", "`--no-load-ahead`", guessing, not_guessing)
-        _check_results(ours, stock)
+        check_results(ours, stock)
 
 
 def measure_against_baseline(bench):

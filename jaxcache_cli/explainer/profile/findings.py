@@ -226,7 +226,9 @@ def _slow_trace(
     work: Sequence[Timed], by_process: dict[int, list[Timed]], run: Run, note_of: NoteOf
 ) -> Iterator[Found]:
     slow, seconds = list[Timed](), 0.0
-    for process, lines in grouped(work, lambda each: None if each.repeats or each.direct_hits else each.process).items():
+    for process, lines in grouped(
+        work, lambda each: None if each.repeats or each.direct_hits else each.process
+    ).items():
         spent = sum(each.seconds["trace"] + each.seconds["lower"] for each in lines)
         if spent >= _SLOW_TRACE_SECONDS:
             ready = max(lines, key=lambda each: each.total - each.seconds["compile"]).end

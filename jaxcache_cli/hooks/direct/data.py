@@ -57,10 +57,12 @@ class Encoder:
         return self._new(value)
 
     def _new(self, value: Any) -> Any:
-        kind, numpy = type(value), _numpy()
+        kind: Any = type(value)
+        numpy = _numpy()
         if issubclass(kind, type) and origins.of_module_named(value.__module__) not in origins.WATCHED:
-            if value is type(None) or defined_as(value.__module__, value.__qualname__) is value:
-                return ["class", value.__module__, value.__qualname__]
+            named = value.__module__, value.__qualname__
+            if value is type(None) or defined_as(*named) is value:
+                return ["class", *named]
         elif name := values.name_of_constant(value):
             return ["constant", *name]
         elif issubclass(kind, numpy.dtype) and numpy.dtype(value.name) == value:
@@ -91,14 +93,15 @@ class Encoder:
         wanted = values.on_host(constant)
         digest = arrays.digest_of(wanted)
         for place, value in self._objects.items():
-            if (array := _on_host(value)) is not None and array.shape == wanted.shape:
-                if _may_convert(array.dtype, wanted.dtype) and arrays.digest_of(array.astype(wanted.dtype)) == digest:
-                    return ["converted", ["place", *place], wanted.dtype.name]
+            array = _on_host(value)
+            if _may_convert(array, wanted) and arrays.digest_of(array.astype(wanted.dtype)) == digest:
+                return ["converted", ["place", *place], wanted.dtype.name]
         return ["array", *self._contents(wanted)]
 
 
 def _may_convert(given: Any, wanted: Any) -> bool:
-    return bool(given.kind == wanted.kind and not given.hasobject)
+    is_alike = given is not None and (given.shape, given.dtype.kind) == (wanted.shape, wanted.dtype.kind)
+    return is_alike and not given.dtype.hasobject
 
 
 def _on_host(value: Any) -> Any:

@@ -15,7 +15,7 @@ class Fact(NamedTuple):
     kind: Kind
     subject: str
     detail: str = ""
-    """For a global, its name in the module. For a first import, its place in their order, and "?" if it was only sought."""
+    """A global's name in its module, or a first import's place in their order, with "?" if it was only sought."""
 
 
 class Manifest(frozenset[Fact]):

@@ -1,4 +1,4 @@
-"""Where the shortcuts for one kind of call are kept: in the cache, beside it if that is read-only, and in the remote."""
+"""Where the shortcuts for one kind of call are kept: in the cache, in the user's own folder, and in the remote."""
 
 from __future__ import annotations
 

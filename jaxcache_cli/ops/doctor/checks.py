@@ -12,7 +12,6 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from ...errors import JaxCacheError, MissingError, from_os_error
@@ -21,12 +20,14 @@ from ...formats.container import compile_options
 from ...hooks.jax.capabilities import DESCRIPTIONS
 from ...hooks.jax.state import SIZE_THRESHOLD, TIME_THRESHOLD
 from ...keys.names import ENTRY_SUFFIX
+from ...runs.direct import NOT_OFFERED
 from ...settings import (
     DIRECTORY_VARIABLE,
     FROM_DEFAULT,
     FROM_PROGRAM,
     JAX_MAX_SIZE_VARIABLE,
     Location,
+    direct_by_default,
     read_only_by_default,
 )
 from ...store.backends.base import TEMPORARY
@@ -41,8 +42,6 @@ from ...workers.interpreter import Machine, probe
 from ..details import fill_details
 from ..inspect.artifact import open_entry
 from ..why.find_run import recent_runs
-from ...runs.direct import NOT_OFFERED
-from ...settings import direct_by_default
 from .trial import try_capabilities
 
 _ESSENTIAL = ("store", "counting")

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from ...store.backends.base import ALIASES
 from ...keys.names import hash_of
+from ...store.backends.base import ALIASES
 from ...store.direct.shortcuts import Shortcuts
 from ...store.entries import EntryStore
 from ...store.eviction import footprint

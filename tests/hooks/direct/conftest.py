@@ -2,15 +2,15 @@ import shutil
 
 import pytest
 
-from ...support import QUICK_COMPILER, Project
+from ...support import QUICK_COMPILER, RELEASES, Project
 from .programs import run, write_program
 
 
-@pytest.fixture(scope="session")
-def direct_python(python):
-    if not python.at_least("0.12.1"):
-        pytest.skip("direct mode needs JAX 0.12.1")
-    return python
+@pytest.fixture(
+    scope="session", params=[each for each in RELEASES if each.at_least("0.12.1")], ids=lambda python: python.version
+)
+def direct_python(request):
+    return request.param
 
 
 @pytest.fixture

@@ -103,7 +103,9 @@ def test_it_steps_aside_for_a_setting_that_needs_the_trace(confirmed):
 
 def test_it_is_off_if_jax_has_renamed_what_it_needs(confirmed):
     program = (confirmed.root / "main.py").read_text()
-    renaming = "import jax, jaxcache_cli\ndel jax._src.lax.linalg.initialize_lapack\njaxcache_cli.install(direct='step')\n"
+    renaming = (
+        "import jax, jaxcache_cli\ndel jax._src.lax.linalg.initialize_lapack\njaxcache_cli.install(direct='step')\n"
+    )
     confirmed.write("main.py", renaming + program)
     done = confirmed.stock(env={"PYTHONPATH": f"site-packages:{ROOT}"})
     assert len(done.warnings) == 1 and "off, because JAX has changed" in done.warnings[0] and done.score == (1, 1)

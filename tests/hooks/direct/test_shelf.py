@@ -20,7 +20,7 @@ def test_damage_to_a_shortcut_means_tracing(confirmed):
     assert (done.state, done.report["hits"], done.report["direct_hits"], done.warnings) == ("recording", 1, 0, [])
 
 
-@pytest.mark.parametrize(("harm", "reason"), [("unlink", "evicted"), ("cut", "damaged")])
+@pytest.mark.parametrize(("harm", "reason"), [("unlink", "evicted"), ("cut", "corrupt")])
 def test_without_its_entry_it_traces_and_then_hits_again(confirmed, harm, reason):
     entry = confirmed.entry("step")
     entry.unlink() if harm == "unlink" else entry.write_bytes(entry.read_bytes()[:-9])
@@ -49,7 +49,7 @@ def test_a_read_only_cache_serves_and_is_left_as_it_was(confirmed):
 
 def test_it_travels_in_a_bundles_manifest(direct, confirmed_once):
     write_program(direct)
-    direct.cli("pack", "bundle.tar", "--dir", confirmed_once.cache)
+    direct.cli("pack", "-o", "bundle.tar", "--dir", confirmed_once.cache)
     with tarfile.open(direct.root / "bundle.tar") as bundle:
         assert not [name for name in bundle.getnames() if "direct" in name]
         assert len(json.load(bundle.extractfile("manifest.json"))["shortcuts"]) == 1

@@ -49,7 +49,9 @@ def run_traps(project, kinds, env=None):
     """Stock JAX's runs by state, and the four under direct mode."""
     shutil.copytree(PROGRAM, project.root, dirs_exist_ok=True)
     common = {**QUICK_COMPILER, "JAX_NUM_CPU_DEVICES": 2, **(env or {})}
-    common["PYTHONPATH"] = os.pathsep.join(filter(None, [str(project.root / "site-packages"), common.get("PYTHONPATH")]))
+    common["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [str(project.root / "site-packages"), common.get("PYTHONPATH")])
+    )
     stock, hooked = {}, []
     for state in "AB":
         env = common | _set_outside(project, state)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
-import marshal
 from collections.abc import Iterator
 from types import CodeType
+
+from .rows import hashed
 
 
 def _constant(value: object) -> object:
     if type(value) is CodeType:
         return [digest_of(value)]
     if type(value) is frozenset:
-        return ["set", *sorted(marshal.dumps(_constant(each), 2) for each in value)]
+        return ["set", *sorted(hashed(_constant(each)) for each in value)]
     if type(value) is slice:
         return ["slice", value.start, value.stop, value.step]
     return tuple(map(_constant, value)) if type(value) is tuple else value
@@ -21,8 +21,7 @@ def _constant(value: object) -> object:
 def digest_of(code: CodeType) -> bytes:
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
     names = code.co_name, code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
-    handlers = code.co_exceptiontable  # type: ignore[attr-defined]
-    return hashlib.sha256(marshal.dumps((code.co_code, handlers, counts, names, _constant(code.co_consts)), 2)).digest()
+    return hashed((code.co_code, code.co_exceptiontable, counts, names, _constant(code.co_consts)))
 
 
 def with_inner(code: CodeType) -> Iterator[CodeType]:

@@ -77,7 +77,7 @@ def code(walk: Walk, value: CodeType) -> None:
 
 def function(walk: Walk, value: FunctionType) -> None:
     origin, namespace = origins.of_function(value), value.__globals__
-    closure, name = closure_of(value), value.__code__.co_qualname  # type: ignore[attr-defined]
+    closure, name = closure_of(value), value.__code__.co_qualname
     spot = walk.spot
     if origin in origins.WATCHED:
         walk.traceable.append((spot, value))

@@ -22,7 +22,7 @@ _MAX_PARTS = 200
 
 
 def _outline(value: Any, depth: int) -> object:
-    kind = type(value)
+    kind: Any = type(value)
     if id(kind) in ATOMS:
         return value
     parts: Iterable[object] = ()

@@ -6,6 +6,7 @@ import _thread
 import collections
 import contextvars
 import functools
+import gc
 import operator
 import re
 import sys
@@ -40,12 +41,6 @@ def _descriptor(value: Any) -> tuple[object, ...]:
     return (value.__name__, value.__objclass__)
 
 
-def _proxied(value: Any) -> list[object]:
-    import gc
-
-    return gc.get_referents(value)
-
-
 def _current(variable: Any) -> list[object]:
     try:
         return [variable.get()]
@@ -61,8 +56,8 @@ def _dtype(dtype: Any) -> tuple[object, ...]:
 def _known() -> dict[int, Contents]:
     numpy = sys.modules["numpy"]
     kinds: dict[Any, Contents] = {
-        **dict.fromkeys((object, _thread._local, _thread.LockType, _thread.RLock), _nothing),  # type: ignore[attr-defined]
-        **{kind: kind.__getnewargs__ for kind in (int, float, complex, str, bytes)},
+        **dict.fromkeys((object, _thread._local, _thread.LockType, _thread.RLock), _nothing),
+        **{kind: vars(kind)["__getnewargs__"] for kind in (int, float, complex, str, bytes)},
         **{kind: kind.__iter__ for kind in (tuple, list, set, frozenset, bytearray)},
         **dict.fromkeys((types.MemberDescriptorType, types.GetSetDescriptorType), _attributes("__name__")),
         **dict.fromkeys((types.WrapperDescriptorType, types.MethodDescriptorType), _descriptor),
@@ -77,7 +72,7 @@ def _known() -> dict[int, Contents]:
         collections.deque: lambda value: [value.maxlen, *collections.deque.__iter__(value)],
         type(vars(Layout)["contents"]): lambda getter: getter.__reduce__()[1][:1],
         types.SimpleNamespace: _nothing,
-        types.MappingProxyType: _proxied,
+        types.MappingProxyType: gc.get_referents,
         types.ClassMethodDescriptorType: _descriptor,
         types.MethodType: _attributes("__func__", "__self__"),
         types.MethodWrapperType: _attributes("__name__", "__self__"),
@@ -129,5 +124,5 @@ def layout_of(kind: type) -> Layout:
     if kind.__basicsize__ != base.__basicsize__ + _POINTER_BYTES * len(slots) and not is_numpys:
         name = f"{kind.__module__}.{kind.__qualname__}".lstrip("_").removeprefix("builtins.")
         raise RefusalError(f"it can reach an object of type {name}, which cannot be fingerprinted")
-    has_dict = bool(kind.__dictoffset__) or base is _thread._local  # type: ignore[attr-defined]
+    has_dict = bool(kind.__dictoffset__) or base is _thread._local
     return Layout(known[id(base)], base, slots, has_dict)

@@ -26,7 +26,7 @@ def _contents(path: str) -> object:
     if not stat.S_ISREG(found.st_mode) or found.st_size > _MAX_FILE_BYTES:
         raise RefusalError(f"it reads {path}, which is not a plain file of under 2 GiB")
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()  # type: ignore[attr-defined]
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _status(path: str) -> object:

@@ -82,7 +82,7 @@ class Findings:
         value = namespace.get(name, frame.f_builtins.get(name))
         is_varying = any(value is each for each in allowed.NOT_FOR_OWN_CODE)
         if is_varying and stack.origin_of(frame) == "own" and frame.f_code.co_name != "__hash__":
-            return self.refuse(f"it uses {value.__name__}, whose result differs from run to run", frame)
+            return self.refuse(f"it uses {name}, whose result differs from run to run", frame)
         return self.note(Fact("global", module, name), frame)
 
     def split(self) -> tuple[Manifest, list[Fact]]:
@@ -99,5 +99,5 @@ class Findings:
 
 
 def is_pardoned(frame: FrameType, name: str) -> bool:
-    reader = frame.f_globals.get("__name__"), frame.f_code.co_qualname, name  # type: ignore[attr-defined]
+    reader = frame.f_globals.get("__name__"), frame.f_code.co_qualname, name
     return reader in libraries.PARDONED_READS and stack.origin_of(frame) == "library"

@@ -15,6 +15,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from ...jax.direct import origins
+from ...jax.direct.call import is_beside_the_trace
 from ...jax.direct.sweep import is_inside_jax
 from ..manifest import Fact
 from . import stack
@@ -117,7 +118,7 @@ class ModuleWatch:
         """The import system is about to look for a module."""
         name, caller = frame.f_locals["name"], frame.f_back
         while caller and stack.origin_of(caller) in ("python", "jaxcache") and caller.f_code.co_name != "<module>":
-            if stack.is_beside_the_trace(caller.f_code):
+            if is_beside_the_trace(caller.f_code):
                 return
             caller = caller.f_back
         only_asks = "?" * (frame.f_code.co_name == "find_spec")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from types import FrameType
+from types import CodeType, FrameType
 
 from ...jax.direct import origins
 from ...jax.direct.call import is_beside_the_trace
@@ -12,6 +12,10 @@ _IMPORT_SYSTEM = "<frozen importlib"
 
 def origin_of(frame: FrameType) -> origins.Origin:
     return origins.of_code(frame.f_code, frame.f_globals)
+
+
+def _is_importing(code: CodeType, is_in_module: bool) -> bool:
+    return code.co_name == "<module>" or (not is_in_module and code.co_filename.startswith(_IMPORT_SYSTEM))
 
 
 def source_of(frame: FrameType | None, outer: FrameType | None) -> str | None:
@@ -26,9 +30,7 @@ def source_of(frame: FrameType | None, outer: FrameType | None) -> str | None:
             own = own or (None if file.startswith("<") and origin_of(frame) != "own" else frame)
         elif origin == "library":
             innermost = innermost or frame
-        elif is_beside_the_trace(code) or code.co_name == "<module>":
-            return None
-        elif not is_in_module and file.startswith(_IMPORT_SYSTEM):
+        elif is_beside_the_trace(code) or _is_importing(code, is_in_module):
             return None
         is_in_module = is_in_module or code.co_name == "<module>"
         frame = frame.f_back

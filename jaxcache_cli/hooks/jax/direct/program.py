@@ -1,4 +1,4 @@
-"""An executable with all that JAX needs to call it: taken from a call that JAX made, and put together for a later one."""
+"""An executable with all that JAX needs to call it: taken from one call, and put together for a later one."""
 
 from __future__ import annotations
 
@@ -19,10 +19,8 @@ _KEPT_FIELDS = (
     *("device_list", "backend", "name", "committed", "kept_var_idx", "input_avals", "output_avals"),
     *("input_shardings", "output_shardings", "xla_in_layouts", "dispatch_in_layouts", "xla_out_layouts"),
 )
-_EMPTY_FIELDS = (
-    *("unordered_effects", "ordered_effects", "keepalive", "host_callbacks"),
-    *("mut", "all_args_info", "pgle_profiler"),
-)
+_EMPTY_FIELDS = ("unordered_effects", "ordered_effects", "keepalive", "host_callbacks")
+_UNSET_FIELDS = ("mut", "all_args_info", "pgle_profiler")
 
 
 class Dispatch(NamedTuple):
@@ -51,7 +49,8 @@ def is_in_call_from(frame: FrameType | None, outer: FrameType | None) -> bool:
     """Whether JAX is at work on the call which `outer` made, and not on one inside it."""
     depth = 0
     while frame and frame is not outer:
-        frame, depth = frame.f_back, depth + (frame.f_code.co_name == SLOW_PATH.co_name)
+        depth += frame.f_code.co_name == SLOW_PATH.co_name
+        frame = frame.f_back
     return frame is not None and depth == 1
 
 
@@ -96,7 +95,7 @@ def announce_hit() -> None:
 class Program:
     def __init__(self, loaded: Any, interface: tuple[Any, ...], out_tree: Any, constants: list[Any]) -> None:
         fields = dict(zip(_KEPT_FIELDS, interface, strict=True))
-        empty = {name: [] if index < 4 else None for index, name in enumerate(_EMPTY_FIELDS)}
+        empty: dict[str, object] = {name: [] for name in _EMPTY_FIELDS} | dict.fromkeys(_UNSET_FIELDS)
         self._executable = Direct.UNLOADED.get()(xla_executable=loaded, **fields, **empty).load()
         self._out_tree = out_tree
         typed = zip(constants, fields["input_avals"], strict=False)

@@ -187,7 +187,7 @@ class Sweep:
             origin = origins.of_function(function)
         if origin in origins.WATCHED:
             return False
-        name = code.co_qualname if origin != "jaxcache" else None  # type: ignore[attr-defined]
+        name = code.co_qualname if origin != "jaxcache" else None
         self._names.append(name)
         self._named[id(function)] = name
         self.snapshot.functions.append(function)

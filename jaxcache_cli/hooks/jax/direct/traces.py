@@ -131,7 +131,7 @@ class Traces:
         for key in keys:
             holders = self._by_key.setdefault(key, {})
             if id(function) not in holders:
-                weakref.finalize(function, self._forget, key, id(function)).atexit = False  # type: ignore[misc]
+                weakref.finalize(function, self._forget, key, id(function)).atexit = False
             kept = holders.setdefault(id(function), [])
             if len(kept) < _KEPT_FOR_A_FUNCTION:
                 kept.append(Trace(jaxpr, self._thread.watch))

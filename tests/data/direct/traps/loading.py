@@ -62,7 +62,7 @@ def constant_that_is_computed_while_tracing():
 
 @hits()
 def tree_of_results():
-    return run(lambda x: Result(x.sum(), {"b": [x, None], "a": (), 'c': collections.OrderedDict(z=x)}), GIVEN)
+    return run(lambda x: Result(x.sum(), {"b": [x, None], "a": (), "c": collections.OrderedDict(z=x)}), GIVEN)
 
 
 @hits()
