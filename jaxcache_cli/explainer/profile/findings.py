@@ -225,20 +225,18 @@ def _large_programs(work: Sequence[Timed], note_of: NoteOf) -> Iterator[Found]:
 def _slow_trace(
     work: Sequence[Timed], by_process: dict[int, list[Timed]], run: Run, note_of: NoteOf
 ) -> Iterator[Found]:
-    slow, seconds = list[Timed](), 0.0
-    for process, lines in grouped(
-        work, lambda each: None if each.repeats or each.direct_hits else each.process
-    ).items():
+    slow, seconds, name = list[Timed](), 0.0, work[0].function.name
+    for process, lines in grouped(work, lambda each: None if each.repeats else each.process).items():
         spent = sum(each.seconds["trace"] + each.seconds["lower"] for each in lines)
         if spent >= _SLOW_TRACE_SECONDS:
             ready = max(lines, key=lambda each: each.total - each.seconds["compile"]).end
             compiling = sum(each.seconds["compile"] for each in by_process[process] if each.end <= ready)
             if spent >= _SLOW_TRACE_SHARE * (ready - run.processes[process].start["time"] - compiling):
                 slow, seconds = slow + lines, seconds + spent
-    if slow:
+    states = {each["state"] for process in run.processes for each in process.direct if each["function"] == name}
+    if slow and (not states or "refused" in states):  # Otherwise direct mode is about to skip it.
         note = note_of(max(slow, key=lambda each: each.total).key)
-        given = {each["function"] for process in run.processes for each in process.direct}
-        may_go_direct = slow[0].kind in ("own", "library") and slow[0].function.name not in given
+        may_go_direct = slow[0].kind in ("own", "library") and not states
         detail = SlowTrace(len({each.process for each in slow}), bool(note and note.facts["callbacks"]), may_go_direct)
         yield Found("slow-trace", slow, sum(each.traces for each in slow), seconds, detail)
 

@@ -36,6 +36,9 @@ class Encoder:
         self._objects = objects
         self._places = {id(value): place for place, value in objects.items()}
         self._stored_bytes = 0
+        self.shared: list[Any] = []
+        """JAX's values, each once. A model's arguments repeat a few types and placements thousands of times."""
+        self._numbers: dict[str, int] = {}
 
     def encode(self, value: Any) -> Any:
         kind = type(value)
@@ -51,10 +54,15 @@ class Encoder:
             return [kind.__name__]
         if recipe := values.recipe_for(kind):
             if recipe.put_together:
-                return ["jax", recipe.name, *map(self.encode, recipe.take_apart(value))]
+                return self._share([recipe.name, *map(self.encode, recipe.take_apart(value))])
         elif place := self._places.get(id(value)):
             return ["place", *place]
         return self._new(value)
+
+    def _share(self, parts: list[Any]) -> Any:
+        if (number := self._numbers.setdefault(repr(parts), len(self.shared))) == len(self.shared):
+            self.shared.append(parts)
+        return ["jax", number]
 
     def _new(self, value: Any) -> Any:
         kind: Any = type(value)
@@ -111,8 +119,9 @@ def _on_host(value: Any) -> Any:
 
 
 class Decoder:
-    def __init__(self, objects: dict[Place, Any]) -> None:
-        self._objects = objects
+    def __init__(self, objects: dict[Place, Any], shared: list[Any]) -> None:
+        self._objects, self._shared = objects, shared
+        self._made: dict[int, Any] = {}
 
     def decode(self, data: Any) -> Any:
         if type(data) is not list:
@@ -137,8 +146,11 @@ class Decoder:
     def _read_slice(self, *parts: Any) -> slice:
         return slice(*map(self.decode, parts))
 
-    def _read_jax(self, name: str, *parts: Any) -> Any:
-        return values.put_together(name, self._read_tuple(*parts))
+    def _read_jax(self, number: int) -> Any:
+        if number not in self._made:
+            name, *parts = self._shared[number]
+            self._made[number] = values.put_together(name, self._read_tuple(*parts))
+        return self._made[number]
 
     def _read_place(self, label: str, number: int) -> Any:
         return self._objects[label, number]

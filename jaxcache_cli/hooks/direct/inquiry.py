@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,6 +18,18 @@ from .fingerprint.rows import Rows
 from .fingerprint.walk import Walk
 from .history import Basis, History, Past
 from .manifest import Manifest
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A fingerprint makes enough objects to start several, and leaves no cycles for them to find."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Before(NamedTuple):
@@ -47,6 +62,7 @@ class Inquiry:
 
     _first_sweep = cached_property(_sweep_now)
 
+    @_without_collections()
     def before(self, manifest: Manifest) -> Before | None:
         """None if it cannot be fingerprinted."""
         if manifest not in self.befores:
@@ -58,6 +74,7 @@ class Inquiry:
         found = self.befores[manifest]
         return found if isinstance(found, Before) else None
 
+    @_without_collections()
     def after(self, seen: Manifest) -> tuple[Manifest, Fingerprint]:
         """With the manifest widened to those of the earlier traces that this one may have used."""
         sweep, manifest = self._sweep_now(), seen

@@ -138,9 +138,8 @@ class Recording(Listener):
             raise RefusalError("it closes over a tracer")
         encoder = Encoder(after.objects)
         constants = list(map(encoder.constant, dispatch.constants))
-        return Outcome(
-            key=key, interface=encoder.encode(interface), tree=encoder.encode(dispatch.out_tree), constants=constants
-        )
+        interface, tree = encoder.encode(interface), encoder.encode(dispatch.out_tree)
+        return Outcome(key=key, interface=interface, tree=tree, constants=constants, shared=encoder.shared)
 
     def _source_of(self, label: str, root: str) -> str:
         read = {label_of(fact): source for fact, source in self._findings.sources.items() if fact.kind == "global"}

@@ -15,6 +15,7 @@ class Outcome(TypedDict):
     interface: Any
     tree: Any
     constants: list[Any]
+    shared: list[Any]
 
 
 class Loading(TypedDict):

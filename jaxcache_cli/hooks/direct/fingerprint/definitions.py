@@ -30,6 +30,9 @@ _UNREAD_MEMBERS = frozenset({"_abc_impl", "__firstlineno__", "__slotnames__", "_
 _DISPATCH_NOTES = ("dispatch_cache", "cache_token")
 """What `singledispatch` works out from its registry."""
 
+_mentioned: dict[int, tuple[object, object]] = {}
+"""Annotations from `typing` cannot change, and a library repeats a few large ones thousands of times."""
+
 
 def defined_as(module: object, qualified_name: str) -> object:
     first, *rest = qualified_name.split(".")
@@ -52,7 +55,10 @@ def mention(annotation: Any) -> object:
         is_own = origins.of_module_named(annotation.__module__) == "own"
         return annotation if is_own else (annotation.__module__, annotation.__qualname__)
     if kind is GenericAlias or kind is UnionType or kind.__module__ in ("typing", "typing_extensions"):
-        return kind.__name__, mention(typing.get_origin(annotation)), mention(typing.get_args(annotation))
+        if id(annotation) not in _mentioned:
+            parts = mention(typing.get_origin(annotation)), mention(typing.get_args(annotation))
+            _mentioned[id(annotation)] = annotation, (kind.__name__, *parts)
+        return _mentioned[id(annotation)][1]
     return kind.__name__ if origins.of_module_named(kind.__module__) == "python" else annotation
 
 

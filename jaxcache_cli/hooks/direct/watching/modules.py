@@ -37,7 +37,7 @@ class module(ModuleType):
         if (watch := _watch) is None:
             return _get(self, name)
         frame = _getframe(1)
-        if (id(self), name, id(frame.f_globals)) in watch.settled or not watch.findings.is_here():
+        if (id(self), name, id(frame.f_code)) in watch.settled or not watch.findings.is_here():
             return _get(self, name)
         substitute = watch.findings.guarded(watch.read, self, name, frame)
         return substitute if callable(substitute) else _get(self, name)
@@ -65,8 +65,8 @@ def _set_class(old: type, new: type) -> None:
 class ModuleWatch:
     def __init__(self, findings: Findings, substitute: Substitute) -> None:
         self.findings, self._substitute = findings, substitute
-        self.settled: set[tuple[int, str, int]] = set()
-        """A module, a name, and the globals of a reader, of which there is no more to learn."""
+        self.settled: dict[tuple[int, str, int], object] = {}
+        """A module, a name, and code that reads it, of which there is no more to learn. It keeps those ids taken."""
         self._import = builtins.__import__
         self._first_imports = 0
 
@@ -95,9 +95,11 @@ class ModuleWatch:
         if reader in origins.WATCHED or is_computed or (is_of_watched and not name.startswith("__")):
             if is_of_watched and name not in namespace:
                 self.findings.note_global(namespace, "__getattr__", frame)
-            self.findings.note_global(namespace, name, frame)
-        elif namespace.get("__name__") != "os" or reader == "jax":
-            self.settled.add((id(owner), name, id(frame.f_globals)))
+            is_settled = self.findings.note_global(namespace, name, frame) and name in namespace
+        else:
+            is_settled = True
+        if is_settled and (namespace.get("__name__") != "os" or reader == "jax"):
+            self.settled[id(owner), name, id(frame.f_code)] = owner, frame.f_code
         return None
 
     def changed(self, owner: ModuleType, name: str, frame: FrameType) -> None:

@@ -29,10 +29,10 @@ class Watcher:
         searches = (vars(sys.modules["_frozen_importlib"])["_find_and_load"], importlib.util.find_spec)
         probes = probes | self._outside.probes() | {each.__code__: self._modules.searching for each in searches}
         self._probes = {id(code): probe for code, probe in probes.items()}
-        self._was_paused = False
+        self._has_paused = False
 
     def start(self) -> None:
-        gc.callbacks.append(self._collecting)
+        gc.callbacks[:] = self._collecting, *gc.callbacks, self._collected
         self._outside.start()
         self._modules.start()
         self._monitor.follow(self)
@@ -42,14 +42,17 @@ class Watcher:
         self._modules.stop()
         self._outside.stop()
         gc.callbacks.remove(self._collecting)
+        gc.callbacks.remove(self._collected)
         self.findings.outer = None
 
     def _collecting(self, phase: str, _: object) -> None:
-        """Any object's finalizer may run then."""
-        if phase == "start":
-            self._was_paused = not self.findings.is_here()
-        if not self._was_paused:
-            self.findings.is_paused = phase == "start"
+        """Any object's finalizer may run then, and so do the program's own callbacks."""
+        if phase == "start" and self.findings.is_here():
+            self._has_paused = self.findings.is_paused = True
+
+    def _collected(self, phase: str, _: object) -> None:
+        if phase == "stop" and self._has_paused:
+            self._has_paused = self.findings.is_paused = False
 
     def started(self, frame: FrameType) -> bool:
         if probe := self._probes.get(id(frame.f_code)):

@@ -1,6 +1,8 @@
 """What serving must get right without a trace."""
 
 import collections
+import gc
+import time
 
 import jax
 import jax.numpy as jnp
@@ -89,6 +91,15 @@ def later_calls_and_transformations():
     calls = [step(GIVEN), step(X), step(x=X)]
     transformed = [jax.grad(step)(GIVEN), jax.vmap(step)(GIVEN), jax.jit(lambda x: step(x) + 1)(GIVEN)]
     return calls, transformed, step.lower(X).compile()(X), step.eval_shape(X), step(X)
+
+
+@hits()
+def collection_during_the_trace():
+    times = []
+    gc.callbacks.append(lambda *_: times.append(time.time()))
+    result = run(lambda x: x * len([[] for _ in range(50_000)]), GIVEN)
+    gc.callbacks.pop()
+    return result
 
 
 @hits()
