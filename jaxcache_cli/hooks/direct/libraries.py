@@ -32,7 +32,9 @@ SERIAL_NUMBER = ("flax.ids", "FlaxId")
 """Linen numbers its modules only to tell whether two are one, so only which are equal counts."""
 
 FLAG_VALUES = ("absl.flags._flagvalues", "FlagValues")
-"""It keys tables by `id`, and holds a parser for each flag. Only the flags' values count."""
+"""It keys tables by `id`. Only the flags themselves count."""
+FLAG_MACHINERY = ("parser", "serializer", "validators")
+"""These have done their work once a flag has its value."""
 
 NATIVE_ENUMS = ("mujoco._enums",)
 """Native classes whose instances are fixed numbers."""

@@ -56,6 +56,22 @@ def test_a_rule(project, processes, expected):
     assert [(finding["kind"], finding["count"], finding["seconds"]) for finding in findings] == expected
 
 
+@pytest.mark.parametrize(
+    ("kind", "state", "remedy"),
+    [
+        ("own", None, "`jaxcache run --direct '<lambda>'`"),
+        ("library", None, "`jaxcache run --direct '<lambda>'`"),
+        ("own", "refused", "jax.export"),
+        ("own", "recording", None),
+    ],
+)
+def test_a_slow_trace_is_offered_direct_mode_unless_it_has_been_tried(project, kind, state, remedy):
+    said = {"event": "direct", "function": "<lambda>", "source": None, "state": state, "message": "why"}
+    lines = traced("<lambda>", 2, kind=kind) + [said] * bool(state)
+    findings = write_run(project, [lines]).json("profile")["findings"]
+    assert [remedy in finding["message"] for finding in findings] == [True] * bool(remedy)
+
+
 def test_what_varies_is_unknown_rather_than_guessed(project):
     [finding] = write_run(project, sizes(10, 1, inputs=[])).json("profile")["findings"]
     assert "What varies is unknown." in finding["message"]

@@ -32,5 +32,6 @@ def test_a_real_program_hits_on_its_third_run(direct, function, program):
     direct.env |= direct.python.with_package(MODELS) | {"EQX_ON_ERROR": "nan"}
     command = ROOT / program[0], *program[1:]
     *earlier, third = (direct.hooked(*command, flags=["--direct", function]) for _ in range(3))
-    assert [each["state"] for each in third.report["direct"]] == ["hit"] and not third.report["misses"]
+    assert [each["message"] for each in third.report["direct"]] == ["its trace was skipped"]
+    assert not third.report["misses"]
     assert len({re.sub(r", [\d.]+ s$", "", done.stdout) for done in (*earlier, third, direct.stock(*command))}) == 1

@@ -66,7 +66,8 @@ def traps_of(kinds, package=None):
     """A fixture for a class."""
 
     @pytest.fixture(scope="class")
-    def runs(self, tmp_path_factory, direct_python):
+    @staticmethod
+    def runs(tmp_path_factory, direct_python):
         env = direct_python.with_package(package) if package else {}
         return run_traps(Project(tmp_path_factory.mktemp("traps"), direct_python), kinds, env)
 

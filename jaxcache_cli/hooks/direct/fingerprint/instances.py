@@ -103,11 +103,15 @@ def _weak_keys(walk: Walk, value: Any) -> None:
     walk.write(type(value), *(part for item in list(weakref.WeakKeyDictionary.items(value)) for part in item))
 
 
+def _flag(flag: Any) -> tuple[object, ...]:
+    return tuple(item for item in vars(flag).items() if item[0] not in libraries.FLAG_MACHINERY)
+
+
 def _flags(walk: Walk, value: Any) -> None:
     fields = vars(value)
     flags = sorted(fields["__flags"].items())
     walk.write(type(value), fields["__flags_parsed"], *in_fixed_order({type(flag) for _, flag in flags}))
-    walk.write_fields({name: (flag._value, flag.present) for name, flag in flags if not values.is_setting(name)})
+    walk.write_fields({name: _flag(flag) for name, flag in flags if not values.is_setting(name)})
 
 
 def _serial_number(walk: Walk, value: Any) -> None:

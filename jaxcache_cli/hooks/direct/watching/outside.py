@@ -110,7 +110,8 @@ class OutsideWatch:
         if event == "exec":
             self.findings.born |= {id(code): code for code in with_inner(arguments[0])}
         elif event == "import":
-            if arguments[1] and origins.of_file(arguments[1]) in origins.WATCHED:
+            is_native = arguments[1] and origins.of_file(arguments[1]) in origins.WATCHED
+            if is_native and not stack.is_aside(frame, self.findings.outer):
                 self.findings.refuse(f"it imports {arguments[0]}, which is native code", self.findings.outer)
         elif not _is_for_watched(frame):
             return

@@ -38,6 +38,12 @@ def source_of(frame: FrameType | None, outer: FrameType | None) -> str | None:
     return f"{found.f_code.co_filename}:{found.f_lineno}" if found else ""
 
 
+def is_aside(frame: FrameType | None, outer: FrameType | None) -> bool:
+    while frame is not outer and frame and not is_beside_the_trace(frame.f_code):
+        frame = frame.f_back
+    return frame is not outer
+
+
 def asker(frame: FrameType | None) -> FrameType | None:
     """The code that Python's own, or NumPy's, is working for."""
     while frame and origin_of(frame) in ("python", "numpy") and not frame.f_code.co_filename.startswith(_IMPORT_SYSTEM):

@@ -128,7 +128,7 @@ class _SlowPath:
 
 
 SLOW_PATH = _SlowPath.cache_miss.__code__
-_BESIDE = ("/jax/_src/monitoring.py", signals.__file__)
+_BESIDE = ("/jax/_src/monitoring.py", "/jaxlib/lapack.py", signals.__file__)
 Chooser = Callable[[Jitted], Handler | None]
 
 
@@ -165,7 +165,7 @@ def is_the_programs(jitted: Jitted) -> bool:
 
 
 def is_beside_the_trace(code: CodeType) -> bool:
-    """What runs below it is the hooks' work, a listener's or a signal handler's."""
+    """What runs below it is the hooks' work, a listener's or a signal handler's, or LAPACK's start, as on a hit."""
     return code.co_filename.endswith(_BESIDE)
 
 
