@@ -85,6 +85,8 @@ def _add_setting(walk: Walk) -> None:
 def _packages(walk: Walk, manifest: Manifest) -> Rows:
     modules = (origins.module_named(name) or {} for name in {*_ALWAYS_USED, *manifest.subjects("global")})
     files = {code.co_filename for code in walk.codes.values()} | {origins.file_of(each) or "" for each in modules}
+    if "scipy" not in sys.modules:  # JAX imports it when it first needs it, which may be in this trace.
+        files.add(getattr(surroundings.find_module("scipy"), "origin", None) or "")
     found = sorted(set(filter(None, map(origins.package_of, files))), key=lambda each: each[::-1])
     return Rows((changes.PACKAGE + name, releases_of(site, name)) for site, name in found)
 

@@ -37,19 +37,19 @@ def _file_type(path: str) -> object:
     return stat.S_IFMT(os.lstat(path).st_mode), os.path.exists(path) and stat.S_IFMT(os.stat(path).st_mode)
 
 
-def _find(name: str) -> ModuleSpec | None:
+def find_module(name: str) -> ModuleSpec | None:
     """Unlike `importlib.util.find_spec`, it imports no parent."""
     path: Any = None
     if parent := name.rpartition(".")[0]:
         loaded = origins.module_named(parent)
-        path = loaded.get("__path__") if loaded else getattr(_find(parent), "submodule_search_locations", None)
+        path = loaded.get("__path__") if loaded else getattr(find_module(parent), "submodule_search_locations", None)
         if path is None:
             return None
     return next(filter(None, (finder.find_spec(name, path) for finder in sys.meta_path)), None)
 
 
 def _source(name: str) -> object:
-    if sys.modules.get(name, True) is None or (spec := _find(name)) is None:
+    if sys.modules.get(name, True) is None or (spec := find_module(name)) is None:
         return "absent"
     if not (spec.has_location and spec.origin) or origins.of_file(spec.origin) == "python":
         return "present"
