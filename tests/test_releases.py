@@ -26,6 +26,9 @@ def test_a_new_release_takes_the_newests_place_and_an_older_one_does_not(tmp_pat
         (tmp_path / name).parent.mkdir()
         shutil.copy(ROOT / name, tmp_path / name)
     newest = releases.tested_releases()[-1]
+    with take_release.listed_on_trial(tmp_path, "9.9.9", "3.14"):
+        assert "9.9.9" in (tmp_path / take_release.LIST).read_text()
+    assert (tmp_path / take_release.LIST).read_text() == (ROOT / take_release.LIST).read_text()
     for version in ("9.0.0", "8.0.0", "8.0.0"):
         take_release.add_to_list(tmp_path, version, "3.14")
     was_newest, *added = (tmp_path / take_release.LIST).read_text().splitlines()[-3:]

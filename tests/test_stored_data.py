@@ -7,7 +7,10 @@ import time
 import pytest
 
 from jaxcache_cli import Cache, JaxCacheError
+from jaxcache_cli.hooks.direct.shortcut import Body, manifest_in
+from jaxcache_cli.schema import from_json
 from jaxcache_cli.store.backends.folder import FolderStore
+from jaxcache_cli.store.direct.shortcuts import Shortcuts, unseal
 from jaxcache_cli.store.load_lists import LoadLists
 from jaxcache_cli.store.user.folder import CompanionStore
 from jaxcache_cli.store.user.told import ToldToday
@@ -103,6 +106,22 @@ def test_a_load_list_in_a_cache_and_in_a_bundle(project):
     moved = listed(project.root / "new")
     assert moved == listed(project.cache) and moved.has_keys_for("new", "zlib")
     assert [item.key for item in moved.items] == project.stored() != [stored.items[0].key]
+
+
+def test_a_shortcut_in_a_cache_and_in_a_bundle(project):
+    shutil.copytree(DATA / "format-1-direct/cache", project.cache)
+    report = project.json("why", "-d", "cache")
+    assert (report["direct_hits"], [(each["function"], each["state"]) for each in report["direct"]]) == (
+        1,
+        [("step", "hit")],
+    )
+    project.cli("unpack", DATA / "format-1-direct/bundle.tar", "--dir", "new", "--codec", "zlib")
+    for place in (project.cache, project.root / "new"):
+        shortcuts = Shortcuts(FolderStore(str(place)))
+        [name] = shortcuts.every_name()
+        body = from_json(unseal(shortcuts.read(name)), Body)
+        assert (name.stage, [body["outcome"]["key"]]) == ("confirmed", project.stored(place))
+        assert manifest_in(body).of_kind("global") == [("global", "__main__", "SCALE")]
 
 
 def test_what_a_folder_was_told(tmp_path, monkeypatch):

@@ -91,6 +91,7 @@ def outputs(project):
         *(["why", "-d", "cache", "--run", "second"], ["why", "-d", "cache", "--list"]),
         *(["pin", first], ["unpin", first], ["pack", "-o", "bundle"], ["unpack", "bundle", "--codec", "zlib"]),
         *(["push", "shared"], ["pull", "shared", "--codec", "zlib"], ["relocate", "--codec", "zlib", "--dry-run"]),
+        ["why", "-d", DATA / "format-1-direct/cache"],
         *(["warm", "--check"], ["warm"]),
         *(["why", "*", "-d", DATA / "format-1-work/cache"], ["profile", "-d", DATA / "format-1-work/cache"]),
     ):

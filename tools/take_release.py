@@ -6,6 +6,7 @@ Only if they pass does it join the list of tested releases, which `doctor`, the 
 """
 
 import argparse
+import contextlib
 import os
 import re
 import subprocess
@@ -54,6 +55,18 @@ def failures(report):
             yield f"{case.get('classname')}::{case.get('name')}: {problem.get('message', '').splitlines()[0][:200]}"
 
 
+@contextlib.contextmanager
+def listed_on_trial(root, version, python):
+    """Direct mode is off for a release that is not listed, so its tests could not pass."""
+    before = {root / name: (root / name).read_text() for name in (LIST, MANUAL)}
+    try:
+        add_to_list(root, version, python)
+        yield
+    finally:
+        for path, text in before.items():
+            path.write_text(text)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("version", help="like 0.12.3")
@@ -70,11 +83,13 @@ def main():
     unwanted = ("JAXCACHE_TEST_", "PYTHONDONTWRITEBYTECODE")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
     command = [python, "-m", "pytest", "-q", "-n", "auto", "--tb=short", f"--junitxml={report}", *HOOK_TESTS]
-    if subprocess.call(command, cwd=ROOT, env=environment):
+    python_version = subprocess.check_output([python, "-c", "import sys; print(*sys.version_info[:2], sep='.')"])
+    with listed_on_trial(ROOT, given.version, python_version.decode().strip()):
+        has_failed = subprocess.call(command, cwd=ROOT, env=environment)
+    if has_failed:
         print(f"\nJAX {given.version} is not listed as tested. What failed:")
         print(*(failures(report) if report.exists() else ["pytest itself"]), sep="\n")
         sys.exit(1)
-    python_version = subprocess.check_output([python, "-c", "import sys; print(*sys.version_info[:2], sep='.')"])
     add_to_list(ROOT, given.version, python_version.decode().strip())
     print(f"JAX {given.version} passes, and is now in {LIST} and {MANUAL}. Commit those, and the table.")
 
