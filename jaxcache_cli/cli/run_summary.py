@@ -84,6 +84,8 @@ def _is_direct_off(run: Run) -> bool:
 def _summarise_direct(report: RunReport, run: Run, request: RunRequest) -> None:
     for each in report.direct[:_SHOWN_GROUPS]:
         output.note(f"jaxcache: direct {each.describe()}")
+    if more := len(report.direct[_SHOWN_GROUPS:]):
+        output.note(f"jaxcache: `jaxcache why` has {count(more, 'more direct function')}")
     message = unmatched(request.direct, [each.function for each in report.direct])
     if message and report.processes and not _is_direct_off(run):
         output.note(f"jaxcache: warning: {message}")

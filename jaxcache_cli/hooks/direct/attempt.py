@@ -206,7 +206,7 @@ class Attempt:
                     return None
                 return changes.describe(shortcut.body["notes"], before.notes())
         is_new_kind = not self._known and self._shelf.has_others_from_before(self._means.started_ns)
-        return "its arguments' types or placements changed" if is_new_kind else None
+        return "its arguments' types, names or placements changed" if is_new_kind else None
 
     def _body(self, manifest: Manifest) -> Body:
         name, process = self._inquiry.call.jitted.name, self._cache.run.journal.id

@@ -18,6 +18,7 @@ from ..jax.direct.sweep import Sweeps
 from ..jax.direct.traces import Traces
 from .fingerprint import fingerprint
 from .fingerprint.arrays import Arrays
+from .fingerprint.contents import Contents
 from .fingerprint.fingerprint import Roots
 from .fingerprint.rows import Rows, Spot
 from .fingerprint.walk import Memo, Walk
@@ -38,9 +39,11 @@ class Basis:
         """None until it has passed."""
         self.knows_its_entries = False
         """False if the memos were not seen before the trace."""
+        self.left_behind = Contents(())
+        """The values that it put in memos, which the program may go on to change."""
 
     def still_holds(self, sweeps: Sweeps, arrays: Arrays) -> bool:
-        if self.digest is None or (function := self._function()) is None:
+        if self.digest is None or (function := self._function()) is None or self.left_behind.has_changed():
             return False
         roots, sweep = [(self._label, function), *self._rest], sweeps.of(self._modules)
         try:
@@ -66,8 +69,9 @@ class History:
         self._past, self._basis, self._arrays = past, basis, arrays
         self._holding: dict[Basis, bool] = {}
         self.relied_on: set[Basis] = set()
-        self.entries: dict[_Entry, object] = {}
+        self.entries: dict[_Entry, tuple[object, object, object]] = {}
         """Those that the last walk met, and that nothing accounts for."""
+        self.memos: list[Memo] = []
 
     def _accounts_for(self, basis: object) -> bool:
         if not isinstance(basis, Basis):
@@ -79,11 +83,12 @@ class History:
         return self._holding[basis]
 
     def take(self, walk: Walk, manifest: Manifest) -> Rows:
-        self.relied_on, self.entries = set(), {}
+        self.relied_on, self.entries, self.memos = set(), {}, []
         rows = Rows((f"whether {name} is imported", name in sys.modules) for name in manifest.subjects("first-import"))
         rows.append(("the filters of warnings", str(warnings.filters)))  # An import may add some during a trace.
         while walk.memos or walk.traceable:
             memos, traceable, walk.memos, walk.traceable = walk.memos, walk.traceable, [], []
+            self.memos += memos
             for memo in memos:
                 self._add_memo(walk, memo)
             for spot, function in traceable:
@@ -92,7 +97,7 @@ class History:
         return rows
 
     def _add_memo(self, walk: Walk, memo: Memo) -> None:
-        spot = Spot(f"what {memo.spot.label} has kept", memo.spot.is_own, sys.maxsize, memo.spot.root)
+        spot = Spot(memo.label, memo.spot.is_own, sys.maxsize, memo.spot.root)
         for key, value in memo.entries:
             author, _ = self._past.authors.get(entry := (id(memo.holder), id(key), id(value)), (None, None))
             if not (author and self._accounts_for(author)):
@@ -109,8 +114,9 @@ class History:
                     raise RefusalError(f"JAX has traced {spot.root} too many times to check")
                 walk.add_at(spot, trace.jaxpr)
 
-    def claim(self, before: dict[_Entry, object] | None) -> None:
+    def claim(self, before: dict[_Entry, Any] | None) -> None:
         """The entries that are new since then are this trace's."""
         self._basis.knows_its_entries = before is not None
         new = self.entries.keys() - (before or {}).keys()
+        self._basis.left_behind = Contents(self.entries[entry][2] for entry in new)
         self._past.authors |= {entry: (self._basis, self.entries[entry]) for entry in new}

@@ -15,7 +15,7 @@ from .fingerprint import fingerprint, instances
 from .fingerprint.arrays import Arrays
 from .fingerprint.fingerprint import Fingerprint, Roots
 from .fingerprint.rows import Rows
-from .fingerprint.walk import Walk
+from .fingerprint.walk import Memo, Walk
 from .history import Basis, History, Past
 from .manifest import Manifest
 
@@ -35,7 +35,8 @@ def _without_collections() -> Iterator[None]:
 class Before(NamedTuple):
     fingerprint: Fingerprint
     history: Rows
-    entries: dict[Any, object]
+    entries: dict[Any, Any]
+    memos: list[Memo]
 
     def notes(self) -> dict[str, str]:
         return self.fingerprint.notes() | self.history.notes()
@@ -53,7 +54,7 @@ class Inquiry:
 
     def kind_of_call(self) -> str:
         walk = Walk(Sweep(), self._arrays, (), instances.choose)
-        walk.add("arguments", (self.call.placed, self.call.mesh, self.call.spelling))
+        walk.add("arguments", (self.call.placed, self.call.mesh, self.call.spelling), is_own=False)
         return walk.finish().digest[:16]
 
     def _sweep_now(self) -> Sweep:
@@ -68,14 +69,15 @@ class Inquiry:
         if manifest not in self.befores:
             try:
                 taken = fingerprint.take(self.roots, manifest, self._first_sweep, self._arrays)
-                self.befores[manifest] = Before(taken, self._history.take(taken.walk, manifest), self._history.entries)
+                rows = self._history.take(taken.walk, manifest)
+                self.befores[manifest] = Before(taken, rows, self._history.entries, self._history.memos)
             except RefusalError as error:
                 self.befores[manifest] = error.with_traceback(None)
         found = self.befores[manifest]
         return found if isinstance(found, Before) else None
 
     @_without_collections()
-    def after(self, seen: Manifest) -> tuple[Manifest, Fingerprint]:
+    def after(self, seen: Manifest, used: set[str]) -> tuple[Manifest, Fingerprint]:
         """With the manifest widened to those of the earlier traces that this one may have used."""
         sweep, manifest = self._sweep_now(), seen
         while True:
@@ -83,7 +85,7 @@ class Inquiry:
             taken.walk.is_lenient = True  # What this trace has put in a memo is no part of any fingerprint.
             self._history.take(taken.walk, manifest)
             taken.walk.is_lenient = False
-            wider = manifest.with_those_of(basis.manifest for basis in self._history.relied_on)
+            wider = manifest.with_those_of(basis.manifest.less_tested(used) for basis in self._history.relied_on)
             if wider == manifest:
                 return manifest, taken
             manifest = wider

@@ -28,6 +28,9 @@ BOOKKEEPING: dict[tuple[str, str], tuple[str, ...]] = {
 }
 """By module and class, the attributes that are left out."""
 
+MADE_FLOATS = {("optax.schedules._schedule", "cosine_decay_schedule.<locals>.schedule"): ("decay_steps",)}
+"""The function turns that variable of its closure into a float before any use, so it counts as one from the start."""
+
 SERIAL_NUMBER = ("flax.ids", "FlaxId")
 """Linen numbers its modules only to tell whether two are one, so only which are equal counts."""
 

@@ -25,6 +25,10 @@ class Manifest(frozenset[Fact]):
     def subjects(self, kind: Kind) -> list[str]:
         return [fact.subject for fact in self.of_kind(kind)]
 
+    def less_tested(self, used: set[str]) -> Manifest:
+        """For another trace, which did more than `in` with those names."""
+        return Manifest(fact for fact in self if fact.kind != "tested" or fact.subject not in used)
+
     def with_those_of(self, others: Iterable[Manifest]) -> Manifest:
         return Manifest(frozenset(self).union(*others))
 

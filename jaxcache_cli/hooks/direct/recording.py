@@ -19,6 +19,7 @@ from ..request import Request
 from .data import Encoder
 from .fingerprint import changes, fingerprint
 from .fingerprint.code import with_inner
+from .fingerprint.contents import Contents
 from .fingerprint.fingerprint import Fingerprint
 from .fingerprint.walk import WalkError
 from .inquiry import Before, Inquiry
@@ -52,6 +53,13 @@ class Recording(Listener):
         self._requested: Requested | None = None
         self._dispatch: Dispatch | None = None
         self.manifest = Manifest()
+        memos = {
+            id(memo.holder): memo
+            for each in inquiry.befores.values()
+            if isinstance(each, Before)
+            for memo in each.memos
+        }
+        self._kept = [(memo.label, Contents(value for _, value in memo.entries)) for memo in memos.values()]
 
     def _is_for_this_call(self, frame: FrameType | None) -> bool:
         return threading.get_ident() == self._thread and program.is_in_call_from(frame, self._findings.outer)
@@ -105,11 +113,10 @@ class Recording(Listener):
         requested = self._requested or memory.requested.get(self._dispatch.executable)
         if requested and requested.refusal:
             raise RefusalError(requested.refusal)
-        self.manifest, after = self._inquiry.after(self.manifest)
+        self.manifest, after = self._inquiry.after(self.manifest, self._findings.used)
         if isinstance(before := self._inquiry.befores.get(self.manifest), RefusalError):
             raise before
-        if before and before.fingerprint.digest != after.digest:
-            label = next(iter(changes.differing(before.fingerprint.rows.notes(), after.rows.notes())), "an object")
+        if label := self._side_effect(before, after):
             return Objection(f"it changes {label} while tracing", self._source_of(label, ""))
         if objection := self._unaccounted_code(after, imported):
             return objection
@@ -120,6 +127,13 @@ class Recording(Listener):
         return Recorded(
             after, before, self._outcome(requested.key, interface, self._dispatch, after), requested.loading
         )
+
+    def _side_effect(self, before: Before | None, after: Fingerprint) -> str | None:
+        """The label of what the trace has changed."""
+        if before and before.fingerprint.digest != after.digest:
+            return next(iter(changes.differing(before.fingerprint.rows.notes(), after.rows.notes())), "an object")
+        imported = [(label_of(fact), contents) for fact, contents in self._findings.when_first_read.items()]
+        return next((label for label, contents in (*self._kept, *imported) if contents.has_changed()), None)
 
     def _unaccounted_code(self, after: Fingerprint, imported: list[Fact]) -> Objection | None:
         """Code that the walk never met came by some way that is not known."""

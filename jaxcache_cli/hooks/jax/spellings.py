@@ -12,7 +12,8 @@ INSPECT_SHARDING = "InspectSharding"
 ANY_CALLBACK = re.compile(r"custom_call @\w*callback")
 HOST_CALLBACK = re.compile(r"custom_call @\w*python\w*callback|is_host_transfer = true")
 _FOREIGN_CALL = re.compile(
-    r'hlo\.custom_call(?! @(?:(?:lapack|blas)_\w+|Sharding|SPMD\w+Shape|(?:mhlo|xla\.sdy)\.\w+|ApproxTopK|TopK)\()[ "]'
+    r"hlo\.custom_call(?! @(?:(?:lapack|blas)_\w+|cpu_(?:l|di)gamma_ffi|Sharding|SPMD\w+Shape"
+    r'|(?:mhlo|xla\.sdy)\.\w+|ApproxTopK|TopK)\()[ "]'
     r"|is_host_transfer = true"
 )
 CALLBACK_NAMES = {

@@ -27,6 +27,7 @@ from .walk import ATOMS, Memo, Walk, in_fixed_order
 ANNOTATIONS = ("__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__")
 _UNREAD_MEMBERS = frozenset({"_abc_impl", "__firstlineno__", "__slotnames__", "__dict__", "__weakref__", *ANNOTATIONS})
 """Python's own notes on a class."""
+_IMPORT_NOTES = ("__builtins__", "__spec__", "__loader__", "__cached__", "__warningregistry__", *ANNOTATIONS)
 _DISPATCH_NOTES = ("dispatch_cache", "cache_token")
 """What `singledispatch` works out from its registry."""
 
@@ -57,7 +58,8 @@ def mention(annotation: Any) -> object:
     if kind is GenericAlias or kind is UnionType or kind.__module__ in ("typing", "typing_extensions"):
         if id(annotation) not in _mentioned:
             parts = mention(typing.get_origin(annotation)), mention(typing.get_args(annotation))
-            _mentioned[id(annotation)] = annotation, (kind.__name__, *parts)
+            name = getattr(annotation, "__forward_arg__", None) if kind.__name__ == "ForwardRef" else None
+            _mentioned[id(annotation)] = annotation, (kind.__name__, name, *parts)
         return _mentioned[id(annotation)][1]
     return kind.__name__ if origins.of_module_named(kind.__module__) == "python" else annotation
 
@@ -92,6 +94,8 @@ def function(walk: Walk, value: FunctionType) -> None:
         walk.write(
             value.__qualname__, namespace.get("__name__"), _annotations(value), origin == "own" and value.__doc__
         )
+        for word in libraries.MADE_FLOATS.get((str(namespace.get("__name__")), name), ()):
+            closure[word] = float(number) if isinstance(number := closure.get(word), int) else number
         if origins.registered_name(namespace) is None:  # No manifest can name these globals.
             mentioned = {word for each in codes.with_inner(value.__code__) for word in each.co_names}
             closure |= {word: namespace[word] for word in sorted(mentioned) if word in namespace}
@@ -130,6 +134,7 @@ def native_function(walk: Walk, value: Any) -> None:
     if origin is None or origin in origins.WATCHED:
         raise RefusalError(f"it uses {module}.{value.__name__}, which is native code")
     allowed.check(origin, module, value.__name__)
+    walk.traceable.append((walk.spot, value))
     walk.write(module, value.__name__)
 
 
@@ -205,7 +210,7 @@ def class_(walk: Walk, value: type) -> None:
 def module(walk: Walk, value: ModuleType) -> None:
     namespace = origins.namespace_of(value)
     if (name := origins.registered_name(namespace)) is None:
-        walk.write_fields({word: each for word, each in namespace.items() if not word.startswith("__")})
+        walk.write_fields({word: each for word, each in namespace.items() if word not in _IMPORT_NOTES})
     elif type(value) is not ModuleType:
         raise RefusalError(f"the module {name} has a class of its own, so what is read from it cannot be seen")
     walk.write("module", name)

@@ -40,12 +40,14 @@ def _instance(layout: natives.Layout, walk: Walk, value: Any) -> None:
         walk.write(*layout.contents(value))
     if layout.has_dict or layout.slots:
         fields = layout.fields(value)
+        if "__orig_class__" in fields:
+            fields["__orig_class__"] = mention(fields["__orig_class__"])
         for name in (*_LEFT_OUT, *libraries.BOOKKEEPING.get((kind.__module__, kind.__qualname__), ())):
             fields.pop(name, None)
         walk.write_fields(fields)
 
 
-_LEFT_OUT = ("__annotations__", "__annotate__", "__orig_class__")
+_LEFT_OUT = ("__annotations__", "__annotate__")
 
 
 def _has_plain_keys(value: dict[Any, Any]) -> bool:
@@ -96,7 +98,9 @@ def _path(walk: Walk, value: Any) -> None:
 
 def _logger(walk: Walk, value: logging.Logger) -> None:
     """A record that gets past its level is refused, so its handlers are no matter."""
-    walk.write(type(value), value.name, value.getEffectiveLevel(), value.disabled, value.manager.disable)
+    walk.write(
+        type(value), value.name, value.getEffectiveLevel(), value.propagate, value.disabled, value.manager.disable
+    )
 
 
 def _weak_keys(walk: Walk, value: Any) -> None:
@@ -147,6 +151,8 @@ def _by_exact_class() -> dict[int, Describer]:
 
 
 def _for_jaxs(kind: type) -> Describer | None:
+    if values.is_outside_any_trace(kind):
+        return _class_only
     if values.is_transient(kind):
         return functools.partial(_refused, "it can reach a tracer or a ref")
     if values.is_array(kind):

@@ -36,6 +36,10 @@ class Memo(NamedTuple):
     holder: object
     entries: list[tuple[object, object]]
 
+    @property
+    def label(self) -> str:
+        return f"what {self.spot.label} has kept"
+
 
 class WalkError(RefusalError):
     def __init__(self, reason: str, spot: Spot) -> None:
@@ -106,6 +110,8 @@ class Walk:
             if kind is tuple:
                 found = tuple(map(self.token, value))
                 found = found if len(found) <= _LONGEST_INLINE else [hashed(found)]
+            elif kind is frozenset and len(value) < 2:
+                found = ["frozenset", *map(self.token, value)]
             elif recipe := self._by_kind[id(kind)][0]:
                 found = [hashed([recipe.name, *map(self.token, recipe.take_apart(value))])]
             else:
@@ -140,10 +146,14 @@ class Walk:
             self.rows.append((spot.label, tokens))
 
     def _named_token(self, name: object, value: Any) -> object:
-        """A set's order differs from run to run, and is no matter if the code only asks what is in it."""
-        if (type(value) is set or type(value) is frozenset) and type(name) is str and name in self._tested:
-            return ["members", *map(self.token, in_fixed_order(value))]
-        return self.token(value)
+        """A set's order differs from run to run, unless it has only numbers. It is no matter to a mere `in`."""
+        is_set = type(value) is set or type(value) is frozenset
+        if not (is_set and type(name) is str and self.spot.is_own) or all(type(each) in (int, float) for each in value):
+            return self.token(value)
+        members = [type(value).__name__, *map(self.token, in_fixed_order(value))]
+        if name not in self._tested:
+            self.rows.append((f"the order of the set {self.spot.label}", list(map(self.token, value))))
+        return members
 
 
 def _sort_key(member: Any) -> str:

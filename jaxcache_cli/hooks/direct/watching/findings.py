@@ -11,6 +11,7 @@ from ....debug import log, log_swallowed
 from ...jax.direct import origins
 from ...jax.signals import shielded
 from .. import allowed, libraries
+from ..fingerprint.contents import Contents
 from ..manifest import Fact, Manifest
 from . import stack
 
@@ -35,6 +36,9 @@ class Findings:
         """Names whose values went anywhere but into an `in`."""
         self.lines: dict[str, str] = {}
         """Where the program first used each name."""
+        self.first_imports: set[str] = set()
+        self.when_first_read: dict[Fact, Contents] = {}
+        """The globals of those modules, which no fingerprint could see before the trace."""
         self.objection: Objection | None = None
 
     def is_here(self) -> bool:
@@ -75,7 +79,8 @@ class Findings:
 
     def note_global(self, namespace: dict[str, Any], name: str, frame: FrameType) -> bool:
         """The walk takes the globals of a module that has no name along with its functions."""
-        if (module := origins.registered_name(namespace)) is None or is_pardoned(frame, name):
+        module = origins.registered_name(namespace) or (None if name in namespace else "builtins")
+        if module is None or is_pardoned(frame, name):
             return True
         if module in allowed.RANDOM_MODULES and frame.f_code.co_name != "<module>":
             return self.refuse(allowed.not_pure(f"{module}.{name}"), frame)
@@ -83,11 +88,14 @@ class Findings:
         is_varying = any(value is each for each in allowed.NOT_FOR_OWN_CODE)
         if is_varying and stack.origin_of(frame) == "own" and frame.f_code.co_name != "__hash__":
             return self.refuse(f"it uses {name}, whose result differs from run to run", frame)
-        return self.note(Fact("global", module, name), frame)
+        fact = Fact("global", module, name)
+        if module in self.first_imports and fact not in self.when_first_read and frame.f_code.co_name != "<module>":
+            self.when_first_read[fact] = Contents([value])
+        return self.note(fact, frame)
 
     def split(self) -> tuple[Manifest, list[Fact]]:
         """The manifest, and the globals that are not in it because the trace itself imported their modules."""
-        first = {fact.subject for fact in self.sources if fact.kind == "first-import"}
+        first = self.first_imports
 
         def follows_from_import(fact: Fact) -> bool:
             is_its = fact.subject in first or f"{fact.subject}.{fact.detail}" in first

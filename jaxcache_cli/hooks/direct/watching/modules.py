@@ -7,6 +7,7 @@ with the class of `sys`, so those have it too.
 from __future__ import annotations
 
 import builtins
+import functools
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -24,14 +25,24 @@ from .findings import Findings
 Substitute = Callable[[str, Any, FrameType], Any]
 """Given a name in `os`, its value and the frame that asks, what that frame is to get."""
 
-_get, _set, _delete = ModuleType.__getattribute__, ModuleType.__setattr__, ModuleType.__delattr__
+_get, _set, _delete = object.__getattribute__, ModuleType.__setattr__, ModuleType.__delattr__
 _watch: ModuleWatch | None = None
+
+
+class _OwnFallback:
+    """Python then calls the module's own with no frame of ours below it, so its warnings name the right line."""
+
+    def __get__(self, owner: ModuleType | None, kind: type) -> object:
+        if owner is None:
+            return self
+        return origins.namespace_of(owner).get("__getattr__") or functools.partial(ModuleType.__getattribute__, owner)
 
 
 class module(ModuleType):
     """Error messages have its name."""
 
     __slots__ = ()
+    __getattr__: Any = _OwnFallback()
 
     def __getattribute__(self, name: str) -> Any:
         if (watch := _watch) is None:
@@ -68,7 +79,6 @@ class ModuleWatch:
         self.settled: dict[tuple[int, str, int], object] = {}
         """A module, a name, and code that reads it, of which there is no more to learn. It keeps those ids taken."""
         self._import = builtins.__import__
-        self._first_imports = 0
 
     def start(self) -> None:
         global _watch
@@ -126,5 +136,7 @@ class ModuleWatch:
         only_asks = "?" * (frame.f_code.co_name == "find_spec")
         if sys.modules.get(name) is not None:
             self.findings.note(Fact("import", name), caller)
-        elif self.findings.note(Fact("first-import", name, f"{self._first_imports:05}{only_asks}"), caller):
-            self._first_imports += 1
+        elif self.findings.note(
+            Fact("first-import", name, f"{len(self.findings.first_imports):05}{only_asks}"), caller
+        ):
+            self.findings.first_imports.add(name)

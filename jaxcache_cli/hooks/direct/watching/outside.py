@@ -47,6 +47,12 @@ def _is_for_watched(frame: FrameType | None) -> bool:
     return asker is not None and stack.origin_of(asker) in origins.WATCHED and not is_pardoned(asker, libraries.FILES)
 
 
+def _is_data_for_jax(path: object, frame: FrameType) -> bool:
+    """For its own ends, JAX opens only source files."""
+    asker = stack.asker(frame)
+    return asker is not None and stack.origin_of(asker) == "jax" and not str(path).endswith((".py", ">"))
+
+
 class OutsideWatch:
     def __init__(self, findings: Findings) -> None:
         self.findings, self._filters = findings, warnings.filters
@@ -68,6 +74,9 @@ class OutsideWatch:
             environ.__repr__: "it reads the whole environment",
             environ.__setitem__: "it sets an environment variable",
             environ.__delitem__: "it sets an environment variable",
+            logging.Logger.addHandler: "it changes a logger",
+            logging.Logger.removeHandler: "it changes a logger",
+            logging.Filterer.addFilter: "it changes a logger",
             logging.Logger._log: "it logs",
             logging.Logger.handle: "it logs",
         }
@@ -113,7 +122,7 @@ class OutsideWatch:
             is_native = arguments[1] and origins.of_file(arguments[1]) in origins.WATCHED
             if is_native and not stack.is_aside(frame, self.findings.outer):
                 self.findings.refuse(f"it imports {arguments[0]}, which is native code", self.findings.outer)
-        elif not _is_for_watched(frame):
+        elif not (_is_for_watched(frame) or (event == "open" and _is_data_for_jax(arguments[0], frame))):
             return
         elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
             self.findings.refuse("it writes a file", frame)

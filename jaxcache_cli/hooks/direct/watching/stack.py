@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import CodeType, FrameType
 
 from ...jax.direct import origins
-from ...jax.direct.call import is_beside_the_trace
+from ...jax.direct.call import is_beside_the_trace, passes_calls_on
 
 _IMPORT_SYSTEM = "<frozen importlib"
 
@@ -44,8 +44,13 @@ def is_aside(frame: FrameType | None, outer: FrameType | None) -> bool:
     return frame is not outer
 
 
+def _is_go_between(frame: FrameType) -> bool:
+    is_importing = frame.f_code.co_filename.startswith(_IMPORT_SYSTEM)
+    return (origin_of(frame) in ("python", "numpy") and not is_importing) or passes_calls_on(frame.f_code)
+
+
 def asker(frame: FrameType | None) -> FrameType | None:
     """The code that Python's own, or NumPy's, is working for."""
-    while frame and origin_of(frame) in ("python", "numpy") and not frame.f_code.co_filename.startswith(_IMPORT_SYSTEM):
+    while frame and _is_go_between(frame):
         frame = frame.f_back
     return frame

@@ -44,6 +44,7 @@ class Watcher:
         gc.callbacks.remove(self._collecting)
         gc.callbacks.remove(self._collected)
         self.findings.outer = None
+        self._probes.clear()  # They make a cycle, which would keep the call's arguments in memory.
 
     def _collecting(self, phase: str, _: object) -> None:
         """Any object's finalizer may run then, and so do the program's own callbacks."""

@@ -129,6 +129,7 @@ class _SlowPath:
 
 SLOW_PATH = _SlowPath.cache_miss.__code__
 _BESIDE = ("/jax/_src/monitoring.py", "/jaxlib/lapack.py", signals.__file__)
+_GO_BETWEENS = tuple(f"/jax/_src/{name}.py" for name in ("tree", "tree_util", "numpy/lax_numpy"))
 Chooser = Callable[[Jitted], Handler | None]
 
 
@@ -167,6 +168,11 @@ def is_the_programs(jitted: Jitted) -> bool:
 def is_beside_the_trace(code: CodeType) -> bool:
     """What runs below it is the hooks' work, a listener's or a signal handler's, or LAPACK's start, as on a hit."""
     return code.co_filename.endswith(_BESIDE)
+
+
+def passes_calls_on(code: CodeType) -> bool:
+    """JAX's code that calls what the program gives it, or NumPy's function of the same name."""
+    return code.co_filename.endswith(_GO_BETWEENS)
 
 
 def default_backend() -> Any:

@@ -11,9 +11,9 @@ import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from types import CodeType, FrameType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from ..names import Direct
@@ -53,18 +53,39 @@ def _layers(function: Any) -> Iterator[Any]:
 def _is_foreign(value: Any) -> bool:
     if type(value) is FunctionType:
         return origins.of_function(value) in origins.WATCHED
+    if type(value) is BuiltinFunctionType:  # Such as `operator.call`, which runs an argument's method.
+        return True
     return callable(value) and origins.of_module_named(type(value).__module__) in origins.WATCHED
 
 
-def _static_functions(frame: FrameType | None) -> list[Any]:
-    """Those that the program gives to a jitted function of JAX's, such as `piecewise`."""
+def _arguments_if_static(frame: FrameType | None) -> list[Any]:
+    """The program may give its functions to a jitted one of JAX's, such as `piecewise`."""
     if frame is None or frame.f_code is not Direct.TRACE_JIT.get().__code__:
         return []
     given = frame.f_locals
-    found = [*given["args"], *given["kwargs"].values()] if given["ji"].static_argnums else []
-    for _ in range(3):
-        found = [part for each in found for part in (each if type(each) in (tuple, frozenset) else [each])]
-    return list(filter(_is_foreign, found))
+    has_statics = given["ji"].static_argnums or given["ji"].static_argnames
+    return [*given["args"], *given["kwargs"].values()] if has_statics else []
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    kind = type(value)
+    if kind in (tuple, frozenset, list):
+        return list(value)
+    if kind is dict:
+        return list(value.values())
+    if issubclass(kind, functools.partial):
+        return value.func, *value.args, *value.keywords.values()
+    is_jaxs = callable(value) and origins.of_module_named(kind.__module__) == "jax"
+    return list(getattr(value, "__dict__", {}).values()) if is_jaxs and not issubclass(kind, type) else ()
+
+
+def _foreign_within(values: list[Any]) -> list[Any]:
+    """A partial or one of JAX's objects, such as a ufunc, may hold a function of the program's."""
+    found: list[Any] = []
+    for _ in range(4):
+        found += filter(_is_foreign, values)
+        values = [part for each in values for part in _parts(each)]
+    return found
 
 
 class _Thread(threading.local):
@@ -115,8 +136,8 @@ class Traces:
         given = frame.f_locals
         function = given["fun"].f if type(given["fun"]) is Direct.WRAPPED.get() else given["fun"]
         source = source_of(given["debug_info"] if "debug_info" in given else given["fun"].debug_info)
-        holders = (*_layers(function), *_static_functions(frame.f_back))
-        keys: list[Key] = [id(each) for each in holders if _is_foreign(each)]
+        holders = _foreign_within([*_layers(function), *_arguments_if_static(frame.f_back)])
+        keys: list[Key] = list(dict.fromkeys(map(id, holders)))
         if source and not keys:
             keys.append(source)  # A function of JAX's around the program's, as in `fori_loop` or `grad`.
         if keys:

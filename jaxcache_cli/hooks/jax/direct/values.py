@@ -192,6 +192,11 @@ def placement_of(array: Any) -> Parts:
     return (Direct.ARGUMENT.get()(array),)
 
 
+def is_outside_any_trace(kind: type) -> bool:
+    """NNX's objects note the trace that they were made in."""
+    return kind is type(sys.modules["jax._src.core"].eval_trace)
+
+
 def is_transient(kind: type) -> bool:
     """It belongs to a trace, or changes as the program runs."""
     core = sys.modules["jax._src.core"]

@@ -116,17 +116,17 @@ def order_of_keywords():
     return step(**either({"a": X, "bb": -X}, {"bb": -X, "a": X}))
 
 
-@notices("its arguments' types or placements changed")
+@notices("its arguments' types, names or placements changed")
 def weak_type():
     return run(lambda x: x * jnp.bfloat16(2), either(1.5, np.float32(1.5)))
 
 
-@notices("its arguments' types or placements changed")
+@notices("its arguments' types, names or placements changed")
 def device_of_an_argument():
     return run(lambda x: x + 1, jax.device_put(X, jax.devices()[either(0, 1)]))
 
 
-@notices("its arguments' types or placements changed")
+@notices("its arguments' types, names or placements changed")
 def committed_or_not():
     return run(lambda x: x + 1, jax.device_put(X, either(None, jax.devices()[0])))
 

@@ -1,6 +1,7 @@
 """What a trace does besides making a program. Each case shows whether it was done."""
 
 import contextvars
+import functools
 import io
 import logging
 import os
@@ -210,3 +211,41 @@ def ref_as_an_argument():
 def leaking_a_tracer():
     kept = {}
     return run(lambda x: kept.setdefault("x", x)), list(kept)
+
+
+@refused("it logs")
+def logging_by_a_tree_map():
+    logger, lines = logging.getLogger("mapped"), io.StringIO()
+    logger.addHandler(logging.StreamHandler(lines))
+    return run(lambda x: jax.tree.map(logger.warning, ["tracing"]) and x), lines.getvalue()
+
+
+@refused("it changes a logger")
+def adding_a_handler():
+    logger = logging.getLogger("handled")
+    return run(lambda x: logger.addHandler(logging.NullHandler()) or x), len(logger.handlers)
+
+
+@refused("it warns (DeprecationWarning)")
+def reading_a_deprecated_attribute():
+    warnings.filterwarnings("ignore")
+    warnings.filterwarnings("always", module=__name__)
+    return run(lambda x: x * cfg.OLD_RATE)
+
+
+@refused("it changes what registry has kept")
+def changing_what_a_memo_holds():
+    registry = functools.cache(list)
+    registry()
+    return run(lambda x: registry().append(x.shape) or x), registry()
+
+
+@refused("it changes tally.SHAPES", at="tally.SHAPES.append")
+def changing_a_module_that_it_imports():
+    def step(x):
+        import tally
+
+        tally.SHAPES.append(x.shape)
+        return x
+
+    return run(step), sys.modules["tally"].SHAPES

@@ -1,6 +1,7 @@
 """What the process did before the call."""
 
 import functools
+import operator
 
 import fakelib
 import jax
@@ -104,3 +105,42 @@ def value_that_changes_between_two_shapes():
     first = step(X)
     scale[0] = either(1.0, 3.0)
     return first, step(X[:2]), step(X)
+
+
+@traced_again()
+def value_in_a_memo_that_is_changed_after_a_trace_filled_it():
+    settings, gain = functools.cache(lambda: {"scale": 1.0}), either(1, 5)
+
+    def case_filling(x):
+        return x * gain * settings()["scale"]
+
+    first = jax.jit(case_filling)(X)
+    settings()["scale"] = either(2.0, 3.0)
+    return first, run(lambda x: x * settings()["scale"])
+
+
+def traced_under_another_value(make):
+    scale = [either(2.0, 3.0)]
+    inner = make(lambda x, *_: x * scale[0])
+    inner(X)
+    scale[0] = 1.0
+    return run(lambda x: inner(x))
+
+
+@traced_again()
+def argument_of_a_partial_that_was_traced_earlier():
+    return traced_under_another_value(lambda f: jax.jit(functools.partial(jax.scipy.sparse.linalg.cg, f)))
+
+
+@traced_again()
+def ufunc_that_was_traced_earlier():
+    return traced_under_another_value(lambda f: functools.partial(jax.numpy.frompyfunc(f, 2, 1), X))
+
+
+@traced_again()
+def method_of_an_argument_that_was_traced_earlier():
+    def make(function):
+        kind = jax.tree_util.register_static(type("Layer", (), {"__call__": staticmethod(function)}))
+        return functools.partial(jax.jit(operator.call), kind())
+
+    return traced_under_another_value(make)

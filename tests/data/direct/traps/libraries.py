@@ -6,6 +6,7 @@ import concurrent.futures
 import decimal
 import logging
 import threading
+import typing
 import warnings
 from unittest import mock
 
@@ -159,3 +160,18 @@ def warning_that_was_ignored():
     with warnings.catch_warnings():
         warnings.simplefilter(either("ignore", "always"), RuntimeWarning)
         return run(lambda x: x * np.minimum(np.float32(2) / np.float32(0), 2))
+
+
+@notices("box changed")
+def parameter_of_a_generic_class():
+    class Box(typing.Generic[typing.TypeVar("T")]):
+        pass
+
+    box = Box[either(np.int32, np.float32)]()
+    return run(lambda x: x.astype(typing.get_args(box.__orig_class__)[0]))
+
+
+@notices("hint changed")
+def forward_reference():
+    hint = typing.ForwardRef(either("int", "float"))
+    return run(lambda x: x * len(hint.__forward_arg__))

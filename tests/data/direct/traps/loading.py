@@ -3,6 +3,7 @@
 import collections
 import gc
 import time
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -107,3 +108,24 @@ def two_shapes_with_one_inner_jit():
     inner = jax.jit(lambda x: x * 2)
     step = jit(lambda x: inner(x.sum()))
     return step(GIVEN), step(GIVEN[:2])
+
+
+@hits()
+def special_functions():
+    return run(lambda x: jax.scipy.special.gammaln(x) + jax.scipy.special.digamma(x), GIVEN)
+
+
+@hits()
+def argument_is_freed_at_once():
+    given = jnp.asarray(GIVEN) + 0
+    alive, result = weakref.ref(given), run(lambda x: x + 1, given)
+    del given
+    return result, alive() is None
+
+
+@hits()
+def results_of_another_direct_function():
+    def case_initial(x):
+        return [x + number for number in range(3)]
+
+    return run(lambda parts: sum(parts), jax.jit(case_initial)(GIVEN))

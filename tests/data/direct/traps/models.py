@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import mujoco
+import optax
 from absl import flags
 from harness import X, either, hits, named, notices, refused, run
 
@@ -103,6 +104,24 @@ def default_of_a_flag():
 def flag_that_is_changed_in_place():
     FLAGS.widths.append(either("2", "3"))
     return run(lambda x: x * int(FLAGS.widths[-1]))
+
+
+@notices("schedule changed")
+def length_of_a_cosine_schedule():
+    schedule = optax.cosine_decay_schedule(1.0, either(10, 20))
+    return run(lambda x: schedule(x))
+
+
+@refused("it changes length", at="length = float")
+def own_closure_that_is_made_a_float():
+    length = 10
+
+    def schedule(x):
+        nonlocal length
+        length = float(length)
+        return x / length
+
+    return run(schedule), length
 
 
 @notices("integrator changed")

@@ -3,7 +3,7 @@
 import argparse
 import builtins
 import contextvars
-import importlib
+import importlib.util
 import inspect
 import math
 import operator
@@ -227,3 +227,29 @@ def context_variable():
         return run(lambda x: x * PRECISION.get())
 
     return contextvars.copy_context().run(body)
+
+
+def load(name="plugin"):
+    spec = importlib.util.spec_from_file_location(name, "plugin.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+@notices("plugin.RATE changed")
+def global_of_a_module_loaded_by_its_path():
+    plugin = load()
+    plugin.RATE = either(1, 2)
+    return run(lambda x: x * plugin.RATE)
+
+
+@notices("plugin changed")
+def name_of_a_module_loaded_by_its_path():
+    plugin = load(either("a", "bb"))
+    return run(lambda x: x * len(plugin.__name__))
+
+
+@refused("it uses globals")
+def builtin_in_a_module_loaded_by_its_path():
+    plugin = load()
+    plugin.RATE = either(1, 2)
+    return run(lambda x: plugin.scaled(x))

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from harness import X, either, hits, named, notices
+from harness import X, either, hits, named, notices, run
 
 
 class Model(nnx.Module):
@@ -45,7 +45,7 @@ def training_or_evaluating():
     return nnx.jit(named(lambda model: model(X)))(model)
 
 
-@notices("its arguments' types or placements changed")
+@notices("its arguments' types, names or placements changed")
 def variable_that_two_arguments_share_or_not():
     first, second = Model(), Model()
     second.calls = either(first.calls, second.calls)
@@ -60,3 +60,9 @@ def attribute_that_the_trace_adds():
     model = Model(either(0, 1))
     nnx.jit(named(step))(model)
     return model.extra[...], numbers(model)
+
+
+@notices("model.")
+def model_that_is_closed_over():
+    model = nnx.Linear(3, 3, rngs=nnx.Rngs(either(0, 1)))
+    return run(lambda x: model(x))

@@ -11,6 +11,8 @@ from pathlib import Path
 from unittest import mock
 
 import cfg
+import jax
+import jax.numpy as jnp
 import numpy as np
 from harness import either, hits, notices, refused, run
 
@@ -188,3 +190,13 @@ def limit_of_the_interpreter():
         return run(lambda x: x * sys.getrecursionlimit())
     finally:
         sys.setrecursionlimit(previous)
+
+
+@notices("the file table.npy changed")
+def file_loaded_by_jax():
+    return run(lambda x: x * jnp.load("table.npy"))
+
+
+@notices("the file shards/2 changed")
+def file_sought_by_a_tree_map():
+    return run(lambda x: x + jax.tree.map(os.path.exists, ["shards/2"])[0])

@@ -236,3 +236,22 @@ def generator():
 def buffer_of_bytes():
     raw = bytearray([either(1, 2)])
     return run(lambda x: x * raw[0], X)
+
+
+@hits()
+def set_of_strings_whose_order_is_not_seen():
+    config = types.SimpleNamespace(frozen=set("abcdefgh"))
+    return run(lambda x: x + ("a" in config.frozen))
+
+
+@notices("config.ids changed")
+def order_of_numbers_that_only_pythons_own_code_sees():
+    config = dataclasses.make_dataclass("Config", ["ids"])(set(either([1, 9], [9, 1])))
+    return run(lambda x: x * (1 in config.ids) + next(iter(dataclasses.astuple(config)[0])))
+
+
+@notices("the order of the set sizes changed")
+def order_of_a_set_of_tuples():
+    pair = next((a, b) for a in [(0,)] for b in zip(range(1, 99)) if list({a, b}) != list({b, a}))
+    sizes = set(either(pair, pair[::-1]))
+    return run(lambda x: x * next(iter(sizes))[0])

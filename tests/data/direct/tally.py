@@ -1,0 +1,3 @@
+"""Another that is first imported during a trace."""
+
+SHAPES = []
