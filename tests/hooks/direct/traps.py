@@ -87,4 +87,5 @@ def check(case, stock, hooked):
         file, number = message.rpartition(", at ")[2].split(":")
         lines = (PROGRAM / file).read_text().splitlines()[: int(number)]
         assert expected["at"] in lines[-1]
-        assert next(line for line in reversed(lines) if line.startswith("def ")) == f"def {case}():"
+        within = next(line for line in reversed(lines) if line.startswith("def "))
+        assert within == f"def {case}():" or not file.startswith("traps/")

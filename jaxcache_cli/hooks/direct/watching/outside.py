@@ -13,6 +13,7 @@ from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
 from ...jax.direct import origins
+from ...jax.direct.call import is_beside_the_trace
 from .. import allowed, libraries
 from ..fingerprint.code import with_inner
 from ..manifest import Fact, Kind
@@ -74,13 +75,12 @@ class OutsideWatch:
             environ.__repr__: "it reads the whole environment",
             environ.__setitem__: "it sets an environment variable",
             environ.__delitem__: "it sets an environment variable",
-            logging.Logger.addHandler: "it changes a logger",
-            logging.Logger.removeHandler: "it changes a logger",
-            logging.Filterer.addFilter: "it changes a logger",
             logging.Logger._log: "it logs",
             logging.Logger.handle: "it logs",
         }
+        configuring = logging.Logger.addHandler, logging.Logger.removeHandler, logging.Filterer.addFilter
         return {
+            **{each.__code__: functools.partial(self._set_up, "it changes a logger") for each in configuring},
             **{function.__code__: functools.partial(self._refuse, reason) for function, reason in refused.items()},
             environ.__getitem__.__code__: self._variable,
             logging.Logger.isEnabledFor.__code__: self._logger,
@@ -100,10 +100,14 @@ class OutsideWatch:
         self.findings.refuse(f"it warns ({frame.f_locals['msg'].category.__name__})", frame)
 
     def _filtering(self, frame: FrameType) -> None:
-        """`catch_warnings` gives it a copy to change, and a hit repeats an import."""
-        asker = stack.asker(frame)
-        if vars(warnings)["filters"] is self._filters and asker and asker.f_code.co_name != "<module>":
-            self._refuse("it changes the filters of warnings", frame)
+        """`catch_warnings` gives it a copy to change."""
+        if vars(warnings)["filters"] is self._filters:
+            self._set_up("it changes the filters of warnings", frame)
+
+    def _set_up(self, reason: str, frame: FrameType) -> None:
+        """A module may do this when it is imported, which a hit repeats."""
+        if all(code.co_name != "<module>" for code in stack.codes_between(frame, self.findings.outer)):
+            self._refuse(reason, frame)
 
     def _variable(self, frame: FrameType) -> None:
         if isinstance(name := frame.f_locals["key"], str | bytes):
@@ -120,7 +124,7 @@ class OutsideWatch:
             self.findings.born |= {id(code): code for code in with_inner(arguments[0])}
         elif event == "import":
             is_native = arguments[1] and origins.of_file(arguments[1]) in origins.WATCHED
-            if is_native and not stack.is_aside(frame, self.findings.outer):
+            if is_native and not any(map(is_beside_the_trace, stack.codes_between(frame, self.findings.outer))):
                 self.findings.refuse(f"it imports {arguments[0]}, which is native code", self.findings.outer)
         elif not (_is_for_watched(frame) or (event == "open" and _is_data_for_jax(arguments[0], frame))):
             return

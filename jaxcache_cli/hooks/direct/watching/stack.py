@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from types import CodeType, FrameType
 
 from ...jax.direct import origins
@@ -38,10 +39,10 @@ def source_of(frame: FrameType | None, outer: FrameType | None) -> str | None:
     return f"{found.f_code.co_filename}:{found.f_lineno}" if found else ""
 
 
-def is_aside(frame: FrameType | None, outer: FrameType | None) -> bool:
-    while frame is not outer and frame and not is_beside_the_trace(frame.f_code):
+def codes_between(frame: FrameType | None, outer: FrameType | None) -> Iterator[CodeType]:
+    while frame is not outer and frame:
+        yield frame.f_code
         frame = frame.f_back
-    return frame is not outer
 
 
 def _is_go_between(frame: FrameType) -> bool:

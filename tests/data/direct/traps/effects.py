@@ -226,7 +226,7 @@ def adding_a_handler():
     return run(lambda x: logger.addHandler(logging.NullHandler()) or x), len(logger.handlers)
 
 
-@refused("it warns (DeprecationWarning)")
+@refused("it warns (DeprecationWarning)", at="use LR")
 def reading_a_deprecated_attribute():
     warnings.filterwarnings("ignore")
     warnings.filterwarnings("always", module=__name__)

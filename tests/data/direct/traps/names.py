@@ -248,7 +248,7 @@ def name_of_a_module_loaded_by_its_path():
     return run(lambda x: x * len(plugin.__name__))
 
 
-@refused("it uses globals")
+@refused("it uses globals", at="globals()")
 def builtin_in_a_module_loaded_by_its_path():
     plugin = load()
     plugin.RATE = either(1, 2)
