@@ -78,7 +78,7 @@ class OutsideWatch:
             logging.Logger._log: "it logs",
             logging.Logger.handle: "it logs",
         }
-        configuring = logging.Logger.addHandler, logging.Logger.removeHandler, logging.Filterer.addFilter
+        configuring = logging.Logger.addHandler, logging.Logger.removeHandler
         return {
             **{each.__code__: functools.partial(self._set_up, "it changes a logger") for each in configuring},
             **{function.__code__: functools.partial(self._refuse, reason) for function, reason in refused.items()},
