@@ -98,9 +98,8 @@ def _path(walk: Walk, value: Any) -> None:
 
 def _logger(walk: Walk, value: logging.Logger) -> None:
     """A record that gets past its level is refused, so its handlers are no matter."""
-    walk.write(
-        type(value), value.name, value.getEffectiveLevel(), value.propagate, value.disabled, value.manager.disable
-    )
+    walk.write(type(value), value.name, value.getEffectiveLevel(), value.disabled, value.manager.disable)
+    walk.write(value.propagate, len(value.filters))
 
 
 def _weak_keys(walk: Walk, value: Any) -> None:
