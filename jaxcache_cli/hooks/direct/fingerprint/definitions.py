@@ -21,7 +21,7 @@ from .. import allowed, libraries
 from . import changes
 from . import code as codes
 from .natives import is_native
-from .rows import Spot
+from .rows import Spot, hashed
 from .walk import ATOMS, Memo, Walk, in_fixed_order
 
 ANNOTATIONS = ("__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__")
@@ -32,7 +32,7 @@ _DISPATCH_NOTES = ("dispatch_cache", "cache_token")
 """What `singledispatch` works out from its registry."""
 
 _mentioned: dict[int, tuple[object, object]] = {}
-"""Annotations from `typing` cannot change, and a library repeats a few large ones thousands of times."""
+"""Those that cannot change. A library repeats a few large ones thousands of times."""
 
 
 def defined_as(module: object, qualified_name: str) -> object:
@@ -43,25 +43,31 @@ def defined_as(module: object, qualified_name: str) -> object:
     return found
 
 
+def _joined(parts: tuple[object, ...]) -> object:
+    """The walk takes one text much sooner than its parts."""
+    return hashed(parts).hex() if all(id(type(part)) in ATOMS for part in parts) else parts
+
+
 def mention(annotation: Any) -> object:
     """An annotation may name a class that could not be walked, and that nothing uses. Another's class goes by name."""
+    if known := _mentioned.get(id(annotation)):
+        return known[1]
     kind = type(annotation)
     if id(kind) in ATOMS:
         return annotation
-    if kind is tuple or kind is list:
-        return tuple(map(mention, annotation))
-    if kind is dict:
-        return tuple(map(mention, annotation.items()))
+    if kind is tuple or kind is list or kind is dict:
+        return _joined(tuple(map(mention, (*annotation, *annotation.values()) if kind is dict else annotation)))
     if issubclass(kind, type):
-        is_own = origins.of_module_named(annotation.__module__) == "own"
-        return annotation if is_own else (annotation.__module__, annotation.__qualname__)
-    if kind is GenericAlias or kind is UnionType or kind.__module__ in ("typing", "typing_extensions"):
-        if id(annotation) not in _mentioned:
-            parts = mention(typing.get_origin(annotation)), mention(typing.get_args(annotation))
-            name = getattr(annotation, "__forward_arg__", None) if kind.__name__ == "ForwardRef" else None
-            _mentioned[id(annotation)] = annotation, (kind.__name__, name, *parts)
-        return _mentioned[id(annotation)][1]
-    return kind.__name__ if origins.of_module_named(kind.__module__) == "python" else annotation
+        if origins.of_module_named(annotation.__module__) == "own":
+            return annotation
+        parts: tuple[object, ...] = annotation.__module__, annotation.__qualname__
+    elif kind is GenericAlias or kind is UnionType or kind.__module__ in ("typing", "typing_extensions"):
+        name = annotation.__forward_arg__ if kind.__name__ == "ForwardRef" else None
+        parts = kind.__name__, name, mention(typing.get_origin(annotation)), mention(typing.get_args(annotation))
+    else:
+        return kind.__name__ if origins.of_module_named(kind.__module__) == "python" else annotation
+    _mentioned[id(annotation)] = annotation, _joined(parts)
+    return _mentioned[id(annotation)][1]
 
 
 def _annotations(owner: Any) -> object:
