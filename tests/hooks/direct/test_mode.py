@@ -2,6 +2,7 @@
 
 import pytest
 
+from ...jobs import forked_job, rank_program
 from ...support import ROOT, TWO_FUNCTIONS
 from .programs import DIRECT, MODEL, run, shortcuts, write_program
 
@@ -99,6 +100,12 @@ def test_the_variable_and_install_ask_for_it_too(confirmed):
 def test_it_steps_aside_for_a_setting_that_needs_the_trace(confirmed):
     done = run(confirmed, env={"JAX_DEBUG_NANS": 1})
     assert (done.state, done.message) == ("refused", "jax_debug_nans is on")
+
+
+def test_the_ranks_of_a_job_all_trace(direct):
+    rank_program(direct, "def step(x): return x + 1\nassert jax.jit(step)(1) == 2")
+    [said] = forked_job(direct, 2, flags=DIRECT).report["direct"]
+    assert said["state"] == "refused" and "multi-process job" in said["message"]
 
 
 def test_it_is_off_if_jax_has_renamed_what_it_needs(confirmed):
