@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+import unicodedata  # noqa: F401 - Python imports it to compile some sources, so a run without bytecode would differ.
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol

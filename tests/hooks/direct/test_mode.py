@@ -1,5 +1,7 @@
 """Direct mode as a user meets it."""
 
+import shutil
+
 import pytest
 
 from ...jobs import forked_job, rank_program
@@ -48,6 +50,22 @@ def test_an_edit_a_global_and_an_upgrade_are_each_named(confirmed):
     (site / "fakelib-1.1.dist-info").rename(site / "fakelib-1.0.dist-info")
     confirmed.write("model.py", "# A comment moves every line.\n" + MODEL)
     assert run(confirmed).state == "hit"
+
+
+def test_it_makes_no_difference_whether_a_library_had_its_bytecode(direct):
+    """Python imports unicodedata when it compiles such a name, as in the first run after `uv pip install`."""
+    direct.env |= {"PYTHONDONTWRITEBYTECODE": None, "PYTHONPATH": "site-packages"}
+    direct.write("site-packages/greek.py", "def twice(ω):\n    import spelling\n    return ω * 2")
+    direct.write("site-packages/spelling.py", "import unicodedata")
+    direct.program("""
+        import greek
+        def step(x):
+            return greek.twice(x)
+        print(float(jax.jit(step)(np.float32(1))))
+    """)
+    states = [direct.hooked(flags=DIRECT).report["direct"][0]["state"] for _ in range(3)]
+    shutil.rmtree(direct.root / "site-packages/__pycache__")
+    assert (*states, direct.hooked(flags=DIRECT).report["direct"][0]["state"]) == ("recording",) * 2 + ("hit",) * 2
 
 
 def test_a_check_traces_all_the_same(confirmed):
