@@ -86,7 +86,7 @@ EVERY_RELEASE = _listed("JAXCACHE_TEST_EVERY_PYTHON")
 
 # Keeping the collector off JAX's modules saves a third of a short program's time.
 COUNTING = """
-import atexit, collections, gc, json, sys; gc.disable()
+import atexit, collections, gc, json, sys; gc.disable(); atexit.unregister(gc.freeze)
 import jax, jax.numpy as jnp, numpy as np; gc.freeze(); gc.enable()
 EVENTS = collections.Counter()
 jax.monitoring.register_event_listener(lambda name, **_: EVENTS.update([name.rpartition("/")[2]]))
