@@ -71,6 +71,7 @@ def _without_tools_metadata():
             is_spare = path.suffix == ".dist-info" and not path.name.startswith(("jax", "pytest", "pluggy"))
             if not is_spare and not (links / path.name).exists():
                 (links / path.name).symlink_to(path)
+    shutil.copy(ROOT / "tests/quick-exit.pth", sysconfig.get_path("purelib", "venv", {"base": prefix}))
     return prefix / "bin" / "python"
 
 
