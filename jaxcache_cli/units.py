@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-import time
 
+from .clock import time
 from .errors import JaxCacheError
 
 SECOND_NS = 1_000_000_000

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from .. import settings
+from ..clock import time
 from ..errors import JaxCacheError, from_os_error
 from ..hooks import start
 from .interruption import interruptible

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from typing import TypedDict
 
 from .. import settings
+from ..clock import time
 from ..errors import JaxCacheError
 from ..formats import entry
 from ..keys.fields import NeverStored, Seen

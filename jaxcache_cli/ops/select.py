@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import fnmatch
 import re
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ..clock import time
 from ..errors import JaxCacheError
 from ..keys.names import lambda_spellings
 from ..store.entries import EntryStore

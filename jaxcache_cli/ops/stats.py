@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+from ..clock import time
 from ..runs.reader import Runs
 from ..runs.run import Counters
 from ..store.entries import EntryStore

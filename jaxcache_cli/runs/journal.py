@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-import time
 from collections.abc import Iterable
 
+from ..clock import time
 from ..debug import swallowing
 from ..encoding import short_digest, to_json
 from ..store.backends.base import OURS

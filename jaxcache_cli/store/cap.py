@@ -8,10 +8,10 @@ again when the writer closes.
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ..clock import time
 from ..debug import log
 from .backends.base import OURS
 from .entries import Survey

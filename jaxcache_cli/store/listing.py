@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from ..clock import time
 from ..keys.names import ATIME_SUFFIX, entry_key, module_of
 from ..units import SECOND_NS
 from .backends.base import RECORDS, SETTLE_SECONDS, FileInfo, Store

@@ -6,10 +6,10 @@ import contextlib
 import errno
 import os
 import stat
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..clock import time
 from ..debug import log_swallowed
 from ..errors import from_os_error
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_names

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import time
 from collections.abc import Iterator
 
+from ..clock import time
 from ..debug import log_swallowed
 from .backends.folder import SAFE_OPEN, FolderStore
 

@@ -6,10 +6,10 @@ import contextlib
 import os
 import re
 import stat
-import time
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
+from ..clock import time
 from ..errors import MissingError
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, entry_names, is_key
 from ..units import SECOND_NS

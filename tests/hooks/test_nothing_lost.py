@@ -135,7 +135,8 @@ def test_a_run_inside_a_run_counts_for_both(project, inner_id):
 
 
 FAST_CLOCK = """
-import time
+import importlib, sys
+time = importlib.import_module(f"{'_jaxcache' if '_jaxcache' in sys.modules else 'jaxcache_cli'}.clock").time
 seconds, nanoseconds = time.time, time.time_ns
 time.time, time.time_ns = lambda: seconds() + 86400, lambda: nanoseconds() + 86400 * 10**9
 """

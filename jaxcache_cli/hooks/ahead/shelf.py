@@ -6,9 +6,9 @@ import contextlib
 import os
 import re
 import threading
-import time
 from collections.abc import Iterator
 
+from ...clock import time
 from ...debug import log, swallowing
 from ...encoding import short_digest
 from ...runs.journal import is_alive, this_process

@@ -8,12 +8,12 @@ import functools
 import os
 import sys
 import threading
-import time
 import unicodedata  # noqa: F401 - Python imports it to compile some sources, so a run without bytecode would differ.
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+from ...clock import time
 from ...debug import log, swallowing
 from ...encoding import digest, to_json
 from ...runs.events import Direct, DirectState

@@ -8,10 +8,10 @@ from __future__ import annotations
 import base64
 import contextlib
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ...clock import time
 from ...errors import JaxCacheError
 
 PIECE_BYTES = 2 << 20

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import time
-
+from ...clock import time
 from ...debug import swallowing
 from ...keys.fields import Outcome, Seen
 from ..caches.base import HookedCache

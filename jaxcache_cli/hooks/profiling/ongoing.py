@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import re
 import threading
-import time
 
+from ...clock import time
 from ...runs.events import Function, FunctionKind, Phase, Work
 from ..capture.origin import calling_frame, cell_of, is_elsewhere, source_of, split_source, starting_frame
 from ..capture.users_call import UsersCall

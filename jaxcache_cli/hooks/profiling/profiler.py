@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import threading
-import time
 from collections.abc import Hashable
 from dataclasses import dataclass
 from types import FrameType
 
+from ...clock import time
 from ...runs.events import Phase, Work
 from ...runs.membership import Membership
 from ..capture.users_call import UsersCall

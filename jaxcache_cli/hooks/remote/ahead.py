@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import time
-
+from ...clock import time
 from ...runs.membership import Membership
 from ..request import Candidate
 from .connection import ANSWER_SECONDS, Connection

@@ -6,10 +6,10 @@ import contextlib
 import shutil
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 
 from ... import debug
+from ...clock import time
 from ...encoding import digest, to_json
 from ...keys.names import short_name
 from ...keys.record import Record

@@ -12,9 +12,9 @@ import select
 import signal
 import subprocess
 import sys
-import time
 
 from ... import debug
+from ...clock import time
 from ...encoding import to_json
 from ...keys.fields import Header
 from ...runs.commands import Interpreter

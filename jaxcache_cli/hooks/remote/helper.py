@@ -8,11 +8,11 @@ import os
 import select
 import sys
 import threading
-import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, BinaryIO
 
+from ...clock import time
 from ...debug import log_swallowed, swallowing
 from ...encoding import to_json
 from ...errors import JaxCacheError, MissingError, RefusedError, from_os_error

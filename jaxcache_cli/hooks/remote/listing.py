@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import time
 import zlib
 
+from ...clock import time
 from ...debug import log, log_swallowed, swallowing
 from ...encoding import digest, to_json
 from ...schema import from_json

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ...clock import time
 from ...errors import JaxCacheError
 from ...store.backends.base import FileInfo
 from ...store.entries import EntryStore

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Sequence
 
+from ...clock import time
 from ...errors import JaxCacheError
 from ...explainer.evidence import Evidence
 from ...keys.rekey import portable_id

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 from dataclasses import replace
 
+from ...clock import time
 from ...debug import swallowing
 from ...errors import JaxCacheError
 from ...hooks import start

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import contextlib
 import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import IO
+
+from ...clock import time
 
 SLOWEST_BYTES_PER_SECOND = 100_000
 PART_BYTES = 5 << 20

@@ -8,11 +8,11 @@ import inspect
 import os
 import re
 import sys
-import time
 from collections.abc import Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
+from ....clock import time
 from ....keys.fields import WEAK
 from ....words import count
 from .. import capabilities, names
