@@ -27,6 +27,8 @@ RENAMINGS = {
     names.WRITE: (r"\b_cache_write", set()),
     names.KEY: (r"cache_key\.get|^def get(?=\(\s*module)", WITH_KEYS | {"rekeying"}),
     names.COMPONENT: (r"\b_log_cache_key_hash", WITH_KEYS),
+    names.BYTECODE: (r"\b_canonicalize_ir", set()),
+    names.CLEAR: (r"\bclear_all_caches", set()),
     names.HARDWARE: (r"\b_hash_accelerator_config", set()),
     names.BACKENDS: (r"(?:def |xb\.|xla_bridge\.|[ (])backends(?=\(\))|(?<!_)backends(?= as backends)", set()),
     names.CUSTOM_HOOK: (r"\bcustom_hook(?=\()", {"replaying"}),
@@ -87,13 +89,20 @@ TOGETHER = [
     [names.IS_USED, names.SLOT, names.DECOMPRESS, names.TRACE_SCOPE, names.CUDA_PATH],
     [names.RESET, names.VERIFIER, names.TRACE_CONTEXT, names.RANK],
     [names.IS_OPENED, names.INTERFACE, names.TRACING_CALL, names.HARDWARE],
-    [names.SLOT_LOCK, names.REGISTER_PASS, names.BACKENDS],
+    [names.SLOT_LOCK, names.REGISTER_PASS, names.BACKENDS, names.BYTECODE, names.CLEAR],
     [names.CUSTOM_HOOK, names.LABELLED_KEY, names.JITTED_CALL],
     [names.FLAG_PREFIXES, names.TIMER, names.ARGUMENT_TYPES],
     [names.IR_CONTEXT, names.LOOKUP, names.FROM_HLO],
 ]
+FOR_DIRECT_MODE = {names.REQUEST, names.LOOKUP, names.KEY, names.COMPONENT, names.JITTED_CALL, names.TRACE_CONTEXT}
+FOR_DIRECT_MODE |= {names.TIMER, names.IR_CONTEXT, names.XLA, names.LABELLED_KEY}
 FOR_JOBS = [names.RANKS, names.CLIENT, names.JOIN, names.LEAVE, names.SHARING]
 ALONE = [[name] for name in RENAMINGS if name not in itertools.chain(FOR_THE_GUARD, FOR_JOBS, *TOGETHER)]
+
+
+def direct_if(is_lost):
+    """Where it is not offered, `doctor` does not try it."""
+    return {"direct"} if is_lost and OWN_PYTHON.at_least("0.12.1") else set()
 
 
 @functools.cache
@@ -144,7 +153,7 @@ class ChangedJax:
         """As `doctor` finds by trying each."""
         findings = self.project.json("doctor", status=None)["findings"]
         tried = {row["check"].removeprefix("capability-"): row for row in findings if "capability-" in row["check"]}
-        assert tried.keys() == DESCRIPTIONS.keys(), findings
+        assert tried.keys() == DESCRIPTIONS.keys() | direct_if(True), findings
         return {capability for capability, row in tried.items() if row["severity"] != "ok"}
 
 
@@ -187,7 +196,7 @@ def test_a_name_that_is_renamed_costs_only_what_needs_it(changed, renamed):
     lost = {capability for name in renamed for capability in RENAMINGS[name][1]}
     cold = assert_the_gate_works(changed.project, lost)
     assert all(str(name) in cold.warnings[0] for name in renamed if RENAMINGS[name][1])
-    assert changed.not_working() == lost
+    assert changed.not_working() == lost | direct_if(FOR_DIRECT_MODE.intersection(renamed))
 
 
 @pytest.mark.jax
@@ -250,7 +259,7 @@ def test_a_key_that_its_components_do_not_make_gets_no_record(changed):
     changed.edit(r"^(  sym_name = .*)", r"  hash_obj.update(b'unreported')\n\1", "cache_key.py")
     cold = assert_the_gate_works(changed.project, WITH_KEYS)
     assert "do not hash to it" in cold.warnings[0]
-    assert changed.not_working() == WITH_KEYS
+    assert changed.not_working() == WITH_KEYS | direct_if(True)
 
 
 @pytest.mark.jax
