@@ -3,10 +3,19 @@
 from __future__ import annotations
 
 import errno
+import sys
 
 
 class JaxCacheError(Exception):
     """Something could not be done. The message gives the cause and, where there is one, the remedy."""
+
+
+class CannotRunError(JaxCacheError):
+    """The command that `run` was given cannot be started. `status` is what a shell would exit with."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class FormatError(JaxCacheError):
@@ -15,6 +24,11 @@ class FormatError(JaxCacheError):
 
 class TruncatedError(FormatError):
     """Bytes end before their format says they should."""
+
+
+class OversizeError(FormatError):
+    def __init__(self, name: str) -> None:
+        super().__init__(f"{name} is larger than any that jaxcache writes")
 
 
 class UnsupportedError(JaxCacheError):
@@ -62,3 +76,9 @@ def from_os_error(error: OSError, action: str) -> JaxCacheError:
     """Word an OS error for a person. `action` completes "cannot ..."."""
     remedy = _REMEDIES.get(error.errno or 0, "")
     return JaxCacheError(f"cannot {action}: {error.strerror or error}. {remedy}".rstrip())
+
+
+def require_posix() -> None:
+    """Call this before importing any other module of ours."""
+    if sys.platform.startswith("win"):
+        raise JaxCacheError("Windows is not supported. Use jaxcache on Linux, which includes WSL.")

@@ -2,11 +2,11 @@
 
 import json
 import shutil
-import time
 
 import pytest
 
 from jaxcache_cli import Cache, JaxCacheError
+from jaxcache_cli.clock import time
 from jaxcache_cli.hooks.direct.shortcut import Body, manifest_in
 from jaxcache_cli.schema import from_json
 from jaxcache_cli.store.backends.folder import FolderStore
@@ -122,6 +122,16 @@ def test_a_shortcut_in_a_cache_and_in_a_bundle(project):
         body = from_json(unseal(shortcuts.read(name)), Body)
         assert (name.stage, [body["outcome"]["key"]]) == ("confirmed", project.stored(place))
         assert manifest_in(body).of_kind("global") == [("global", "__main__", "SCALE")]
+
+
+def test_a_shortcut_of_version_2_holds_no_string_and_travels(project):
+    project.cli("unpack", DATA / "format-2-direct/bundle.tar", "--codec", "zlib")
+    project.cli("push", "remote")
+    shortcuts = Shortcuts(FolderStore(str(project.root / "remote")))
+    [name] = shortcuts.every_name()
+    plain = unseal(shortcuts.read(name))
+    assert (name.version, [from_json(plain, Body)["outcome"]["key"]]) == (2, project.stored())
+    assert b'["text",' in plain and b"FAKE" not in plain
 
 
 def test_what_a_folder_was_told(tmp_path, monkeypatch):

@@ -74,7 +74,12 @@ class LibraryCall(_Placed, _Called):
 Origin = Definition | LibraryCall
 
 
-class Description(TypedDict):
+class _Inputs(TypedDict, total=False):
+    inputs: dict[str, str]
+    """By XLA's flag, a digest of the files that it named."""
+
+
+class Description(_Inputs):
     key: str
     jaxlib: str
     build: str | None
@@ -94,6 +99,7 @@ class Header(Description):
 
 class HeaderChanges(TypedDict, total=False):
     build: str | None
+    inputs: dict[str, str]
     seconds: float | None
     seen: Seen
 

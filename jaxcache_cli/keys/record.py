@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ..encoding import digest, to_json
 from ..errors import FormatError, NewerFormatError
 from ..formats.entry import decoding_failure
 from ..schema import from_json
 from .fields import Description, Facts, Header, HeaderChanges, Observations
+from .masking import masked
 from .names import hash_of
 
 if TYPE_CHECKING:
@@ -33,11 +36,15 @@ COMPONENTS = (
 ENVIRONMENT = frozenset(COMPONENTS) - {"computation", "compile_options"}
 """The components that are the same for every program of a process."""
 MAX_MODULE_BYTES = 512_000_000
+MAX_NOTE_BYTES = 128_000_000
+"""Of a record without its module. Its text has at most half as many characters, before it is compressed."""
+MAX_RECORD_BYTES = MAX_MODULE_BYTES + MAX_NOTE_BYTES
 HEADER_READ_BYTES = 8192
 """Enough for the first two lines of nearly every record."""
 
 
 _MAGIC = b"jaxcache-record"
+_WITH_VALUES: tuple[Literal["statics", "fields", "closure"], ...] = ("statics", "fields", "closure")
 _SECTIONS = ("facts", "text", "module")
 
 
@@ -120,6 +127,12 @@ def read_header(head: bytes) -> Header:
     return header
 
 
+def signature_of(text: str, statics: dict[str, str] | None) -> str:
+    """A digest of the static arguments, and of the main function's types, which read the same in every release."""
+    start = max(text.find("func.func public @main("), 0)
+    return digest(to_json([re.findall(r"tensor<[^>]*>", text[start : text.find("\n", start)]), statics or {}]))[:16]
+
+
 class Record:
     """Its sections stay compressed until they are asked for, and pass to a rekeyed copy as they are."""
 
@@ -154,7 +167,21 @@ class Record:
         for name, size in zip(_SECTIONS, header["sections"], strict=False):
             sections[name] = memoryview(data)[position : position + size]
             position += size
-        return cls(header, sections)
+        record = cls(header, sections)
+        with contextlib.suppress(FormatError):  # It is raised again for whoever needs that section.
+            return record._masked()
+        return record
+
+    def _masked(self) -> Record:
+        """Earlier releases stored strings in full. All that shows a record, or passes one on, decodes it first."""
+        facts = self.facts.copy()
+        for kind in _WITH_VALUES:
+            if values := facts.get(kind):
+                facts[kind] = {name: masked(name, text) for name, text in values.items()}
+        if facts == self.facts:
+            return self
+        header: Header = {**self.header, "signature": signature_of(self.text, facts["statics"])}
+        return Record(header, {**self._sections, "facts": _pack(to_json(facts))})
 
     def encode(self) -> bytes:
         parts = [to_json(self.header) + b"\n", *(self._sections[name] for name in _SECTIONS)]
@@ -202,6 +229,10 @@ class Record:
 
     def with_header(self, **changes: Unpack[HeaderChanges]) -> Record:
         return Record({**self.header, **changes}, self._sections)
+
+    def unvouched(self) -> Record:
+        """For an entry that may be another compilation's, with the same key."""
+        return self.with_header(build=None, inputs={}) if "inputs" in self.header else self.with_header(build=None)
 
     def without(self, *sections: str) -> Record:
         return Record(self.header, {**self._sections, **dict.fromkeys(sections, b"")})

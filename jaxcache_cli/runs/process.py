@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypedDict, cast
 
 from ..errors import FormatError, NewerFormatError
+from ..keys.masking import masked
 from ..schema import Versioned, fits, from_json
 from . import events
-from .events import VERSION, CacheChosen, Direct, End, Event, Hit, Joined, Miss, Notice, Start, Work
+from .events import VERSION, CacheChosen, Direct, End, Event, Hit, InputKind, Joined, Miss, Notice, Start, Work
+from .program_name import without_command_string
 
 
 class Logged(NamedTuple):
@@ -45,14 +47,31 @@ class Process:
         joined: dict[object, Work] = {}
         for line in self.work_lines:
             if fits(line, Work):
+                line = _masked(line)
                 name = line.get("part_of", ("alone", len(joined)))
                 if earlier := joined.get(name):
                     shift = line["time"] - earlier["time"]
                     later = [(phase, start + shift, length) for phase, start, length in line["spans"]]
-                    line = line.copy()
                     line["time"], line["spans"] = earlier["time"], [*earlier["spans"], *later]
                 joined[name] = line
         return list(joined.values())
+
+
+def _masked(line: Work) -> Work:
+    """A copy. Earlier releases stored strings in full."""
+
+    def shown(kind: InputKind, name: str, text: str | None) -> str | None:
+        return masked(name, text) if text and kind in ("static", "field", "closure") else text
+
+    line = line.copy()
+    if "inputs" in line:
+        line["inputs"] = [(kind, name, shown(kind, name, text) or "") for kind, name, text in line["inputs"]]
+    if "changes" in line:
+        line["changes"] = [
+            (kind, name, shown(kind, name, before), shown(kind, name, after))
+            for kind, name, before, after in line["changes"]
+        ]
+    return line
 
 
 class _Line(TypedDict):
@@ -81,6 +100,7 @@ def read_journal(data: bytes) -> Process | None:
         return None
     if (start := _event(lines[0])) is None or start["event"] != "start":
         raise FormatError("a journal of it is damaged")
+    start["program"] = without_command_string(start["program"])
     process = Process(start)
     asked: set[str] = set()
     for event in map(_event, lines[1:]):

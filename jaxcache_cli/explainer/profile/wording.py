@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...keys.fields import WEAK
+from ...keys.masking import is_hidden
 from ...runs.events import InputChange, InputKind
 from ...units import format_seconds, format_size
 from ...words import count, listing
@@ -101,6 +102,8 @@ def _change(change: InputChange) -> _Said:
         remedy = "Make it once and reuse it" + (", or give its class __eq__ and __hash__." if what == "object" else ".")
         return _Said(f"{subject} is a new {what} each time, and not equal to the last", remedy)
     cause = f"{subject} changed from {_shown(kind, before)} to {_shown(kind, after)}"
+    if is_hidden(before) and is_hidden(after):
+        cause = f"{subject} changed"
     if kind == "keywords":
         return _Said(cause, "Pass the arguments in the same way each time.")
     if kind in ("mesh", "setting"):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeGuard
 
+from ...keys.masking import is_same
 from ...keys.record import Record
 from ..changes import RETYPING, Delta, Difference, Reason, Value, What, in_program
 from ..identity import body_of, display_source, library_call
@@ -85,7 +86,7 @@ class Bodies:
     def _value_changes(self, what: What, before: dict[str, str], after: dict[str, str]) -> list[Delta]:
         """A batch size that it both reads and is called with is one change."""
         named = {(str(a), str(b)) for a, b in self._lengths}
-        changed = ((name, before[name], now) for name, now in after.items() if before.get(name, now) != now)
+        changed = ((name, before[name], now) for name, now in after.items() if not is_same(before.get(name, now), now))
         return [Delta(what, *change) for change in changed if change[1:] not in named]
 
     def _is_own_edit(self, edit: Edit) -> bool:

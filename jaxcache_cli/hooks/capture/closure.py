@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
-import re
 import weakref
 from collections.abc import Iterator
 from itertools import islice
@@ -13,7 +12,6 @@ from types import CodeType, FunctionType, ModuleType, WrapperDescriptorType
 from typing import NamedTuple
 
 from ...debug import swallowing
-from ...encoding import short_digest
 from .origin import is_elsewhere, layers
 from .statics import static_parts
 
@@ -21,7 +19,6 @@ _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 _USES = ("STORE_", "RETURN_", "YIELD_", "POP_JUMP", "JUMP_IF", "GET_ITER", "BEFORE_WITH", "SETUP_WITH", "LIST_APPEND")
 _LISTED = 64
 _LISTED_QUICKLY = 8
-_LONGEST_QUOTED = 14
 
 
 class _Uses(NamedTuple):
@@ -101,12 +98,10 @@ def _is_inert(kind: type) -> bool:
 
 
 def _texts(values: dict[str, object]) -> Iterator[tuple[str, str]]:
-    """A long string is no part of a program, and may be a secret that a callback uses."""
     for variable, value in values.items():
         with swallowing(Exception):
             for name, text, _ in static_parts({variable: value}) if _is_inert(type(value)) else ():
-                is_long = len(text) > _LONGEST_QUOTED and re.search("['\"]", text)
-                yield name, f"#{short_digest(text)}" if is_long else text
+                yield name, text
 
 
 def describe_enclosed(function: object) -> dict[str, str]:

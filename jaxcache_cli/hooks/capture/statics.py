@@ -10,6 +10,7 @@ from itertools import islice
 from types import FunctionType, MethodType
 
 from ...encoding import short_digest
+from ...keys.masking import masked
 from .origin import attribute, bytecode_digest
 
 _LISTED = 64
@@ -24,7 +25,7 @@ def static_parts(values: dict[str, object], depth: int = 0) -> Iterator[tuple[st
     """Name, text and value. An object that compares by value is taken apart."""
     for name, value in values.items():
         if (text := _plain_text(value, 0)) is not None:
-            yield name, text if len(text) <= 80 else f"{text[:64]}...{short_digest(text)}", value
+            yield name, masked(name, text if len(text) <= 80 else f"{text[:64]}...{short_digest(text)}"), value
         elif depth < _DEPTH and (fields := _compared_fields(value)):
             yield from static_parts({f"{name}.{field}": item for field, item in fields.items()}, depth + 1)
         else:
@@ -66,7 +67,8 @@ def _plain_text(value: object, depth: int) -> str | None:
         items = [_plain_text(item, depth + 1) for item in value]
         return None if None in items else f"({', '.join(map(str, items))}{',' if len(items) == 1 else ''})"
     if type(value).__module__.startswith("numpy") and not attribute(value, "ndim"):
-        return str(value)
+        is_text = getattr(attribute(value, "dtype"), "kind", "O") in "USOVT"
+        return repr(str(value)) if is_text and not isinstance(value, type) else str(value)
     return _callable_text(value, depth) if callable(value) and depth < _DEPTH else None
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from ...runs.events import DirectState
 from ..caches.folder import FolderCache
 from ..faults import failing_open
-from ..jax.direct import program
+from ..jax.direct import origins, program
 from ..jax.direct.call import Outcome
 from ..jax.direct.program import Program
 from ..jax.direct.traces import Traces
@@ -224,7 +224,9 @@ class Attempt:
         )
 
     def _refuse(self, state: DirectState, objection: Objection, recording: Recording, wrong: list[Shortcut]) -> None:
-        source = objection.source or recording.first_source or self._inquiry.call.jitted.source
+        defined = self._inquiry.call.jitted.source
+        is_own = defined and origins.of_file(defined.rpartition(":")[0]) == "own"
+        source = objection.source or (not is_own and recording.first_source) or defined
         message = objection.reason + (f", at {_shown(source)}" if source else "")
         self._tell(state, message)
         manifest, files = recording.manifest, recording.files

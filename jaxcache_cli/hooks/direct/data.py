@@ -8,6 +8,7 @@ from __future__ import annotations
 import base64
 import sys
 from collections import OrderedDict
+from itertools import cycle, repeat
 from types import MethodType
 from typing import Any
 
@@ -15,8 +16,9 @@ from ..jax.direct import origins, values
 from ..jax.direct.support import RefusalError
 from .fingerprint import arrays, natives
 from .fingerprint.definitions import defined_as
-from .fingerprint.rows import Place
+from .fingerprint.fingerprint import Fingerprint
 from .fingerprint.walk import in_fixed_order
+from .texts import Texts
 
 _MAX_STORED_BYTES = 16 << 20
 _CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (object, tuple, list, set, frozenset, dict, OrderedDict)}
@@ -32,16 +34,19 @@ def _numpy() -> Any:
 
 
 class Encoder:
-    def __init__(self, objects: dict[Place, Any]) -> None:
-        self._objects = objects
-        self._places = {id(value): place for place, value in objects.items()}
+    def __init__(self, fingerprint: Fingerprint) -> None:
+        self._objects, self._texts = fingerprint.objects, Texts(fingerprint)
+        self._places = {id(value): place for place, value in self._objects.items()}
         self._stored_bytes = 0
         self.shared: list[Any] = []
         """JAX's values, each once. A model's arguments repeat a few types and placements thousands of times."""
         self._numbers: dict[str, int] = {}
 
-    def encode(self, value: Any) -> Any:
+    def encode(self, value: Any, is_name: bool = False) -> Any:
+        """A string is spelled out only if it `is_name`: a dict's key, an attribute, or a part of a value of JAX's."""
         kind = type(value)
+        if (kind is str or kind is bytes) and not is_name:
+            return ["text", self._texts.name_of(value)]
         if value is None or kind is bool or kind is int or kind is str:
             return value
         if kind is float or kind is complex:
@@ -49,22 +54,24 @@ class Encoder:
         if kind is bytes:
             return ["bytes", _text(value)]
         if kind is tuple:
-            return ["tuple", *map(self.encode, value)]
+            return ["tuple", *(self.encode(each, is_name) for each in value)]
         if value is ... or value is NotImplemented:
             return [kind.__name__]
         if recipe := values.recipe_for(kind):
             if recipe.put_together:
-                return self._share([recipe.name, *map(self.encode, recipe.take_apart(value))])
+                parts = recipe.take_apart(value)
+                are_names = values.keys_in_tree(parts) if recipe.name == "tree" else repeat(True)
+                return self._share([recipe.name, *map(self.encode, parts, are_names)])
         elif place := self._places.get(id(value)):
             return ["place", *place]
-        return self._new(value)
+        return self._new(value, is_name)
 
     def _share(self, parts: list[Any]) -> Any:
         if (number := self._numbers.setdefault(repr(parts), len(self.shared))) == len(self.shared):
             self.shared.append(parts)
         return ["jax", number]
 
-    def _new(self, value: Any) -> Any:
+    def _new(self, value: Any, is_name: bool) -> Any:
         kind: Any = type(value)
         numpy = _numpy()
         if issubclass(kind, type) and origins.of_module_named(value.__module__) not in origins.WATCHED:
@@ -73,9 +80,9 @@ class Encoder:
                 return ["class", *named]
         elif name := values.name_of_constant(value):
             return ["constant", *name]
-        elif issubclass(kind, numpy.dtype) and numpy.dtype(value.name) == value:
+        elif issubclass(kind, numpy.dtype) and value.kind not in "SUT" and numpy.dtype(value.name) == value:
             return ["dtype", value.name]
-        elif kind is numpy.ndarray or issubclass(kind, numpy.generic):
+        elif (kind is numpy.ndarray or issubclass(kind, numpy.generic)) and value.dtype.kind not in "SUT":
             return ["array" if kind is numpy.ndarray else "scalar", *self._contents(numpy.asarray(value))]
         elif kind is MethodType:
             return ["method", self.encode(value.__func__), self.encode(value.__self__)]
@@ -86,8 +93,12 @@ class Encoder:
             if layout.base in _CONTAINERS.values() and not issubclass(kind, type):
                 contents = layout.contents(value)
                 contents = in_fixed_order(contents) if layout.base in (set, frozenset) else contents
-                fields = tuple(layout.fields(value).items())
-                return ["object", self.encode(kind), self.encode(tuple(contents)), self.encode(fields)]
+                are_names = cycle([True, False]) if issubclass(layout.base, dict) else repeat(is_name)
+                fields = (
+                    ["tuple", self.encode(name, True), self.encode(each)] for name, each in layout.fields(value).items()
+                )
+                items = map(self.encode, contents, are_names)
+                return ["object", self.encode(kind), ["tuple", *items], ["tuple", *fields]]
         raise RefusalError(f"the static part of its result has a {kind.__qualname__} that it made while tracing")
 
     def _contents(self, array: Any) -> list[Any]:
@@ -119,8 +130,8 @@ def _on_host(value: Any) -> Any:
 
 
 class Decoder:
-    def __init__(self, objects: dict[Place, Any], shared: list[Any]) -> None:
-        self._objects, self._shared = objects, shared
+    def __init__(self, fingerprint: Fingerprint, shared: list[Any]) -> None:
+        self._objects, self._texts, self._shared = fingerprint.objects, Texts(fingerprint), shared
         self._made: dict[int, Any] = {}
 
     def decode(self, data: Any) -> Any:
@@ -136,6 +147,9 @@ class Decoder:
 
     def _read_complex(self, *parts: str) -> complex:
         return complex(*map(float.fromhex, parts))
+
+    def _read_text(self, name: str) -> str | bytes:
+        return self._texts.named(name)
 
     def _read_bytes(self, text: str) -> bytes:
         return base64.b64decode(text)

@@ -150,9 +150,9 @@ class Recording(Listener):
     def _outcome(self, key: str, interface: object, dispatch: Dispatch, after: Fingerprint) -> Outcome:
         if dispatch.arguments != len(self._inquiry.call.leaves):
             raise RefusalError("it closes over a tracer")
-        encoder = Encoder(after.objects)
+        encoder = Encoder(after)
         constants = list(map(encoder.constant, dispatch.constants))
-        interface, tree = encoder.encode(interface), encoder.encode(dispatch.out_tree)
+        interface, tree = encoder.encode(interface, is_name=True), encoder.encode(dispatch.out_tree)
         return Outcome(key=key, interface=interface, tree=tree, constants=constants, shared=encoder.shared)
 
     def _source_of(self, label: str, root: str) -> str:

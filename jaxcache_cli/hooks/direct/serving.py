@@ -21,7 +21,7 @@ from .shortcut import Loading, Outcome, Shortcut
 class Serving:
     def __init__(self, shortcut: Shortcut, outcome: Outcome, loading: Loading, before: Before) -> None:
         self._manifest, self._outcome, self._loading = shortcut.manifest, outcome, loading
-        self._decoder = Decoder(before.fingerprint.objects, outcome["shared"])
+        self._decoder = Decoder(before.fingerprint, outcome["shared"])
         self.interface = self._decoder.decode(outcome["interface"])
 
     def is_loaded(self, call: JitCall) -> bool:

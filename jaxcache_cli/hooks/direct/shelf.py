@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import time
-
+from ...clock import time
 from ...debug import swallowing
 from ...encoding import to_json
+from ...keys.masking import TAG_DIGITS
 from ...keys.names import hash_of
 from ...schema import from_json
-from ...store.direct.shortcuts import NO_ENTRY, ShortcutName, Shortcuts, Stage, seal, unseal
+from ...store.direct.shortcuts import NO_ENTRY, VERSION, ShortcutName, Shortcuts, Stage, seal, unseal
 from ...store.user.folder import CompanionStore
 from ..caches.folder import FolderCache
 from .shortcut import Body, Shortcut, manifest_in
@@ -16,6 +16,10 @@ from .shortcut import Body, Shortcut, manifest_in
 
 def _opened(name: ShortcutName, data: bytes | None) -> Shortcut | None:
     body = from_json(unseal(data) or b"", Body) if data else None
+    if body and name.version < VERSION:
+        # It still says what to look at, and what has changed. Without a digest it matches nothing, and is not served.
+        body["notes"] = {label: note[:TAG_DIGITS] for label, note in body["notes"].items()}
+        body["digest"] = body["digest"] and "of another version"
     return Shortcut(name, body, manifest_in(body)) if body else None
 
 

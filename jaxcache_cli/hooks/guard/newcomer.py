@@ -131,8 +131,9 @@ def _packed_changes(before: Any, after: Any) -> Iterator[InputChange]:
         for old, new in zip(before, after, strict=True):
             yield from _packed_changes(old, new)
     elif type(before) in (bool, int, float, str) and before != after:
-        texts = describe_statics({"before": before, "after": after})
-        yield "setting", "a static value", texts.get("before"), texts.get("after")
+        # Its name is not known, and may be a secret's.
+        was, now = (describe_statics({"secret": value}).get("secret") for value in (before, after))
+        yield "setting", "a static value", was, now
 
 
 def _type_changes(earlier: Lowering, now: Lowering) -> list[InputChange]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from ...keys.names import hash_of
-from ...store.direct.shortcuts import ShortcutName, Shortcuts
+from ...store.direct.shortcuts import VERSION, ShortcutName, Shortcuts
 from ...store.entries import EntryStore
 from ...store.parallel import each, no_progress, over_connections
 from ...store.remote import Remote
@@ -14,10 +14,10 @@ Sealed = dict[ShortcutName, bytes]
 
 
 def shortcuts_for(cache: EntryStore, keys: Iterable[str], *, besides: Collection[ShortcutName] = ()) -> Sealed:
+    """Those of version 1 stay behind: they are never served, and may hold a string in full."""
     shortcuts, hashes = Shortcuts(cache.store), set(map(hash_of, keys))
-    return shortcuts.read_each(
-        [name for name in shortcuts.every_name() if name.entry in hashes and name not in besides]
-    )
+    current = (name for name in shortcuts.every_name() if name.version == VERSION)
+    return shortcuts.read_each([name for name in current if name.entry in hashes and name not in besides])
 
 
 def deliver(sealed: Sealed, cache: EntryStore) -> None:

@@ -50,6 +50,9 @@ class Store(Protocol):
     def read(self, name: str, limit: int | None = None) -> bytes:
         """All the bytes, or the first `limit`. Raises MissingError. Reading does not count as a use."""
 
+    def read_within(self, name: str, most: int) -> bytes:
+        """All the bytes of a file of our own. If there are more than `most`, it raises OversizeError unread."""
+
     def stream(self, name: str) -> Iterator[bytes]:
         """The same, in chunks of bounded size."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
-from ...errors import MissingError, RefusedError, RemoteError
+from ...clock import time
+from ...errors import MissingError, OversizeError, RefusedError, RemoteError
 from ...units import SECOND_NS
 from . import uplink
 from .base import CHUNK_BYTES, OURS, FileInfo
@@ -68,6 +68,15 @@ class BucketStore:
             if limit and (item := self.stat(name)) and item.size == 0:
                 return b""
             raise
+
+    def read_within(self, name: str, most: int) -> bytes:
+        def get(client: Any) -> bytes | None:
+            reply = client.get(name)
+            return None if reply.meta["size"] > most else bytes(reply.bytes())
+
+        if (data := self._clients.call(get, name)) is None:
+            raise OversizeError(f"{self.place}/{name}")
+        return data
 
     def stream(self, name: str) -> Iterator[bytes]:
         reply = self._clients.call(lambda client: client.get(name), name)

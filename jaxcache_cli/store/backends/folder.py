@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from ...debug import swallowing
-from ...errors import JaxCacheError, MissingError, from_os_error
+from ...errors import JaxCacheError, MissingError, OversizeError, from_os_error
 from .base import CHUNK_BYTES, FORMAT_FILE, OURS, TEMPORARY, VERSION, FileInfo
 
 T = TypeVar("T")
@@ -149,6 +149,11 @@ class FolderStore:
         finally:
             self._close(name, descriptor, accessed_ns)
 
+    def read_within(self, name: str, most: int) -> bytes:
+        if (status := self.status(name)) and status.st_size > most:
+            raise OversizeError(self.path(name))
+        return self.read(name)
+
     def read_each(self, names: Sequence[str], limit: int, *, unseen: bool = True) -> Iterator[bytes]:
         """The first bytes of many files at the top, at three system calls each. No bytes where `read` is needed."""
         flags, may_read = os.O_RDONLY | SAFE_OPEN | (_NO_ACCESS_TIME if unseen else 0), _NO_ACCESS_TIME or not unseen
@@ -275,13 +280,28 @@ class FolderStore:
         if folder == OURS:
             self.write(FORMAT_FILE, b"%d\n" % VERSION)
 
-    def _share(self, target: int | str, bits: int) -> None:
-        """In a directory that others may write, they must be able to update our files: JAX rewrites `-atime`."""
+    def _shared_with(self) -> tuple[int, int]:
+        """The bits of the root's mode that let others write, and its group."""
         if (sharing := self._sharing) is None:
             root = os.stat(self.place)
             mask = 0o070 * bool(root.st_mode & stat.S_IWGRP) | 0o007 * bool(root.st_mode & stat.S_IWOTH)
             sharing = self._sharing = mask and mask | root.st_mode & stat.S_ISVTX, root.st_gid
-        mask, group = sharing
+        return sharing
+
+    def is_shared(self) -> bool:
+        return bool(self._shared_with()[0])
+
+    def share(self, name: str) -> None:
+        """A file or a folder that some other code of this user's has made."""
+        with contextlib.suppress(FileNotFoundError):
+            status = os.lstat(path := self._reach(name))
+            bits = {stat.S_IFDIR: 0o1077, stat.S_IFREG: 0o066}.get(stat.S_IFMT(status.st_mode), 0)
+            if status.st_uid == os.geteuid() and bits & self._shared_with()[0] & ~status.st_mode:
+                self._share(path, bits)
+
+    def _share(self, target: int | str, bits: int) -> None:
+        """In a directory that others may write, they must be able to update our files: JAX rewrites `-atime`."""
+        mask, group = self._shared_with()
         # A sticky directory, like /tmp, lets users add files but not touch each other's.
         if mask & stat.S_ISVTX and not bits & stat.S_ISVTX:
             return

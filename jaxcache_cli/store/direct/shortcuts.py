@@ -16,7 +16,7 @@ from ...formats.entry import decompress_stream
 from ..backends.base import OURS, Store
 from ..parallel import each, no_progress, over_connections
 
-VERSION = 1
+VERSION = 2
 FOLDER = f"{OURS}/direct"
 MAX_FOR_A_CALL, MAX_FOR_A_FUNCTION, MAX_FILES, MAX_BYTES = 16, 64, 2048, 256 << 20
 NO_ENTRY = "0" * 64
@@ -25,7 +25,7 @@ Stage = Literal["candidate", "confirmed", "refused"]
 
 _MAX_PLAIN_BYTES = 64 << 20
 _END_OF_TIME = 16**16 - 1
-_NAME = re.compile(r"([0-9a-f]{16})\." * 3 + rf"(candidate|confirmed|refused)\.([0-9a-f]{{64}})\.v{VERSION}")
+_NAME = re.compile(r"([0-9a-f]{16})\." * 3 + r"(candidate|confirmed|refused)\.([0-9a-f]{64})\.v([12])")
 
 
 class ShortcutName(NamedTuple):
@@ -36,16 +36,20 @@ class ShortcutName(NamedTuple):
     stage: Stage
     entry: str
     """The hash in its entry's key."""
+    version: int = VERSION
 
     def __str__(self) -> str:
         """The time counts down, so that a bucket lists the newest first."""
-        return f"{self.function}.{self.call}.{_END_OF_TIME - self.time_ns:016x}.{self.stage}.{self.entry}.v{VERSION}"
+        countdown = _END_OF_TIME - self.time_ns
+        return f"{self.function}.{self.call}.{countdown:016x}.{self.stage}.{self.entry}.v{self.version}"
 
 
 def parse_name(text: str) -> ShortcutName | None:
-    """None for another version's too, which is thus left alone."""
-    found = _NAME.fullmatch(text)
-    return found and ShortcutName(found[1], found[2], _END_OF_TIME - int(found[3], 16), cast(Stage, found[4]), found[5])
+    """None for a later version's too, which is thus left alone."""
+    if (found := _NAME.fullmatch(text)) is None:
+        return None
+    function, call, countdown, stage, entry, version = found.groups()
+    return ShortcutName(function, call, _END_OF_TIME - int(countdown, 16), cast(Stage, stage), entry, int(version))
 
 
 def _newest_first(texts: Iterable[str]) -> list[ShortcutName]:
@@ -54,7 +58,7 @@ def _newest_first(texts: Iterable[str]) -> list[ShortcutName]:
 
 def _heading(name: ShortcutName, body: bytes) -> bytes:
     """The checksum covers the name, which says whether the shortcut may be served."""
-    return f"jaxcache-direct {VERSION} {digest(str(name).encode() + body)}".encode()
+    return f"jaxcache-direct {name.version} {digest(str(name).encode() + body)}".encode()
 
 
 def seal(name: ShortcutName, plain: bytes) -> bytes:
@@ -87,8 +91,8 @@ class Shortcuts:
 
     def read(self, name: ShortcutName) -> bytes | None:
         """None if it is damaged, or has gone."""
-        with swallowing(OSError), contextlib.suppress(MissingError):
-            data = self._store.read(f"{FOLDER}/{name}", _MAX_PLAIN_BYTES)
+        with swallowing(OSError, FormatError), contextlib.suppress(MissingError):
+            data = self._store.read_within(f"{FOLDER}/{name}", _MAX_PLAIN_BYTES)
             return data if is_sound(name, data) else None
         return None
 

@@ -226,7 +226,8 @@ def test_the_users_text_stays_text(project, visit):
     source = project.root / "<img src=x>.py"
     source.write_text("# </pre></script><img src=x> {{ 7*7 }} \x1b\n")
     backdate(source, 60)
-    requests = [request(HOSTILE, 1, variant=f"{HOSTILE}{n}", file=source, test=HOSTILE) for n in range(20)]
+    inputs = [[["static", HOSTILE, str(number)]] for number in range(20)]
+    requests = [request(HOSTILE, 1, variant=each, inputs=each, file=source, test=HOSTILE) for each in inputs]
     write_run(project, requests, run=HOSTILE, program=HOSTILE)
 
     page = visit(page_of(project))

@@ -37,6 +37,6 @@ def test_the_newest_are_kept_within_each_bound(tmp_path, monkeypatch):
 
 def test_a_later_versions_file_is_left_alone(tmp_path):
     place = filled(tmp_path, [named(1)])
-    (later := tmp_path / shortcuts.FOLDER / str(named(2)).replace(".v1", ".v2")).write_text("later")
+    (later := tmp_path / shortcuts.FOLDER / str(named(2)).replace(".v2", ".v3")).write_text("later")
     place.remove_useless(lambda _: False)
     assert list(later.parent.iterdir()) == [later]

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from types import CodeType
 
 from ....debug import swallowing
+from ....keys.masking import TAG_DIGITS
 from ....words import listing
 from ...jax.direct import origins
 
@@ -29,7 +30,7 @@ def notes_on_files(codes: Iterable[CodeType]) -> dict[str, str]:
         with swallowing(OSError), open(path, "rb") as file:
             label = _TEXT + os.path.basename(path)
             checksums[label] = zlib.crc32(file.read(), checksums.get(label, 0))
-    return {label: f"{checksum:08x}" for label, checksum in checksums.items()}
+    return {label: f"{checksum:08x}"[:TAG_DIGITS] for label, checksum in checksums.items()}
 
 
 def differing(before: dict[str, str], after: dict[str, str]) -> list[str]:

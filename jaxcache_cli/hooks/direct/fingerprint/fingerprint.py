@@ -32,6 +32,7 @@ class Fingerprint(NamedTuple):
     digest: str
     objects: dict[Any, Any]
     """By their places in those rows."""
+    texts: list[str | bytes]
     walk: Walk
 
     def notes(self) -> dict[str, str]:
@@ -101,4 +102,4 @@ def take(roots: Roots, manifest: Manifest, sweep: Sweep, arrays: Arrays) -> Fing
     rows = walk.finish()
     rows += map(surroundings.probe, sorted(fact for fact in manifest if fact.kind not in ("global", "tested")))
     rows += _packages(walk, manifest)
-    return Fingerprint(rows, rows.digest, dict(walk.objects), walk)
+    return Fingerprint(rows, rows.digest, dict(walk.objects), list(walk.texts), walk)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
+from ....keys.masking import TAG_DIGITS
 from ...jax.direct import origins
 from ..manifest import Manifest
 from . import surroundings
@@ -48,11 +49,12 @@ def stamps(files: list[str]) -> str:
 
 
 def outline(roots: Roots) -> str:
-    return hashed([_outline(value, 2) for _, value in roots]).hex()[:16]
+    """Only for choosing which shortcut to try first."""
+    return hashed([_outline(value, 2) for _, value in roots]).hex()[:TAG_DIGITS]
 
 
 def glance(roots: Roots, manifest: Manifest) -> str:
-    tokens: list[object] = [outline(roots)]
+    tokens: list[object] = [_outline(value, 2) for _, value in roots]
     for fact in sorted(manifest):
         if fact.kind == "global":
             tokens.append(_outline(read_global(fact), 2 * (origins.of_module_named(fact.subject) == "own")))

@@ -7,6 +7,8 @@ import marshal
 from collections import defaultdict
 from typing import NamedTuple
 
+from ....keys.masking import TAG_DIGITS
+
 Place = tuple[str, int]
 """The label under which an object was first met, and how many were met under it before."""
 
@@ -44,8 +46,8 @@ class Rows(list[tuple[str, object]]):
         return hashed(list(self)).hex()
 
     def notes(self) -> dict[str, str]:
-        """A short digest for each label, by which a later run can say what has changed."""
+        """A tag for each label: enough to say what has changed, and too little to confirm a guess of its value."""
         grouped: dict[str, list[object]] = defaultdict(list)
         for label, tokens in self:
             grouped[label].append(tokens)
-        return {label: hashed(tokens)[:4].hex() for label, tokens in list(grouped.items())[:_MAX_NOTES]}
+        return {label: hashed(tokens).hex()[:TAG_DIGITS] for label, tokens in list(grouped.items())[:_MAX_NOTES]}

@@ -56,6 +56,7 @@ class Walk:
         self.spot = Spot("", is_own=True)
         self.rows = Rows()
         self.objects: dict[Place, Any] = {}
+        self.texts: list[str | bytes] = []
         self.codes: dict[int, CodeType] = {}
         """Of the functions that were met, if they are the program's or a library's."""
         self.traceable: list[tuple[Spot, Any]] = []
@@ -102,6 +103,8 @@ class Walk:
     def token(self, value: Any) -> object:
         """An immutable value is spelled out. Any other gets a place, so that it shows which objects are one."""
         if id(kind := type(value)) in ATOMS:
+            if kind is str or kind is bytes:
+                self.texts.append(value)
             return value
         if (found := self._tokens.get(id(value))) is None:
             if id(kind) not in self._by_kind:

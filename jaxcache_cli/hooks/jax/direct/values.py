@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import sys
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from itertools import starmap
 from typing import Any, NamedTuple
@@ -64,6 +65,11 @@ def _tree_parts(tree: Any) -> Parts:
         nodes += [*(node.node_data() or (None, None)), len(children)]
         waiting += reversed(children)
     return tuple(nodes)
+
+
+def keys_in_tree(parts: Parts) -> list[bool]:
+    """For each part of a tree, whether it holds the keys of a dict."""
+    return [any(before is kind for kind in (dict, OrderedDict, defaultdict)) for before in (None, *parts[:-1])]
 
 
 def _tree(*nodes: Any) -> Any:

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import X, either, hits, jit, notices, run, traced_again
+from harness import X, either, hits, jit, notices, refused, run, traced_again
 from jax.sharding import NamedSharding, PartitionSpec
 
 
@@ -53,6 +53,19 @@ def auxiliary_data():
 def auxiliary_data_of_the_result():
     note = either("a", "b")
     return run(lambda x: Box(x, note)).note
+
+
+@hits()
+def strings_of_the_result_come_from_the_argument_and_the_code():
+    def step(box):
+        return {f"key_{number}": Box(box.value, (box.note, "a literal of the code's", b"bytes")) for number in range(2)}
+
+    return [(key, repr(box.note)) for key, box in run(step, Box(X, "a string of the argument's")).items()]
+
+
+@refused("a string that it made or read while tracing")
+def string_of_the_result_that_the_trace_made():
+    return run(lambda box: Box(box.value, box.note.upper()), Box(X, "made")).note
 
 
 @hits()
