@@ -17,6 +17,8 @@ from .programs.compare import compare_programs
 
 _PROGRAM_EDITS = ("program", "unknown", "sharding")
 _LISTED_DEVICES = 8
+_SET_ASIDE = {"build", "input_files"}
+"""A key may lack these and yet have the same values."""
 
 
 def compare(old: Record, new: Record) -> list[Difference]:
@@ -40,7 +42,7 @@ def compare(old: Record, new: Record) -> list[Difference]:
             found = [replace(each, side_effect=False) if each.reason == "signature" else each for each in found]
     found += _devices_used(old, new, is_explained=upgraded or _is_spread(old, new, found))
     found += _storage(old, new, differing, upgraded)
-    for name in sorted(differing - {each.component for each in found}):
+    for name in sorted(differing - {each.component for each in found} - _SET_ASIDE):
         found.append(replace(_opaque(name), side_effect=bool(found)))
     if old.header["seen"]["run"] != new.header["seen"]["run"]:
         found = [replace(each, is_cure=all(map(_is_cure, each.deltas))) for each in found]
@@ -80,6 +82,9 @@ def _environment(old: Record, new: Record, differing: set[str]) -> list[Differen
         found.append(Difference("accelerator_config", "devices", [Delta("hardware", None, was, now)]))
     if "xla_flags" in differing:
         found += counted("xla_flags", "xla-flags", _flag_deltas(old, new) or [Delta("flags")])
+    if "input_files" in differing:
+        flags = _differing(old.header.get("inputs", {}), new.header.get("inputs", {}))
+        found += counted("input_files", "xla-flags", [Delta("input-file", flag) for flag in flags])
     if "custom_hook" in differing:
         delta = Delta("custom-hook", None, _quoted(old, "custom_hook"), _quoted(new, "custom_hook"))
         found.append(Difference("custom_hook", "custom-hook", [delta]))
@@ -94,7 +99,7 @@ def _release(old: Record, new: Record, differing: set[str]) -> list[Difference]:
     if "jaxlib_version" in differing:
         delta = Delta("jaxlib", None, old.header["jaxlib"], new.header["jaxlib"])
         return [Difference("jaxlib_version", "jaxlib-version", [delta])]
-    if "build" in differing:
+    if "build" in differing and old.header["build"] != new.header["build"]:
         was, now = (build[:12] if (build := record.header["build"]) else None for record in (old, new))
         return [Difference("build", "jaxlib-version", [Delta("build", None, was, now)])]
     return []

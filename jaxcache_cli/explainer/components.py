@@ -90,6 +90,7 @@ def describe_components(record: Record) -> dict[str, str]:
         "compile_options": describe_options(record.components["compile_options"], [header["jaxlib"]]),
         "accelerator_config": f"{describe_devices(facts['devices'])}; runs on {len(facts['devices']['used'])}",
         "compression": component_text(record, "compression"),
-        "build": "added by the hooks, since another build of jaxlib has the key that JAX makes",
+        "build": "added by the hooks, since another compilation has the key that JAX makes",
+        "input_files": "added by the hooks, for what is in the files that XLA's flags name",
         "custom_hook": repr(hook) if (hook := component_text(record, "custom_hook")) else "none",
     }

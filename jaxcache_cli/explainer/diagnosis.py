@@ -42,6 +42,8 @@ def _obstacle(obstacle: Obstacle) -> Verdict:
         return Verdict("no-decoder", "compression")
     if obstacle["kind"] == "other-build":
         return Verdict("other-build", "jaxlib-version", builds=(obstacle["was"], obstacle["now"]))
+    if obstacle["kind"] == "other-inputs":
+        return Verdict("other-inputs" if obstacle["is_known"] else "unknown-inputs", "xla-flags", obstacle["flag"])
     if obstacle["kind"] == "corrupt":
         return Verdict("damaged", "corrupt", obstacle["detail"])
     if obstacle["kind"] == "remote-unavailable":
@@ -106,7 +108,8 @@ def _judge(miss: Miss, run: str | None, note: Record | None, evidence: Evidence)
         return _unserved(unserved)
     # A first miss is new all the same, and a relative that differs in the pointer also shows where that is.
     found = _by_evidence(miss, run, note, evidence)
-    return found if found.reason in ("new", "unstable-pointer") else _unserved(unserved)
+    is_new = found.reason == "new" and not evidence.has_entry(miss["key"])
+    return found if is_new or found.reason == "unstable-pointer" else _unserved(unserved)
 
 
 def _sequel(miss: Miss, verdict: Verdict, note: Record | None) -> Verdict | None:
@@ -115,7 +118,8 @@ def _sequel(miss: Miss, verdict: Verdict, note: Record | None) -> Verdict | None
         return None if verdict.ground == "never-stored" else _unstored("now-not-stored", reason, detail, note)
     if outcome == "crowded-out" and verdict.ground != "crowded-out":
         return Verdict("now-crowded-out", "evicted", detail)
-    return Verdict("now-failed", "unknown", detail) if outcome == "failed" else None
+    is_said = verdict.ground == "load-crashed"
+    return Verdict("now-failed", "unknown", detail) if outcome == "failed" and not is_said else None
 
 
 def _is_cured(miss: Miss, verdict: Verdict) -> bool:

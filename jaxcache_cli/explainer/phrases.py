@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..keys.fields import Header
+from ..keys.masking import is_hidden
 from ..words import clipped, listing
 from .changes import RETYPING, Delta, Difference, Reason, Value, What
 from .identity import library_call
@@ -75,6 +76,7 @@ DELTAS: dict[What, Words] = {
         "{name} is repeated in another order: it was {before}, and is now {after}", joiner=" then ", is_clipped=True
     ),
     "flags": Words("the XLA flags changed"),
+    "input-file": Words("what --{name} names has changed"),
     "option": Words(f"{{name}} {_FROM_TO}", absent="unset", is_clipped=True),
     "options": Words("the compile options that JAX sets for each program changed"),
     "custom-hook": Words(f"cache_key.custom_hook {_FROM_TO}", is_clipped=True),
@@ -162,6 +164,8 @@ def _shown(value: Value, words: Words) -> str:
 def _phrase(delta: Delta) -> str:
     words = DELTAS[delta.what]
     template = words.template
+    if is_hidden(delta.before) and is_hidden(delta.after):
+        template = template.replace(_FROM_TO, "changed")
     if template == _PROGRAM_CHANGED and None in (delta.before, delta.after):
         template = "the program changed{at}: " + ("{after} was added" if delta.after else "{before} was removed")
     return template.format(

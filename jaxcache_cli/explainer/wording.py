@@ -74,6 +74,8 @@ GROUNDS: dict[Ground, Words] = {
         "its entry is from another build of this jaxlib version, {builds[0]:.12}, and this is {builds[1]:.12}",
         "Stock JAX would load it, so keep one build to a cache.",
     ),
+    "other-inputs": Words("what --{detail} names has changed since its entry was compiled"),
+    "unknown-inputs": Words("its entry does not say what was in the file that --{detail} names"),
     "remote-unavailable": Words("the remote could not be asked: {detail}", "`jaxcache doctor --remote URL` checks it."),
     "pruned": Words("`jaxcache prune` removed its entry", "`jaxcache pin` protects an entry."),
     "capped": Words(
@@ -95,6 +97,9 @@ GROUNDS: dict[Ground, Words] = {
     "load-failed": Words(
         "its entry is there, but could not be loaded: {detail}",
         "`jaxcache verify --load` tries it in a process of its own.",
+    ),
+    "load-crashed": Words(
+        "{detail}, so it is compiled instead", "Try another jaxlib. After `jaxcache prune KEY`, a new entry is tried."
     ),
     "dump-requested": Words("XLA was asked for a dump, which only compiling writes in full"),
     "custom-pass": Words("the program registered a compiler pass, which the key does not show"),

@@ -11,6 +11,7 @@ from typing import TypedDict
 
 from ..debug import log
 from ..encoding import digest, to_json
+from ..formats.entry import HEADER_BYTES
 from ..keys.names import module_of, short_name
 from ..keys.rekey import portable_id_of
 from ..schema import from_json
@@ -31,6 +32,8 @@ class _Decision(TypedDict):
     key: str
     portable: str
     """Both are the deciding rank's. Another may have other keys for the same program."""
+    executable: str | None
+    """A digest of the lender's. Two compilations under one key may order their collectives differently."""
 
 
 class Agreement:
@@ -68,22 +71,32 @@ class Agreement:
             return found  # That rank may have hit, and then shares nothing.
         if self._sharer is not None and self._request.key in job.shared_by_jax:
             self._is_together = True
-            return found
-        if (decision := self._propose(job.rank) if found else self._await_decision()) is None:
+            return self._if_of_this_job(found)
+        if (decision := self._propose(found) if found else self._await_decision()) is None:
             return None
         lender, is_same = decision["lender"], decision["portable"] == self._portable
         log(f"{short_name(self._request.key)}: " + ("all compile" if lender is None else f"rank {lender} has it"))
         if lender is None:
             return self._compile_with_all(decision, found)
         self.is_hit_decided = True
-        if is_same and found and lender == job.rank:
-            self._offer(found)
-        elif is_same and not found and lender != job.rank and not self._request.unserved:
-            return self._borrow(lender)
+        if not is_same or self._request.unserved:
+            return found
+        if found and _digest_of(found) == decision["executable"]:
+            if lender == job.rank:
+                self._offer(found)
+            return found
+        return self._borrow(lender, decision["executable"])
+
+    def _if_of_this_job(self, found: Served | None) -> Served | None:
+        """JAX has passed an executable between the ranks, and gives the same again to one that misses."""
+        if found and not (found.entry.header and found.entry.header["seen"]["run"] == self._cache.run.shared_id):
+            self._request.unserved = {"reason": "other-ranks", "detail": "they have compiled it since"}
+            return None
         return found
 
-    def _propose(self, lender: int | None) -> _Decision:
-        proposal = _Decision(lender=lender, key=self._request.key, portable=self._portable)
+    def _propose(self, found: Served | None) -> _Decision:
+        lender, executable = (self._job.rank, _digest_of(found)) if found else (None, None)
+        proposal = _Decision(lender=lender, key=self._request.key, portable=self._portable, executable=executable)
         return _parsed(self._job.board.agree(f"decisions/{self._name}", to_json(proposal)))
 
     def _await_decision(self) -> _Decision | None:
@@ -100,8 +113,7 @@ class Agreement:
 
     def _may_be_anywhere(self) -> bool:
         """If a callback's address is part of the program, no other rank has it, or even knows it by this name."""
-        record = self._cache.recorder.record(self._request)
-        return not (record and record.facts.get("compile_callback"))
+        return not self._cache.recorder.compile_callback(self._request)
 
     def _compile_with_all(self, decision: _Decision, found: Served | None) -> Served | None:
         if self._sharer is not None:
@@ -123,11 +135,14 @@ class Agreement:
         reread = functools.partial(self._cache.read, entry.key)
         self._job.lender.offer(self._name, reread if is_at_hand else lambda: entry)
 
-    def _borrow(self, lender: int) -> Served | None:
-        job = self._job
-        if candidate := borrow(job.board, self._name, lender, job.rank, job.patience):
-            return checks.accept(self._cache, self._request, candidate)
-        self._request.unserved = {"reason": "other-ranks", "detail": f"rank {lender} had it, and did not pass it on"}
+    def _borrow(self, lender: int, executable: str | None) -> Served | None:
+        job, request = self._job, self._request
+        candidate = borrow(job.board, self._name, lender, job.rank, job.patience) if lender != job.rank else None
+        served = checks.accept(self._cache, request, candidate) if candidate else None
+        if served and _digest_of(served) == executable:
+            return served
+        if served or not candidate:
+            request.unserved = {"reason": "other-ranks", "detail": f"rank {lender} had it, and did not pass it on"}
         return None
 
     def after_hit(self, served: Served) -> None:
@@ -143,6 +158,11 @@ class Agreement:
     @property
     def awaits_sharer(self) -> bool:
         return self._is_together and self._sharer is not None and not self._is_sharer
+
+
+def _digest_of(served: Served) -> str:
+    """Without the compile time, which each rank that stored it has measured for itself."""
+    return digest(served.plain[HEADER_BYTES:])
 
 
 def _dependence(cache: HookedCache, request: Request, is_probe: bool) -> distributed.Dependence | None:

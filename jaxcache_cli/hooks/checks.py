@@ -9,7 +9,8 @@ from ..debug import log, log_swallowed
 from ..errors import FormatError, JaxCacheError, UnsupportedError
 from ..formats import entry
 from ..keys.names import short_name
-from ..runs.events import Obstacle
+from ..runs.events import Obstacle, UnservedReason
+from . import hazards
 from .caches.base import HookedCache
 from .jax import names, state
 from .request import Candidate, Contents, Damage, Request, Served
@@ -33,9 +34,34 @@ def examine(candidate: Candidate) -> Served | Obstacle:
     return Served(candidate, Contents(plain, len(plain), entry.compile_seconds(plain)))
 
 
+def crash_risk(cache: HookedCache, served: Served) -> str | None:
+    """Why loading it must be expected to kill this process."""
+    if cache.crashes.has_killed(served.entry.key):
+        return "loading its entry crashed an earlier process"
+    return hazards.known_crash(served.contents.plain) if served.contents.plain else None
+
+
+def _other_inputs(request: Request, candidate: Candidate) -> Obstacle | None:
+    """A key that was set aside has them hashed in."""
+    was, now = candidate.header.get("inputs", {}) if candidate.header else {}, request.inputs
+    if was == now or candidate.key == request.stored_as:
+        return None
+    flag = next(flag for flag in (*now, *was) if was.get(flag) != now.get(flag))
+    return {"kind": "other-inputs", "flag": flag, "is_known": bool(was)}
+
+
+def pass_by(cache: HookedCache, request: Request, reason: UnservedReason, detail: str | None) -> None:
+    request.unserved, request.earlier = {"reason": reason, "detail": detail}, cache.recall(request.key)
+
+
 def accept(cache: HookedCache, request: Request | None, candidate: Candidate) -> Served | None:
-    if isinstance(outcome := examine(candidate), Served):
-        return outcome
+    outcome = examine(candidate)
+    if isinstance(outcome, Served):
+        outcome = (request and _other_inputs(request, candidate)) or outcome
+    if isinstance(outcome, Served):
+        if (risk := crash_risk(cache, outcome)) and request:
+            pass_by(cache, request, "load-crashed", risk)
+        return None if risk else outcome
     if outcome["kind"] == "corrupt":
         _reject(cache, request, candidate, outcome["detail"])
     else:
@@ -90,8 +116,7 @@ def note_load_failure(cache: HookedCache, request: Request, served: Served, fail
 
 
 def note_unloadable(cache: HookedCache, request: Request, key: str, problem: str) -> None:
-    request.unserved = {"reason": "load-failed", "detail": problem}
-    request.earlier = cache.recall(request.key)
+    pass_by(cache, request, "load-failed", problem)
     message = f"this process could not load {short_name(key)} ({problem}), and compiles it. The entry stays."
     cache.run.warn("load-failed", message)
 

@@ -34,6 +34,8 @@ def never_stored(cache: HookedCache, request: Request) -> NeverStored | None:
 
 def refusal(request: Request) -> Fate | None:
     """JAX would store it, and we do not."""
+    if request.unserved and request.unserved["reason"] == "load-crashed":
+        return Fate("kept", "a new entry would most likely crash as well")
     harm = _UNSAFE_TO_STORE.get(request.unserved["reason"]) if request.unserved else None
     return Fate("failed", harm) if harm else request.ban
 

@@ -15,16 +15,18 @@ def child_command(python: str, module: str, *arguments: str, flags: tuple[str, .
     return [python, *flags, LAUNCHER, module, *arguments]
 
 
+def python_path(environment: dict[str, str]) -> list[str]:
+    """An empty item is the working directory, though an empty variable has no items."""
+    return environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
+
+
 def plain_environment() -> dict[str, str]:
     """Ours, less what would turn the hooks on in a child, whichever installation they are of."""
     environment = {name: value for name, value in os.environ.items() if name != PARENT_VARIABLE}
-    paths = [
-        path
-        for path in environment.pop("PYTHONPATH", "").split(os.pathsep)
-        if path and not path.endswith(_ANY_BOOT_FOLDER)
-    ]
-    return environment | ({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})
+    paths = [path for path in python_path(environment) if not path.endswith(_ANY_BOOT_FOLDER)]
+    environment.pop("PYTHONPATH", None)
+    return environment | ({"PYTHONPATH": os.pathsep.join(paths) or os.curdir} if paths else {})
 
 
 def add_hooks(environment: dict[str, str]) -> dict[str, str]:
-    return environment | {"PYTHONPATH": os.pathsep.join(filter(None, [BOOT_FOLDER, environment.get("PYTHONPATH")]))}
+    return environment | {"PYTHONPATH": os.pathsep.join([BOOT_FOLDER, *python_path(environment)])}

@@ -6,16 +6,17 @@ JAX calls back at each step, since it loads and compiles by itself. Nothing that
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from ..clock import time
 from ..debug import log, log_swallowed
 from ..formats import entry
 from ..keys.names import module_of, short_name
 from ..runs.events import NoticeKind, UnservedReason
-from . import checks, fates
+from . import checks, fates, xla_flags
 from .agreement import Agreement, agreement_on, cannot_agree
+from .caches import xla_caches
 from .caches.base import HookedCache
 from .faults import failing_open
 from .jax import capabilities, executables, state
@@ -32,11 +33,17 @@ _PASS_NOTICE = "the program registered a compiler pass, which no key shows, so t
 
 def ask(sources: Iterable[Source], cache: HookedCache, request: Request) -> Served | None:
     """The first entry that passes the checks."""
+    if callback := cache.recorder.compile_callback(request):
+        # Stock JAX stores these, and the address may by now be another callback's.
+        checks.pass_by(cache, request, "unstable-pointer", callback)
+        return None
     for source in sources:
         for candidate in source.find(request):
             if served := checks.accept(cache, request, candidate):
                 log(f"{short_name(request.key)}: {source.name}: found {short_name(candidate.key)}")
                 return served
+            if request.unserved:
+                return None
         log(f"{short_name(request.key)}: {source.name}: nothing")
     return None
 
@@ -48,6 +55,7 @@ class RequestPath:
         self._cache, self._sources, self._listeners = cache, sources, listeners
         self._request = Request(call, "", time.time(), [], contextlib.ExitStack())
         self._is_looking_up = False
+        self._loading = contextlib.ExitStack()
         self._clock = time.perf_counter()
         self._probed: dict[str, tuple[Served | None, Agreement | None]] = {}
         self._agreement: Agreement | None = None
@@ -61,7 +69,9 @@ class RequestPath:
             self._request, self._clock = self._request_for(key), time.perf_counter()
             self._tell(lambda listener: listener.began(self._request))
             with self._failing_open():
-                self.may_hit = not cannot_agree(self._cache, self._request)
+                # A cache object that is not ours would serve a key that holds an address.
+                is_unsafe = self._request.call.compile_callback and not self._request.call.takes_executable
+                self.may_hit = not cannot_agree(self._cache, self._request) and not is_unsafe
         self._is_looking_up = True
 
     def _request_for(self, key: str, *, may_wait: bool = True) -> Request:
@@ -77,6 +87,8 @@ class RequestPath:
         with self._failing_open():
             if self._is_looking_up:
                 served = request.served = self._look_up(request)
+                if served and not self.already_loaded():
+                    self._loading.enter_context(self._cache.crashes.loading(served.entry.key))
             elif request.key:
                 served = checks.read_checked(self._cache, key)  # JAX is checking its compilation against the entry.
             else:
@@ -95,7 +107,7 @@ class RequestPath:
     def _look_up(self, request: Request) -> Served | None:
         if request.call.has_custom_pass:
             self._pass_by("custom-pass", "custom-pass", _PASS_NOTICE)
-        elif request.call.wants_dump(module_of(request.key)):
+        elif xla_flags.wants_dump(request.call.options, module_of(request.key)):
             self._pass_by("dump-requested", "dump", _DUMP_NOTICE)
         served, self._agreement = self._probed.pop(request.key, (None, None))
         if served or (self._agreement and self._agreement.is_hit_decided):
@@ -117,8 +129,7 @@ class RequestPath:
         return agreement.settle(found) if agreement else found
 
     def _pass_by(self, reason: UnservedReason, notice: NoticeKind, message: str) -> None:
-        self._request.unserved = {"reason": reason, "detail": None}
-        self._request.earlier = self._cache.recall(self._request.key)
+        checks.pass_by(self._cache, self._request, reason, None)
         self._cache.run.notice(notice, message)
 
     # 3. It decodes and loads what was served.
@@ -144,6 +155,7 @@ class RequestPath:
         return plain
 
     def note_hit(self) -> None:
+        self._loading.close()
         self._request.is_hit, self._is_looking_up = True, False
         self._request.load_seconds = time.perf_counter() - self._clock
         if self._agreement and self._request.served:
@@ -165,6 +177,7 @@ class RequestPath:
 
     def _prepare_to_compile(self, request: Request, error: Exception | None) -> None:
         self._is_looking_up = False
+        self._loading.close()
         try:
             self._note_miss(request, error)
         finally:
@@ -179,10 +192,13 @@ class RequestPath:
         request.served = None
         if not request.has_reached_store:
             request.earlier = self._cache.recall(request.key)
-        if (record := self._cache.recorder.record(request)) and (callback := record.facts.get("compile_callback")):
+        cache, call = self._cache, request.call
+        cache.recorder.record(request)
+        if callback := cache.recorder.compile_callback(request):
             request.unserved = {"reason": "unstable-pointer", "detail": callback}
-        if self._cache.is_read_only:
-            request.call.stop_xla_writing()
+        if call.options is not None:
+            is_gpu = call.backend is not None and call.backend.platform == "gpu"
+            xla_caches.arrange(call.options, cache.xla_folder(), is_read_only=cache.is_read_only, is_gpu=is_gpu)
         log(f"{short_name(request.key)}: compiling" + (f" ({request.unserved['reason']})" if request.unserved else ""))
 
     def compiled(self, seconds: float, executable: Any) -> None:
@@ -230,6 +246,7 @@ class RequestPath:
 
     def finish(self) -> None:
         request = self._request
+        self._loading.close()
         with self._failing_open(), request.held:
             if request.key and request.is_hit:
                 log(f"{short_name(request.key)}: hit, loaded in {request.load_seconds:.3f} s")

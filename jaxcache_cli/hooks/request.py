@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from ..formats import entry as entry_format
@@ -11,6 +12,7 @@ from ..keys.fields import Header, Outcome, Seen
 from ..keys.record import Record
 from ..runs.events import Obstacle, Unserved
 from .jax.call import Call
+from .xla_flags import input_digests
 
 FoundIn = Literal["cache", "remote", "elsewhere"]
 """An entry from anywhere but the cache itself is copied into it."""
@@ -104,6 +106,10 @@ class Request:
     fate: Fate | None = None
     stored_as: str | None = None
     """The key that it is stored under, where that is not its own."""
+
+    @cached_property
+    def inputs(self) -> dict[str, str]:
+        return input_digests(self.call.options)
 
     @property
     def outcome(self) -> Outcome | None:

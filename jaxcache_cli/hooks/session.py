@@ -21,7 +21,7 @@ from .caches.base import CacheSettings, HookedCache
 from .direct.switch import DirectSwitch
 from .faults import failing_open, report_losses
 from .jax import capabilities, executables, signals, state
-from .jax.call import Call, will_use_cache
+from .jax.call import Call, uncacheable, will_use_cache
 from .jax.patches import patches
 from .jax.state import DIRECTORY, ENABLED, TIME_THRESHOLD, set_setting, setting
 from .job.participation import Participation
@@ -189,6 +189,12 @@ class Session:
     def was_reset(self) -> None:
         self._used_directory = None
 
+    def cleared_caches(self) -> None:
+        with self._failing_open():
+            for route in list(self._routes.values()):
+                if route.forecasts:
+                    route.forecasts.let_go()
+
     def has_backend(self, backend: Any) -> None:
         """Loading ahead starts now, or failing that at the first request. A rank must enrol first, and does so then."""
         with self._failing_open():
@@ -251,6 +257,8 @@ class Session:
             executables.survive_forks(call.backend)
             if call.has_asked and self._directory():
                 self.run.notice("uncounted", "some compilations could not be counted.")
+            elif problem := uncacheable(call.backend):
+                self.run.notice("uncacheable", f"{problem}.")
             else:
                 self.run.notice("cache-off", "JAX's compilation cache was turned off for some compilations.")
 

@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 
 from ..debug import log_swallowed, swallowing
-from ..errors import MissingError
+from ..errors import MissingError, OversizeError
 from ..schema import from_json
 from ..store.backends.folder import SAFE_OPEN, FolderStore
 from .events import CacheChosen
@@ -37,8 +37,9 @@ def part_for(place: str, journal: bytes) -> bytes:
 
 def catch_up(folder: FolderStore, name: str, journal: bytes) -> None:
     """A copy that is not there, or is not the start of this journal, is left alone."""
-    with swallowing(OSError), contextlib.suppress(MissingError):
-        whole, written = part_for(folder.place, journal), folder.read(name)
+    with swallowing(OSError), contextlib.suppress(MissingError, OversizeError):
+        whole = part_for(folder.place, journal)
+        written = folder.read_within(name, len(whole))
         if len(whole) > len(written) and whole.startswith(written):
             with open(os.open(folder.path(name), os.O_WRONLY | SAFE_OPEN), "wb") as file:
                 file.seek(len(written))

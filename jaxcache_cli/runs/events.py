@@ -98,10 +98,19 @@ class OtherBuild(TypedDict):
     now: str
 
 
-Obstacle = Failure | NoDecoder | OtherBuild
-"""Why an entry that may well exist was not served. The first release misreads any other kind: add to Unserved."""
+class OtherInputs(TypedDict):
+    kind: Literal["other-inputs"]
+    flag: str
+    is_known: bool
+    """False if the entry does not say what it was compiled with."""
 
-UnservedReason = Literal["load-failed", "dump-requested", "custom-pass", "unstable-pointer", "other-ranks"]
+
+Obstacle = Failure | NoDecoder | OtherBuild | OtherInputs
+"""Why an entry that may well exist was not served."""
+
+UnservedReason = Literal[
+    "load-failed", "load-crashed", "dump-requested", "custom-pass", "unstable-pointer", "other-ranks"
+]
 
 
 NotWriterCause = Literal["no-client", "own-cache", "changed-jax", "without-hooks"]
@@ -198,6 +207,7 @@ NoticeKind = Literal[
     "dump",
     "custom-pass",
     "cache-off",
+    "uncacheable",
     "off-ignored",
     "late-variable",
     "late-change",

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import os
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, replace
 from typing import NamedTuple, TypedDict
 
+from ..clock import time
 from ..debug import log_swallowed, swallowing
 from ..encoding import to_json
-from ..errors import FormatError, JaxCacheError, MissingError, NewerFormatError
+from ..errors import FormatError, JaxCacheError, MissingError, NewerFormatError, OversizeError
 from ..schema import Versioned, from_json
-from ..store.backends.base import OURS
+from ..store.backends.base import CHUNK_BYTES, OURS
 from ..store.backends.folder import FolderStore
 from ..store.locks import locked
 from ..words import count
@@ -26,6 +26,9 @@ from .run import Counters, Run
 KEPT_RUNS = 100
 MAX_BYTES = 32_000_000
 
+_MAX_JOURNAL_BYTES = 512_000_000
+"""Above what `repeats` lets one process write."""
+_MAX_TOTALS_BYTES = 64_000_000
 _UNFINISHED_SECONDS = 7 * 86400
 _TOTALS = f"{OURS}/totals"
 _EXPIRY_LOCK = f"{OURS}/totals.lock"
@@ -74,11 +77,19 @@ class Runs:
         )
         return sorted((run for run in runs if run.journals), reverse=True)
 
-    def _journal(self, name: str, only_newer: bool) -> bytes:
+    def _journal(self, name: str, only_newer: bool = False) -> bytes:
         if only_newer:
             start = b"".join(self._folder.read(name, _FIRST_LINE_BYTES).partition(b"\n")[:2])
             return b"" if start.startswith(_OUR_START) else start
-        return self._folder.read(name)
+        if (file := self._folder.stat(name)) and file.size > _MAX_JOURNAL_BYTES:
+            raise OversizeError(name)
+        chunks = []
+        for chunk in self._folder.stream(name):
+            # A crash can leave a file that ends in any number of zeros.
+            if len(chunk) == CHUNK_BYTES and b"\n" not in chunk:
+                raise OversizeError(f"a line of {name}")
+            chunks.append(chunk)
+        return b"".join(chunks)
 
     def _run(self, listed: _Listed, *, only_newer: bool = False) -> Run:
         run = Run(listed.folder.rpartition("/")[2], [], listed.order)
@@ -119,7 +130,7 @@ class Runs:
         """For the processes that were killed, or left by `os._exit`, before their caches had all their lines."""
         for name in self._list(run_folder(run_id)).journals:
             with swallowing(OSError, JaxCacheError):
-                journal = self._folder.read(name)
+                journal = self._journal(name)
                 process = None if is_ended(journal) else read_journal(journal)
                 if process and command in process.commands:
                     copy = f"{run_folder(process.job['run'])}/{os.path.basename(name)}" if process.job else name
@@ -145,8 +156,8 @@ class Runs:
     def _expired(self) -> tuple[Counters, set[str]]:
         """The totals of the journals that are gone, and the names of the last to be added to them."""
         try:
-            data = self._folder.read(_TOTALS)
-        except MissingError:
+            data = self._folder.read_within(_TOTALS, _MAX_TOTALS_BYTES)
+        except (MissingError, OversizeError):
             data = b""
         if (stated := from_json(data, Versioned)) and stated["version"] > VERSION:
             raise NewerFormatError(self._folder.path(_TOTALS), stated["version"], VERSION)
@@ -181,8 +192,9 @@ class Runs:
         for index, listed in enumerate(self._newest_first()):
             surplus = []
             for position, name in enumerate(sorted(listed.journals, key=os.path.basename, reverse=True)):
-                total += item.size if (item := self._folder.stat(name)) else 0
-                if index >= KEPT_RUNS or (total > MAX_BYTES and (index or position)):
+                size = item.size if (item := self._folder.stat(name)) else 0
+                total += size if size <= MAX_BYTES else 0  # Such a one goes alone, and takes no older run with it.
+                if index >= KEPT_RUNS or (max(total, size) > MAX_BYTES and (index or position)):
                     surplus.append(name)
             if surplus and not self._must_stay(listed):
                 expiring += surplus

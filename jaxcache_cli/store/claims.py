@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 
+from ..clock import time
 from ..debug import log, swallowing
 from ..keys.names import hash_of
-from .backends.base import OURS
+from .backends.base import OURS, RECORDS
 from .backends.folder import FolderStore
 from .locks import acquire, is_still_at, lock_file, release
 
@@ -73,7 +73,9 @@ def claim(folder: FolderStore, key: str, is_worth_waiting: Callable[[float], boo
     name = f"{CLAIMS}/{hash_of(key)}"
     path = folder.path(name)
     with lock_file(folder.create(name, os.O_RDWR)) as descriptor:
-        held = acquire(descriptor, 0) or (is_worth_waiting(_age(descriptor)) and _wait(descriptor))
+        if not (held := acquire(descriptor, 0)) and is_worth_waiting(_age(descriptor)):
+            held = _wait(descriptor)
+            _forget_failed_lookups(folder)
         # A compiler that finished has removed the file, and all its waiters go at once. One that died has left it,
         # and a single waiter takes over.
         if not held or not is_still_at(descriptor, path):
@@ -90,6 +92,13 @@ def claim(folder: FolderStore, key: str, is_worth_waiting: Callable[[float], boo
             if os.getpid() == owner:
                 with swallowing(OSError):
                     os.unlink(path)
+
+
+def _forget_failed_lookups(folder: FolderStore) -> None:
+    """NFS remembers that a name was missing until it next asks about the folder, which opening that makes it do."""
+    for path in (folder.place, folder.path(RECORDS)):
+        with contextlib.suppress(OSError), os.scandir(path) as names:
+            next(names, None)
 
 
 def _age(descriptor: int) -> float:

@@ -38,7 +38,10 @@ _PROBE_SUFFIX = ".probe"
 _MAY_NOT_DELETE = "and these credentials may not delete. With some that may, run"
 
 
-def _build_of(record: Record | None) -> str | None:
+def _build_of(record: Record | None) -> object:
+    """With whatever else shaped its entry, and is not in its key."""
+    if record and (inputs := record.header.get("inputs")):
+        return record.header["build"], inputs
     return record.header["build"] if record else None
 
 
@@ -179,11 +182,11 @@ class EntryStore:
 
     def record(self, key: str) -> Record | None:
         """Raises FormatError for a damaged record, and NewerFormatError for a later one."""
-        from ..keys.record import Record
+        from ..keys.record import MAX_RECORD_BYTES, Record
 
         self.require_known_format()
         try:
-            record = Record.decode(self.store.read(f"{RECORDS}/{key}"))
+            record = Record.decode(self.store.read_within(f"{RECORDS}/{key}", MAX_RECORD_BYTES))
         except MissingError:
             return None
         if record.key != key:
@@ -237,7 +240,7 @@ class EntryStore:
         except FormatError:
             if ours:
                 with swallowing(RefusedError):  # Nobody believes a damaged record.
-                    self.store.write(name, ours.with_header(build=None).encode())
+                    self.store.write(name, ours.unvouched().encode())
             return
         if theirs is None or _build_of(theirs) in (None, _build_of(ours)) or self.store.stat(key + ENTRY_SUFFIX):
             return
@@ -245,7 +248,7 @@ class EntryStore:
             raise BlockedError("an upload that may be another build's has just begun. Try again in five minutes")
         try:
             # Their entry may come yet, and a record that names no build is true of either.
-            self.store.write(name, (ours or theirs).with_header(build=None).encode())
+            self.store.write(name, (ours or theirs).unvouched().encode())
         except RefusedError:
             raise BlockedError(f"another build's record is in its place, {_MAY_NOT_DELETE} `jaxcache prune`") from None
 

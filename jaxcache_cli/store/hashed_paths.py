@@ -17,6 +17,7 @@ from .local import LocalEntryStore
 
 _FILE = f"{OURS}/paths"
 _KEPT_PATHS = 32
+_MAX_BYTES = 1 << 20
 _NAMES_SEEN = 2000
 _SAMPLES = 3
 
@@ -29,7 +30,7 @@ class HashedPaths:
 
     def _stored(self) -> list[str]:
         with swallowing(JaxCacheError, OSError), contextlib.suppress(MissingError):
-            return from_json(self._cache.folder.read(_FILE), list[str]) or []
+            return from_json(self._cache.folder.read_within(_FILE, _MAX_BYTES), list[str]) or []
         return []
 
     def known(self) -> list[str]:

@@ -9,16 +9,16 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..clock import time
 from ..debug import log_swallowed, swallowing
 from ..encoding import digest
-from ..errors import JaxCacheError, MissingError
+from ..errors import JaxCacheError, MissingError, OversizeError
 from ..keys.fields import Header
 from ..keys.names import function_of, hash_of, module_of
-from ..keys.record import HEADER_READ_BYTES, Record, read_header
+from ..keys.record import HEADER_READ_BYTES, MAX_NOTE_BYTES, Record, read_header
 from .backends.base import OURS
 from .backends.folder import FolderStore
 
@@ -30,6 +30,8 @@ _FUNCTIONS = f"{OURS}/history/functions"
 _REMOVED = f"{OURS}/history/removed"
 # One byte stands for a block written since the last trim, so that deciding to trim takes no scan.
 _WRITTEN = f"{OURS}/history/written"
+_MAX_REMOVED_FILE_BYTES = 128_000_000
+"""One prune appends all its lines before the file is trimmed."""
 _BLOCK = 4096
 _MOST_AHEAD = 0.01
 _TRIM_TO = 0.75
@@ -109,7 +111,7 @@ class History:
 
     def note(self, key: str) -> Record | None:
         with swallowing(JaxCacheError, OSError), contextlib.suppress(MissingError):
-            return Record.decode(self._folder.read(_name(key)))
+            return Record.decode(self._folder.read_within(_name(key), MAX_NOTE_BYTES))
         return None
 
     def namesakes(self, key: str) -> Iterator[Sighting]:
@@ -125,17 +127,20 @@ class History:
         if not keys:
             return
         lines = "".join(f"{hash_of(key)[:16]} {cause} {time.time():.3f}\n" for key in keys)
-        with swallowing(OSError, MissingError):
+        with swallowing(OSError):
             if self._folder.append(_REMOVED, lines.encode()) > MAX_REMOVED_BYTES:
-                newest = self._folder.read(_REMOVED)[-int(MAX_REMOVED_BYTES * _TRIM_TO) :]
+                newest = self._read_removed()[-int(MAX_REMOVED_BYTES * _TRIM_TO) :]
                 self._folder.write(_REMOVED, newest.partition(b"\n")[2])
+
+    def _read_removed(self) -> bytes:
+        with swallowing(OSError, OversizeError), contextlib.suppress(MissingError):
+            return self._folder.read_within(_REMOVED, _MAX_REMOVED_FILE_BYTES)
+        return b""
 
     def removal(self, key: str, before: float) -> Removed | None:
         """The last time before `before` that we removed this key's entry."""
         if self._removed is None:
-            self._removed = b""
-            with swallowing(OSError), contextlib.suppress(MissingError):
-                self._removed = self._folder.read(_REMOVED)
+            self._removed = self._read_removed()
         prefix, end = hash_of(key)[:16].encode(), len(self._removed)
         while (end := self._removed.rfind(prefix, 0, end)) >= 0:
             line = re.match(rb"\w+ (\w+) (\d+\.\d+)\n", self._removed[end : end + 80])

@@ -152,8 +152,8 @@ class LoadLists:
         return parse_names(self._store.names(FOLDER))
 
     def read(self, name: ListName) -> LoadList | None:
-        with swallowing(OSError), contextlib.suppress(MissingError):
-            return decode(self._store.read(f"{FOLDER}/{name}"))
+        with swallowing(OSError, FormatError), contextlib.suppress(MissingError):
+            return decode(self._store.read_within(f"{FOLDER}/{name}", _MAX_PLAIN_BYTES))
         return None
 
     def every(self) -> dict[ListName, LoadList]:

@@ -82,6 +82,25 @@ def test_where_each_rank_waits_for_all_they_hit_if_any_has_it(on_release):
     assert outcomes(done) == {"last": HITS, "nowhere": twice, "everywhere": HITS, "dumped": "hit miss hit"}
 
 
+MARKED = """
+def step(x):
+    with jax.named_scope(os.environ["JOB"]):  # It is in no key, and so marks the compilation.
+        return jnp.sin(x).sum()
+text = jax.jit(step).lower(jax.ShapeDtypeStruct((ranks,), "f4", sharding=spread)).compile().as_text()
+say("runs", "_".join(job for job in ("first", "second", "third") if f"{job}_job" in text))
+"""
+
+
+@pytest.mark.parametrize("sharing", [SHARE_BINARY, {}], ids=["one-compiles", "all-tune"])
+def test_ranks_whose_disks_hold_two_jobs_entries_all_load_one_jobs(project, sharing):
+    a, b, c, d = machines(project, "abcd", SAME_KEYS, "" if sharing else SHARDED_AUTOTUNING, MARKED)
+    env = {"JAX_COMPILATION_CACHE_DIR": "cache", **sharing}
+    launch([a, b], env=env | {"JOB": "first_job"}), launch([c, d], env=env | {"JOB": "second_job"})
+    assert outcomes(*launch([a, d], env=env | {"JOB": "third_job"}))["runs"] in ("first first", "second second")
+    # The next job has nothing to send.
+    assert len({entry.decompress(host.entry("step").read_bytes())[4:] for host in (a, d)}) == 1
+
+
 FAULTS = """
 if os.environ.get("FAULTS"):
     hooks = sys.modules["_jaxcache.hooks.start"]._session
@@ -93,6 +112,10 @@ if os.environ.get("FAULTS"):
     if rank == 2:
         hooks._participation.job.lender.offer = lambda *_: None
     check(in_turn("silent", 2), "silent")
+    vars(hooks._participation.job.lender).pop("offer", None)
+    hooks._participation.job.patience = 60
+    if rank == 1:
+        sys.modules["jax._src.compilation_cache"].extract_executable_and_time = lambda _: (b"from a later compiler", 0)
     check(in_turn("unloadable", 2), "unloadable")
 else:
     for name in ("untuned_late", "silent", "unloadable"):
@@ -104,9 +127,7 @@ def test_a_rank_that_is_absent_late_or_silent_costs_the_others_one_bounded_wait(
     rank_program(project, SAME_KEYS, SHARDED_AUTOTUNING, FAULTS)
     forked_job(project, 3)
     keep_only(project, untuned_late=[1], silent=[2])
-    [unloadable] = project.root.glob("disk1/cache/jit_unloadable-*-cache")
-    unloadable.write_bytes(entry.compress(bytes(4) + b"from a later compiler", "zstd"))
-    done = forked_job(project, 3, env={"FAULTS": 1})
+    done = forked_job(project, 3, env={"FAULTS": 1}, flags=["--no-load-ahead"])
     assert outcomes(done) == {
         "untuned_lone": "miss",
         "untuned_late": MISSES,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ..support import EMBED_CONSTANTS, JAXCACHE, TWO_FUNCTIONS
+from ..support import EMBED_CONSTANTS, JAXCACHE, ROOT, TWO_FUNCTIONS
 
 PROGRAMS = Path(__file__).with_name("programs.py")
 
@@ -58,17 +58,64 @@ def test_a_pickle_from_a_warm_run_loads_elsewhere_or_is_not_written(on_release):
     assert "no longer in" in gone.stderr and not (project.root / "aot.pkl").exists()
 
 
+FREEING = """
+import weakref
+class Config:
+    pass
+def phase():
+    table, config = np.ones(3, "f4"), Config()
+    def step(x, config):
+        return jax.pure_callback(lambda y: y + table[0], x, x)
+    def plain(x):
+        return x * table
+    jax.jit(step, static_argnums=1)(np.float32(1), config).block_until_ready(), jax.jit(plain)(1.0).block_until_ready()
+    return list(map(weakref.ref, (table, config, step, plain)))
+references = phase()
+jax.clear_caches(), gc.collect()
+print([reference() is None for reference in references], len(jax.devices()[0].client.live_executables()))
+"""
+
+
 @pytest.mark.jax
-def test_an_executable_that_hit_is_let_go_once_the_program_has(project):
-    body = """
-        for size in range(1, 9):
-            jax.jit(jnp.cos)(np.ones(size)), jax.clear_caches(), gc.collect()
-        print(len(jax.devices()[0].client.live_executables()))
-    """
-    project.program(body)
-    project.hooked()
-    warm = project.hooked()
-    assert warm.score == (8, 8) and int(warm.printed[0]) <= 1
+def test_nothing_of_the_programs_is_kept_alive(on_release):
+    on_release.program(FREEING)
+    cold, warm, stock = on_release.hooked(), on_release.hooked(), on_release.stock()
+    assert cold.printed == warm.printed == stock.printed and stock.printed[0].endswith(" 0") and warm.score[0]
+
+
+REUSED_ADDRESSES = """
+from jax.experimental import serialize_executable as pickling
+pickled = pickling.serialize(jax.jit(jnp.cos).lower(1.0).compile())
+loaded = sys.modules["_jaxcache.hooks.jax.executables"].loaded
+def many():
+    return [pickling.deserialize_and_load(*pickled).runtime_executable() for _ in range(40)]
+addresses = {loaded.add(each, None, lambda: b"of one that hit") or id(each) for each in many()}
+gc.collect()
+print({each.client.serialize_executable(each) == b"of one that hit" for each in many() if id(each) in addresses})
+"""
+
+
+@pytest.mark.jax
+def test_an_executable_at_the_address_of_one_that_hit_serializes_as_itself(project):
+    assert project.hooked(project.program(REUSED_ADDRESSES)).printed == ["{False}"]
+
+
+SCRIPTED_CLOCKS = """
+import time, jaxcache_cli
+from unittest import mock
+for size, name in enumerate(("perf_counter", "time_ns", "process_time", "sleep"), 1):
+    with mock.patch(f"time.{name}", side_effect=AssertionError(name)):
+        jaxcache_cli.install()
+        print(float(jax.jit(lambda x: x + 1)(np.ones(size))[0]))
+"""
+
+
+@pytest.mark.jax
+def test_the_hooks_read_no_clock_that_the_program_has_scripted(project):
+    project.program(SCRIPTED_CLOCKS)
+    for done in (project.stock(), project.hooked()):
+        assert done.printed == ["2.0"] * 4 and done.warnings == []
+    assert done.report["hits"] == done.report["requests"]
 
 
 # A signal is planted at each call in turn that a request makes into our code, or into JAX's for its cache.
@@ -227,6 +274,31 @@ def test_a_key_that_holds_a_callbacks_address_is_not_stored_unless_jax_is_told_t
     assert not project.stored()
     env["JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY"] = 1
     assert [project.hooked("main.py", PROGRAMS.parent, env=env).report["hits"] for _ in range(2)] == [0, 1]
+
+
+SAME_ADDRESS = """
+import jaxcache_cli
+from jax._src.custom_partitioning import _ShardingCallbackInfo as Info
+sys.path.insert(0, sys.argv[1])
+from programs import partitioned, sharded
+only = object.__new__(Info)
+Info.__new__ = lambda *_: only  # As when the allocator gives the same address again.
+jaxcache_cli.install(), jaxcache_cli.uninstall()
+for factor in (2, 3):
+    print(np.asarray(partitioned(lambda: lambda x: x * factor)(sharded())).sum() / np.asarray(sharded()).sum())
+    jax.clear_caches(), jaxcache_cli.install()
+print(*[miss.reason for miss in jaxcache_cli.why().misses if miss.stored is False])
+"""
+
+
+@pytest.mark.jax
+def test_a_key_that_holds_a_callbacks_address_is_not_served_though_stock_jax_stored_it(on_release):
+    if not on_release.python.at_least("0.6.2"):
+        pytest.skip("this JAX's rule has a new address each time")
+    on_release.program(SAME_ADDRESS)
+    env = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "PYTHONPATH": ROOT}
+    done = on_release.stock("main.py", PROGRAMS.parent, env=env)
+    assert done.printed == ["2.0", "3.0", "unstable-pointer"] and on_release.stored()
 
 
 ADDING_A_PASS = """

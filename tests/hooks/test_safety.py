@@ -195,6 +195,34 @@ def test_processes_that_miss_together_compile_once(project):
     assert len(marked(project, "compiling")) == 1
 
 
+# A name that was missing stays missing until its folder is listed.
+AS_ON_NFS = """
+import os
+missing, real_open, real_scandir = set(), os.open, os.scandir
+def remembering(path, flags, *rest, **named):
+    if str(path).endswith("-cache") and not flags & os.O_CREAT and (path in missing or not os.path.exists(path)):
+        missing.add(path)
+        raise FileNotFoundError(2, "No such file or directory")
+    return real_open(path, flags, *rest, **named)
+def refreshing(path):
+    missing.difference_update([each for each in missing if os.path.dirname(each) == str(path)])
+    return real_scandir(path)
+def waiting(descriptor, claims=sys.modules["_jaxcache.store.claims"], wait=sys.modules["_jaxcache.store.claims"]._wait):
+    missing.update(sought), open("go", "w")
+    return wait(descriptor)
+sought = set()
+os.open, os.scandir = lambda path, *rest, **named: sought.add(path) or remembering(path, *rest, **named), refreshing
+sys.modules["_jaxcache.store.claims"]._wait = waiting
+"""
+
+
+def test_a_waiter_finds_the_entry_though_nfs_remembers_that_it_was_missing(project):
+    project.program(SLOW), project.program(AS_ON_NFS + SLOW, "other_host.py")
+    compiler = project.start(project.hooked_command("main.py", "go"))
+    wait_for(lambda: marked(project, "compiling"))
+    assert project.hooked("other_host.py", "go").score == (1, 1) and finish(compiler).score == (0, 1)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_dead_or_stopped_compiler_releases_its_waiter(project, number):
     project.program(SLOW)
@@ -207,7 +235,7 @@ def test_a_dead_or_stopped_compiler_releases_its_waiter(project, number):
     assert finish(waiter).score == (0, 1) and len(project.stored()) == 1
     if number == signal.SIGSTOP:
         os.kill(compiler, signal.SIGKILL)
-    finish(first, 137)
+    finish(first, -signal.SIGKILL)
 
 
 @pytest.mark.parametrize("why", ["callback", "threshold"])

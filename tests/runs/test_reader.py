@@ -2,12 +2,16 @@
 
 import json
 import os
+import tracemalloc
+
+import pytest
 
 from jaxcache_cli.runs import reader as runs
 from jaxcache_cli.runs.journal import Journal, run_folder, this_process
 from jaxcache_cli.runs.run import Counters
 from jaxcache_cli.store.backends.folder import FolderStore
 
+from ..journals import request, write_run
 from ..support import make_key
 
 
@@ -74,3 +78,19 @@ def test_the_finished_children_of_a_live_run_are_kept(tmp_path, monkeypatch):
     journal_of(folder, "new", 1)
     runs.Runs(folder).expire()
     assert [run.id for run in runs.Runs(folder).recent()] == ["new", "elsewhere", "here"]
+
+
+@pytest.mark.parametrize("size", [200_000_000, 50_000_000_000], ids=["zeros", "over-the-limit"])
+def test_a_huge_journal_counts_as_damaged_unread_and_takes_no_other_with_it(project, size):
+    for run in ("first", "huge", "last"):
+        write_run(project, [request("step", 1)], run=run)  # Their order is that of their names.
+    [huge] = project.root.glob("xdg/**/huge/*.jsonl")
+    os.truncate(huge, size)
+    kept = runs.Runs(FolderStore(str(huge.parents[3])))
+    tracemalloc.start()
+    damaged = {run.id: run.is_damaged for run in kept.every()}
+    kept.totals(), kept.expire()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert damaged == {"first": False, "huge": True, "last": False} and peak < 10_000_000
+    assert {run.id for run in kept.every()} == {"first", "last"}

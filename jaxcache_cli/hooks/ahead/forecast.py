@@ -8,6 +8,7 @@ from typing import Any
 
 from ...debug import log, swallowing
 from ...keys.names import module_of
+from ...keys.rekey import equivalent_keys
 from ...store.load_lists import LoadList
 from ..caches.folder import FolderCache
 from ..request import Candidate, FoundIn, Request
@@ -15,7 +16,7 @@ from .loader import Loader, Supply
 from .program import Program
 from .shelf import Shelf
 from .supplies import FromCache, FromRemote
-from .usage import MAX_FAILURES, Usage, has_our_keys, placement, portable_name
+from .usage import MAX_FAILURES, Usage, has_our_keys, placement
 
 Placement = tuple[tuple[int, ...], bytes]
 
@@ -46,7 +47,7 @@ class Forecast:
 
     def _start(self, origin: FoundIn, supply: Supply, backend: Any, asked: list[str]) -> None:
         try:
-            self._loaders[origin] = Loader(supply, self._shelf, backend, self._cache.location.spelled, asked)
+            self._loaders[origin] = Loader(supply, self._shelf, backend, self._cache, asked)
         except RuntimeError:  # No thread can be started.
             supply.close()
 
@@ -87,14 +88,19 @@ class Forecast:
         if not (guess and (found := guess.found) and (prepared := found.prepared)):
             return None
         item, call = guess.item, request.call
-        if found.key != request.key and item.portable != portable_name(self._cache, request):
-            return None
-        if not loader.supply.confirm(found):
+        if not self._is_for(request, found.key) or not loader.supply.confirm(found):
             return None
         is_exact = item.key == request.key and (item.devices, item.options) == placed
         if prepared.executable is not None and not (is_exact and call.takes_executable and not call.callbacks):
             return found._replace(prepared=None)
         return found._replace(prepared=prepared._replace(seconds=max(prepared.seconds - waited, 0.0)))
+
+    def _is_for(self, request: Request, key: str) -> bool:
+        """By hashing, since a list may say anything. It only suggests a path to try."""
+        if key == request.key or (components := self._cache.recorder.components(request)) is None:
+            return key == request.key
+        paths = [each.path for each in (self._last, self._remotes_list()) if each]
+        return key in equivalent_keys(request.key, components, [*paths, *self._cache.paths.known()])
 
     def ended(self, request: Request) -> None:
         if (placed := self._open.get(request)) is None:
@@ -136,6 +142,10 @@ class Forecast:
         listed = {item.portable for item in theirs.items} if theirs and not theirs.failures else set()
         is_news = any(item.portable not in listed for item in self._usage.items.values())
         return is_news and self._has_needed_remote and not cache.is_read_only and not cache.job
+
+    def let_go(self) -> None:
+        for loader in list(self._loaders.values()):
+            loader.let_go()
 
     def stop(self) -> None:
         for loader in list(self._loaders.values()):

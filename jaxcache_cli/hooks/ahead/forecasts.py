@@ -43,6 +43,10 @@ class Forecasts:
             forecast = self._by_backend[backend] = self._by_program[program] = Forecast(self._cache, program)
             forecast.start(backend)
 
+    def let_go(self) -> None:
+        for forecast in list(self._by_program.values()):
+            forecast.let_go()
+
     def stop(self) -> None:
         for forecast in list(self._by_program.values()):
             forecast.stop()

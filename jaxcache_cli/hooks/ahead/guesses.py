@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...keys.names import module_of
 from ...store.load_lists import Item
@@ -11,8 +11,13 @@ from ..request import Candidate
 from .room import LOADED_PER_BYTE
 
 STRANGERS_TO_GIVE_UP = 8
+MOST_LARGE_AHEAD = 3
+UNPROVEN_BYTES = 4 << 20
+"""All that is held unless the program's last request was on the list. It may be running another configuration."""
 
 _READ_PER_BYTE = 2
+_FEW_MAPPINGS = 12
+_SMALL_BYTES = 256 << 10
 
 
 @dataclass(eq=False)
@@ -24,10 +29,17 @@ class Guess:
     is_to_load: bool
     """Otherwise it is only read and decompressed."""
     found: Candidate | None = None
+    mappings: int = 0
+    """Known once it is loaded."""
 
     @property
     def module(self) -> str:
         return module_of(self.item.key)
+
+    @property
+    def is_large(self) -> bool:
+        """As an executable, against those of JAX's own operations."""
+        return self.mappings > _FEW_MAPPINGS or (self.mappings > 0 and self.item.size > _SMALL_BYTES)
 
     @property
     def cost(self) -> int:
@@ -36,10 +48,8 @@ class Guess:
 
 class Guesses:
     def __init__(self, guesses: list[Guess], room: int) -> None:
-        self._room = room
-        for guess in guesses:
-            guess.is_to_load &= guess.cost <= room
-        self._pending = {guess.name: guess for guess in guesses if guess.cost <= room}
+        self.room = room
+        self._pending = {guess.name: guess for guess in guesses}
         self._held: dict[str, Guess] = {}
         """With the one that is being prepared. To drop one from here is to free it."""
         self._positions = {guess.name: guess.position for guess in guesses}
@@ -47,6 +57,7 @@ class Guesses:
         self._only_one_of = {guess.module: guess.name for guess in guesses if keys[guess.module] == 1}
         self._position = -1
         self._strangers = 0
+        self._is_paused = False
 
     def __bool__(self) -> bool:
         return bool(self._pending or self._held)
@@ -57,24 +68,45 @@ class Guesses:
 
     def start_next(self) -> Guess | None:
         """None while there is no room for it, or no reason to think that it will be wanted."""
-        if self._strangers >= STRANGERS_TO_GIVE_UP or not self._pending:
-            return None
-        ahead = (guess for guess in self._pending.values() if guess.position > self._position)
-        guess = next(ahead, None) or next(iter(self._pending.values()))
-        if not self._has_room_for(guess) and guess.position > self._position:
-            self._held = {name: held for name, held in self._held.items() if held.position > self._position}
-        if not self._has_room_for(guess):
-            return None
-        self._held[guess.name] = self._pending.pop(guess.name)
-        return guess
+        while self._pending and self._strangers < STRANGERS_TO_GIVE_UP and not self._is_paused:
+            ahead = (guess for guess in self._pending.values() if guess.position > self._position)
+            guess = next(ahead, None) or next(iter(self._pending.values()))
+            guess.is_to_load &= guess.cost <= self.room
+            if guess.cost > self.room:
+                del self._pending[guess.name]
+                continue
+            if not self._has_room_for(guess) and guess.position > self._position:
+                self._held = {name: held for name, held in self._held.items() if held.position > self._position}
+            if not self._has_room_for(guess):
+                return None
+            self._held[guess.name] = self._pending.pop(guess.name)
+            return guess
+        return None
 
     def _has_room_for(self, guess: Guess) -> bool:
-        return sum(held.cost for held in self._held.values()) + guess.cost <= self._room
+        held, is_proven = self._held.values(), self._position >= 0 and not self._strangers
+        return (
+            sum(each.cost for each in held) + guess.cost <= self.room
+            and sum(each.is_large for each in held) < MOST_LARGE_AHEAD
+            and (is_proven or sum(each.item.size for each in held) + guess.item.size <= UNPROVEN_BYTES)
+        )
+
+    def let_go(self) -> None:
+        """Free all that is held. It is prepared again once the program has asked for something on the list."""
+        again = (replace(each, found=None, mappings=0) for each in self._held.values())
+        waiting = sorted((*again, *self._pending.values()), key=lambda guess: guess.position)
+        self._pending, self._held, self._is_paused = {guess.name: guess for guess in waiting}, {}, True
+
+    def unload(self) -> None:
+        """Free the executables that are held, and load no more."""
+        self._held = {name: held for name, held in self._held.items() if not held.mappings}
+        for guess in self._pending.values():
+            guess.is_to_load = False
 
     def note_request(self, name: str, module: str) -> None:
         """The first for that name."""
         if name in self._positions:
-            self._position, self._strangers = self._positions[name], 0
+            self._position, self._strangers, self._is_paused = self._positions[name], 0, False
             return
         self._strangers += 1
         self.remove(self._only_one_of.get(module, ""))  # The function has changed.

@@ -6,19 +6,20 @@ import atexit
 import contextlib
 import os
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from ...clock import time
 from ...debug import log, swallowing
 from ...formats import entry
 from ...keys.names import short_name
 from ...store.load_lists import Item, LoadList
-from .. import checks
+from .. import checks, hazards
+from ..caches.base import HookedCache
 from ..jax import compiling, executables
 from ..request import Candidate, Prepared, Request, Served
 from .guesses import Guess, Guesses
-from .room import give_back_freed_memory, room_bytes
+from .room import MAPPINGS_PER_KERNEL, give_back_freed_memory, room_bytes, spare_mappings
 from .shelf import Shelf
 
 LOADING_PLATFORMS = {"cpu"}
@@ -27,6 +28,8 @@ IDLE_SECONDS = 300.0
 
 _LONGEST_LOAD_SECONDS = 120.0
 _TRIM_AFTER_BYTES = 2 << 20
+_MEASURE_AFTER_BYTES = 8 << 20
+_MAPPINGS_FOR_ONE_COUNT = 100
 
 _loading = threading.RLock()
 _running: set[Loader] = set()
@@ -55,8 +58,10 @@ class Supply(Protocol):
 
 
 class Loader:
-    def __init__(self, supply: Supply, shelf: Shelf, backend: Any, directory: str, asked: list[str]) -> None:
-        self.supply, self._shelf, self._backend, self._directory = supply, shelf, backend, directory
+    def __init__(self, supply: Supply, shelf: Shelf, backend: Any, cache: HookedCache, asked: list[str]) -> None:
+        self.supply, self._shelf, self._backend, self._cache = supply, shelf, backend, cache
+        self._unmeasured_bytes = self._mappings_in_hand = 0
+        self._has_ended = False
         self._guesses: Guesses | None = None
         self._asked_early = [(name, "") for name in asked]
         """Names and modules, until the list is here."""
@@ -95,6 +100,12 @@ class Loader:
             self._changed.notify_all()
             return self._guesses.remove(name) if self._guesses else None
 
+    def let_go(self) -> None:
+        with self._changed:
+            if self._guesses:
+                self._guesses.let_go()
+            self._current = None  # No request is to wait for it.
+
     @property
     def is_running(self) -> bool:
         return not self._is_stopped
@@ -106,12 +117,24 @@ class Loader:
         self.supply.interrupt()
 
     def finish(self) -> None:
-        """A thread that comes back from XLA while Python shuts down aborts the process."""
-        self.stop()
-        if self._thread.is_alive():
-            self._thread.join(_LONGEST_LOAD_SECONDS)
-        atexit.unregister(self.finish)
-        _running.discard(self)
+        """A thread that comes back from XLA while Python shuts down aborts the process. So Ctrl-C waits too."""
+        deadline, interruption = time.monotonic() + _LONGEST_LOAD_SECONDS, None
+        while self in _running:
+            try:
+                self.stop()
+                # An interrupted `join` takes the thread for ended.
+                with self._changed:
+                    self._changed.wait_for(
+                        lambda: self._has_ended or not self._thread.ident, deadline - time.monotonic()
+                    )
+                atexit.unregister(self.finish)
+                _running.discard(self)
+            except BaseException as error:
+                if time.monotonic() > deadline:
+                    raise
+                interruption = error
+        if interruption:
+            raise interruption
 
     def _abandon(self) -> None:
         """In a forked child. Freeing an executable there could wait for a thread that it lacks."""
@@ -132,7 +155,7 @@ class Loader:
         finally:
             with self._changed:
                 self._is_stopped, self._current, self._backend = True, None, None
-                self._guesses = Guesses([], 0)
+                self._guesses, self._has_ended = Guesses([], 0), True
                 self._changed.notify_all()
 
     def _plan(self, load_list: LoadList, has_our_keys: bool) -> None:
@@ -140,7 +163,7 @@ class Loader:
         here = {device.id for device in self._backend.local_devices()}
         guesses = [
             Guess(self.supply.name_of(item), item, position, may_load and item.is_loadable)
-            for position, item in enumerate(load_list.with_options_for(self._directory).items)
+            for position, item in enumerate(load_list.with_options_for(self._cache.location.spelled).items)
             if here.intersection(item.devices)
         ]
         log(f"{'loading' if may_load else 'reading'} ahead: the last run's list has {len(guesses)}")
@@ -152,6 +175,8 @@ class Loader:
                 planned.remove(name)
 
     def _start_next(self) -> Guess | None:
+        if self._guesses and self._unmeasured_bytes >= _MEASURE_AFTER_BYTES:
+            self._guesses.room, self._unmeasured_bytes = room_bytes(), 0
         with self._changed:
             self._current = self._guesses.start_next() if self._guesses and not self._is_stopped else None
             self._changed.notify_all()
@@ -167,9 +192,11 @@ class Loader:
 
     def _prepare_all(self, mark: contextlib.ExitStack) -> None:
         mark.enter_context(self._shelf.marked())
-        while self._current:
-            self._prepare(self._current)
-            size = self._current.item.size
+        while guess := self._current:
+            self._prepare(guess)
+            size = guess.item.size
+            self._unmeasured_bytes += guess.cost
+            del guess  # It may have been given up, and this would hold its executable.
             self._start_next()
             if size >= _TRIM_AFTER_BYTES:
                 give_back_freed_memory()
@@ -181,16 +208,32 @@ class Loader:
     def _prepare(self, guess: Guess) -> None:
         started, spent = time.perf_counter(), _processor_seconds()
         found = self.supply.read(guess.item, self._upcoming)
-        if found is None or not isinstance(served := checks.examine(found), Served):
+        served = found and checks.examine(found)
+        if found is None or not isinstance(served, Served) or checks.crash_risk(self._cache, served):
             self.discard(guess.name)
             return
         contents, executable = served.contents, None
-        if guess.is_to_load:
-            with swallowing(Exception):
+        mappings = MAPPINGS_PER_KERNEL * max(hazards.kernels_in(served.plain), 1) if guess.is_to_load else 0
+        if mappings and self._take_mappings(mappings):
+            with swallowing(Exception), self._cache.crashes.loading(found.key, is_ahead=True):
                 executable, contents = self._load(guess.item, served.plain), contents._replace(plain=None)
+                guess.mappings = mappings
         seconds = max(min(time.perf_counter() - started, _processor_seconds() - spent), 0.0)
         log(f"{short_name(found.key)}: {'read' if executable is None else 'loaded'} ahead in {seconds:.3f} s")
         guess.found = found._replace(prepared=Prepared(contents, executable, seconds))
+
+    def _take_mappings(self, number: int) -> bool:
+        """Counting them takes as long as loading a small executable, so one count does for several of those."""
+        if number > self._mappings_in_hand:
+            self._mappings_in_hand = min(spare_mappings(), number + _MAPPINGS_FOR_ONE_COUNT)
+        if number > self._mappings_in_hand:
+            log("loading no more ahead: the process is short of memory mappings")
+            with self._changed:
+                if self._guesses:
+                    self._guesses.unload()
+            return False
+        self._mappings_in_hand -= number
+        return True
 
     def _load(self, item: Item, plain: bytes) -> Any:
         by_id = {device.id: device for device in self._backend.devices()}

@@ -5,15 +5,19 @@ from __future__ import annotations
 import abc
 from typing import NamedTuple
 
+from ...encoding import to_json
 from ...formats import entry
 from ...keys.fields import Seen
 from ...keys.names import hash_of, short_name
 from ...keys.record import Components
+from ...runs.crashes import Crashes
 from ...runs.events import CacheChosen
 from ...runs.membership import Membership
 from ...settings import Location
+from ...store.backends.folder import FolderStore
 from ...store.history import History
 from ...store.user.folder import CompanionStore
+from .. import hazards
 from ..capture.recorder import Recorder
 from ..jax import state
 from ..job.job import Job
@@ -43,6 +47,7 @@ class HookedCache(abc.ABC):
         self.recorder = Recorder(run, location.place)
         self.history = History(CompanionStore(location.place, run.user_place))
         """Where notes are written."""
+        self.crashes = Crashes(location.place, run.user_place, run.command["command"])
         self.damaged: set[str] = set()
         """The keys whose entries here failed their checks, and are to be replaced."""
         self._histories = [self.history]
@@ -89,14 +94,28 @@ class HookedCache(abc.ABC):
             return LEFT_TO_ANOTHER
         if entry.codec_of(value) == entry.ZSTD and not entry.has_checksum(value):
             value = entry.compress(entry.decompress(value), entry.ZSTD)
-        return self._store(request, key, value)
+        if request and hazards.has_any() and (hazard := hazards.known_crash(entry.decompress(value))):
+            if request.earlier:
+                request.unserved = {"reason": "load-crashed", "detail": hazard}
+            return Fate("failed", hazard)  # Stock JAX would load it too.
+        fate = self._store(request, key, value)
+        if fate.outcome == "stored":
+            self.crashes.forgive(request.stored_as or key if request else key)
+        return fate
+
+    def xla_folder(self) -> FolderStore | None:
+        """Where XLA's own caches belong, if that is on this machine."""
+        return None
 
     def set_aside(self, request: Request) -> Components | None:
-        """Where another build of jaxlib has the key, that entry stays. Ours gets a key with the build hashed in."""
-        obstacle, build = request.own_obstacle, state.versions().build
-        if obstacle and obstacle["kind"] == "other-build" and build and (hashed := self.recorder.components(request)):
-            return hashed.changing(build=build.encode())
-        return None
+        """An entry of another build of jaxlib, or of other input files, stays. Ours gets a key with those hashed in."""
+        kind = request.own_obstacle["kind"] if request.own_obstacle else None
+        if kind not in ("other-build", "other-inputs") or not (hashed := self.recorder.components(request)):
+            return None
+        if build := state.versions().build:
+            hashed = hashed.changing(build=build.encode())
+        is_about_inputs = request.inputs or kind == "other-inputs"
+        return hashed.changing(input_files=to_json(request.inputs)) if is_about_inputs else hashed
 
     def recall(self, key: str) -> Seen | None:
         """What became of this key the last time that it was compiled."""

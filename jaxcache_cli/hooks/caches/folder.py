@@ -14,6 +14,7 @@ from ...keys.rekey import key_of, portable_id
 from ...runs.membership import Membership
 from ...settings import Location, size_limit, size_limit_by_default
 from ...store.backends.base import RECORDS
+from ...store.backends.folder import FolderStore
 from ...store.cap import Cap
 from ...store.hashed_paths import HashedPaths
 from ...store.history import History
@@ -27,6 +28,7 @@ from ..jax.call import Call
 from ..job.job import Job
 from ..job.participation import Participation
 from ..request import Candidate, Fate, Request
+from . import xla_caches
 from .base import CacheSettings, HookedCache
 
 if TYPE_CHECKING:
@@ -52,7 +54,7 @@ class FolderCache(HookedCache):
             self._histories.append(History(self.entries.folder))
         self.is_read_only = not self._prepare()
         if not self.is_read_only:
-            self.history = self._histories[-1]
+            self.history, self.crashes.is_cache_writable = self._histories[-1], True
 
     def _prepare(self) -> bool:
         """Make the directory, and find out whether it is to be written."""
@@ -93,6 +95,9 @@ class FolderCache(HookedCache):
             )
         return self._remote
 
+    def xla_folder(self) -> FolderStore:
+        return self.entries.folder
+
     def has(self, key: str) -> bool:
         return self.entries.has(key)
 
@@ -127,7 +132,9 @@ class FolderCache(HookedCache):
             return Fate("kept", reason)
         if key in self.damaged:
             self._remove_if_damaged(key)  # The cap would count the old entry too.
-        if key not in self.damaged and self.has(key):
+        # What another rank has lent takes the place of ours, or it would have to be sent on every run.
+        is_lent = request and request.served and request.served.entry.found_in == "elsewhere"
+        if key not in self.damaged and not is_lent and self.has(key):
             return Fate("stored")
         was_crowded_out = bool(request and request.earlier and request.earlier.get("outcome") == "crowded-out")
         if refusal := self._publish(key, value, record, is_insisting=was_crowded_out):
@@ -213,6 +220,8 @@ class FolderCache(HookedCache):
         is_due = self._has_stored or (self._is_announced and self.settings.max_size is not None)
         if is_due and not self.is_read_only and os.path.isdir(self.location.place) and (cap := self._current_cap()):
             cap.settle()
+        if self._has_stored and not self.is_read_only:
+            xla_caches.share_results(self.entries.folder)
         super().close()
 
 
@@ -228,6 +237,8 @@ def _why_kept(request: Request) -> str | None:
         return "its key holds an entry that this environment cannot decode"
     if obstacle == "other-build":
         return "its key holds another build's entry"
+    if obstacle == "other-inputs":
+        return "its key holds an entry that was compiled with other input files"
     if request.unserved and request.unserved["reason"] == "load-failed":
         return "its key holds a sound entry, which this process could not load"
     return None

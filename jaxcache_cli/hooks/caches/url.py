@@ -38,6 +38,7 @@ class UrlCache(HookedCache):
         return None if data is None else Candidate(key, data, None, "cache")
 
     def _store(self, request: Request | None, key: str, value: bytes) -> Fate:
+        key = (request and request.stored_as) or key
         if key in self.damaged:
             self._file(key).unlink()
             self.damaged.discard(key)

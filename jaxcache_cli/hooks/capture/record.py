@@ -11,15 +11,15 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any, cast
 
-from ...encoding import digest, to_json
 from ...keys.fields import Description, Devices, Observations, Seen
 from ...keys.names import function_of, module_of
-from ...keys.record import Record
+from ...keys.record import Record, signature_of
 from ..jax import capabilities, mlir, state
-from ..jax.call import Call
-from ..jax.spellings import ANY_CALLBACK, CUSTOM_PARTITIONING, INSPECT_SHARDING, is_library
+from ..jax.call import Call, compile_callback
+from ..jax.spellings import ANY_CALLBACK, is_library
 from ..jax.state import setting
 from ..jax.tracing.frames import Frames
+from ..xla_flags import input_digests
 from .closure import describe_closure
 from .constants import constant_names
 from .origin import body_digests, cell_of, describe_function, source_digest
@@ -42,7 +42,6 @@ _FROM_TRACING = (
 )
 _SOURCE_FILE = re.compile(r'= loc\("([^"\n]+)":\d')
 _CALLED = re.compile(r'= loc\("(?:[\w.<>]+\.)?([\w<>]+)"\(')
-_REMOVING_POINTERS = "jax_remove_custom_partitioning_ptr_from_cache_key"
 
 
 def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None) -> Record:
@@ -64,10 +63,12 @@ def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None
         "build": versions.build,
         "platform": platform_name(backend),
         "seconds": None,
-        "signature": digest(_signature(text, statics))[:16],
+        "signature": signature_of(text, statics),
         "function": function,
         "seen": seen,
     }
+    if inputs := input_digests(computed.options):
+        header["inputs"] = inputs
     facts: Observations = {
         "jax": versions.jax,
         "backend": (backend.platform, backend.platform_version),
@@ -87,9 +88,9 @@ def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None
         "large_constants": [constant.digest for constant in constants],
         "settings": {name: str(setting(name)) for name in _TRACING_SETTINGS},
         "callbacks": len(ANY_CALLBACK.findall(text)) if call.callbacks is None else call.callbacks,
-        "compile_callback": _compile_callback(text),
+        "compile_callback": compile_callback(lambda target: f"custom_call @{target}(" in text),
         "locations_hashed": bool(setting("jax_compilation_cache_include_metadata_in_key")),
-        "pointers_removed": bool(setting(_REMOVING_POINTERS)),
+        "pointers_removed": bool(setting(state.REMOVES_POINTERS)),
     }
     if replayed:
         # Bytecode has no names or source lines, so those come from the record that it was taken from.
@@ -98,20 +99,6 @@ def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None
         text = replayed.text
     module = computed.bytecode() if sum(constant.size for constant in constants) <= MAX_CONSTANT_BYTES else None
     return Record.create(header, components, facts, text if len(text) <= MAX_TEXT_CHARACTERS else "", module)
-
-
-def _compile_callback(text: str) -> str | None:
-    """What makes XLA call the program while it compiles, where the key holds nothing of that code but its address."""
-    if f"custom_call @{INSPECT_SHARDING}(" in text:
-        return "inspect_array_sharding"
-    is_partitioned = f"custom_call @{CUSTOM_PARTITIONING}(" in text
-    return "custom_partitioning" if is_partitioned and not setting(_REMOVING_POINTERS) else None
-
-
-def _signature(text: str, statics: dict[str, str] | None) -> bytes:
-    """The main function's types, which read the same in every release."""
-    start = max(text.find("func.func public @main("), 0)
-    return to_json([re.findall(r"tensor<[^>]*>", text[start : text.find("\n", start)]), statics or {}])
 
 
 def _by_origin(flags: Sequence[str]) -> dict[str, list[str]]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import time
-
+from ...clock import time
 from ...keys.fields import Seen
 from ...keys.record import Components, Record
 from ...runs.membership import Membership
@@ -30,6 +29,11 @@ class Recorder:
 
                 request.record = make_record(request.call, request.key, self._seen_now(), request.replayed)
         return request.record
+
+    def compile_callback(self, request: Request) -> str | None:
+        if request.call.has_bytecode:
+            return request.call.compile_callback
+        return record.facts.get("compile_callback") if (record := self.record(request)) else None
 
     def _seen_now(self) -> Seen:
         now, run, process = time.time(), self._run.shared_id, self._run.journal.id

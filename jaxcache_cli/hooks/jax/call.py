@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import re
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
-from ...debug import log_swallowed
-from ...formats.options import AUTOTUNE_FOLDER, KERNEL_CACHE_FILE
 from . import names, state
 from .keys import ComputedKey, Hashed
+from .spellings import CUSTOM_PARTITIONING, INSPECT_SHARDING
 
-# With any of these and no --xla_dump_to, XLA dumps to standard output.
-_DUMP_OPTIONS = (
-    *("xla_dump_to", "xla_dump_hlo_as_text", "xla_dump_hlo_as_proto", "xla_dump_hlo_as_dot", "xla_dump_hlo_as_html"),
-    *("xla_dump_hlo_as_url", "xla_dump_hlo_pass_re"),
-)
+_CACHED_PLATFORMS = ("tpu", "gpu", "cpu", "neuron")
 
 
 class Observer(Protocol):
@@ -69,6 +64,8 @@ class Call:
         self.has_asked = False
         """Whether JAX has turned to its cache, which it decides in its own way on each release."""
         self.has_looked_up = self.has_compiled = False
+        self.has_bytecode = False
+        self.compile_callback: str | None = None
         self.has_custom_pass = False
         """Whether the program has added a pass of its own to the compiler."""
         self.observer: Observer | None = None
@@ -82,33 +79,30 @@ class Call:
             return bool(sys.modules["jax"].process_count() > 1)
         return len(self.backend.devices()) > len(self.backend.local_devices()) > 0 or state.rank() > 0
 
-    def wants_dump(self, module: str) -> bool:
-        """Whether XLA was asked to dump this module while it compiles."""
-        if self.options is None:
-            return False
-        debug, overrides = self.options.executable_build_options.debug_options, dict(self.options.env_option_overrides)
+    def note_bytecode(self, bytecode: bytes) -> None:
+        """Searching what JAX hashes costs a hit far less than printing the module would."""
+        self.has_bytecode, self.compile_callback = True, compile_callback(lambda target: target.encode() in bytecode)
 
-        def option(name: str) -> Any:
-            return overrides.get(name, getattr(debug, name, None))
 
-        if not (pattern := option("xla_dump_hlo_module_re")):
-            return any(map(option, _DUMP_OPTIONS))
-        try:
-            return re.search(pattern, module) is not None
-        except re.error as error:
-            log_swallowed(error)
-            return True  # XLA has another dialect, and a needless compilation is the lesser harm.
+def compile_callback(has_custom_call: Callable[[str], bool]) -> str | None:
+    """What makes XLA call the program while it compiles, where the key holds nothing of that code but its address."""
+    if has_custom_call(INSPECT_SHARDING):
+        return "inspect_array_sharding"
+    is_hashed = not state.setting(state.REMOVES_POINTERS)
+    return "custom_partitioning" if is_hashed and has_custom_call(CUSTOM_PARTITIONING) else None
 
-    def stop_xla_writing(self) -> None:
-        """On a GPU, XLA has caches of its own in the directory. Call this after the key, which may hash them."""
-        if self.options is None:
-            return
-        debug = self.options.executable_build_options.debug_options
-        if getattr(debug, "xla_gpu_per_fusion_autotune_cache_dir", "").endswith(AUTOTUNE_FOLDER):
-            mode = debug.xla_gpu_experimental_autotune_cache_mode
-            debug.xla_gpu_experimental_autotune_cache_mode = type(mode).READ
-        if getattr(debug, "xla_gpu_kernel_cache_file", "").endswith(KERNEL_CACHE_FILE):
-            debug.xla_gpu_kernel_cache_file = ""  # It has no mode in which it is only read.
+
+def uncacheable(backend: Any) -> str | None:
+    """Says so, if JAX has no cache for this backend whatever its settings."""
+    if backend is None or (
+        backend.platform in _CACHED_PLATFORMS and getattr(backend, "supports_executable_serialization", True)
+    ):
+        return None
+    return f"JAX cannot cache what it compiles for the backend {backend.platform}"
+
+
+def why_uncached(backend: Any) -> str:
+    return uncacheable(backend) or "JAX's compilation cache is turned off"
 
 
 def will_use_cache(backend: Any) -> bool:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
-import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...formats.options import assigned_devices
 from . import names
@@ -40,47 +38,60 @@ def _leak_thread_owners() -> None:
             leak(owner)
 
 
+class _Row(NamedTuple):
+    options: Any
+    reread: Callable[[], bytes]
+
+
 class _Loaded:
     """On CPU, an executable that was loaded serializes to bytes without its code. It gets its entry's bytes instead.
 
-    An executable takes no weak reference and no attribute, and ids are reused. So each is held here until nothing else
-    refers to it.
+    An executable takes no weak reference and no attribute, and holding it would keep the program's callbacks alive.
+    So each is known by its id, which is forgotten when a client makes another executable at the same address.
     """
 
     def __init__(self) -> None:
-        self._table: dict[int, tuple[Any, Callable[[], bytes]]] = {}
+        self._table: dict[int, _Row] = {}
         self._is_patched = False
         self._requests_since_sweep = 0
-        self._lock = threading.Lock()
 
     def add(self, executable: Any, options: Any, reread: Callable[[], bytes]) -> None:
         if not self._is_patched:
-            self._is_patched = True
-            self._patch(names.XLA.get().Client, "serialize_executable")
-            self._patch(type(executable), "serialize")
-        self._table[id(executable)] = executable, functools.partial(_as_loaded, executable.client, options, reread)
+            self._is_patched, client = True, names.XLA.get().Client
+            _patch(client, "serialize_executable", self._serialize)
+            _patch(type(executable), "serialize", self._serialize)
+            for method in (name for name in dir(client) if name.startswith(("compile", "deserialize", "load"))):
+                _patch(client, method, self._make)
+        self._table[id(executable)] = _Row(options, reread)
 
-    def _patch(self, owner: type, method: str) -> None:
-        """For good: an executable may outlive the hooks."""
-        if (original := getattr(owner, method, None)) is None:
-            return
+    def _serialize(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        for value in (*args, *kwargs.values()):
+            if (row := self._table.get(id(value))) and hasattr(value, "client"):
+                return _as_loaded(value.client, *row)
+        return original(*args, **kwargs)
 
-        def serialize(*args: Any, **kwargs: Any) -> Any:
-            held = next(filter(None, (self._table.get(id(value)) for value in (*args, *kwargs.values()))), None)
-            return held[1]() if held else original(*args, **kwargs)
-
-        setattr(owner, method, serialize)
+    def _make(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        executable = original(*args, **kwargs)
+        self._table.pop(id(executable), None)
+        return executable
 
     def sweep(self) -> None:
-        """Call this at each request. It looks at about eight executables a call."""
+        """Call this at each request. A row may hold an entry's bytes. It looks at about eight executables a call."""
         self._requests_since_sweep += 1
-        if self._requests_since_sweep * 8 >= len(self._table) and self._lock.acquire(blocking=False):
-            try:
-                self._requests_since_sweep, unshared = 0, _references((object(), None))
-                for identity in [key for key, row in self._table.copy().items() if _references(row) <= unshared]:
-                    del self._table[identity]
-            finally:
-                self._lock.release()
+        if self._table and self._requests_since_sweep * 8 >= len(self._table):
+            self._requests_since_sweep, rows = 0, self._table.copy()
+            live = {id(each) for client in list(_clients) for each in client.live_executables()}
+            for identity in rows.keys() - live:
+                if self._table.get(identity) is rows[identity]:
+                    self._table.pop(identity, None)
+
+
+def _patch(owner: type, method: str, replacement: Callable[..., Any]) -> None:
+    """For good: an executable may outlive the hooks."""
+    if callable(original := getattr(owner, method, None)):
+        setattr(
+            owner, method, functools.wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs))
+        )
 
 
 def _as_loaded(client: Any, options: Any, reread: Callable[[], bytes]) -> bytes:
@@ -90,10 +101,6 @@ def _as_loaded(client: Any, options: Any, reread: Callable[[], bytes]) -> bytes:
     if client.device_count() == 1:
         return reread()  # So that the usual case needs no layout that we know.
     return for_devices(reread(), assigned_devices(options.SerializeAsString()))
-
-
-def _references(row: tuple[Any, Any]) -> int:
-    return sys.getrefcount(row[0])
 
 
 def serialize(executable: Any) -> bytes:

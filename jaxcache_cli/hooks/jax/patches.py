@@ -14,7 +14,7 @@ from ...debug import log
 from ...errors import JaxCacheError
 from ...formats import entry
 from . import capabilities, names, state
-from .call import Call, Observer, will_use_cache
+from .call import Call, Observer, why_uncached, will_use_cache
 from .keys import ComputedKey, Hashed
 from .monitoring import Listeners
 from .names import Arguments, Name, UnrecognisedError
@@ -45,6 +45,7 @@ class Handler(Protocol):
     def get(self, key: str) -> bytes | None: ...
     def put(self, key: str, value: bytes) -> None: ...
     def was_reset(self) -> None: ...
+    def cleared_caches(self) -> None: ...
     def has_backend(self, backend: Any) -> None: ...
     def joined_job(self) -> None: ...
     def leaving_job(self) -> contextlib.AbstractContextManager[None]: ...
@@ -113,6 +114,8 @@ class Patches:
             names.REQUEST: self._request,
             names.KEY: self._key,
             names.COMPONENT: self._component,
+            names.BYTECODE: self._bytecode,
+            names.CLEAR: self._clear,
             names.LOOKUP: self._lookup,
             names.WRITE: self._write,
             names.OPEN: self._open,
@@ -180,7 +183,7 @@ class Patches:
         call, outer, executable = Call(caller, callbacks), self._current.call, None
         call.backend = arguments.get("backend")
         if self._current.describe and not will_use_cache(call.backend):
-            raise JaxCacheError("JAX's compilation cache is disabled, or this backend has none, so there is no key.")
+            raise JaxCacheError(f"{why_uncached(call.backend)}, so there is no key.")
         try:
             if self.handler and not self._current.describe:
                 self.handler.requested(call)
@@ -246,6 +249,17 @@ class Patches:
     def _component(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
         if (call := self._current.call) and not names.KEY.problem:
             call.hashed.append(Hashed(arguments["last_serialized"], arguments["hashfn"], arguments["hash_obj"].copy()))
+        return proceed()
+
+    def _bytecode(self, proceed: Proceed, *_: object) -> Any:
+        bytecode = proceed()
+        if call := self._current.call:
+            call.note_bytecode(bytecode)
+        return bytecode
+
+    def _clear(self, proceed: Proceed, *_: object) -> Any:
+        if self.handler:
+            self.handler.cleared_caches()
         return proceed()
 
     def _lookup(self, proceed: Proceed, arguments: Arguments, caller: FrameType) -> Any:

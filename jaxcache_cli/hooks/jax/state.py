@@ -5,6 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from ...debug import swallowing
@@ -16,6 +18,7 @@ CHECKS_CONTENTS = "jax_compilation_cache_check_contents"
 DIRECTORY = "jax_compilation_cache_dir"
 ENABLED = "jax_enable_compilation_cache"
 MAX_SIZE = "jax_compilation_cache_max_size"
+REMOVES_POINTERS = "jax_remove_custom_partitioning_ptr_from_cache_key"
 TIME_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 SIZE_THRESHOLD = "jax_persistent_cache_min_entry_size_bytes"
 
@@ -60,6 +63,21 @@ def rank() -> int:
 
 def get_backend(platform: str | None = None) -> Any:
     return sys.modules["jax"].local_devices(backend=platform)[0].client
+
+
+def around_first_backend(block: Callable[[], AbstractContextManager[None]]) -> None:
+    """Call this only in a worker. Starting the backend ourselves would come before the user's module has set it up."""
+    if names.BACKENDS.problem:
+        return
+    original, has_started = names.BACKENDS.get(), False
+
+    def backends() -> Any:
+        nonlocal has_started
+        with nullcontext() if has_started else block():
+            made, has_started = original(), True
+            return made
+
+    names.BACKENDS.set(backends)
 
 
 @functools.cache

@@ -46,7 +46,7 @@ def push(cache: LocalEntryStore, entries: Sequence[Entry], place: str, progress:
         if entry.key in theirs:
             # An interrupted push may have got no further than the entry.
             if record and entry.key not in recorded:
-                remote.entries.add_record(record.with_header(build=None))
+                remote.entries.add_record(record.unvouched())
             if record and not remote.has_alias(record):
                 remote.add_alias(record)
         elif not (record and remote.listed.equivalents(alias_id(record), [])):

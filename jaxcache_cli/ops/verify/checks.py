@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...errors import FormatError, MissingError, TruncatedError, UnsupportedError
+from ...errors import FormatError, MissingError, OversizeError, TruncatedError, UnsupportedError
 from ...formats import entry as entry_format
 from ...formats.container import check_framing
 from ...formats.executable import check_structure
-from ...keys.record import Record, check_record
+from ...keys.record import MAX_RECORD_BYTES, Record, check_record
 from ...store.backends.base import RECORDS
 from ...store.entries import EntryStore
 from ...store.listing import Entry
@@ -81,6 +81,8 @@ def _check_record(cache: EntryStore, key: str, deep: bool) -> Fault | None:
     name = f"{RECORDS}/{key}"
     try:
         head = cache.store.read(name, _SMALL_RECORD_BYTES)
+        if len(head) == _SMALL_RECORD_BYTES and (file := cache.store.stat(name)) and file.size > MAX_RECORD_BYTES:
+            raise OversizeError("the record")
         check_record([head] if len(head) < _SMALL_RECORD_BYTES else cache.store.stream(name))
         if deep:
             record = Record.decode(cache.store.read(name))

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import time
 import zlib
 from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from ...errors import MissingError
+from ...clock import time
+from ...errors import MissingError, OversizeError
 from ...units import SECOND_NS
 from ..listing import Entry
 from .folder import CompanionStore
 
 _FILE = "index-3"
 _CHECKSUM_BYTES = 4
+_MAX_BYTES = 160_000_000
+"""Over a million entries."""
 
 
 class _Row(msgspec.Struct, array_like=True, gc=False):
@@ -42,8 +44,8 @@ class Index:
     def __init__(self, cache_place: str) -> None:
         self._store, self._opened_ns = CompanionStore(cache_place), time.time_ns()
         self._rows: dict[str, _Row] = {}
-        with contextlib.suppress(MissingError, OSError, msgspec.DecodeError, MemoryError):
-            data = memoryview(self._store.read(_FILE))
+        with contextlib.suppress(MissingError, OversizeError, OSError, msgspec.DecodeError, MemoryError):
+            data = memoryview(self._store.read_within(_FILE, _MAX_BYTES))
             if _checksum(data[_CHECKSUM_BYTES:]) == data[:_CHECKSUM_BYTES]:
                 self._rows = msgspec.msgpack.decode(data[_CHECKSUM_BYTES:], type=dict[str, _Row])
 

@@ -10,7 +10,7 @@ import os
 from typing import NamedTuple
 
 from ...debug import swallowing
-from ...errors import MissingError
+from ...errors import MissingError, OversizeError
 from .folder import CompanionStore
 
 _FILE = "reads"
@@ -32,13 +32,13 @@ class OwnReads:
         with swallowing(OSError):
             if self._store.append(_FILE, _line(name, before_ns, after_ns)) > _MAX_BYTES:
                 lines = [_line(name, *times) for name, times in self.load().items()]
-                self._store.write(_FILE, lines[-_MAX_BYTES // 2 // len(lines[0]) :])
+                self._store.write(_FILE, lines[-_MAX_BYTES // 2 // len(lines[0]) :] if lines else [])
 
     def load(self) -> dict[str, OwnRead]:
         """By file name."""
-        with swallowing(OSError), contextlib.suppress(MissingError):
+        with swallowing(OSError, OversizeError), contextlib.suppress(MissingError):
             if (item := self._store.stat(_FILE)) and item != self._loaded[0]:
-                self._loaded = item, _parse(self._store.read(_FILE))
+                self._loaded = item, _parse(self._store.read_within(_FILE, 2 * _MAX_BYTES))
         return self._loaded[1]
 
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import time
 
+from ...clock import time
 from ...debug import swallowing
 from ...encoding import short_digest
-from ...errors import MissingError
+from ...errors import MissingError, OversizeError
 from .folder import CompanionStore
 
 _FILE = "told"
 _VERSION = 1
+_MAX_BYTES = 128_000_000
 
 
 class ToldToday:
@@ -20,8 +21,8 @@ class ToldToday:
         self._heading = f"{_VERSION} {time.strftime('%Y-%m-%d', time.gmtime())} {short_digest(remote_place)}"
 
     def keys(self) -> set[str]:
-        with swallowing(OSError), contextlib.suppress(MissingError):
-            heading, *keys = self._store.read(_FILE).decode(errors="replace").split("\n")
+        with swallowing(OSError, OversizeError), contextlib.suppress(MissingError):
+            heading, *keys = self._store.read_within(_FILE, _MAX_BYTES).decode(errors="replace").split("\n")
             if heading == self._heading:
                 return set(keys)
         return set()

@@ -8,7 +8,7 @@ import types
 import pytest
 
 from jaxcache_cli.hooks.ahead import program, room
-from jaxcache_cli.hooks.ahead.guesses import STRANGERS_TO_GIVE_UP, Guess, Guesses
+from jaxcache_cli.hooks.ahead.guesses import STRANGERS_TO_GIVE_UP, UNPROVEN_BYTES, Guess, Guesses
 from jaxcache_cli.hooks.ahead.room import LOADED_PER_BYTE
 from jaxcache_cli.hooks.jax.spellings import has_only_jaxs_own_calls
 from jaxcache_cli.store.load_lists import Item
@@ -76,10 +76,47 @@ def test_none_is_prepared_twice_and_what_is_held_always_fits(seed):
     assert len(seen) == len(set(seen)) > 5
 
 
-def test_the_room_is_a_share_of_the_least_limit(monkeypatch):
+def loaded(guesses, mappings):
+    names = []
+    for guess in iter(guesses.start_next, None):
+        guess.mappings = mappings.get(guess.name, 3)
+        names.append(guess.name)
+    return names
+
+
+def test_at_most_three_large_executables_are_ahead_and_any_number_of_small_ones():
+    guesses, mappings = planned([1] * 9, 100), dict.fromkeys("13568", 120)
+    assert loaded(guesses, mappings) == list("012345")
+    guesses.note_request("0", "jit_f"), guesses.remove("0")
+    assert loaded(guesses, mappings) == []
+    guesses.note_request("1", "jit_f"), guesses.remove("1")
+    assert loaded(guesses, mappings) == ["6"]
+
+
+def test_many_megabytes_wait_for_a_request_that_is_on_the_list():
+    guesses = planned([1, UNPROVEN_BYTES, UNPROVEN_BYTES], 10 * UNPROVEN_BYTES)
+    assert started(guesses) == ["0"]
+    guesses.note_request("0", "jit_f"), guesses.remove("0"), guesses.note_request("stranger", "jit_g")
+    assert started(guesses) == ["1"]
+    guesses.note_request("1", "jit_f")
+    assert started(guesses) == ["2"]
+
+
+def test_what_was_let_go_is_prepared_again_only_once_the_program_goes_on():
+    guesses = planned([1, 1, 1], 10)
+    started(guesses), guesses.let_go()
+    assert started(guesses) == [] and not guesses.remove("0")
+    guesses.note_request("0", "jit_f")
+    assert started(guesses) == ["1", "2"]
+
+
+def test_the_room_is_a_share_of_what_is_free(monkeypatch):
     assert 0 < room.room_bytes() <= room.MAX_BYTES
+    figure = room._figure
+    monkeypatch.setattr(room, "_figure", lambda path, name="": 80 if name == "MemAvailable:" else figure(path, name))
+    assert room.room_bytes() == 10 << 10
     monkeypatch.setattr(resource, "getrlimit", lambda _: (8000, 8000))
-    assert room.room_bytes() == 1000
+    assert room.room_bytes() == 0
 
 
 @pytest.mark.parametrize(

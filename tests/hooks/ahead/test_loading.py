@@ -3,6 +3,7 @@
 import re
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -116,6 +117,8 @@ def test_it_is_not_taken_if_it_was_loaded_another_way(warm, first, change):
 
 
 def test_a_list_cannot_make_one_entry_stand_for_another_and_one_that_has_gone_misses(warm, first):
+    change_list(warm, lambda old: old._replace(items=(old.items[0]._replace(entry=old.items[1].key), old.items[1])))
+    assert warm.hooked().printed == first.cold.printed
     change_list(warm, lambda old: old._replace(items=(old.items[1]._replace(key=old.items[0].key), old.items[1])))
     done = warm.hooked(env={"FIRST": f"settle(); os.remove({str(warm.entry('scale'))!r})"})
     assert ahead(done) == (0, 0) and done.score == (1, 2) and done.printed == first.cold.printed
@@ -166,12 +169,59 @@ under_way.wait(2)
 
 
 def test_a_request_waits_for_its_load_and_a_fork_and_clearing_are_safe_meanwhile(warm, first):
-    done = warm.hooked(env={"FIRST": f"{SLOW_LOADS}jax.clear_caches(){FORK}", "PYTHONWARNINGS": "ignore"})
+    done = warm.hooked(env={"FIRST": f"{SLOW_LOADS}{FORK}", "PYTHONWARNINGS": "ignore"})
     assert ahead(done) == (2, 0) and done.printed == [*first.cold.printed, "child 7"]
+    done = warm.hooked(env={"FIRST": f"{SLOW_LOADS}jax.clear_caches()"})
+    assert done.score == (2, 2) and done.printed == first.cold.printed
+
+
+INTERRUPTED_AT_EXIT = """
+import threading
+real, under_way = loader.compiling.load_executable, threading.Event()
+def interrupting(*arguments):
+    under_way.set()
+    while any(each.is_running for each in loader._running):
+        time.sleep(0.002)
+    for _ in range(2):
+        time.sleep(0.05), os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(0.5), real(*arguments), print("loaded", flush=True)
+loader.compiling.load_executable = interrupting
+jax.devices(), under_way.wait(), sys.exit(3)
+"""
+
+
+def test_ctrl_c_at_exit_still_waits_for_a_load(warm):
+    done = warm.hooked(env={"FIRST": INTERRUPTED_AT_EXIT}, status=3)
+    assert done.printed == ["loaded"] and "KeyboardInterrupt" in done.stderr
+
+
+MANY_KERNELS = """
+def net(x):
+    for index in range(8):
+        x = jax.lax.optimization_barrier(jnp.pad(x, (0, 1)) * (index + 1.5))
+    return x
+for size in range(2, 7):
+    jax.jit(net)(np.ones(size, "f4"))
+"""
+FEW_MAPPINGS_LEFT = """
+import mmap
+used, limit = len(open("/proc/self/maps").readlines()), int(open("/proc/sys/vm/max_map_count").read())
+ballast = [mmap.mmap(-1, 4096) for _ in range(limit // 2 - used)]
+"""
+
+
+def test_it_stays_three_ahead_lets_go_when_told_and_leaves_the_last_mappings_to_the_program(project):
+    project.program(PRELUDE + MANY_KERNELS)
+    project.hooked()
+    done = project.hooked(env={"FIRST": "settle(); print(loaded()); jax.clear_caches(); settle(); print(loaded())"})
+    assert done.printed == ["3", "0"] and done.score == (5, 5)
+    if int(Path("/proc/sys/vm/max_map_count").read_text()) <= 1 << 20:
+        done = project.hooked(env={"FIRST": f"{FEW_MAPPINGS_LEFT}settle(); print(loaded())"})
+        assert done.printed == ["0"] and ahead(done) == (0, 5)
 
 
 @pytest.mark.parametrize(
-    ("ending", "status"), [("sys.exit(3)", 3), ("signal.raise_signal(signal.SIGINT)", 128 + signal.SIGINT)]
+    ("ending", "status"), [("sys.exit(3)", 3), ("signal.raise_signal(signal.SIGINT)", -signal.SIGINT)]
 )
 def test_a_program_may_end_in_the_middle_of_a_load(warm, ending, status):
     listed = sorted(warm.cache.glob(".jaxcache/programs/*"))
@@ -186,15 +236,15 @@ def test_an_entry_that_kills_the_loader_kills_one_run(warm, flags):
     )
     env = {"FIRST": f"real = loader.compiling.load_executable; loader.compiling.load_executable = {deadly}; settle()"}
     warm.program(PRELUDE + "def scale(x): return x * 3\njax.jit(scale)(np.float32(2))")
-    warm.hooked(env=env, flags=flags, status=137)
+    warm.hooked(env=env, flags=flags, status=-signal.SIGKILL)
     assert [ahead(warm.hooked(env=env, flags=flags)) for _ in range(2)] == [(0, 0), (1, 0)]
 
 
 def test_a_program_that_is_always_killed_leaves_a_list_all_the_same(project):
     project.program(PROGRAM + "os.kill(os.getpid(), 9)")
     env = {"FIRST": "from _jaxcache.hooks.ahead import usage; usage._WORTH_SAVING_SECONDS = 0; settle()"}
-    project.hooked(env=env, status=137)
-    assert ahead(project.hooked(env=env, status=137))[0] >= 1
+    project.hooked(env=env, status=-signal.SIGKILL)
+    assert ahead(project.hooked(env=env, status=-signal.SIGKILL))[0] >= 1
 
 
 def test_a_run_that_fails_half_way_leaves_the_list_as_it_was(warm):

@@ -1,0 +1,223 @@
+"""Finds out which entry killed a process, so that no other loads it. See docs/formats.md.
+
+While a process loads, a file in the user's folder says what. Python's faulthandler adds to it if the process crashes,
+which a kill from outside does not do. Whoever next finds the file gives the verdict.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import re
+import threading
+import weakref
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Literal, TypedDict
+
+from ..clock import time
+from ..debug import log, swallowing
+from ..encoding import to_json
+from ..errors import JaxCacheError, MissingError
+from ..keys.names import hash_of, is_key
+from ..schema import from_json
+from ..settings import is_url
+from ..store.backends.base import OURS
+from ..store.backends.folder import FolderStore
+from ..store.user.folder import CompanionStore, user_store
+from .events import ProcessId
+from .journal import is_alive, this_process
+
+_LOADING, _VERDICTS = "loading", f"{OURS}/crashes"
+_CRASHED, _SUSPECTED = ".crashed.v1", ".suspected.v1"
+_MAX_BYTES = 1 << 20
+_FORGOTTEN_SECONDS = 7 * 86400
+
+Ending = Literal["crash", "kill"]
+"""How a command's program ended, where `run` can tell."""
+
+
+class _Load(TypedDict):
+    key: str
+    cache: str
+    is_cache_writable: bool
+    command: str
+    thread: int
+    is_ahead: bool
+
+
+class _Loading(TypedDict):
+    process: ProcessId
+    is_watched: bool
+    """False if the program has turned faulthandler on for itself."""
+    loads: list[_Load]
+
+
+class _Descriptor:
+    """Only faulthandler holds it, so it lives for just as long as the program has not taken that over."""
+
+    def __init__(self, number: int) -> None:
+        self.fileno = lambda: number
+
+
+class _UnderWay:
+    """The loads of this process. There is one faulthandler, and so one file."""
+
+    def __init__(self) -> None:
+        self._loads: list[_Load] = []
+        self._file: tuple[str, int] | None = None
+        self._watch: weakref.ref[_Descriptor] | None = None
+        self._lock = threading.RLock()
+
+    @cached_property
+    def _process(self) -> ProcessId:
+        return this_process()
+
+    def add(self, user: FolderStore, load: _Load) -> None:
+        with self._lock, swallowing(OSError, RuntimeError):
+            self._loads.append(load)
+            if self._file is None:
+                name = f"{_LOADING}/{os.urandom(8).hex()}.v1"
+                self._file = user.path(name), user.create(name, os.O_WRONLY | os.O_APPEND)
+                if not faulthandler.is_enabled():
+                    self._watch = weakref.ref(descriptor := _Descriptor(self._file[1]))
+                    faulthandler.enable(descriptor)
+            self._write(self._file[1])
+
+    def _write(self, descriptor: int) -> None:
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, to_json(_Loading(process=self._process, is_watched=self._is_ours, loads=self._loads)))
+
+    @property
+    def _is_ours(self) -> bool:
+        return bool(self._watch and self._watch())
+
+    def remove(self, load: _Load) -> None:
+        with self._lock, swallowing(OSError):
+            self._loads = [each for each in self._loads if each is not load]
+            if self._file and self._loads:
+                self._write(self._file[1])
+            elif path := self.close():
+                os.unlink(path)
+
+    def close(self) -> str | None:
+        if self._is_ours:
+            faulthandler.disable()
+        file, self._file = self._file, None
+        if file:
+            os.close(file[1])
+        return file[0] if file else None
+
+
+_under_way = _UnderWay()
+
+
+def _forked() -> None:
+    global _under_way
+    _under_way.close()
+    _under_way = _UnderWay()
+
+
+os.register_at_fork(after_in_child=_forked)
+
+
+def _stores(cache: str, user_place: str) -> list[FolderStore]:
+    """The user's own, and then the cache's."""
+    return [CompanionStore(cache, user_place), *([] if is_url(cache) else [FolderStore(cache)])]
+
+
+def _is_to_blame(load: _Load, report: bytes, is_watched: bool, ending: Ending | None) -> bool | None:
+    """None if nothing says how its process died."""
+    if ending == "kill":
+        return False
+    if report:
+        # With no such line it was one of XLA's own threads, which do the loading on some releases.
+        crashed = re.search(rb"Current thread 0x([0-9a-f]+)", report)
+        return crashed is None or int(crashed[1], 16) == load["thread"]
+    if is_watched:
+        return ending == "crash"  # A stack that overflows leaves the handler no room.
+    return True if ending == "crash" and not load["is_ahead"] else None
+
+
+def _convict(load: _Load, user_place: str, *, is_sure: bool) -> bool:
+    """Two deaths in a row in one entry's load are no chance. Whatever a program does may end a load ahead."""
+    own, *shared = _stores(load["cache"], user_place)
+    name = f"{_VERDICTS}/{hash_of(load['key'])}"
+    if not is_sure and (load["is_ahead"] or not own.stat(name + _SUSPECTED)):
+        own.append(name + _SUSPECTED, b"")
+        return False
+    log(f"loading {load['key']} crashed a process")
+    for store in [own, *(shared if load["is_cache_writable"] and os.path.isdir(load["cache"]) else [])]:
+        with swallowing(OSError):
+            store.append(name + _CRASHED, b"")
+    return True
+
+
+def inquire(user_place: str, command: str | None = None, ending: Ending | None = None) -> list[str]:
+    """Deal with the files of processes that died in a load. Return the keys that crashed those of `command`."""
+    user, keys = user_store(user_place), []
+    with swallowing(OSError):
+        for file in (file for file in user.items(_LOADING) if file.name.endswith(".v1")):
+            with swallowing(OSError, JaxCacheError), contextlib.suppress(MissingError):
+                name = f"{_LOADING}/{file.name}"
+                line, _, report = user.read(name, _MAX_BYTES).partition(b"Fatal Python error")
+                found = from_json(line, _Loading)
+                is_old = time.time() - file.modified_ns / 1e9 > _FORGOTTEN_SECONDS
+                if found and (report or is_alive(found["process"]) is False):
+                    for load in (load for load in found["loads"] if is_key(load["key"])):
+                        is_ours = load["command"] == command
+                        blame = _is_to_blame(load, report, found["is_watched"], ending if is_ours else None)
+                        if blame is not False and _convict(load, user_place, is_sure=bool(blame)) and is_ours:
+                            keys.append(load["key"])
+                elif not is_old:
+                    continue
+                user.delete(name)
+    return keys
+
+
+class Crashes:
+    """What one process knows of the entries of one cache."""
+
+    def __init__(self, cache: str, user_place: str, command: str) -> None:
+        self._cache, self._user_place, self._command = cache, user_place, command
+        self._user = user_store(user_place)
+        self.is_cache_writable = False
+
+    @cached_property
+    def _verdicts(self) -> set[str]:
+        inquire(self._user_place)
+        names: set[str] = set()
+        for store in _stores(self._cache, self._user_place):
+            with swallowing(OSError):
+                names.update(store.names(_VERDICTS))
+        return names
+
+    def has_killed(self, key: str) -> bool:
+        return hash_of(key) + _CRASHED in self._verdicts
+
+    def forgive(self, key: str) -> None:
+        """Its entry has loaded after all, or is a new one."""
+        for name in {hash_of(key) + _CRASHED, hash_of(key) + _SUSPECTED} & self._verdicts:
+            self._verdicts.discard(name)
+            for store in _stores(self._cache, self._user_place)[: 1 + self.is_cache_writable]:
+                with swallowing(OSError):
+                    store.delete(f"{_VERDICTS}/{name}")
+
+    @contextlib.contextmanager
+    def loading(self, key: str, *, is_ahead: bool = False) -> Iterator[None]:
+        under_way, thread = _under_way, threading.get_ident()
+        load = _Load(
+            key=key,
+            cache=self._cache,
+            is_cache_writable=self.is_cache_writable,
+            command=self._command,
+            thread=thread,
+            is_ahead=is_ahead,
+        )
+        try:
+            under_way.add(self._user, load)
+            yield
+        finally:
+            under_way.remove(load)
+        self.forgive(key)
