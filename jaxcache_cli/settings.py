@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable
+import stat
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .errors import JaxCacheError
@@ -98,17 +99,47 @@ def locate_remote(given: str | os.PathLike[str] | None) -> str | None:
 
 
 def default_place() -> str:
-    return os.path.join(_cache_home(), "jaxcache")
+    """One that is there is used even if it cannot be written, as in an image that was warmed."""
+    place = nearest = os.path.join(_cache_home(), "jaxcache")
+    while os.path.isabs(nearest) and not os.path.lexists(nearest):
+        nearest = os.path.dirname(nearest)
+    is_usable = os.path.isabs(place) and os.path.isdir(nearest) and (nearest == place or os.access(nearest, os.W_OK))
+    return place if is_usable or not (spare := _spare_folder()) else os.path.join(spare, "jaxcache")
 
 
 def user_folder() -> str:
-    """What we keep for this user, outside any cache."""
-    return os.path.join(_cache_home(), "jaxcache-cli")
+    """What we keep for this user, outside any cache. If there is no place for it, using it will fail."""
+    place = os.path.join(_cache_home(), "jaxcache-cli")
+    return place if _make_own(place, os.stat) else _spare_folder() or os.path.join(os.devnull, "jaxcache-cli")
 
 
 def _cache_home() -> str:
     home = os.environ.get("XDG_CACHE_HOME", "")
     return home if os.path.isabs(home) else os.path.expanduser("~/.cache")
+
+
+def _make_own(folder: str, look: Callable[[str], os.stat_result]) -> bool:
+    """Whether it is, or has now become, a folder of this user's that can be written."""
+    with contextlib.suppress(OSError):
+        if os.path.isabs(folder):
+            os.makedirs(folder, 0o700, exist_ok=True)
+            status = look(folder)
+            return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and os.access(folder, os.W_OK)
+    return False
+
+
+def _spare_folder() -> str | None:
+    """For a user with no usable home. Anybody could have taken its name, and then we find our own by its owner."""
+    import glob
+    import tempfile
+
+    with contextlib.suppress(OSError):
+        usual = os.path.join(tempfile.gettempdir(), f"jaxcache-cli-{os.geteuid()}")
+        if _make_own(usual, os.lstat):
+            return usual
+        earlier = (folder for folder in sorted(glob.glob(f"{glob.escape(usual)}-*")) if _make_own(folder, os.lstat))
+        return next(earlier, None) or tempfile.mkdtemp(prefix=f"{usual}-")
+    return None
 
 
 def _switch(variable: str, default: bool) -> bool:

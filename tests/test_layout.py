@@ -53,7 +53,14 @@ def test_the_architecture_page_names_only_files_that_exist():
 
 
 def test_run_needs_neither_typer_nor_the_explainer_to_start_its_program(project):
-    listing = "import os, sys; os.posix_spawnp = lambda *_, **__: sys.exit(print(*sys.modules))"
+    listing = "import os, sys; os.fork = lambda: sys.exit(print(*sys.modules))"
     running = f"{listing}\nfrom jaxcache_cli.cli.main import main\nmain()"
     imported = project.execute([sys.executable, "-c", running, "run", "--read-only", "--", "true"]).stdout
     assert "supervise" in imported and not re.search("typer|explainer|dataclasses", imported)
+
+
+def test_only_the_command_line_reads_the_clock_that_a_program_can_script():
+    importing = [
+        path.relative_to(SOURCE) for path in MODULES if re.search(r"(?m)^(import|from) time\b", path.read_text())
+    ]
+    assert {path.parts[0] for path in importing} == {"cli"}

@@ -4,11 +4,15 @@ import gc
 import os
 import sys
 
-from ..errors import JaxCacheError, from_os_error
+from ..errors import CannotRunError, JaxCacheError, from_os_error, require_posix
 from . import output
 
 
 def _dispatch(arguments: list[str]) -> None:
+    require_posix()
+    from ..ops.run.caller import restore_environment
+
+    restore_environment()
     if arguments[:1] == ["run"] and "_JAXCACHE_COMPLETE" not in os.environ:
         from .run_launch import carry_out
         from .run_request import parse_plain
@@ -41,6 +45,6 @@ def main() -> None:
         elif not isinstance(error, JaxCacheError):
             error = JaxCacheError(f"{type(error).__name__}: {error}. This is a bug in jaxcache; --debug shows where.")
         output.note(f"jaxcache: error: {error}")
-        sys.exit(2)
+        sys.exit(error.status if isinstance(error, CannotRunError) else 2)
     finally:
         gc.freeze()  # Spares the collection of every object that Python does at exit.

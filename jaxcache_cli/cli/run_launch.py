@@ -6,16 +6,18 @@ import contextlib
 import functools
 import importlib
 import os
+import signal
 from typing import TYPE_CHECKING
 
 from ..errors import JaxCacheError, MissingError
 from ..ops.files import check_writable
 from ..ops.run.opening import Opening
-from ..ops.run.supervise import run_program
-from ..runs.commands import program_name
+from ..ops.run.supervise import run_program, take_signal
+from ..runs.program_name import program_name
 from ..settings import (
     DIRECT_CHECK_VARIABLE,
     DIRECT_VARIABLE,
+    FROM_DEFAULT,
     LOAD_AHEAD_VARIABLE,
     STEP_SUMMARY_VARIABLE,
     check_programs_variables,
@@ -43,7 +45,7 @@ def _open(request: RunRequest) -> Opening:
 
         check_allowed_reasons(request.allow_reason)
     check_programs_variables()
-    if not location.is_url:
+    if not location.is_url and location.origin != FROM_DEFAULT:  # A fault in what nobody chose stops no program.
         with contextlib.suppress(MissingError):
             FolderStore(location.place).check()
     if request.report is not None:
@@ -62,8 +64,21 @@ def _with_direct_variables(request: RunRequest) -> RunRequest:
 
 
 def carry_out(request: RunRequest) -> int:
-    """Return the exit status."""
-    request = _with_direct_variables(request)
+    """Return the exit status. If a signal ended the program it ends us too, or a shell's loop would go on."""
+    try:
+        status = _run(_with_direct_variables(request))
+    except KeyboardInterrupt:  # It came before the program, or after.
+        status = -signal.SIGINT
+    if status < 0:
+        take_signal(-status)
+    return _as_in_a_shell(status)
+
+
+def _as_in_a_shell(status: int) -> int:
+    return status if status >= 0 else 128 - status
+
+
+def _run(request: RunRequest) -> int:
     opening, status = _open(request), 2
     switches = {
         LOAD_AHEAD_VARIABLE: "0" * request.no_load_ahead,
@@ -80,9 +95,11 @@ def carry_out(request: RunRequest) -> int:
         return Clerk(Launch(opening), lambda: importlib.import_module(".run_summary", __package__))
 
     try:
-        status = run_program(request.command, environment, lambda: clerk().start(), lambda: clerk().note_leaving())
+        status = run_program(
+            request.command, environment, lambda: clerk().start(), lambda number: clerk().note_signal(number)
+        )
     finally:
-        clerk().finish(status)
+        clerk().finish(_as_in_a_shell(status))
     is_account_due = (
         request.gates or request.direct_check or request.report is not None or os.environ.get(STEP_SUMMARY_VARIABLE)
     )

@@ -23,7 +23,7 @@ from .run_request import NOTHING_REPORTED, RunRequest
 
 _SHOWN_GROUPS = 10
 # The hooks have warned of the rest themselves.
-_SHOWN_NOTICES = ("cache-off", "off-ignored", "late-variable", "dump", "custom-pass", "uncounted")
+_SHOWN_NOTICES = ("cache-off", "uncacheable", "off-ignored", "late-variable", "dump", "custom-pass", "uncounted")
 
 
 def conclude(clerk: Clerk, status: int, request: RunRequest) -> int:

@@ -36,6 +36,12 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     is_on = early_config.getini("jaxcache") or given.jaxcache or given.jaxcache_fail_on_miss
     is_on = is_on or given.jaxcache_dir is not None or given.jaxcache_durations is not None
     if is_on and not any(getattr(given, option, None) for option in _ONLY_LISTING):
+        from ..errors import JaxCacheError, require_posix
+
+        try:
+            require_posix()
+        except JaxCacheError as error:
+            raise pytest.UsageError(f"jaxcache: {error}") from None
         from .roles import take_role
 
         take_role(early_config)

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import signal
 import sys
-from collections.abc import Sequence
 from typing import TypedDict
 
-from ..debug import log_swallowed, swallowing
+from ..debug import swallowing
 from ..schema import from_json
-from ..settings import PARENT_VARIABLE, RUN_ID_VARIABLE
+from ..settings import PARENT_VARIABLE, RUN_ID_VARIABLE, user_folder
 from ..store.user.folder import user_store
 from .events import ProcessId, Role
 from .journal import Journal, is_alive, new_run_id, this_process
 
-LEAVING = signal.SIGURG
-"""A process that does not expect this one ignores it."""
+LEAVING = signal.SIGCHLD
+"""A process that does not expect this one ignores it, and it is the only one that `run` does not pass on."""
 
 
 class _FirstCommand(TypedDict):
@@ -48,16 +46,6 @@ class Command(_FirstCommand, total=False):
     """jaxcache's own, if that can reach a bucket."""
 
 
-def program_name(arguments: Sequence[str]) -> str:
-    """The command and its script or module. Other arguments may be secrets."""
-    names = [os.path.basename(arguments[0])] if arguments else ["python"]
-    for previous, argument in itertools.pairwise(arguments[:8]):
-        is_module = previous == "-m" and names[0].startswith("python")
-        if is_module or (argument.endswith(".py") and not argument.startswith("-") and previous != "-c"):
-            return f"{names[0]} {'-m ' if is_module else ''}{os.path.basename(argument)}"
-    return names[0]
-
-
 def outer_command() -> Command | None:
     """A shell that outlives the command which started it still has the variable."""
     outer = inherited_command()
@@ -71,17 +59,7 @@ def start_command() -> Command:
     if outer := outer_command():
         within = [*outer.get("within", ()), outer["command"]]
         return Command(run=run_id or outer["run"], command=command, root=root, reports=outer["reports"], within=within)
-    user = user_store()
-    try:
-        user.make_folder()
-        if not os.access(user.place, os.W_OK):
-            raise PermissionError
-    except OSError as error:
-        import tempfile
-
-        log_swallowed(error)
-        user = user_store(os.path.join(tempfile.gettempdir(), f"jaxcache-cli-{os.geteuid()}"))
-    return Command(run=run_id or new_run_id(), command=command, root=root, reports=user.place)
+    return Command(run=run_id or new_run_id(), command=command, root=root, reports=user_folder())
 
 
 def open_journal(command: Command, program: str, *, is_root: bool, is_launcher: bool = False) -> Journal:

@@ -8,14 +8,15 @@ import os
 import sys
 
 from ..debug import log, log_swallowed, swallowing
-from ..errors import JaxCacheError, MissingError
+from ..errors import JaxCacheError, MissingError, OversizeError
 from ..settings import PARENT_VARIABLE
 from ..store.backends.folder import FolderStore
 from ..store.user.folder import user_store
-from .commands import LEAVING, Command, inherited_command, open_journal, program_name, start_command
+from .commands import LEAVING, Command, inherited_command, open_journal, start_command
 from .current_test import current_test
 from .events import End, Joined, Notice, NoticeKind
 from .journal import Journal, is_alive, run_folder
+from .program_name import program_name
 from .reader import Runs
 
 
@@ -116,6 +117,6 @@ class Membership:
 
     def seconds_lost(self) -> float:
         """What the remote has cost this command's other processes."""
-        with swallowing(OSError, ValueError), contextlib.suppress(MissingError):
-            return sum(map(float, self._user.read(self._marker("seconds-lost")).split()))
+        with swallowing(OSError, ValueError, OversizeError), contextlib.suppress(MissingError):
+            return sum(map(float, self._user.read_within(self._marker("seconds-lost"), 16 << 20).split()))
         return 0.0

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import signal
 import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ...debug import swallowing
+from ...runs.commands import LEAVING
+from ...runs.crashes import Ending
 from ...runs.journal import is_alive
 from ...runs.run import Run
 from .command import Launch
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
 
 _SURELY_BUSY_SECONDS = 0.15
 _MOST_DRAFTS = 3
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
 
 
 def _reported(run: Run) -> Run:
@@ -26,6 +30,7 @@ def _reported(run: Run) -> Run:
 class Clerk:
     def __init__(self, launch: Launch, prepare: Callable[[], object]) -> None:
         self.launch, self._prepare = launch, prepare
+        self._signals: set[int] = set()
         self._draft: tuple[Run, RunReport] | None = None
         self._has_news, self._is_over = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._work, daemon=True)
@@ -34,9 +39,10 @@ class Clerk:
         with swallowing(RuntimeError):  # With no thread, all is done at the end.
             self._thread.start()
 
-    def note_leaving(self) -> None:
-        """A process has closed its journal."""
-        self._has_news.set()
+    def note_signal(self, number: int) -> None:
+        self._signals.add(number)
+        if number == LEAVING:
+            self._has_news.set()
 
     def _work(self) -> None:
         # A program that ends at once has had no time for JAX, and needs no explainer.
@@ -68,7 +74,14 @@ class Clerk:
     def finish(self, status: int) -> None:
         self._is_over.set()
         self._has_news.set()
+        self.launch.blame_entries(self._ending(status - 128))
         self.launch.finish(status)
+
+    def _ending(self, number: int) -> Ending | None:
+        """A shell passes on its child's signal as a status."""
+        if number in _FAULTS and number not in self._signals:
+            return "crash"
+        return "kill" if number in signal.valid_signals() else None
 
     def account(self) -> tuple[Run, RunReport]:
         """The command's own part of its run, once it has finished, and the report of that."""

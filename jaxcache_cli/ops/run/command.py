@@ -9,6 +9,8 @@ from dataclasses import replace
 from itertools import takewhile
 
 from ...errors import JaxCacheError
+from ...keys.names import short_name
+from ...runs.crashes import Ending, inquire
 from ...runs.journal import mark_as_part
 from ...runs.membership import close_journal
 from ...runs.process import Process
@@ -64,6 +66,10 @@ class Launch:
         if self._command.get("within") and RUN_ID_VARIABLE not in os.environ:
             return part
         return run.with_processes_of(part)
+
+    def blame_entries(self, ending: Ending | None) -> None:
+        for key in inquire(self.reports, self._command["command"], ending):
+            self.notes.append(f"loading {short_name(key)} crashed the program, so it is compiled from now on")
 
     def finish(self, status: int, left_out: str | None = None) -> None:
         """The caches that were used learn how the command ended, which `prune --unused` needs to know."""

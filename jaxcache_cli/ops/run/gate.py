@@ -72,4 +72,6 @@ def blind_spot(run: Run, report: RunReport) -> str | None:
         return gap
     if any(notice["kind"] == "cache-off" for notice in run.notices):
         return "the cache was off"
+    if uncacheable := [notice["message"] for notice in run.notices if notice["kind"] == "uncacheable"]:
+        return uncacheable[0].rstrip(".")
     return None if report.requests else "nothing was compiled or looked up"

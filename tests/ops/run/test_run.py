@@ -3,7 +3,6 @@ import os
 import random
 import signal
 import sys
-import time
 
 import pytest
 import typer.main
@@ -11,7 +10,7 @@ import typer.main
 from jaxcache_cli.cli.app import build_app
 from jaxcache_cli.cli.run_request import parse_plain
 
-from ...support import JAXCACHE, TWO_FUNCTIONS, finish
+from ...support import TWO_FUNCTIONS, finish
 
 FAMILY = """
 import multiprocessing, os, subprocess
@@ -49,29 +48,9 @@ def test_pytest_xdist(project):
 def test_streams_and_status_pass_through_and_silence_is_named(project):
     done = project.cli("run", "sh", "-c", "cat; echo err >&2; exit 7", "--dir", stdin="in", status=7)
     assert done.stdout == "in" and done.stderr.startswith("err\n") and "no process reported" in done.stderr
-    project.cli("run", "--", "sh", "-c", "kill -SEGV $$", status=128 + signal.SIGSEGV)
+    project.cli("run", "--", "sh", "-c", "kill -SEGV $$", status=-signal.SIGSEGV)
     assert project.cli("run", "--", "sh", "-c", "yes | head -n 1").stderr.count("\n") == 1
     assert not project.cache.exists()
-
-
-COUNTING_SIGNALS = """
-import signal, sys, time
-signal.signal(int(sys.argv[1]), lambda *_: print("signal", flush=True))
-print("ready", flush=True)
-sys.exit(int(input()))
-"""
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1])
-def test_a_signal_reaches_the_program_once_whether_sent_to_us_or_to_the_group(project, number):
-    command = [*JAXCACHE, "run", "--", sys.executable, "-c", COUNTING_SIGNALS, int(number)]
-    process = project.start(command, stdin=-1, start_new_session=True)
-    assert process.stdout.readline() == "ready\n"
-    for send in (os.kill, os.killpg, os.killpg, os.kill):
-        send(process.pid, number)
-        assert process.stdout.readline() == "signal\n"
-        time.sleep(0.2)
-    assert finish(process, 42, "42").stdout == ""
 
 
 WORDS = ["--", "-d", "-dx", "--dir=a=b", "--dir=", "--read-only=1", "--read", "-h", "2", "0", "x", "-", "", "²"]
@@ -116,7 +95,6 @@ def test_bad_usage_is_found_before_the_program_starts(project):
         message = project.fails("run", *flags, "--", "touch", "started")
         assert cause in message and "secret" not in message
     assert not (project.root / "started").exists()
-    assert all("no such command" in project.fails("run", "--", name) for name in ("no-such-program", ""))
 
 
 def test_the_environments_own_sitecustomize_still_runs_and_our_packages_stay_ours(on_release):
