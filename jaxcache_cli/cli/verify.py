@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from ..errors import JaxCacheError
 from ..keys.names import short_name
 from ..ops.open import open_cache
 from ..ops.resolve import resolve_all
@@ -64,7 +65,11 @@ def verify(
         _show(result, fix)
     if seal:
         output.note("A seal guards only against later damage: it cannot vouch for the bytes that were there.")
-    raise typer.Exit(any(not problem.fixed for problem in result.problems))
+    if any(not problem.fixed for problem in result.problems):
+        raise typer.Exit(1)
+    if load and not result.loaded and not any(problem.kind.startswith("load-") for problem in result.problems):
+        skipped = ", ".join(f"{number:,} skipped as {reason}" for reason, number in (result.not_loaded or {}).items())
+        raise JaxCacheError(f"--load had nothing to load: {skipped or 'there is no sound entry to try'}.")
 
 
 def _show(result: VerifyResult, fix: bool) -> None:

@@ -13,7 +13,7 @@ from ..errors import JaxCacheError
 from ..schema import fits, from_json
 from . import protocol
 from .protocol import Order, Reply, Task
-from .tasks import load, probe, replay, warm
+from .tasks import load, probe, replay, setting_up, warm
 from .tasks.setting_up import SettingError, describe_error
 
 _PERFORMERS: dict[Task[Any, Any], Callable[[Any], Iterator[Any]]] = {
@@ -51,6 +51,11 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         del sys.argv[1:]
+
+        def send(reply: Reply) -> None:
+            replies.write(to_json(reply) + b"\n")
+
+        setting_up.listeners.append(send)
         for line in orders:
             for reply in _replies(line):
-                replies.write(to_json(reply) + b"\n")
+                send(reply)

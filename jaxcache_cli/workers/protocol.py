@@ -38,7 +38,13 @@ class Failed(TypedDict):
     message: str
 
 
-Reply = Result | Done | Failed
+class Starting(TypedDict):
+    """Sent around the making of JAX's backends, which on one host of a pod waits for the others without end."""
+
+    kind: Literal["starting-backend", "started-backend"]
+
+
+Reply = Result | Done | Failed | Starting
 
 
 class Nothing(TypedDict):
@@ -53,6 +59,7 @@ class ProbeArguments(TypedDict):
 class Backend(TypedDict):
     platform: str
     devices: Devices
+    uncacheable: str | None
     record: str | None
     """Of a trivial program, in hex. Its key has all of the environment's part in it."""
 
@@ -85,6 +92,8 @@ class Sample(TypedDict):
 
 
 class LoadArguments(TypedDict):
+    platform: str
+    """JAX would fall back to the CPU if the device were taken, and the entry would get the blame."""
     place: str
     name: str
     devices: list[int]

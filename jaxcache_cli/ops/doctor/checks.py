@@ -116,6 +116,9 @@ def _directory(cache: LocalEntryStore) -> Iterator[Finding]:
 
 
 def _capabilities(python: str, here: Machine) -> Iterator[Finding]:
+    if uncacheable := here.backend["uncacheable"]:
+        yield Finding("backend", "error", f"{uncacheable}.", "It caches only for CPUs, GPUs, TPUs and Neuron.")
+        return
     try:
         problems, direct_problem = try_capabilities(python, here)
     except JaxCacheError as error:

@@ -14,7 +14,7 @@ from ...errors import JaxCacheError
 from ...formats import entry as entry_format
 from ...formats.container import compile_options
 from ...hooks.jax.capabilities import DESCRIPTIONS, Capability
-from ...hooks.launcher import add_hooks, plain_environment
+from ...hooks.launcher import add_hooks, plain_environment, python_path
 from ...keys.names import function_of
 from ...keys.record import Record
 from ...runs.reader import Runs
@@ -84,9 +84,7 @@ class _Trial:
             "XLA_FLAGS": re.sub(r"--xla_dump\S*", "", os.environ.get("XLA_FLAGS", "")).strip(),
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
-        self._environment["PYTHONPATH"] = os.pathsep.join(
-            os.path.abspath(path) for path in self._environment.get("PYTHONPATH", "").split(os.pathsep) if path
-        )
+        self._environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, python_path(self._environment)))
         self.worker = Worker(python, self._environment)
 
     def run(self) -> None:
@@ -96,6 +94,7 @@ class _Trial:
         self._run("warm")
 
     def _run(self, name: str) -> None:
+        self.worker.stop()  # The device may serve only one process.
         environment = add_hooks(self._environment | {RUN_ID_VARIABLE: name})
         with tempfile.TemporaryFile() as output:
             command = [self._python, "trial.py", name]
@@ -146,7 +145,8 @@ class _Trial:
 
     def loading(self) -> bool:
         options = bytes(compile_options(memoryview(self._executable()))).hex()
-        asked = LoadArguments(place=self._cache.place, name=self._entry("kept").name, devices=[0], options=options)
+        platform, name = self._here.backend["platform"], self._entry("kept").name
+        asked = LoadArguments(platform=platform, place=self._cache.place, name=name, devices=[0], options=options)
         return list(self.worker.run(LOAD, asked, later_timeout=_LOAD_SECONDS)) == [{"has_devices": True}]
 
     def replaying(self) -> bool:

@@ -102,9 +102,9 @@ def _examine(cache: EntryStore, entry: Entry, here: Machine, own: Record) -> _Lo
     # Most entries have the same options, which need be held only once.
     options = sys.intern((facts.options or b"").hex())
     hardware = _hardware(facts, artifact.record.facts["devices"] if artifact.record else None)
-    return _Loadable(
-        entry, hardware, LoadArguments(place=cache.place, name=entry.name, devices=_devices(facts), options=options)
-    )
+    platform, devices = here.backend["platform"], _devices(facts)
+    arguments = LoadArguments(platform=platform, place=cache.place, name=entry.name, devices=devices, options=options)
+    return _Loadable(entry, hardware, arguments)
 
 
 def load_entries(cache: EntryStore, entries: Sequence[Entry], python: str, timeout: float, progress: Progress) -> Loads:
@@ -123,8 +123,8 @@ def load_entries(cache: EntryStore, entries: Sequence[Entry], python: str, timeo
             trouble = _Skipped("for other hardware") if is_foreign else _load(worker, arguments, timeout)
             if isinstance(trouble, Fault) and trouble.kind in ("load-crash", "load-error"):
                 # What earlier entries left in that process may be to blame, and --fix removes this one.
-                with contextlib.closing(Worker(python, environment)) as alone:
-                    trouble = _load(alone, arguments, timeout)
+                worker.stop()
+                trouble = _load(worker, arguments, timeout)
             if trouble is None:
                 loads.loaded += 1
             elif isinstance(trouble, Fault):

@@ -6,6 +6,7 @@ import functools
 import os
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ...errors import JaxCacheError
 from ...formats.wire import Message
@@ -70,8 +71,8 @@ def _environment(record: Record, base: dict[str, str]) -> dict[str, str]:
 
 def replay(source: str, location: Location, options: WarmOptions, progress: Progress) -> WarmResult:
     open_local(location, "warm", may_be_missing=True)
-    here = probe(options.python, needing="replaying")
-    result = begin(options.python, here, options.required_platform)
+    here = probe(options.python, needing="replaying", processes=options.processes)
+    result = begin(options.python, here, options.required_platform, options.processes)
     with tempfile.TemporaryDirectory() as scratch:
         chosen: dict[str, tuple[str, dict[str, str], object]] = {}
         for key, record in _records(source):
@@ -102,5 +103,5 @@ def replay(source: str, location: Location, options: WarmOptions, progress: Prog
             )
             for portable, (key, flags, arguments) in chosen.items()
         ]
-        carry_out(jobs, launch, result, options, None, progress)
+        carry_out(jobs, launch, result, replace(options, processes=here.processes), None, progress)
     return result

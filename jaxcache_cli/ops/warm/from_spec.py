@@ -6,7 +6,7 @@ import functools
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...errors import JaxCacheError
 from ...hooks.jax.capabilities import Capability
@@ -161,10 +161,13 @@ def warm(spec: Spec, location: Location, options: WarmOptions, progress: Progres
         )
     needed: Capability = "counting" if has_only_commands else "previews"
     try:
-        probed = probe(options.python, environment=spec.environment, config=config, needing=needed)
+        probed = probe(
+            options.python, environment=spec.environment, config=config, needing=needed, processes=options.processes
+        )
     except JaxCacheError as error:
         raise JaxCacheError(f"{spec.path}: {error}") from None
-    result = begin(options.python, probed, options.required_platform)
+    result = begin(options.python, probed, options.required_platform, options.processes)
+    options = replace(options, processes=probed.processes)
     _validate(spec, config, options)
     launch = Launch(Opening(location, "jaxcache warm", read_only=options.check))
     carry_out(list(_jobs(spec, config, options, launch, location)), launch, result, options, spec.folder, progress)

@@ -56,7 +56,7 @@ class WarmResult:
             getattr(self, result["status"]).append(unwarmed)
 
 
-def begin(python: str, here: Machine, required_platform: str | None) -> WarmResult:
+def begin(python: str, here: Machine, required_platform: str | None, processes: int) -> WarmResult:
     platform, devices = here.backend["platform"], describe_devices(here.backend["devices"])
     names = (platform, "gpu") if platform in ("cuda", "rocm") else (platform,)
     if required_platform and required_platform not in names:
@@ -64,7 +64,8 @@ def begin(python: str, here: Machine, required_platform: str | None) -> WarmResu
             f"--require-platform {required_platform}, but {python} has only {platform}: {devices}. "
             "Nothing was compiled. Warm on the hardware that will run the program."
         )
-    return WarmResult(python, platform, devices)
+    alone = [f"-j {processes} was not used, since the device serves one process at a time."]
+    return WarmResult(python, platform, devices, warnings=alone if here.processes < processes else [])
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from typing import Any, Literal, TypedDict
 import tomllib
 
 from ...errors import JaxCacheError, from_os_error
+from ...runs.program_name import program_name
+from ...settings import DIRECTORY_VARIABLE
 from ...workers.protocol import Case, Compilable, Exported, Function, Settings
 
 DEFAULT_PATH = "jaxcache.toml"
@@ -173,16 +175,28 @@ def _exported(table: _Table, folder: str) -> Exported:
     return Exported(kind="exported", path=path, inputs=_inputs(table))
 
 
+def _check_encodable(text: str, field: str) -> None:
+    """For what goes into a child's environment or arguments."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError as error:
+        raise JaxCacheError(
+            f"{field}: this locale is {error.encoding}, and cannot pass U+{ord(text[error.start]):04X} to a program. "
+            "Set LC_ALL=C.UTF-8."
+        ) from None
+
+
 def _command(table: _Table) -> Program:
     run = table.get("run")
     if not isinstance(run, list) or not run or not all(isinstance(word, str) and "\0" not in word for word in run):
         raise JaxCacheError('run: must be an array of strings, like ["python", "train.py"].')
+    _check_encodable(" ".join(run), "run")
     return Program(kind="command", run=run)
 
 
 def _item(kind: str, number: int, table: _Table, folder: str) -> Item:
     name = table.get("target") or table.get("path") or table.get("run")
-    name = " ".join(map(str, name)) if isinstance(name, list) else name
+    name = program_name(list(map(str, name))) if name and isinstance(name, list) else name
     label = f"{kind} {number}" + (f" ({name})" if name else "")
     try:
         _check_keys(table, _FIELDS[kind])
@@ -204,6 +218,8 @@ def _spec(path: str, document: _Table) -> Spec:
         for name, value in _field(document, section, dict).items():
             if not isinstance(value, _SCALARS) or not re.fullmatch(r"\w+", name) or "\0" in str(value):
                 raise JaxCacheError(f"[{section}], {name}: must be a plain name with a string, a number or a boolean.")
+            if section == "env" or "command" in document or name.upper() == DIRECTORY_VARIABLE:
+                _check_encodable(f"{name}={value}", f"[{section}], {name}")
     items = []
     for kind in _FIELDS:
         tables = document.get(kind, [])

@@ -21,7 +21,7 @@ def sample(_: Nothing) -> Iterator[Sample]:
 
 def load(asked: LoadArguments) -> Iterator[Loading]:
     import_jax()
-    backend = state.get_backend()
+    backend = state.get_backend(asked["platform"])
     here = {device.id: device for device in backend.devices()}
     if not here.keys() >= set(asked["devices"]):
         yield {"has_devices": False}

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ...hooks.capture.record import describe_devices, platform_name
 from ...hooks.jax import capabilities, compiling, state
+from ...hooks.jax.call import uncacheable
 from ...hooks.jax.names import UnrecognisedError
 from ...hooks.jax.patches import patches
 from ...hooks.jax.spellings import NATIVE_LIBRARIES
@@ -36,11 +37,14 @@ def probe(asked: ProbeArguments) -> Iterator[Probe]:
     )
     if asked["with_devices"]:
         backend, record = state.get_backend(), None
+        problem = uncacheable(backend)
         try:
-            record = _trivial_record().hex() if capabilities.has("previews") else None
+            record = _trivial_record().hex() if capabilities.has("previews") and not problem else None
         except UnrecognisedError as error:
             found["lost"] = capabilities.without_keys(str(error))
-        found["backend"] = Backend(platform=platform_name(backend), devices=describe_devices(backend), record=record)
+        found["backend"] = Backend(
+            platform=platform_name(backend), devices=describe_devices(backend), uncacheable=problem, record=record
+        )
     yield found
 
 

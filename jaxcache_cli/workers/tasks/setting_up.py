@@ -2,30 +2,51 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import gc
 import importlib
 import sys
+from collections.abc import Callable, Iterator
 from types import ModuleType
 
 from ...errors import JaxCacheError
-from ...hooks.jax.state import set_setting
-from ..protocol import Settings
+from ...hooks.jax.state import around_first_backend, set_setting
+from ..protocol import Settings, Starting
 
 
 class SettingError(JaxCacheError):
     pass
 
 
+listeners: list[Callable[[Starting], object]] = []
+
+
+@contextlib.contextmanager
+def _starting_backend() -> Iterator[None]:
+    for listener in listeners:
+        listener({"kind": "starting-backend"})
+    try:
+        yield
+    finally:
+        for listener in listeners:
+            listener({"kind": "started-backend"})
+
+
+@functools.cache
 def import_jax() -> ModuleType:
     """Collecting among JAX's modules, as they load and again at exit, would take a quarter of a short task's time."""
-    if "jax" in sys.modules or not gc.isenabled():
-        return importlib.import_module("jax")
-    gc.disable()
+    is_pausing = "jax" not in sys.modules and gc.isenabled()
     try:
-        return importlib.import_module("jax")
+        if is_pausing:
+            gc.disable()
+        jax = importlib.import_module("jax")
     finally:
-        gc.freeze()  # Before the user's code is imported, so its objects are still finalised.
-        gc.enable()
+        if is_pausing:
+            gc.freeze()  # Before the user's code is imported, so its objects are still finalised.
+            gc.enable()
+    around_first_backend(_starting_backend)
+    return jax
 
 
 def apply_config(config: Settings) -> None:

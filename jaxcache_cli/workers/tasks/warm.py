@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from ...debug import log_swallowed
 from ...errors import JaxCacheError
 from ...hooks import start
+from ...hooks.jax.call import why_uncached
 from ...hooks.jax.compiling import compile_afresh
-from ...hooks.jax.state import ENABLED, SIZE_THRESHOLD, TIME_THRESHOLD
+from ...hooks.jax.state import ENABLED, SIZE_THRESHOLD, TIME_THRESHOLD, get_backend
 from ...hooks.listeners.base import Listener
 from ...hooks.request import Request
 from ...hooks.session import Session
@@ -67,7 +68,7 @@ def compile_once(session: Session, compile_now: Callable[[], object], replayed: 
     with session.listening(last := _LastRequest(replayed)):
         compile_now()
     if (request := last.request) is None:
-        raise JaxCacheError("JAX did not use the cache: it is disabled, or this backend has none.")
+        raise JaxCacheError(f"{why_uncached(get_backend())}.")
     found = Warmed(status="cached" if request.is_hit else "compiled", key=request.key, seconds=request.compile_seconds)
     if request.is_hit or request.outcome == "stored":
         return found

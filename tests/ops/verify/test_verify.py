@@ -194,8 +194,9 @@ def test_load_on_each_release_and_on_the_devices_that_an_entry_is_for(on_release
 def test_load_leaves_what_is_for_other_hardware(project):
     project.program()
     project.stock(env={"XLA_FLAGS": "--xla_cpu_max_isa=SSE4_2"})
-    result = project.json("verify", "--load", "--fix")
-    assert (result["loaded"], result["not_loaded"]) == (0, {"for other hardware": 2})
+    done = project.cli("verify", "--load", "--fix", "--json", status=2)
+    assert (done.json["loaded"], done.json["not_loaded"]) == (0, {"for other hardware": 2})
+    assert "nothing to load: 2 skipped as for other hardware" in done.stderr and len(project.stored()) == 2
 
 
 def test_a_folder_or_a_pipe_in_the_place_of_a_record_or_an_atime(project):

@@ -379,3 +379,14 @@ def test_replay_keeps_repeated_flags_and_later_devices(on_release):
     assert project.json("warm", "--from", "first", "--python", project.python.path)["compiled"] == 1
     stock = project.stock(env={"XLA_FLAGS": flags})
     assert (stock.score, stock.printed) == ((1, 1), first.printed)
+
+
+@pytest.mark.parametrize(
+    ("text", "field"),
+    [('[env]\nCITY = "Zürich"', "[env], CITY"), ('[config]\njax_a = "ü"', "[config], jax_a"), ("", "run")],
+)
+def test_text_that_the_locale_cannot_pass_to_a_program_is_named(project, text, field):
+    spec = f'{text}\n[[command]]\nrun = ["echo", "{"" if text else "ü"}"]'
+    (project.root / "jaxcache.toml").write_text(spec, encoding="utf-8")
+    message = project.fails("warm", env={"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0})
+    assert f"{field}: this locale is ascii, and cannot pass U+00FC" in message
