@@ -8,13 +8,16 @@ TYPE_CHECKING = False  # Importing typing for this would slow every process unde
 if TYPE_CHECKING:
     from .api import Cache, JaxCacheError, forbid_compiles, install, lookup, profile, uninstall, why
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = ["Cache", "JaxCacheError", "forbid_compiles", "install", "lookup", "profile", "uninstall", "why"]
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .errors import require_posix
+
+    require_posix()
     from . import api
 
     return getattr(api, name)

@@ -18,7 +18,7 @@ from tools.command_reference import reference
 from .servers import moto_server, s3_client
 from .support import DATA, OWN_PYTHON, QUICK_COMPILER, ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(page, language):
