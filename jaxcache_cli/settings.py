@@ -104,6 +104,10 @@ def default_place() -> str:
     while os.path.isabs(nearest) and not os.path.lexists(nearest):
         nearest = os.path.dirname(nearest)
     is_usable = os.path.isabs(place) and os.path.isdir(nearest) and (nearest == place or os.access(nearest, os.W_OK))
+    with contextlib.suppress(OSError):
+        # With a home such as /tmp, anybody could have made it.
+        is_open = any(os.stat(each).st_mode & stat.S_IWOTH for each in (_cache_home(), os.path.dirname(_cache_home())))
+        is_usable &= not is_open or os.stat(nearest).st_uid in (0, os.geteuid())
     return place if is_usable or not (spare := _spare_folder()) else os.path.join(spare, "jaxcache")
 
 

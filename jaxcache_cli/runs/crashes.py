@@ -10,6 +10,7 @@ import contextlib
 import faulthandler
 import os
 import re
+import signal
 import threading
 import weakref
 from collections.abc import Iterator
@@ -30,12 +31,16 @@ from .events import ProcessId
 from .journal import is_alive, this_process
 
 _LOADING, _VERDICTS = "loading", f"{OURS}/crashes"
-_CRASHED, _SUSPECTED = ".crashed.v1", ".suspected.v1"
+_CRASHED, _AVOIDED, _SUSPECTED = ".crashed.v1", ".avoided.v1", ".suspected.v1"
 _MAX_BYTES = 1 << 20
 _FORGOTTEN_SECONDS = 7 * 86400
+_NO_CHANCE = 3
+"""So many deaths in a row, all in one entry's load."""
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
+_is_enabled = faulthandler.is_enabled
 
-Ending = Literal["crash", "kill"]
-"""How a command's program ended, where `run` can tell."""
+Ending = Literal["crash", "kill", "sent-fault"]
+"""How a command's program ended, where `run` can tell. The last is a signal like a crash's, that `run` got too."""
 
 
 class _Load(TypedDict):
@@ -49,8 +54,6 @@ class _Load(TypedDict):
 
 class _Loading(TypedDict):
     process: ProcessId
-    is_watched: bool
-    """False if the program has turned faulthandler on for itself."""
     loads: list[_Load]
 
 
@@ -61,6 +64,20 @@ class _Descriptor:
         self.fileno = lambda: number
 
 
+def _disable(kept: list[signal.Signals]) -> None:
+    """But for the handlers that the program has set meanwhile. `signal.signal` is only for the main thread."""
+    if not kept:
+        faulthandler.disable()
+        return
+    import ctypes
+
+    get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    handlers = {number: ctypes.c_void_p(get(number)) for number in kept}
+    faulthandler.disable()
+    for number, handler in handlers.items():
+        ctypes.pythonapi.PyOS_setsig(number, handler)
+
+
 class _UnderWay:
     """The loads of this process. There is one faulthandler, and so one file."""
 
@@ -68,6 +85,7 @@ class _UnderWay:
         self._loads: list[_Load] = []
         self._file: tuple[str, int] | None = None
         self._watch: weakref.ref[_Descriptor] | None = None
+        self._handlers: list[object] = []
         self._lock = threading.RLock()
 
     @cached_property
@@ -80,14 +98,16 @@ class _UnderWay:
             if self._file is None:
                 name = f"{_LOADING}/{os.urandom(8).hex()}.v1"
                 self._file = user.path(name), user.create(name, os.O_WRONLY | os.O_APPEND)
-                if not faulthandler.is_enabled():
+                if not _is_enabled():
                     self._watch = weakref.ref(descriptor := _Descriptor(self._file[1]))
+                    self._handlers = list(map(signal.getsignal, _FAULTS))
+                    faulthandler.is_enabled = lambda: _is_enabled() and not self._is_ours  # The program runs on.
                     faulthandler.enable(descriptor)
             self._write(self._file[1])
 
     def _write(self, descriptor: int) -> None:
         os.ftruncate(descriptor, 0)
-        os.write(descriptor, to_json(_Loading(process=self._process, is_watched=self._is_ours, loads=self._loads)))
+        os.write(descriptor, to_json(_Loading(process=self._process, loads=self._loads)))
 
     @property
     def _is_ours(self) -> bool:
@@ -103,7 +123,9 @@ class _UnderWay:
 
     def close(self) -> str | None:
         if self._is_ours:
-            faulthandler.disable()
+            _disable([n for n, was in zip(_FAULTS, self._handlers, strict=True) if signal.getsignal(n) is not was])
+        if self._watch:
+            faulthandler.is_enabled, self._watch = _is_enabled, None
         file, self._file = self._file, None
         if file:
             os.close(file[1])
@@ -127,31 +149,30 @@ def _stores(cache: str, user_place: str) -> list[FolderStore]:
     return [CompanionStore(cache, user_place), *([] if is_url(cache) else [FolderStore(cache)])]
 
 
-def _is_to_blame(load: _Load, report: bytes, is_watched: bool, ending: Ending | None) -> bool | None:
-    """None if nothing says how its process died."""
-    if ending == "kill":
-        return False
-    if report:
-        # With no such line it was one of XLA's own threads, which do the loading on some releases.
-        crashed = re.search(rb"Current thread 0x([0-9a-f]+)", report)
-        return crashed is None or int(crashed[1], 16) == load["thread"]
-    if is_watched:
-        return ending == "crash"  # A stack that overflows leaves the handler no room.
-    return True if ending == "crash" and not load["is_ahead"] else None
+def _verdict(load: _Load, report: bytes, ending: Ending | None) -> str | None:
+    if ending == "sent-fault" or (ending == "kill" and not report):
+        return None
+    if not report and ending is None:
+        return _SUSPECTED  # A kill, a stack that overflowed, or a crash that the program's own faulthandler took.
+    thread = re.search(rb"Current thread 0x([0-9a-f]+)", report)
+    if thread and int(thread[1], 16) != load["thread"]:
+        return None
+    # A watchdog can send an abort. XLA's own threads load on some releases, but beside a load ahead they compute too.
+    return _AVOIDED if report.startswith(b": Aborted") or (load["is_ahead"] and not thread) else _CRASHED
 
 
-def _convict(load: _Load, user_place: str, *, is_sure: bool) -> bool:
-    """Two deaths in a row in one entry's load are no chance. Whatever a program does may end a load ahead."""
+def _mark(load: _Load, verdict: str, user_place: str) -> bool:
+    """Return whether the entry is compiled from now on. Only what is certain is put in the cache, for all."""
     own, *shared = _stores(load["cache"], user_place)
     name = f"{_VERDICTS}/{hash_of(load['key'])}"
-    if not is_sure and (load["is_ahead"] or not own.stat(name + _SUSPECTED)):
-        own.append(name + _SUSPECTED, b"")
-        return False
-    log(f"loading {load['key']} crashed a process")
-    for store in [own, *(shared if load["is_cache_writable"] and os.path.isdir(load["cache"]) else [])]:
+    if verdict == _SUSPECTED and (deaths := own.stat(name + _SUSPECTED)) and deaths.size + 1 >= _NO_CHANCE:
+        verdict = _AVOIDED
+    log(f"a process died while it loaded {load['key']}: {verdict}")
+    is_for_all = verdict == _CRASHED and load["is_cache_writable"] and os.path.isdir(load["cache"])
+    for store in [own, *(shared if is_for_all else [])]:
         with swallowing(OSError):
-            store.append(name + _CRASHED, b"")
-    return True
+            store.append(name + verdict, b"" if verdict == _CRASHED else b"x")
+    return verdict != _SUSPECTED
 
 
 def inquire(user_place: str, command: str | None = None, ending: Ending | None = None) -> list[str]:
@@ -167,8 +188,8 @@ def inquire(user_place: str, command: str | None = None, ending: Ending | None =
                 if found and (report or is_alive(found["process"]) is False):
                     for load in (load for load in found["loads"] if is_key(load["key"])):
                         is_ours = load["command"] == command
-                        blame = _is_to_blame(load, report, found["is_watched"], ending if is_ours else None)
-                        if blame is not False and _convict(load, user_place, is_sure=bool(blame)) and is_ours:
+                        verdict = _verdict(load, report, ending if is_ours else None)
+                        if verdict and _mark(load, verdict, user_place) and is_ours:
                             keys.append(load["key"])
                 elif not is_old:
                     continue
@@ -194,11 +215,16 @@ class Crashes:
         return names
 
     def has_killed(self, key: str) -> bool:
+        if (name := hash_of(key) + _AVOIDED) in self._verdicts:
+            with swallowing(OSError):
+                mark = os.stat(_stores(self._cache, self._user_place)[0].path(f"{_VERDICTS}/{name}"))
+                if time.time() - mark.st_mtime < _FORGOTTEN_SECONDS:
+                    return True
         return hash_of(key) + _CRASHED in self._verdicts
 
     def forgive(self, key: str) -> None:
         """Its entry has loaded after all, or is a new one."""
-        for name in {hash_of(key) + _CRASHED, hash_of(key) + _SUSPECTED} & self._verdicts:
+        for name in {hash_of(key) + each for each in (_CRASHED, _AVOIDED, _SUSPECTED)} & self._verdicts:
             self._verdicts.discard(name)
             for store in _stores(self._cache, self._user_place)[: 1 + self.is_cache_writable]:
                 with swallowing(OSError):

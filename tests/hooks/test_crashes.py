@@ -1,7 +1,9 @@
 """An entry that has killed a process is compiled from then on."""
 
+import os
 import shutil
 import signal
+import time
 
 import pytest
 
@@ -16,7 +18,7 @@ DEADLY = """
 import ctypes, faulthandler, os, resource, signal, threading, time, jaxcache_cli
 from jax._src.lib import xla_client
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-real, is_loading = xla_client.Client.deserialize_executable, threading.Event()
+real, is_loading, is_set = xla_client.Client.deserialize_executable, threading.Event(), threading.Event()
 def load(client, data, *rest, **named):
     if b"jit_step" in data:
         is_loading.set(), exec(os.environ.get("IN_LOAD", ""))
@@ -27,6 +29,9 @@ exec(os.environ.get("FIRST", ""))
 """
 CRASH = {"IN_LOAD": "ctypes.string_at(0)"}
 AHEAD, IN_TURN = {"FIRST": "jax.devices(), is_loading.wait(60)"}, {"JAXCACHE_LOAD_AHEAD": 0}
+UNREPORTED = {"IN_LOAD": "signal.pthread_sigmask(signal.SIG_BLOCK, [11]), ctypes.string_at(0)"}
+"""As when a stack overflows, no handler runs."""
+WANTED = "faulthandler.is_enabled() or faulthandler.enable()"
 OWN_HANDLER = {"PYTHONFAULTHANDLER": 1}
 
 
@@ -75,11 +80,32 @@ def test_a_cache_that_is_only_read_is_not_written_for_it(warm):
     assert not (warm.cache / ".jaxcache/crashes").exists()
 
 
-def test_where_nothing_sees_how_a_process_died_it_takes_two_deaths_in_a_row(warm):
-    env = CRASH | IN_TURN | OWN_HANDLER
-    warm.stock(env=env, status=-signal.SIGSEGV)
+@pytest.mark.parametrize("env", [CRASH | OWN_HANDLER, UNREPORTED], ids=["own-handler", "no-report"])
+def test_where_nothing_sees_how_a_process_died_it_takes_three_deaths_in_a_row(warm, env):
+    warm.stock(env=env | IN_TURN, status=-signal.SIGSEGV)
     assert warm.stock().score == (2, 2)
-    warm.stock(env=env, status=-signal.SIGSEGV), warm.stock(env=env, status=-signal.SIGSEGV)
+    for _ in range(3):
+        warm.stock(env=env | IN_TURN, status=-signal.SIGSEGV)
+    assert_it_is_compiled(warm)
+
+
+@pytest.mark.parametrize(
+    ("env", "number"),
+    [(IN_TURN | {"IN_LOAD": "os.kill(os.getpid(), 6), time.sleep(60)"}, 6), (CRASH | AHEAD | OWN_HANDLER, 11)],
+    ids=["watchdog", "ahead"],
+)
+def test_a_death_in_doubt_is_avoided_by_this_user_alone_and_for_a_week(warm, env, number):
+    warm.hooked(env=env, status=-number)
+    assert_it_is_compiled(warm)
+    [mark] = warm.root.rglob("*.avoided.v1")
+    assert not (warm.cache / ".jaxcache/crashes").exists()
+    os.utime(mark, (time.time() - 8 * 86400,) * 2)
+    assert warm.hooked().score == (2, 2) and not mark.exists()
+
+
+def test_a_crash_counts_though_the_command_is_killed_later(warm):
+    script = f"{warm.python.path} main.py; kill -TERM $$"
+    warm.cli("run", "--", "sh", "-c", script, env=CRASH | IN_TURN, status=-signal.SIGTERM)
     assert_it_is_compiled(warm)
 
 
@@ -95,7 +121,13 @@ def test_neither_a_kill_from_outside_nor_the_programs_own_crash_is_held_against_
 
 def test_faulthandler_stays_as_the_program_wants_it_even_if_that_changes_during_a_load(warm):
     warm.program(DEADLY + TWO_FUNCTIONS + "print(faulthandler.is_enabled())")
-    assert [warm.hooked(env=env).printed[-1] for env in ({}, {"IN_LOAD": "faulthandler.enable()"})] == ["False", "True"]
+    assert [warm.hooked(env=env).printed[-1] for env in ({}, {"IN_LOAD": WANTED})] == ["False", "True"]
+
+
+def test_a_handler_that_is_set_during_a_load_ahead_stays(warm):
+    warm.program(DEADLY + TWO_FUNCTIONS + "signal.raise_signal(6)")
+    first = f"{AHEAD['FIRST']}, signal.signal(6, lambda *_: print('handled')), is_set.set()"
+    assert warm.hooked(env={"FIRST": first, "IN_LOAD": "is_set.wait(60)"}).printed[-1] == "handled"
 
 
 def test_a_stored_verdict_and_the_file_of_a_load_that_crashed_are_read(warm):

@@ -65,6 +65,10 @@ def test_the_checksum_of_what_was_clipped_confirms_no_guess_either():
     [
         (["/usr/bin/python3", "-u", "src/train.py", "--token", "x.py"], "python3 train.py"),
         (["python", "-m", "pytest", "test_a.py"], "python -m pytest"),
+        (["python", "-W", "ignore", "-Xdev", "-u", "-m", "a.b"], "python -m a.b"),
+        (["python", "train", "-m", "secret"], "python"),
+        (["python", "-mtool", "-m", "secret"], "python"),
+        (["python", "-m", "TOKEN=x"], "python"),
         (["srun", "-c", "4", "python", "train.py"], "srun train.py"),
         (["bash", "-ec", "TOKEN=x python train.py"], "bash"),
         (["bash", "-o", "pipefail", "-lc", "secret.py"], "bash"),
@@ -79,6 +83,8 @@ def test_a_programs_name_is_never_from_a_command_string(words, name):
     assert program_name(words) == name == without_command_string(name)
 
 
-@pytest.mark.parametrize("stored", ["bash TOKEN=x python train.py", "bash secret.py", "ssh secret python train.py"])
+@pytest.mark.parametrize(
+    "stored", ["bash TOKEN=x python train.py", "bash secret.py", "ssh secret python train.py", "python -m a secret"]
+)
 def test_one_that_an_earlier_release_took_from_there_is_cut(stored):
     assert without_command_string(stored) == stored.split()[0]

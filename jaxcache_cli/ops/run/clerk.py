@@ -79,8 +79,8 @@ class Clerk:
 
     def _ending(self, number: int) -> Ending | None:
         """A shell passes on its child's signal as a status."""
-        if number in _FAULTS and number not in self._signals:
-            return "crash"
+        if number in _FAULTS:
+            return "sent-fault" if number in self._signals else "crash"
         return "kill" if number in signal.valid_signals() else None
 
     def account(self) -> tuple[Run, RunReport]:

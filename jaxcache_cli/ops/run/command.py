@@ -69,7 +69,7 @@ class Launch:
 
     def blame_entries(self, ending: Ending | None) -> None:
         for key in inquire(self.reports, self._command["command"], ending):
-            self.notes.append(f"loading {short_name(key)} crashed the program, so it is compiled from now on")
+            self.notes.append(f"loading {short_name(key)} crashed the program, so it is compiled instead")
 
     def finish(self, status: int, left_out: str | None = None) -> None:
         """The caches that were used learn how the command ended, which `prune --unused` needs to know."""

@@ -7,6 +7,7 @@ import errno
 import os
 import select
 import signal
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ...clock import time
@@ -25,6 +26,21 @@ while cut=; do
   if read line; then echo $got; elif [ -z "$cut" ]; then kill -KILL $program; exit; fi
 done
 """
+
+
+class _Arrivals(deque[tuple[int, float]]):
+    """Our signals in order, each with its time. Left pending, two of a kind would become one."""
+
+    def collect(self) -> None:
+        while pending := signal.sigpending():
+            self.append((signal.sigwait(pending), time.monotonic()))
+
+    def take(self) -> tuple[int, float]:
+        return self.popleft() if self else (signal.sigwait(_CATCHABLE), time.monotonic())
+
+    def first(self, number: int) -> tuple[int, float] | None:
+        self.collect()
+        return next((each for each in self if each[0] == number), None)
 
 
 class _Witness:
@@ -48,7 +64,7 @@ class _Witness:
         os.close(self._pipes.pop())
         self._has_had(0)  # Its first answer shows that its traps are set.
 
-    def _has_had(self, number: int) -> bool | None:
+    def _has_had(self, number: int, *, is_peeking: bool = False) -> bool | None:
         """Since this was last asked. None if it has died or been stopped."""
         received = b""
         if self._pid:
@@ -60,20 +76,22 @@ class _Witness:
             received += chunk
         name = b"%d" % number
         news = received.splitlines()[-1].split().count(name) - self._told.count(name)
-        self._told += [name] * news
+        self._told += [] if is_peeking else [name] * news
         return news > 0
 
-    def got_it_too(self, number: int) -> bool:
-        deadline = time.monotonic() + _SECOND_SEND_SECONDS
-        while (has_had := self._has_had(number)) is False and time.monotonic() < deadline:
+    def got_it_too(self, number: int, since: float, later: _Arrivals) -> bool:
+        while (has_had := self._has_had(number)) is False and time.monotonic() < since + _SECOND_SEND_SECONDS:
+            later.collect()
             time.sleep(0.002)
-        if has_had and number in signal.sigpending():
-            signal.sigwait([number])  # It was sent to us and to the group, or twice to the group.
+        if has_had and (again := later.first(number)):
+            later.remove(again)  # It was sent to us and to the group, or twice to the group.
             self._has_had(number)
-        # Stopping and going on cancel each other where they are pending, so we may never hear of what it has noted.
+        # Stopping and going on cancel each other where they are pending, so either of us may never hear of one.
         for opposite in _STOPPING if number == signal.SIGCONT else [signal.SIGCONT] if number in _STOPPING else ():
-            if opposite not in signal.sigpending():
+            if not later.first(opposite):
                 self._has_had(opposite)
+            elif not has_had:
+                has_had = self._has_had(opposite, is_peeking=True)
         return bool(has_had)
 
     def close(self) -> None:
@@ -151,7 +169,7 @@ def take_signal(number: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _await_end(child: int, witness: _Witness, on_signal: Callable[[int], None]) -> int:
+def _await_end(child: int, witness: _Witness, arrivals: _Arrivals, on_signal: Callable[[int], None]) -> int:
     asked_to_stop, is_stopped = 0, False
     while True:
         has_changed, status = os.waitpid(child, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
@@ -162,12 +180,13 @@ def _await_end(child: int, witness: _Witness, on_signal: Callable[[int], None]) 
         if is_stopped and asked_to_stop:
             take_signal(asked_to_stop)
             asked_to_stop = 0
-        on_signal(number := signal.sigwait(_CATCHABLE))
+        number, since = arrivals.take()
+        on_signal(number)
         if number == signal.SIGCHLD:
             continue
         asked_to_stop = number if number in _STOPPING else 0 if number == signal.SIGCONT else asked_to_stop
         with contextlib.suppress(ProcessLookupError, PermissionError):  # It has just ended, or is another user's now.
-            is_ours_alone = not witness.got_it_too(number) or os.getpgid(child) != os.getpgrp()
+            is_ours_alone = not witness.got_it_too(number, since, arrivals) or os.getpgid(child) != os.getpgrp()
             if is_ours_alone or (number == signal.SIGCONT and is_stopped):
                 os.kill(child, number)
 
@@ -190,7 +209,8 @@ def run_program(
         with _starting(arguments, environment, lambda: _restore_signals(mask, handler is signal.SIG_IGN)) as child:
             witness = stack.enter_context(contextlib.closing(_Witness(child)))
         meanwhile()
-        status = _await_end(child, witness, on_signal)
-        while pending := signal.sigpending():
-            on_signal(signal.sigwait(pending))
+        status = _await_end(child, witness, arrivals := _Arrivals(), on_signal)
+        arrivals.collect()
+        for number, _ in arrivals:
+            on_signal(number)
     return status

@@ -44,7 +44,7 @@ def state_of(pid):
 def test_each_signal_reaches_the_program_once_whether_sent_to_us_or_to_the_group(project, start):
     numbers = [int(getattr(signal, f"SIG{name}")) for name in SIGNALS]
     process = project.start(
-        [*start, sys.executable, "-c", COUNTING_SIGNALS, *numbers], stdin=-1, start_new_session=True
+        [*start, sys.executable, "-c", COUNTING_SIGNALS, *numbers, 12], stdin=-1, start_new_session=True
     )
     assert process.stdout.readline() == "ready\n"
     # By turns, since two of a kind that are both on their way count as one.
@@ -52,8 +52,23 @@ def test_each_signal_reaches_the_program_once_whether_sent_to_us_or_to_the_group
         for number in numbers:
             send(process.pid, number)
             assert process.stdout.readline() == f"{number}\n"
+        os.kill(process.pid, 12)  # Once this has come through, `run` has dealt with the others.
+        assert process.stdout.readline() == "12\n"
     time.sleep(0.3)
     assert finish(process, 42, "42").stdout == ""
+
+
+def test_signals_that_are_collected_while_one_is_dealt_with_keep_their_number_and_order(project):
+    code = """
+        import signal
+        from jaxcache_cli.ops.run.supervise import _Arrivals
+        signal.pthread_sigmask(signal.SIG_BLOCK, [1, 12, 15])
+        arrivals = _Arrivals()
+        for number in (12, 15, 1, 1):
+            signal.raise_signal(number), arrivals.collect()
+        print([int(arrivals.take()[0]) for _ in range(4)])
+    """
+    assert project.execute([sys.executable, project.write("main.py", code)]).printed == ["[12, 15, 1, 1]"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGABRT, signal.SIGPIPE])
@@ -150,6 +165,17 @@ def test_a_spare_folder_whose_name_is_taken_is_not_used(tmp_path, monkeypatch, s
     ours = Path(user_folder())
     assert ours not in (taken, theirs) and ours.lstat().st_mode & 0o777 == 0o700
     assert user_folder() == str(ours) and default_place() == str(ours / "jaxcache")
+
+
+@pytest.mark.skipif(os.geteuid(), reason="giving a folder away needs root")
+@pytest.mark.parametrize(("mode", "is_used"), [(0o1777, False), (0o755, True)])
+def test_another_users_default_cache_is_used_only_if_not_anybody_could_have_made_it(
+    tmp_path, monkeypatch, mode, is_used
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home")), monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    (theirs := tmp_path / "home/jaxcache").mkdir(parents=True)
+    os.chown(theirs, 1234, 1234), theirs.parent.chmod(mode)
+    assert (default_place() == str(theirs)) == is_used
 
 
 @pytest.mark.parametrize(
