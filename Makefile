@@ -29,7 +29,7 @@ test-quick: $(VENV)/.dev-installed
 # Direct mode reads bytecode and JAX's internals, so its traps run again on each other Python and JAX that it supports.
 test-direct: $(VENV)/.dev-installed
 	JAXCACHE_TEST_PYTHONS="$(JAXCACHE_TEST_DIRECT_PYTHONS)" $(BIN)/python -m pytest -q -n auto --dist loadscope \
-		tests/hooks/direct/test_traps.py tests/hooks/direct/test_models.py $(ARGS)
+		tests/hooks/direct/test_traps.py tests/hooks/direct/test_properties.py tests/hooks/direct/test_models.py $(ARGS)
 
 lint: $(VENV)/.dev-installed
 	$(BIN)/ruff check .

@@ -91,6 +91,14 @@ def _summarise_direct(report: RunReport, run: Run, request: RunRequest) -> None:
         output.note(f"jaxcache: warning: {message}")
 
 
+def _why_unchecked(report: RunReport, run: Run, request: RunRequest) -> str:
+    if _is_direct_off(run):
+        return "direct mode is off"
+    if report.direct:
+        return "no call had a confirmed shortcut. Run the program twice with --direct first"
+    return "no function that --direct names was called" if request.direct else "no function was named with --direct"
+
+
 def _fail(flag: str, what: str, lines: list[str]) -> None:
     output.note(f"jaxcache: {flag}: {what}")
     for line in lines[:_SHOWN_GROUPS]:
@@ -115,8 +123,8 @@ def _judge(report: RunReport, run: Run, request: RunRequest) -> int:
         _fail("--direct-check", count(len(stale), "stale shortcut"), stale)
     if misses or retraces or varied or stale:
         return 1
-    if request.direct_check and not report.direct and not request.direct and not _is_direct_off(run):
-        raise JaxCacheError("--direct-check had nothing to check. Name the functions with --direct.")
+    if request.direct_check and not any(each["state"] == "hit" for process in run.processes for each in process.direct):
+        raise JaxCacheError(f"--direct-check had nothing to check, because {_why_unchecked(report, run, request)}.")
     for flag in request.gates:
         if gap := gate.blind_spot(run, report) or (flag != "--fail-on-miss" and gate.timing_gap(run, report)):
             raise JaxCacheError(f"{flag} has nothing to judge by, because {gap}.")

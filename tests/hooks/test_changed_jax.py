@@ -95,7 +95,7 @@ TOGETHER = [
     [names.IR_CONTEXT, names.LOOKUP, names.FROM_HLO],
 ]
 FOR_DIRECT_MODE = {names.REQUEST, names.LOOKUP, names.KEY, names.COMPONENT, names.JITTED_CALL, names.TRACE_CONTEXT}
-FOR_DIRECT_MODE |= {names.TIMER, names.IR_CONTEXT, names.XLA, names.LABELLED_KEY}
+FOR_DIRECT_MODE |= {names.TIMER, names.IR_CONTEXT, names.XLA, names.LABELLED_KEY, names.LOWERED, names.LOWERING}
 FOR_JOBS = [names.RANKS, names.CLIENT, names.JOIN, names.LEAVE, names.SHARING]
 ALONE = [[name] for name in RENAMINGS if name not in itertools.chain(FOR_THE_GUARD, FOR_JOBS, *TOGETHER)]
 

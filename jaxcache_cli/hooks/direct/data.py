@@ -39,8 +39,9 @@ class Encoder:
         self._places = {id(value): place for place, value in self._objects.items()}
         self._stored_bytes = 0
         self.shared: list[Any] = []
-        """JAX's values, each once. A model's arguments repeat a few types and placements thousands of times."""
-        self._numbers: dict[str, int] = {}
+        """JAX's values, and the objects that the trace made, each once."""
+        self._equal: dict[str, Any] = {}
+        self._made: dict[int, tuple[object, Any]] = {}
 
     def encode(self, value: Any, is_name: bool = False) -> Any:
         """A string is spelled out only if it `is_name`: a dict's key, an attribute, or a part of a value of JAX's."""
@@ -61,15 +62,22 @@ class Encoder:
             if recipe.put_together:
                 parts = recipe.take_apart(value)
                 are_names = values.keys_in_tree(parts) if recipe.name == "tree" else repeat(True)
-                return self._share([recipe.name, *map(self.encode, parts, are_names)])
+                return self._share_equal(["jax", recipe.name, *map(self.encode, parts, are_names)])
         elif place := self._places.get(id(value)):
             return ["place", *place]
-        return self._new(value, is_name)
+        if id(value) not in self._made:
+            self._made[id(value)] = value, self._share(self._new(value, is_name))
+        return self._made[id(value)][1]
 
     def _share(self, parts: list[Any]) -> Any:
-        if (number := self._numbers.setdefault(repr(parts), len(self.shared))) == len(self.shared):
-            self.shared.append(parts)
-        return ["jax", number]
+        self.shared.append(parts)
+        return ["shared", len(self.shared) - 1]
+
+    def _share_equal(self, parts: list[Any]) -> Any:
+        """A model's arguments repeat a few types and placements thousands of times."""
+        if (text := repr(parts)) not in self._equal:
+            self._equal[text] = self._share(parts)
+        return self._equal[text]
 
     def _new(self, value: Any, is_name: bool) -> Any:
         kind: Any = type(value)
@@ -90,7 +98,8 @@ class Encoder:
             return ["slice", *map(self.encode, (value.start, value.stop, value.step))]
         elif not callable(value) or not natives.is_native(kind):
             layout = natives.layout_of(kind)
-            if layout.base in _CONTAINERS.values() and not issubclass(kind, type):
+            # One that is equal only to itself would not match the same object in another of JAX's results.
+            if layout.base in _CONTAINERS.values() and not issubclass(kind, type) and kind.__eq__ is not object.__eq__:
                 contents = layout.contents(value)
                 contents = in_fixed_order(contents) if layout.base in (set, frozenset) else contents
                 are_names = cycle([True, False]) if issubclass(layout.base, dict) else repeat(is_name)
@@ -109,12 +118,14 @@ class Encoder:
 
     def constant(self, constant: Any) -> Any:
         """An array that JAX passes as an argument. Most are the program's own, perhaps in a narrower type."""
+        if values.is_array(type(constant)) and (place := self._places.get(id(constant))):
+            return ["place", *place]
         wanted = values.on_host(constant)
         digest = arrays.digest_of(wanted)
         for place, value in self._objects.items():
             array = _on_host(value)
             if _may_convert(array, wanted) and arrays.digest_of(array.astype(wanted.dtype)) == digest:
-                return ["converted", ["place", *place], wanted.dtype.name]
+                return ["copy", ["place", *place], wanted.dtype.name]
         return ["array", *self._contents(wanted)]
 
 
@@ -160,11 +171,13 @@ class Decoder:
     def _read_slice(self, *parts: Any) -> slice:
         return slice(*map(self.decode, parts))
 
-    def _read_jax(self, number: int) -> Any:
+    def _read_shared(self, number: int) -> Any:
         if number not in self._made:
-            name, *parts = self._shared[number]
-            self._made[number] = values.put_together(name, self._read_tuple(*parts))
+            self._made[number] = self.decode(self._shared[number])
         return self._made[number]
+
+    def _read_jax(self, name: str, *parts: Any) -> Any:
+        return values.put_together(name, self._read_tuple(*parts))
 
     def _read_place(self, label: str, number: int) -> Any:
         return self._objects[label, number]
@@ -187,10 +200,9 @@ class Decoder:
     def _read_scalar(self, *parts: Any) -> Any:
         return self._read_array(*parts)[()]
 
-    def _read_converted(self, array: Any, dtype: str) -> Any:
-        """A copy of NumPy's, since the program may go on to change it."""
-        found = self.decode(array)
-        return found if values.is_array(type(found)) and found.dtype.name == dtype else _on_host(found).astype(dtype)
+    def _read_copy(self, array: Any, dtype: str) -> Any:
+        """The program may go on to change that array, or to donate it."""
+        return _on_host(self.decode(array)).astype(dtype)
 
     def _read_method(self, function: Any, owner: Any) -> MethodType:
         return MethodType(self.decode(function), self.decode(owner))

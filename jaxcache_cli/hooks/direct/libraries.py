@@ -5,6 +5,9 @@ from __future__ import annotations
 FILES = "<files>"
 """Stands for all that Python's own code reads for a function."""
 
+SETS = "<sets>"
+"""Stands for the order of each set that a function goes through."""
+
 PARDONED_READS: frozenset[tuple[str, str, str]] = frozenset(
     {
         # It formats the stack, from the source files, for the message of an error. Only a host callback shows that.
@@ -14,6 +17,8 @@ PARDONED_READS: frozenset[tuple[str, str, str]] = frozenset(
         ),
         # A random mark for each nested `filter_jit`, which the same message looks for on the stack.
         ("equinox._jit", "_call", "urandom"),
+        # It fills dicts from a set of letters, and only looks them up.
+        ("mujoco.mjx._src.scan", "flat", SETS),
     }
 )
 """The module and the function that reads, and the name that it reads."""
@@ -27,6 +32,9 @@ BOOKKEEPING: dict[tuple[str, str], tuple[str, ...]] = {
     ("flax.nnx.graph", "GraphContext"): _HANDED_OVER,
 }
 """By module and class, the attributes that are left out."""
+
+PURE_MEMOS = {("jaxtyping._pytree_type", "_MetaPyTree.__getitem__")}
+"""What such an `lru_cache` holds follows from its keys, so it does not count."""
 
 MADE_FLOATS = {("optax.schedules._schedule", "cosine_decay_schedule.<locals>.schedule"): ("decay_steps",)}
 """The function turns that variable of its closure into a float before any use, so it counts as one from the start."""

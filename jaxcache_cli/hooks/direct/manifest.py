@@ -6,7 +6,18 @@ from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 Kind = Literal[
-    "global", "tested", "import", "first-import", "variable", "file", "status", "file-type", "folder", "cwd", "logger"
+    "global",
+    "tested",
+    "import",
+    "first-import",
+    "variable",
+    "file",
+    "status",
+    "file-type",
+    "folder",
+    "cwd",
+    "logger",
+    "hash-seed",
 ]
 """See docs/formats.md."""
 
@@ -15,7 +26,10 @@ class Fact(NamedTuple):
     kind: Kind
     subject: str
     detail: str = ""
-    """A global's name in its module, or a first import's place in their order, with "?" if it was only sought."""
+    """A global's name in its module, or none for an object that stands in for that module.
+
+    For a first import, its place in their order, with "?" if it was only sought.
+    """
 
 
 class Manifest(frozenset[Fact]):
@@ -35,4 +49,4 @@ class Manifest(frozenset[Fact]):
 
 def label_of(fact: Fact) -> str:
     """As the program would write that global."""
-    return fact.detail if fact.subject == "__main__" else f"{fact.subject}.{fact.detail}"
+    return fact.detail if fact.subject == "__main__" else f"{fact.subject}.{fact.detail}".rstrip(".")

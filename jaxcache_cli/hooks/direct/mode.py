@@ -5,33 +5,31 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import functools
-import os
 import sys
 import threading
 import unicodedata  # noqa: F401 - Python imports it to compile some sources, so a run without bytecode would differ.
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from ...clock import time
 from ...debug import log, swallowing
-from ...encoding import digest, to_json
 from ...runs.events import Direct, DirectState
 from ...runs.membership import Membership
 from ..caches.base import HookedCache
 from ..caches.folder import FolderCache
 from ..faults import failing_open
 from ..jax.call import will_use_cache
-from ..jax.direct import support, traces
+from ..jax.direct import support
 from ..jax.direct.call import JitCall, JitPatch, Jitted, Outcome, Plan, default_backend, is_the_programs
 from ..jax.direct.program import Program
 from ..jax.direct.sweep import Sweeps
-from ..jax.signals import shielded
 from ..jax.tracing.timers import Stopwatch
 from ..listeners.base import Listener
-from .attempt import Attempt, Means
-from .history import Past
+from .attempt import Attempt, Means, withdraw_if_changed
 from .inquiry import Inquiry
+from .memos import Basis
 from .shelf import Shelf
 from .watching.monitor import Monitor
 
@@ -72,24 +70,14 @@ class DirectMode:
         self._host = host
         self.patterns: tuple[str, ...] = ()
         self.is_checking = False
-        self._traces = traces.Traces()
-        self._past = Past(self._traces, Sweeps(self._traces.keyed_flattens))
-        self._monitor = Monitor()
-        for code, on_start, on_return in self._traces.probes():
-            self._monitor.probe(code, self._quietly(on_start), on_return and self._quietly(on_return))
+        self._sweeps, self._monitor = Sweeps(), Monitor()
+        for code, probe in self._sweeps.probes().items():
+            self._monitor.probe(code, probe)
+        self._bases: weakref.WeakSet[Basis] = weakref.WeakSet()
         self._patch = JitPatch(self._choose)
         self._watching, self._started_ns = threading.Lock(), time.time_ns()
         self._recordings: Counter[str] = Counter()
         self._told: set[tuple[str | None, ...]] = set()
-
-    def _quietly(self, probe: Callable[..., None]) -> Callable[..., None]:
-        def guarded(*args: Any) -> None:
-            try:
-                probe(*args)
-            except Exception:
-                self._traces.is_incomplete = True
-
-        return functools.partial(shielded, guarded)
 
     def close(self) -> None:
         self.patterns = ()
@@ -119,18 +107,29 @@ class DirectMode:
         call = None
         with swallowing(Exception):  # JAX will say what is wrong with the arguments.
             call = JitCall(jitted, args, kwargs) if self._is_wanted(jitted.name) else None
-        if call is None or call.has_tracers:
+        if call is None:
             return None
         with failing_open(self._host.run):
-            if reason := support.setting_against():
+            if call.is_inside_a_trace:
+                self._leave_to_jax(call)
+            elif reason := support.setting_against():
                 self._tell(jitted, "refused", reason)
+                self._leave_to_jax(call)
             elif call.placed in call.memory.decided:
                 served = call.memory.decided[call.placed]
                 return _Again(served, call) if served else None
             else:
                 call.memory.decided[call.placed] = None
-                return self._timed_attempt(call)
+                if plan := self._timed_attempt(call):
+                    return plan
+                self._leave_to_jax(call)
         return None
+
+    def _leave_to_jax(self, call: JitCall) -> None:
+        """From then on JAX has a trace in every run, as it has with no hooks."""
+        if call.memory.relying:
+            withdraw_if_changed(Inquiry(call, self._sweeps, self._bases), functools.partial(self._tell, call.jitted))
+            call.memory.relying.clear()
 
     def _timed_attempt(self, call: JitCall) -> Plan | None:
         """The fingerprint stands in for the trace, so the profile counts it as that."""
@@ -146,20 +145,18 @@ class DirectMode:
         if (reason := self._obstacle(cache)) or not isinstance(cache, FolderCache):
             tell("refused", reason or "the cache is not a folder")
             return None
-        inquiry = Inquiry(call, self._past)
-        function = digest(to_json([jitted.name, os.path.basename(jitted.source or "").rpartition(":")[0]]))[:16]
-        means = Means(
-            self._monitor, self._traces, self._host.listening, self._watching, self._started_ns, self.is_checking
-        )
-        attempt = Attempt(inquiry, Shelf(cache, function, inquiry.kind_of_call()), cache, means, tell)
+        inquiry = Inquiry(call, self._sweeps, self._bases)
+        identity = inquiry.identity()
+        means = Means(self._monitor, self._host.listening, self._watching, self._started_ns, self.is_checking)
+        attempt = Attempt(inquiry, Shelf(cache, identity, inquiry.kind_of_call()), cache, means, tell)
         if reason := attempt.known_refusal():
             tell("refused", reason)
             return None
-        if self._recordings[function] >= _MAX_RECORDINGS:
+        if self._recordings[identity.home] >= _MAX_RECORDINGS:
             tell("refused", f"it was traced more than {_MAX_RECORDINGS} times in one process")
             return None
         if not attempt.search():
-            self._recordings[function] += 1
+            self._recordings[identity.home] += 1
         return attempt
 
     def _obstacle(self, cache: HookedCache | None) -> str | None:
@@ -167,4 +164,4 @@ class DirectMode:
             return "JAX's compilation cache is off"
         if cache.job or sys.modules["jax"].process_count() > 1:
             return "the ranks of a multi-process job must all take the same way"
-        return "JAX made a trace that could not be followed" if self._traces.is_incomplete else None
+        return None

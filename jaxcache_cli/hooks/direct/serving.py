@@ -14,14 +14,15 @@ from ..jax.direct.call import JitCall
 from ..jax.direct.program import Program
 from ..jax.patches import patches
 from .data import Decoder
-from .inquiry import Before
-from .shortcut import Loading, Outcome, Shortcut
+from .fingerprint.fingerprint import Fingerprint
+from .manifest import Manifest
+from .shortcut import Loading, Outcome
 
 
 class Serving:
-    def __init__(self, shortcut: Shortcut, outcome: Outcome, loading: Loading, before: Before) -> None:
-        self._manifest, self._outcome, self._loading = shortcut.manifest, outcome, loading
-        self._decoder = Decoder(before.fingerprint, outcome["shared"])
+    def __init__(self, manifest: Manifest, outcome: Outcome, loading: Loading, fingerprint: Fingerprint) -> None:
+        self._manifest, self._outcome, self._loading = manifest, outcome, loading
+        self._decoder = Decoder(fingerprint, outcome["shared"])
         self.interface = self._decoder.decode(outcome["interface"])
 
     def is_loaded(self, call: JitCall) -> bool:
@@ -30,14 +31,16 @@ class Serving:
 
     def load(self, call: JitCall, directory: str) -> Program | None:
         """None if the entry is missing or damaged."""
-        tree = self._decoder.decode(self._outcome["tree"])
-        constants = list(map(self._decoder.decode, self._outcome["constants"]))
         if self._loading["needs_lapack"]:
             program.start_lapack()
         if (loaded := call.memory.loaded.get(key := self._outcome["key"]) or self._look_up(directory)) is None:
             return None
         call.memory.loaded[key] = loaded
-        return Program(loaded, self.interface, tree, constants)
+        return self.around(loaded)
+
+    def around(self, loaded: object) -> Program:
+        constants = list(map(self._decoder.decode, self._outcome["constants"]))
+        return Program(loaded, self.interface, self._decoder.decode(self._outcome["tree"]), constants)
 
     def _look_up(self, directory: str) -> object:
         request = Call(None, callbacks=0)

@@ -35,7 +35,7 @@ class Texts:
     @cached_property
     def _live(self) -> dict[tuple[type, str | bytes], None]:
         """With their types, since comparing bytes with a string warns under `python -b`."""
-        texts = (*self._fingerprint.texts, *_literals(self._fingerprint.walk.codes.values()))
+        texts = (*self._fingerprint.texts, *_literals(self._fingerprint.codes))
         return dict.fromkeys((type(text), text) for text in texts)
 
     @cached_property

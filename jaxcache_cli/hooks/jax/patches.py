@@ -71,6 +71,7 @@ class _Current(threading.local):
     call: Call | None = None
     describe: Callable[[Call, str], Any] | None = None
     """Set during a preview."""
+    is_hidden = False
 
 
 class Patches:
@@ -346,15 +347,27 @@ class Patches:
         return proceed()
 
     def _timer(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
+        if self._current.is_hidden:
+            return contextlib.nullcontext()
         return time_event(proceed(), arguments, self.handler.stopwatch) if self.handler else proceed()
 
     def _new_signature(self, proceed: Proceed, _: Arguments, caller: FrameType) -> Any:
-        if self.handler and not self.handler.stopwatch.is_running:
+        if self.handler and not self.handler.stopwatch.is_running and not self._current.is_hidden:
             mark_tracing_call(caller)
         return proceed()
 
     def _trace_scope(self, proceed: Proceed, _: Arguments, caller: FrameType) -> Any:
-        return time_trace(proceed(), caller, self.handler.stopwatch) if self.handler else proceed()
+        is_timed = self.handler and not self._current.is_hidden
+        return time_trace(proceed(), caller, self.handler.stopwatch) if self.handler and is_timed else proceed()
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        """What this thread traces and lowers meanwhile is in no log, no event and no profile."""
+        self._current.is_hidden = True
+        try:
+            yield
+        finally:
+            self._current.is_hidden = False
 
     def _compress(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
         if self.handler and state.stock_codec() == entry.ZSTD:

@@ -25,7 +25,9 @@ Stage = Literal["candidate", "confirmed", "refused"]
 
 _MAX_PLAIN_BYTES = 64 << 20
 _END_OF_TIME = 16**16 - 1
-_NAME = re.compile(r"([0-9a-f]{16})\." * 3 + r"(candidate|confirmed|refused)\.([0-9a-f]{64})\.v([12])")
+_NAME = re.compile(
+    r"([0-9a-f]{16})\." * 3 + r"(candidate|confirmed|refused)\.([0-9a-f]{64})\.(?:v1|([0-9a-f]{16})\.v2)"
+)
 
 
 class ShortcutName(NamedTuple):
@@ -36,20 +38,26 @@ class ShortcutName(NamedTuple):
     stage: Stage
     entry: str
     """The hash in its entry's key."""
-    version: int = VERSION
+    home: str | None
+    """A digest of where the function was defined. Version 1 had none."""
+
+    @property
+    def version(self) -> int:
+        return VERSION if self.home else 1
 
     def __str__(self) -> str:
         """The time counts down, so that a bucket lists the newest first."""
         countdown = _END_OF_TIME - self.time_ns
-        return f"{self.function}.{self.call}.{countdown:016x}.{self.stage}.{self.entry}.v{self.version}"
+        parts = self.function, self.call, f"{countdown:016x}", self.stage, self.entry, self.home, f"v{self.version}"
+        return ".".join(filter(None, parts))
 
 
 def parse_name(text: str) -> ShortcutName | None:
     """None for a later version's too, which is thus left alone."""
     if (found := _NAME.fullmatch(text)) is None:
         return None
-    function, call, countdown, stage, entry, version = found.groups()
-    return ShortcutName(function, call, _END_OF_TIME - int(countdown, 16), cast(Stage, stage), entry, int(version))
+    function, call, countdown, stage, entry, home = found.groups()
+    return ShortcutName(function, call, _END_OF_TIME - int(countdown, 16), cast(Stage, stage), entry, home)
 
 
 def _newest_first(texts: Iterable[str]) -> list[ShortcutName]:
@@ -108,7 +116,8 @@ class Shortcuts:
         taken: Counter[object] = Counter()
         spare = []
         for name in _newest_first(sizes):
-            shares = {name[:2]: (1, MAX_FOR_A_CALL), name.function: (1, MAX_FOR_A_FUNCTION), "files": (1, MAX_FILES)}
+            owner = name.home or name.function  # Its versions count together, and no other project's.
+            shares = {(owner, name.call): (1, MAX_FOR_A_CALL), owner: (1, MAX_FOR_A_FUNCTION), "files": (1, MAX_FILES)}
             shares["bytes"] = sizes[str(name)], MAX_BYTES
             if any(taken[what] + share > limit for what, (share, limit) in shares.items()):
                 spare.append(name)

@@ -36,8 +36,8 @@ def notices(change):
 
 
 def refused(reason, at="run("):
-    """`at` is a part of the line that it must name."""
-    return _expecting(third="refused", fourth="refused", message=reason, at=at)
+    """`at` is a part of the line that it must name, if any."""
+    return _expecting(third="refused", fourth="refused", message=reason, **({"at": at} if at else {}))
 
 
 def traced_again():

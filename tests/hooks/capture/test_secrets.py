@@ -12,7 +12,7 @@ import pytest
 from ...support import DATA
 
 CARRIERS = """
-import dataclasses, functools, os, types, typing
+import dataclasses, enum, functools, os, types, typing
 def secret(where):
     return f"FAKE{where}-0123456789-{os.environ['VERSION']}"
 SHORT = f"FAKEpw{os.environ['VERSION']}"
@@ -38,8 +38,12 @@ cfg = Config(secret("static"), SHORT, "fast", float(os.environ["VERSION"]), othe
 TOKEN, URL, RATE = SHORT, secret("global"), cfg.rate
 def step(x, cfg, endpoint, *more):
     return x * cfg.rate
+Choice = enum.Enum("Choice", {"KEY": secret("enum"), "MODE": "fast"})
+def visit(x):
+    return x * os.path.exists(f"s3://me:{URL}@host/x")
+jax.jit(visit)(1.0)
 def update(state, extra):
-    return dataclasses.replace(state, x=state.x * RATE * len(TOKEN + URL + extra))
+    return dataclasses.replace(state, x=state.x * RATE * len(TOKEN + URL + extra + Choice.MODE.value))
 step = jax.jit(step, static_argnums=(1, 2, 3, 4, 5))
 step(np.ones(3), cfg, Endpoint(secret("named")), *others[1:])
 step(np.ones(3), dataclasses.replace(cfg, api_key=secret("again")), Endpoint(secret("named")), *others[1:])
@@ -86,13 +90,13 @@ def show_everything(project, *directory):
 def test_nothing_holds_one_and_a_change_is_still_named(on_release):
     project = on_release
     project.program(CARRIERS), project.write("out/summary.md", "")
-    flags = ["--direct", "update", "--remote", "out/remote", "--report", "out/report.json"]
+    flags = ["--direct", "update", "--direct", "visit", "--remote", "out/remote", "--report", "out/report.json"]
     script = f"HF_TOKEN=FAKEshell {project.python.path} main.py"
     for number, version in enumerate([1, 1, 1, 2] if project.python.at_least("0.12.1") else [1, 2]):
         env = {"VERSION": version, "GITHUB_STEP_SUMMARY": "out/summary.md"}
         done = project.cli("run", *flags, "--", "bash", "-ec", script, env=env)
         project.write(f"out/{number}", done.stderr)
-        assert ("direct update" in done.stderr and "trace was skipped" in done.stderr) == (number == 2)
+        assert ("direct update [hit]" in done.stderr) == (number == 2)
     places = project.cache, project.root / "xdg", project.root / "out", show_everything(project)
     assert leaks(*places) == set()
     value = "FAKEstatic-0123456789-1"

@@ -4,6 +4,10 @@ import shutil
 
 import pytest
 
+from jaxcache_cli.hooks.direct.fingerprint.fingerprint import own_checksum
+from jaxcache_cli.store.backends.folder import FolderStore
+from jaxcache_cli.store.direct.shortcuts import Shortcuts, seal, unseal
+
 from ...jobs import forked_job, rank_program
 from ...support import ROOT, TWO_FUNCTIONS
 from .programs import DIRECT, MODEL, run, shortcuts, write_program
@@ -94,6 +98,94 @@ def test_a_stale_shortcut_fails_the_check_and_is_dropped(direct, size, differenc
     assert after.report["direct"][0]["state"] == "refused"
 
 
+@pytest.mark.parametrize(("name", "reason"), [("stpe", "was called"), ("step", "no call had a confirmed shortcut")])
+def test_a_check_that_compared_nothing_does_not_pass(direct, name, reason):
+    write_program(direct)
+    assert reason in direct.hooked(flags=["--direct", name, "--direct-check"], status=2).stderr
+
+
+def test_a_check_goes_through_the_code_that_serves_a_hit(confirmed):
+    fault = "[data] = [each for name, each in sys.modules.items() if name.endswith('direct.data')]\n"
+    fault += "data.Decoder._read_copy = lambda *_: TABLE + 1\n"
+    main = (confirmed.root / "main.py").read_text()
+    confirmed.write("main.py", main.replace("X = ", fault + "X = "))
+    done = run(confirmed, "--direct-check", status=1)
+    assert (done.state, "other constants" in done.message) == ("stale", True)
+
+
+def test_a_value_that_changes_after_a_trace_in_a_later_run_alone_gives_a_fresh_traces_result(direct):
+    """The one limit."""
+    direct.program("""
+        import os
+        rate, inner = 2, jax.jit(lambda x: x * rate)
+        os.environ.get("EARLIER") and inner(1)
+        rate = 3
+        def step(x):
+            return inner(x)
+        print(int(jax.jit(step)(1)))
+    """)
+    assert [direct.hooked(flags=DIRECT).printed for _ in range(2)] == [["3"]] * 2
+    env = {"EARLIER": 1}
+    assert (direct.hooked(flags=DIRECT, env=env).printed, direct.stock(env=env).printed) == (["3"], ["2"])
+    assert direct.hooked(flags=[*DIRECT, "--direct-check"], env=env, status=1).printed == ["2"]
+
+
+def test_with_a_fixed_hash_seed_the_order_of_a_set_counts(direct):
+    direct.program("""
+        def step(x):
+            return x * ord(list(set("abcdefgh"))[0])
+        print(int(jax.jit(step)(1)) == ord(list(set("abcdefgh"))[0]))
+    """)
+    runs = [direct.hooked(flags=DIRECT, env={"PYTHONHASHSEED": seed}) for seed in (1, 1, 1, 2)]
+    assert [done.report["direct"][0]["state"] for done in runs] == ["recording", "recording", "hit", "changed"]
+    assert [done.printed for done in runs] == [["True"]] * 4
+
+
+def test_a_debugger_sees_the_trace(confirmed):
+    done = confirmed.hooked(
+        "-m",
+        "pdb",
+        "-c",
+        "break model.py:5",
+        "-c",
+        "continue",
+        "main.py",
+        flags=DIRECT,
+        stdin="clear 1\ncontinue\nquit\n",
+    )
+    assert "-> return x * RATE" in done.stdout and done.report["direct_hits"] == 0
+
+
+def test_another_projects_function_of_the_same_name_has_no_effect(direct):
+    bodies = {"first": "print(end='') or x", "second": "x + 1", "third": "x[:1]"}
+    states = []
+    for name, body in bodies.items():
+        code = f"import jax, numpy\ndef step(x):\n    return {body}\njax.jit(step)(numpy.ones(2))"
+        done = direct.hooked(direct.write(f"{name}/train.py", code), flags=DIRECT)
+        states.append(done.report["direct"][0]["state"])
+    assert states == ["refused", "recording", "recording"]
+
+
+def test_a_shortcut_of_version_1_is_not_served(confirmed):
+    place = Shortcuts(FolderStore(str(confirmed.cache)))
+    [name] = place.every_name()
+    old = name._replace(home=None)
+    place.add(old, seal(old, unseal(place.read(name)))), place.remove([name])
+    assert place.read(old) and run(confirmed).message == "it hits once another run agrees with this one"
+
+
+def test_our_release_is_known_by_all_of_its_files_whatever_their_names(tmp_path, monkeypatch):
+    def checksum(files):
+        shutil.rmtree(tmp_path / "ours", ignore_errors=True)
+        for name, text in files.items():
+            (path := tmp_path / "ours" / name).parent.mkdir(parents=True, exist_ok=True), path.write_text(text)
+        return own_checksum.__wrapped__()
+
+    monkeypatch.setattr("jaxcache_cli.hooks.jax.direct.origins.OUR_FOLDER", str(tmp_path / "ours"))
+    first = checksum({"hooks/direct/a.py": "1", "b.py": "2"})
+    assert first == checksum({"moved/z.py": "1", "b.py": "2"}) != checksum({"moved/z.py": "1", "b.py": "3"})
+
+
 def test_a_refusal_is_remembered_until_its_cause_is_edited_away(direct):
     write_program(direct)
     direct.write("model.py", MODEL.replace("    return", "    print(end='')\n    return"))
@@ -140,7 +232,7 @@ def test_elsewhere_it_says_once_that_it_is_off(project):
     if project.python.at_least("0.12.1"):
         pytest.skip("this JAX has direct mode")
     project.program(TWO_FUNCTIONS)
-    done = project.hooked(flags=["--direct", "step", "--direct", "scale", "--direct-check"])
+    done = project.hooked(flags=["--direct", "step", "--direct", "scale", "--direct-check"], status=2)
     assert len(done.warnings) == 1 and "direct mode is off, because it " in done.warnings[0]
     assert (done.report["direct"], done.report["requests"], shortcuts(project.cache)) == ([], 2, [])
     findings = project.json("doctor", env={"JAXCACHE_DIRECT": "step"})["findings"]

@@ -6,11 +6,11 @@ from .traps import cases_of, check, traps_of
 
 pytestmark = pytest.mark.jax
 
-OF_JAX = ("values", "arguments", "patches", "history", "impurity")
-OF_PYTHON = ("loading", "names", "outside", "libraries", "effects")
+OF_JAX = ("values", "arguments", "patches", "history", "results")
+OF_PYTHON = ("loading", "names", "outside", "libraries", "effects", "impurity", "sets")
 
 
-class TestValuesArgumentsPatchesHistoryAndImpurity:
+class TestWhatJaxIsGiven:
     runs = traps_of(OF_JAX)
 
     @pytest.mark.parametrize("case", cases_of(*OF_JAX))
@@ -18,7 +18,7 @@ class TestValuesArgumentsPatchesHistoryAndImpurity:
         check(case, *runs)
 
 
-class TestLoadingNamesOutsideLibrariesAndEffects:
+class TestWhatPythonDoes:
     runs = traps_of(OF_PYTHON)
 
     @pytest.mark.parametrize("case", cases_of(*OF_PYTHON))

@@ -45,7 +45,7 @@ def _set_outside(project, state):
     return {"TRAP_VALUE": number}
 
 
-def run_traps(project, kinds, env=None):
+def run_traps(project, kinds, env=None, prepare=lambda state: None):
     """Stock JAX's runs by state, and the four under direct mode."""
     shutil.copytree(PROGRAM, project.root, dirs_exist_ok=True)
     common = {**QUICK_COMPILER, "JAX_NUM_CPU_DEVICES": 2, **(env or {})}
@@ -55,6 +55,7 @@ def run_traps(project, kinds, env=None):
     stock, hooked = {}, []
     for state in "AB":
         env = common | _set_outside(project, state)
+        prepare(state)
         for _ in range(STATES.count(state)):
             done = project.hooked("main.py", state, *kinds, flags=["--direct", "case_*"], env=env)
             hooked.append(Run(json.loads(done.stdout), done.report["direct"]))

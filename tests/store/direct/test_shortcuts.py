@@ -6,7 +6,7 @@ from jaxcache_cli.store.direct.shortcuts import ShortcutName, Shortcuts, seal, u
 
 
 def named(time_ns, function=0, call=0, stage="confirmed"):
-    return ShortcutName(f"{function:016x}", f"{call:016x}", time_ns, stage, "a" * 64)
+    return ShortcutName(f"{function:016x}", f"{call:016x}", time_ns, stage, "a" * 64, f"{function:016x}")
 
 
 def filled(tmp_path, names):

@@ -11,8 +11,8 @@ import numbers
 import re
 import sys
 import typing
-from collections import defaultdict
-from types import CodeType, FunctionType, GenericAlias, ModuleType, UnionType
+from collections import OrderedDict, defaultdict
+from types import CodeType, FunctionType, GenericAlias, ModuleType, SimpleNamespace, UnionType
 from typing import Any
 
 from ...jax.direct import origins
@@ -30,6 +30,9 @@ _UNREAD_MEMBERS = frozenset({"_abc_impl", "__firstlineno__", "__slotnames__", "_
 _IMPORT_NOTES = ("__builtins__", "__spec__", "__loader__", "__cached__", "__warningregistry__", *ANNOTATIONS)
 _DISPATCH_NOTES = ("dispatch_cache", "cache_token")
 """What `singledispatch` works out from its registry."""
+
+_DATA = (slice, range, set, frozenset, re.Pattern, functools.partial, SimpleNamespace, OrderedDict, defaultdict)
+"""Of Python's own classes, those that `Annotated` may carry for the program to read."""
 
 _mentioned: dict[int, tuple[object, object]] = {}
 """Those that cannot change. A library repeats a few large ones thousands of times."""
@@ -65,7 +68,8 @@ def mention(annotation: Any) -> object:
         name = annotation.__forward_arg__ if kind.__name__ == "ForwardRef" else None
         parts = kind.__name__, name, mention(typing.get_origin(annotation)), mention(typing.get_args(annotation))
     else:
-        return kind.__name__ if origins.of_module_named(kind.__module__) == "python" else annotation
+        is_data = kind in _DATA or (kind is FunctionType and origins.of_function(annotation) == "own")
+        return kind.__name__ if origins.of_module_named(kind.__module__) == "python" and not is_data else annotation
     _mentioned[id(annotation)] = annotation, _joined(parts)
     return _mentioned[id(annotation)][1]
 
@@ -94,7 +98,6 @@ def function(walk: Walk, value: FunctionType) -> None:
     closure, name = closure_of(value), value.__code__.co_qualname
     spot = walk.spot
     if origin in origins.WATCHED:
-        walk.traceable.append((spot, value))
         walk.spot = spot._replace(is_own=origin == "own")
         code(walk, value.__code__)
         walk.write(
@@ -140,7 +143,6 @@ def native_function(walk: Walk, value: Any) -> None:
     if origin is None or origin in origins.WATCHED:
         raise RefusalError(f"it uses {module}.{value.__name__}, which is native code")
     allowed.check(origin, module, value.__name__)
-    walk.traceable.append((walk.spot, value))
     walk.write(module, value.__name__)
 
 
@@ -155,6 +157,11 @@ def ufunc(walk: Walk, value: Any) -> None:
 def cached_function(walk: Walk, value: Any) -> None:
     """What `lru_cache` holds may have been worked out from other values than today's."""
     walk.write(vars(value)["__wrapped__"])
+    walk.write_fields(
+        {name: each for name, each in vars(value).items() if name[:2] != "__" and name != "cache_parameters"}
+    )
+    if (vars(value).get("__module__"), vars(value).get("__qualname__")) in libraries.PURE_MEMOS:
+        return
     # It has no way to list them, but the collector sees its class, and then a table or a chain of links.
     held, info = gc.get_referents(value)[1:], type(value).cache_info(value)
     links = held[: 3 * info.currsize]
@@ -198,16 +205,21 @@ def class_(walk: Walk, value: type) -> None:
         and (is_native(value) or defined_as(module, value.__qualname__) is value)
     ):
         allowed.check(origin, module, value.__qualname__)
-        walk.write(*walk.sweep.rules.get(id(value), ()))
+        registered = _standard_registrations(abc.get_cache_token())
+        walk.write(
+            *walk.sweep.rules.get(id(value), ()),
+            *(name for base in value.__mro__ for name in registered.get(id(base), ())),
+        )
         return
     if is_native(value):
         raise RefusalError(f"it uses {module}.{value.__qualname__}, which is native code")
-    walk.traceable.append((walk.spot, value))
     is_own = origin != "library"
     walk.spot = Spot(value.__name__, True, 0, walk.spot.root) if origin == "own" else walk.spot._replace(is_own=is_own)
     walk.write(type(value), value.__bases__, _annotations(value), *walk.sweep.rules.get(id(value), ()))
     walk.write(*_registrations(value))
     members = {name: each for name, each in vars(value).items() if name not in _UNREAD_MEMBERS}
+    if type(by_value := members.get("_value2member_map_")) is dict:
+        members["_value2member_map_"] = list(by_value.items())  # An enum's values must not become labels.
     if type(doc := members.get("__doc__")) is str:
         members["__doc__"] = is_own and re.sub("0x[0-9a-f]+", "", doc)  # A dataclass's shows its defaults.
     walk.write_fields(members)
@@ -217,6 +229,6 @@ def module(walk: Walk, value: ModuleType) -> None:
     namespace = origins.namespace_of(value)
     if (name := origins.registered_name(namespace)) is None:
         walk.write_fields({word: each for word, each in namespace.items() if word not in _IMPORT_NOTES})
-    elif type(value) is not ModuleType:
+    elif not origins.is_plain_module(value):
         raise RefusalError(f"the module {name} has a class of its own, so what is read from it cannot be seen")
     walk.write("module", name)

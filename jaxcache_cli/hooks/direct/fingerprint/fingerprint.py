@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import builtins
 import functools
-import glob
 import os
+import pathlib
 import sys
 import zlib
+from types import CodeType
 from typing import Any, NamedTuple
 
+from .... import __version__
 from ...jax.direct import origins, setting
 from ...jax.direct.sweep import Sweep
 from ..manifest import Fact, Manifest, label_of
 from . import changes, instances, surroundings
 from .arrays import Arrays
 from .packages import releases_of
-from .rows import Rows, Spot
+from .rows import Rows, Spot, hashed
 from .walk import Memo, Walk
 
 _ABSENT = ("no such global",)
@@ -33,6 +35,7 @@ class Fingerprint(NamedTuple):
     objects: dict[Any, Any]
     """By their places in those rows."""
     texts: list[str | bytes]
+    codes: list[CodeType]
     walk: Walk
 
     def notes(self) -> dict[str, str]:
@@ -40,16 +43,15 @@ class Fingerprint(NamedTuple):
 
 
 @functools.cache
-def own_checksum() -> int:
-    """Another release of jaxcache may watch other things."""
-    checksum = 0
-    for path in sorted(glob.glob(glob.escape(origins.OUR_FOLDER) + "hooks/**/direct/**/*.py", recursive=True)):
-        with open(path, "rb") as source:
-            checksum = zlib.crc32(source.read(), checksum)
-    return checksum
+def own_checksum() -> str:
+    """Another release of jaxcache may watch other things. It goes by the files' contents, wherever they are."""
+    checksums = [zlib.crc32(path.read_bytes()) for path in pathlib.Path(origins.OUR_FOLDER).rglob("*.py")]
+    return hashed([__version__, *sorted(checksums)]).hex()
 
 
 def read_global(fact: Fact) -> object:
+    if not fact.detail:
+        return sys.modules.get(fact.subject, _ABSENT)
     if (namespace := origins.module_named(fact.subject)) is None:
         return _ABSENT
     if fact.detail == "__dict__":
@@ -60,18 +62,30 @@ def read_global(fact: Fact) -> object:
     return namespace.get(fact.detail, vars(builtins).get(fact.detail, _ABSENT))
 
 
+def add_global(walk: Walk, fact: Fact, value: object) -> None:
+    label = label_of(fact)
+    if fact[1:] == ("sys", "modules"):  # The trace may add to it.
+        walk.memos.append(Memo(Spot(label, False, 0, label), sys, [(value, None)]))
+    else:
+        walk.add(label, value, is_own=_is_own(fact) or fact.subject == "sys", name=fact.detail)
+
+
+def _is_own(fact: Fact) -> bool:
+    return origins.of_module_named(fact.subject) == "own" or not fact.detail
+
+
 def add_globals(walk: Walk, facts: list[Fact]) -> None:
     """The program's first, so that what it shares with a library is named as the program knows it."""
-    by_origin = [(origins.of_module_named(fact.subject) == "own", fact) for fact in facts]
-    for is_own, fact in sorted(by_origin, key=lambda each: not each[0]):
-        label, value = label_of(fact), read_global(fact)
-        if fact[1:] == ("sys", "modules"):  # The trace may add to it.
-            walk.memos.append(Memo(Spot(label, False, 0, label), sys, [(value, None)]))
-        else:
-            walk.add(label, value, is_own=is_own or fact.subject == "sys", name=fact.detail)
+    for fact in sorted(facts, key=lambda fact: not _is_own(fact)):
+        add_global(walk, fact, read_global(fact))
 
 
-def _add_setting(walk: Walk) -> None:
+def add_call(walk: Walk, roots: Roots) -> None:
+    for label, value in roots:
+        walk.add(label, value)
+
+
+def add_setting(walk: Walk) -> None:
     numpy = sys.modules["numpy"]
     for label, value in setting.describe():
         walk.add(label, value, is_own=False)
@@ -95,11 +109,10 @@ def _packages(walk: Walk, manifest: Manifest) -> Rows:
 def take(roots: Roots, manifest: Manifest, sweep: Sweep, arrays: Arrays) -> Fingerprint:
     """Raises RefusalError."""
     walk = Walk(sweep, arrays, manifest.subjects("tested"), instances.choose)
-    for label, value in roots:
-        walk.add(label, value)
+    add_call(walk, roots)
     add_globals(walk, manifest.of_kind("global"))
-    _add_setting(walk)
+    add_setting(walk)
     rows = walk.finish()
     rows += map(surroundings.probe, sorted(fact for fact in manifest if fact.kind not in ("global", "tested")))
     rows += _packages(walk, manifest)
-    return Fingerprint(rows, rows.digest, dict(walk.objects), list(walk.texts), walk)
+    return Fingerprint(rows, rows.digest, dict(walk.objects), list(walk.texts), list(walk.codes.values()), walk)

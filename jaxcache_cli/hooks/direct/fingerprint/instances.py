@@ -18,14 +18,13 @@ from ...jax.direct.support import RefusalError
 from .. import libraries
 from . import definitions, natives
 from .definitions import mention
+from .surroundings import describe_logger
 from .walk import Describer, Walk, in_fixed_order
 
 
 def _instance(layout: natives.Layout, walk: Walk, value: Any) -> None:
     kind = type(value)
     walk.write(kind, *walk.sweep.rules.get(id(value), ()))
-    if callable(value) or layout.has_dict:
-        walk.traceable.append((walk.spot, value))
     if layout.base is dict:
         walk.write_fields(dict(dict.items(value)), "[{!r}]") if _has_plain_keys(value) else walk.write(
             *layout.contents(value)
@@ -71,10 +70,6 @@ def _jax_wrapper(walk: Walk, value: Any) -> None:
     walk.write(type(value).__name__, *values.wrapped_by(value))
 
 
-def _jaxpr(walk: Walk, value: Any) -> None:
-    walk.write(*values.jaxpr_parts(value))
-
-
 def _annotation(walk: Walk, value: Any) -> None:
     """Code may call it, as in `Box[int](3)`, so the class itself is walked."""
     walk.write(mention(value), getattr(value, "__origin__", None))
@@ -97,9 +92,7 @@ def _path(walk: Walk, value: Any) -> None:
 
 
 def _logger(walk: Walk, value: logging.Logger) -> None:
-    """A record that gets past its level is refused, so its handlers are no matter."""
-    walk.write(type(value), value.name, value.getEffectiveLevel(), value.disabled, value.manager.disable)
-    walk.write(value.propagate, len(value.filters))
+    walk.write(type(value), value.name, describe_logger(value))
 
 
 def _weak_keys(walk: Walk, value: Any) -> None:
@@ -156,7 +149,9 @@ def _for_jaxs(kind: type) -> Describer | None:
         return functools.partial(_refused, "it can reach a tracer or a ref")
     if values.is_array(kind):
         return _jax_array
-    return _jax_wrapper if values.is_wrapper(kind) else _jaxpr if values.is_jaxpr(kind) else None
+    if values.is_earlier_trace(kind):
+        return functools.partial(_refused, "it can reach a jaxpr, such as that of jax.vjp or jax.closure_convert")
+    return _jax_wrapper if values.is_wrapper(kind) else None
 
 
 def choose(kind: type) -> Describer:

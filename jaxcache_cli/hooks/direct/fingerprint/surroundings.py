@@ -61,11 +61,21 @@ def _source(name: str) -> object:
 
 def _level(name: str) -> object:
     """Asking for the logger would make it."""
-    manager = logging.root.manager
-    while name and not isinstance(manager.loggerDict.get(name), logging.Logger):
-        name = name.rpartition(".")[0]
-    logger = logging.getLogger(name)
-    return logger.getEffectiveLevel(), logger.disabled, manager.disable
+    known, nearest = logging.root.manager.loggerDict, name
+    while nearest and not isinstance(known.get(nearest), logging.Logger):
+        nearest = nearest.rpartition(".")[0]
+    logger = logging.getLogger(nearest)
+    if nearest != name and name != "root":
+        logger = logging.Logger(name)
+        logger.parent = logging.getLogger(nearest)
+    return describe_logger(logger)
+
+
+def describe_logger(logger: logging.Logger) -> tuple[object, ...]:
+    """A record that gets past its level is refused, so of its handlers only what can be asked counts."""
+    handlers = tuple((type(each).__qualname__, each.level) for each in logger.handlers)
+    levels = logger.level, logger.getEffectiveLevel(), logger.disabled, logger.manager.disable
+    return *levels, logger.propagate, len(logger.filters), logger.hasHandlers(), handlers
 
 
 _PROBES: dict[str, tuple[str, Callable[[str], object]]] = {
@@ -75,6 +85,7 @@ _PROBES: dict[str, tuple[str, Callable[[str], object]]] = {
     "file-type": ("the file {}", _file_type),
     "folder": ("the folder {}", os.listdir),
     "cwd": ("the working directory", lambda _: os.getcwd()),
+    "hash-seed": ("PYTHONHASHSEED", lambda _: hash("any string")),
     "logger": ("the level of the logger {}", _level),
     "import": ("the module {}", lambda name: sys.modules.get(name) is not None),
     "first-import": ("the module {}", _source),

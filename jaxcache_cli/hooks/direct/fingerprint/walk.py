@@ -59,8 +59,6 @@ class Walk:
         self.texts: list[str | bytes] = []
         self.codes: dict[int, CodeType] = {}
         """Of the functions that were met, if they are the program's or a library's."""
-        self.traceable: list[tuple[Spot, Any]] = []
-        """What JAX may have traced before."""
         self.memos: list[Memo] = []
         self.serial_numbers: dict[int, int] = {}
         """Each with its place in the order that they were met."""
@@ -86,9 +84,13 @@ class Walk:
         if not self.is_lenient:
             raise WalkError(str(error), self.spot) from None
 
-    def finish(self) -> Rows:
+    def take_as_known(self, values: Iterable[object]) -> None:
+        """Each goes by its identity, and is not followed. The caller keeps them alive."""
+        self._tokens |= {id(value): id(value) for value in values}
+
+    def finish(self, most_objects: int = sys.maxsize) -> Rows:
         """Follow all that was added, and hand over the rows since the last call."""
-        while self._waiting:
+        while self._waiting and len(self.objects) < most_objects:
             self.spot, value = self._waiting.popleft()
             try:
                 if name := self.sweep.places.get(id(value)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from threading import get_ident  # Reading it from its module would call the watch.
 from types import CodeType, FrameType
@@ -11,9 +12,12 @@ from ....debug import log, log_swallowed
 from ...jax.direct import origins
 from ...jax.signals import shielded
 from .. import allowed, libraries
-from ..fingerprint.contents import Contents
+from ..fingerprint.baseline import Baseline
 from ..manifest import Fact, Manifest
 from . import stack
+
+_URL = re.compile(r":/.*[@?]")
+"""One with credentials or a query, also where pathlib has made one slash of its two."""
 
 
 class Objection(NamedTuple):
@@ -22,9 +26,16 @@ class Objection(NamedTuple):
     """File and line, if they are known."""
 
 
+class Halt(BaseException):
+    """Ends our own extra trace before it does what it was about to."""
+
+
 class Findings:
-    def __init__(self, outer: FrameType) -> None:
-        self.outer: FrameType | None = outer
+    def __init__(self, baseline: Baseline) -> None:
+        self.baseline = baseline
+        self.outer: FrameType | None = None
+        """The frame that calls JAX."""
+        self.is_halting = False
         self._thread = get_ident()
         self.is_paused = False
         self.sources: dict[Fact, str] = {}
@@ -37,8 +48,7 @@ class Findings:
         self.lines: dict[str, str] = {}
         """Where the program first used each name."""
         self.first_imports: set[str] = set()
-        self.when_first_read: dict[Fact, Contents] = {}
-        """The globals of those modules, which no fingerprint could see before the trace."""
+        self._in_baseline: set[Fact] = set()
         self.objection: Objection | None = None
 
     def is_here(self) -> bool:
@@ -47,7 +57,11 @@ class Findings:
 
     def guarded(self, function: Callable[..., Any], /, *args: Any) -> Any:
         """An error of ours would otherwise surface in the program's trace."""
-        return shielded(self._guarded, function, args)
+        result = shielded(self._guarded, function, args)
+        if self.is_halting and (self.objection or self.baseline.error):
+            self.is_halting = False  # Its `finally` clauses must run.
+            raise Halt
+        return result
 
     def _guarded(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         was_paused, self.is_paused = self.is_paused, True
@@ -65,6 +79,8 @@ class Findings:
 
     def note(self, fact: Fact, frame: FrameType | None) -> bool:
         """False if that frame is no part of the trace."""
+        if _URL.search(fact.subject):
+            return self.refuse("it takes a URL for a path, and a URL may hold a secret", frame)
         if fact not in self.sources:
             if (source := self.source(frame)) is None:
                 return False
@@ -88,20 +104,26 @@ class Findings:
         is_varying = any(value is each for each in allowed.NOT_FOR_OWN_CODE)
         if is_varying and stack.origin_of(frame) == "own" and frame.f_code.co_name != "__hash__":
             return self.refuse(f"it uses {name}, whose result differs from run to run", frame)
-        fact = Fact("global", module, name)
-        if module in self.first_imports and fact not in self.when_first_read and frame.f_code.co_name != "<module>":
-            self.when_first_read[fact] = Contents([value])
-        return self.note(fact, frame)
+        return self.note_value(Fact("global", module, name), frame)
+
+    def note_value(self, fact: Fact, frame: FrameType | None) -> bool:
+        is_in_trace = self.note(fact, frame)
+        if is_in_trace and fact not in self._in_baseline and not self._is_still_being_made(fact, frame):
+            self._in_baseline.add(fact)
+            self.baseline.add_global(fact)
+        return is_in_trace
+
+    def _follows_from_import(self, fact: Fact) -> bool:
+        is_its = fact.subject in self.first_imports or f"{fact.subject}.{fact.detail}" in self.first_imports
+        return is_its and fact.kind in ("global", "import")
+
+    def _is_still_being_made(self, fact: Fact, frame: FrameType | None) -> bool:
+        codes = stack.codes_between(frame, self.outer)
+        return self._follows_from_import(fact) and any(code.co_name == "<module>" for code in codes)
 
     def split(self) -> tuple[Manifest, list[Fact]]:
         """The manifest, and the globals that are not in it because the trace itself imported their modules."""
-        first = self.first_imports
-
-        def follows_from_import(fact: Fact) -> bool:
-            is_its = fact.subject in first or f"{fact.subject}.{fact.detail}" in first
-            return is_its and fact.kind in ("global", "import")
-
-        later = sorted(filter(follows_from_import, self.sources))
+        later = sorted(filter(self._follows_from_import, self.sources))
         tested = {Fact("tested", name) for name in self.tested - self.used}
         return Manifest(self.sources.keys() - later | tested), [fact for fact in later if fact.kind == "global"]
 

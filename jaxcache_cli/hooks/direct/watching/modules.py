@@ -10,7 +10,8 @@ import builtins
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import accumulate
 from sys import _getframe
 from types import FrameType, ModuleType
 from typing import Any
@@ -26,6 +27,7 @@ Substitute = Callable[[str, Any, FrameType], Any]
 """Given a name in `os`, its value and the frame that asks, what that frame is to get."""
 
 _get, _set, _delete = object.__getattribute__, ModuleType.__setattr__, ModuleType.__delattr__
+_OURS = __name__.partition(".")[0] + "."
 _watch: ModuleWatch | None = None
 
 
@@ -69,8 +71,12 @@ def _note_change(changed: ModuleType, name: str) -> None:
 
 def _set_class(old: type, new: type) -> None:
     for name, each in list(sys.modules.items()):
-        if type(each) is old and not (new is module and is_inside_jax(name)):
+        if type(each) is old and not (new is module and (is_inside_jax(name) or name.startswith(_OURS))):
             _set(each, "__class__", new)
+
+
+def _may_be_the_programs(name: str) -> bool:
+    return origins.of_module_named(name.partition(".")[0]) in (None, "own")
 
 
 class ModuleWatch:
@@ -99,6 +105,8 @@ class ModuleWatch:
             return substitute
         if name == "__spec__":  # Native code asks for it on each import, in the name of whatever frame is running.
             return None
+        if owner is sys and name == "modules" and reader == "own":
+            self._note_stand_ins(filter(_may_be_the_programs, list(sys.modules)), frame)
         is_of_watched = origins.of_namespace(namespace) in origins.WATCHED
         is_computed = is_of_watched and name not in namespace and "__getattr__" in namespace
         # Python's own code may read on the program's behalf, as `inspect.getmembers` and `str.format` do.
@@ -125,6 +133,15 @@ class ModuleWatch:
         if stack.origin_of(frame) in origins.WATCHED:
             absolute = importlib.util.resolve_name("." * level + name, frame.f_globals.get("__package__"))
             self.findings.note(Fact("import", absolute), frame)
+            self._note_stand_ins(accumulate(absolute.split("."), "{}.{}".format), frame)
+
+    def _note_stand_ins(self, names: Iterable[str], frame: FrameType | None) -> None:
+        """What is read from an object that is no plain module cannot be seen, so all of it counts."""
+        for name in names:
+            found = sys.modules.get(name)
+            is_watched = origins.of_module_named(name) in (None, *origins.WATCHED)
+            if found is not None and is_watched and not origins.is_plain_module(found):
+                self.findings.note_value(Fact("global", name), frame)
 
     def searching(self, frame: FrameType) -> None:
         """The import system is about to look for a module."""
@@ -136,6 +153,8 @@ class ModuleWatch:
         only_asks = "?" * (frame.f_code.co_name == "find_spec")
         if sys.modules.get(name) is not None:
             self.findings.note(Fact("import", name), caller)
+            if caller and stack.origin_of(caller) in origins.WATCHED:
+                self._note_stand_ins([name], caller)
         elif self.findings.note(
             Fact("first-import", name, f"{len(self.findings.first_imports):05}{only_asks}"), caller
         ):

@@ -13,15 +13,13 @@ from ....errors import JaxCacheError
 # The others are set aside for debuggers, coverage, profilers and optimizers.
 _FREE_TOOL_IDS = (4, 3)
 
-OnStart = Callable[[FrameType], None]
-OnReturn = Callable[[FrameType, Any], None]
-
 
 class Follower(Protocol):
     """Each method says whether it is done with that code, or that instruction."""
 
     def started(self, frame: FrameType) -> bool: ...
     def reached(self, frame: FrameType, code: CodeType, offset: int) -> bool: ...
+    def calling(self, frame: FrameType, offset: int, function: object, first: object) -> bool: ...
 
 
 class Monitor:
@@ -32,19 +30,17 @@ class Monitor:
             raise JaxCacheError("other tools have taken all of sys.monitoring")
         self._api.use_tool_id(self._tool, "jaxcache")
         self._events = events = self._api.events
-        self._probes: dict[int, tuple[CodeType, OnStart, OnReturn | None]] = {}
+        self._probes: dict[int, tuple[CodeType, Callable[[FrameType], object]]] = {}
         self._stepped: list[CodeType] = []
         self._follower: Follower | None = None
-        self._callbacks = {events.PY_START: self._start, events.PY_RETURN: self._return, events.INSTRUCTION: self._step}
+        self._callbacks = {events.PY_START: self._start, events.CALL: self._call, events.INSTRUCTION: self._step}
         for event, callback in self._callbacks.items():
             self._api.register_callback(self._tool, event, callback)
 
-    def probe(self, code: CodeType, on_start: OnStart, on_return: OnReturn | None = None) -> None:
+    def probe(self, code: CodeType, on_start: Callable[[FrameType], object]) -> None:
         """At each call of that code, from now on."""
-        self._probes[id(code)] = code, on_start, on_return
-        self._api.set_local_events(
-            self._tool, code, self._events.PY_START | (self._events.PY_RETURN if on_return else 0)
-        )
+        self._probes[id(code)] = code, on_start
+        self._api.set_local_events(self._tool, code, self._events.PY_START)
 
     def follow(self, follower: Follower) -> None:
         self._follower = follower
@@ -53,7 +49,7 @@ class Monitor:
 
     def step_through(self, code: CodeType) -> None:
         self._stepped.append(code)
-        self._api.set_local_events(self._tool, code, self._events.INSTRUCTION)
+        self._api.set_local_events(self._tool, code, self._events.INSTRUCTION | self._events.CALL)
 
     def stop_following(self) -> None:
         self._follower = None
@@ -75,9 +71,9 @@ class Monitor:
             return self._api.DISABLE
         return None
 
-    def _return(self, code: CodeType, offset: int, result: object) -> None:
-        if (probe := self._probes.get(id(code))) and probe[2]:
-            probe[2](_getframe(1), result)
+    def _call(self, code: CodeType, offset: int, function: object, first: object) -> object:
+        follower = self._follower
+        return self._api.DISABLE if follower and follower.calling(_getframe(1), offset, function, first) else None
 
     def _step(self, code: CodeType, offset: int) -> object:
         follower = self._follower

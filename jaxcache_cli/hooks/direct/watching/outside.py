@@ -85,6 +85,7 @@ class OutsideWatch:
             environ.__getitem__.__code__: self._variable,
             logging.Logger.isEnabledFor.__code__: self._logger,
             logging.Logger.getEffectiveLevel.__code__: self._logger,
+            logging.Logger.hasHandlers.__code__: self._logger,
             logging.getLogger.__code__: self._logger,
             warnings.simplefilter.__code__: self._filtering,
             warnings.filterwarnings.__code__: self._filtering,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import importlib.util
 import sys
+from collections import Counter
 from collections.abc import Callable
 from types import CodeType, FrameType
 
@@ -16,23 +17,31 @@ from .instructions import Use, use_at
 from .modules import ModuleWatch
 from .monitor import Monitor
 from .outside import OutsideWatch
+from .sets import SetWatch
 
 Probes = dict[CodeType, Callable[[FrameType], object]]
 
+_TURNS = 32
+
 
 class Watcher:
-    def __init__(self, monitor: Monitor, outer: FrameType, probes: Probes) -> None:
-        """`outer` is the frame that calls JAX. Each probe hears of each call of its code."""
-        self._monitor, self.findings = monitor, Findings(outer)
-        self._outside = OutsideWatch(self.findings)
-        self._modules = ModuleWatch(self.findings, self._outside.substitute)
+    def __init__(self, monitor: Monitor, findings: Findings, probes: Probes) -> None:
+        """Each probe hears of each call of its code."""
+        self._monitor, self.findings = monitor, findings
+        self._outside = OutsideWatch(findings)
+        self._modules = ModuleWatch(findings, self._outside.substitute)
+        self._sets = SetWatch(findings)
         searches = (vars(sys.modules["_frozen_importlib"])["_find_and_load"], importlib.util.find_spec)
         probes = probes | self._outside.probes() | {each.__code__: self._modules.searching for each in searches}
         self._probes = {id(code): probe for code, probe in probes.items()}
-        self._has_paused = False
+        self._turns: Counter[tuple[int, int]] = Counter()
+        self._was_collecting = gc.isenabled()
 
-    def start(self) -> None:
-        gc.callbacks[:] = self._collecting, *gc.callbacks, self._collected
+    def start(self, outer: FrameType) -> None:
+        """`outer` is the frame that calls JAX."""
+        self.findings.outer = outer
+        gc.collect(0)  # What is young from now on is the trace's.
+        gc.disable()  # Any object's finalizer could run in the trace, and so could the program's own callbacks.
         self._outside.start()
         self._modules.start()
         self._monitor.follow(self)
@@ -41,19 +50,10 @@ class Watcher:
         self._monitor.stop_following()
         self._modules.stop()
         self._outside.stop()
-        gc.callbacks.remove(self._collecting)
-        gc.callbacks.remove(self._collected)
+        if self._was_collecting:
+            gc.enable()
         self.findings.outer = None
         self._probes.clear()  # They make a cycle, which would keep the call's arguments in memory.
-
-    def _collecting(self, phase: str, _: object) -> None:
-        """Any object's finalizer may run then, and so do the program's own callbacks."""
-        if phase == "start" and self.findings.is_here():
-            self._has_paused = self.findings.is_paused = True
-
-    def _collected(self, phase: str, _: object) -> None:
-        if phase == "stop" and self._has_paused:
-            self._has_paused = self.findings.is_paused = False
 
     def started(self, frame: FrameType) -> bool:
         if probe := self._probes.get(id(frame.f_code)):
@@ -74,6 +74,23 @@ class Watcher:
         return True
 
     def reached(self, frame: FrameType, code: CodeType, offset: int) -> bool:
+        is_own = origins.of_file(code.co_filename) == "own"
+        if self._sets.is_of_note(code, offset, is_own) and self.findings.is_here():
+            self.findings.guarded(self._sets.reached, frame, offset, is_own)
+        return self._note_use(frame, code, offset) and not (is_own and self._has_turns_left(code, offset))
+
+    def calling(self, frame: FrameType, offset: int, function: object, first: object) -> bool:
+        if not self.findings.is_here():
+            return False
+        self.findings.guarded(self._sets.calling, frame, offset, function, first)
+        return not (origins.of_file(frame.f_code.co_filename) == "own" and self._has_turns_left(frame.f_code, -offset))
+
+    def _has_turns_left(self, code: CodeType, offset: int) -> bool:
+        """One line of a helper's may be given a list, and later a set."""
+        self._turns[id(code), offset] += 1
+        return self._turns[id(code), offset] < _TURNS
+
+    def _note_use(self, frame: FrameType, code: CodeType, offset: int) -> bool:
         if (use := use_at(code, offset)) is None:
             return True
         findings = self.findings

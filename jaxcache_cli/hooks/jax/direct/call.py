@@ -32,6 +32,10 @@ class Memory:
     """Executables, by key."""
     requested: dict[Any, Any] = field(default_factory=dict)
     """By JAX's executable, the request that made it."""
+    relying: list[Any] = field(default_factory=list)
+    """The calls whose shortcuts are right only if no later call finds a value changed."""
+    bases: list[Any] = field(default_factory=list)
+    """What its watched traces depended on."""
 
 
 @functools.cache
@@ -66,13 +70,14 @@ class JitCall:
         self.memory, entry = _memories()(*key), names.TRACES.get()(*key)
         if self.memory.jaxs_entry is not entry:  # The function's own `clear_cache` empties only JAX's.
             vars(self.memory).update(vars(Memory(entry)))
-        self._positional = len(args)
+        self.args, self.kwargs = args, kwargs
         self.spelling = len(args), tuple(sorted(kwargs))
-        self.has_tracers = any(isinstance(leaf, sys.modules["jax"].core.Tracer) for leaf in self.leaves)
+        has_tracers = any(isinstance(leaf, sys.modules["jax"].core.Tracer) for leaf in self.leaves)
+        self.is_inside_a_trace = has_tracers or not Direct.IS_OUTERMOST.get()()
 
     def arguments(self) -> list[tuple[str, object]]:
         """The static values, and the trees of the rest, by name."""
-        info, signature, count = self.jitted.info, self._signature, self._positional
+        info, signature, count = self.jitted.info, self._signature, len(self.args)
         named = [
             each.name
             for each in getattr(info.fun_signature, "parameters", {}).values()
@@ -113,7 +118,7 @@ class _SlowPath:
 
     def cache_miss(self, /, *args: Any, **kwargs: Any) -> Outcome:
         fun, jit_info, _ = self._jitted  # noqa: RUF059 (`Frames` finds these by the names that JAX gives them)
-        if not Direct.IS_OUTERMOST.get()() or (plan := shielded(self._handler.before, args, kwargs)) is None:
+        if (plan := shielded(self._handler.before, args, kwargs)) is None:
             return self.__wrapped__(*args, **kwargs)
         if served := plan.serve():
             return served

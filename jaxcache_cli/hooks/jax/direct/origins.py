@@ -53,6 +53,12 @@ def module_named(name: object) -> dict[str, Any] | None:
     return namespace_of(module) if issubclass(type(module), ModuleType) else None
 
 
+def is_plain_module(value: object) -> bool:
+    """The watch gives each such module a class of its own, and can see what is read from no other."""
+    kind = type(value)
+    return kind is ModuleType or (issubclass(kind, ModuleType) and of_module_named(kind.__module__) == "jaxcache")
+
+
 def file_of(namespace: dict[str, Any]) -> str | None:
     """A native extension's inner modules have none of their own."""
     if type(file := namespace.get("__file__")) is str:

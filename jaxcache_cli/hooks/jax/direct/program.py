@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
 import re
 import sys
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from .. import compiling, names, spellings
@@ -14,6 +15,8 @@ from ..names import Direct
 from ..tracing.timers import REQUEST_EVENT
 from .call import SLOW_PATH, JitCall, Outcome
 from .support import RefusalError
+
+CALLS_BACK = "it calls back to Python, as jax.debug.print and Equinox's error checks do"
 
 _KEPT_FIELDS = (
     *("device_list", "backend", "name", "committed", "kept_var_idx", "input_avals", "output_avals"),
@@ -28,6 +31,7 @@ class Dispatch(NamedTuple):
 
     executable: Any
     out_tree: Any
+    results: list[Any]
     arguments: int
     effects: Any
     constants: list[Any]
@@ -38,7 +42,7 @@ class Dispatch(NamedTuple):
         """Raises RefusalError unless calling the executable is all that there is to the call."""
         unloaded = self.executable._unloaded_executable
         if unloaded.host_callbacks or unloaded.keepalive:
-            raise RefusalError("it calls back to Python, as jax.debug.print and Equinox's error checks do")
+            raise RefusalError(CALLS_BACK)
         if unloaded.mut or unloaded.ordered_effects or unloaded.unordered_effects or self.effects:
             raise RefusalError("it has an effect when it runs, such as writing to a ref")
         fields = (getattr(unloaded, name) for name in _KEPT_FIELDS)
@@ -58,7 +62,19 @@ def dispatch_in(frame: FrameType) -> Dispatch:
     """From a frame of `FAST_PATH`."""
     given = frame.f_locals
     arguments = len(given["args_flat"])
-    return Dispatch(given["executable"], given["out_tree"], arguments, given["effects"], list(given["const_args"]))
+    return Dispatch(
+        given["executable"],
+        given["out_tree"],
+        list(given["out_flat"]),
+        arguments,
+        given["effects"],
+        list(given["const_args"]),
+    )
+
+
+def callbacks() -> list[CodeType]:
+    """What runs when a callback is lowered, or is made at once."""
+    return [inspect.unwrap(name.get()).__code__ for name in (Direct.LOWER_CALLBACK, Direct.CALL_BACK)]
 
 
 def needs_lapack(module: str) -> bool:
@@ -96,21 +112,26 @@ class Program:
     def __init__(self, loaded: Any, interface: tuple[Any, ...], out_tree: Any, constants: list[Any]) -> None:
         fields = dict(zip(_KEPT_FIELDS, interface, strict=True))
         empty: dict[str, object] = {name: [] for name in _EMPTY_FIELDS} | dict.fromkeys(_UNSET_FIELDS)
-        self._executable = Direct.UNLOADED.get()(xla_executable=loaded, **fields, **empty).load()
-        self._out_tree = out_tree
+        self.executable = Direct.UNLOADED.get()(xla_executable=loaded, **fields, **empty).load()
+        self.given_constants = constants
+        self.out_tree = out_tree
         typed = zip(constants, fields["input_avals"], strict=False)
-        self._constants = self._executable.shard_const_args([_as_constant(*each) for each in typed])
+        self.constants = self.executable.shard_const_args([_as_constant(*each) for each in typed])
+
+    def as_dispatched(self, real: Dispatch) -> Dispatch:
+        """What a call of this program would have given, if its executable had computed the same arrays."""
+        return real._replace(executable=self.executable, out_tree=self.out_tree, constants=list(self.constants))
 
     def call(self, call: JitCall) -> Outcome:
-        flat = self._executable.unsafe_call(*self._constants, *call.leaves)
-        result = self._out_tree.unflatten(flat)
-        given = {"executable": self._executable, "out_tree": self._out_tree, "args_flat": call.leaves, "out_flat": flat}
-        rest = {"effects": (), "consts_for_constvars": (), "pgle_profiler": None, "const_args": self._constants}
+        flat = self.executable.unsafe_call(*self.constants, *call.leaves)
+        result = self.out_tree.unflatten(flat)
+        given = {"executable": self.executable, "out_tree": self.out_tree, "args_flat": call.leaves, "out_flat": flat}
+        rest = {"effects": (), "consts_for_constvars": (), "pgle_profiler": None, "const_args": self.constants}
         return result, names.call(Direct.FAST_PATH, **given, **rest), False
 
 
 def _as_constant(data: Any, kind: Any) -> Any:
-    if type(kind.dtype) is Direct.KEY_TYPE.get():
+    if type(kind.dtype) is Direct.KEY_TYPE.get() and type(data) is not Direct.KEY_ARRAY.get():
         return sys.modules["jax"].random.wrap_key_data(data, impl=kind.dtype._impl.name)
     return data
 

@@ -15,7 +15,7 @@ from ..names import Direct, Name
 _FIRST_PYTHON, _FIRST_JAX = (3, 12), (0, 12, 1)
 _SHARED_NAMES = (
     *(names.REQUEST, names.LOOKUP, names.KEY, names.JITTED_CALL, names.TRACES, names.TRACE_CONTEXT, names.TIMER),
-    *(names.IR_CONTEXT, names.XLA),
+    *(names.IR_CONTEXT, names.XLA, names.LOWERED, names.LOWERING),
 )
 # With any of these, JAX is asked to do something while it traces or lowers, or between the operations of a call.
 _NEEDING_THE_TRACE = (
@@ -47,4 +47,8 @@ def problem() -> str | None:
 
 
 def setting_against() -> str | None:
+    monitoring = vars(sys)["monitoring"]
+    # A breakpoint in the function would never be reached, nor its lines covered.
+    if sys.gettrace() or monitoring.get_tool(monitoring.DEBUGGER_ID) or monitoring.get_tool(monitoring.COVERAGE_ID):
+        return "a debugger or a coverage tool is following the program"
     return next((f"{name} is on" for name in _NEEDING_THE_TRACE if state.setting(name)), None)

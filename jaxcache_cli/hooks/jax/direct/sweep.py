@@ -8,11 +8,13 @@ from __future__ import annotations
 import functools
 import gc
 import hashlib
+import inspect
 import marshal
 import sys
 import zlib
 from collections import defaultdict
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from collections.abc import Callable
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ..names import Direct
@@ -265,9 +267,16 @@ class Sweep:
 class Sweeps:
     """One for each process. It sweeps again only if something has been replaced."""
 
-    def __init__(self, keyed_flattens: dict[int, object]) -> None:
-        self._keyed_flattens = keyed_flattens
+    def __init__(self) -> None:
+        self._keyed_flattens: dict[int, object] = {}
+        """By the id of a pytree's class. JAX's registry hides them."""
         self._latest: dict[tuple[str, ...], Sweep] = {}
+
+    def probes(self) -> dict[CodeType, Callable[[FrameType], object]]:
+        return {inspect.unwrap(Direct.REGISTER_NODE.get()).__code__: self._registered}
+
+    def _registered(self, frame: FrameType) -> None:
+        self._keyed_flattens[id(frame.f_locals["nodetype"])] = frame.f_locals["flatten_with_keys_func"]
 
     def of(self, modules: list[str]) -> Sweep:
         sweep = self._latest.pop(key := tuple(modules), None)

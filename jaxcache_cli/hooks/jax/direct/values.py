@@ -7,7 +7,6 @@ import functools
 import sys
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable
-from itertools import starmap
 from typing import Any, NamedTuple
 
 from .. import names
@@ -209,6 +208,11 @@ def is_transient(kind: type) -> bool:
     return issubclass(kind, (core.Tracer, core.Trace, core.Ref))
 
 
+def is_earlier_trace(kind: type) -> bool:
+    """It holds functions, such as the rules for its derivatives, that have run already and will not run again."""
+    return kind is Direct.JAXPR.get()
+
+
 def is_wrapper(kind: type) -> bool:
     """One of JAX's native wrappers of a function."""
     return kind.__name__.endswith(("PjitFunction", "LRUCache")) and origins.of_module_named(kind.__module__) == "jax"
@@ -218,46 +222,3 @@ def wrapped_by(wrapper: Any) -> Parts:
     if type(wrapper).__name__ != "PjitFunction":
         return (wrapper.__wrapped__,)
     return tuple(item for item in vars(wrapper).items() if not item[0].startswith("__"))
-
-
-def is_jaxpr(kind: type) -> bool:
-    return kind is Direct.JAXPR.get()
-
-
-def source_of(debug_info: Any) -> tuple[str, int] | None:
-    """The file and line of a function, unless it is JAX's."""
-    file, _, line = str(debug_info.func_src_info).partition(" at ")[2].rpartition(":")
-    return (file, int(line)) if line.isdecimal() and origins.of_file(file) in origins.WATCHED else None
-
-
-def _parameter(name: str, value: Any) -> Parts:
-    """A rule for a derivative is a function that JAX runs, or has run, at some other time."""
-    if type(value) is Direct.WRAPPED.get() and (source := source_of(value.debug_info)):
-        raise RefusalError(f"JAX has an earlier trace that holds the rule for a derivative at {source[0]}:{source[1]}")
-    return (name,) if type(value) is Direct.WRAPPED.get() or name == "out_trees" else (name, value)
-
-
-def jaxpr_parts(jaxpr: Any) -> Parts:
-    """Variables are numbered in order, and source locations are left out."""
-    numbers: dict[int, int] = {}
-    literal = Direct.LITERAL.get()
-
-    def define(variables: list[Any]) -> Parts:
-        numbers.update({id(each): number for number, each in enumerate(variables, len(numbers))})
-        return tuple(each.aval for each in variables)
-
-    def use(atoms: list[Any]) -> Parts:
-        return tuple((each.val, each.aval) if type(each) is literal else numbers[id(each)] for each in atoms)
-
-    inputs = define([*jaxpr.constvars, *jaxpr.invars])
-    steps = tuple(
-        (
-            step.primitive,
-            use(step.invars),
-            step.ctx.configs,
-            define(step.outvars),
-            *starmap(_parameter, step.params.items()),
-        )
-        for step in jaxpr.eqns
-    )
-    return tuple(jaxpr.consts), inputs, steps, use(jaxpr.outvars)

@@ -1,14 +1,24 @@
 """What the process did before the call."""
 
+import dataclasses
 import functools
 import operator
+import pathlib
+import types
+import warnings
 
 import fakelib
 import jax
-from harness import X, either, hits, jit, notices, run, traced_again
+import jax.extend
+import jax.numpy as jnp
+from harness import X, either, hits, jit, notices, refused, run, traced_again
+from jax.interpreters import ad, mlir
+
+OUT_OF_DATE = "(scale) has changed since JAX traced it"
+STILL_OLD = "changed after JAX had traced it"
 
 
-@traced_again()
+@refused("(fakelib.INNER_SCALE) has changed since JAX traced it", at=None)
 def inner_jit_of_a_library_that_was_traced_earlier():
     fakelib.INNER_SCALE = either(2.0, 3.0)
     fakelib.inner(X)
@@ -16,16 +26,7 @@ def inner_jit_of_a_library_that_was_traced_earlier():
     return run(lambda x: fakelib.inner(x) + 1)
 
 
-@traced_again()
-def inner_jit_that_was_traced_earlier_or_not():
-    scale = [2.0]
-    inner = jax.jit(lambda x: x * scale[0])
-    either(id, inner)(X)
-    scale[0] = 3.0
-    return run(lambda x: inner(x) + 1)
-
-
-@traced_again()
+@refused(OUT_OF_DATE, at=None)
 def body_of_a_loop_that_was_traced_earlier():
     scale = [either(2.0, 3.0)]
 
@@ -37,7 +38,7 @@ def body_of_a_loop_that_was_traced_earlier():
     return run(lambda x: jax.lax.scan(body, x, length=2)[0])
 
 
-@traced_again()
+@refused(OUT_OF_DATE, at=None)
 def function_whose_shape_was_asked_for():
     scale = [either(2.0, 3.0)]
     step = jit(lambda x: x * scale[0])
@@ -46,7 +47,7 @@ def function_whose_shape_was_asked_for():
     return step(X)
 
 
-@traced_again()
+@refused(OUT_OF_DATE, at=None)
 def checkpoint_that_was_traced_earlier():
     scale = [either(2.0, 3.0)]
     inner = jax.checkpoint(lambda x: x * scale[0])
@@ -127,20 +128,168 @@ def traced_under_another_value(make):
     return run(lambda x: inner(x))
 
 
-@traced_again()
+@refused(OUT_OF_DATE, at=None)
 def argument_of_a_partial_that_was_traced_earlier():
     return traced_under_another_value(lambda f: jax.jit(functools.partial(jax.scipy.sparse.linalg.cg, f)))
 
 
-@traced_again()
+@refused(OUT_OF_DATE, at=None)
 def ufunc_that_was_traced_earlier():
     return traced_under_another_value(lambda f: functools.partial(jax.numpy.frompyfunc(f, 2, 1), X))
 
 
-@traced_again()
+@refused(OUT_OF_DATE, at=None)
 def method_of_an_argument_that_was_traced_earlier():
     def make(function):
         kind = jax.tree_util.register_static(type("Layer", (), {"__call__": staticmethod(function)}))
         return functools.partial(jax.jit(operator.call), kind())
 
     return traced_under_another_value(make)
+
+
+@notices("step_size changed")
+def static_result_of_a_function_whose_shape_was_asked_for():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Solver:
+        state: object
+        step_size: float = dataclasses.field(metadata={"static": True})
+
+    step_size = either(0.25, 0.5)
+    start = jit(lambda x: Solver(x, step_size))
+    jax.eval_shape(start, X)
+    return start(X).step_size
+
+
+@notices("slope changed")
+def backward_rule_that_was_traced_earlier():
+    slope = either(2.0, 3.0)
+    rounded = jax.custom_vjp(lambda x: jnp.round(x))
+    rounded.defvjp(lambda x: (jnp.round(x), None), lambda _, change: (change * slope,))
+    loss = jax.jit(lambda x: rounded(x).sum())
+    jax.grad(loss)(X)
+    return run(lambda x: jax.grad(loss)(x))
+
+
+@notices("slope changed")
+def rule_of_a_primitive_that_was_traced_earlier():
+    slope, primitive = either(2.0, 3.0), jax.extend.core.Primitive("same")
+    primitive.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(primitive, lambda _, x: [x]), ad.defjvp(primitive, lambda change, x: change * slope)
+    loss = jax.jit(lambda x: primitive.bind(x).sum())
+    jax.grad(loss)(X)
+    return run(lambda x: jax.grad(loss)(x))
+
+
+@notices("gain changed")
+def batching_rule_that_was_traced_earlier():
+    gain, same = either(2.0, 3.0), jax.custom_batching.custom_vmap(lambda x: x)
+    same.def_vmap(lambda size, batched, x: (x * gain, batched[0]))
+    inner = jax.jit(lambda x: same(x))
+    jax.vmap(inner)(X)
+    return run(lambda x: jax.vmap(inner)(x))
+
+
+@notices("rate changed")
+def callable_object_that_was_traced_earlier():
+    rate = either(2.0, 3.0)
+
+    class Body:
+        def __call__(self, _, x):
+            return x * rate
+
+    body = Body()
+    jax.lax.fori_loop(0, 2, body, X)
+    return run(lambda x: jax.lax.fori_loop(0, 2, body, x))
+
+
+@notices("name changed")
+def keys_of_a_loop_that_was_traced_earlier():
+    name = either("loss", "error")
+
+    def body(carry, _):
+        return carry, {name: carry}
+
+    jax.lax.scan(body, X, length=1)
+    return run(lambda x: jax.lax.scan(body, x, length=1)[1])
+
+
+@notices("gains['a'] changed")
+def inner_jit_that_was_traced_for_several_static_values():
+    gains = {"a": either(2.0, 5.0), "b": either(5.0, 2.0)}
+    inner = jax.jit(lambda x, name: x * gains[name], static_argnums=1)
+    for name in sorted(gains, key=gains.get):
+        inner(X, name)
+    return run(lambda x: inner(x, "a"))
+
+
+@refused(f"rate {STILL_OLD}", at=None)
+def value_that_changes_before_a_second_placement():
+    rate = 2.0
+    step = jit(lambda x: x * rate)
+    first = step(X)
+    rate = 3.0
+    return first, step(jax.device_put(X, jax.devices()[1]))
+
+
+@refused(STILL_OLD, at=None)
+def value_that_is_deleted_before_a_second_placement():
+    held = types.SimpleNamespace(table=X + 1)
+    step = jit(lambda x: x + held.table)
+    first = step(X)
+    del held.table
+    return step(jax.device_put(first, jax.devices()[1]))
+
+
+@refused(f"rate {STILL_OLD}", at=None)
+def value_that_changes_before_grad():
+    rate = 2.0
+    loss = jit(lambda x: (x * rate).sum())
+    first = loss(X)
+    rate = 3.0
+    return first, jax.grad(loss)(X)
+
+
+@hits()
+def second_placement_with_nothing_changed():
+    step = jit(lambda x: x * 2)
+    return step(X), step(jax.device_put(X, jax.devices()[1]))
+
+
+@refused("it changes", at=None)
+def inner_jit_that_counts_its_traces_and_was_traced_earlier():
+    shapes, tally, calls = [], types.SimpleNamespace(count=0), 0
+
+    @jax.jit
+    def inner(x):
+        nonlocal calls
+        shapes.append(x.shape)
+        tally.count, calls = tally.count + 1, calls + 1
+        return x
+
+    return inner(X), run(lambda x: inner(x) + 1), shapes, tally.count, calls
+
+
+@refused("it uses print", at="print")
+def inner_jit_that_prints_and_was_traced_earlier():
+    inner = jax.jit(lambda x: print("tracing") or x)
+    return inner(X), run(lambda x: inner(x) + 1)
+
+
+@refused("warn", at="warn")
+def inner_jit_that_warns_and_was_traced_earlier():
+    warnings.simplefilter("always")
+    inner = jax.jit(lambda x: warnings.warn("tracing", stacklevel=1) or x)
+    return inner(X), run(lambda x: inner(x) + 1)
+
+
+@refused("it writes a file", at="open")
+def inner_jit_that_writes_and_was_traced_earlier():
+    @jax.jit
+    def inner(x):
+        with open("traces.log", "a") as file:
+            file.write("traced")
+        return x
+
+    pathlib.Path("traces.log").write_text("")
+    return inner(X), run(lambda x: inner(x) + 1), pathlib.Path("traces.log").read_text()

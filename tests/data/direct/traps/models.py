@@ -157,6 +157,6 @@ def error_check_whose_message_has_the_stack():
     return eqx.filter_jit(named(lambda x: eqx.error_if(x, x[0] > 5, "too large", on_error="raise")))(X)
 
 
-@refused("JAX has an earlier trace that holds the rule for a derivative")
+@hits()
 def error_check_after_one_that_was_refused():
     return run(lambda x: eqx.error_if(x, x[0] > 5, "too large", on_error="nan"))

@@ -2,15 +2,21 @@
 
 import argparse
 import builtins
+import collections.abc
 import contextvars
+import functools
 import importlib.util
 import inspect
+import logging
 import math
 import operator
 import sys
+import types
+import typing
 from unittest import mock
 
 import cfg
+import jax
 import numpy as np
 from absl import flags
 from harness import either, hits, notices, refused, run
@@ -253,3 +259,70 @@ def builtin_in_a_module_loaded_by_its_path():
     plugin = load()
     plugin.RATE = either(1, 2)
     return run(lambda x: plugin.scaled(x))
+
+
+@notices("changed")
+def data_in_an_annotation():
+    class Reading:
+        position: typing.Annotated[float, slice(either(1, 2))]
+
+    return run(lambda x: x[Reading.__annotations__["position"].__metadata__[0]])
+
+
+@notices("changed")
+def attribute_of_a_cached_function():
+    size = functools.cache(lambda: 2)
+    size.gain = either(1, 2)
+    return run(lambda x: x * size() * size.gain)
+
+
+@notices("changed")
+def class_that_is_registered_as_a_sequence():
+    class Row:
+        pass
+
+    either(id, collections.abc.Sequence.register)(Row)
+    return run(lambda x: x + isinstance(Row(), collections.abc.Sequence))
+
+
+@notices("SCALE changed")
+def object_that_stands_in_for_a_module():
+    sys.modules["settings_object"] = types.SimpleNamespace(SCALE=either(2, 3))
+
+    def step(x):
+        import settings_object
+
+        return x * settings_object.SCALE
+
+    return run(step)
+
+
+@refused("has a class of its own", at="import subclassed")
+def module_of_a_class_of_its_own():
+    module = sys.modules["subclassed"] = type("Module", (types.ModuleType,), {})("subclassed")
+    module.SCALE = either(2, 3)
+
+    def step(x):
+        import subclassed
+
+        return x * subclassed.SCALE
+
+    return run(step)
+
+
+@notices("logger changed")
+def handlers_of_a_logger():
+    logger = logging.getLogger("apart")
+    logger.propagate = False
+    either(id, logger.addHandler)(logging.NullHandler())
+    return run(lambda x: x + logger.hasHandlers())
+
+
+@refused("it calls back to Python", at=None)
+def callback_that_is_made_while_tracing():
+    def step(x):
+        with jax.ensure_compile_time_eval():
+            jax.debug.print("{}", 1)
+        return x
+
+    return run(step)
