@@ -134,10 +134,16 @@ def test_with_a_fixed_hash_seed_the_order_of_a_set_counts(direct):
     direct.program("""
         def step(x):
             return x * ord(list(set("abcdefgh"))[0])
+        def by_address(x):
+            return x * len(list({step, by_address}))
         print(int(jax.jit(step)(1)) == ord(list(set("abcdefgh"))[0]))
+        jax.jit(by_address)(1)
     """)
-    runs = [direct.hooked(flags=DIRECT, env={"PYTHONHASHSEED": seed}) for seed in (1, 1, 1, 2)]
-    assert [done.report["direct"][0]["state"] for done in runs] == ["recording", "recording", "hit", "changed"]
+    runs = [direct.hooked(flags=["--direct", "*"], env={"PYTHONHASHSEED": seed}) for seed in (1, 1, 1, 2)]
+    states = [{each["function"]: each["state"] for each in done.report["direct"]} for done in runs]
+    assert states == [
+        {"step": state, "by_address": "refused"} for state in ("recording", "recording", "hit", "changed")
+    ]
     assert [done.printed for done in runs] == [["True"]] * 4
 
 

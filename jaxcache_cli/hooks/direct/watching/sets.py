@@ -21,6 +21,9 @@ from .findings import Findings, is_pardoned
 
 _SETS = (set, frozenset)
 _SET_ITERATOR: type = type(iter({0}))
+_HASHED_ALIKE = (type(None), bool, int, float)
+_HASHED_BY_SEED = (*_HASHED_ALIKE, str, bytes)
+"""Any other object may be hashed by its address."""
 _INDIFFERENT = (len, bool, isinstance, type, set, frozenset, any, all, hash, id, getattr, hasattr, super)
 _INDIFFERENT_WITH_NO_KEY = (sorted, min, max)
 _ITERATING = frozenset(filter(None, map(dis.opmap.get, ("GET_ITER", "GET_YIELD_FROM_ITER", "IMPORT_NAME"))))
@@ -31,18 +34,13 @@ _CALLS_WITH_ONE = [bytes([dis.opmap.get("CALL", 0), count]) for count in (0, 1)]
 _REASON = "it depends on the order of a set, which differs from run to run"
 
 
-def _is_hashed_alike(value: Any) -> bool:
-    """In every process."""
-    return (
-        all(map(_is_hashed_alike, value))
-        if type(value) is tuple
-        else value is None or type(value) in (bool, int, float)
-    )
+def _is_made_of(kinds: tuple[type, ...], value: Any) -> bool:
+    return all(_is_made_of(kinds, each) for each in value) if type(value) is tuple else type(value) in kinds
 
 
-def _varies(value: Any) -> bool:
+def _varies(value: Any, steady: tuple[type, ...] = _HASHED_ALIKE) -> bool:
     base: Any = next((base for base in _SETS if issubclass(type(value), base)), None)
-    return base is not None and base.__len__(value) > 1 and not all(map(_is_hashed_alike, base.__iter__(value)))
+    return base is not None and base.__len__(value) > 1 and not _is_made_of(steady, tuple(base.__iter__(value)))
 
 
 def _is_jaxs(members: Any) -> bool:
@@ -137,7 +135,8 @@ class SetWatch:
 
     def _judge(self, values: list[object], frame: FrameType) -> None:
         if any(map(_varies, values)) and not is_pardoned(frame, libraries.SETS):
-            if os.environ.get("PYTHONHASHSEED", "").isdigit():
+            is_seeded = os.environ.get("PYTHONHASHSEED", "").isdigit()
+            if is_seeded and not any(_varies(each, _HASHED_BY_SEED) for each in values):
                 self._findings.note(Fact("hash-seed", ""), frame)
             else:
                 self._findings.refuse(_REASON, frame)

@@ -25,7 +25,8 @@ class Spacing:
     size: float
 
 
-@notices("changed")
+# JAX 0.12.1 would put it together as a plain namedtuple.
+@notices("changed") if jax.__version_info__ > (0, 12, 1) else refused("a hit would give another kind", at=None)
 def namedtuple_with_a_flattening_of_its_own():
     class State(NamedTuple):
         position: object
