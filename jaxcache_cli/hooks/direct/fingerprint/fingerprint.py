@@ -11,7 +11,6 @@ import zlib
 from types import CodeType
 from typing import Any, NamedTuple
 
-from .... import __version__
 from ...jax.direct import origins, setting
 from ...jax.direct.sweep import Sweep
 from ..manifest import Fact, Manifest, label_of
@@ -46,7 +45,7 @@ class Fingerprint(NamedTuple):
 def own_checksum() -> str:
     """Another release of jaxcache may watch other things. It goes by the files' contents, wherever they are."""
     checksums = [zlib.crc32(path.read_bytes()) for path in pathlib.Path(origins.OUR_FOLDER).rglob("*.py")]
-    return hashed([__version__, *sorted(checksums)]).hex()
+    return hashed(sorted(checksums)).hex()
 
 
 def read_global(fact: Fact) -> object:
