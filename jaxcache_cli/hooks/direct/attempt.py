@@ -50,6 +50,7 @@ class Means(NamedTuple):
 class Reliance(NamedTuple):
     """An earlier call of the function, with the same types. Stock JAX would go on with the values that it had then."""
 
+    options: object
     manifest: Manifest
     digest: str
     notes: dict[str, str]
@@ -59,7 +60,7 @@ class Reliance(NamedTuple):
     """All but its message. None if the call was a hit, so that nothing has been traced to compare with."""
 
     def change(self, inquiry: Inquiry) -> str | None:
-        now = inquiry.before(self.manifest)
+        now = inquiry.with_options(self.options).before(self.manifest)
         if now and now.fingerprint.digest == self.digest:
             return None
         what = changes.describe(self.notes, now.fingerprint.notes()) if now else "something that it reads changed"
@@ -75,7 +76,7 @@ class Reliance(NamedTuple):
 
 def withdraw_if_changed(inquiry: Inquiry, tell: Tell, *, only_hits: bool = False) -> bool:
     """Call this where JAX is to use its own trace again. After a hit it would have none, and read the new values."""
-    relying, changed = inquiry.call.memory.relying, False
+    relying, changed = inquiry.call.relying, False
     for each in [each for each in relying if not (only_hits and each.refusal)]:
         if message := each.change(inquiry):
             relying.remove(each)
@@ -164,8 +165,10 @@ class Attempt:
     def _rely(
         self, manifest: Manifest, taken: Fingerprint, names: list[ShortcutName], refusal: tuple[Body, Refusal] | None
     ) -> None:
-        reliance = Reliance(manifest, taken.digest, taken.notes(), self._shelf, names, refusal)
-        self._inquiry.call.memory.relying.append(reliance)
+        reliance = Reliance(
+            self._inquiry.call.jitted.info, manifest, taken.digest, taken.notes(), self._shelf, names, refusal
+        )
+        self._inquiry.call.relying.append(reliance)
 
     # 3. Or a trace, under watch.
 

@@ -121,12 +121,21 @@ class Encoder:
         if values.is_array(type(constant)) and (place := self._places.get(id(constant))):
             return ["place", *place]
         wanted = values.on_host(constant)
+        # JAX may go on to use the very memory of one of NumPy's.
+        if place := next((place for place, value in self._objects.items() if is_same_memory(value, constant)), None):
+            return ["place", *place]
         digest = arrays.digest_of(wanted)
         for place, value in self._objects.items():
             array = _on_host(value)
             if _may_convert(array, wanted) and arrays.digest_of(array.astype(wanted.dtype)) == digest:
                 return ["copy", ["place", *place], wanted.dtype.name]
         return ["array", *self._contents(wanted)]
+
+
+def is_same_memory(given: Any, constant: Any) -> bool:
+    if type(given) is not _numpy().ndarray or values.is_array(type(constant)):
+        return False
+    return bool(given.__array_interface__ == values.on_host(constant).__array_interface__)
 
 
 def _may_convert(given: Any, wanted: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import gc
 import os
 import sys
@@ -64,6 +65,14 @@ class Inquiry:
         self._modules, self.arrays = loaded_modules(), Arrays()
         self._memos = Memos(list(bases), sweeps, self.arrays)
         self.befores: dict[Manifest, Before | RefusalError] = {}
+
+    def with_options(self, options: object) -> Inquiry:
+        """Of the same call, had the function been jitted with those."""
+        if options is self.call.jitted.info:
+            return self
+        other = copy.copy(self)
+        other.roots, other.befores = [self.roots[0], (self.roots[1][0], options), *self.roots[2:]], {}
+        return other
 
     def identity(self) -> Identity:
         """A library's wrapper holds the program's function, or is given it as an argument."""

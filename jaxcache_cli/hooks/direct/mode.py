@@ -11,6 +11,7 @@ import unicodedata  # noqa: F401 - Python imports it to compile some sources, so
 import weakref
 from collections import Counter
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from ...clock import time
@@ -21,10 +22,11 @@ from ..caches.base import HookedCache
 from ..caches.folder import FolderCache
 from ..faults import failing_open
 from ..jax.call import will_use_cache
-from ..jax.direct import support
-from ..jax.direct.call import JitCall, JitPatch, Jitted, Outcome, Plan, default_backend, is_the_programs
+from ..jax.direct import fresh, support
+from ..jax.direct.call import JitCall, JitPatch, Jitted, Outcome, Plan, call_to_stage, default_backend, is_the_programs
 from ..jax.direct.program import Program
 from ..jax.direct.sweep import Sweeps
+from ..jax.signals import shielded
 from ..jax.tracing.timers import Stopwatch
 from ..listeners.base import Listener
 from .attempt import Attempt, Means, withdraw_if_changed
@@ -73,6 +75,7 @@ class DirectMode:
         self._sweeps, self._monitor = Sweeps(), Monitor()
         for code, probe in self._sweeps.probes().items():
             self._monitor.probe(code, probe)
+        self._monitor.probe(fresh.staging_code(), functools.partial(shielded, self._staging))
         self._bases: weakref.WeakSet[Basis] = weakref.WeakSet()
         self._patch = JitPatch(self._choose)
         self._watching, self._started_ns = threading.Lock(), time.time_ns()
@@ -125,11 +128,16 @@ class DirectMode:
                 self._leave_to_jax(call)
         return None
 
+    def _staging(self, frame: FrameType) -> None:
+        with swallowing(Exception):
+            if (staged := call_to_stage(frame)) and self._is_wanted(staged[0].name):
+                self._leave_to_jax(JitCall(*staged))
+
     def _leave_to_jax(self, call: JitCall) -> None:
         """From then on JAX has a trace in every run, as it has with no hooks."""
-        if call.memory.relying:
+        if call.relying:
             withdraw_if_changed(Inquiry(call, self._sweeps, self._bases), functools.partial(self._tell, call.jitted))
-            call.memory.relying.clear()
+            call.relying.clear()
 
     def _timed_attempt(self, call: JitCall) -> Plan | None:
         """The fingerprint stands in for the trace, so the profile counts it as that."""

@@ -32,6 +32,7 @@ from .inquiry import Before, Inquiry
 from .manifest import Fact, Manifest, label_of
 from .shortcut import Loading, Outcome
 from .traced import Traced
+from .watching import stack
 from .watching.findings import Findings, Halt, Objection
 from .watching.monitor import Monitor
 from .watching.watcher import Probes, Watcher
@@ -58,8 +59,11 @@ class _PlacedError(RefusalError):
         self.source = source
 
 
-def _is_ours(thread: threading.Thread) -> bool:
-    return thread is threading.current_thread() or thread.name.startswith("jaxcache-")
+def _other_threads() -> dict[FrameType, int | None]:
+    """Where each is. One that waits in Python's own code, as an idle pool's does, has an offset."""
+    ours = {each.ident for each in threading.enumerate() if each.name.startswith("jaxcache-")} | {threading.get_ident()}
+    frames = (frame for thread, frame in sys._current_frames().items() if thread not in ours)
+    return {frame: frame.f_lasti if stack.origin_of(frame) == "python" else None for frame in frames}
 
 
 def _is_data(value: object) -> bool:
@@ -185,6 +189,7 @@ class Recording(Listener):
         reaches outside Python's objects, and what it does to those is taken back.
         """
         findings, ran, described, failure = self._findings, set(self._findings.ran), None, None
+        others, findings.have_others_run = _other_threads(), False
         self._baseline.keep_copies()
         with fresh.forgetting():
             try:
@@ -203,7 +208,8 @@ class Recording(Listener):
             self._check_for_effects()
         except RefusalError:
             # With another thread at work, a change might not be ours to take back.
-            if self._ran_only_afresh and all(map(_is_ours, threading.enumerate())):
+            are_idle = not findings.have_others_run and None not in others.values() and others == _other_threads()
+            if self._ran_only_afresh and are_idle:
                 self._baseline.undo()
             raise
         if described is None:

@@ -24,18 +24,20 @@ class Serving:
         self._manifest, self._outcome, self._loading = manifest, outcome, loading
         self._decoder = Decoder(fingerprint, outcome["shared"])
         self.interface = self._decoder.decode(outcome["interface"])
+        # From JAX 0.12.2, one key serves for any devices that are alike.
+        self._executable = outcome["key"], loading["options"], program.placed_on(self.interface)[1]
 
     def is_loaded(self, call: JitCall) -> bool:
         """As when only an argument's placement is new."""
-        return self._outcome["key"] in call.memory.loaded
+        return self._executable in call.memory.loaded
 
     def load(self, call: JitCall, directory: str) -> Program | None:
         """None if the entry is missing or damaged."""
         if self._loading["needs_lapack"]:
             program.start_lapack()
-        if (loaded := call.memory.loaded.get(key := self._outcome["key"]) or self._look_up(directory)) is None:
+        if (loaded := call.memory.loaded.get(self._executable) or self._look_up(directory)) is None:
             return None
-        call.memory.loaded[key] = loaded
+        call.memory.loaded[self._executable] = loaded
         return self.around(loaded)
 
     def around(self, loaded: object) -> Program:

@@ -11,6 +11,7 @@ from ...encoding import to_json
 from ..jax.direct import values
 from ..jax.direct.fresh import Fresh
 from ..jax.direct.program import Dispatch
+from .data import is_same_memory
 from .fingerprint import arrays, instances
 from .fingerprint.fingerprint import Fingerprint
 from .fingerprint.walk import Walk
@@ -50,8 +51,9 @@ class Traced:
         return self._result_of(self._real.out_tree)
 
     def _which_arrays(self, constants: list[Any]) -> list[int | None]:
-        live = set(map(id, self._fingerprint.objects.values()))
-        return [id(each) if values.is_array(type(each)) and id(each) in live else None for each in constants]
+        live = self._fingerprint.objects.values()
+        own = ((id(one) for one in live if one is each or is_same_memory(one, each)) for each in constants)
+        return [next(found, None) for found in own]
 
     def difference_of_fresh(self) -> str | None:
         if self._fresh.key != self._key:

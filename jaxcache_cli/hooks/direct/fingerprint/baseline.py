@@ -27,35 +27,47 @@ class Baseline:
         self._copied = 0
         self.memos: list[Memo] = []
         self.error: WalkError | None = None
-        """For the first thing that it could not take. It then takes no more."""
+        """For the first thing that it could not take. It then takes no more, unless it is keeping copies."""
         self._add(lambda walk: fingerprint.add_call(walk, roots))
         self._add(fingerprint.add_setting)
 
-    def add_global(self, fact: Fact) -> None:
+    def add_global(self, fact: Fact) -> bool:
         """The watcher sees a name being set, unless that is through its module's `__dict__`."""
         value, is_whole = fingerprint.read_global(fact), fact.detail == "__dict__"
-        self._add(lambda walk: fingerprint.add_global(walk, fact, fingerprint.read_global(fact) if is_whole else value))
+        return self._add(
+            lambda walk: fingerprint.add_global(walk, fact, fingerprint.read_global(fact) if is_whole else value)
+        )
 
-    def _add(self, step: _Step) -> None:
+    def _add(self, step: _Step) -> bool:
         walk, steps = self._walk, [step]
         try:
-            while steps and not self.error:
+            while steps and not (self.error and self._undoing is None):
                 self._rows += _take(walk, step := steps.pop())
                 self._steps.append(step)
                 steps += [functools.partial(_add_contents, memo) for memo in walk.memos]
                 self.memos += walk.memos
                 walk.memos = []
         except WalkError as error:
-            self.error = error.with_traceback(None)
-        self._copy()
+            self.error = self.error or error.with_traceback(None)
+            walk.give_up()
+            return False
+        finally:
+            self._copy()
+        return True
 
     def change(self, sweep: Sweep) -> str | None:
         """The label of what differs now."""
         walk = Walk(sweep, self._walk.arrays, (), instances.choose)
         rows = Rows(row for step in self._steps for row in _take(walk, step))
-        if rows.digest == self._rows.digest:
-            return None
-        return next(iter(changes.differing(self._rows.notes(), rows.notes())), "an object")
+        if rows.digest != self._rows.digest:
+            return next(iter(changes.differing(self._rows.notes(), rows.notes())), "an object")
+        # A container that is replaced by its like shows only to whoever else holds the old one.
+        old = self._walk.objects
+        replaced = (
+            place for place, now in walk.objects.items() if type(now) in (list, dict, set) and old[place] is not now
+        )
+        is_first = self._undoing is None  # Our copies hold them too.
+        return next((place[0] for place in replaced if is_first and self._walk.has_other_holders(place)), None)
 
     def keep_copies(self) -> None:
         """From now on, so that `undo` can put things back as they are."""

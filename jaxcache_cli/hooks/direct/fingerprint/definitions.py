@@ -25,7 +25,9 @@ from .rows import Spot, hashed
 from .walk import ATOMS, Memo, Walk, in_fixed_order
 
 ANNOTATIONS = ("__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__")
-_UNREAD_MEMBERS = frozenset({"_abc_impl", "__firstlineno__", "__slotnames__", "__dict__", "__weakref__", *ANNOTATIONS})
+_UNREAD_MEMBERS = frozenset(
+    {"_abc_impl", "__firstlineno__", "__slotnames__", "__classdictcell__", "__dict__", "__weakref__", *ANNOTATIONS}
+)
 """Python's own notes on a class."""
 _IMPORT_NOTES = ("__builtins__", "__spec__", "__loader__", "__cached__", "__warningregistry__", *ANNOTATIONS)
 _DISPATCH_NOTES = ("dispatch_cache", "cache_token")

@@ -6,6 +6,8 @@ import contextlib
 import gc
 import operator
 import sys
+import weakref
+from _thread import LockType
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,6 +16,7 @@ from typing import Any
 
 from ...jax.direct.support import RefusalError
 from . import natives
+from .definitions import ANNOTATIONS
 
 Undo = Callable[[], object]
 
@@ -33,8 +36,11 @@ def undoers(value: Any) -> Iterator[Undo]:
         for cell in value.__closure__ or ():
             yield from (partial(setattr, cell, "cell_contents", held) for held in gc.get_referents(cell))
     elif issubclass(kind, type):
-        numbers = (member for member in vars(value).items() if type(member[1]) in (bool, int, float))
-        yield from (partial(_reset, value, *member) for member in numbers)
+        yield partial(_reset, value, dict(vars(value)))
+    elif kind is weakref.WeakKeyDictionary:
+        yield from undoers(vars(value)["data"])
+    elif kind is LockType and not value.locked():
+        yield lambda: value.locked() and value.release()
     elif kind not in _CONTAINERS and not (natives.is_native(kind) and not kind.__dictoffset__):
         with contextlib.suppress(RefusalError, AttributeError):
             layout = natives.layout_of(kind)
@@ -64,6 +70,9 @@ def _set_slot(slot: Any, value: object, held: object) -> None:
         slot.__set__(value, held)
 
 
-def _reset(kind: type, name: str, number: object) -> None:
-    if vars(kind).get(name) is not number:
-        type.__setattr__(kind, name, number)
+def _reset(kind: type, members: dict[str, object]) -> None:
+    for name in vars(kind).keys() - members.keys() - {*ANNOTATIONS}:
+        type.__delattr__(kind, name)
+    for name, member in members.items():
+        if vars(kind).get(name, _reset) is not member:
+            type.__setattr__(kind, name, member)

@@ -102,6 +102,13 @@ class Walk:
         rows, self.rows = self.rows, Rows()
         return rows
 
+    def give_up(self) -> None:
+        """On what was waiting when it refused."""
+        self._waiting.clear()
+
+    def has_other_holders(self, place: Place) -> bool:
+        return sys.getrefcount(self.objects[place]) > 3  # `objects`, `_alive`, and the argument.
+
     def token(self, value: Any) -> object:
         """An immutable value is spelled out. Any other gets a place, so that it shows which objects are one."""
         if id(kind := type(value)) in ATOMS:

@@ -35,7 +35,7 @@ class Findings:
         self.baseline = baseline
         self.outer: FrameType | None = None
         """The frame that calls JAX."""
-        self.is_halting = False
+        self.is_halting = self.have_others_run = self._has_objected = False
         self._thread = get_ident()
         self.is_paused = False
         self.sources: dict[Fact, str] = {}
@@ -48,19 +48,23 @@ class Findings:
         self.lines: dict[str, str] = {}
         """Where the program first used each name."""
         self.first_imports: set[str] = set()
-        self._in_baseline: set[Fact] = set()
+        self._in_baseline: dict[Fact, bool] = {}
+        """Whether it could take each."""
         self.objection: Objection | None = None
 
     def is_here(self) -> bool:
         """Other threads go about their own business. A trace can reach nothing by which to give them work."""
         return get_ident() == self._thread and not self.is_paused
 
+    def is_its_thread(self) -> bool:
+        return get_ident() == self._thread
+
     def guarded(self, function: Callable[..., Any], /, *args: Any) -> Any:
         """An error of ours would otherwise surface in the program's trace."""
         result = shielded(self._guarded, function, args)
-        if self.is_halting and (self.objection or self.baseline.error):
-            self.is_halting = False  # Its `finally` clauses must run.
-            raise Halt
+        has_objected, self._has_objected = self._has_objected, False
+        if self.is_halting and has_objected:
+            raise Halt  # Its `finally` clauses run, until they come to such a thing themselves.
         return result
 
     def _guarded(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
@@ -70,6 +74,7 @@ class Findings:
         except Exception as error:
             log_swallowed(error)
             self.objection = self.objection or Objection(f"jaxcache could not watch it ({type(error).__name__})", "")
+            self._has_objected = True
             return True
         finally:
             self.is_paused = was_paused
@@ -90,7 +95,7 @@ class Findings:
     def refuse(self, reason: str, frame: FrameType | None) -> bool:
         if (source := self.source(frame)) is not None:
             log(f"direct: {reason}, in {frame.f_globals.get('__name__')}.{frame.f_code.co_name}" if frame else reason)
-            self.objection = self.objection or Objection(reason, source)
+            self.objection, self._has_objected = self.objection or Objection(reason, source), True
         return source is not None
 
     def note_global(self, namespace: dict[str, Any], name: str, frame: FrameType) -> bool:
@@ -109,8 +114,8 @@ class Findings:
     def note_value(self, fact: Fact, frame: FrameType | None) -> bool:
         is_in_trace = self.note(fact, frame)
         if is_in_trace and fact not in self._in_baseline and not self._is_still_being_made(fact, frame):
-            self._in_baseline.add(fact)
-            self.baseline.add_global(fact)
+            self._in_baseline[fact] = self.baseline.add_global(fact)
+        self._has_objected |= is_in_trace and not self._in_baseline.get(fact, True)
         return is_in_trace
 
     def _follows_from_import(self, fact: Fact) -> bool:

@@ -20,6 +20,7 @@ class Follower(Protocol):
     def started(self, frame: FrameType) -> bool: ...
     def reached(self, frame: FrameType, code: CodeType, offset: int) -> bool: ...
     def calling(self, frame: FrameType, offset: int, function: object, first: object) -> bool: ...
+    def returning(self, frame: FrameType, value: object) -> bool: ...
 
 
 class Monitor:
@@ -33,7 +34,12 @@ class Monitor:
         self._probes: dict[int, tuple[CodeType, Callable[[FrameType], object]]] = {}
         self._stepped: list[CodeType] = []
         self._follower: Follower | None = None
-        self._callbacks = {events.PY_START: self._start, events.CALL: self._call, events.INSTRUCTION: self._step}
+        self._callbacks: dict[int, Callable[..., object]] = {
+            events.PY_START: self._start,
+            events.CALL: self._call,
+            events.INSTRUCTION: self._step,
+        }
+        self._callbacks[events.PY_RETURN] = self._return
         for event, callback in self._callbacks.items():
             self._api.register_callback(self._tool, event, callback)
 
@@ -49,7 +55,9 @@ class Monitor:
 
     def step_through(self, code: CodeType) -> None:
         self._stepped.append(code)
-        self._api.set_local_events(self._tool, code, self._events.INSTRUCTION | self._events.CALL)
+        self._api.set_local_events(
+            self._tool, code, self._events.INSTRUCTION | self._events.CALL | self._events.PY_RETURN
+        )
 
     def stop_following(self) -> None:
         self._follower = None
@@ -74,6 +82,10 @@ class Monitor:
     def _call(self, code: CodeType, offset: int, function: object, first: object) -> object:
         follower = self._follower
         return self._api.DISABLE if follower and follower.calling(_getframe(1), offset, function, first) else None
+
+    def _return(self, code: CodeType, offset: int, value: object) -> object:
+        follower = self._follower
+        return self._api.DISABLE if follower and follower.returning(_getframe(1), value) else None
 
     def _step(self, code: CodeType, offset: int) -> object:
         follower = self._follower

@@ -80,6 +80,7 @@ class OutsideWatch:
         }
         configuring = logging.Logger.addHandler, logging.Logger.removeHandler
         return {
+            sys.modules["jax"].config.update.__code__: self._configuring,
             **{each.__code__: functools.partial(self._set_up, "it changes a logger") for each in configuring},
             **{function.__code__: functools.partial(self._refuse, reason) for function, reason in refused.items()},
             environ.__getitem__.__code__: self._variable,
@@ -104,6 +105,10 @@ class OutsideWatch:
         """`catch_warnings` gives it a copy to change."""
         if vars(warnings)["filters"] is self._filters:
             self._set_up("it changes the filters of warnings", frame)
+
+    def _configuring(self, frame: FrameType) -> None:
+        if frame.f_back:
+            self._set_up("it changes a setting of JAX's", frame.f_back)
 
     def _set_up(self, reason: str, frame: FrameType) -> None:
         """A module may do this when it is imported, which a hit repeats."""

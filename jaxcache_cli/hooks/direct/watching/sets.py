@@ -1,17 +1,22 @@
 """Sees a trace depend on the order of a set, which for strings differs from one process to the next.
 
-No event gives an instruction's operands. But the collector is off during a trace, so its youngest objects include an
-iterator that has just been made, and a set that only the interpreter's stack holds.
+No event gives an instruction's operands. But the collector is off during a trace, so its youngest objects include the
+set or the iterator that an instruction has just made. And a set that only variables hold is no operand.
 """
 
 from __future__ import annotations
 
+import ctypes
 import dis
 import functools
 import gc
+import inspect
 import os
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType
-from typing import Any, cast
+import sys
+import weakref
+from collections.abc import Iterable
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType, MethodType
+from typing import Any, NamedTuple
 
 from ...jax.direct import origins
 from .. import libraries
@@ -24,14 +29,24 @@ _SET_ITERATOR: type = type(iter({0}))
 _HASHED_ALIKE = (type(None), bool, int, float)
 _HASHED_BY_SEED = (*_HASHED_ALIKE, str, bytes)
 """Any other object may be hashed by its address."""
-_INDIFFERENT = (len, bool, isinstance, type, set, frozenset, any, all, hash, id, getattr, hasattr, super)
+_INDIFFERENT = (len, bool, int, float, range, isinstance, type, *_SETS, any, all, hash, id, getattr, hasattr, super)
 _INDIFFERENT_WITH_NO_KEY = (sorted, min, max)
-_ITERATING = frozenset(filter(None, map(dis.opmap.get, ("GET_ITER", "GET_YIELD_FROM_ITER", "IMPORT_NAME"))))
-"""With an import, so that the look after it forgets the sets that it has made."""
-_SPELLING_OUT = ("LIST_EXTEND", "UNPACK_", "CALL_FUNCTION_EX", "FORMAT_", "CONVERT_VALUE")
+_METHODS_THAT_SEE = ("join", "format", "format_map", "extend", "update")
+_ITERATING = frozenset(filter(None, map(dis.opmap.get, ("GET_ITER", "GET_YIELD_FROM_ITER"))))
+_SEEING = ("LIST_EXTEND", "UNPACK_", "CALL_FUNCTION_EX", "FORMAT_", "CONVERT_VALUE")
 _ENDING_OPERANDS = ("CALL", "STORE_", "POP_", "JUMP", "CONTAINS_OP", "COMPARE_OP")
-_CALLS_WITH_ONE = [bytes([dis.opmap.get("CALL", 0), count]) for count in (0, 1)]
+_ENDING_A_LOOP = ("END_FOR", "POP_TOP", "POP_ITER")
 _REASON = "it depends on the order of a set, which differs from run to run"
+
+# On Python 3.12, reading `f_locals` changes the dict that the program has from `locals()`.
+_get_variable = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 3)(("PyFrame_GetVar", ctypes.pythonapi))
+
+
+def _variable(frame: FrameType, name: str) -> object:
+    try:
+        return _get_variable(ctypes.py_object(frame), name)
+    except NameError:
+        return frame.f_globals.get(name)
 
 
 def _is_made_of(kinds: tuple[type, ...], value: Any) -> bool:
@@ -43,8 +58,10 @@ def _varies(value: Any, steady: tuple[type, ...] = _HASHED_ALIKE) -> bool:
     return base is not None and base.__len__(value) > 1 and not _is_made_of(steady, tuple(base.__iter__(value)))
 
 
-def _is_jaxs(members: Any) -> bool:
-    return type(members) in _SETS and any(origins.of_module_named(type(each).__module__) == "jax" for each in members)
+def _class_of_method(function: Any) -> object:
+    if type(function) is MethodDescriptorType:
+        return function.__objclass__
+    return type(function.__self__) if type(function) is BuiltinFunctionType else None
 
 
 def _may_see_order(function: Any, code: CodeType) -> bool:
@@ -52,91 +69,128 @@ def _may_see_order(function: Any, code: CodeType) -> bool:
     function = function.__func__ if type(function) is MethodType else function
     if any(function is each for each in _INDIFFERENT_WITH_NO_KEY):
         return any(type(each) is tuple and "key" in each for each in code.co_consts)
-    owner = getattr(function, "__self__", None) if type(function) is BuiltinFunctionType else None
-    if issubclass(type(owner), _SETS) or (
-        type(function) is type(set.add) and cast(Any, function).__objclass__ in _SETS
-    ):
-        return bool(function.__name__ == "pop")
+    if (owner := _class_of_method(function)) in (*_SETS, str, list, dict):
+        return function.__name__ in (("pop",) if owner in _SETS else _METHODS_THAT_SEE)
     if type(function) is FunctionType:
         return origins.of_function(function) in ("python", "numpy")
     kind = function if issubclass(type(function), type) else type(function)
-    return origins.of_module_named(kind.__module__) in ("python", "numpy") and not any(
-        function is each for each in _INDIFFERENT
-    )
+    is_native = origins.of_module_named(kind.__module__) in ("python", "numpy")
+    return is_native and not any(function is each for each in _INDIFFERENT)
+
+
+class _Step(NamedTuple):
+    may_see: bool
+    may_make: bool
+    end: int
+    """The offset at which what it makes is complete."""
+    operands: list[str]
+    """The variables that were loaded just before it."""
 
 
 @functools.lru_cache(maxsize=1024)
-def _operands(code: CodeType) -> dict[int, tuple[bool, list[object]]]:
-    """By offset: whether the instruction spells a value out, and the names and constants that led straight to it."""
-    found, loaded = {}, list[object]()
-    for each in dis.get_instructions(code):
-        found[each.offset] = each.opname.startswith(_SPELLING_OUT) or each.argrepr == "+=", loaded
-        if each.opname.startswith(_ENDING_OPERANDS):
+def _steps(code: CodeType) -> tuple[dict[int, _Step], set[int]]:
+    """By offset, those that may have to do with a set. Then the offsets that must be watched on every turn."""
+    instructions = list(dis.get_instructions(code))
+    steps, loaded, watched = {}, list[str](), set[int]()
+    for place, each in enumerate(instructions[:-1]):
+        name, end = each.opname, instructions[place + 1]
+        operator = each.argrepr if name == "BINARY_OP" else None
+        may_see = name.startswith(_SEEING) or operator in ("+=", "|=", "%")
+        may_make = name == "BUILD_SET" or operator in ("-", "|", "&", "^")
+        if may_see or may_make or name.startswith("CALL") or each.opcode in _ITERATING:
+            watched |= {each.offset, end.offset}
+            if name == "BUILD_SET" and not each.arg and end.opname == "SWAP":  # A comprehension.
+                last = next(later.argval for later in instructions[place:] if later.opname == "FOR_ITER")
+                end = next(one for one in instructions if one.offset >= last and one.opname not in _ENDING_A_LOOP)
+            steps[each.offset] = _Step(may_see, may_make, end.offset, loaded)
+            watched.add(end.offset)
+        if name.startswith(_ENDING_OPERANDS):
             loaded = []
-        if "LOAD_" in each.opname and each.opname != "LOAD_ATTR":
-            is_pair = type(each.argval) is tuple and each.opname != "LOAD_CONST"
-            loaded = [*loaded, *(each.argval if is_pair else [each.argval])]
-    return found
-
-
-def _youngest() -> list[object]:
-    """The objects that were made since the last look."""
-    young = gc.get_objects(0)
-    gc.collect(0)
-    return young
-
-
-def _without_holder(sets: tuple[object, ...], frame: FrameType | None, outer: FrameType | None) -> list[object]:
-    """JAX and libraries make sets for their own ends, which a variable or another object then holds."""
-    if not sets:
-        return []
-    held = {id(each) for holder in gc.get_referrers(*sets) if holder is not sets for each in gc.get_referents(holder)}
-    while frame and frame is not outer:
-        held.update(map(id, frame.f_locals.values()))
-        frame = frame.f_back
-    return [each for each in sets if id(each) not in held]
+        if any(word in name for word in ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL")):
+            loaded = [*loaded, *(each.argval if type(each.argval) is tuple else [each.argval])]
+    return steps, watched
 
 
 class SetWatch:
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
-        self.has_iterated = False
-        """Whether the last instruction may have made an iterator."""
+        self._is_due = False
+        """Whether the last instruction may have made a set or an iterator."""
+        self._maker: tuple[int, int] | None = None
+        self._filling: dict[tuple[int, int], list[weakref.ref[Any]]] = {}
+        """By the id of the frame that is making them, and the offset at which it will have."""
+        self._made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """The sets that the program's code has come by in this trace. The fingerprint has the order of older ones."""
 
-    def is_of_note(self, code: CodeType, offset: int, is_own: bool) -> bool:
-        is_spelling = is_own and _operands(code).get(offset, (False,))[0]
-        return self.has_iterated or is_spelling or code.co_code[offset] in _ITERATING
+    def is_for_every_turn(self, code: CodeType, offset: int) -> bool:
+        """One line of the program's may be given a list, and later a set."""
+        return offset in _steps(code)[1]
+
+    def is_of_note(self, code: CodeType, offset: int) -> bool:
+        return self._is_due or code.co_code[offset] in _ITERATING
 
     def reached(self, frame: FrameType, offset: int, is_own: bool) -> None:
-        if self.has_iterated:
-            iterators = (each for each in _youngest() if type(each) is _SET_ITERATOR)
-            self._judge(gc.get_referents(*iterators), frame)
-        if is_own and _operands(frame.f_code).get(offset, (False,))[0]:
-            self._judge_operands(frame, offset)
-        self.has_iterated = frame.f_code.co_code[offset] in _ITERATING
-        if self.has_iterated:
-            gc.collect(0)  # JAX may be in a loop of its own.
+        if self._is_due:
+            self._look(frame)
+        for reference in self._filling.pop((id(frame), offset), ()):
+            self.note_made(reference(), frame)
+        step = _steps(frame.f_code)[0].get(offset) if is_own else None
+        if step and step.may_see:
+            self._judge_operands(frame, step)
+        if (step and step.may_make) or frame.f_code.co_code[offset] in _ITERATING:
+            self._look_after((id(frame), step.end) if step and step.may_make else None)
 
     def calling(self, frame: FrameType, offset: int, function: Any, first: Any) -> None:
+        step = _steps(frame.f_code)[0].get(offset) if stack.origin_of(frame) == "own" else None
+        owner = function.__self__ if type(function) is BuiltinFunctionType else first
         if _may_see_order(function, frame.f_code):
-            owner = getattr(function, "__self__", None) if type(function) is BuiltinFunctionType else None
             self._judge([first, owner], frame)
-            is_plain = type(function) is BuiltinFunctionType or issubclass(type(function), type)
-            has_only_first = is_plain and frame.f_code.co_code[offset : offset + 2] in _CALLS_WITH_ONE
-            if stack.origin_of(frame) == "own" and not has_only_first:
-                self._judge_operands(frame, offset)
-                self.has_iterated = True
+            if step:
+                self._judge_operands(frame, step)
+                self._look_after(None)
+        elif step and (function is set or function is frozenset or _class_of_method(function) in _SETS):
+            if function.__name__ in ("add", "update"):  # As a defaultdict's.
+                self.note_made(owner, frame)
+            self._look_after((id(frame), step.end))
 
-    def _judge_operands(self, frame: FrameType, offset: int) -> None:
-        variables = {**frame.f_globals, **frame.f_locals}
-        loaded = [variables.get(each) if type(each) is str else each for each in _operands(frame.f_code)[offset][1]]
-        young = tuple(each for each in _youngest() if _varies(each) and not _is_jaxs(each))
-        self._judge([*loaded, *_without_holder(young, frame, self._findings.outer)], frame)
+    def note_made(self, value: object, frame: FrameType) -> None:
+        """A module or a class keeps what its body has made."""
+        if issubclass(type(value), _SETS) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            self._made[id(value)] = value
 
-    def _judge(self, values: list[object], frame: FrameType) -> None:
-        if any(map(_varies, values)) and not is_pardoned(frame, libraries.SETS):
+    def _look_after(self, maker: tuple[int, int] | None) -> None:
+        gc.collect(0)
+        self._is_due, self._maker = True, maker
+
+    def _look(self, frame: FrameType) -> None:
+        young, self._is_due = gc.get_objects(0), False
+        self._judge(gc.get_referents(*(each for each in young if type(each) is _SET_ITERATOR)), frame)
+        if self._maker and (sets := [each for each in young if type(each) in _SETS]):
+            # An operator on arrays leads into JAX, which keeps sets of its own in its objects.
+            held = {id(part) for each in young if each is not sets for part in gc.get_referents(each)}
+            self._filling[self._maker] = [weakref.ref(each) for each in sets if id(each) not in held]
+
+    def _judge_operands(self, frame: FrameType, step: _Step) -> None:
+        self._judge([_variable(frame, name) for name in step.operands], frame)
+        for reference in self._made.valuerefs():
+            if _varies(reference()) and sys.getrefcount(reference()) - 1 > self._variables_with(reference, frame):
+                self._judge([reference()], frame)
+
+    def _variables_with(self, reference: weakref.ref[Any], frame: FrameType | None) -> int:
+        found = set()
+        while frame and frame is not self._findings.outer:
+            code = frame.f_code
+            cells = (*code.co_cellvars, *code.co_freevars)  # Several frames may share one.
+            for name in (*code.co_varnames, *cells) if stack.origin_of(frame) == "own" else ():
+                if _variable(frame, name) is reference():
+                    found.add((name, None if name in cells else id(frame)))
+            frame = frame.f_back
+        return len(found)
+
+    def _judge(self, values: Iterable[object], frame: FrameType) -> None:
+        if (sets := list(filter(_varies, values))) and not is_pardoned(frame, libraries.SETS):
             is_seeded = os.environ.get("PYTHONHASHSEED", "").isdigit()
-            if is_seeded and not any(_varies(each, _HASHED_BY_SEED) for each in values):
+            if is_seeded and not any(_varies(each, _HASHED_BY_SEED) for each in sets):
                 self._findings.note(Fact("hash-seed", ""), frame)
             else:
                 self._findings.refuse(_REASON, frame)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import gc
 import importlib.util
 import sys
-from collections import Counter
 from collections.abc import Callable
 from types import CodeType, FrameType
 
@@ -21,8 +20,6 @@ from .sets import SetWatch
 
 Probes = dict[CodeType, Callable[[FrameType], object]]
 
-_TURNS = 32
-
 
 class Watcher:
     def __init__(self, monitor: Monitor, findings: Findings, probes: Probes) -> None:
@@ -34,13 +31,11 @@ class Watcher:
         searches = (vars(sys.modules["_frozen_importlib"])["_find_and_load"], importlib.util.find_spec)
         probes = probes | self._outside.probes() | {each.__code__: self._modules.searching for each in searches}
         self._probes = {id(code): probe for code, probe in probes.items()}
-        self._turns: Counter[tuple[int, int]] = Counter()
         self._was_collecting = gc.isenabled()
 
     def start(self, outer: FrameType) -> None:
         """`outer` is the frame that calls JAX."""
         self.findings.outer = outer
-        gc.collect(0)  # What is young from now on is the trace's.
         gc.disable()  # Any object's finalizer could run in the trace, and so could the program's own callbacks.
         self._outside.start()
         self._modules.start()
@@ -62,6 +57,7 @@ class Watcher:
             return False
         if origins.of_file(frame.f_code.co_filename) not in origins.WATCHED:
             return True
+        self.findings.have_others_run |= not self.findings.is_its_thread()
         return self.findings.is_here() and bool(self.findings.guarded(self._started, frame))
 
     def _started(self, frame: FrameType) -> bool:
@@ -75,20 +71,24 @@ class Watcher:
 
     def reached(self, frame: FrameType, code: CodeType, offset: int) -> bool:
         is_own = origins.of_file(code.co_filename) == "own"
-        if self._sets.is_of_note(code, offset, is_own) and self.findings.is_here():
+        is_kept = is_own and self._sets.is_for_every_turn(code, offset)
+        if (is_kept or self._sets.is_of_note(code, offset)) and self.findings.is_here():
             self.findings.guarded(self._sets.reached, frame, offset, is_own)
-        return self._note_use(frame, code, offset) and not (is_own and self._has_turns_left(code, offset))
+        return self._note_use(frame, code, offset) and not is_kept
 
     def calling(self, frame: FrameType, offset: int, function: object, first: object) -> bool:
         if not self.findings.is_here():
             return False
         self.findings.guarded(self._sets.calling, frame, offset, function, first)
-        return not (origins.of_file(frame.f_code.co_filename) == "own" and self._has_turns_left(frame.f_code, -offset))
+        return origins.of_file(frame.f_code.co_filename) != "own"
 
-    def _has_turns_left(self, code: CodeType, offset: int) -> bool:
-        """One line of a helper's may be given a list, and later a set."""
-        self._turns[id(code), offset] += 1
-        return self._turns[id(code), offset] < _TURNS
+    def returning(self, frame: FrameType, value: object) -> bool:
+        """A library may hand the program a set."""
+        is_set = type(value) is set or type(value) is frozenset
+        caller = frame.f_back if is_set and self.findings.is_here() else None
+        if caller and (stack.origin_of(frame), stack.origin_of(caller)) == ("library", "own"):
+            self._sets.note_made(value, caller)
+        return not is_set
 
     def _note_use(self, frame: FrameType, code: CodeType, offset: int) -> bool:
         if (use := use_at(code, offset)) is None:

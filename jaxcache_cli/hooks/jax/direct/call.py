@@ -8,7 +8,7 @@ import operator
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
 from .. import names, signals
@@ -28,12 +28,10 @@ class Memory:
     jaxs_entry: object = None
     decided: dict[tuple[Any, ...], Any] = field(default_factory=dict)
     """By the arguments' placements: the program that serves them, or None where JAX does."""
-    loaded: dict[str, Any] = field(default_factory=dict)
-    """Executables, by key."""
+    loaded: dict[object, Any] = field(default_factory=dict)
+    """Executables, by their keys, options and devices."""
     requested: dict[Any, Any] = field(default_factory=dict)
     """By JAX's executable, the request that made it."""
-    relying: list[Any] = field(default_factory=list)
-    """The calls whose shortcuts are right only if no later call finds a value changed."""
     bases: list[Any] = field(default_factory=list)
     """What its watched traces depended on."""
 
@@ -41,6 +39,12 @@ class Memory:
 @functools.cache
 def _memories() -> Callable[..., Memory]:
     found: Callable[..., Memory] = Direct.MEMORY_CACHE.get()(lambda function, *key: Memory())
+    return found
+
+
+@functools.cache
+def _reliances() -> Callable[..., list[Any]]:
+    found: Callable[..., list[Any]] = Direct.MEMORY_CACHE.get()(lambda function, *key: [])
     return found
 
 
@@ -68,7 +72,11 @@ class JitCall:
         self.mesh = Direct.MESH.get()(info.use_resource_env)
         key = function, info, self._signature, tuple(each.aval for each in self.placed), self.mesh
         self.memory, entry = _memories()(*key), names.TRACES.get()(*key)
+        self.relying = _reliances()(function, *key[2:])
+        """The calls whose shortcuts are right only if no later one finds a value changed. Any options share a trace."""
         if self.memory.jaxs_entry is not entry:  # The function's own `clear_cache` empties only JAX's.
+            if self.memory.jaxs_entry is not None:
+                self.relying.clear()
             vars(self.memory).update(vars(Memory(entry)))
         self.args, self.kwargs = args, kwargs
         self.spelling = len(args), tuple(sorted(kwargs))
@@ -163,6 +171,14 @@ def _options(slow_path: Callable[..., Outcome]) -> Any:
     inner = inspect.unwrap(slow_path)
     cells = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
     return cells["jit_info"].cell_contents if "jit_info" in cells else None
+
+
+def call_to_stage(frame: FrameType) -> tuple[Jitted, tuple[Any, ...], dict[str, Any]] | None:
+    """From a frame of `TRACE`, which `.lower`, `.trace` and `.eval_shape` go through. None if the trace is ours."""
+    given = frame.f_locals
+    if not hasattr(staged := given["jit_func"], "lower"):
+        return None
+    return Jitted(staged._fun, staged._jit_info, getattr(staged, "__name__", "")), given["args"], given["kwargs"]
 
 
 def is_the_programs(jitted: Jitted) -> bool:

@@ -98,7 +98,7 @@ def setting_a_variable():
         return run(lambda x: os.environ.update(TRAP_TRACED="1") or x), os.getenv("TRAP_TRACED")
 
 
-@refused("it changes jax_default_matmul_precision while tracing")
+@refused("it changes a setting of JAX's", at="config.update")
 def changing_a_setting_of_jax():
     previous = jax.config.jax_default_matmul_precision
     try:
@@ -249,3 +249,15 @@ def changing_a_module_that_it_imports():
         return x
 
     return run(step), sys.modules["tally"].SHAPES
+
+
+@refused("it changes model.log", at=None)
+def replacing_a_list_by_its_like():
+    model = type("Model", (), {})()
+    model.log = old = []
+
+    def step(x):
+        model.log = []
+        return x
+
+    return run(step), model.log is old

@@ -1,11 +1,15 @@
 """What the process did before the call."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
 import pathlib
+import threading
+import time
 import types
 import warnings
+import weakref
 
 import fakelib
 import jax
@@ -250,6 +254,41 @@ def value_that_changes_before_grad():
     return first, jax.grad(loss)(X)
 
 
+@refused(f"rate {STILL_OLD}", at=None)
+def value_that_changes_before_lowering():
+    rate = 2.0
+    step = jit(lambda x: x * rate)
+    first = step(X)
+    rate = 3.0
+    return first, step.lower(X).compile()(X)
+
+
+@refused("JAX", at=None)
+def value_that_changes_before_it_is_jitted_with_other_options():
+    rate = 2.0
+
+    def step(x):
+        return x * rate
+
+    first = run(step)
+    rate = 3.0
+    return first, run(step, keep_unused=True)
+
+
+@hits()
+def function_that_is_jitted_with_other_options():
+    def step(x):
+        return x * 2
+
+    return run(step), run(step, keep_unused=True)
+
+
+@hits()
+def each_device_in_turn():
+    step = jit(lambda x: x * 2)
+    return [step(jax.device_put(X, device)) for device in jax.devices()]
+
+
 @hits()
 def second_placement_with_nothing_changed():
     step = jit(lambda x: x * 2)
@@ -293,3 +332,55 @@ def inner_jit_that_writes_and_was_traced_earlier():
 
     pathlib.Path("traces.log").write_text("")
     return inner(X), run(lambda x: inner(x) + 1), pathlib.Path("traces.log").read_text()
+
+
+def traced_earlier(function):
+    step = jit(function)
+    step.lower(X)
+    return step(X)
+
+
+@refused("it changes", at=None)
+def counting_in_a_class_and_a_weak_table_beside_an_idle_thread():
+    class Seen:
+        shapes = ()
+
+    counts = weakref.WeakKeyDictionary({Seen: 0})
+
+    def step(x):
+        Seen.shapes += (x.shape,)
+        counts[Seen] += 1
+        return x
+
+    with contextlib.ExitStack() as stack:
+        threading.Thread(target=(is_over := threading.Event()).wait).start(), stack.callback(is_over.set)
+        while not is_over._cond._waiters or is_over._cond._lock.locked():
+            time.sleep(0.01)
+        return traced_earlier(step), Seen.shapes, counts[Seen]
+
+
+@refused("it uses print", at="print")
+def printing_under_a_lock_and_on_the_way_out():
+    lock = threading.Lock()
+
+    def step(x):
+        lock.acquire()
+        try:
+            print("in")
+        finally:
+            print("out")
+        lock.release()
+        return x
+
+    return traced_earlier(step), lock.locked()
+
+
+@refused("it changes a setting of JAX's", at="config.update")
+def setting_that_an_earlier_trace_changed():
+    def inner(x):
+        jax.config.update("jax_numpy_rank_promotion", "warn")
+        return x
+
+    step = jit(inner)
+    step.lower(X), jax.config.update("jax_numpy_rank_promotion", "allow")
+    return step(X), jax.config.jax_numpy_rank_promotion

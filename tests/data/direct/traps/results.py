@@ -84,3 +84,13 @@ def donated_argument():
 def pullback_that_is_closed_over():
     _, pullback = jax.vjp(lambda x: x * either(2.0, 3.0), X)
     return run(lambda x: pullback(x))
+
+
+@hits()
+def constant_whose_memory_jax_shares():
+    memory = np.ones(1024 + 16, "f4")
+    table = memory[-memory.ctypes.data % 64 // 4 :][:1024]
+    step = jit(lambda x: (x[0] * table).sum())
+    first = float(step(X))
+    table += 1
+    return first, step(X)

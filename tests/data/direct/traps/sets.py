@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 
 import fakelib
 from harness import hits, refused, run
@@ -13,6 +14,17 @@ ORDER = "it depends on the order of a set"
 @dataclasses.dataclass
 class Frozen:
     names: frozenset
+
+
+def grouped():
+    groups = collections.defaultdict(set)
+    for name in NAMES:
+        groups["all"].add(name)
+    return groups
+
+
+def shouted(names):
+    return [name.upper() for name in names]
 
 
 def weighed(listing):
@@ -87,6 +99,57 @@ def set_in_a_dataclass_that_is_made_a_dict():
 @refused(ORDER, at=None)
 def set_that_a_library_goes_through():
     return weighed(lambda: fakelib.distinct(NAMES))
+
+
+@refused(ORDER, at=None)
+def unpacking_of_a_set_in_a_dict():
+    return weighed(lambda: [*grouped()["all"]])
+
+
+@refused(ORDER, at=None)
+def joining_of_a_set_in_a_dict():
+    return weighed(lambda: "".join(grouped()["all"]))
+
+
+@refused(ORDER, at=None)
+def helper_that_was_given_lists_before():
+    return weighed(lambda: [shouted(each) for each in [*[NAMES] * 50, set(NAMES)]][-1])
+
+
+@refused(ORDER, at=None)
+def set_in_a_list_that_native_code_goes_through():
+    return weighed(lambda: list(itertools.chain.from_iterable([set(NAMES)])))
+
+
+@refused(ORDER, at=None)
+def dict_that_is_filled_from_a_comprehension():
+    return weighed(lambda: dict({(name, 1) for name in NAMES}))
+
+
+@refused(ORDER, at=None)
+def set_that_a_library_returns():
+    return weighed(lambda: [*fakelib.as_set(NAMES)])
+
+
+@hits()
+def sets_that_are_being_filled_or_are_kept_for_asking():
+    def listing():
+        frozen = set(NAMES[:3])
+        kept = [name for name, _ in zip(NAMES, NAMES, strict=True) if name not in frozen]
+        return [*kept, *sorted({f"{name}.0".split(".")[0] for name in NAMES} - set({"a": 1}.keys()))]
+
+    return weighed(listing)
+
+
+@hits()
+def locals_that_the_trace_goes_through():
+    def step(x, first=1.0, second=2.0):
+        given, total = locals(), 0
+        for _, value in given.items():
+            total += value
+        return total
+
+    return run(step)
 
 
 @hits()
