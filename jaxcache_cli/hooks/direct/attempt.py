@@ -45,17 +45,23 @@ class Means(NamedTuple):
     """One trace is watched at a time."""
     started_ns: int
     is_checking: bool
+    relying: list[Reliance]
+    """Of all functions, since they may share an inner one's trace."""
 
 
 class Reliance(NamedTuple):
     """An earlier call of the function, with the same types. Stock JAX would go on with the values that it had then."""
 
     options: object
+    codes: set[int]
+    """The ids of all that it can reach."""
     manifest: Manifest
     digest: str
     notes: dict[str, str]
     shelf: Shelf
     shortcuts: list[ShortcutName]
+    state: DirectState
+    """If it is withdrawn."""
     refusal: tuple[Body, Refusal] | None
     """All but its message. None if the call was a hit, so that nothing has been traced to compare with."""
 
@@ -81,7 +87,7 @@ def withdraw_if_changed(inquiry: Inquiry, tell: Tell, *, only_hits: bool = False
         if message := each.change(inquiry):
             relying.remove(each)
             each.withdraw(message)
-            tell("refused", message)
+            tell(each.state, message)
             changed = True
     return changed
 
@@ -114,6 +120,7 @@ class Attempt:
             if match := self._find(fetched):
                 self._shelf.keep(match)
         self._match = match
+        self._withdraw_outdated()
         if match is None or self._means.is_checking:
             self._glances |= {each: glance(self._inquiry.roots, each) for each in self._inquiry.befores}
         if match and (before := self._inquiry.before(match.manifest)) and not self._means.is_checking:
@@ -165,10 +172,22 @@ class Attempt:
     def _rely(
         self, manifest: Manifest, taken: Fingerprint, names: list[ShortcutName], refusal: tuple[Body, Refusal] | None
     ) -> None:
-        reliance = Reliance(
-            self._inquiry.call.jitted.info, manifest, taken.digest, taken.notes(), self._shelf, names, refusal
-        )
+        options, codes = self._inquiry.call.jitted.info, set(map(id, taken.codes))
+        state: DirectState = "stale" if self._match and self._means.is_checking else "refused"
+        reliance = Reliance(options, codes, manifest, taken.digest, taken.notes(), self._shelf, names, state, refusal)
         self._inquiry.call.relying.append(reliance)
+        self._means.relying.append(reliance)
+
+    def _withdraw_outdated(self) -> None:
+        """An earlier call's trace left something behind that this one uses, and a value has changed since."""
+        relying = self._means.relying
+        for code in self._inquiry.outdated:
+            message = f"what {code.co_name} reads changes between two calls, and the second goes on with the old value"
+            for each in (each for each in relying if id(code) in each.codes):
+                each.withdraw(message)
+                if each.state == "stale":
+                    self._tell("stale", message)
+            relying[:] = [each for each in relying if id(code) not in each.codes]
 
     # 3. Or a trace, under watch.
 
@@ -210,6 +229,7 @@ class Attempt:
     def _conclude(self, recording: Recording) -> None:
         with failing_open(self._cache.run):
             found = recording.conclude()
+            self._withdraw_outdated()
             if isinstance(found, Recorded):
                 self._judge(found, recording)
             elif withdraw_if_changed(self._inquiry, self._tell):
@@ -229,9 +249,7 @@ class Attempt:
         if not (self._match and (outcome := self._match.body["outcome"]) and (loading := self._match.body["loading"])):
             names = self._keep(recorded, recording)
         elif difference := recorded.traced.difference_of(outcome, loading):
-            self._refuse(
-                "stale", Objection(f"its shortcut gave {difference} than its trace", ""), recording, self._matched
-            )
+            self._refuse("stale", Objection(f"its shortcut gave {difference}", ""), recording, self._matched)
             return
         elif self._means.is_checking:
             self._tell("hit", "it was traced as a check, and its shortcut is right")
@@ -302,6 +320,9 @@ class Attempt:
         source = objection.source or (not is_own and recording.first_source) or defined
         message = objection.reason + (f", at {_shown(source)}" if source else "")
         self._tell(state, message)
+        if self._inquiry.outdated and state != "stale":
+            self._shelf.remove(wrong)  # Each run must see it again, in case an earlier call's refusal has lapsed.
+            return
         body, refusal = self._refusal(recording)
         lapsed = [each.name for each in self._known if each.body["refusal"] and each.manifest == recording.manifest]
         self._shelf.add("refused", {**body, "refusal": {**refusal, "message": message}}, [*wrong, *lapsed])

@@ -10,6 +10,7 @@ import sys
 import weakref
 from collections.abc import Iterator
 from functools import cached_property
+from types import CodeType
 from typing import NamedTuple
 
 from ..jax.direct import origins
@@ -63,7 +64,9 @@ class Inquiry:
         jitted = call.jitted
         self.roots: Roots = [(jitted.name, jitted.function), ("the options of jit", jitted.info), *call.arguments()]
         self._modules, self.arrays = loaded_modules(), Arrays()
-        self._memos = Memos(list(bases), sweeps, self.arrays)
+        self.outdated: list[CodeType] = []
+        """Code whose result JAX or an `lru_cache` has kept, though what it reads has changed."""
+        self._memos = Memos(list(bases), sweeps, self.arrays, self.outdated)
         self.befores: dict[Manifest, Before | RefusalError] = {}
 
     def with_options(self, options: object) -> Inquiry:

@@ -10,7 +10,9 @@ import sys
 import warnings
 import weakref
 from collections.abc import Iterable
+from types import CodeType, FunctionType
 
+from ..jax.direct import origins
 from ..jax.direct.support import RefusalError
 from ..jax.direct.sweep import Sweeps
 from .fingerprint import fingerprint
@@ -37,6 +39,10 @@ class Basis:
         self._modules, self.manifest, self._digest, self.entries = modules, manifest, digest, entries
         self._left_behind = Contents(value for _, value in entries.values())
 
+    @property
+    def is_alive(self) -> bool:
+        return self._function() is not None
+
     def still_holds(self, sweeps: Sweeps, arrays: Arrays) -> bool:
         if (function := self._function()) is None or self._left_behind.has_changed():
             return False
@@ -50,7 +56,8 @@ class Basis:
 class Memos:
     """As one call sees them."""
 
-    def __init__(self, bases: Iterable[Basis], sweeps: Sweeps, arrays: Arrays) -> None:
+    def __init__(self, bases: Iterable[Basis], sweeps: Sweeps, arrays: Arrays, outdated: list[CodeType]) -> None:
+        self._outdated = outdated
         self._authors = {entry: basis for basis in bases for entry in basis.entries}
         self._sweeps, self._arrays = sweeps, arrays
         self._holding: dict[Basis, bool] = {}
@@ -65,6 +72,11 @@ class Memos:
             self.relied_on.add(basis)
         return self._holding[basis]
 
+    def _note_outdated(self, function: object) -> None:
+        """A library's reads none of the program's values."""
+        if type(function) is FunctionType and origins.of_function(function) == "own":
+            self._outdated.append(function.__code__)
+
     def take(self, walk: Walk, manifest: Manifest) -> Rows:
         """With the rest of what a trace may change: the modules that are imported, and the filters that they add."""
         self.relied_on, self.unaccounted = set(), {}
@@ -78,5 +90,7 @@ class Memos:
                     if entry not in self._authors or not self._accounts_for(self._authors[entry]):
                         self.unaccounted[entry] = pair
                         walk.add_at(spot, pair)
+                        if entry in self._authors and self._authors[entry].is_alive:
+                            self._note_outdated(vars(memo.holder).get("__wrapped__"))
             rows += walk.finish()
         return rows

@@ -22,14 +22,26 @@ from ..caches.base import HookedCache
 from ..caches.folder import FolderCache
 from ..faults import failing_open
 from ..jax.call import will_use_cache
-from ..jax.direct import fresh, support
-from ..jax.direct.call import JitCall, JitPatch, Jitted, Outcome, Plan, call_to_stage, default_backend, is_the_programs
+from ..jax.direct import support
+from ..jax.direct.call import (
+    JitCall,
+    JitPatch,
+    Jitted,
+    Outcome,
+    Plan,
+    call_to_stage,
+    code_of,
+    default_backend,
+    forget,
+    is_the_programs,
+)
 from ..jax.direct.program import Program
 from ..jax.direct.sweep import Sweeps
+from ..jax.names import Direct as Names
 from ..jax.signals import shielded
 from ..jax.tracing.timers import Stopwatch
 from ..listeners.base import Listener
-from .attempt import Attempt, Means, withdraw_if_changed
+from .attempt import Attempt, Means, Reliance, withdraw_if_changed
 from .inquiry import Inquiry
 from .memos import Basis
 from .shelf import Shelf
@@ -75,7 +87,9 @@ class DirectMode:
         self._sweeps, self._monitor = Sweeps(), Monitor()
         for code, probe in self._sweeps.probes().items():
             self._monitor.probe(code, probe)
-        self._monitor.probe(fresh.staging_code(), functools.partial(shielded, self._staging))
+        self._monitor.probe(code_of(Names.TRACE), functools.partial(shielded, self._staging))
+        self._monitor.probe(code_of(Names.CLEAR_CACHE), forget)
+        self._relying: list[Reliance] = []
         self._bases: weakref.WeakSet[Basis] = weakref.WeakSet()
         self._patch = JitPatch(self._choose)
         self._watching, self._started_ns = threading.Lock(), time.time_ns()
@@ -155,7 +169,9 @@ class DirectMode:
             return None
         inquiry = Inquiry(call, self._sweeps, self._bases)
         identity = inquiry.identity()
-        means = Means(self._monitor, self._host.listening, self._watching, self._started_ns, self.is_checking)
+        means = Means(
+            self._monitor, self._host.listening, self._watching, self._started_ns, self.is_checking, self._relying
+        )
         attempt = Attempt(inquiry, Shelf(cache, identity, inquiry.kind_of_call()), cache, means, tell)
         if reason := attempt.known_refusal():
             tell("refused", reason)

@@ -168,7 +168,7 @@ class Recording(Listener):
         if difference := traced.difference_of_fresh():
             raise self._out_of_date(difference)
         if difference := traced.difference_of(outcome, requested.loading):
-            raise RefusalError(f"a hit would give {difference} than its trace did")
+            raise RefusalError(f"a hit would give {difference}")
         return Recorded(after, before, outcome, requested.loading, traced)
 
     def _check_for_effects(self) -> None:
@@ -221,6 +221,7 @@ class Recording(Listener):
         own = [code for code in self._ran_only_afresh if changes.label_for(code)]
         if not (code := next(iter(own or self._ran_only_afresh), None)):
             return RefusalError(f"a second trace gave {difference}")
+        self._inquiry.outdated += own or self._ran_only_afresh
         data = (
             fact for fact in self._findings.sources if fact.kind == "global" and _is_data(fingerprint.read_global(fact))
         )

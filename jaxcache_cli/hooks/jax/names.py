@@ -109,6 +109,7 @@ class Direct:
     MESH = Name("pjit", "get_ctx_mesh", ("use_resource_env",))
     JIT_OPTIONS = Name("pjit", "PjitInfo")
     TRACE = Name("pjit", "jit_trace", ("jit_func",), mentions=("_fun", "_jit_info"))
+    CLEAR_CACHE = Name("pjit", "jit_evict_fn", ("self",), mentions=("evict_weakref",))
     TRACED = Name("stages", "Traced.__init__", mentions=("_meta_tys_flat", "_in_tree"))
     CONSTANTS = Name("interpreters.pxla", "MeshComputation.__init__", mentions=("const_args",))
     OWN_MEMORY = Name("config", "jax_jit_cpp_cache_obj")

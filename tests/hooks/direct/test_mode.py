@@ -105,8 +105,8 @@ def test_a_check_that_compared_nothing_does_not_pass(direct, name, reason):
 
 
 def test_a_check_goes_through_the_code_that_serves_a_hit(confirmed):
-    fault = "[data] = [each for name, each in sys.modules.items() if name.endswith('direct.data')]\n"
-    fault += "data.Decoder._read_copy = lambda *_: TABLE + 1\n"
+    fault = "[program] = [each for name, each in sys.modules.items() if name.endswith('direct.program')]\n"
+    fault += "program._as_constant = lambda data, _: data + 1\n"
     main = (confirmed.root / "main.py").read_text()
     confirmed.write("main.py", main.replace("X = ", fault + "X = "))
     done = run(confirmed, "--direct-check", status=1)
@@ -145,6 +145,17 @@ def test_with_a_fixed_hash_seed_the_order_of_a_set_counts(direct):
         {"step": state, "by_address": "refused"} for state in ("recording", "recording", "hit", "changed")
     ]
     assert [done.printed for done in runs] == [["True"]] * 4
+
+
+def test_numpys_first_import_and_jaxs_deprecations_are_no_obstacle(direct):
+    direct.program("""
+        TABLE = np.ones(3)
+        def step(x):
+            return x / TABLE.sum()
+        jax.jit(step)(1)
+    """)
+    runs = [direct.hooked(flags=DIRECT, env={"PYTHONWARNINGS": "error::DeprecationWarning"}) for _ in range(3)]
+    assert runs[-1].report["direct_hits"] == 1
 
 
 def test_a_debugger_sees_the_trace(confirmed):

@@ -61,13 +61,15 @@ class Baseline:
         rows = Rows(row for step in self._steps for row in _take(walk, step))
         if rows.digest != self._rows.digest:
             return next(iter(changes.differing(self._rows.notes(), rows.notes())), "an object")
-        # A container that is replaced by its like shows only to whoever else holds the old one.
-        old = self._walk.objects
-        replaced = (
-            place for place, now in walk.objects.items() if type(now) in (list, dict, set) and old[place] is not now
-        )
-        is_first = self._undoing is None  # Our copies hold them too.
-        return next((place[0] for place in replaced if is_first and self._walk.has_other_holders(place)), None)
+        return None if self._undoing else self._replaced(walk)  # Our copies would pass for holders.
+
+    def _replaced(self, walk: Walk) -> str | None:
+        """A container that has a name of its own, and has given way to its like while something still holds it."""
+        for (label, number), now in walk.objects.items():
+            is_new = number == 1 and type(now) in (list, dict, set) and now is not self._walk.objects[label, 1]
+            if is_new and self._walk.has_other_holders((label, 1)):
+                return label
+        return None
 
     def keep_copies(self) -> None:
         """From now on, so that `undo` can put things back as they are."""

@@ -7,7 +7,7 @@ import gc
 import operator
 import sys
 import weakref
-from _thread import LockType
+from _thread import LockType, _local
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,8 +20,8 @@ from .definitions import ANNOTATIONS
 
 Undo = Callable[[], object]
 
-_CONTAINERS = (OrderedDict, dict, set, list, deque)
-_MOST_COPIED_BYTES = 1 << 20
+_CONTAINERS = (OrderedDict, dict, set, list, deque, bytearray)
+_MOST_COPIED_BYTES = 256 << 20
 
 
 def undoers(value: Any) -> Iterator[Undo]:
@@ -41,7 +41,7 @@ def undoers(value: Any) -> Iterator[Undo]:
         yield from undoers(vars(value)["data"])
     elif kind is LockType and not value.locked():
         yield lambda: value.locked() and value.release()
-    elif kind not in _CONTAINERS and not (natives.is_native(kind) and not kind.__dictoffset__):
+    elif kind not in _CONTAINERS and (kind is _local or kind.__dictoffset__ or not natives.is_native(kind)):
         with contextlib.suppress(RefusalError, AttributeError):
             layout = natives.layout_of(kind)
             if layout.has_dict:

@@ -103,7 +103,8 @@ class ModuleWatch:
         namespace, reader = origins.namespace_of(owner), stack.origin_of(frame)
         if namespace.get("__name__") == "os" and (substitute := self._substitute(name, namespace.get(name), frame)):
             return substitute
-        if name == "__spec__":  # Native code asks for it on each import, in the name of whatever frame is running.
+        # Native code asks for these on each import, in the name of whatever frame is running.
+        if name == "__spec__" or (owner is builtins and name == "__import__"):
             return None
         if owner is sys and name == "modules" and reader == "own":
             self._note_stand_ins(filter(_may_be_the_programs, list(sys.modules)), frame)

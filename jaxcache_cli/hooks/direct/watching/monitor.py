@@ -53,6 +53,10 @@ class Monitor:
         self._api.restart_events()
         self._api.set_events(self._tool, self._events.PY_START)
 
+    def restart(self) -> None:
+        """What the follower was done with is given to it again."""
+        self._api.restart_events()
+
     def step_through(self, code: CodeType) -> None:
         self._stepped.append(code)
         self._api.set_local_events(

@@ -14,7 +14,8 @@ import inspect
 import os
 import sys
 import weakref
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any, NamedTuple
 
@@ -31,11 +32,14 @@ _HASHED_BY_SEED = (*_HASHED_ALIKE, str, bytes)
 """Any other object may be hashed by its address."""
 _INDIFFERENT = (len, bool, int, float, range, isinstance, type, *_SETS, any, all, hash, id, getattr, hasattr, super)
 _INDIFFERENT_WITH_NO_KEY = (sorted, min, max)
+_SEEING_WHEN_MAPPED = (list, tuple, dict, str, repr, iter, enumerate)
+"""As by `jax.tree.map`."""
 _METHODS_THAT_SEE = ("join", "format", "format_map", "extend", "update")
 _ITERATING = frozenset(filter(None, map(dis.opmap.get, ("GET_ITER", "GET_YIELD_FROM_ITER"))))
-_SEEING = ("LIST_EXTEND", "UNPACK_", "CALL_FUNCTION_EX", "FORMAT_", "CONVERT_VALUE")
+_SEEING = ("LIST_EXTEND", "STORE_SLICE", "UNPACK_", "CALL_FUNCTION_EX", "FORMAT_", "CONVERT_VALUE")
 _ENDING_OPERANDS = ("CALL", "STORE_", "POP_", "JUMP", "CONTAINS_OP", "COMPARE_OP")
 _ENDING_A_LOOP = ("END_FOR", "POP_TOP", "POP_ITER")
+_TURNS, _MOST_STEADY_SETS = 200, 100
 _REASON = "it depends on the order of a set, which differs from run to run"
 
 # On Python 3.12, reading `f_locals` changes the dict that the program has from `locals()`.
@@ -96,7 +100,7 @@ def _steps(code: CodeType) -> tuple[dict[int, _Step], set[int]]:
         name, end = each.opname, instructions[place + 1]
         operator = each.argrepr if name == "BINARY_OP" else None
         may_see = name.startswith(_SEEING) or operator in ("+=", "|=", "%")
-        may_make = name == "BUILD_SET" or operator in ("-", "|", "&", "^")
+        may_make = name == "BUILD_SET" or operator in ("-", "|", "&", "^", "|=", "^=")
         if may_see or may_make or name.startswith("CALL") or each.opcode in _ITERATING:
             watched |= {each.offset, end.offset}
             if name == "BUILD_SET" and not each.arg and end.opname == "SWAP":  # A comprehension.
@@ -112,8 +116,10 @@ def _steps(code: CodeType) -> tuple[dict[int, _Step], set[int]]:
 
 
 class SetWatch:
-    def __init__(self, findings: Findings) -> None:
-        self._findings = findings
+    def __init__(self, findings: Findings, restart: Callable[[], None]) -> None:
+        self._findings, self._restart = findings, restart
+        self._turns: Counter[tuple[int, int]] = Counter()
+        self._has_dropped = self._is_grouping = False
         self._is_due = False
         """Whether the last instruction may have made a set or an iterator."""
         self._maker: tuple[int, int] | None = None
@@ -122,9 +128,15 @@ class SetWatch:
         self._made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """The sets that the program's code has come by in this trace. The fingerprint has the order of older ones."""
 
-    def is_for_every_turn(self, code: CodeType, offset: int) -> bool:
-        """One line of the program's may be given a list, and later a set."""
+    def concerns(self, code: CodeType, offset: int) -> bool:
         return offset in _steps(code)[1]
+
+    def wants_another_turn(self, code: CodeType, offset: int) -> bool:
+        """A line may be given a list, and later a set. A long loop is left alone until there is one."""
+        self._turns[id(code), offset] += 1
+        is_wanted = self._turns[id(code), offset] < _TURNS or any(map(_varies, self._made.values()))
+        self._has_dropped |= not is_wanted
+        return is_wanted and not self._findings.objection
 
     def is_of_note(self, code: CodeType, offset: int) -> bool:
         return self._is_due or code.co_code[offset] in _ITERATING
@@ -143,7 +155,13 @@ class SetWatch:
     def calling(self, frame: FrameType, offset: int, function: Any, first: Any) -> None:
         step = _steps(frame.f_code)[0].get(offset) if stack.origin_of(frame) == "own" else None
         owner = function.__self__ if type(function) is BuiltinFunctionType else first
-        if _may_see_order(function, frame.f_code):
+        is_native = (origins.of_function(function) if type(function) is FunctionType else None) not in origins.WATCHED
+        if step and is_native and (first is set or first is frozenset):
+            self._is_grouping |= function is defaultdict
+            if function is map:  # No instruction would have to do with those.
+                self._findings.refuse(_REASON, frame)
+        is_handed_on = step and is_native and any(first is each for each in _SEEING_WHEN_MAPPED)
+        if is_handed_on or _may_see_order(function, frame.f_code):
             self._judge([first, owner], frame)
             if step:
                 self._judge_operands(frame, step)
@@ -156,9 +174,18 @@ class SetWatch:
     def note_made(self, value: object, frame: FrameType) -> None:
         """A module or a class keeps what its body has made."""
         if issubclass(type(value), _SETS) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+            if len(self._made) > _MOST_STEADY_SETS:
+                self._made = weakref.WeakValueDictionary(
+                    {key: each for key, each in self._made.items() if _varies(each)}
+                )
             self._made[id(value)] = value
+            if self._has_dropped and _varies(value):
+                self._has_dropped = False
+                self._restart()
 
     def _look_after(self, maker: tuple[int, int] | None) -> None:
+        if self._is_grouping:  # A defaultdict makes its sets with no call that can be seen.
+            self._made.update({id(each): each for each in gc.get_objects(0) if type(each) is set and not each})
         gc.collect(0)
         self._is_due, self._maker = True, maker
 

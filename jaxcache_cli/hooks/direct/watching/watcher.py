@@ -27,7 +27,7 @@ class Watcher:
         self._monitor, self.findings = monitor, findings
         self._outside = OutsideWatch(findings)
         self._modules = ModuleWatch(findings, self._outside.substitute)
-        self._sets = SetWatch(findings)
+        self._sets = SetWatch(findings, monitor.restart)
         searches = (vars(sys.modules["_frozen_importlib"])["_find_and_load"], importlib.util.find_spec)
         probes = probes | self._outside.probes() | {each.__code__: self._modules.searching for each in searches}
         self._probes = {id(code): probe for code, probe in probes.items()}
@@ -71,16 +71,19 @@ class Watcher:
 
     def reached(self, frame: FrameType, code: CodeType, offset: int) -> bool:
         is_own = origins.of_file(code.co_filename) == "own"
-        is_kept = is_own and self._sets.is_for_every_turn(code, offset)
-        if (is_kept or self._sets.is_of_note(code, offset)) and self.findings.is_here():
+        is_concerned = is_own and self._sets.concerns(code, offset)
+        if (is_concerned or self._sets.is_of_note(code, offset)) and self.findings.is_here():
             self.findings.guarded(self._sets.reached, frame, offset, is_own)
-        return self._note_use(frame, code, offset) and not is_kept
+        return self._note_use(frame, code, offset) and not (is_concerned and self._is_kept(code, offset))
 
     def calling(self, frame: FrameType, offset: int, function: object, first: object) -> bool:
         if not self.findings.is_here():
             return False
         self.findings.guarded(self._sets.calling, frame, offset, function, first)
-        return origins.of_file(frame.f_code.co_filename) != "own"
+        return not (origins.of_file(frame.f_code.co_filename) == "own" and self._is_kept(frame.f_code, -offset))
+
+    def _is_kept(self, code: CodeType, offset: int) -> bool:
+        return not self.findings.is_here() or bool(self.findings.guarded(self._sets.wants_another_turn, code, offset))
 
     def returning(self, frame: FrameType, value: object) -> bool:
         """A library may hand the program a set."""

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
-from .. import names, signals
-from ..names import Direct
+from .. import signals
+from ..names import Direct, Name
 from ..signals import shielded
 from ..spellings import jax_folder
 from . import origins
@@ -25,7 +25,6 @@ Outcome = tuple[Any, Any, bool]
 class Memory:
     """What this process has done for one function and one set of argument types. It goes when JAX's trace would."""
 
-    jaxs_entry: object = None
     decided: dict[tuple[Any, ...], Any] = field(default_factory=dict)
     """By the arguments' placements: the program that serves them, or None where JAX does."""
     loaded: dict[object, Any] = field(default_factory=dict)
@@ -37,15 +36,19 @@ class Memory:
 
 
 @functools.cache
-def _memories() -> Callable[..., Memory]:
-    found: Callable[..., Memory] = Direct.MEMORY_CACHE.get()(lambda function, *key: Memory())
-    return found
+def _memories() -> Any:
+    return Direct.MEMORY_CACHE.get()(lambda function, *key: Memory())
 
 
 @functools.cache
-def _reliances() -> Callable[..., list[Any]]:
-    found: Callable[..., list[Any]] = Direct.MEMORY_CACHE.get()(lambda function, *key: [])
-    return found
+def _reliances() -> Any:
+    return Direct.MEMORY_CACHE.get()(lambda function, *key: [])
+
+
+def forget(frame: FrameType) -> None:
+    """From a frame of `CLEAR_CACHE`, as JAX forgets that function's traces."""
+    for cache in (_memories(), _reliances()):
+        cache.evict_weakref(frame.f_locals["self"]._fun)
 
 
 class Jitted(NamedTuple):
@@ -71,13 +74,9 @@ class JitCall:
         """Each array's type and placement."""
         self.mesh = Direct.MESH.get()(info.use_resource_env)
         key = function, info, self._signature, tuple(each.aval for each in self.placed), self.mesh
-        self.memory, entry = _memories()(*key), names.TRACES.get()(*key)
-        self.relying = _reliances()(function, *key[2:])
+        self.memory: Memory = _memories()(*key)
+        self.relying: list[Any] = _reliances()(function, *key[2:])
         """The calls whose shortcuts are right only if no later one finds a value changed. Any options share a trace."""
-        if self.memory.jaxs_entry is not entry:  # The function's own `clear_cache` empties only JAX's.
-            if self.memory.jaxs_entry is not None:
-                self.relying.clear()
-            vars(self.memory).update(vars(Memory(entry)))
         self.args, self.kwargs = args, kwargs
         self.spelling = len(args), tuple(sorted(kwargs))
         has_tracers = any(isinstance(leaf, sys.modules["jax"].core.Tracer) for leaf in self.leaves)
@@ -171,6 +170,11 @@ def _options(slow_path: Callable[..., Outcome]) -> Any:
     inner = inspect.unwrap(slow_path)
     cells = dict(zip(inner.__code__.co_freevars, inner.__closure__ or (), strict=True))
     return cells["jit_info"].cell_contents if "jit_info" in cells else None
+
+
+def code_of(name: Name) -> CodeType:
+    code: CodeType = inspect.unwrap(name.get()).__code__
+    return code
 
 
 def call_to_stage(frame: FrameType) -> tuple[Jitted, tuple[Any, ...], dict[str, Any]] | None:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import inspect
 import sys
 from collections.abc import Iterator
-from types import CodeType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from ..compiling import compile_afresh
@@ -32,11 +31,6 @@ def forgetting() -> Iterator[None]:
     memory = Direct.OWN_MEMORY.get()(Direct.NEW_MEMORY.get()(_EAGER_CALLS_KEPT))
     with memory, patches.hidden(), jax.log_compiles(False), jax.explain_cache_misses(False):
         yield
-
-
-def staging_code() -> CodeType:
-    code: CodeType = inspect.unwrap(Direct.TRACE.get()).__code__
-    return code
 
 
 def lower(call: JitCall) -> Any:

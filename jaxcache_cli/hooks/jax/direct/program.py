@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import inspect
 import re
 import sys
 from types import CodeType, FrameType
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 from .. import compiling, names, spellings
 from ..names import Direct
 from ..tracing.timers import REQUEST_EVENT
-from .call import SLOW_PATH, JitCall, Outcome
+from .call import SLOW_PATH, JitCall, Outcome, code_of
 from .support import RefusalError
 
 CALLS_BACK = "it calls back to Python, as jax.debug.print and Equinox's error checks do"
@@ -74,7 +73,7 @@ def dispatch_in(frame: FrameType) -> Dispatch:
 
 def callbacks() -> list[CodeType]:
     """What runs when a callback is lowered, or is made at once."""
-    return [inspect.unwrap(name.get()).__code__ for name in (Direct.LOWER_CALLBACK, Direct.CALL_BACK)]
+    return [code_of(Direct.LOWER_CALLBACK), code_of(Direct.CALL_BACK)]
 
 
 def needs_lapack(module: str) -> bool:

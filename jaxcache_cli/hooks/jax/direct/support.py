@@ -14,7 +14,7 @@ from ..names import Direct, Name
 
 _FIRST_PYTHON, _FIRST_JAX = (3, 12), (0, 12, 1)
 _SHARED_NAMES = (
-    *(names.REQUEST, names.LOOKUP, names.KEY, names.JITTED_CALL, names.TRACES, names.TRACE_CONTEXT, names.TIMER),
+    *(names.REQUEST, names.LOOKUP, names.KEY, names.JITTED_CALL, names.TRACE_CONTEXT, names.TIMER),
     *(names.IR_CONTEXT, names.XLA, names.LOWERED, names.LOWERING),
 )
 # With any of these, JAX is asked to do something while it traces or lowers, or between the operations of a call.

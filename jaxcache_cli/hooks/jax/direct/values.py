@@ -107,10 +107,10 @@ def _recipes() -> dict[type, Recipe]:
         xla.Client: Recipe("backend", lambda backend: (backend.platform,), lambda name: jax.devices(name)[0].client),
         xla.DeviceList: Recipe("devices", tuple, lambda *devices: xla.DeviceList(devices)),
         jax.sharding.Mesh: Recipe("mesh", _mesh_parts, _mesh),
-        jax.sharding.SingleDeviceSharding: Recipe(
+        xla.SingleDeviceSharding: Recipe(
             "on one device",
             lambda sharding: (*sharding.device_set, sharding.memory_kind),
-            lambda device, kind: jax.sharding.SingleDeviceSharding(device, memory_kind=kind),
+            lambda device, kind: xla.SingleDeviceSharding(device, memory_kind=kind),
         ),
         jax.NamedSharding: Recipe(
             "on a mesh",
@@ -189,8 +189,11 @@ def is_array(kind: type) -> bool:
 
 def on_host(array: Any) -> Any:
     """As NumPy has it. For random keys, their data."""
+    array = array._base_array if type(array) is Direct.KEY_ARRAY.get() else array
+    if is_array(type(array)):  # An array keeps its copy on the host for as long as it lives, so we ask a twin.
+        array = array._rewrap_with_aval_and_sharding(array.aval, array.sharding)
     with _jax().transfer_guard("allow"):
-        return sys.modules["numpy"].asarray(array._base_array if type(array) is Direct.KEY_ARRAY.get() else array)
+        return sys.modules["numpy"].asarray(array)
 
 
 def placement_of(array: Any) -> Parts:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import operator
 import pathlib
 import threading
@@ -15,6 +16,7 @@ import fakelib
 import jax
 import jax.extend
 import jax.numpy as jnp
+import numpy as np
 from harness import X, either, hits, jit, notices, refused, run, traced_again
 from jax.interpreters import ad, mlir
 
@@ -275,6 +277,49 @@ def value_that_changes_before_it_is_jitted_with_other_options():
     return first, run(step, keep_unused=True)
 
 
+@refused("reads", at=None)
+def value_that_changes_between_two_calls_that_share_a_loops_body():
+    rate = 2.0
+
+    def body(carry, _):
+        return carry * rate, None
+
+    step = jit(lambda x, length: jax.lax.scan(body, x, length=length)[0], static_argnums=1)
+    first = step(X, 1)
+    rate = 3.0
+    return first, step(X, 2)
+
+
+@refused("changes between two calls", at=None)
+def value_that_changes_between_two_calls_that_share_a_memo():
+    rate = 2.0
+    memo = functools.cache(lambda: rate)
+    step = jit(lambda x: x * memo())
+    first = step(X)
+    rate = 3.0
+    return first, step(X[:2])
+
+
+@hits()
+def value_that_changes_with_the_functions_cache_cleared():
+    table = jnp.ones(300)
+    step, gone = jit(lambda x: (x[0] * table).sum()), weakref.ref(table)
+    first = float(step(X))
+    table = jnp.zeros(300)
+    step.clear_cache(), gc.collect()
+    return first, gone() is None, step(X)
+
+
+@refused(f"rate {STILL_OLD}", at=None)
+def value_that_changes_with_another_functions_cache_cleared():
+    rate = 2.0
+    step = jit(lambda x: x * rate)
+    first = step(X)
+    rate = 3.0
+    jax.jit(lambda x: x).clear_cache()
+    return first, step(jax.device_put(X, jax.devices()[1]))
+
+
 @hits()
 def function_that_is_jitted_with_other_options():
     def step(x):
@@ -357,6 +402,20 @@ def counting_in_a_class_and_a_weak_table_beside_an_idle_thread():
         while not is_over._cond._waiters or is_over._cond._lock.locked():
             time.sleep(0.01)
         return traced_earlier(step), Seen.shapes, counts[Seen]
+
+
+@refused("it changes", at=None)
+def counting_in_an_array_a_thread_local_and_bytes():
+    counts, local, written = np.zeros(1 << 18), threading.local(), bytearray()
+    local.count = 0
+
+    def step(x):
+        counts[0] += 1
+        local.count += 1
+        written.append(1)
+        return x
+
+    return traced_earlier(step), counts[0], local.count, written
 
 
 @refused("it uses print", at="print")

@@ -65,6 +65,18 @@ def linen_modules_made_before_this_one():
     return run(lambda x: model.apply({"params": {"weight": x[1]}}, x))
 
 
+@hits()
+def linen_class_that_is_lifted_in_the_trace():
+    class Outer(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.remat(Noted)()(nn.remat(nn.Dense)(3)(x))
+
+    model = Outer()
+    variables = model.init(jax.random.key(0), X)
+    return run(lambda variables, x: model.apply(variables, x), variables, X)
+
+
 @notices("model.factor changed")
 def field_of_a_linen_module():
     model = Noted(either(1.0, 2.0))

@@ -94,3 +94,9 @@ def constant_whose_memory_jax_shares():
     first = float(step(X))
     table += 1
     return first, step(X)
+
+
+@hits()
+def sharded_array_that_gets_no_copy_on_the_host():
+    table = jax.device_put(np.ones(4, "f4"), jax.NamedSharding(jax.make_mesh((2,), ("rows",)), jax.P("rows")))
+    return run(lambda x: x * table.ndim), table._npy_value is None

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 
 import fakelib
+import jax
 from harness import hits, refused, run
 
 NAMES = tuple("abcdefgh")
@@ -20,6 +21,13 @@ def grouped():
     groups = collections.defaultdict(set)
     for name in NAMES:
         groups["all"].add(name)
+    return groups
+
+
+def merged():
+    groups = collections.defaultdict(set)
+    for name in NAMES:
+        groups["all"] |= {name}
     return groups
 
 
@@ -113,7 +121,7 @@ def joining_of_a_set_in_a_dict():
 
 @refused(ORDER, at=None)
 def helper_that_was_given_lists_before():
-    return weighed(lambda: [shouted(each) for each in [*[NAMES] * 50, set(NAMES)]][-1])
+    return weighed(lambda: [shouted(each) for each in [NAMES] * 300] and shouted(set(NAMES)))
 
 
 @refused(ORDER, at=None)
@@ -129,6 +137,21 @@ def dict_that_is_filled_from_a_comprehension():
 @refused(ORDER, at=None)
 def set_that_a_library_returns():
     return weighed(lambda: [*fakelib.as_set(NAMES)])
+
+
+@refused(ORDER, at=None)
+def set_that_is_filled_by_an_operator():
+    return weighed(lambda: [*merged()["all"]])
+
+
+@refused(ORDER, at=None)
+def sets_that_native_code_makes():
+    return weighed(lambda: list(itertools.chain.from_iterable(map(set, [NAMES]))))
+
+
+@refused(ORDER, at=None)
+def set_that_is_a_leaf_of_a_tree():
+    return weighed(lambda: jax.tree.map(list, {"all": set(NAMES)})["all"])
 
 
 @hits()
