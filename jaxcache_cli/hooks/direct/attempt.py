@@ -45,7 +45,7 @@ class Means(NamedTuple):
     """One trace is watched at a time."""
     started_ns: int
     is_checking: bool
-    relying: list[Reliance]
+    relying: dict[ShortcutName, Reliance]
     """Of all functions, since they may share an inner one's trace."""
 
 
@@ -176,18 +176,17 @@ class Attempt:
         state: DirectState = "stale" if self._match and self._means.is_checking else "refused"
         reliance = Reliance(options, codes, manifest, taken.digest, taken.notes(), self._shelf, names, state, refusal)
         self._inquiry.call.relying.append(reliance)
-        self._means.relying.append(reliance)
+        self._means.relying[names[0]] = reliance._replace(options=None, notes={})  # It outlives the function.
 
     def _withdraw_outdated(self) -> None:
         """An earlier call's trace left something behind that this one uses, and a value has changed since."""
         relying = self._means.relying
         for code in self._inquiry.outdated:
             message = f"what {code.co_name} reads changes between two calls, and the second goes on with the old value"
-            for each in (each for each in relying if id(code) in each.codes):
-                each.withdraw(message)
+            for name in [name for name, each in list(relying.items()) if id(code) in each.codes]:
+                (each := relying.pop(name)).withdraw(message)
                 if each.state == "stale":
                     self._tell("stale", message)
-            relying[:] = [each for each in relying if id(code) not in each.codes]
 
     # 3. Or a trace, under watch.
 

@@ -18,6 +18,7 @@ from ...clock import time
 from ...debug import log, swallowing
 from ...runs.events import Direct, DirectState
 from ...runs.membership import Membership
+from ...store.direct.shortcuts import ShortcutName
 from ..caches.base import HookedCache
 from ..caches.folder import FolderCache
 from ..faults import failing_open
@@ -89,7 +90,7 @@ class DirectMode:
             self._monitor.probe(code, probe)
         self._monitor.probe(code_of(Names.TRACE), functools.partial(shielded, self._staging))
         self._monitor.probe(code_of(Names.CLEAR_CACHE), forget)
-        self._relying: list[Reliance] = []
+        self._relying: dict[ShortcutName, Reliance] = {}
         self._bases: weakref.WeakSet[Basis] = weakref.WeakSet()
         self._patch = JitPatch(self._choose)
         self._watching, self._started_ns = threading.Lock(), time.time_ns()

@@ -47,9 +47,9 @@ class Shelf:
         )
 
     def here(self) -> list[Shortcut]:
-        """The newest first."""
-        found = []
-        for name in sorted((name for name in self._places if name.call == self._call), key=lambda name: -name.time_ns):
+        """The newest first, and this checkout's before another's."""
+        found, names = [], (name for name in self._places if name.call == self._call)
+        for name in sorted(names, key=lambda name: (name.home != self._home, -name.time_ns)):
             if shortcut := _opened(name, self._places[name].read(name)):
                 found.append(shortcut)
         return found

@@ -1,6 +1,8 @@
 """What a hit has to put together: the static parts of the result, and the constants."""
 
 import dataclasses
+import gc
+import weakref
 from typing import NamedTuple
 
 import jax
@@ -100,3 +102,14 @@ def constant_whose_memory_jax_shares():
 def sharded_array_that_gets_no_copy_on_the_host():
     table = jax.device_put(np.ones(4, "f4"), jax.NamedSharding(jax.make_mesh((2,), ("rows",)), jax.P("rows")))
     return run(lambda x: x * table.ndim), table._npy_value is None
+
+
+@hits()
+def default_of_a_function_that_is_dropped():
+    def make():
+        table = np.ones(3, "f4")
+        return run(lambda x, table=table: x + table), weakref.ref(table)
+
+    result, table = make()
+    gc.collect(), gc.collect()
+    return result, table() is None
