@@ -152,8 +152,8 @@ class SetWatch:
         if (step and step.may_make) or frame.f_code.co_code[offset] in _ITERATING:
             self._look_after((id(frame), step.end) if step and step.may_make else None)
 
-    def calling(self, frame: FrameType, offset: int, function: Any, first: Any) -> None:
-        step = _steps(frame.f_code)[0].get(offset) if stack.origin_of(frame) == "own" else None
+    def calling(self, frame: FrameType, offset: int, function: Any, first: Any, is_own: bool) -> None:
+        step = _steps(frame.f_code)[0].get(offset) if is_own else None
         owner = function.__self__ if type(function) is BuiltinFunctionType else first
         is_native = (origins.of_function(function) if type(function) is FunctionType else None) not in origins.WATCHED
         if step and is_native and (first is set or first is frozenset):

@@ -21,6 +21,12 @@ from .sets import SetWatch
 Probes = dict[CodeType, Callable[[FrameType], object]]
 
 
+def _is_in_own_source(frame: FrameType) -> bool:
+    """The program's own, and not what a library generates, such as Equinox's code to flatten each class."""
+    file = frame.f_code.co_filename
+    return origins.of_file(file) == "own" and (file[:1] != "<" or frame.f_globals.get("__name__") == "__main__")
+
+
 class Watcher:
     def __init__(self, monitor: Monitor, findings: Findings, probes: Probes) -> None:
         """Each probe hears of each call of its code."""
@@ -70,7 +76,7 @@ class Watcher:
         return True
 
     def reached(self, frame: FrameType, code: CodeType, offset: int) -> bool:
-        is_own = origins.of_file(code.co_filename) == "own"
+        is_own = _is_in_own_source(frame)
         is_concerned = is_own and self._sets.concerns(code, offset)
         if (is_concerned or self._sets.is_of_note(code, offset)) and self.findings.is_here():
             self.findings.guarded(self._sets.reached, frame, offset, is_own)
@@ -79,8 +85,9 @@ class Watcher:
     def calling(self, frame: FrameType, offset: int, function: object, first: object) -> bool:
         if not self.findings.is_here():
             return False
-        self.findings.guarded(self._sets.calling, frame, offset, function, first)
-        return not (origins.of_file(frame.f_code.co_filename) == "own" and self._is_kept(frame.f_code, -offset))
+        is_own = _is_in_own_source(frame)
+        self.findings.guarded(self._sets.calling, frame, offset, function, first, is_own)
+        return not (is_own and self._is_kept(frame.f_code, -offset))
 
     def _is_kept(self, code: CodeType, offset: int) -> bool:
         return not self.findings.is_here() or bool(self.findings.guarded(self._sets.wants_another_turn, code, offset))
