@@ -20,7 +20,7 @@ demo: $(VENV)/.installed
 # The tests start hundreds of interpreters, which may not be allowed to write bytecode themselves.
 test: $(VENV)/.dev-installed
 	$(BIN)/python -m compileall -q jaxcache_cli
-	$(BIN)/python -m pytest -q -n auto --dist loadscope $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 test-quick: $(VENV)/.dev-installed
 	$(BIN)/python -m compileall -q jaxcache_cli
@@ -28,7 +28,7 @@ test-quick: $(VENV)/.dev-installed
 
 # Direct mode reads bytecode and JAX's internals, so its traps run again on each other Python and JAX that it supports.
 test-direct: $(VENV)/.dev-installed
-	JAXCACHE_TEST_PYTHONS="$(JAXCACHE_TEST_DIRECT_PYTHONS)" $(BIN)/python -m pytest -q -n auto --dist loadscope \
+	JAXCACHE_TEST_PYTHONS="$(JAXCACHE_TEST_DIRECT_PYTHONS)" $(BIN)/python -m pytest -q -n auto --dist loadgroup --no-loadscope-reorder \
 		tests/hooks/direct/test_traps.py tests/hooks/direct/test_properties.py tests/hooks/direct/test_models.py $(ARGS)
 
 lint: $(VENV)/.dev-installed

@@ -3,10 +3,11 @@ import signal
 
 import pytest
 
+from .interpreters import DIRECT_RELEASES, FIRST_WITH_DIRECT_MODE, allow_forks
 from .servers import google_key
 from .support import DATA, EVERY_RELEASE, OWN_PYTHON, RELEASES, Project
 
-pytest_plugins = ["tests.buckets"]
+pytest_plugins = ["tests.buckets", "tests.scheduling"]
 
 # Nothing listens on this port. Without an endpoint and credentials, obstore would ask a cloud's metadata service.
 NOWHERE = "http://127.0.0.1:1"
@@ -35,9 +36,32 @@ def pytest_configure(config):
     )
 
 
-def pytest_xdist_auto_num_workers():
-    """One more than the cores, since many tests wait for a timeout or a server."""
-    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()) + 1
+def pytest_collection_modifyitems(config, items):
+    def is_spared(item):
+        python = getattr(item, "callspec", None) and item.callspec.params.get("python")
+        return item.get_closest_marker("oldest_and_newest") and python in RELEASES[1:-1]
+
+    items[:] = [item for item in items if not is_spared(item)]
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter):
+    """After the list of what was skipped, where it would be missed."""
+    result = yield
+    ran = terminalreporter.stats.get("passed", []) + terminalreporter.stats.get("skipped", [])
+    if not DIRECT_RELEASES and any("jax" in report.keywords for report in ran):
+        terminalreporter.write_line(
+            f"Direct mode was NOT tested. It needs Python 3.12 and JAX {FIRST_WITH_DIRECT_MODE} or later, and this is "
+            f"JAX {RELEASES[-1].version}.\nTo test it: make test PYTHON=python3.13 VENV=.envs/newest",
+            yellow=True,
+        )
+    return result
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Before the fixtures of any scope."""
+    allow_forks(item.get_closest_marker("jax") and not item.get_closest_marker("real_start"))
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ themselves.
 import contextlib
 import multiprocessing
 import os
+import pkgutil
 import runpy
 import sys
 import tempfile
@@ -14,10 +15,10 @@ from pathlib import Path
 
 import typer
 
-from jaxcache_cli.cli.app import COMMANDS
+from jaxcache_cli import cli
 
 _context = multiprocessing.get_context("forkserver")
-_OURS = [f"jaxcache_cli.cli.{name}" for name in (*COMMANDS, "main", "run_summary")]
+_OURS = [module.name for module in pkgutil.walk_packages(cli.__path__, f"{cli.__name__}.")]
 _context.set_forkserver_preload([__name__, "concurrent.futures.thread", "logging", "msgspec", "zstandard", *_OURS])
 
 # Typer imports the rest of what it needs as it runs a first command.

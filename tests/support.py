@@ -1,6 +1,5 @@
 """Real processes and real entries, for all the tests."""
 
-import atexit
 import collections
 import hashlib
 import json
@@ -11,19 +10,19 @@ import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
-import tempfile
 import termios
 import textwrap
 import time
-from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
 
-from jaxcache_cli.units import version_tuple
-
 from . import launching
+from .interpreters import EVERY_RELEASE as EVERY_RELEASE
+from .interpreters import OWN_PYTHON as OWN_PYTHON
+from .interpreters import REAL_START as REAL_START
+from .interpreters import RELEASES as RELEASES
+from .interpreters import Python as Python
 
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
@@ -32,58 +31,6 @@ PATIENCE = 240
 QUICK_COMPILER = {"JAX_DISABLE_MOST_OPTIMIZATIONS": 1}
 JAXCACHE = [sys.executable, "-m", "jaxcache_cli"]
 
-
-class Python:
-    """An interpreter with JAX. Beside each that `.ci/run` makes are folders of packages that a test can add."""
-
-    def __init__(self, path):
-        self.path = str(path)
-        self.prefix = Path(path).parent.parent
-        found = distributions(name="jax", path=[str(site) for site in self.prefix.glob("lib/*/site-packages")])
-        self.version = next(iter(found)).version
-
-    def at_least(self, version):
-        return version_tuple(self.version) >= version_tuple(version)
-
-    @property
-    def hashes_path(self):
-        return self.at_least("0.4.38") and not self.at_least("0.11.0")
-
-    def with_package(self, name):
-        if self is OWN_PYTHON and name in ("zstandard", "pytest"):
-            return {}
-        if not (self.prefix / name).is_dir():
-            pytest.skip(f"this environment has no {name} to add")
-        return {"PYTHONPATH": str(self.prefix / name)}
-
-
-def _without_tools_metadata():
-    """Our environment, as links. `import jax` parses the metadata of every package, and our tools bring a hundred."""
-    prefix = Path(tempfile.mkdtemp(prefix="jaxcache-tests-")).resolve()
-    atexit.register(shutil.rmtree, prefix)
-    # A distribution's build of the same Python is optimised, and takes a fifth less time than one from pyenv.
-    name, arguments = f"/usr/bin/python{sysconfig.get_python_version()}", ["-m", "venv", "--without-pip", prefix]
-    subprocess.run([shutil.which(name) or sys.executable, *arguments], check=True)
-    for kind in ("scripts", "purelib"):
-        links = Path(sysconfig.get_path(kind, "venv", {"base": prefix}))
-        for path in Path(sysconfig.get_path(kind)).iterdir():
-            # JAX and pytest find their plugins by it, and pluggy its version.
-            is_spare = path.suffix == ".dist-info" and not path.name.startswith(("jax", "pytest", "pluggy"))
-            if not is_spare and not (links / path.name).exists():
-                (links / path.name).symlink_to(path)
-    shutil.copy(ROOT / "tests/quick-exit.pth", sysconfig.get_path("purelib", "venv", {"base": prefix}))
-    return prefix / "bin" / "python"
-
-
-OWN_PYTHON = Python(_without_tools_metadata())
-
-
-def _listed(variable):
-    return [Python(path) for path in os.environ.get(variable, "").split(os.pathsep) if path] or [OWN_PYTHON]
-
-
-RELEASES = _listed("JAXCACHE_TEST_PYTHONS")
-EVERY_RELEASE = _listed("JAXCACHE_TEST_EVERY_PYTHON")
 
 # Keeping the collector off JAX's modules saves a third of a short program's time.
 COUNTING = """
