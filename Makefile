@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
+# The tests start thousands of interpreters.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-quick test-direct lint bench docs release
 
@@ -17,7 +19,6 @@ $(VENV)/.dev-installed: $(VENV)/.installed
 demo: $(VENV)/.installed
 	sh examples/demo.sh
 
-# The tests start hundreds of interpreters, which may not be allowed to write bytecode themselves.
 test: $(VENV)/.dev-installed
 	$(BIN)/python -m compileall -q jaxcache_cli
 	$(BIN)/python -m pytest -q -n auto --dist loadgroup --no-loadscope-reorder $(ARGS)

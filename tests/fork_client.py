@@ -13,9 +13,12 @@ import marshal
 import os
 import sys
 
-TURNS_VARIABLE = "JAXCACHE_TEST_FORKS"
-"""Names a file beside the servers' sockets, which counts a test's forks. Without it nothing is forked."""
-LISTENER_VARIABLE = "JAXCACHE_TEST_LISTENER"
+TURNS_VARIABLE = "TEST_FORKS"
+"""Names a file beside the servers' sockets, which counts a test's forks. Without it nothing is forked.
+
+It does not start with JAXCACHE_, since `doctor` takes those from its programs.
+"""
+LISTENER_VARIABLE = "TEST_FORKS_LISTENER"
 
 # Importing JAX only notes these, so a fork can set them, and they need no server of their own.
 LATE_SETTINGS = {
@@ -60,18 +63,25 @@ def receive_number(connection):
     return int.from_bytes(data, "little", signed=True) if data else None
 
 
+def _imported_by(source):
+    """The words of each statement that has `import` in it."""
+    lines = (line.replace(",", " ").replace(".", " ").split() for line in source.replace(";", "\n").splitlines())
+    return {word for words in lines if "import" in words for word in words}
+
+
 def _will_import_jax():
     """False too for a program that may change jaxlib before JAX sees it, or that looks at its parent."""
     first, *rest = sys.orig_argv[1:]
     if first == "-m":
         return rest[0] == "pytest"
     if os.path.basename(first) == "sitecustomize.py":
-        return "worker" in rest[0]
+        return "remote" not in rest[0]  # A worker, and not the helper that talks to a bucket.
     source = rest[0] if first == "-c" else read(first)
     if "import jaxlib" in source or "getppid" in source + str(os.environ):
         return False
-    lines = [line.replace(",", " ").replace(".", " ").split() for line in source.replace(";", "\n").splitlines()]
-    return any("import" in words and "jax" in words for words in lines)
+    imported = _imported_by(source)
+    beside = (os.path.join(os.path.dirname(first), f"{name}.py") for name in imported)
+    return "jax" in imported or any(os.path.isfile(path) and "jax" in _imported_by(read(path)) for path in beside)
 
 
 def _is_ordinary(turns):

@@ -9,6 +9,7 @@ from .support import ROOT, snapshot
 
 pytestmark = [
     pytest.mark.jax,
+    pytest.mark.real_start,
     pytest.mark.skipif("JAXCACHE_TEST_GPU" not in os.environ, reason="needs a GPU and JAXCACHE_TEST_GPU=1"),
 ]
 
