@@ -4,6 +4,8 @@ BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 # The tests start thousands of interpreters.
 unexport PYTHONDONTWRITEBYTECODE
+# tests/scheduling.py has the groups and their order.
+PYTEST := $(BIN)/python -m pytest -q -n auto --dist loadgroup --no-loadscope-reorder
 
 .PHONY: demo test test-quick test-direct lint bench docs release
 
@@ -21,15 +23,15 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.dev-installed
 	$(BIN)/python -m compileall -q jaxcache_cli
-	$(BIN)/python -m pytest -q -n auto --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-quick: $(VENV)/.dev-installed
 	$(BIN)/python -m compileall -q jaxcache_cli
-	$(BIN)/python -m pytest -q -n auto --dist worksteal -m "not jax" $(ARGS)
+	$(PYTEST) -m "not jax" $(ARGS)
 
 # Direct mode reads bytecode and JAX's internals, so its traps run again on each other Python and JAX that it supports.
 test-direct: $(VENV)/.dev-installed
-	JAXCACHE_TEST_PYTHONS="$(JAXCACHE_TEST_DIRECT_PYTHONS)" $(BIN)/python -m pytest -q -n auto --dist loadgroup --no-loadscope-reorder \
+	JAXCACHE_TEST_PYTHONS="$(JAXCACHE_TEST_DIRECT_PYTHONS)" $(PYTEST) \
 		tests/hooks/direct/test_traps.py tests/hooks/direct/test_properties.py tests/hooks/direct/test_models.py $(ARGS)
 
 lint: $(VENV)/.dev-installed
