@@ -26,6 +26,7 @@ GROUPS = {
     "suite": suite.measure,
     "puts": puts.measure,
     "remote": remote.measure,
+    "new-machine": remote.measure_new_machine,
 }
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -35,7 +36,7 @@ parser.add_argument("--rounds", type=int, default=9)
 parser.add_argument("--keep", type=Path, help="build the caches here and leave them, to use again")
 parser.add_argument("--models-python", help="an interpreter with Flax, Optax, MJX, NumPyro and Diffrax")
 parser.add_argument("--suite-python", help="an interpreter with Chex, pytest-xdist and jaxcache, to time that suite")
-parser.add_argument("--baseline", default="f56ca96", help="a commit to compare with. Default: the last with no profile")
+parser.add_argument("--baseline", help="a commit to compare whole runs with")
 arguments = parser.parse_args()
 
 with tempfile.TemporaryDirectory() as scratch:

@@ -40,7 +40,7 @@ class Bench:
     rounds: int
     models_python: str | None
     suite_python: str | None
-    baseline: str
+    baseline: str | None
 
     def best(self, *sides):
         """The first round reads the files, and does not count."""

@@ -124,6 +124,8 @@ def measure_edited(bench):
 
 def measure_against_baseline(bench):
     """The whole of `jaxcache run`, its summary included. `python -m` takes the package from the working directory."""
+    if not bench.baseline:
+        return
     before = bench.root / "baseline"
     shutil.rmtree(before, ignore_errors=True)
     before.mkdir()

@@ -1,4 +1,4 @@
-"""`pull` from MinIO on loopback, behind a proxy that adds latency. Needs `minio` on PATH."""
+"""MinIO on loopback, behind a proxy that adds latency. Needs `minio` on PATH."""
 
 import asyncio
 import contextlib
@@ -16,6 +16,7 @@ from tests.servers import s3_client, wait_until_listening
 
 from .caches import build
 from .measuring import JAXCACHE, timed
+from .programs import NO_GUESSES, TINY_FUNCTIONS, Side
 
 LATENCY = 0.02
 ENTRIES = 1000
@@ -80,9 +81,27 @@ def _slow_minio(bench):
             proxy.kill()
 
 
-def measure(bench):
-    if not shutil.which("minio"):
+def _has_minio():
+    if not (found := shutil.which("minio")):
         print("The remote rows need `minio` on PATH, and were skipped.", file=sys.stderr)
+    return found
+
+
+def measure_new_machine(bench):
+    if not _has_minio():
+        return
+    (tiny := bench.root / "tiny.py").write_text(TINY_FUNCTIONS)
+    program, remote = Side(bench, [sys.executable, tiny], hooked=True), {"JAXCACHE_REMOTE": URL}
+    with _slow_minio(bench) as (direct, slow):
+        s3_client(direct).create_bucket(Bucket="bench")
+        os.environ["AWS_ENDPOINT_URL"] = slow
+        sides = lambda: program.cold(remote), lambda: program.cold(remote | NO_GUESSES)
+        bench.compare("100 one-line functions, all from a remote 20 ms away", "`--no-load-ahead`", *sides)
+    assert len(program.results) == 1
+
+
+def measure(bench):
+    if not _has_minio():
         return
     with _slow_minio(bench) as (direct, slow):
         s3_client(direct).create_bucket(Bucket="bench")
