@@ -30,7 +30,7 @@ def log_swallowed(error: BaseException) -> None:
 
 
 def _write(lines: list[str]) -> None:
-    """Not through `logging`, which the program may have turned off, or sent where nobody looks."""
+    """Write to stderr, since the program may have turned `logging` off, or sent it where nobody looks."""
     relay("".join(f"{PREFIX}[{os.getpid()}] {printable(line)}\n" for line in lines))
 
 
@@ -40,7 +40,7 @@ def relay(text: str) -> None:
 
 
 class swallowing:
-    """As `contextlib.suppress`, for an error that means that something went wrong."""
+    """A `contextlib.suppress` that logs, for an error that means that something went wrong."""
 
     def __init__(self, *kinds: type[Exception]) -> None:
         self._kinds = kinds

@@ -18,5 +18,5 @@ def to_json(value: object) -> bytes:
 
 
 def short_digest(text: str) -> str:
-    """Enough to tell whether a text has changed."""
+    """A digest that is just long enough to tell whether a text has changed."""
     return f"{zlib.crc32(text.encode(errors='replace')):08x}"

@@ -79,6 +79,6 @@ def from_os_error(error: OSError, action: str) -> JaxCacheError:
 
 
 def require_posix() -> None:
-    """Call this before importing any other module of ours."""
+    """Refuse Windows. Call this before importing any other module of ours."""
     if sys.platform.startswith("win"):
         raise JaxCacheError("Windows is not supported. Use jaxcache on Linux, which includes WSL.")

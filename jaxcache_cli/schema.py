@@ -39,7 +39,7 @@ def fits(value: object, kind: type[T]) -> TypeGuard[T]:
 
 
 def from_json(data: str | bytes, kind: type[T]) -> T | None:
-    """None unless it is JSON of that type."""
+    """The value, or None unless it is JSON of that type."""
     try:
         value = json.loads(data)
     except (ValueError, RecursionError):
@@ -83,7 +83,7 @@ def _fields_test(kind: Any) -> _Test:
 
 
 def _union_test(members: tuple[Any, ...]) -> _Test:
-    """TypedDicts are told apart by their `kind`. A kind that is not known must fit the first."""
+    """A test that tells TypedDicts apart by their `kind`. A kind that is not known must fit the first."""
     shaped = list(filter(is_typeddict, members))
     by_kind = {name: _test(each) for each in shaped for name in get_args(get_type_hints(each).get("kind"))}
     others = [_test(each) for each in members if each not in shaped[1:]]

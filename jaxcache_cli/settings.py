@@ -51,6 +51,7 @@ def is_url(text: str) -> bool:
 
 
 def locate(given: str | os.PathLike[str] | None, origin: str = "--dir") -> Location:
+    """The cache that was given, or else the one in JAX's variable, or else the default."""
     if given is not None:
         text = os.fspath(given)
     elif os.environ.get(DIRECTORY_VARIABLE):
@@ -99,7 +100,7 @@ def locate_remote(given: str | os.PathLike[str] | None) -> str | None:
 
 
 def default_place() -> str:
-    """One that is there is used even if it cannot be written, as in an image that was warmed."""
+    """The default cache. One that is there is used even if it cannot be written, as in an image that was warmed."""
     place = nearest = os.path.join(_cache_home(), "jaxcache")
     while os.path.isabs(nearest) and not os.path.lexists(nearest):
         nearest = os.path.dirname(nearest)
@@ -112,7 +113,7 @@ def default_place() -> str:
 
 
 def user_folder() -> str:
-    """What we keep for this user, outside any cache. If there is no place for it, using it will fail."""
+    """The folder for what we keep for this user, outside any cache. If there is no place for it, using it fails."""
     place = os.path.join(_cache_home(), "jaxcache-cli")
     return place if _make_own(place, os.stat) else _spare_folder() or os.path.join(os.devnull, "jaxcache-cli")
 
@@ -133,7 +134,7 @@ def _make_own(folder: str, look: Callable[[str], os.stat_result]) -> bool:
 
 
 def _spare_folder() -> str | None:
-    """For a user with no usable home. Anybody could have taken its name, and then we find our own by its owner."""
+    """A folder for a user with no usable home. If somebody has taken its name, we find our own by its owner."""
     import glob
     import tempfile
 
@@ -164,7 +165,7 @@ def load_ahead_by_default() -> bool:
 
 
 def direct_patterns(given: str | Iterable[str]) -> tuple[str, ...]:
-    """No function's name has a comma or a space in it, so each may be a list."""
+    """The patterns for direct mode. No function's name has a comma or a space, so each text may list several."""
     texts = [given] if isinstance(given, str) else list(given) if isinstance(given, Iterable) else [given]
     if strays := [each for each in texts if not isinstance(each, str)]:
         raise JaxCacheError(f"direct takes the names of functions, and was given a {type(strays[0]).__name__}.")
@@ -201,7 +202,7 @@ def size_limit(value: int | str | None) -> int | None:
 
 
 def size_limit_by_default() -> int | None:
-    """For programs with no JAX. This takes a size with a unit too, but never advises one: JAX would refuse it."""
+    """The cap in JAX's variable. This takes a size with a unit too, but never advises one: JAX would refuse it."""
     text = os.environ.get(JAX_MAX_SIZE_VARIABLE) or None
     try:
         return size_limit(text)
@@ -210,7 +211,7 @@ def size_limit_by_default() -> int | None:
 
 
 def check_programs_variables() -> None:
-    """Before it starts, since the hooks could only warn."""
+    """Raise for a bad variable before the program starts, since the hooks could only warn."""
     check_jax_size_variable()
     load_ahead_by_default()
     direct_check_by_default()
@@ -218,7 +219,7 @@ def check_programs_variables() -> None:
 
 
 def check_jax_size_variable() -> None:
-    """`import jax` dies of anything that `int` refuses."""
+    """Raise unless JAX's cap is a whole number: `import jax` dies of anything that `int` refuses."""
     text = os.environ.get(JAX_MAX_SIZE_VARIABLE, "-1")
     try:
         int(text)

@@ -27,7 +27,7 @@ def parse_size(text: str, *, refuse_small_bare: bool = False) -> int:
 
 
 def parse_duration(text: str) -> float:
-    """Return seconds."""
+    """The seconds in a duration like "90s" or "7d"."""
     match = re.fullmatch(_NUMBER + r"([smhdw])\s*", text.lower())
     if not match or len(match[1]) > 30:
         raise JaxCacheError(f"{text!r} is not a duration. Write a number and a unit, like 90s, 30m, 12h, 7d or 2w.")

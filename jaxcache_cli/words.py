@@ -17,7 +17,7 @@ def count(number: int, singular: str, plural: str | None = None) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from a file or a file name must not steer the terminal that shows it."""
+    """The text with control characters escaped, so that a file or its name cannot steer the terminal."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -27,7 +27,7 @@ def listing(items: Sequence[str], separator: str = "; ", limit: int = _LISTED) -
 
 
 def ranks_named(ranks: Iterable[int]) -> str:
-    """Like "ranks 0-2, 5"."""
+    """The ranks in words, like "ranks 0-2, 5"."""
     ordered = sorted(set(ranks))
     spans = ([rank for _, rank in span] for _, span in groupby(enumerate(ordered), lambda each: each[1] - each[0]))
     named = [f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans]

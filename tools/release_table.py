@@ -10,11 +10,11 @@ import sys
 from pathlib import Path
 
 from jaxcache_cli.formats import releases
-from jaxcache_cli.workers.new_releases import learn_from
+from jaxcache_cli.workers.interpreter import learn_from
 
 
 def with_changes_only(known):
-    """Each release states the defaults that changed since the one before. Null removes a default."""
+    """Yield each release with only the defaults that changed since the one before. Null removes a default."""
     previous = {}
     for version, release in known.items():
         defaults = release["defaults"]

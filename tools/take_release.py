@@ -35,7 +35,7 @@ def sentence(versions):
 
 
 def add_to_list(root, version, python_version):
-    """The newest release gets every test, in place of the one that was newest."""
+    """List a release as tested. The newest gets every test, in place of the one that was newest."""
     lines = (root / LIST).read_text().splitlines()
     rows = {line.split()[0]: line.split()[1:] for line in lines if not line.startswith("#")}
     newest = max(rows, key=version_tuple)
@@ -57,7 +57,7 @@ def failures(report):
 
 @contextlib.contextmanager
 def listed_on_trial(root, version, python):
-    """Direct mode is off for a release that is not listed, so its tests could not pass."""
+    """List a release for a while. Direct mode is off for one that is not listed, so its tests could not pass."""
     before = {root / name: (root / name).read_text() for name in (LIST, MANUAL)}
     try:
         add_to_list(root, version, python)

@@ -23,7 +23,7 @@ def is_pickle(data: memoryview) -> bool:
 
 
 def find_executable(data: memoryview, depth: int = 0) -> memoryview | None:
-    """Walks the opcodes by pickletools' table. Its `genops` would copy an executable of gigabytes at each level."""
+    """The executable, found by pickletools' table of opcodes. Its `genops` would copy gigabytes at each level."""
     position, after_marker = 0, False
     for _ in range(10 * MAX_FIELDS):
         if position >= len(data):

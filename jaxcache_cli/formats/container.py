@@ -7,14 +7,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..errors import FormatError, TruncatedError, UnsupportedError
-from . import riegeli
+from .entry import MAX_PLAIN_BYTES, TooLargeError
 from .options import assigned_devices, with_devices
-from .wire import MAX_DEPTH, Message, fields, read_delimited, replace
+from .wire import MAX_DEPTH, MAX_FIELDS, Message, fields, read_delimited, read_varint, replace
 
+_RIEGELI_MAGIC = b"\x83\xaf\x70\xd1\x0d\x88\x4a\x3f"
 _IFRT_HEADER = re.compile(rb"[\x80-\xff]{0,4}[\x00-\x7f](?:\x08[\x00-\x7f])?\x12\x09pjrt_ifrt", re.DOTALL)
 _FIRST_FIELD = rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f]"
 # Either the module's name, four first fields deep, or a Riegeli file in the first field.
-_PROTOBUF_BODY = re.compile(rb"(?:%s){4}[\w<]|%s%s" % (_FIRST_FIELD, _FIRST_FIELD, re.escape(riegeli.MAGIC)))
+_PROTOBUF_BODY = re.compile(rb"(?:%s){4}[\w<]|%s%s" % (_FIRST_FIELD, _FIRST_FIELD, re.escape(_RIEGELI_MAGIC)))
+_BLOCK, _BLOCK_HEADER, _CHUNK_HEADER = 65536, 24, 40
+_SNAPPY_BEST_RATIO = 32
 
 
 class UnknownLayoutError(UnsupportedError):
@@ -23,6 +26,8 @@ class UnknownLayoutError(UnsupportedError):
 
 
 class Container(NamedTuple):
+    """The parts of a serialized executable."""
+
     module: Message
     """The HLO module with its configuration."""
     options: memoryview
@@ -32,7 +37,7 @@ class Container(NamedTuple):
 
     @property
     def platform(self) -> str | None:
-        """No field names it, so it is told from what each backend alone writes."""
+        """The platform, told from what each backend alone writes, since no field names it."""
         if self.tpu_metadata is not None:
             return "tpu"
         native = self.native
@@ -50,7 +55,7 @@ class Container(NamedTuple):
 
 
 def _gpu_binary_platform(binary: memoryview) -> str:
-    """A program with no kernel, such as a copy or a reshape, has no binary to name its vendor."""
+    """The vendor, or "gpu" for a program with no kernel, such as a copy or a reshape, which has no binary."""
     machine = int.from_bytes(binary[18:20], "little") if bytes(binary[:4]) == b"\x7fELF" else 0
     return {190: "cuda", 224: "rocm"}.get(machine, "gpu")
 
@@ -66,11 +71,11 @@ def split_header(executable: memoryview) -> tuple[memoryview, memoryview]:
 
 
 def _open_outer(executable: memoryview) -> Container | Message:
-    """A TPU's container is whole at this level. Any other backend's has the options here, and the rest nested."""
+    """The outer level: a TPU's whole container, or a message with the options and, nested, all the rest."""
     body = split_header(executable)[1]
-    if not riegeli.is_riegeli(body):
+    if not _is_riegeli(body):
         return Message(body) if _PROTOBUF_BODY.match(body) else _open_tpu_frames(body)
-    kind, message = riegeli.read_message(body)
+    kind, message = _read_riegeli(body)
     if kind == "xla.TpuExecutableProto":
         return Container(message.child(2), message.blob(4), message, message.child(1, 2))
     if kind != "xla.ExecutableAndOptionsProto":
@@ -79,17 +84,17 @@ def _open_outer(executable: memoryview) -> Container | Message:
 
 
 def open_container(executable: memoryview) -> Container:
-    """Raises FormatError where a known layout is broken, and UnsupportedError where the layout is not known."""
+    """Find its parts. Raises FormatError for a broken layout, and UnsupportedError for one that is not known."""
     outer = _open_outer(executable)
     if isinstance(outer, Container):
         return outer
     inner = outer.blob(1)
-    native = riegeli.read_message(inner)[1] if riegeli.is_riegeli(inner) else Message(inner)
+    native = _read_riegeli(inner)[1] if _is_riegeli(inner) else Message(inner)
     return Container(native.child(1), outer.blob(2), native)
 
 
 def compile_options(executable: memoryview) -> memoryview:
-    """Opens the outer level alone, which up to jaxlib 0.10.2 takes no snappy. The user's interpreter may lack that."""
+    """Its options, from the outer level alone: up to jaxlib 0.10.2 that takes no snappy, which the user may lack."""
     outer = _open_outer(executable)
     return outer.options if isinstance(outer, Container) else outer.blob(2)
 
@@ -116,7 +121,7 @@ def _frames(body: memoryview) -> Iterator[memoryview]:
 
 
 def _open_tpu_frames(body: memoryview) -> Container:
-    """These frames have no magic number, so broken ones cannot be told from a layout that we do not know."""
+    # These frames have no magic number, so broken ones cannot be told from a layout that we do not know.
     try:
         frames = list(_frames(body))
         if len(frames) >= 4:
@@ -129,13 +134,98 @@ def _open_tpu_frames(body: memoryview) -> Container:
 
 
 def check_framing(executable: memoryview) -> None:
-    """The cheap check: the outermost lengths must add up. Raises as `open_container` does."""
+    """Check cheaply that the outermost lengths add up. Raises as `open_container` does."""
     body = split_header(executable)[1]
-    if riegeli.is_riegeli(body):
-        if not sum(records for _, records in riegeli.chunks(body)):
+    if _is_riegeli(body):
+        if not sum(records for _, records in _riegeli_chunks(body)):
             raise TruncatedError("a Riegeli file has no records")
     elif _PROTOBUF_BODY.match(body):
         if 2 not in [number for number, _, _ in fields(body)]:
             raise TruncatedError("the executable ends before its compile options")
     else:
         _open_tpu_frames(body)
+
+
+def _is_riegeli(data: memoryview) -> bool:
+    return data[: len(_RIEGELI_MAGIC)] == _RIEGELI_MAGIC
+
+
+def _read_riegeli(data: memoryview) -> tuple[str, Message]:
+    """The name of a message's type, and the message, from a Riegeli file.
+
+    XLA splits a message that may be too large for protobuf into such a file's records.
+    """
+    records = [record for chunk in _riegeli_chunks(data) for record in _riegeli_records(*chunk)]
+    if not records:
+        raise TruncatedError("a Riegeli file has no records")
+    manifest = Message(records[0])
+    items = manifest.children(2)
+    if len(items) > len(records) - 1:
+        raise TruncatedError("a Riegeli file has fewer records than its manifest lists")
+    message = Message()
+    for item, record in zip(items, records[1:], strict=False):
+        if 2 in item:
+            for number, values in Message(record).values.items():
+                message.values.setdefault(number, []).extend(values)
+        elif len(path := item.child(3).children(1)) == 1:
+            message.values[path[0].integer(1)] = [record]
+    return manifest.text(1), message
+
+
+def _riegeli_chunks(data: memoryview) -> Iterator[tuple[memoryview, int]]:
+    """Yield the data and the record count of each chunk that holds records."""
+    joined = bytearray()
+    for start in range(0, len(data), _BLOCK):
+        joined += data[start + _BLOCK_HEADER : start + _BLOCK]
+    view, position = memoryview(joined), 0
+    for _ in range(MAX_FIELDS):
+        if position >= len(view):
+            return
+        header = view[position : position + _CHUNK_HEADER]
+        size, records = int.from_bytes(header[8:16], "little"), int.from_bytes(header[25:32], "little")
+        start = position + _CHUNK_HEADER
+        if start + size > len(view):
+            raise TruncatedError("a Riegeli chunk runs past the end of the data")
+        if header[24] == ord("r"):
+            yield view[start : start + size], records
+        elif records:
+            raise UnsupportedError("a Riegeli chunk is of a kind that this version does not know")
+        position = start + size
+    raise UnsupportedError(f"a Riegeli file has more than {MAX_FIELDS:,} chunks, which is the limit")
+
+
+def _riegeli_records(chunk: memoryview, count: int) -> Iterator[memoryview]:
+    if count > MAX_FIELDS:
+        raise UnsupportedError(f"a Riegeli chunk has more than {MAX_FIELDS:,} records, which is the limit")
+    sizes, start = read_delimited(chunk, 1)
+    sizes, values = _decompress_block(chunk[0], sizes), _decompress_block(chunk[0], chunk[start:])
+    in_sizes = in_values = 0
+    for _ in range(count):
+        size, in_sizes = read_varint(sizes, in_sizes)
+        if in_values + size > len(values):
+            raise TruncatedError("a Riegeli record runs past the end of its chunk")
+        yield values[in_values : in_values + size]
+        in_values += size
+
+
+def _decompress_block(compression: int, block: memoryview) -> memoryview:
+    if compression == 0:
+        return block
+    if compression != ord("s"):
+        raise UnsupportedError("a Riegeli chunk has a compression that this version does not know")
+    try:
+        import cramjam
+    except ImportError:
+        raise UnsupportedError("reading a Riegeli chunk needs cramjam") from None
+    size, start = read_varint(block, 0)
+    if size != read_varint(block, start)[0] or size > len(block) * _SNAPPY_BEST_RATIO:
+        raise FormatError("a Riegeli block states an impossible size")
+    if size > MAX_PLAIN_BYTES:
+        raise TooLargeError
+    plain = bytearray(size)
+    try:
+        if size:
+            cramjam.snappy.decompress_raw_into(bytes(block[start:]), plain)
+    except cramjam.DecompressionError as error:
+        raise FormatError(f"a Riegeli block does not decompress ({error})") from None
+    return memoryview(plain)

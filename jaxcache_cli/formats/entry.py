@@ -38,6 +38,10 @@ class TooLargeError(UnsupportedError):
         super().__init__(f"it decompresses to more than {MAX_PLAIN_BYTES >> 30} GiB, which is the limit")
 
 
+class ShortHeaderError(FormatError):
+    """An entry is too short to hold a compile time and an executable."""
+
+
 def codec_of(head: bytes) -> str | None:
     if head[:4] == _ZSTD_MAGIC:
         return ZSTD
@@ -81,7 +85,7 @@ def _zstd() -> Any:
 
 
 def _zstandard_context() -> Any:
-    """Making a context costs as much as decoding a small entry, so each thread keeps one. None without zstandard."""
+    """This thread's decoder, or None without zstandard. Making one costs as much as decoding a small entry."""
     try:
         return _per_thread.context
     except AttributeError:
@@ -108,7 +112,7 @@ def compress_stream(pieces: Iterable[bytes], size: int, codec: str) -> Iterator[
 
 
 def compress(plain: bytes, codec: str) -> bytes:
-    """In one call, since joining a stream's pieces would hold a large entry twice."""
+    """Compress with a checksum, in one call: joining a stream's pieces would hold a large entry twice."""
     if codec == ZLIB:
         return zlib.compress(plain)
     library = _zstd()
@@ -142,7 +146,7 @@ def decompress_stream(chunks: Iterable[bytes], limit: int | None = MAX_PLAIN_BYT
 
 
 def decoding_failure(subject: str, error: Exception) -> Exception:
-    """A lack of memory says nothing of the bytes."""
+    """The error to raise for a decoder's: FormatError, unless it lacked memory, which says nothing of the bytes."""
     if any(words in str(error) for words in _OUT_OF_MEMORY):
         return MemoryError(str(error))
     return FormatError(f"{subject} does not decompress ({error})")
@@ -180,7 +184,7 @@ def _check_end(complete: bool, followed: bool) -> None:
 
 
 def decompress_small(data: bytes, limit: int = IN_MEMORY_BYTES) -> bytes | None:
-    """The fast way, for a whole, intact zstd entry of a stated and modest size. None means: use the stream."""
+    """Decode a whole, intact zstd entry of a stated and modest size, fast. None means: use the stream."""
     if 0 < (declared_size(data) or 0) <= limit and (context := _zstandard_context()) is not None:
         try:
             plain: bytes = context.decompress(data, allow_extra_data=False)
@@ -200,10 +204,6 @@ def decompress(data: bytes) -> bytes:
 def check_length(plain_size: int) -> None:
     if plain_size <= HEADER_BYTES:
         raise ShortHeaderError(f"it holds {plain_size} bytes, too few for a compile time and an executable")
-
-
-class ShortHeaderError(FormatError):
-    pass
 
 
 def compile_seconds(plain: bytes | memoryview) -> int:

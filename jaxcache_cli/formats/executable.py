@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from ..errors import FormatError, JaxCacheError, UnsupportedError
 from . import hlo
-from .arrays import Array
 from .container import Container, open_container, split_header
+from .hlo import Array
 from .wire import Message, decode_text
 
 T = TypeVar("T")
@@ -20,8 +20,8 @@ _TPU_CHIPS = {(4, "lite"): "v5e"}
 
 
 @dataclass(frozen=True)
-class Memory:
-    """Bytes on each device."""
+class MemoryUse:
+    """The bytes that a program needs on each device."""
 
     argument_bytes: int | None = None
     output_bytes: int | None = None
@@ -36,7 +36,7 @@ class Executable:
     devices: int | None = None
     parameters: list[Array] | None = None
     results: list[Array] | None = None
-    memory: Memory = field(default_factory=Memory)
+    memory: MemoryUse = field(default_factory=MemoryUse)
     custom_calls: list[str] | None = None
     operations: dict[str, int] | None = None
     constants: list[hlo.Constant] | None = None
@@ -48,7 +48,7 @@ class Executable:
 
 
 def read_executable(executable: memoryview, *, with_instructions: bool = True) -> Executable:
-    """The instructions are what takes the time."""
+    """Read all the facts that can be read. The instructions are what takes the time."""
     facts = Executable()
 
     def attempt(read: Callable[[], T]) -> T | None:
@@ -73,7 +73,7 @@ def read_executable(executable: memoryview, *, with_instructions: bool = True) -
         partitioned, memory = layout[1] > 1, _default_memory(executable, facts.platform)
         facts.parameters = attempt(lambda: hlo.read_parameters(module, partitioned, memory))
         facts.results = attempt(lambda: hlo.read_results(module, partitioned, memory))
-    facts.memory = attempt(lambda: _memory(container)) or Memory()
+    facts.memory = attempt(lambda: _memory(container)) or MemoryUse()
     facts.sources = attempt(lambda: hlo.read_sources(module))
     if with_instructions and (found := attempt(lambda: hlo.scan_instructions(module))):
         facts.custom_calls = sorted(found.custom_calls)
@@ -84,7 +84,7 @@ def read_executable(executable: memoryview, *, with_instructions: bool = True) -
 
 
 def check_structure(executable: memoryview) -> None:
-    """The thorough check. Raises FormatError for damage, and UnsupportedError where the layout is not known."""
+    """Parse all of it. Raises FormatError for damage, and UnsupportedError where the layout is not known."""
     container = open_container(executable)
     Message(split_header(executable)[0])
     Message(container.options).child(3, 3)
@@ -101,12 +101,12 @@ def platform_of(executable: memoryview) -> str | None:
 
 
 def platforms_differ(first: str, second: str) -> bool:
-    """The platform "gpu" is one whose vendor is not known."""
+    """Whether they are known to differ. The platform "gpu" is one whose vendor is not known."""
     return first != second and {first, second} not in ({"gpu", "cuda"}, {"gpu", "rocm"})
 
 
 def targets_differ(first: Mapping[str, object], second: Mapping[str, object]) -> bool:
-    """Only in what both state."""
+    """Whether they differ in something that both state."""
     return any(first[name] != second[name] for name in first.keys() & second.keys())
 
 
@@ -118,7 +118,7 @@ def replicas_and_partitions(container: Container) -> tuple[int, int] | None:
 
 
 def _default_memory(executable: memoryview, platform: str | None) -> str | None:
-    """A CPU's was "unpinned_host" up to JAX 0.6.2, and only the header from 0.9.2 shows that an entry is later."""
+    # A CPU's was "unpinned_host" up to JAX 0.6.2, and only the header from 0.9.2 shows that an entry is later.
     return "device" if platform not in ("cpu", None) or split_header(executable)[0] else None
 
 
@@ -145,25 +145,25 @@ def _target(container: Container, platform: str | None) -> dict[str, str]:
     return {name: value for name, value in target.items() if value}
 
 
-def _memory(container: Container) -> Memory:
+def _memory(container: Container) -> MemoryUse:
     if container.tpu_metadata is not None:
         spaces = container.tpu_metadata.child(12).children(1)
         if not spaces:
-            return Memory()
-        return Memory(sum(space.integer(5) for space in spaces), sum(space.integer(6) for space in spaces))
+            return MemoryUse()
+        return MemoryUse(sum(space.integer(5) for space in spaces), sum(space.integer(6) for space in spaces))
     if 2 not in container.native:
-        return Memory()
+        return MemoryUse()
     arguments = outputs = temporaries = 0
     for allocation in container.native.child(2).children(3):
         size = allocation.integer(2)
         arguments += size * bool(allocation.integer(5))
         outputs += size * bool(allocation.integer(7))
         temporaries += size * (not any(allocation.integer(flag) for flag in (3, 5, 7, 12)))
-    return Memory(arguments, outputs, temporaries)
+    return MemoryUse(arguments, outputs, temporaries)
 
 
 def _bytes_by_part(container: Container, platform: str | None, found: hlo.Instructions, total: int) -> dict[str, int]:
-    """Sizes once unpacked. Riegeli has its own compression, so they can add up to more than the executable."""
+    """Each part's size once unpacked. Riegeli compresses, so they can add up to more than the executable."""
     native = container.native
     parts = {
         "HLO module": container.module.size(1) - found.constant_bytes,

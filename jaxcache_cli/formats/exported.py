@@ -12,7 +12,7 @@ from flatbuffers import number_types
 from flatbuffers.table import Table
 
 from ..errors import FormatError, UnsupportedError
-from .arrays import Array, partition_spec, read_sharding
+from .hlo import Array, partition_spec, read_sharding
 from .wire import MAX_DEPTH, MAX_FIELDS, Message, decode_text
 
 _MODULE_MAGIC = b"ML\xefR"
@@ -189,7 +189,7 @@ def _arrays(
 
 
 def _memory_kind(placement: _Placement, space: int, names_host: bool) -> str | None:
-    """A value has a memory space from JAX 0.8.3, and its sharding a memory kind from 0.9.2."""
+    # A value has a memory space from JAX 0.8.3, and its sharding a memory kind from 0.9.2.
     if placement.memory_kind:
         return placement.memory_kind
     if space == _HOST_SPACE:

@@ -45,12 +45,12 @@ def shards_autotuning(options: bytes) -> bool:
 
 
 def build_options(options: bytes) -> bytes:
-    """Less the debug options, which are XLA's flags."""
+    """The executable's build options, less the debug options, which are XLA's flags."""
     return bytes(wire.Message(wire.replace(options, _DEBUG_OPTIONS[:1], {_DEBUG_OPTIONS[1]: b""})).blob(3))
 
 
 def as_hashed(directory: str) -> str:
-    """JAX hashes the directory as pathlib prints it, without making it absolute."""
+    """The directory as JAX hashes it: as pathlib prints it, and not made absolute."""
     return directory.rstrip("/") if "://" in directory else str(pathlib.PurePosixPath(directory))
 
 
@@ -64,7 +64,7 @@ def with_cache_path(options: bytes, directory: str) -> bytes:
 
 @functools.lru_cache(maxsize=64)
 def as_on_later_ranks(options: bytes) -> bytes:
-    """JAX lets only process 0 write to the folder of GPU autotuning results, and leaves that out of the key."""
+    """The options of a rank other than 0, which only reads GPU autotuning results. JAX leaves that out of the key."""
     return wire.replace(options, _DEBUG_OPTIONS, _ONLY_READING_AUTOTUNE_FOLDER)
 
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
+import mmap
 import os
 import re
 import struct
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
+from ..errors import JaxCacheError
 from ..units import version_tuple
-from .descriptors import OptionNames
 from .options import PATH_FIELDS, cache_path, has_kernel_cache
-from .wire import Buffer, Message, Value, decode_text, signed
+from .wire import Buffer, Message, Value, decode_text, fields, signed
 
 # Types as descriptor.proto numbers them.
 _DOUBLE, _FLOAT, _BOOL, _STRING, _MESSAGE, _BYTES = 1, 2, 8, 9, 11, 12
@@ -27,10 +29,18 @@ _SET_BY_JAX = {
     *("xla_detailed_logging", "xla_force_host_platform_device_count", "xla_gpu_cuda_data_dir", "target_config"),
     *("xla_gpu_experimental_autotune_cache_mode", "gpu_topology", "device_memory_size"),
 }
+_LEVELS = {"CompileOptionsProto": "top", "ExecutableBuildOptionsProto": "build", "DebugOptions": "debug"}
+
+_FILE_NAME_END = b".proto\x12"
+_FILE_NAME = re.compile(rb"\n[\x05-\x7f][\w/]*/(?:xla|xla_data|compile_options)\.proto\x12\Z")
+_LONGEST_NAME, _LONGEST_DESCRIPTOR = 140, 1 << 20
+_SYNTAX_FIELD = 12
+"""The last field of a file's descriptor, which has no length of its own."""
 
 
 @functools.cache
 def table() -> dict[str, Any]:
+    """The options' names, and for each release its defaults and the debug options that it writes."""
     with open(os.path.join(os.path.dirname(__file__), "releases.json"), encoding="utf-8") as file:
         stored: dict[str, Any] = json.load(file)
     known: dict[str, str | None] = {}
@@ -48,8 +58,41 @@ def newest() -> str:
     return str(next(reversed(table()["releases"])))
 
 
+class OptionNames(NamedTuple):
+    levels: dict[str, dict[str, tuple[str, int, str | None]]]
+    """By level and number, each option's name, type and enum."""
+    enums: dict[str, dict[str, str]]
+    """Those enums' labels."""
+
+
+def _descriptors(library: str) -> Iterator[Message]:
+    with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        end = 0
+        while (found := data.find(_FILE_NAME_END, end)) >= 0:
+            end = found + len(_FILE_NAME_END)
+            if name := _FILE_NAME.search(data[max(end - _LONGEST_NAME, 0) : end]):
+                rest = data[end - len(name[0]) : end + _LONGEST_DESCRIPTOR]
+                with contextlib.suppress(JaxCacheError, StopIteration):
+                    yield Message(rest[: next(stop for number, _, stop in fields(rest) if number == _SYNTAX_FIELD)])
+
+
+def read_option_names(libraries: Iterable[str]) -> OptionNames:
+    """The options' names, from the protobuf descriptors that every jaxlib's libraries hold uncompressed."""
+    levels, enums = OptionNames({level: {} for level in _LEVELS.values()}, {})
+    for file in (file for library in libraries for file in _descriptors(library)):
+        for enum in [*file.children(5), *(enum for message in file.children(4) for enum in message.children(4))]:
+            labels = enums.setdefault(enum.text(1), {})
+            labels.update({str(value.integer(2)): value.text(1) for value in enum.children(2)})
+        for message in (message for message in file.children(4) if message.text(1) in _LEVELS):
+            for field in message.children(2):
+                described = field.text(1), field.integer(5), field.text(6).rpartition(".")[2] or None
+                levels[_LEVELS[message.text(1)]][str(field.integer(3))] = described
+    used = {enum for options in levels.values() for _, _, enum in options.values()}
+    return OptionNames(levels, {name: labels for name, labels in enums.items() if name in used})
+
+
 def add_release(version: str, names: OptionNames, default_options: bytes) -> None:
-    """In memory only."""
+    """Add a release to the table, in memory only."""
     known = table()
     for level, options in names.levels.items():
         known[level] |= options

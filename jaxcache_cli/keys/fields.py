@@ -3,15 +3,15 @@
 from typing import Literal, TypedDict
 
 NeverStored = Literal["below-threshold", "host-callback", "not-writer", "read-only", "too-large"]
-"""The first release knows only these, so no more can be added."""
+"""Why a compilation was not to be stored."""
 Outcome = Literal["stored", "kept", "crowded-out", "failed", NeverStored]
 """What became of a compilation."""
 
 WEAK = "weakly typed "
-"""Starts the type of an argument that was a Python scalar."""
+"""The prefix of the type of an argument that was a Python scalar."""
 
 
-class _Asked(TypedDict):
+class _FirstProvenance(TypedDict):
     time: float
     first: float
     run: str | None
@@ -19,7 +19,7 @@ class _Asked(TypedDict):
     rank: int
 
 
-class Seen(_Asked, total=False):
+class Provenance(_FirstProvenance, total=False):
     """When a key was last and first compiled, and by whom. One that was only looked up has no outcome."""
 
     outcome: Outcome
@@ -40,7 +40,7 @@ class _Placed(InCell):
 
 class _Called(TypedDict, total=False):
     call_digest: str | None
-    """Of the call in the user's code that led to it."""
+    """A digest of the call in the user's code that led to it."""
 
 
 class Definition(_Placed, _Called):
@@ -48,7 +48,7 @@ class Definition(_Placed, _Called):
 
     kind: Literal["file", "cell", "no-source"]
     project: str | None
-    """Stands for the file, where there is none."""
+    """What stands for the file, where there is none."""
     file_digest: str | None
     scope: str | None
     """The functions and classes around it."""
@@ -68,7 +68,7 @@ class LibraryCall(_Placed, _Called):
     kind: Literal["library"]
     package: str
     one_of_many: bool
-    """That call runs it on many shapes, as `tree.map` does."""
+    """Whether that call runs it on many shapes, as `tree.map` does."""
 
 
 Origin = Definition | LibraryCall
@@ -79,7 +79,9 @@ class _Inputs(TypedDict, total=False):
     """By XLA's flag, a digest of the files that it named."""
 
 
-class Description(_Inputs):
+class RecordDescription(_Inputs):
+    """The part of a header that its writer supplies."""
+
     key: str
     jaxlib: str
     build: str | None
@@ -88,12 +90,14 @@ class Description(_Inputs):
     signature: str
     """A digest of the main function's types and the static arguments."""
     function: Origin | None
-    seen: Seen
+    seen: Provenance
 
 
-class Header(Description):
+class Header(RecordDescription):
+    """A record's first line of JSON, which can be read without the rest."""
+
     digests: dict[str, str]
-    """Of each component."""
+    """A digest of each component."""
     sections: list[int]
 
 
@@ -101,11 +105,11 @@ class HeaderChanges(TypedDict, total=False):
     build: str | None
     inputs: dict[str, str]
     seconds: float | None
-    seen: Seen
+    seen: Provenance
 
 
 class Devices(TypedDict):
-    """All that the backend has, since that is what JAX hashes."""
+    """All the devices that the backend has, since that is what JAX hashes."""
 
     kinds: dict[str, int]
     processes: int
@@ -122,7 +126,7 @@ class _FirstObservations(TypedDict):
     """Platform and version."""
     devices: UsedDevices
     flags: dict[str, list[str]]
-    """By where each was given."""
+    """XLA's flags, by where each was given."""
     arguments: list[tuple[str | None, str, bool]] | None
     """Name, type, and whether the program uses it. What a function closes over has an empty name, or none."""
     statics: dict[str, str] | None
@@ -137,6 +141,8 @@ class _FirstObservations(TypedDict):
 
 
 class Observations(_FirstObservations, total=False):
+    """What the hooks saw of a compilation, beside its key's components."""
+
     compile_callback: str | None
     committed: list[str] | None
     """The arguments that were committed to their devices."""
@@ -149,11 +155,17 @@ class Observations(_FirstObservations, total=False):
     constant_names: dict[str, str]
     """The program's variables that equal a constant, by its place among the module's."""
     cells: dict[str, str]
-    """By file, as in `InCell`."""
+    """By file, the notebook's cell that it stands for."""
     hash_seed: str | None
     """PYTHONHASHSEED, if it fixes the order of a set."""
 
 
 class Facts(Observations):
     components: dict[str, str]
-    """Every one but the computation, in hex."""
+    """Every component of the key but the computation, in hex."""
+
+
+Description = RecordDescription  # FORWARD
+
+
+Seen = Provenance  # FORWARD

@@ -7,9 +7,9 @@ import re
 from ..encoding import short_digest
 
 LONGEST_KEPT = 14
-"""With its quotes."""
+"""The longest string that is shown, counting its quotes."""
 TAG_DIGITS = 3
-"""One guess in 4,096 fits a tag, so a list of guesses leaves many. One change in 4,096 goes unnamed."""
+"""A tag's length. One guess in 4,096 fits, so a list of guesses leaves many. One change in 4,096 goes unnamed."""
 
 _HIDDEN = re.compile(r"#[0-9a-f]+")
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*(?:'|\\?$)|"(?:[^"\\]|\\.)*(?:"|\\?$)""")
@@ -27,7 +27,7 @@ def _suggests_secret(name: str) -> bool:
 
 
 def masked(name: str, text: str) -> str:
-    """`text` is a value as Python would write it. Masking twice changes nothing, so stored text can pass through."""
+    """A value's `repr`, or a tag if it may be a secret. Masking twice changes nothing, so stored text may pass."""
     if is_hidden(text):
         return text[: 1 + TAG_DIGITS]
     strings = _STRING.findall(text)
@@ -48,5 +48,5 @@ def is_hidden(text: object) -> bool:
 
 
 def is_same(before: str, after: str) -> bool:
-    """Earlier releases hid some values that are now kept."""
+    """Whether two masked values are equal, though only one may be hidden: earlier releases hid more."""
     return _tag(before) == _tag(after) if is_hidden(before) or is_hidden(after) else before == after

@@ -15,7 +15,7 @@ from ..encoding import digest, to_json
 from ..errors import FormatError, NewerFormatError
 from ..formats.entry import decoding_failure
 from ..schema import from_json
-from .fields import Description, Facts, Header, HeaderChanges, Observations
+from .fields import Facts, Header, HeaderChanges, Observations, RecordDescription
 from .masking import masked
 from .names import hash_of
 
@@ -37,7 +37,7 @@ ENVIRONMENT = frozenset(COMPONENTS) - {"computation", "compile_options"}
 """The components that are the same for every program of a process."""
 MAX_MODULE_BYTES = 512_000_000
 MAX_NOTE_BYTES = 128_000_000
-"""Of a record without its module. Its text has at most half as many characters, before it is compressed."""
+"""The limit on a record without its module. Its text has at most half as many characters, uncompressed."""
 MAX_RECORD_BYTES = MAX_MODULE_BYTES + MAX_NOTE_BYTES
 HEADER_READ_BYTES = 8192
 """Enough for the first two lines of nearly every record."""
@@ -53,7 +53,7 @@ class Components(NamedTuple):
 
     module_hash: hashlib._Hash
     others: dict[str, bytes]
-    """In the order in which they are hashed."""
+    """The other components, in the order in which they are hashed."""
     flags: Sequence[str] = ()
     """The XLA flags one by one, since they are hashed with no separator."""
 
@@ -107,7 +107,7 @@ def is_newer(head: bytes) -> bool:
 
 
 def check_record(chunks: Iterable[bytes]) -> int:
-    """Return where the header begins."""
+    """Check a record's checksum, and return where its header begins."""
     rest = iter(chunks)
     stated, start = _split(first := next(rest, b""))
     checksum = zlib.crc32(memoryview(first)[start:])
@@ -134,7 +134,7 @@ def signature_of(text: str, statics: dict[str, str] | None) -> str:
 
 
 class Record:
-    """Its sections stay compressed until they are asked for, and pass to a rekeyed copy as they are."""
+    """A key's record. Its sections stay compressed until they are asked for, and pass to a copy as they are."""
 
     def __init__(self, header: Header, sections: dict[str, bytes | memoryview]) -> None:
         self.header: Header = {**header, "sections": [len(sections[name]) for name in _SECTIONS]}
@@ -142,7 +142,7 @@ class Record:
 
     @classmethod
     def create(
-        cls, header: Description, components: Components, facts: Observations, text: str, module: bytes | None
+        cls, header: RecordDescription, components: Components, facts: Observations, text: str, module: bytes | None
     ) -> Record:
         small = {name: value.hex() for name, value in components.others.items()}
         digests = {name: digest(value) for name, value in components.others.items()}
@@ -173,7 +173,7 @@ class Record:
         return record
 
     def _masked(self) -> Record:
-        """Earlier releases stored strings in full. All that shows a record, or passes one on, decodes it first."""
+        """A copy with secrets masked, as earlier releases did not. All that shows or passes on a record decodes it."""
         facts = self.facts.copy()
         for kind in _WITH_VALUES:
             if values := facts.get(kind):
@@ -231,7 +231,7 @@ class Record:
         return Record({**self.header, **changes}, self._sections)
 
     def unvouched(self) -> Record:
-        """For an entry that may be another compilation's, with the same key."""
+        """A copy that names no build or input, for an entry that may be another compilation's with the same key."""
         return self.with_header(build=None, inputs={}) if "inputs" in self.header else self.with_header(build=None)
 
     def without(self, *sections: str) -> Record:

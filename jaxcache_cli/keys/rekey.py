@@ -21,7 +21,7 @@ class Destination(NamedTuple):
     directory: str
     label: str
     codec: str
-    """Not always the label's: Python 3.14 hashes "zlib" and writes zstd."""
+    """The codec that it writes, which is not always the label's: Python 3.14 hashes "zlib" and writes zstd."""
 
 
 def _as_at(components: dict[str, bytes], directory: str, label: str) -> dict[str, bytes]:
@@ -35,6 +35,7 @@ def key_of(like: str, components: Components) -> str:
 
 
 def rekey(record: Record, destination: Destination) -> Record:
+    """The record under the key that stock JAX would look for there."""
     if not record.has_module:
         raise UnsupportedError("its module was too large to record")
     hashed = record.hashed()
@@ -61,5 +62,5 @@ def portable_id(record: Record) -> str:
 
 
 def portable_id_of(key: str, module_digest: str, others: dict[str, bytes]) -> str:
-    """The same for all equivalent keys, and for no others."""
+    """An ID that is the same for all equivalent keys, and for no others."""
     return digest(to_json([module_of(key), module_digest, *map(digest, _as_at(others, ".", "").values())]))

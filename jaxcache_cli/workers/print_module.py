@@ -1,3 +1,4 @@
+# TEMPORARY: delete this file once `extract` uses MODULE_TEXT.
 """A child process that prints a module from standard input as text. It imports jaxlib, but never JAX."""
 
 from __future__ import annotations

@@ -1,5 +1,6 @@
-"""What a command asks of a worker, and what comes back. Each message is a line of JSON."""
+"""The tasks that a command can give a worker, and the types of their messages. `tasks.py` performs them."""
 
+from types import NoneType
 from typing import Any, Generic, Literal, TypedDict, TypeVar
 
 from ..hooks.jax.capabilities import Losses
@@ -8,63 +9,43 @@ from ..keys.fields import Devices
 A = TypeVar("A")
 R = TypeVar("R")
 
-Settings = dict[str, str | float | bool]
-"""For `jax.config`."""
+JaxConfig = dict[str, str | float | bool]
+"""Settings for `jax.config`."""
 
 
 class Task(Generic[A, R]):
-    """A worker takes one message of `arguments`, and answers with any number of `result`."""
+    """A kind of work. A worker takes one message of `arguments`, and answers with any number of `result`."""
 
     def __init__(self, name: str, arguments: type[A], result: type[R]) -> None:
         self.name, self.arguments, self.result = name, arguments, result
 
 
-class Order(TypedDict):
+class TaskRequest(TypedDict):
     task: str
     arguments: Any
 
 
-class Result(TypedDict):
-    kind: Literal["result"]
-    result: Any
-
-
-class Done(TypedDict):
-    kind: Literal["done"]
-
-
-class Failed(TypedDict):
-    kind: Literal["error", "bad-setting"]
-    message: str
-
-
-class Starting(TypedDict):
-    """Sent around the making of JAX's backends, which on one host of a pod waits for the others without end."""
-
-    kind: Literal["starting-backend", "started-backend"]
-
-
-Reply = Result | Done | Failed | Starting
-
-
-class Nothing(TypedDict):
-    pass
+class TaskReply(TypedDict):
+    kind: Literal["result", "done", "error", "bad-setting", "starting-backend", "started-backend"]
+    """The last two come around the making of JAX's backends, which on a pod waits for the other hosts without end."""
+    value: Any
+    """The result, or the error's message."""
 
 
 class ProbeArguments(TypedDict):
-    config: Settings
+    config: JaxConfig
     with_devices: bool
 
 
-class Backend(TypedDict):
+class BackendInfo(TypedDict):
     platform: str
     devices: Devices
     uncacheable: str | None
-    record: str | None
-    """Of a trivial program, in hex. Its key has all of the environment's part in it."""
+    record: bytes | None
+    """A trivial program's record. Its key has all of the environment's part in it."""
 
 
-class Probe(TypedDict):
+class JaxInfo(TypedDict):
     python: str
     jax: str
     jaxlib: str
@@ -75,55 +56,55 @@ class Probe(TypedDict):
     label: str | None
     """The name that JAX hashes for its codec."""
     lost: Losses
-    backend: Backend | None
+    backend: BackendInfo | None
 
 
 class DefaultOptions(TypedDict):
-    jaxlib: str
+    options: bytes
     libraries: list[str]
     """The files of jaxlib that can name the options."""
-    options: str
-    """In hex."""
 
 
-class Sample(TypedDict):
-    executable: str
-    """In hex."""
+class DirectProblem(TypedDict):
+    """Why direct mode is off."""
+
+    reason: str
+    is_offered: bool
+    """False where it is off by design, for this Python or this release of JAX."""
+
+
+class ModuleArguments(TypedDict):
+    kind: Literal["hlo", "portable", "bytecode"]
+    module: bytes
 
 
 class LoadArguments(TypedDict):
     platform: str
-    """JAX would fall back to the CPU if the device were taken, and the entry would get the blame."""
+    """The backend to load on. JAX would fall back to the CPU if the device were taken, and the entry get the blame."""
     place: str
     name: str
     devices: list[int]
-    options: str
-    """In hex. In a GPU's entry they are under snappy, which the worker may lack."""
+    options: bytes
+    """The entry's compile options. In a GPU's entry they are under snappy, which the worker may lack."""
 
 
-class Loading(TypedDict):
-    """Sent just before the load, which may never return."""
-
-    has_devices: bool
-
-
-class Function(TypedDict):
+class FunctionItem(TypedDict):
     kind: Literal["function"]
     target: str
     inputs: str | None
     jit: dict[str, list[int | str]]
 
 
-class Exported(TypedDict):
+class ExportedItem(TypedDict):
     kind: Literal["exported"]
     path: str
     inputs: str | None
 
 
-Compilable = Function | Exported
+Compilable = FunctionItem | ExportedItem
 
 
-class Case(TypedDict):
+class MatrixCase(TypedDict):
     """One combination of a matrix, with arguments as the spec writes them."""
 
     args: list[Any]
@@ -131,45 +112,47 @@ class Case(TypedDict):
     label: str
 
 
-class _InSpec(TypedDict):
+class _SpecArguments(TypedDict):
     folder: str
-    config: Settings
+    config: JaxConfig
     item: Compilable
 
 
-class ValidateArguments(_InSpec):
-    cases: list[Case]
+class ValidateArguments(_SpecArguments):
+    cases: list[MatrixCase]
 
 
-class Mistake(TypedDict):
-    mistake: str
-
-
-class WarmArguments(_InSpec):
-    case: Case
+class WarmArguments(_SpecArguments):
+    case: MatrixCase
     check: bool
 
 
 class ReplayArguments(TypedDict):
-    path: str
-    """Of a record."""
+    record_path: str
     check: bool
 
 
-class _Status(TypedDict):
+class _WarmStatus(TypedDict):
     status: Literal["compiled", "cached", "missing", "skipped", "failed"]
 
 
-class Warmed(_Status, total=False):
+class WarmOutcome(_WarmStatus, total=False):
+    """What became of one program that was to be warmed."""
+
     key: str
     seconds: float | None
     reason: str
 
 
-PROBE = Task("probe", ProbeArguments, Probe)
-DEFAULT_OPTIONS = Task("default-options", Nothing, DefaultOptions)
-SAMPLE = Task("sample", Nothing, Sample)
-LOAD = Task("load", LoadArguments, Loading)
-VALIDATE = Task("validate", ValidateArguments, Mistake)
-WARM = Task("warm", WarmArguments, Warmed)
-REPLAY = Task("replay", ReplayArguments, Warmed)
+PROBE = Task("probe", ProbeArguments, JaxInfo)
+JAXLIB_VERSION = Task("jaxlib-version", NoneType, str)
+DEFAULT_OPTIONS = Task("default-options", NoneType, DefaultOptions)
+DIRECT_PROBLEM = Task("direct-problem", NoneType, DirectProblem)
+MODULE_TEXT = Task("module-text", ModuleArguments, bytes)
+SAMPLE = Task("sample", NoneType, bytes)
+LOAD = Task("load", LoadArguments, bool)
+VALIDATE = Task("validate", ValidateArguments, str)
+WARM = Task("warm", WarmArguments, WarmOutcome)
+REPLAY = Task("replay", ReplayArguments, WarmOutcome)
+
+Settings = JaxConfig  # FORWARD

@@ -7,7 +7,7 @@ import pytest
 
 from jaxcache_cli import JaxCacheError
 from jaxcache_cli.errors import FormatError, UnsupportedError
-from jaxcache_cli.formats import aot, arrays, container, entry, executable, exported, options, releases, wire
+from jaxcache_cli.formats import aot, container, entry, executable, exported, hlo, options, releases, wire
 
 from ..support import DATA, sample
 
@@ -81,7 +81,7 @@ def test_nesting_and_field_counts_are_limited():
     for _ in range(100):
         shape = b"\x10\x0d" + wire.encode_field(4, shape)
     with pytest.raises(UnsupportedError, match="nested more than"):
-        list(arrays.leaves(wire.Message(shape)))
+        list(hlo._leaves(wire.Message(shape)))
     with pytest.raises(UnsupportedError, match="fields"):
         wire.Message(b"\x08\x01" * (wire.MAX_FIELDS + 1))
 

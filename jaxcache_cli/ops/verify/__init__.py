@@ -1,1 +1,1 @@
-"""`verify`."""
+"""`verify`: checks entries for damage."""

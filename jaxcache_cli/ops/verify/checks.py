@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from ...encoding import to_json
 from ...errors import FormatError, MissingError, OversizeError, TruncatedError, UnsupportedError
 from ...formats import entry as entry_format
 from ...formats.container import check_framing
@@ -11,17 +12,40 @@ from ...formats.executable import check_structure
 from ...keys.record import MAX_RECORD_BYTES, Record, check_record
 from ...store.backends.base import RECORDS
 from ...store.entries import EntryStore
-from ...store.listing import Entry
-from .problems import Fault, Kind
+from ...store.listing import AtimeFault, Entry
+
+ProblemKind = Literal[
+    "empty",
+    "truncated",
+    "undecodable",
+    "short-header",
+    "unreadable",
+    "broken-executable",
+    "damaged-record",
+    AtimeFault,
+    "orphan-atime",
+    "abandoned-temporary",
+    "load-error",
+    "load-crash",
+    "load-killed",
+    "load-hang",
+]
 
 _READ_WHOLE_BYTES = 8 << 20
 _SMALL_RECORD_BYTES = 32 << 10
 _FAST_PLAIN_BYTES = 16 << 20
 
-_FORMAT_KINDS: dict[type, Kind] = {TruncatedError: "truncated", entry_format.ShortHeaderError: "short-header"}
+_FORMAT_KINDS: dict[type, ProblemKind] = {TruncatedError: "truncated", entry_format.ShortHeaderError: "short-header"}
 
 
-class Checked(NamedTuple):
+class Fault(NamedTuple):
+    kind: ProblemKind
+    message: str
+
+
+class EntryCheck(NamedTuple):
+    """What was found in one entry and its record."""
+
     has_checksum: bool = True
     damage: Fault | None = None
     not_checked: str | None = None
@@ -29,7 +53,7 @@ class Checked(NamedTuple):
     record_damage: Fault | None = None
 
 
-_SOUND = {True: Checked(True), False: Checked(False)}
+_SOUND = {True: EntryCheck(True), False: EntryCheck(False)}
 
 
 def _plain(cache: EntryStore, entry: Entry, deep: bool) -> tuple[bool, bytes | memoryview | None]:
@@ -54,26 +78,26 @@ def _plain(cache: EntryStore, entry: Entry, deep: bool) -> tuple[bool, bytes | m
     return entry_format.has_checksum(head), None if kept is None else memoryview(kept)
 
 
-def _check_entry(cache: EntryStore, entry: Entry, deep: bool) -> Checked | None:
+def _check_entry(cache: EntryStore, entry: Entry, deep: bool) -> EntryCheck | None:
     try:
         has_checksum, plain = _plain(cache, entry, deep)
     except MissingError:
         return None
     except OSError as error:
-        return Checked(damage=Fault("unreadable", f"it cannot be read: {error.strerror}"))
+        return EntryCheck(damage=Fault("unreadable", f"it cannot be read: {error.strerror}"))
     except UnsupportedError as error:
-        return Checked(not_checked=str(error))
+        return EntryCheck(not_checked=str(error))
     except FormatError as error:
         kind = _FORMAT_KINDS.get(type(error), "undecodable") if entry.size else "empty"
-        return Checked(damage=Fault(kind, str(error)))
+        return EntryCheck(damage=Fault(kind, str(error)))
     if plain is None:
-        return Checked(has_checksum, not_checked="the structure of a large executable is checked only by --deep")
+        return EntryCheck(has_checksum, not_checked="the structure of a large executable is checked only by --deep")
     try:
         (check_structure if deep else check_framing)(memoryview(plain)[entry_format.HEADER_BYTES :])
     except UnsupportedError as error:
-        return Checked(has_checksum, not_checked=str(error))
+        return EntryCheck(has_checksum, not_checked=str(error))
     except FormatError as error:
-        return Checked(has_checksum, Fault("broken-executable", f"its executable is not whole: {error}"))
+        return EntryCheck(has_checksum, Fault("broken-executable", f"its executable is not whole: {error}"))
     return _SOUND[has_checksum]
 
 
@@ -84,9 +108,12 @@ def _check_record(cache: EntryStore, key: str, deep: bool) -> Fault | None:
         if len(head) == _SMALL_RECORD_BYTES and (file := cache.store.stat(name)) and file.size > MAX_RECORD_BYTES:
             raise OversizeError("the record")
         check_record([head] if len(head) < _SMALL_RECORD_BYTES else cache.store.stream(name))
-        if deep:
+        # Finding the key in the header's text spares parsing it, which would cost more than all the rest.
+        if deep or b'"key":' + to_json(key) not in head:
             record = Record.decode(cache.store.read(name))
-            if record.key != key or (record.has_module and not record.proves_key()):
+            if record.key != key:
+                raise FormatError("the record is of another key")
+            if record.has_module and not record.proves_key():
                 raise FormatError("the record's components do not hash to its key")
     except FormatError as error:
         return Fault("damaged-record", str(error))
@@ -95,8 +122,8 @@ def _check_record(cache: EntryStore, key: str, deep: bool) -> Fault | None:
     return None
 
 
-def check(cache: EntryStore, entry: Entry, *, has_record: bool, deep: bool) -> Checked | None:
-    """None if it has vanished."""
+def check(cache: EntryStore, entry: Entry, *, has_record: bool, deep: bool) -> EntryCheck | None:
+    """Check an entry and its record. None if it has vanished."""
     checked = _check_entry(cache, entry, deep)
     if checked and has_record and (damage := _check_record(cache, entry.key, deep)):
         return checked._replace(record_damage=damage)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import re
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,11 +20,11 @@ from ...keys.record import Record
 from ...store.entries import EntryStore
 from ...store.listing import Entry
 from ...store.parallel import Progress
-from ...workers.client import TaskError, Worker, WorkerDiedError
-from ...workers.interpreter import Machine, probe, with_host_devices
-from ...workers.protocol import LOAD, SAMPLE, LoadArguments, Nothing
+from ...workers.interpreter import JaxRuntime, probe, with_host_devices
+from ...workers.protocol import LOAD, SAMPLE, LoadArguments
+from ...workers.worker import TaskError, Worker, WorkerDiedError
 from ..inspect.artifact import open_entry
-from .problems import Fault, Kind
+from .checks import Fault, ProblemKind
 
 # JAX numbers the CPU devices of the next process from here on.
 _MOST_HOST_DEVICES = 2048
@@ -33,11 +32,11 @@ _MOST_HOST_DEVICES = 2048
 _NOT_ITS_FAULT = re.compile(
     r"RESOURCE_EXHAUSTED|MemoryError|bad_alloc|out of memory|allocate memory|No FFI handler|No registered impl", re.I
 )
-_DEATHS: dict[str, Kind] = {"crash": "load-crash", "killed": "load-killed", "hang": "load-hang"}
+_DEATHS: dict[str, ProblemKind] = {"crash": "load-crash", "killed": "load-killed", "hang": "load-hang"}
 
 
 @dataclass
-class Loads:
+class LoadResults:
     loaded: int = 0
     skipped: Counter[str] = field(default_factory=Counter)
     failed: dict[Entry, Fault] = field(default_factory=dict)
@@ -53,7 +52,7 @@ class _Loadable(NamedTuple):
     arguments: LoadArguments
 
 
-def _misfit(facts: Executable, record: Record | None, here: Machine, own: Record) -> str | None:
+def _why_not_loadable(facts: Executable, record: Record | None, here: JaxRuntime, own: Record) -> str | None:
     if platforms_differ(facts.platform or "", here.backend["platform"]) or not facts.options or not facts.devices:
         return "for another backend" if facts.platform and facts.devices else "in a format that is not known"
     if record:
@@ -76,46 +75,53 @@ def _devices(facts: Executable) -> list[int]:
 
 
 def _hardware(facts: Executable, devices: Devices | None) -> dict[str, str]:
-    """As far as it is known. `devices` is what a record says of them."""
+    """The hardware that it is for, as far as that is known. `devices` is what a record says of them."""
     named = {"kinds": ",".join(sorted(devices["kinds"])), "model": devices["cpu"] or ""} if devices else {}
     return {**(facts.target or {}), **named}
 
 
-def _own_hardware(worker: Worker, here: Machine) -> dict[str, str]:
+def _own_hardware(worker: Worker, here: JaxRuntime) -> dict[str, str]:
     try:
-        [sample] = worker.run(SAMPLE, Nothing())
+        [sample] = worker.run(SAMPLE, None)
     except TaskError as error:
         raise JaxCacheError(f"JAX cannot compile in {here.jax['python']}: {error}") from None
-    return _hardware(read_executable(memoryview(bytes.fromhex(sample["executable"]))), here.backend["devices"])
+    return _hardware(read_executable(memoryview(sample)), here.backend["devices"])
 
 
-def _examine(cache: EntryStore, entry: Entry, here: Machine, own: Record) -> _Loadable | _Skipped:
+@functools.lru_cache(maxsize=256)
+def _interned(options: bytes) -> bytes:
+    """One copy of these bytes. Most entries have the same options, which need be held only once."""
+    return options
+
+
+def _examine(cache: EntryStore, entry: Entry, here: JaxRuntime, own: Record) -> _Loadable | _Skipped:
     try:
         artifact = open_entry(cache, entry)
         facts = read_executable(artifact.content)
-        if misfit := _misfit(facts, artifact.record, here, own):
-            return _Skipped(misfit)
+        if reason := _why_not_loadable(facts, artifact.record, here, own):
+            return _Skipped(reason)
     except JaxCacheError:
         return _Skipped("in a format that is not known")
     if artifact.codec == "zstd" and here.jax["codec"] != "zstd":
         return _Skipped("compressed with zstd, which that interpreter cannot read")
-    # Most entries have the same options, which need be held only once.
-    options = sys.intern((facts.options or b"").hex())
+    options = _interned(facts.options or b"")
     hardware = _hardware(facts, artifact.record.facts["devices"] if artifact.record else None)
     platform, devices = here.backend["platform"], _devices(facts)
     arguments = LoadArguments(platform=platform, place=cache.place, name=entry.name, devices=devices, options=options)
     return _Loadable(entry, hardware, arguments)
 
 
-def load_entries(cache: EntryStore, entries: Sequence[Entry], python: str, timeout: float, progress: Progress) -> Loads:
-    here, loads = probe(python, needing="loading"), Loads()
+def load_entries(
+    cache: EntryStore, entries: Sequence[Entry], python: str, timeout: float, progress: Progress
+) -> LoadResults:
+    here, loads = probe(python, needing="loading"), LoadResults()
     own = here.trivial_record()
     examined = [_examine(cache, entry, here, own) for entry in entries]
     loads.skipped.update(each.reason for each in examined if isinstance(each, _Skipped))
     fitting = [each for each in examined if isinstance(each, _Loadable)]
     most_devices = max((max(each.arguments["devices"]) + 1 for each in fitting), default=1)
     environment = with_host_devices(plain_environment(), most_devices if here.backend["platform"] == "cpu" else 1)
-    with contextlib.closing(Worker(python, environment)) as worker:
+    with Worker(python, environment) as worker:
         own_hardware = _own_hardware(worker, here) if fitting else {}
         for done, (entry, hardware, arguments) in enumerate(fitting, 1):
             # A shared cache holds sound entries that would fail here, and --fix must not take them.
@@ -139,8 +145,8 @@ def _load(worker: Worker, arguments: LoadArguments, timeout: float) -> Fault | _
     has_started = False
     try:
         # The clock starts once JAX is up and the entry is read, so neither is held against it.
-        for reply in worker.run(LOAD, arguments, later_timeout=timeout):
-            has_started = reply["has_devices"]
+        for has_devices in worker.run(LOAD, arguments, later_timeout=timeout):
+            has_started = has_devices
     except TaskError as error:
         if not has_started:
             return _Skipped(f"not readable by that interpreter ({error})")

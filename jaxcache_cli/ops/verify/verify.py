@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
+from ...errors import FormatError, MissingError, UnsupportedError
+from ...formats import entry as entry_format
 from ...keys.names import ATIME_SUFFIX
 from ...store.backends.base import RECORDS, TEMPORARY
+from ...store.backends.folder import FolderStore
 from ...store.entries import EntryStore
-from ...store.listing import AtimeFault, Entry, Listing
-from ...store.parallel import Progress, no_progress
+from ...store.listing import AtimeFault, Entry, Listing, is_settled
+from ...store.local import LOCK_PATIENCE_SECONDS
+from ...store.locks import stock_lock
+from ...store.parallel import Progress, each, no_progress
 from ...store.scanning import ATIME_BYTES
-from .checks import Checked, check
-from .problems import Fault, Problems, VerifyResult
-from .seal import seal
+from .checks import EntryCheck, Fault, ProblemKind, check
 
+# These may be the fault of the machine, not of the entry, so --fix leaves them.
+_UNPROVEN: tuple[ProblemKind, ...] = ("unreadable", "load-hang", "load-killed")
 _ATIME_MESSAGES: dict[AtimeFault, str] = {
     "malformed-atime": "its -atime file does not hold a time",
     "missing-atime": "it has no -atime file, which makes every write of a capped JAX fail",
@@ -28,26 +35,93 @@ class VerifyOptions(NamedTuple):
     seal: bool = False
     is_capped: bool = False
     load_with: str | None = None
-    """An interpreter."""
+    """The interpreter to load entries in, for --load."""
     load_seconds: float = 120
+
+
+@dataclass
+class Problem:
+    key: str | None
+    path: str
+    kind: ProblemKind
+    message: str
+    fixed: bool = False
+
+
+@dataclass
+class VerifyResult:
+    checked: int = 0
+    without_checksum: int = 0
+    problems: list[Problem] = field(default_factory=list)
+    not_checked: dict[str, int] = field(default_factory=dict)
+    """How many entries could not be checked in full, by reason."""
+    sealed: int | None = None
+    loaded: int | None = None
+    not_loaded: dict[str, int] | None = None
+    restored_atimes: int = 0
+
+
+class _ProblemLog:
+    """The problems found so far. With --fix it mends each as it is added."""
+
+    def __init__(self, cache: EntryStore, *, fix: bool) -> None:
+        self.found: list[Problem] = []
+        self._cache, self._fix = cache, fix
+        self._damaged: list[tuple[Entry, Problem]] = []
+
+    def _add(self, key: str | None, name: str, fault: Fault) -> Problem:
+        self.found.append(problem := Problem(key, f"{self._cache.place}/{name}", fault.kind, fault.message))
+        return problem
+
+    def _may_fix(self, name: str, problem: Problem) -> bool:
+        if self._fix and (file := self._cache.store.stat(name)) and not is_settled(file.modified_ns):
+            problem.message += "; left alone, since it may still be being written"
+            return False
+        return self._fix
+
+    def add(self, key: str | None, name: str, fault: Fault, mend: Callable[[], object] | None = None) -> None:
+        """Note a problem with a file, which is mended by deleting it unless `mend` is given."""
+        problem = self._add(key, name, fault)
+        if self._may_fix(name, problem):
+            try:
+                problem.fixed = (mend() if mend else self._cache.store.delete(name)) is not False
+            except OSError as error:
+                problem.message += f"; cannot fix it: {error.strerror}"
+
+    def add_damaged(self, entry: Entry, fault: Fault) -> None:
+        """Note a damaged entry. They are removed together, in `remove_damaged`, since that takes JAX's lock."""
+        problem = self._add(entry.key, entry.name, fault)
+        if fault.kind not in _UNPROVEN and self._may_fix(entry.name, problem):
+            self._damaged.append((entry, problem))
+
+    def remove_damaged(self) -> None:
+        def was_replaced(entry: Entry) -> bool:
+            return self._cache.store.stat(entry.name) != (entry.name, entry.size, entry.modified_ns)
+
+        removal = self._cache.remove([entry for entry, _ in self._damaged], "corrupt", spare=was_replaced)
+        removed = {entry.name for entry in removal.removed}
+        for entry, problem in self._damaged:
+            problem.fixed = entry.name in removed
+            problem.message += f"; {removal.blocked}" if removal.blocked and not problem.fixed else ""
+        self._damaged = []
 
 
 class _Batch(NamedTuple):
     checked: int
     without_checksum: int
-    notable: list[tuple[Entry, Checked]]
-    """Only these come back from another process, since most entries need nothing more."""
+    notable: list[tuple[Entry, EntryCheck]]
+    """The entries that need more to be done. Most do not, and need not come back from another process."""
 
 
 def verify(
     cache: EntryStore, chosen: Sequence[Entry] | None, options: VerifyOptions, progress: Progress = no_progress
 ) -> VerifyResult:
-    """With none `chosen` it takes the whole cache, and also what belongs to no entry."""
+    """Check the `chosen` entries or, for None, the whole cache and also what belongs to no entry."""
     if options.load_with or options.seal:
         cache.require_folder("--load" if options.load_with else "--seal")
     if options.fix:
         cache.require_known_format()
-    problems, listing = Problems(cache, fix=options.fix), cache.listing()
+    problems, listing = _ProblemLog(cache, fix=options.fix), cache.listing()
     result = VerifyResult(problems=problems.found)
     needs_atimes = options.is_capped or cache.has_stock_cap()
     do_atimes_matter = needs_atimes or listing.has_atimes()
@@ -56,8 +130,14 @@ def verify(
         result.checked += batch.checked
         result.without_checksum += batch.without_checksum
         for entry, checked in batch.notable:
-            _report(cache, entry, checked, problems, result)
-            sound += [] if checked.damage else [(entry, checked)]
+            if checked.damage:
+                problems.add_damaged(entry, checked.damage)
+            else:
+                sound.append((entry, checked))
+            if checked.not_checked:
+                result.not_checked[checked.not_checked] = result.not_checked.get(checked.not_checked, 0) + 1
+            if checked.record_damage:
+                problems.add(entry.key, f"{RECORDS}/{entry.key}", checked.record_damage)
     if options.load_with:
         from .load import load_entries
 
@@ -68,11 +148,21 @@ def verify(
         sound = [(entry, checked) for entry, checked in sound if entry not in loads.failed]
     problems.remove_damaged()
     for entry, _ in sound if do_atimes_matter else ():
-        _check_atime(cache, entry, listing.atime_fault(entry), problems, result, needs_atimes, options.fix)
+        atime_fault = listing.atime_fault(entry)
+        if atime_fault == "malformed-atime" or (atime_fault and needs_atimes):
+            fault = Fault(atime_fault, _ATIME_MESSAGES[atime_fault])
+            problems.add(entry.key, entry.key + ATIME_SUFFIX, fault, partial(_restore_atime, cache, entry))
+        elif atime_fault and options.fix:
+            _restore_atime(cache, entry)
+            result.restored_atimes += 1
     if chosen is None:
         _check_strays(cache, listing, problems)
     if options.seal:
-        result.sealed = seal(cache, [entry for entry, checked in sound if not checked.has_checksum], progress)
+        cache.require_known_format()
+        # Only those that passed a deep check: a checksum over damage would make it look sound for good.
+        unsealed = [entry for entry, checked in sound if not checked.has_checksum]
+        seal = partial(_seal, cache, cache.require_folder("--seal"))
+        result.sealed = sum(cache.spread(each(seal), unsealed, progress, is_slow=True))
         result.without_checksum -= result.sealed
     return result
 
@@ -105,38 +195,29 @@ def _check_all(
     return cache.spread(check_batch, chosen, progress, is_slow=True)
 
 
-def _report(cache: EntryStore, entry: Entry, checked: Checked, problems: Problems, result: VerifyResult) -> None:
-    if checked.damage:
-        problems.add_damaged(entry, checked.damage)
-    if checked.not_checked:
-        result.not_checked[checked.not_checked] = result.not_checked.get(checked.not_checked, 0) + 1
-    if checked.record_damage:
-        name = f"{RECORDS}/{entry.key}"
-        problems.add(entry.key, name, checked.record_damage, partial(cache.store.delete, name))
+def _restore_atime(cache: EntryStore, entry: Entry) -> None:
+    cache.store.write(entry.key + ATIME_SUFFIX, entry.last_used_ns.to_bytes(ATIME_BYTES, "little"))
 
 
-def _check_atime(
-    cache: EntryStore,
-    entry: Entry,
-    fault: AtimeFault | None,
-    problems: Problems,
-    result: VerifyResult,
-    is_needed: bool,
-    fix: bool,
-) -> None:
-    name = entry.key + ATIME_SUFFIX
-    restore = partial(cache.store.write, name, entry.last_used_ns.to_bytes(ATIME_BYTES, "little"))
-    if fault == "malformed-atime" or (fault and is_needed):
-        problems.add(entry.key, name, Fault(fault, _ATIME_MESSAGES[fault]), restore)
-    elif fault and fix:
-        restore()
-        result.restored_atimes += 1
-
-
-def _check_strays(cache: EntryStore, listing: Listing, problems: Problems) -> None:
+def _check_strays(cache: EntryStore, listing: Listing, problems: _ProblemLog) -> None:
     for file in listing.orphan_atimes():
         fault = Fault("orphan-atime", "this -atime file has no entry")
-        problems.add(file.name.removesuffix(ATIME_SUFFIX), file.name, fault, partial(cache.store.delete, file.name))
+        problems.add(file.name.removesuffix(ATIME_SUFFIX), file.name, fault)
     for file in () if cache.newer_format else listing.abandoned_temporaries():
-        name, fault = f"{TEMPORARY}/{file.name}", Fault("abandoned-temporary", "a writer died and left this file")
-        problems.add(None, name, fault, partial(cache.store.delete, name))
+        problems.add(None, f"{TEMPORARY}/{file.name}", Fault("abandoned-temporary", "a writer died and left this file"))
+
+
+def _seal(cache: EntryStore, folder: FolderStore, entry: Entry) -> bool:
+    """Give an entry the checksum that stock JAX leaves out. Return whether that was done."""
+    try:
+        sealed = entry_format.transcode(cache.reader(entry), entry_format.ZSTD)
+        with folder.staged(sealed) as staged, stock_lock(folder, LOCK_PATIENCE_SECONDS) as held:
+            # Under the lock, so that an entry which JAX has just evicted does not come back without its -atime.
+            status = folder.status(entry.name)
+            if not held or status is None or (status.st_size, status.st_mtime_ns) != (entry.size, entry.modified_ns):
+                return False
+            os.utime(staged, ns=(status.st_atime_ns, status.st_mtime_ns))
+            folder.publish(staged, entry.name)
+    except (MissingError, FormatError, UnsupportedError):
+        return False
+    return True

@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import queue
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
+from queue import SimpleQueue
 from typing import Generic
 
-from ...errors import JaxCacheError
-from ...explainer.components import describe_devices
 from ...store.parallel import Progress
-from ...workers.client import TaskError, Worker, WorkerDiedError
-from ...workers.interpreter import Machine
-from ...workers.protocol import R, Warmed
+from ...workers.protocol import R, WarmOutcome
+from ...workers.worker import TaskError, Worker, WorkerDiedError
 
 
 @dataclass(frozen=True)
-class Job(Generic[R]):
+class WarmJob(Generic[R]):
     label: str
     group: Hashable
     """Jobs share a worker only within a group: importing one module may change how JAX traces another's functions."""
     environment: dict[str, str]
     perform: Callable[[Worker], Iterable[R]]
+
+
+@dataclass(frozen=True)
+class JobResult(Generic[R]):
+    """What a job yielded, and why it stopped early, if it did."""
+
+    results: list[R]
+    failure: str | None = None
 
 
 @dataclass(frozen=True)
@@ -47,81 +51,63 @@ class WarmResult:
     missing: list[Unwarmed] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
-    def add(self, label: str, result: Warmed) -> None:
-        self.compiled += result["status"] == "compiled"
-        self.cached += result["status"] == "cached"
-        self.seconds_compiling += result.get("seconds") or 0
-        if result["status"] in ("skipped", "failed", "missing"):
-            unwarmed = Unwarmed(label, result.get("reason", "not in the cache"), result.get("key"))
-            getattr(self, result["status"]).append(unwarmed)
+    def add(self, label: str, outcome: WarmOutcome) -> None:
+        self.compiled += outcome["status"] == "compiled"
+        self.cached += outcome["status"] == "cached"
+        self.seconds_compiling += outcome.get("seconds") or 0
+        if outcome["status"] in ("skipped", "failed", "missing"):
+            unwarmed = Unwarmed(label, outcome.get("reason", "not in the cache"), outcome.get("key"))
+            getattr(self, outcome["status"]).append(unwarmed)
 
 
-def begin(python: str, here: Machine, required_platform: str | None, processes: int) -> WarmResult:
-    platform, devices = here.backend["platform"], describe_devices(here.backend["devices"])
-    names = (platform, "gpu") if platform in ("cuda", "rocm") else (platform,)
-    if required_platform and required_platform not in names:
-        raise JaxCacheError(
-            f"--require-platform {required_platform}, but {python} has only {platform}: {devices}. "
-            "Nothing was compiled. Warm on the hardware that will run the program."
-        )
-    alone = [f"-j {processes} was not used, since the device serves one process at a time."]
-    return WarmResult(python, platform, devices, warnings=alone if here.processes < processes else [])
-
-
-@dataclass(frozen=True)
-class Finished(Generic[R]):
-    results: list[R]
-    failure: str | None = None
-
-
-def _perform(job: Job[R], worker: Worker) -> Finished[R]:
+def _perform(job: WarmJob[R], worker: Worker) -> JobResult[R]:
     results: list[R] = []
     try:
         results += job.perform(worker)  # Keeps what was yielded before a failure.
     except TaskError as error:
-        return Finished(results, f"its process {error}" if isinstance(error, WorkerDiedError) else str(error))
-    return Finished(results)
+        return JobResult(results, f"its process {error}" if isinstance(error, WorkerDiedError) else str(error))
+    return JobResult(results)
 
 
 def run_jobs(
-    jobs: Sequence[Job[R]], python: str, folder: str | None, processes: int, progress: Progress
-) -> list[Finished[R]]:
-    """In order. A job that fails or crashes does not stop the rest."""
+    jobs: Sequence[WarmJob[R]], python: str, folder: str | None, processes: int, progress: Progress
+) -> list[JobResult[R]]:
+    """Run the jobs, and return their results in order. A task that fails or crashes does not stop the rest."""
+    futures = [Future[JobResult[R]]() for _ in jobs]
     groups = list(dict.fromkeys(job.group for job in jobs))
-    pending = deque(sorted(enumerate(jobs), key=lambda pair: groups.index(pair[1].group)))
-    finished: queue.SimpleQueue[tuple[int, Finished[R]] | BaseException] = queue.SimpleQueue()
+    pending: SimpleQueue[tuple[WarmJob[R], Future[JobResult[R]]] | None] = SimpleQueue()
+    for pair in sorted(zip(jobs, futures, strict=True), key=lambda pair: groups.index(pair[0].group)):
+        pending.put(pair)
     workers: list[Worker] = []
 
     def work() -> None:
         with contextlib.ExitStack() as stack:
             worker, group = None, None
-            try:
-                while pending:
-                    index, job = pending.popleft()
+            while (taken := pending.get()) and taken[1].set_running_or_notify_cancel():
+                job, future = taken
+                try:
                     if worker is None or job.group != group:
                         stack.close()
-                        worker, group = Worker(python, job.environment, folder), job.group
-                        stack.callback(worker.close)
+                        worker, group = stack.enter_context(Worker(python, job.environment, folder)), job.group
                         workers.append(worker)
-                    finished.put((index, _perform(job, worker)))
-            except IndexError:
-                pass  # Another thread took the last one.
-            except BaseException as error:
-                finished.put(error)
+                    future.set_result(_perform(job, worker))
+                except BaseException as error:
+                    future.set_exception(error)
+                    return
 
-    results: dict[int, Finished[R]] = {}
     with ThreadPoolExecutor(processes) as pool:
         try:
             for _ in range(min(processes, len(jobs))):
+                pending.put(None)
                 pool.submit(work)
-            while len(results) < len(jobs):
-                progress(len(results), len(jobs))
-                if isinstance(done := finished.get(), BaseException):
-                    raise done
-                results[done[0]] = done[1]
+            progress(0, len(jobs))
+            for done, future in enumerate(as_completed(futures), 1):
+                future.result()
+                progress(done, len(jobs))
         except BaseException:
-            pending.clear()
+            for future in futures:
+                future.cancel()
             for worker in workers:
                 worker.kill()
             raise
-    return [results[index] for index in range(len(jobs))]
+    return [future.result() for future in futures]

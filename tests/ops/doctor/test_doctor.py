@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from jaxcache_cli.ops.doctor import checks as doctor
+from jaxcache_cli.ops import doctor
 from jaxcache_cli.store.local import LocalEntryStore
 
 from ...support import JAXCACHE, as_user
@@ -51,7 +51,7 @@ def test_settings_and_entries_that_do_not_fit(project):
         "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": 99,
     }
     code = "import sys, jax.version; sys.modules['filelock'] = None; sys.modules['jax'].__version__ = '0.99.0'"
-    project.write("site/sitecustomize.py", f"import sys\nif 'workers.main' in sys.orig_argv: {code}")
+    project.write("site/sitecustomize.py", f"import sys\nif 'workers.tasks' in sys.orig_argv: {code}")
     assert checks(project, env=env | {"PYTHONPATH": "site"}) == {
         *("world-writable", "cache-disabled", "thresholds", "cap-without-filelock", "missing-atime", "pins-ignored"),
         *("codec", "jaxlib", "jax-release"),
@@ -77,4 +77,4 @@ def test_a_nearly_full_disk(project, monkeypatch):
     for free, expected in ((10**8, ["disk-space"]), (10**11, [])):
         usage = collections.namedtuple("usage", "total free")(10**12, free)
         monkeypatch.setattr(shutil, "disk_usage", lambda _, usage=usage: usage)
-        assert [finding.check for finding in doctor._directory(LocalEntryStore(str(project.cache)))] == expected
+        assert [finding.check for finding in doctor._check_directory(LocalEntryStore(str(project.cache)))] == expected

@@ -84,6 +84,19 @@ def test_the_quick_pass_over_a_folder_finds_what_checking_one_by_one_does(projec
     assert quick == slow and quick["checked"] == 200 and len(kinds(quick)) >= 5
 
 
+@pytest.mark.parametrize("flags", [[], ["--deep"]])
+def test_one_keys_record_in_the_place_of_anothers_is_found(project, flags):
+    record = next((DATA / "format-1").rglob("records/*"))
+    key = project.add(age=DAY)
+    (records := project.cache / ".jaxcache/records").mkdir(parents=True)
+    for suffix in ("-cache", "-atime"):
+        shutil.copy2(project.cache / f"{key}{suffix}", project.cache / f"{record.name}{suffix}")
+    for name in (record.name, key):
+        shutil.copy(record, records / name)
+    [problem] = project.json("verify", *flags, status=1)["problems"]
+    assert (problem["key"], problem["kind"]) == (key, "damaged-record") and "another key" in problem["message"]
+
+
 def test_an_orphan_among_sound_entries_is_found(project):
     keys = [project.add(age=DAY) for _ in range(3)]
     (project.cache / f"{keys[0]}-cache").unlink()

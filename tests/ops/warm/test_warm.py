@@ -1,12 +1,13 @@
-import codecs
 import shutil
 
 import pytest
 
 from jaxcache_cli import JaxCacheError
 from jaxcache_cli.keys.record import Record
+from jaxcache_cli.ops.warm.jobs import WarmJob, run_jobs
 from jaxcache_cli.ops.warm.spec import read_spec
 from jaxcache_cli.store.local import LocalEntryStore
+from jaxcache_cli.store.parallel import no_progress
 
 from ...support import Project, make_key
 
@@ -263,6 +264,13 @@ def test_mistakes_that_take_jax_to_find_come_before_any_compiling(project):
         ("[[exported]]\npath = 'spec.toml'", "is not a serialized"),
         ("[[command]]\nrun = 'python x.py'", "run: must be an array of strings"),
         ("[env]\nXLA_FLAGS = ['a']", "[env], XLA_FLAGS"),
+        ("[env]\n'A B' = 1", "[env], A B: must be a plain name"),
+        ('[env]\nA = "\\u0000"', "[env], A: must be a plain name"),
+        ("env = 1", "env: must be a table, not 1"),
+        ("[[command]]\nrun = []", "run: must be an array of strings"),
+        ("[[command]]", "command 1, run: missing"),
+        ("[[function]]\ntarget = 1", "target: must be a string, not 1"),
+        ("[[function]]\ntarget = 'm:f'\ndonate_argnums = [true]", "donate_argnums: must be an array of numbers"),
     ],
 )
 def test_mistakes_name_the_item_and_the_field(project, text, words):
@@ -271,12 +279,35 @@ def test_mistakes_name_the_item_and_the_field(project, text, words):
     assert words in str(raised.value)
 
 
-@pytest.mark.parametrize("encode", [lambda text: codecs.BOM_UTF8 + text.encode(), lambda text: text.encode("utf-16")])
-def test_a_spec_saved_on_windows(project, encode):
+def test_a_spec_saved_on_windows(project):
     path = project.root / project.write("spec.toml", SPEC)
     plain = read_spec(str(path))
-    path.write_bytes(encode(SPEC.replace("\n", "\r\n")))
+    path.write_bytes(SPEC.replace("\n", "\r\n").encode("utf-8-sig"))
     assert read_spec(str(path)) == plain and [case["label"] for case in plain.items[0].cases] == ["batch=8", "batch=16"]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "words"),
+    [("utf-16", "not UTF-8 at line 1"), ("utf-16-le", "UTF-16"), ("cp1252", "not UTF-8 at line 2")],
+)
+def test_a_spec_in_another_encoding_is_refused(tmp_path, encoding, words):
+    path = tmp_path / "spec.toml"
+    path.write_text('[env]\nCITY = "Zürich"' if encoding == "cp1252" else SPEC, encoding=encoding)
+    with pytest.raises(JaxCacheError, match=f"{words}.* Save it as UTF-8"):
+        read_spec(str(path))
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_jobs_index_error_is_raised(processes):
+    jobs = [WarmJob("good", None, {}, lambda _: [1]), WarmJob("bad", None, {}, lambda _: [][0])] * 3
+    with pytest.raises(IndexError):
+        run_jobs(jobs, "python", None, processes, no_progress)
+
+
+def test_jobs_share_a_worker_only_within_a_group_and_come_back_in_order():
+    jobs = [WarmJob("", group, {}, lambda worker, group=group: [group, worker]) for group in "aba"]
+    first, second, third = (done.results for done in run_jobs(jobs, "python", None, 1, no_progress))
+    assert first == third and (first[0], second[0]) == ("a", "b") and first[1] is not second[1]
 
 
 WITH_CALLBACK = """

@@ -1,17 +1,16 @@
 """The conversation with a worker, where it needs no JAX."""
 
-import contextlib
 import sys
 
 import pytest
 
 from jaxcache_cli.hooks.launcher import plain_environment
-from jaxcache_cli.workers.client import TaskError, Worker, WorkerDiedError
 from jaxcache_cli.workers.protocol import LOAD, SAMPLE
+from jaxcache_cli.workers.worker import TaskError, Worker, WorkerDiedError
 
 
 def ask(python, task, arguments):
-    with contextlib.closing(Worker(str(python), plain_environment())) as worker:
+    with Worker(str(python), plain_environment()) as worker:
         return list(worker.run(task, arguments))
 
 
@@ -24,7 +23,8 @@ def test_a_worker_refuses_arguments_of_another_shape():
     ("script", "error", "words"),
     [
         ("echo 'not json'", TaskError, "answer that is not known"),
-        ("""echo '{"kind": "result", "result": {"executable": 1}}'""", TaskError, "answer that is not known"),
+        ("""echo '{"kind": "result", "value": 1}'""", TaskError, "answer that is not known"),
+        ("""echo '{"kind": "later", "value": 1}'""", TaskError, "answer that is not known"),
         ("echo cause >&2; echo 'jaxcache: debug: noise' >&2; exit 3", WorkerDiedError, "status 3: cause$"),
     ],
 )
@@ -32,7 +32,7 @@ def test_a_broken_worker_is_an_error(project, script, error, words):
     python = project.root / project.write("python", f"#!/bin/sh\n{script}\n")
     python.chmod(0o755)
     with pytest.raises(error, match=words):
-        ask(python, SAMPLE, {})
+        ask(python, SAMPLE, None)
 
 
 def test_no_installations_hooks_reach_a_worker(monkeypatch):
