@@ -65,14 +65,6 @@ class DefaultOptions(TypedDict):
     """The files of jaxlib that can name the options."""
 
 
-class DirectProblem(TypedDict):
-    """Why direct mode is off."""
-
-    reason: str
-    is_offered: bool
-    """False where it is off by design, for this Python or this release of JAX."""
-
-
 class ModuleArguments(TypedDict):
     kind: Literal["hlo", "portable", "bytecode"]
     module: bytes
@@ -147,7 +139,6 @@ class WarmOutcome(_WarmStatus, total=False):
 PROBE = Task("probe", ProbeArguments, JaxInfo)
 JAXLIB_VERSION = Task("jaxlib-version", NoneType, str)
 DEFAULT_OPTIONS = Task("default-options", NoneType, DefaultOptions)
-DIRECT_PROBLEM = Task("direct-problem", NoneType, DirectProblem)
 MODULE_TEXT = Task("module-text", ModuleArguments, bytes)
 SAMPLE = Task("sample", NoneType, bytes)
 LOAD = Task("load", LoadArguments, bool)

@@ -137,15 +137,6 @@ def default_options(_: None) -> Iterator[protocol.DefaultOptions]:
     yield {"options": options, "libraries": libraries}
 
 
-def direct_problem(_: None) -> Iterator[protocol.DirectProblem]:
-    """Yield why direct mode cannot be turned on here, or nothing if it can."""
-    _import_jax()
-    from ..hooks.jax.direct import support
-
-    if reason := support.problem():
-        yield {"reason": reason, "is_offered": support._version_problem() is None}  # TEMPORARY: make it public
-
-
 def module_text(asked: protocol.ModuleArguments) -> Iterator[bytes]:
     """Yield a module as text, without importing JAX. It is a task because XLA's parsers abort on some input."""
     kind, module = asked["kind"], asked["module"]
@@ -310,7 +301,6 @@ _PERFORMERS: dict[protocol.Task[Any, Any], Callable[[Any], Iterator[Any]]] = {
     protocol.PROBE: probe,
     protocol.JAXLIB_VERSION: jaxlib_version,
     protocol.DEFAULT_OPTIONS: default_options,
-    protocol.DIRECT_PROBLEM: direct_problem,
     protocol.MODULE_TEXT: module_text,
     protocol.SAMPLE: sample,
     protocol.LOAD: load,

@@ -16,12 +16,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ...debug import swallowing
 from ...errors import JaxCacheError, MissingError, from_os_error
 from ...formats import entry as entry_format
 from ...formats import options, releases
 from ...formats.container import compile_options
-from ...hooks.jax.capabilities import DESCRIPTIONS, Capability
+from ...hooks.jax.capabilities import DESCRIPTIONS
 from ...hooks.jax.state import ENABLED, MAX_SIZE, SIZE_THRESHOLD, TIME_THRESHOLD
 from ...hooks.launcher import add_hooks, plain_environment, python_path
 from ...keys.names import ENTRY_SUFFIX, function_of
@@ -48,7 +47,7 @@ from ...store.remote import Remote
 from ...units import format_size
 from ...words import count
 from ...workers.interpreter import JaxRuntime, probe
-from ...workers.protocol import DIRECT_PROBLEM, LOAD, REPLAY, DirectProblem, LoadArguments, ReplayArguments
+from ...workers.protocol import LOAD, REPLAY, LoadArguments, ReplayArguments
 from ...workers.worker import Worker, run_program
 from ..details import fill_details
 from ..inspect.artifact import open_entry
@@ -140,6 +139,7 @@ class _Trial:
         }
         self._environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, python_path(self._environment)))
         self.worker = Worker(python, self._environment)
+        self.is_direct_offered = True
 
     def run(self) -> None:
         (self._scratch / "trial.py").write_text(_TRIAL_PROGRAM)
@@ -225,7 +225,8 @@ class _Trial:
         runs = Runs(self._cache.folder)
         for notice in cold.notices if (cold := runs.get("cold")) else ():
             if notice["kind"] == "direct-off":
-                raise JaxCacheError(notice["message"].rstrip("."))
+                self.is_direct_offered = notice["is_offered"]
+                raise JaxCacheError(notice["reason"])
         self._run("third")  # It takes three to skip a trace.
         third = runs.get("third")
         return [each["state"] for process in (third.processes if third else ()) for each in process.direct] == ["hit"]
@@ -236,20 +237,6 @@ def _problem(check: Callable[[], bool]) -> str | None:
         return None if check() else "it failed on a tiny program"
     except (JaxCacheError, OSError) as error:
         return str(error)
-
-
-def _try_capabilities(python: str, here: JaxRuntime) -> tuple[dict[Capability, str | None], DirectProblem | None]:
-    """Why each capability does not work, and why direct mode does not."""
-    with tempfile.TemporaryDirectory(prefix="jaxcache-") as scratch:
-        trial = _Trial(python, here, Path(scratch).resolve())
-        with trial.worker:
-            trial.run()
-            problems = {name: here.jax["lost"].get(name) or _problem(getattr(trial, name)) for name in DESCRIPTIONS}
-            with swallowing(JaxCacheError):  # The runs will show it too.
-                if known := list(trial.worker.run(DIRECT_PROBLEM, None)):
-                    return problems, known[0]
-            reason = _problem(trial.direct)
-            return problems, DirectProblem(reason=reason, is_offered=True) if reason else None
 
 
 def _check_spelling(spelled: str, whose: str) -> Iterator[DoctorFinding]:
@@ -305,30 +292,29 @@ def _check_capabilities(python: str, here: JaxRuntime) -> Iterator[DoctorFinding
     if uncacheable := here.backend["uncacheable"]:
         yield DoctorFinding("backend", "error", f"{uncacheable}.", "It caches only for CPUs, GPUs, TPUs and Neuron.")
         return
-    try:
-        problems, direct_problem = _try_capabilities(python, here)
-    except JaxCacheError as error:
-        yield DoctorFinding("trial", "error", f"Under the hooks, {error}.", _UPGRADE)
-        return
+    with tempfile.TemporaryDirectory(prefix="jaxcache-") as scratch:
+        trial = _Trial(python, here, Path(scratch).resolve())
+        with trial.worker:
+            try:
+                trial.run()
+            except JaxCacheError as error:
+                yield DoctorFinding("trial", "error", f"Under the hooks, {error}.", _UPGRADE)
+                return
+            problems = {name: here.jax["lost"].get(name) or _problem(getattr(trial, name)) for name in DESCRIPTIONS}
+            direct_problem = _problem(trial.direct)
     for name, problem in problems.items():
         if problem is None:
             yield DoctorFinding(f"capability-{name}", "ok", f"Working: {DESCRIPTIONS[name]}.")
         else:
             message = f"Not working: {DESCRIPTIONS[name]} ({problem})."
             yield DoctorFinding(f"capability-{name}", "error" if name in _ESSENTIAL else "warning", message, _UPGRADE)
-    yield _check_direct(direct_problem)
-
-
-def _check_direct(problem: DirectProblem | None) -> DoctorFinding:
-    if problem is None:
-        return DoctorFinding("capability-direct", "ok", "Working: direct mode.")
-    reason = problem["reason"].rstrip(".")
-    # On most releases it is not offered, which is no fault unless it is asked for.
-    if not problem["is_offered"] and not direct_by_default():
-        return DoctorFinding("direct-not-offered", "ok", f"Direct mode is not offered here: {reason}.")
-    return DoctorFinding(
-        "capability-direct", "warning", f"Not working: direct mode ({reason}).", "Functions are traced."
-    )
+    if direct_problem is None:
+        yield DoctorFinding("capability-direct", "ok", "Working: direct mode.")
+    elif trial.is_direct_offered or direct_by_default():
+        message = f"Not working: direct mode ({direct_problem})."
+        yield DoctorFinding("capability-direct", "warning", message, "Functions are traced.")
+    else:  # On most releases it is not offered, which is no fault unless it is asked for.
+        yield DoctorFinding("direct-not-offered", "ok", f"Direct mode is not offered here: {direct_problem}.")
 
 
 def _check_jax(here: JaxRuntime) -> Iterator[DoctorFinding]:
