@@ -10,10 +10,10 @@ from jaxcache_cli.clock import time
 from jaxcache_cli.hooks.direct.shortcut import Body, manifest_in
 from jaxcache_cli.schema import from_json
 from jaxcache_cli.store.backends.folder import FolderStore
-from jaxcache_cli.store.direct.shortcuts import Shortcuts, unseal
-from jaxcache_cli.store.load_lists import LoadLists
-from jaxcache_cli.store.user.folder import CompanionStore
-from jaxcache_cli.store.user.told import ToldToday
+from jaxcache_cli.store.remote import ReportedUses
+from jaxcache_cli.store.sidecars.load_lists import LoadLists
+from jaxcache_cli.store.sidecars.shortcuts import Shortcuts, unseal
+from jaxcache_cli.store.user import PerCacheStore
 
 from .support import DATA, DAY, backdate, make_key, snapshot
 
@@ -135,10 +135,10 @@ def test_a_shortcut_of_version_2_holds_no_string_and_travels(project):
 
 
 def test_what_a_folder_was_told(tmp_path, monkeypatch):
-    CompanionStore("/srv/example/cache", str(tmp_path)).write("told", (ADDITIONS / "told").read_bytes())
+    PerCacheStore("/srv/example/cache", str(tmp_path)).write("told", (ADDITIONS / "told").read_bytes())
     for day, number in ((26, 1), (27, 0)):
         monkeypatch.setattr(time, "gmtime", lambda day=day: time.strptime(f"2026-12-{day}", "%Y-%m-%d"))
-        assert len(ToldToday("/srv/example/cache", "/srv/example/remote", str(tmp_path)).keys()) == number
+        assert len(ReportedUses("/srv/example/cache", "/srv/example/remote", str(tmp_path)).keys()) == number
 
 
 def test_the_bundle(project):

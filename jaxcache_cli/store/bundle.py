@@ -19,9 +19,7 @@ from ..keys.names import entry_key, is_key
 from ..keys.record import Record
 from ..schema import fits
 from .backends.base import CHUNK_BYTES
-from .direct.shortcuts import ShortcutName, is_sound
-from .direct.shortcuts import parse_name as parse_shortcut_name
-from .load_lists import ListName, LoadList, decode, parse_name
+from .sidecars import KINDS, Sidecars
 
 VERSION = 1
 ENTRIES, RECORDS = "entries/", "records/"
@@ -30,25 +28,22 @@ _FORMAT = "jaxcache-bundle"
 _MANIFEST, _DIGESTS, _CLOSING = "manifest.json", "SHA256SUMS", "SEAL"
 _END = bytes(2 * tarfile.BLOCKSIZE)
 _MAX_MANIFEST_BYTES = 64 << 20
-_MAX_LISTS_BYTES, _MAX_SHORTCUTS_BYTES = 16 << 20, 32 << 20
 
 
-class _Stated(TypedDict):
+class _BundleFormat(TypedDict):
     format: str
     version: int
 
 
-class _Manifest(_Stated, total=False):
+class _BundleManifest(_BundleFormat, total=False):
+    """The first member. It also has a field for each kind of sidecar, with the files by name, in base64."""
+
     recipes_only: bool
     pinned: list[str]
-    load_lists: dict[str, str]
-    """By name, in base64. As members, the first release would refuse them."""
-    shortcuts: dict[str, str]
-    """Likewise."""
 
 
 def _header(name: str, size: int) -> bytes:
-    """With no time and no owner, so that the same cache gives the same bytes."""
+    """A member's header, with no time and no owner, so that the same cache gives the same bytes."""
     info = tarfile.TarInfo(name)
     info.size = size
     return info.tobuf(tarfile.PAX_FORMAT)
@@ -64,30 +59,22 @@ def _ending(digest: str) -> bytes:
     return _header(_CLOSING, len(content)) + content + _padding(len(content)) + _END
 
 
-def _within(room: int, files: dict[str, bytes]) -> dict[str, str]:
+def _in_base64(files: dict[str, bytes], most: int) -> dict[str, str]:
+    """As many of the files as fit in `most` characters."""
     texts = {}
     for name, data in files.items():
-        if len(text := base64.b64encode(data).decode()) <= room:
-            texts[name], room = text, room - len(text)
+        if len(text := base64.b64encode(data).decode()) <= most:
+            texts[name], most = text, most - len(text)
     return texts
 
 
 class BundleWriter:
-    def __init__(
-        self,
-        file: BinaryIO,
-        *,
-        recipes_only: bool,
-        pinned: list[str],
-        lists: dict[ListName, LoadList],
-        shortcuts: dict[ShortcutName, bytes],
-    ) -> None:
+    def __init__(self, file: BinaryIO, *, recipes_only: bool, pinned: list[str], sidecars: Sidecars) -> None:
         self._file, self._hash, self._digests = file, hashlib.sha256(), bytearray()
-        manifest = _Manifest(format=_FORMAT, version=VERSION, recipes_only=recipes_only, pinned=pinned)
-        if texts := _within(_MAX_LISTS_BYTES, {str(name): each.encode() for name, each in lists.items()}):
-            manifest["load_lists"] = texts
-        if texts := _within(_MAX_SHORTCUTS_BYTES, {str(name): data for name, data in shortcuts.items()}):
-            manifest["shortcuts"] = texts
+        manifest = dict(_BundleManifest(format=_FORMAT, version=VERSION, recipes_only=recipes_only, pinned=pinned))
+        for kind, files in sidecars.items():
+            if texts := _in_base64(kind.encode_each(files), kind.max_bundle_bytes):
+                manifest[kind.kind] = texts
         self.add_bytes(_MANIFEST, json.dumps(manifest, indent=1).encode() + b"\n")
 
     def _write(self, data: bytes) -> None:
@@ -120,13 +107,13 @@ class _Member(NamedTuple):
 
 
 class Bundle:
-    """Checked whole on opening, so that nothing is taken from one that is cut or altered."""
+    """A bundle to read. It is checked whole on opening, so that nothing is taken from one that is cut or altered."""
 
     def __init__(self, file: BinaryIO, path: str) -> None:
         self._descriptor, self._path = file.fileno(), path
         self._members: dict[str, _Member] = {}
         self.entry_names: dict[str, str] = {}
-        """By key."""
+        """The entries' file names, by key."""
         try:
             with tarfile.open(fileobj=file, mode="r:") as archive:
                 digested_bytes = self._index(archive)
@@ -183,32 +170,23 @@ class Bundle:
     def _read_manifest(self) -> None:
         if self._members[_MANIFEST].size > _MAX_MANIFEST_BYTES:
             raise self._foreign()
-        manifest = json.loads(b"".join(self._chunks(self._members[_MANIFEST])))
-        if not fits(manifest, _Stated) or manifest["format"] != _FORMAT:
+        manifest = fields = json.loads(b"".join(self._chunks(self._members[_MANIFEST])))
+        if not fits(manifest, _BundleFormat) or manifest["format"] != _FORMAT:
             raise self._foreign()
         if manifest["version"] > VERSION:
             raise NewerFormatError(f"the bundle {self._path}", manifest["version"], VERSION)
-        if not fits(manifest, _Manifest):
+        self._sidecars = {kind: fields.get(kind.kind, {}) for kind in KINDS}
+        if not (fits(manifest, _BundleManifest) and fits(list(self._sidecars.values()), list[dict[str, str]])):
             raise self._foreign()
         self.is_recipes_only = manifest.get("recipes_only", False)
         self.pinned = set(manifest.get("pinned", ()))
-        self._load_lists, self._shortcuts = manifest.get("load_lists", {}), manifest.get("shortcuts", {})
 
-    def load_lists(self) -> dict[ListName, LoadList]:
-        """Less those of a later version."""
-        named = ((name, text) for spelled, text in self._load_lists.items() if (name := parse_name(spelled)))
-        with swallowing(ValueError):
-            return {name: found for name, text in named if (found := decode(base64.b64decode(text)))}
-        return {}
-
-    def shortcuts(self) -> dict[ShortcutName, bytes]:
-        """Less those of a later version."""
-        with swallowing(ValueError):
-            files = (
-                (parse_shortcut_name(spelled), base64.b64decode(text)) for spelled, text in self._shortcuts.items()
-            )
-            return {name: data for name, data in files if name and is_sound(name, data)}
-        return {}
+    def sidecars(self) -> Sidecars:
+        found: Sidecars = {kind: {} for kind in KINDS}
+        for kind, texts in self._sidecars.items():
+            with swallowing(ValueError):
+                found[kind] = kind.decode_each({name: base64.b64decode(text) for name, text in texts.items()})
+        return found
 
     def _chunks(self, member: _Member) -> Iterator[bytes]:
         for start in range(0, member.size, CHUNK_BYTES):

@@ -8,14 +8,14 @@ again when the writer closes.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from ..clock import time
 from ..debug import log
 from .backends.base import OURS
-from .entries import Survey
-from .eviction import choose_victims, footprint, least_recently_used_first
+from .entries import SizedScan
 from .listing import Entry
 from .local import LocalEntryStore
 from .locks import locked
@@ -25,15 +25,37 @@ HEADROOM = 0.05
 OVERSHOOT = 0.10
 """While it cannot evict, a process may add this share of the cap, or one entry if that is larger."""
 
-_PUT_PATIENCE_SECONDS = 1.0
-_CLOSE_PATIENCE_SECONDS = 3.0
+_PUT_TIMEOUT_SECONDS = 1.0
+_CLOSE_TIMEOUT_SECONDS = 3.0
 _RECOUNT_AFTER_SECONDS = 86400
 
 InUse = Callable[[], tuple[set[str], set[str]]]
-"""Returns the keys that this run has used, and those that the last one did."""
+"""A function that returns the keys that this run has used, and those that the last one did."""
 
 
-class _Count(NamedTuple):
+def footprint(entries: Iterable[Entry]) -> int:
+    return sum(entry.footprint for entry in entries)
+
+
+def least_recently_used_first(entries: Iterable[Entry]) -> list[Entry]:
+    return sorted(entries, key=attrgetter("last_used_ns"))
+
+
+def choose_victims(ordered: Sequence[Entry], excess: int) -> list[Entry]:
+    """The first unpinned entries that free `excess` bytes, for `prune` and the cap alike. All, if they free less."""
+    victims = []
+    for entry in ordered:
+        if excess <= 0:
+            break
+        if not entry.pinned:
+            victims.append(entry)
+            excess -= entry.footprint
+    return victims
+
+
+class _Total(NamedTuple):
+    """The running total, as the ledger file has it."""
+
     total: int
     directory_ns: int
     """The directory's own time after our last change. If it differs now, so might the total. 0 once it has."""
@@ -45,7 +67,7 @@ class Cap:
         self.limit = limit
         self._cache = cache
         self._in_use = in_use
-        self._patience = _PUT_PATIENCE_SECONDS
+        self._timeout = _PUT_TIMEOUT_SECONDS
         self._overshoot = 0
         self._unscanned_bytes = 0.0
         """After a scan that made no room, this much more is decided the same way without another."""
@@ -57,11 +79,11 @@ class Cap:
         """Publish `size` more bytes if room can be made for them. `insisting` is their key, if it was once refused."""
         if size > self.limit:
             return False
-        with locked(self._cache.folder, LEDGER, self._patience) as ledger:
+        with locked(self._cache.folder, LEDGER, self._timeout) as ledger:
             if ledger is None:
-                self._patience = 0
+                self._timeout = 0
                 return self._overshoot_by(size, publish)
-            self._patience = _PUT_PATIENCE_SECONDS
+            self._timeout = _PUT_TIMEOUT_SECONDS
             count = self._read(ledger)
             if not may_evict:
                 count = count or self._count()[1]
@@ -69,7 +91,7 @@ class Cap:
                     self._write(ledger, count)
                     return False
             if count is None or (count.total + size > self.limit and size > self._unscanned_bytes):
-                count = self._make_room(size, 0 if self._is_eviction_blocked else _PUT_PATIENCE_SECONDS, insisting)
+                count = self._make_room(size, 0 if self._is_eviction_blocked else _PUT_TIMEOUT_SECONDS, insisting)
                 self._unscanned_bytes = self.limit * HEADROOM if count.total + size > self.limit else 0
             if count.total + size <= self.limit:
                 self._overshoot = 0
@@ -92,7 +114,7 @@ class Cap:
         """Make the cap hold. Call this when done. A cap of 0 turns storing off, as in JAX, and evicts nothing."""
         if self.limit == 0:
             return
-        with locked(self._cache.folder, LEDGER, _CLOSE_PATIENCE_SECONDS) as ledger:
+        with locked(self._cache.folder, LEDGER, _CLOSE_TIMEOUT_SECONDS) as ledger:
             if ledger is None and not self._overshoot:
                 return  # Whoever holds it is counting.
             count = None if ledger is None else self._read(ledger)
@@ -100,47 +122,47 @@ class Cap:
                 count is None or not count.directory_ns or time.time() - count.counted_at > _RECOUNT_AFTER_SECONDS
             )
             if count is None or is_stale or self._overshoot or count.total > self.limit:
-                count = self._make_room(0, _CLOSE_PATIENCE_SECONDS)
+                count = self._make_room(0, _CLOSE_TIMEOUT_SECONDS)
                 self._overshoot = 0
                 if ledger is not None:
                     self._write(ledger, count)
 
-    def _read(self, ledger: int) -> _Count | None:
+    def _read(self, ledger: int) -> _Total | None:
         try:
-            count = _Count(*map(int, os.pread(ledger, 256, 0).split()))
+            count = _Total(*map(int, os.pread(ledger, 256, 0).split()))
         except (TypeError, ValueError):
             return None
         return count if count.directory_ns == self._directory_ns() else count._replace(directory_ns=0)
 
-    def _write(self, ledger: int, count: _Count) -> None:
+    def _write(self, ledger: int, count: _Total) -> None:
         directory_ns = count.directory_ns and self._directory_ns()
         os.pwrite(ledger, b"%20d %20d %20d\n" % (count.total, directory_ns, count.counted_at), 0)
 
     def _directory_ns(self) -> int:
         return os.stat(self._cache.place).st_mtime_ns
 
-    def _count(self) -> tuple[Survey, _Count]:
+    def _count(self) -> tuple[SizedScan, _Total]:
         before_ns = self._directory_ns()
-        survey = self._cache.survey()
+        scan = self._cache.survey()
         is_exact = self._directory_ns() == before_ns
-        return survey, _Count(footprint(survey.entries), int(is_exact), int(time.time()))
+        return scan, _Total(footprint(scan.entries), int(is_exact), int(time.time()))
 
-    def _make_room(self, size: int, patience: float, insisting: str | None = None) -> _Count:
-        survey, count = self._count()
+    def _make_room(self, size: int, timeout: float, insisting: str | None = None) -> _Total:
+        scan, count = self._count()
         total = count.total
-        for record in self._cache.orphan_records(survey):
+        for record in self._cache.orphan_records(scan):
             self._cache.remove_record(record.name)
         self._is_eviction_blocked = False
-        if total + size > self.limit and (victims := self._choose(survey.entries, total, size, insisting)):
+        if total + size > self.limit and (victims := self._choose(scan.entries, total, size, insisting)):
             pins = self._cache.is_pinned
-            removal = self._cache.remove(victims, "cap", spare=lambda entry: pins(entry.key), patience=patience)
+            removal = self._cache.remove(victims, "cap", spare=lambda entry: pins(entry.key), timeout=timeout)
             log(f"the cap evicted {len(removal.removed)} of the {len(victims)} entries that it chose")
             self._is_eviction_blocked = removal.blocked is not None
             total -= removal.freed_bytes if removal.blocked else sum(v.footprint for v in victims if not pins(v.key))
         return count._replace(total=total)
 
     def _choose(self, entries: list[Entry], total: int, size: int, insisting: str | None) -> list[Entry]:
-        """Least recently used first, but never what is in use for the sake of something new.
+        """The entries to evict: least recently used first, but never what is in use for the sake of something new.
 
         A program that loops over a little more than the cap would otherwise evict just what it needs next.
         """

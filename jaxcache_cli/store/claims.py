@@ -95,7 +95,7 @@ def claim(folder: FolderStore, key: str, is_worth_waiting: Callable[[float], boo
 
 
 def _forget_failed_lookups(folder: FolderStore) -> None:
-    """NFS remembers that a name was missing until it next asks about the folder, which opening that makes it do."""
+    """Open the folders, since NFS remembers that a name was missing until it next asks about its folder."""
     for path in (folder.place, folder.path(RECORDS)):
         with contextlib.suppress(OSError), os.scandir(path) as names:
             next(names, None)

@@ -39,7 +39,7 @@ _MAY_NOT_DELETE = "and these credentials may not delete. With some that may, run
 
 
 def _build_of(record: Record | None) -> object:
-    """With whatever else shaped its entry, and is not in its key."""
+    """The build of jaxlib, with whatever else shaped the entry and is not in its key."""
     if record and (inputs := record.header.get("inputs")):
         return record.header["build"], inputs
     return record.header["build"] if record else None
@@ -52,16 +52,18 @@ class Removal(NamedTuple):
     """Why some could not go."""
 
 
-class Survey(NamedTuple):
+class SizedScan(NamedTuple):
+    """The entries with their records' sizes counted in, and the names of the records that matched none."""
+
     entries: list[Entry]
     unmatched_records: list[str]
 
 
 class EntryStore:
-    """As it stands it suits a bucket. `local` overrides what a folder does differently, so no caller has to ask."""
+    """A cache in a store. `LocalEntryStore` overrides what a folder does differently, so no caller has to ask."""
 
     indexed_from_entries = 0
-    """With fewer, opening them is quicker than loading an index."""
+    """The fewest entries for which loading an index is quicker than opening them."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -75,7 +77,7 @@ class EntryStore:
 
     @cached_property
     def newer_format(self) -> NewerFormatError | None:
-        """Set if a later jaxcache owns `.jaxcache/`. The entries are still JAX's, and can be read."""
+        """The error, if a later jaxcache owns `.jaxcache/`. The entries are still JAX's, and can be read."""
         version = (self._format_mark or b"").strip()
         is_newer = version.isdigit() and int(version) > VERSION
         return NewerFormatError(f"{self.place}/.jaxcache", int(version), VERSION) if is_newer else None
@@ -85,7 +87,7 @@ class EntryStore:
             raise self.newer_format
 
     def own_folder(self) -> FolderStore | None:
-        """Where journals, locks and files with owners can be kept."""
+        """The folder where journals, locks and files with owners can be kept. A bucket has none."""
         return None
 
     def require_folder(self, what: str) -> FolderStore:
@@ -108,7 +110,7 @@ class EntryStore:
         return over_connections(work, items, progress)
 
     def read_heads(self, names: Sequence[str], limit: int) -> Iterable[bytes]:
-        """A quick way to many files' first bytes. It gives no bytes for those that have to be read one by one."""
+        """The first bytes of many files, quickly. It gives none for those that have to be read one by one."""
         return [b""] * len(names)
 
     def listing(self) -> Listing:
@@ -118,7 +120,7 @@ class EntryStore:
         return [key for key in map(entry_key, self.store.names()) if key]
 
     def names_by_module(self, containing: str = "") -> dict[str, list[str]]:
-        """For finding a few among 100,000. The names are not checked, so check each that is used."""
+        """File names by module, for finding a few among 100,000. They are not checked, so check each that is used."""
         modules: dict[str, list[str]] = defaultdict(list)
         for name in self.listing().names():
             if containing in name:
@@ -132,13 +134,13 @@ class EntryStore:
                 entry.pinned = None if self.newer_format else entry.key in pins
         return entries
 
-    def survey(self) -> Survey:
+    def survey(self) -> SizedScan:
         """A scan that adds each record's size to its entry's footprint."""
         entries = self.scan()
         sizes = {} if self.newer_format else self.listing().record_sizes()
         for entry in entries if sizes else ():
             entry.companion_bytes += sizes.pop(entry.key, 0)
-        return Survey(entries, list(sizes))
+        return SizedScan(entries, list(sizes))
 
     def find(self, key: str) -> Entry | None:
         entry = next(filter(None, (self._stat(key, name) for name in entry_names(key))), None)
@@ -156,11 +158,11 @@ class EntryStore:
         return lambda: self.store.stream(entry.name)
 
     def is_finished(self, entry: Entry) -> bool:
-        """False if it may be cut short only because it is still being written."""
+        """Whether its writer is done. If not, it may be cut short and yet not damaged."""
         return True
 
     def note_shared_use(self, key: str, *, is_read_only: bool) -> None:
-        """Another machine has used it. A bucket keeps no such time."""
+        """Note that another machine has used an entry. A bucket keeps no such time."""
 
     def is_wanted_again(self, listed: Entry, *, is_use_enough: bool) -> bool:
         """Whether it has been pinned or used since it was listed. In a bucket that is not worth a round trip."""
@@ -181,7 +183,7 @@ class EntryStore:
         return False
 
     def record(self, key: str) -> Record | None:
-        """Raises FormatError for a damaged record, and NewerFormatError for a later one."""
+        """The key's record. Raises FormatError for a damaged one, and NewerFormatError for a later one."""
         from ..keys.record import MAX_RECORD_BYTES, Record
 
         self.require_known_format()
@@ -219,7 +221,7 @@ class EntryStore:
             self.store.delete(f"{PINS}/{key}")
 
     def add(self, key: str, data: bytes | Iterable[bytes], record: Record | None) -> bool:
-        """False if the key has an entry already.
+        """Store an entry with its record. False if the key has an entry already.
 
         The record goes first, and claims the key for its build. So whoever's entry gets there, the record is true.
         """
@@ -233,7 +235,7 @@ class EntryStore:
         return self.store.write_new(f"{RECORDS}/{record.key}", record.encode())
 
     def _settle_claim(self, key: str, ours: Record | None) -> None:
-        """A record that has no entry is of an upload that is under way, or was cut off."""
+        """Deal with a record that has no entry, which is of an upload that is under way or was cut off."""
         name = f"{RECORDS}/{key}"
         try:
             theirs = self.record(key)
@@ -264,7 +266,7 @@ class EntryStore:
     def remove(
         self, entries: Sequence[Entry], cause: RemovalCause, *, spare: Callable[[Entry], bool] | None = None
     ) -> Removal:
-        """`spare` is asked about each entry just before it goes, and may keep it."""
+        """Remove entries with their records. `spare` is asked about each just before it goes, and may keep it."""
         from concurrent.futures import ThreadPoolExecutor
 
         def remove_one(entry: Entry) -> int | None:
@@ -290,23 +292,23 @@ class EntryStore:
             return False
 
     def remove_record(self, key: str) -> int:
-        """Return the bytes freed. A record in a later format stays."""
+        """Remove a record, and return the bytes freed. A record in a later format stays."""
         return 0 if self.has_newer_record(key) else self._remove(f"{RECORDS}/{key}")
 
-    def orphan_records(self, survey: Survey) -> Iterator[FileInfo]:
+    def orphan_records(self, scan: SizedScan) -> Iterator[FileInfo]:
         """Records with no entry. Stock JAX leaves them behind when it evicts."""
-        for name in survey.unmatched_records:
+        for name in scan.unmatched_records:
             if is_key(name) and not self.has(name):
                 item = self.store.stat(f"{RECORDS}/{name}")
                 if item and self._is_abandoned(item):
                     yield item
 
-    def removable_records(self, survey: Survey) -> list[FileInfo]:
+    def removable_records(self, scan: SizedScan) -> list[FileInfo]:
         """The orphans that any prune removes."""
-        return [record for record in self.orphan_records(survey) if not self.has_newer_record(record.name)]
+        return [record for record in self.orphan_records(scan) if not self.has_newer_record(record.name)]
 
     def _is_abandoned(self, record: FileInfo) -> bool:
-        """Its entry may still be on its way up."""
+        """Whether a record is too old for its entry to be still on its way up."""
         return is_settled(record.modified_ns)
 
     def xla_cache_bytes(self) -> int:
@@ -317,7 +319,7 @@ class EntryStore:
         return (kernels.size if kernels else 0) + (self.total_bytes(AUTOTUNE_FOLDER) or 0)
 
     def total_bytes(self, folder: str = "") -> int | None:
-        """The lengths of all the files, whoever wrote them. None if a folder cannot be read."""
+        """The total length of the files, whoever wrote them. None if a folder cannot be read."""
         with swallowing(OSError):
             return self.store.bytes_under(folder)
         return None
@@ -333,7 +335,7 @@ class EntryStore:
         return True
 
     def remove_leftovers(self) -> None:
-        """Old probes, and the `-atime` files and the aliases whose entries are gone."""
+        """Remove old probes, and the `-atime` files and the aliases whose entries are gone."""
         for file in self.store.items(TEMPORARY):
             if file.name.endswith(_PROBE_SUFFIX) and is_settled(file.modified_ns):
                 self.store.delete(f"{TEMPORARY}/{file.name}")

@@ -8,11 +8,11 @@ import json
 import os
 
 from ..debug import swallowing
-from ..errors import JaxCacheError, MissingError
+from ..errors import JaxCacheError
 from ..formats import entry, options
 from ..keys.names import entry_key, module_of
 from ..schema import from_json
-from .backends.base import OURS, RECORDS
+from .backends.base import OURS, RECORDS, read_or_empty
 from .local import LocalEntryStore
 
 _FILE = f"{OURS}/paths"
@@ -29,9 +29,7 @@ class HashedPaths:
         self._unsampled: dict[str, list[str]] | None = None
 
     def _stored(self) -> list[str]:
-        with swallowing(JaxCacheError, OSError), contextlib.suppress(MissingError):
-            return from_json(self._cache.folder.read_within(_FILE, _MAX_BYTES), list[str]) or []
-        return []
+        return from_json(read_or_empty(self._cache.folder, _FILE, _MAX_BYTES), list[str]) or []
 
     def known(self) -> list[str]:
         if self._paths is None:
@@ -47,7 +45,7 @@ class HashedPaths:
             self._cache.folder.write(_FILE, json.dumps(self._paths).encode())
 
     def learn_from_entries(self, module: str, *, persist: bool) -> None:
-        """Entries with no record hold their path too. Read a few at first, then a few of each module that misses."""
+        """Add the paths in entries that have no record: a few at first, then a few of each module that misses."""
         if self._unsampled is None:
             self._unsampled = self._some_names()
             self._sample([names[0] for names in self._unsampled.values()], persist)

@@ -15,11 +15,11 @@ from typing import NamedTuple
 from ..clock import time
 from ..debug import log_swallowed, swallowing
 from ..encoding import digest
-from ..errors import JaxCacheError, MissingError, OversizeError
+from ..errors import JaxCacheError, MissingError
 from ..keys.fields import Header
 from ..keys.names import function_of, hash_of, module_of
 from ..keys.record import HEADER_READ_BYTES, MAX_NOTE_BYTES, Record, read_header
-from .backends.base import OURS
+from .backends.base import OURS, read_or_empty
 from .backends.folder import FolderStore
 
 MAX_BYTES = 128_000_000
@@ -39,7 +39,7 @@ _SPARING_TRIM_TO = 0.9
 _NOTE_NAME = re.compile(r"[0-9a-f]{64}")
 
 
-class Sighting(NamedTuple):
+class HistoryEntry(NamedTuple):
     header: Header
     last_seen_ns: int
 
@@ -83,7 +83,7 @@ class History:
         self._count_written(len(note) // _BLOCK + 1)
 
     def _count_written(self, blocks: int) -> None:
-        """Further ahead each time, since on a mounted bucket each append uploads the whole file."""
+        """Count blocks towards a trim, further ahead each time: on a mounted bucket an append uploads the file."""
         self._written += blocks
         if (uncounted := self._written - self._counted) > 0:
             ahead = uncounted + min(self._counted, int(MAX_BYTES * _MOST_AHEAD) // _BLOCK)
@@ -92,7 +92,7 @@ class History:
                 self._trim_to_size()
 
     def touch(self, key: str) -> bool:
-        """False if the key has no note."""
+        """Note that the key has been asked for. False if it has no note."""
         try:
             os.utime(self._folder.path(_name(key)), follow_symlinks=False)
         except FileNotFoundError:
@@ -114,16 +114,16 @@ class History:
             return Record.decode(self._folder.read_within(_name(key), MAX_NOTE_BYTES))
         return None
 
-    def namesakes(self, key: str) -> Iterator[Sighting]:
+    def namesakes(self, key: str) -> Iterator[HistoryEntry]:
         """The notes of every function that has this key's name."""
         folder = _folder(key)
         with swallowing(OSError):
             for item in self._folder.items(folder):
                 if header := self._header(f"{folder}/{item.name}"):
-                    yield Sighting(header, item.modified_ns)
+                    yield HistoryEntry(header, item.modified_ns)
 
     def note_removed(self, keys: Sequence[str], cause: str) -> None:
-        """Best effort: pruning has to work on a full disk."""
+        """Log why these entries went, if that can be done: pruning has to work on a full disk."""
         if not keys:
             return
         lines = "".join(f"{hash_of(key)[:16]} {cause} {time.time():.3f}\n" for key in keys)
@@ -133,9 +133,7 @@ class History:
                 self._folder.write(_REMOVED, newest.partition(b"\n")[2])
 
     def _read_removed(self) -> bytes:
-        with swallowing(OSError, OversizeError), contextlib.suppress(MissingError):
-            return self._folder.read_within(_REMOVED, _MAX_REMOVED_FILE_BYTES)
-        return b""
+        return read_or_empty(self._folder, _REMOVED, _MAX_REMOVED_FILE_BYTES)
 
     def removal(self, key: str, before: float) -> Removed | None:
         """The last time before `before` that we removed this key's entry."""
@@ -169,7 +167,10 @@ class History:
                 self._folder.remove_if_empty(name.rpartition("/")[0])
 
     def trim(self) -> None:
-        """Call this when done: other processes may have added to the same functions meanwhile."""
+        """Bound the notes of each function that was added to. Call it when done, as others may have added too."""
         for folder in list(self._counts):
             if len(self._folder.names(folder)) > MAX_NOTES_PER_FUNCTION:
                 self._keep_latest(folder, MAX_NOTES_PER_FUNCTION)
+
+
+Sighting = HistoryEntry  # FORWARD

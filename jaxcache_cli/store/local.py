@@ -16,18 +16,17 @@ from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_names
 from .backends.base import RECORDS, FileInfo
 from .backends.folder import SAFE_OPEN, FolderStore
 from .entries import EntryStore, Removal, RemovalCause
-from .listing import Entry, is_settled
+from .listing import ATIME_BYTES, Entry, FolderListing, is_settled
 from .locks import STOCK_LOCK, stock_lock
 from .parallel import Progress, R, T, Work, no_progress, over_cores
-from .scanning import ATIME_BYTES, FolderListing
-from .user.own_reads import OwnReads
+from .user import OwnReads
 
 if TYPE_CHECKING:
     from ..keys.record import Record
 
-LOCK_PATIENCE_SECONDS = 15.0
+LOCK_TIMEOUT_SECONDS = 15.0
 
-_PUT_PATIENCE_SECONDS = 0.5
+_PUT_TIMEOUT_SECONDS = 0.5
 _BATCH_SECONDS = 0.1
 # filelock polls every 50 ms, so a shorter pause would let us take the lock back before JAX sees it free.
 _PAUSE_BETWEEN_BATCHES = 0.06
@@ -52,7 +51,7 @@ class LocalEntryStore(EntryStore):
         return self.folder
 
     def mark_format(self) -> None:
-        """The folder does that as it makes `.jaxcache/`."""
+        """Do nothing: the folder writes the mark as it makes `.jaxcache/`."""
 
     def is_writable(self) -> bool:
         return os.access(self.place, os.W_OK | os.X_OK, effective_ids=os.access in os.supports_effective_ids)
@@ -75,11 +74,11 @@ class LocalEntryStore(EntryStore):
         return next(iter(self.listing().describe([name], {key})), None)
 
     def is_finished(self, entry: Entry) -> bool:
-        """Stock JAX writes in place."""
+        """Whether it is too old to be still being written, which stock JAX does in place."""
         return is_settled(entry.modified_ns)
 
     def _is_abandoned(self, record: FileInfo) -> bool:
-        """A put publishes its record and its entry within microseconds, and a hit rewrites a lost record."""
+        """True: a put publishes its record and its entry within microseconds, and a hit rewrites a lost record."""
         return True
 
     def note_shared_use(self, key: str, *, is_read_only: bool) -> None:
@@ -152,7 +151,7 @@ class LocalEntryStore(EntryStore):
             def publish() -> None:
                 # An `-atime` that is here already may be about to go, with the entry that is being removed.
                 is_contested = self.folder.status(key + ATIME_SUFFIX) is not None
-                with stock_lock(self.folder, _PUT_PATIENCE_SECONDS) if is_contested else contextlib.nullcontext():
+                with stock_lock(self.folder, _PUT_TIMEOUT_SECONDS) if is_contested else contextlib.nullcontext():
                     if staged_record:
                         self.folder.publish(staged_record, f"{RECORDS}/{key}")
                     else:
@@ -171,15 +170,17 @@ class LocalEntryStore(EntryStore):
         cause: RemovalCause,
         *,
         spare: Callable[[Entry], bool] | None = None,
-        patience: float = LOCK_PATIENCE_SECONDS,
+        timeout: float = LOCK_TIMEOUT_SECONDS,
+        patience: float | None = None,  # TEMPORARY
     ) -> Removal:
         from .history import History
 
+        timeout = timeout if patience is None else patience  # TEMPORARY
         removed: list[Entry] = []
         freed, blocked, pending = 0, None, list(reversed(entries))
         try:
             while pending:
-                with stock_lock(self.folder, patience) as held:
+                with stock_lock(self.folder, timeout) as held:
                     if not held:
                         return Removal(removed, freed, f"another process holds {self.folder.path(STOCK_LOCK)}")
                     deadline = time.monotonic() + _BATCH_SECONDS
@@ -213,3 +214,6 @@ class LocalEntryStore(EntryStore):
             return self.is_pinned(listed.key)
         now = self.find(listed.key)
         return now is not None and (bool(now.pinned) or now.last_used_ns > listed.last_used_ns)
+
+
+LOCK_PATIENCE_SECONDS = LOCK_TIMEOUT_SECONDS  # FORWARD

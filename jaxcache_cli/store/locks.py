@@ -17,7 +17,7 @@ _open_locks: set[int] = set()
 
 
 def _close_inherited() -> None:
-    """A forked child shares its parent's locks, and would keep them held after the parent died."""
+    """Close a forked child's copies of the locks, which would stay held after the parent died."""
     while _open_locks:
         with contextlib.suppress(OSError):
             os.close(_open_locks.pop())
@@ -38,8 +38,8 @@ def lock_file(descriptor: int) -> Iterator[int]:
             os.close(descriptor)
 
 
-def acquire(descriptor: int, patience: float) -> bool:
-    deadline, pause = time.monotonic() + patience, 0.0002
+def acquire(descriptor: int, timeout: float) -> bool:
+    deadline, pause = time.monotonic() + timeout, 0.0002
     while True:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -67,16 +67,16 @@ def is_still_at(descriptor: int, path: str) -> bool:
 
 
 @contextlib.contextmanager
-def locked(folder: FolderStore, name: str, patience: float) -> Iterator[int | None]:
-    """Yield the file's descriptor, or None if it stayed locked for `patience` seconds."""
+def locked(folder: FolderStore, name: str, timeout: float) -> Iterator[int | None]:
+    """Yield the file's descriptor, or None if it stayed locked for `timeout` seconds."""
     with lock_file(folder.create(name, os.O_RDWR)) as descriptor:
-        yield descriptor if acquire(descriptor, patience) else None
+        yield descriptor if acquire(descriptor, timeout) else None
 
 
 @contextlib.contextmanager
-def stock_lock(folder: FolderStore, patience: float) -> Iterator[bool]:
+def stock_lock(folder: FolderStore, timeout: float) -> Iterator[bool]:
     """Keep a capped stock JAX out, if one has been here: its put fails when a file vanishes while it counts."""
-    path, deadline = folder.path(STOCK_LOCK), time.monotonic() + patience
+    path, deadline = folder.path(STOCK_LOCK), time.monotonic() + timeout
     while folder.status(STOCK_LOCK):
         try:
             # NFS gives an exclusive lock only to a writer.

@@ -1,27 +1,45 @@
-"""Which kind of store a path or a URL is, and what follows from that before it is opened."""
+"""Which kind of store a path or a URL names, and what follows from that before it is opened."""
 
 from __future__ import annotations
 
-from ..settings import is_url
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..settings import is_url, split_bucket_url
+from .backends.base import Store
 from .entries import EntryStore
 from .local import LocalEntryStore
 
 
-def open_entries(place: str, *, may_be_killed: bool = False) -> EntryStore:
-    if local := local_entries(place):
-        return local
+class _Backend(NamedTuple):
+    connect: Callable[[str, bool], Store]
+    """Opens a URL, for a process that may be killed or not. It imports its backend, which few programs need."""
+    package: str | None
+    """What has to be installed for it."""
+
+
+def _connect_to_bucket(url: str, may_be_killed: bool) -> Store:
     from .backends.bucket import BucketStore
 
-    return EntryStore(BucketStore(place, may_be_killed=may_be_killed))
+    return BucketStore(url, may_be_killed=may_be_killed)
+
+
+_BACKENDS = {"s3": _Backend(_connect_to_bucket, "obstore"), "gs": _Backend(_connect_to_bucket, "obstore")}
+"""The backend for each scheme. `settings.py` refuses any other scheme."""
+
+
+def open_entries(place: str, *, may_be_killed: bool = False) -> EntryStore:
+    return local_entries(place) or EntryStore(_BACKENDS[split_bucket_url(place)[0]].connect(place, may_be_killed))
 
 
 def local_entries(place: str) -> LocalEntryStore | None:
-    """For journals, the history and the cap, which only a folder has. It opens no connection."""
+    """The cache if it is a folder, as journals, the history and the cap need. It opens no connection."""
     return None if is_url(place) else LocalEntryStore(place)
 
 
 def required_package(place: str) -> str | None:
-    return "obstore" if is_url(place) else None
+    backend = _BACKENDS.get(place.partition("://")[0]) if is_url(place) else None
+    return backend.package if backend else None
 
 
 def keeps_last_use(place: str) -> bool:

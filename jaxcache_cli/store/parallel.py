@@ -16,9 +16,9 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 R = TypeVar("R")
 Work = Callable[[Sequence[T]], list[R]]
-"""Takes a batch of items. It may run in another process, so it must return what it finds."""
+"""A function of a batch of items. It may run in another process, so it must return what it finds."""
 Progress = Callable[[int, int], None]
-"""Told how many items are done, and of how many."""
+"""A callback that is told how many items are done, and of how many."""
 
 CONNECTIONS = 32
 _MAX_PROCESSES = 8
@@ -42,7 +42,7 @@ def each(work: Callable[[T], R]) -> Work[T, R]:
 def over_connections(
     work: Work[T, R], items: Sequence[T], progress: Progress = no_progress, abandon: Callable[[], None] | None = None
 ) -> list[R]:
-    """After a failure or Ctrl-C, `abandon` is to cut short the work that is under way."""
+    """Do work on many threads. After a failure or Ctrl-C, `abandon` is to cut short what is under way."""
     from concurrent.futures import ThreadPoolExecutor
 
     size = 1 if len(items) < _ONE_BY_ONE_UP_TO else _batch_size(items)
@@ -54,9 +54,10 @@ def over_connections(
 def over_cores(
     work: Work[T, R], items: Sequence[T], progress: Progress = no_progress, *, is_slow: bool = False
 ) -> list[R]:
-    """Many small entries are bound by the interpreter, so they go to processes.
+    """Do work on the machine's cores.
 
-    Large ones are bound by the codec, which releases the GIL, so threads will do.
+    Many small entries are bound by the interpreter, so they go to processes. Large ones are bound by the codec, which
+    releases the GIL, so threads will do.
     """
     global _forked_work
     is_many = len(items) >= _FORK_FROM_ITEMS
@@ -84,7 +85,7 @@ def _cores() -> int:
 
 
 def _can_fork() -> bool:
-    """A process with threads, as any that has used JAX or obstore is, cannot be forked safely."""
+    """Whether forking is safe and of use. It is not safe with threads, which JAX and obstore start."""
     is_single_threaded = threading.active_count() == 1 and not {"jax", "obstore"} & sys.modules.keys()
     # A worker of a multiprocessing pool may have no children.
     is_daemon = "multiprocessing" in sys.modules and sys.modules["multiprocessing"].current_process().daemon
@@ -112,7 +113,7 @@ def _collect(
     progress: Progress,
     abandon: Callable[[], None] | None = None,
 ) -> list[R]:
-    """In the order of the items."""
+    """Run the work in batches on a pool, and return the results in the order of the items."""
     from concurrent.futures import BrokenExecutor
 
     parts = [slice(start, min(start + size, total)) for start in range(0, total, size)]

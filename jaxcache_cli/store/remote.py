@@ -10,24 +10,29 @@ import os
 import threading
 from collections.abc import Iterable
 
+from ..clock import time
+from ..encoding import short_digest
 from ..errors import MissingError
 from ..formats import entry as entry_format
 from ..keys.names import ENTRY_SUFFIX, is_key
 from ..keys.record import Record
 from ..keys.rekey import portable_id
-from .backends.base import ALIASES
-from .direct.shortcuts import ShortcutName, Shortcuts
-from .load_lists import ListName, LoadList, LoadLists
+from .backends.base import ALIASES, read_or_empty
 from .opening import open_entries
+from .user import CompanionStore
 
 ALIAS_LENGTH = 32
+
+_USES_FILE = "told"
+_USES_VERSION = 1
+_MAX_USES_BYTES = 128_000_000
 
 
 def alias_id(record: Record) -> str:
     return portable_id(record)[:ALIAS_LENGTH]
 
 
-class Catalogue:
+class RemoteListing:
     """What listing a remote has shown."""
 
     def __init__(self, keys: Iterable[str] = (), aliases: dict[str, list[str]] | None = None) -> None:
@@ -40,12 +45,12 @@ class Catalogue:
 class Remote:
     def __init__(self, place: str, *, may_be_killed: bool = False) -> None:
         self.entries = open_entries(place, may_be_killed=may_be_killed)
-        self.listed = Catalogue()
+        self.listed = RemoteListing()
         self._is_marked = False
         self._marking = threading.Lock()
 
     def check(self, *, may_list: bool = True) -> None:
-        """A shared folder is made on first use, but not its parent: that may be a mount that is not there."""
+        """Raise unless it can be used. A shared folder is made on first use, but not its parent: a mount, maybe."""
         try:
             if may_list or self.entries.own_folder():
                 self.entries.store.check()
@@ -64,30 +69,23 @@ class Remote:
                 self.listed.aliases.setdefault(portable, []).append(key)
 
     def ask_for_equivalents(self, portable: str | None, keys: Iterable[str]) -> list[str]:
-        """Without a listing. Only `portable` costs a short one."""
+        """The keys that it has for a program, found without a full listing. Only `portable` costs a short one."""
         names = self.entries.store.names_starting(ALIASES, portable) if portable else []
         aliased = [name.partition(".")[2] for name in names]
         return [*filter(is_key, aliased)] or [key for key in keys if self.entries.store.stat(key + ENTRY_SUFFIX)]
 
-    def _mark_format(self) -> None:
+    def mark_format(self) -> None:
+        """Write the format's version, once. Call it before anything is added."""
         with self._marking:
             if not self._is_marked:
                 self.entries.mark_format()
                 self._is_marked = True
 
-    def add_load_list(self, name: ListName, load_list: LoadList) -> None:
-        self._mark_format()
-        LoadLists(self.entries.store).add(name, load_list)
-
-    def add_shortcut(self, name: ShortcutName, data: bytes) -> None:
-        self._mark_format()
-        Shortcuts(self.entries.store).add(name, data)
-
     def upload(
         self, key: str, reader: entry_format.Reader, record: Record | None, *, over_damage: bool = False
     ) -> bool:
-        """False if another machine was first. Raises FormatError rather than spread a damaged entry."""
-        self._mark_format()
+        """Add an entry and its alias. False if another machine was first. A damaged entry raises FormatError."""
+        self.mark_format()
         entry_format.measure(reader)
         if over_damage:
             self.entries.make_way(key, record)
@@ -104,3 +102,18 @@ class Remote:
         portable = alias_id(record)
         self.entries.store.write_new(f"{ALIASES}/{portable}.{record.key}", b"")
         self.listed.aliases.setdefault(portable, []).append(record.key)
+
+
+class ReportedUses:
+    """The keys whose use has been reported to a shared folder today, by this user and from one cache."""
+
+    def __init__(self, cache_place: str, remote_place: str, user_place: str) -> None:
+        self._store = CompanionStore(cache_place, user_place)
+        self._heading = f"{_USES_VERSION} {time.strftime('%Y-%m-%d', time.gmtime())} {short_digest(remote_place)}"
+
+    def keys(self) -> set[str]:
+        heading, *keys = read_or_empty(self._store, _USES_FILE, _MAX_USES_BYTES).decode(errors="replace").split("\n")
+        return set(keys) if heading == self._heading else set()
+
+    def add(self, keys: list[str]) -> None:
+        self._store.write(_USES_FILE, "\n".join([self._heading, *self.keys().union(keys)]).encode())

@@ -94,7 +94,7 @@ def test_eviction_waits_for_jaxs_lock_and_overshoots_only_as_stated(project):
 
 
 def test_a_put_lets_the_removal_of_its_keys_last_entry_finish(project, monkeypatch):
-    monkeypatch.setattr("jaxcache_cli.store.local._PUT_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr("jaxcache_cli.store.local._PUT_TIMEOUT_SECONDS", 60)
     cache = Cache(project.cache)
     cache.put(key(0), VALUE)
     with ThreadPoolExecutor() as pool, open(project.cache / ".lockfile", "w") as lock:

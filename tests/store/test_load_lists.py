@@ -5,11 +5,11 @@ import zlib
 
 import pytest
 
-from jaxcache_cli.store import load_lists
 from jaxcache_cli.store.backends.folder import FolderStore
 from jaxcache_cli.store.bundle import open_bundle
-from jaxcache_cli.store.load_lists import FOLDER, Item, ListName, LoadList, LoadLists, decode, most_apt
 from jaxcache_cli.store.opening import open_entries
+from jaxcache_cli.store.sidecars import load_lists
+from jaxcache_cli.store.sidecars.load_lists import LoadList, LoadListItem, LoadListName, LoadLists, decode, most_apt
 
 from ..support import make_key
 
@@ -17,7 +17,9 @@ PROGRAM, HERE, THERE = "a" * 32, "0" * 8, "1" * 8
 
 
 def listing(*keys):
-    return LoadList("cache", True, "zstd", 0, tuple(Item(key, key, key[-32:], 9, (0,), b"", True) for key in keys))
+    return LoadList(
+        "cache", True, "zstd", 0, tuple(LoadListItem(key, key, key[-32:], 9, (0,), b"", True) for key in keys)
+    )
 
 
 def keys_in(lists):
@@ -27,8 +29,8 @@ def keys_in(lists):
 def test_a_list_replaces_only_older_ones_of_its_program_and_home(any_remote):
     lists, first, second = LoadLists(open_entries(any_remote.url).store), listing(make_key("jit_f", 1)), listing()
     for name, load_list in [((1, HERE), second), ((3, HERE), first), ((2, HERE), second), ((4, THERE), second)]:
-        lists.add(ListName(PROGRAM, *name), load_list)
-    lists.add(ListName("b" * 32, 5, HERE), second)
+        lists.add(LoadListName(PROGRAM, *name), load_list)
+    lists.add(LoadListName("b" * 32, 5, HERE), second)
     names = lists.names(PROGRAM)
     assert [name.time_ns for name in names] == [4, 3] and lists.read(most_apt(names, HERE)) == first
     assert most_apt(names, "2" * 8).home == THERE
@@ -37,9 +39,9 @@ def test_a_list_replaces_only_older_ones_of_its_program_and_home(any_remote):
 def test_the_oldest_go_and_another_versions_stay(tmp_path, monkeypatch):
     monkeypatch.setattr(load_lists, "MAX_LISTS", 2)
     lists = LoadLists(store := FolderStore(str(tmp_path)))
-    store.write(newer := f"{FOLDER}/{ListName(PROGRAM, 0, HERE)}0", b"?")
+    store.write(newer := f"{LoadLists.folder}/{LoadListName(PROGRAM, 0, HERE)}0", b"?")
     for number in range(4):
-        lists.add(ListName(PROGRAM, number, str(number) * 8), listing())
+        lists.add(LoadListName(PROGRAM, number, str(number) * 8), listing())
     lists.trim()
     assert [name.time_ns for name in lists.every_name()] == [3, 2] and store.read(newer) == b"?"
 
@@ -61,10 +63,10 @@ def test_nor_is_one_that_makes_no_sense(change):
 def test_a_list_names_only_the_entries_that_it_is_shipped_with_and_goes_with_the_last(project):
     keys = [project.add("jit_public"), project.add("jit_secret")]
     here, there = (LoadLists(FolderStore(str(place))) for place in (project.cache, project.root / "shared"))
-    here.add(ListName(PROGRAM, 10, HERE), listing(*keys))
+    here.add(LoadListName(PROGRAM, 10, HERE), listing(*keys))
     project.cli("pack", "-o", "bundle", "--module", "public"), project.cli("push", "shared", "--module", "public")
     with open_bundle(str(project.root / "bundle")) as bundle:
-        assert keys_in(bundle.load_lists()) == keys_in(there.every()) == [keys[:1]]
+        assert keys_in(bundle.sidecars()[LoadLists]) == keys_in(there.every()) == [keys[:1]]
     project.cli("push", "shared"), project.cli("prune", "secret")
     assert keys_in(there.every()) == keys_in(here.every()) == [keys]
     project.cli("prune", "public")

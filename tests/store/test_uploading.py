@@ -8,7 +8,7 @@ import pytest
 
 from jaxcache_cli.errors import BlockedError
 from jaxcache_cli.formats import entry
-from jaxcache_cli.ops.transfer.push import push
+from jaxcache_cli.ops.transfer.push_pull import push
 from jaxcache_cli.store import entries
 from jaxcache_cli.store.backends import bucket
 from jaxcache_cli.store.backends.base import ALIASES, RECORDS, TEMPORARY

@@ -1,35 +1,39 @@
-"""The process that talks to the remote for a program. `connection` is the other end."""
+"""The process that talks to the remote for a program. `connection.py` is the other end."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import os
-import select
 import sys
-import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, BinaryIO
+from typing import Any
 
-from ...clock import time
+from ...channel import Channel, ChannelClosedError, ParentChannel
 from ...debug import log_swallowed, swallowing
-from ...encoding import to_json
 from ...errors import JaxCacheError, MissingError, RefusedError, from_os_error
 from ...keys.names import ENTRY_SUFFIX
-from ...schema import from_json
-from ...store.direct import shortcuts
-from ...store.direct.shortcuts import MAX_FOR_A_CALL, Shortcuts
-from ...store.load_lists import LoadLists, most_apt, parse_name
 from ...store.local import LocalEntryStore
-from ...store.remote import Catalogue, Remote, alias_id
-from .messages import BUDGET_SECONDS, Answer, Failed, Fetch, Flushed, Found, Listed, Named, NoteUses, Opening, Question
+from ...store.remote import Remote, RemoteListing, alias_id
+from ...store.sidecars import KINDS
+from .messages import (
+    BUDGET_SECONDS,
+    Fetch,
+    Fetched,
+    Flushed,
+    GetSidecars,
+    HelperSetup,
+    Listed,
+    Noted,
+    NoteUses,
+    PutSidecar,
+    Question,
+)
 
-_LISTING_PATIENCE_SECONDS = 1.0
+_LISTING_TIMEOUT_SECONDS = 1.0
 _UPLOAD_THREADS = 8
-
-_Download = tuple[int | None, Iterable[bytes]]
-"""Its size, or None if it is not there, and its chunks."""
+_SIDECAR_KINDS = {kind.kind: kind for kind in KINDS}
 
 
 def _describe(error: BaseException) -> str:
@@ -40,124 +44,96 @@ def _describe(error: BaseException) -> str:
 
 
 class _Helper:
-    def __init__(self, opening: Opening, output: BinaryIO) -> None:
-        self._remote, self._local = Remote(opening["remote"], may_be_killed=True), LocalEntryStore(opening["local"])
-        self._output, self._starting = output, ThreadPoolExecutor(3)
-        self._checked = self._starting.submit(self._remote.check, may_list=opening["lists"])
-        self._listings = self._start_listing() if opening["lists"] else []
-        self._patience = _LISTING_PATIENCE_SECONDS
+    def __init__(self, setup: HelperSetup, channel: Channel) -> None:
+        self._remote, self._local = Remote(setup["remote"], may_be_killed=True), LocalEntryStore(setup["local"])
+        self._channel, self._starting = channel, ThreadPoolExecutor(3)
+        self._checked = self._starting.submit(self._remote.check, may_list=setup["lists"])
+        self._listings = self._start_listing() if setup["lists"] else []
+        self._listing_timeout = _LISTING_TIMEOUT_SECONDS
         self._uploader = ThreadPoolExecutor(_UPLOAD_THREADS)
         self._uploads: list[Future[None]] = []
-        self._list_uploader = ThreadPoolExecutor(1)
-        self._list_uploads: list[Future[None]] = []
+        self._sidecar_uploader = ThreadPoolExecutor(1)
+        self._sidecar_uploads: list[Future[None]] = []
 
     def _start_listing(self) -> list[Future[None]]:
         return [self._starting.submit(self._remote.list_keys), self._starting.submit(self._remote.list_aliases)]
 
-    def _catalogue(self) -> Catalogue:
+    def _listing(self) -> RemoteListing:
         self._checked.result()
         self._listings = self._listings or self._start_listing()
         for listing in self._listings:
             listing.result()
         return self._remote.listed
 
-    def reply(self, message: Answer) -> None:
-        self._output.write(to_json(message) + b"\n")
-        self._output.flush()
-
     def _find(self, question: Fetch) -> list[str]:
         self._checked.result()
         if not self._listings:
             keys = question["keys"]
             return keys if question["are_listed"] else self._remote.ask_for_equivalents(None, keys[:2])
-        is_listed = not wait(self._listings, self._patience).not_done
-        self._patience = 0
+        is_listed = not wait(self._listings, self._listing_timeout).not_done
+        self._listing_timeout = 0
         if not is_listed:
             return self._remote.ask_for_equivalents(question["portable"], question["keys"][:2])
-        return self._catalogue().equivalents(question["portable"], question["keys"])
+        return self._listing().equivalents(question["portable"], question["keys"])
 
     def fetch(self, question: Fetch) -> None:
-        entries = self._remote.entries
-        key = next((key for key in self._find(question) if key not in question["tried"]), None)
-        if key is None:
-            self.reply({"key": None, "header": None})
-            return
-        with ThreadPoolExecutor(1) as beside:
-            download = beside.submit(self._begin_download, key + ENTRY_SUFFIX)
-            self.reply({"key": key, "header": entries.record_header(key)})
-            self._send_body(*download.result())
+        untried = [key for key in self._find(question) if key not in question["tried"]]
+        with ThreadPoolExecutor(1) as pool:
+            self._send_entry(*self._begin_fetch(pool, untried[:1]))
 
     def fetch_each(self, wanted: list[tuple[str, str]]) -> None:
-        self._checked.result()
-        with ThreadPoolExecutor(2 * len(wanted)) as pool:
-            for found, download in pool.map(lambda each: self._begin_fetch(pool, *each), wanted):
-                self.reply(found)
-                if found["key"]:
-                    self._send_body(*download)
-
-    def _begin_fetch(self, pool: ThreadPoolExecutor, likely: str, portable: str) -> tuple[Found, _Download]:
-        def keys() -> Iterator[str]:
+        def keys(likely: str, portable: str) -> Iterator[str]:
             yield likely
             yield from self._remote.ask_for_equivalents(portable, [])[:1]
 
-        for key in keys():
-            header = pool.submit(self._remote.entries.record_header, key)
-            if (download := self._begin_download(key + ENTRY_SUFFIX))[0] is not None:
-                return Found(key=key, header=header.result()), download
-        return Found(key=None, header=None), (None, ())
-
-    def get_list(self, program: str, home: str) -> None:
         self._checked.result()
-        lists = LoadLists(self._remote.entries.store)
-        found = lists.read(name) if (name := most_apt(lists.names(program), home)) else None
-        data = found.encode() if found else b""
-        self._send_body(len(data) or None, [data])
+        with ThreadPoolExecutor(2 * len(wanted)) as pool:
+            for fetched, chunks in pool.map(lambda each: self._begin_fetch(pool, keys(*each)), wanted):
+                self._send_entry(fetched, chunks)
 
-    def _put_list(self, text: str) -> None:
-        self._checked.result()
-        if (name := parse_name(text)) and (found := LoadLists(self._local.store).read(name)):
-            self._remote.add_load_list(name, found)
+    def _begin_fetch(self, pool: ThreadPoolExecutor, keys: Iterable[str]) -> tuple[Fetched, Iterable[bytes]]:
+        """Begin to download the first of these entries that is there, while `pool` reads its record."""
+        entries = self._remote.entries
+        for key in keys:
+            header = pool.submit(entries.record_header, key)
+            with contextlib.suppress(MissingError):
+                rest = entries.store.stream(key + ENTRY_SUFFIX)
+                first = list(itertools.islice(rest, 2))
+                # Only an entry that takes several chunks costs a second request, for its size.
+                if len(first) < 2:
+                    return Fetched(key=key, header=header.result(), size=sum(map(len, first))), first
+                if item := entries.store.stat(key + ENTRY_SUFFIX):
+                    return Fetched(key=key, header=header.result(), size=item.size), itertools.chain(first, rest)
+        return Fetched(key=None, header=None, size=0), ()
 
-    def get_shortcuts(self, prefix: str, known: list[str]) -> None:
-        self._checked.result()
-        theirs = Shortcuts(self._remote.entries.store)
-        found = theirs.read_each([name for name in theirs.names(prefix)[:MAX_FOR_A_CALL] if str(name) not in known])
-        self.reply(Named(names=list(map(str, found))))
-        for data in found.values():
-            self._send_body(len(data), [data])
-
-    def _put_shortcut(self, text: str | None, dropped: list[str]) -> None:
-        self._checked.result()
-        theirs = Shortcuts(self._remote.entries.store)
-        theirs.remove(filter(None, map(shortcuts.parse_name, dropped)))
-        if (name := shortcuts.parse_name(text or "")) and (data := Shortcuts(self._local.store).read(name)):
-            self._remote.add_shortcut(name, data)
-            theirs.remove(theirs.names(f"{name.function}.{name.call}")[MAX_FOR_A_CALL - 1 :])
-
-    def _send_body(self, size: int | None, chunks: Iterable[bytes]) -> None:
-        self.reply({"size": size})
+    def _send_entry(self, fetched: Fetched, chunks: Iterable[bytes]) -> None:
+        self._channel.send(fetched)
+        left = fetched["size"]
         try:
             for chunk in chunks:
-                self._output.write(chunk)
-                self._output.flush()
-                size = (size or 0) - len(chunk)
+                self._channel.write(chunk)
+                left -= len(chunk)
         except Exception as error:
             log_swallowed(error)
-            size = -1
-        if size:
+            left = -1
+        if left:
             os._exit(1)  # No message fits in the middle of an entry. The program sees the pipe close.
 
-    def _begin_download(self, name: str) -> _Download:
-        """Only an entry that takes several chunks costs a second request, for its size."""
-        store = self._remote.entries.store
-        with contextlib.suppress(MissingError):
-            rest = store.stream(name)
-            first = list(itertools.islice(rest, 2))
-            if len(first) < 2:
-                return sum(map(len, first)), first
-            if item := store.stat(name):
-                return item.size, itertools.chain(first, rest)
-        return None, ()
+    def get_sidecars(self, question: GetSidecars) -> None:
+        self._checked.result()
+        theirs = _SIDECAR_KINDS[question["of_kind"]](self._remote.entries.store)
+        names = theirs.to_fetch(question["prefix"], question["home"])
+        files = theirs.read_each([name for name in names if str(name) not in question["known"]])
+        self._channel.send({"files": theirs.encode_each(files)})
+
+    def _put_sidecar(self, question: PutSidecar) -> None:
+        self._checked.result()
+        kind = _SIDECAR_KINDS[question["of_kind"]]
+        ours, theirs = kind(self._local.store), kind(self._remote.entries.store)
+        theirs.remove(kind.parse_names(question["dropped"]))
+        if (name := kind.parse_name(question["name"] or "")) and (value := ours.read(name)):
+            self._remote.mark_format()
+            theirs.upload(name, value)
 
     def _upload(self, key: str, place: str | None, damaged: list[str]) -> None:
         self._checked.result()
@@ -177,15 +153,15 @@ class _Helper:
 
     def note_uses(self, question: NoteUses) -> None:
         self._checked.result()
-        find = self._catalogue().equivalents if question["lists"] else self._remote.ask_for_equivalents
+        find = self._listing().equivalents if question["lists"] else self._remote.ask_for_equivalents
         for key in question["keys"]:
             record = self._local.usable_record(key) if question["lists"] else None
             for theirs in find(alias_id(record) if record else None, [key]):
                 with swallowing(OSError):
                     self._remote.entries.note_shared_use(theirs, is_read_only=question["read_only"])
 
-    def flush(self, patience: float) -> Flushed:
-        done = wait([*self._uploads, *self._list_uploads], patience).done.difference(self._list_uploads)
+    def flush(self, timeout: float) -> Flushed:
+        done = wait([*self._uploads, *self._sidecar_uploads], timeout).done.difference(self._sidecar_uploads)
         errors = list(filter(None, (upload.exception() for upload in done)))
         return {"done": len(done) - len(errors), "problem": _describe(errors[0]) if errors else None}
 
@@ -194,57 +170,36 @@ class _Helper:
             self.fetch(question)
         elif question["kind"] == "fetch-each":
             self.fetch_each(question["wanted"])
-        elif question["kind"] == "get-list":
-            self.get_list(question["program"], question["home"])
-        elif question["kind"] == "put-list":
-            self._list_uploads.append(self._list_uploader.submit(self._put_list, question["name"]))
-        elif question["kind"] == "get-shortcuts":
-            self.get_shortcuts(question["prefix"], question["known"])
-        elif question["kind"] == "put-shortcut":
-            putting = self._list_uploader.submit(self._put_shortcut, question["name"], question["dropped"])
-            self._list_uploads.append(putting)
+        elif question["kind"] == "get-sidecars":
+            self.get_sidecars(question)
+        elif question["kind"] == "put-sidecar":
+            self._sidecar_uploads.append(self._sidecar_uploader.submit(self._put_sidecar, question))
         elif question["kind"] == "list":
-            catalogue = self._catalogue()
-            self.reply(Listed(keys=list(catalogue.keys), aliases=catalogue.aliases))
+            listing = self._listing()
+            self._channel.send(Listed(keys=list(listing.keys), aliases=listing.aliases))
         elif question["kind"] == "note-uses":
             self.note_uses(question)
-            self.reply({"noted": len(question["keys"])})
+            self._channel.send(Noted(noted=len(question["keys"])))
         elif question["kind"] == "upload":
             upload = self._uploader.submit(self._upload, question["key"], question["place"], question["damaged"])
             self._uploads.append(upload)
         else:
-            self.reply(self.flush(question["patience"]))
-
-
-def _checked(line: bytes, kind: Any) -> Any:
-    if (message := from_json(line, kind)) is None:
-        raise JaxCacheError("its helper process got half a message")
-    return message
-
-
-def _exit_when_orphaned() -> None:
-    """A program that is killed, or leaves by `os._exit`, asks for no flush. Its uploads get the same time."""
-    poller = select.poll()
-    poller.register(0, select.POLLHUP)
-    poller.poll()
-    time.sleep(BUDGET_SECONDS)
-    os._exit(0)
+            self._channel.send(self.flush(question["timeout"]))
 
 
 def main() -> None:
-    if os.fork():
-        os._exit(0)
-    threading.Thread(target=_exit_when_orphaned, daemon=True).start()
-    output, lines = sys.stdout.buffer, sys.stdin.buffer
-    opening: Opening = _checked(lines.readline(), Opening)
-    sys.path[:] = opening["path"]
+    channel = ParentChannel()
+    # A program that is killed, or leaves by `os._exit`, asks for no flush. Its uploads get the same time.
+    channel.detach(linger=BUDGET_SECONDS)
+    setup = channel.receive(HelperSetup)
+    sys.path[:] = setup["path"]
     try:
-        helper = _Helper(opening, output)
-        for line in lines:
-            helper.handle(_checked(line, Question))
+        helper = _Helper(setup, channel)
+        questions: Any = Question
+        with contextlib.suppress(ChannelClosedError):
+            for question in channel.messages(questions):
+                helper.handle(question)
         helper.flush(BUDGET_SECONDS)
     except Exception as error:
-        output.write(to_json(Failed(error=_describe(error))) + b"\n")
-        output.flush()
-        sys.stdin.buffer.read()  # So that the program reads the error, and not a broken pipe.
+        channel.fail(_describe(error))
     os._exit(0)

@@ -1,4 +1,4 @@
-"""What a program and its helper say to each other, a line of JSON at a time."""
+"""What a program and its helper say to each other."""
 
 from typing import Literal, TypedDict
 
@@ -8,76 +8,64 @@ BUDGET_SECONDS = 8.0
 """What a remote may cost a command, beyond the compile time that it saves."""
 
 
-class Opening(TypedDict):
+class HelperSetup(TypedDict):
+    """The first message."""
+
     remote: str
     local: str
     path: list[str]
-    """For `sys.path`, which may be where obstore is."""
+    """The helper's `sys.path`, which may be where obstore is."""
     lists: bool
-    """False for a rank of a job, which must not list the remote for itself."""
+    """Whether to list the remote, which a rank of a job must not do for itself."""
 
 
-class List(TypedDict):
-    """Answered by Listed."""
+class ListRemote(TypedDict):
+    """Asks for the remote's keys and aliases. Answered by Listed."""
 
     kind: Literal["list"]
 
 
 class Fetch(TypedDict):
-    """Answered by Found and then, unless its key is None, by Body."""
+    """Asks for a program's entry. Answered by Fetched."""
 
     kind: Literal["fetch"]
     portable: str | None
     keys: list[str]
-    """Those under which an entry with no record may be."""
+    """The keys under which an entry with no record may be."""
     tried: list[str]
     are_listed: bool
     """Whether `keys` are known to be there."""
 
 
 class FetchEach(TypedDict):
-    """Each is answered in turn, as a Fetch is."""
+    """Asks for several entries. Each is answered in turn, by Fetched."""
 
     kind: Literal["fetch-each"]
     wanted: list[tuple[str, str]]
-    """A likely key, and a portable id."""
+    """A likely key and a portable id for each."""
 
 
-class GetList(TypedDict):
-    """Answered by Body."""
+class GetSidecars(TypedDict):
+    """Asks for the sidecars that a program may use, less those that are known. Answered by SidecarFiles."""
 
-    kind: Literal["get-list"]
-    program: str
-    home: str
-
-
-class PutList(TypedDict):
-    """Not answered."""
-
-    kind: Literal["put-list"]
-    name: str
-    """Of a load list in the local cache."""
-
-
-class GetShortcuts(TypedDict):
-    """Answered by Named, and then by a Body for each."""
-
-    kind: Literal["get-shortcuts"]
+    kind: Literal["get-sidecars"]
+    of_kind: str
     prefix: str
+    home: str
     known: list[str]
 
 
-class PutShortcut(TypedDict):
-    """Not answered."""
+class PutSidecar(TypedDict):
+    """Uploads a sidecar from the local cache, and removes others. Not answered."""
 
-    kind: Literal["put-shortcut"]
+    kind: Literal["put-sidecar"]
+    of_kind: str
     name: str | None
-    """Of one in the local cache."""
     dropped: list[str]
 
 
 class Upload(TypedDict):
-    """Not answered."""
+    """Uploads an entry. Not answered."""
 
     kind: Literal["upload"]
     key: str
@@ -96,10 +84,10 @@ class NoteUses(TypedDict):
 
 class Flush(TypedDict):
     kind: Literal["flush"]
-    patience: float
+    timeout: float
 
 
-Question = List | Fetch | FetchEach | GetList | PutList | GetShortcuts | PutShortcut | Upload | NoteUses | Flush
+Question = ListRemote | Fetch | FetchEach | GetSidecars | PutSidecar | Upload | NoteUses | Flush
 
 
 class Listed(TypedDict):
@@ -107,18 +95,15 @@ class Listed(TypedDict):
     aliases: dict[str, list[str]]
 
 
-class Found(TypedDict):
+class Fetched(TypedDict):
     key: str | None
     header: Header | None
+    size: int
+    """How many bare bytes follow."""
 
 
-class Body(TypedDict):
-    size: int | None
-    """So many bytes follow. None if the entry has gone."""
-
-
-class Named(TypedDict):
-    names: list[str]
+class SidecarFiles(TypedDict):
+    files: dict[str, bytes]
 
 
 class Noted(TypedDict):
@@ -128,12 +113,3 @@ class Noted(TypedDict):
 class Flushed(TypedDict):
     done: int
     problem: str | None
-
-
-class Failed(TypedDict):
-    """May come in the place of any answer."""
-
-    error: str
-
-
-Answer = Listed | Found | Body | Named | Noted | Flushed | Failed

@@ -1,4 +1,4 @@
-"""`relocate`."""
+"""`relocate`: gives a cache's entries the keys for another path or codec."""
 
 from __future__ import annotations
 
@@ -8,18 +8,17 @@ from dataclasses import dataclass, field
 from ...errors import FormatError, JaxCacheError, MissingError, UnsupportedError
 from ...keys.rekey import Destination
 from ...store.listing import Entry
-from ...store.load_lists import LoadLists
 from ...store.local import LocalEntryStore
 from ...store.parallel import Progress
-from .adopt import Adopter, Rekeying, Skipped, plan_rekeying
-from .load_lists import ListAdopter
+from ...store.sidecars import KINDS
+from .importing import EntryImporter, Rekeying, Skipped, plan_rekeying
 
 
 @dataclass
 class RelocateResult:
     rekeyed: int = 0
     unchanged: int = 0
-    """Those that have the right key already, or whose new key is there already."""
+    """How many have the right key already, or a new key that is there already."""
     removed: int = 0
     skipped: list[Skipped] = field(default_factory=list)
 
@@ -40,31 +39,32 @@ def _is_other_build(cache: LocalEntryStore, planned: Rekeying) -> bool:
 def relocate(
     cache: LocalEntryStore, destination: Destination, *, move: bool, dry_run: bool, progress: Progress
 ) -> RelocateResult:
-    """Old keys go only after all the new ones are in place, so an interrupted run loses nothing."""
+    """Rekey every entry. Old keys go only after all the new ones are in place, so an interruption loses nothing."""
     result, made = RelocateResult(), set[str]()
     superseded: list[Entry] = []
-    lists = ListAdopter(LoadLists(cache.store).every(), destination)
     # Where several old keys lead to one new key, it gets the latest use among them.
     entries = sorted(cache.scan(), key=lambda entry: -entry.last_used_ns)
-    with contextlib.closing(Adopter(cache, destination)) as adopter:
+    keys = {entry.key for entry in entries}
+    sidecars = {kind: kind(cache.store).to_import(keys) for kind in KINDS if kind.holds_keys}
+    with contextlib.closing(EntryImporter(cache, destination, sidecars)) as importer:
         for done, entry in enumerate(entries, 1):
             progress(done, len(entries))
             planned = plan_rekeying(entry.key, cache.usable_record(entry.key), destination)
             try:
                 if planned.obstacle:
                     raise UnsupportedError(planned.obstacle)
-                codec = destination.codec if planned.key in made else adopter.codec_here(planned.key)
+                codec = destination.codec if planned.key in made else importer.codec_here(planned.key)
                 if codec not in (None, destination.codec) and not move:
                     raise UnsupportedError(f"its key holds {codec} bytes, which only --move replaces")
                 if codec and move and _is_other_build(cache, planned):
                     raise UnsupportedError("its new key holds the entry of another build of jaxlib")
                 if codec != destination.codec and not dry_run:
-                    adopter.adopt(planned, entry.name, cache.reader(entry), entry.last_used_ns)
+                    importer.add(planned, entry.name, cache.reader(entry), entry.last_used_ns)
             except (FormatError, UnsupportedError, MissingError) as error:
                 result.skipped.append(Skipped(entry.key, str(error)))
                 continue
             made.add(planned.key)
-            lists.note(entry.key, planned)
+            importer.note_new_key(entry.key, planned)
             result.rekeyed += codec != destination.codec
             result.unchanged += codec == destination.codec
             if not dry_run and planned.key != entry.key:
@@ -72,7 +72,7 @@ def relocate(
             superseded += [entry] if move and planned.key != entry.key else []
     result.removed = len(superseded)
     if not dry_run:
-        lists.deliver(cache)
+        importer.add_sidecars()
         removal = cache.remove(superseded, "moved")
         for entry in (entry for entry in removal.removed if entry.pinned):
             cache.set_pinned(entry.key, False)

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol
+
+from ...debug import swallowing
+from ...errors import MissingError, OversizeError
 
 VERSION = 1
 OURS = ".jaxcache"
@@ -20,7 +24,7 @@ SETTLE_SECONDS = 300
 
 class FileInfo(NamedTuple):
     name: str
-    """Without its folder."""
+    """The file's name, without its folder."""
     size: int
     modified_ns: int
 
@@ -37,13 +41,13 @@ class Store(Protocol):
         """The plain files directly in `folder`, in no order. A missing folder is empty."""
 
     def names_starting(self, folder: str, prefix: str) -> list[str]:
-        """A few of those that start with `prefix`, without paging through the rest."""
+        """A few of the names that start with `prefix`, without paging through the rest."""
 
     def items(self, folder: str = "") -> list[FileInfo]:
-        """The same, with sizes and times."""
+        """The plain files directly in `folder`, with their sizes and times."""
 
     def bytes_under(self, folder: str = "") -> int:
-        """The lengths of the plain files in `folder`, at any depth."""
+        """The total length of the plain files in `folder`, at any depth."""
 
     def stat(self, name: str) -> FileInfo | None: ...
 
@@ -54,7 +58,7 @@ class Store(Protocol):
         """All the bytes of a file of our own. If there are more than `most`, it raises OversizeError unread."""
 
     def stream(self, name: str) -> Iterator[bytes]:
-        """The same, in chunks of bounded size."""
+        """All the bytes, in chunks of bounded size."""
 
     def write(self, name: str, data: bytes | Iterable[bytes]) -> None:
         """Create or replace. A reader sees the old bytes or the new, even if `data` raises or the writer dies."""
@@ -66,4 +70,11 @@ class Store(Protocol):
         """Have other threads' writes end soon, and leave nothing half made. Later writes may fail."""
 
     def delete(self, name: str) -> bool:
-        """False if the store can tell that it was not there."""
+        """Remove a file. False if the store can tell that it was not there."""
+
+
+def read_or_empty(store: Store, name: str, most: int) -> bytes:
+    """The bytes of a file that we can do without, or none if it is missing, unreadable or longer than `most`."""
+    with swallowing(OSError, OversizeError), contextlib.suppress(MissingError):
+        return store.read_within(name, most)
+    return b""

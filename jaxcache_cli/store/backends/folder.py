@@ -25,7 +25,7 @@ class FolderStore:
     def __init__(self, place: str, *, private: bool = False) -> None:
         self.place = place
         self.on_access_time_moved: Callable[[str, int, int], None] | None = None
-        """Told the name and the times before and after, where the system would not let us read unseen."""
+        """A callback for a file that could not be read unseen: its name, and its access times before and after."""
         self._root_mode = 0o700 if private else 0o777
         self._real_folders = {""}
         self._sharing: tuple[int, int] | None = None
@@ -172,7 +172,7 @@ class FolderStore:
                 yield content
 
     def statuses(self, folder: str, names: Sequence[str]) -> Iterator[tuple[str, os.stat_result]]:
-        """Of those that are still there."""
+        """Yield the name and status of each of these files that is still there."""
         with self._opened(folder) as opened:
             for name in () if opened is None else names:
                 try:
@@ -182,7 +182,7 @@ class FolderStore:
 
     @contextlib.contextmanager
     def _opened(self, folder: str) -> Iterator[int | None]:
-        """Names resolve faster from a descriptor than from a path. None if the folder is gone."""
+        """Yield the folder's descriptor, from which names resolve faster than from a path, or None if it is gone."""
         try:
             descriptor = os.open(self._reach(f"{folder}/." if folder else "."), os.O_RDONLY | os.O_DIRECTORY)
         except FileNotFoundError:
@@ -214,7 +214,7 @@ class FolderStore:
         return True
 
     def abandon_writes(self) -> None:
-        """They are left to finish."""
+        """Do nothing: local writes are left to finish."""
 
     @contextlib.contextmanager
     def staged(self, data: bytes | Iterable[bytes]) -> Iterator[str]:
@@ -244,7 +244,7 @@ class FolderStore:
         return descriptor
 
     def append(self, name: str, data: bytes) -> int:
-        """Return the file's new size."""
+        """Append to a file, and return its new size."""
         descriptor = self.create(name, os.O_WRONLY | os.O_APPEND)
         try:
             os.write(descriptor, data)
@@ -292,7 +292,7 @@ class FolderStore:
         return bool(self._shared_with()[0])
 
     def share(self, name: str) -> None:
-        """A file or a folder that some other code of this user's has made."""
+        """Open to the directory's other writers a file or a folder that other code of this user's has made."""
         with contextlib.suppress(FileNotFoundError):
             status = os.lstat(path := self._reach(name))
             bits = {stat.S_IFDIR: 0o1077, stat.S_IFREG: 0o066}.get(stat.S_IFMT(status.st_mode), 0)
@@ -300,7 +300,7 @@ class FolderStore:
                 self._share(path, bits)
 
     def _share(self, target: int | str, bits: int) -> None:
-        """In a directory that others may write, they must be able to update our files: JAX rewrites `-atime`."""
+        """Let those who may write the directory update our file: JAX rewrites `-atime`."""
         mask, group = self._shared_with()
         # A sticky directory, like /tmp, lets users add files but not touch each other's.
         if mask & stat.S_ISVTX and not bits & stat.S_ISVTX:

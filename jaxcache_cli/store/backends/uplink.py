@@ -15,14 +15,14 @@ from ...clock import time
 
 SLOWEST_BYTES_PER_SECOND = 100_000
 PART_BYTES = 5 << 20
-"""The least that S3 takes."""
+"""The smallest part that S3 takes."""
 PARTS_AT_ONCE = 4
 WHOLE_UP_TO_BYTES = 32 << 20
 _NEVER_WAITS_UP_TO_BYTES = 32 << 10
 _LATENCY_SECONDS = 1.0
 _NARROWEST_WINDOW_BYTES = 512 << 10
 _WIDEST_WINDOW_BYTES = 40 << 20
-"""It bounds the memory, and the time to notice a stall."""
+"""The most that may be under way, which bounds the memory and the time to notice a stall."""
 
 
 class AbandonedError(Exception):
@@ -40,7 +40,7 @@ class Uplink:
         self._is_abandoned = False
 
     def part_seconds(self) -> float:
-        """What a part may take with the window full. Its client must time it, since only that can abort the upload."""
+        """The seconds that a part may take with the window full. Its client times it, as only that can abort it."""
         return self._seconds_for(_WIDEST_WINDOW_BYTES + WHOLE_UP_TO_BYTES)
 
     def _seconds_for(self, size: int) -> float:
@@ -56,7 +56,7 @@ class Uplink:
             raise AbandonedError
 
     def send_whole(self, size: int, request: Callable[[], object]) -> None:
-        """Raises TimeoutError for a stall. A request that is given up leaves nothing half made."""
+        """Make a request in its turn. A stall raises TimeoutError, and leaves nothing half made."""
         with self._under_way(size), self._changed:
             started, outcome = time.monotonic(), self._start(request)
             while not outcome:
@@ -70,7 +70,7 @@ class Uplink:
             raise outcome[0]
 
     def send_in_parts(self, file: IO[bytes], upload: Callable[[Iterator[bytes]], object]) -> None:
-        """obstore aborts the upload when a part fails, or when the source of parts raises."""
+        """Upload a file in parts. obstore aborts the upload when a part fails, or when the source of parts raises."""
 
         def parts() -> Iterator[bytes]:
             while part := file.read(PART_BYTES):
@@ -88,7 +88,7 @@ class Uplink:
             raise outcome[0]
 
     def _adapt(self, size: int, seconds: float) -> None:
-        """On a slow link uploads go one by one. Shared, each could crawl until the system took it for dead."""
+        """Resize the window. Uploads that shared a slow link could crawl until the system took them for dead."""
         if size > _NEVER_WAITS_UP_TO_BYTES:
             is_quick = seconds < _LATENCY_SECONDS + size / (2 * SLOWEST_BYTES_PER_SECOND)
             wanted = self._window + size if is_quick else self._window // 2
@@ -109,7 +109,7 @@ class Uplink:
                 self._changed.notify_all()
 
     def _start(self, request: Callable[[], object]) -> list[BaseException | None]:
-        """In a thread that can be left behind, since nothing interrupts obstore. The list gets how it ended."""
+        """Start a request on a thread that can be left behind, as nothing interrupts obstore. The list gets its end."""
         outcome: list[BaseException | None] = []
 
         def run() -> None:

@@ -7,22 +7,22 @@ import types
 
 import pytest
 
-from jaxcache_cli.hooks.ahead import program, room
-from jaxcache_cli.hooks.ahead.guesses import STRANGERS_TO_GIVE_UP, UNPROVEN_BYTES, Guess, Guesses
-from jaxcache_cli.hooks.ahead.room import LOADED_PER_BYTE
 from jaxcache_cli.hooks.jax.spellings import has_only_jaxs_own_calls
-from jaxcache_cli.store.load_lists import Item
+from jaxcache_cli.hooks.prefetch import load_list_store, memory_budget
+from jaxcache_cli.hooks.prefetch.guesses import UNLISTED_TO_GIVE_UP, UNPROVEN_BYTES, Guess, GuessQueue
+from jaxcache_cli.hooks.prefetch.memory_budget import LOADED_PER_BYTE
+from jaxcache_cli.store.sidecars.load_lists import LoadListItem
 
 from ...support import make_key
 
 
 def planned(sizes, room_for, modules=None):
     items = [
-        Item(key := make_key(modules[index] if modules else "jit_f", index), key, "", size, (0,), b"", True)
+        LoadListItem(key := make_key(modules[index] if modules else "jit_f", index), key, "", size, (0,), b"", True)
         for index, size in enumerate(sizes)
     ]
     guesses = [Guess(str(index), item, index, True) for index, item in enumerate(items)]
-    return Guesses(guesses, room_for * LOADED_PER_BYTE)
+    return GuessQueue(guesses, room_for * LOADED_PER_BYTE)
 
 
 def started(guesses):
@@ -58,7 +58,7 @@ def test_a_function_that_comes_with_another_key_loses_its_guess_unless_it_had_se
 def test_a_program_that_goes_another_way_loses_all_and_is_followed_again_if_it_comes_back():
     guesses = planned([5, 5, 5, 5], 10)
     started(guesses)
-    for number in range(STRANGERS_TO_GIVE_UP):
+    for number in range(UNLISTED_TO_GIVE_UP):
         guesses.note_request(f"stranger {number}", "jit_g")
     assert not guesses.remove("0") and not guesses.remove("1") and started(guesses) == []
     guesses.note_request("2", "jit_f"), guesses.remove("2")
@@ -111,12 +111,14 @@ def test_what_was_let_go_is_prepared_again_only_once_the_program_goes_on():
 
 
 def test_the_room_is_a_share_of_what_is_free(monkeypatch):
-    assert 0 < room.room_bytes() <= room.MAX_BYTES
-    figure = room._figure
-    monkeypatch.setattr(room, "_figure", lambda path, name="": 80 if name == "MemAvailable:" else figure(path, name))
-    assert room.room_bytes() == 10 << 10
+    assert 0 < memory_budget.budget_bytes() <= memory_budget.MAX_BYTES
+    figure = memory_budget._figure
+    monkeypatch.setattr(
+        memory_budget, "_figure", lambda path, name="": 80 if name == "MemAvailable:" else figure(path, name)
+    )
+    assert memory_budget.budget_bytes() == 10 << 10
     monkeypatch.setattr(resource, "getrlimit", lambda _: (8000, 8000))
-    assert room.room_bytes() == 0
+    assert memory_budget.budget_bytes() == 0
 
 
 @pytest.mark.parametrize(
@@ -148,14 +150,14 @@ def test_only_jaxs_own_calls_are_loaded_early(line, is_own):
     ],
 )
 def test_what_python_was_started_with(typed, meant):
-    assert program.started_with(["python", *typed.split()]) == meant
+    assert load_list_store.started_with(["python", *typed.split()]) == meant
 
 
 def test_each_worker_of_a_suite_is_a_program_but_not_its_children(monkeypatch):
     def names():
         for worker in ("gw0", "gw1"):
             monkeypatch.setenv("PYTEST_XDIST_WORKER", worker)
-            yield str(program._name_and_home())
+            yield str(load_list_store._name_and_home())
 
     monkeypatch.setitem(sys.modules, "xdist", types.ModuleType("xdist"))
     assert len(set(names())) == 2

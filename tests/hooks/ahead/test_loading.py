@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from jaxcache_cli.hooks.ahead.usage import MAX_FAILURES
+from jaxcache_cli.hooks.prefetch.load_list_builder import MAX_FAILURES
 from jaxcache_cli.keys.record import Record
 from jaxcache_cli.store.backends.folder import FolderStore
-from jaxcache_cli.store.load_lists import LoadLists
+from jaxcache_cli.store.sidecars.load_lists import LoadLists
 
 from ...support import DAY, SETTLE, TWO_FUNCTIONS, Project, backdate, snapshot
 
@@ -242,7 +242,9 @@ def test_an_entry_that_kills_the_loader_kills_one_run(warm, flags):
 
 def test_a_program_that_is_always_killed_leaves_a_list_all_the_same(project):
     project.program(PROGRAM + "os.kill(os.getpid(), 9)")
-    env = {"FIRST": "from _jaxcache.hooks.ahead import usage; usage._WORTH_SAVING_SECONDS = 0; settle()"}
+    env = {
+        "FIRST": "from _jaxcache.hooks.prefetch import load_list_builder as b; b._WORTH_SAVING_SECONDS = 0; settle()"
+    }
     project.hooked(env=env, status=-signal.SIGKILL)
     assert ahead(project.hooked(env=env, status=-signal.SIGKILL))[0] >= 1
 

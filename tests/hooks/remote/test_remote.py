@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from jaxcache_cli.store.remote import open_entries
+from jaxcache_cli.store.opening import open_entries
 
 from ...limits import WriteLimits
 from ...support import EMBED_CONSTANTS, TWO_FUNCTIONS, Project

@@ -5,8 +5,7 @@ import time
 
 import pytest
 
-from jaxcache_cli.ops.prune.execute import execute, preview
-from jaxcache_cli.ops.prune.plan import Criteria, make_plan
+from jaxcache_cli.ops.prune import Criteria, execute, make_plan, preview
 from jaxcache_cli.store.local import LocalEntryStore
 from jaxcache_cli.units import format_size
 

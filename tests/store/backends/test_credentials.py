@@ -16,7 +16,6 @@ import pytest
 from werkzeug.serving import make_ssl_devcert
 
 from jaxcache_cli.errors import JaxCacheError
-from jaxcache_cli.store.backends import aws
 from jaxcache_cli.store.opening import open_entries
 
 SCOPE = "https://www.googleapis.com/auth/cloud-platform"
@@ -157,7 +156,7 @@ def test_sso_credentials_are_renewed_and_an_expired_login_says_how_to_log_in(sto
         )
         # botocore has taken this from HOME already, as it was imported.
         monkeypatch.setattr("botocore.tokens.SSOTokenProvider._SSO_TOKEN_CACHE_DIR", project.root / ".aws/sso/cache")
-        monkeypatch.setattr(aws, "_ASK_AGAIN_AFTER", timedelta(0))
+        monkeypatch.setattr("jaxcache_cli.store.backends.credentials._ASK_AGAIN_AFTER", timedelta(0))
         for name in ("AWS_ENDPOINT_URL_SSO", "AWS_ENDPOINT_URL_SSO_OIDC"):
             monkeypatch.setenv(name, sso.url)
         assert "Run `aws sso login --profile default`" in problem_with("s3://bucket/x")

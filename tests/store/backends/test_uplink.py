@@ -1,6 +1,5 @@
 """Uploads on a slow link, and those that fail or are cut off."""
 
-import io
 import random
 import signal
 import threading
@@ -8,10 +7,11 @@ import time
 
 import pytest
 
+from jaxcache_cli.channel import Channel
 from jaxcache_cli.errors import RemoteError
 from jaxcache_cli.formats import entry
 from jaxcache_cli.hooks.remote.helper import _Helper
-from jaxcache_cli.ops.transfer.push import push
+from jaxcache_cli.ops.transfer.push_pull import push
 from jaxcache_cli.store.backends import bucket, uplink
 from jaxcache_cli.store.opening import open_entries
 from jaxcache_cli.store.parallel import no_progress
@@ -102,7 +102,7 @@ def test_ctrl_c_does_not_wait_for_a_stalled_upload(s3, project):
 
 def test_the_hooks_send_no_parts_since_their_helper_may_be_killed(s3, project, scaled_down):
     opening = {"remote": s3.url, "local": str(project.cache), "path": [], "lists": True}
-    key, helper = add_large(project, 6), _Helper(opening, io.BytesIO())
+    key, helper = add_large(project, 6), _Helper(opening, Channel())
     helper.handle({"kind": "upload", "key": key, "place": None, "damaged": []})
     assert helper.flush(60) == {"done": 1, "problem": None}
     assert (open_entries(s3.url).keys(), parts_sent(s3)) == ([key], 0)

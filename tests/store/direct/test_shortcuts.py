@@ -1,8 +1,8 @@
 """The files of direct mode are checked, and bounded."""
 
 from jaxcache_cli.store.backends.folder import FolderStore
-from jaxcache_cli.store.direct import shortcuts
-from jaxcache_cli.store.direct.shortcuts import ShortcutName, Shortcuts, seal, unseal
+from jaxcache_cli.store.sidecars import shortcuts
+from jaxcache_cli.store.sidecars.shortcuts import ShortcutName, Shortcuts, seal, unseal
 
 
 def named(time_ns, function=0, call=0, stage="confirmed"):
@@ -37,6 +37,6 @@ def test_the_newest_are_kept_within_each_bound(tmp_path, monkeypatch):
 
 def test_a_later_versions_file_is_left_alone(tmp_path):
     place = filled(tmp_path, [named(1)])
-    (later := tmp_path / shortcuts.FOLDER / str(named(2)).replace(".v2", ".v3")).write_text("later")
-    place.remove_useless(lambda _: False)
+    (later := tmp_path / Shortcuts.folder / str(named(2)).replace(".v2", ".v3")).write_text("later")
+    place.remove_useless([])
     assert list(later.parent.iterdir()) == [later]
