@@ -135,7 +135,7 @@ class EntryStore:
         return entries
 
     def survey(self) -> SizedScan:
-        """A scan that adds each record's size to its entry's footprint."""
+        """Scan the entries, and add each record's size to its entry's footprint."""
         entries = self.scan()
         sizes = {} if self.newer_format else self.listing().record_sizes()
         for entry in entries if sizes else ():

@@ -65,7 +65,7 @@ class ProgramPrefetcher:
 
     def _running(self, request: Request) -> list[tuple[Loader, str]]:
         """The loaders that are running, each with its name for this request."""
-        named = ((each, each.reader.name_for(request)) for each in list(self._loaders.values()) if each.is_running)
+        named = ((each, each.reader.name_for(request)) for each in self.loaders() if each.is_running)
         return [(loader, name) for loader, name in named if name]
 
     def began(self, request: Request) -> None:
@@ -146,12 +146,11 @@ class ProgramPrefetcher:
         is_news = any(item.portable not in listed for item in self._builder.items.values())
         return is_news and self._has_needed_remote and not cache.is_read_only and not cache.job
 
-    def let_go(self) -> None:
-        for loader in list(self._loaders.values()):
-            loader.let_go()
+    def loaders(self) -> list[Loader]:
+        return list(self._loaders.values())
 
     def stop(self) -> None:
-        for loader in list(self._loaders.values()):
+        for loader in self.loaders():
             loader.stop()
 
     def close(self) -> None:
@@ -161,7 +160,7 @@ class ProgramPrefetcher:
             has_failed = hasattr(sys, "last_value")
             if self._builder.has_news() if has_failed else self._builder.items:
                 self._save(is_complete=not has_failed)
-        for loader in list(self._loaders.values()):
+        for loader in self.loaders():
             loader.finish()
 
 
@@ -199,7 +198,8 @@ class Prefetcher:
 
     def let_go(self) -> None:
         for ahead in list(self._by_program.values()):
-            ahead.let_go()
+            for loader in ahead.loaders():
+                loader.let_go()
 
     def stop(self) -> None:
         for ahead in list(self._by_program.values()):

@@ -76,7 +76,7 @@ class SidecarStore(ABC, Generic[Name, Value]):
 
     @abstractmethod
     def to_export(self, keys: Collection[str]) -> dict[Name, Value]:
-        """Those to pack or push with these entries. They tell nothing of any other."""
+        """The files to pack or push with these entries. They tell nothing of any other."""
 
     @abstractmethod
     def add_imported(self, files: Mapping[Name, Value], new_keys: Mapping[str, str], destination: Destination) -> None:
@@ -85,7 +85,7 @@ class SidecarStore(ABC, Generic[Name, Value]):
     # What a kind may do differently.
 
     def to_import(self, keys: Collection[str]) -> dict[Name, Value]:
-        """Those to pull or relocate with these entries, for `add_imported` to choose from."""
+        """The files to pull or relocate with these entries, for `add_imported` to choose from."""
         return self.to_export(keys)
 
     def add(self, name: Name, value: Value) -> None:

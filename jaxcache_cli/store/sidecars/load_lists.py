@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import zlib
 from collections.abc import Collection, Iterable, Mapping
-from typing import NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 from ...debug import swallowing
 from ...encoding import to_json
@@ -99,16 +99,8 @@ def decode(data: bytes) -> LoadList | None:
 
 
 def _item(stored: _StoredItem, options: list[bytes]) -> LoadListItem:
-    return LoadListItem(
-        stored["key"],
-        stored["entry"],
-        stored["portable"],
-        stored["size"],
-        tuple(stored["devices"]),
-        options[stored["options"]],
-        stored["is_loadable"],
-        stored["is_carried"],
-    )
+    fields: dict[str, Any] = {**stored, "devices": tuple(stored["devices"]), "options": options[stored["options"]]}
+    return LoadListItem(*(fields[name] for name in LoadListItem._fields))
 
 
 class LoadListName(NamedTuple):
