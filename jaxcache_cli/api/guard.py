@@ -5,13 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
+import os
+import threading
 from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any, TypeVar, cast
 
 from ..debug import swallowing
 from ..errors import JaxCacheError
-from ..hooks.guard.guards import Guards
+from ..hooks.jax.timers import CompileInterceptor
 from ..words import printable
 from .interruption import interruptible
 
@@ -20,40 +24,90 @@ F = TypeVar("F", bound=Callable[..., Any])
 _REMEMBERED = 100_000
 _log = logging.getLogger("jaxcache")
 _logged: dict[str, object] = {}
-"""By program, the oldest first."""
+"""The programs that were logged, the oldest first."""
 
 
-def _is_news(program: str) -> bool:
+def _is_first_time(program: str) -> bool:
     mark = object()
-    is_news = _logged.setdefault(program, mark) is mark
+    is_first = _logged.setdefault(program, mark) is mark
     if len(_logged) > _REMEMBERED:
         _logged.pop(next(iter(_logged)), None)
-    return is_news
+    return is_first
 
 
 @interruptible
 def _message(label: str, frame: FrameType, is_strict: bool) -> str | None:
-    from ..explainer.newcomers import describe
-    from ..hooks.guard.newcomer import Newcomer
+    from ..explainer.guard import describe
+    from ..hooks.guard import UnexpectedCompile
 
     verb = "would compile" if is_strict else "compiles"
     with swallowing(Exception):
-        newcomer = Newcomer(label, frame)
-        return describe(newcomer, verb) if is_strict or _is_news(newcomer.program()) else None
+        request = UnexpectedCompile(label, frame)
+        return describe(request, verb) if is_strict or _is_first_time(request.program()) else None
     return f"{label} {verb}."
 
 
-def _on_request(label: str, frame: FrameType, is_strict: bool) -> None:
-    if message := _message(label, frame, is_strict):
-        if is_strict:
-            raise JaxCacheError(printable(message))
-        _log.warning("jaxcache: warning: %s", printable(message))
+@dataclass(frozen=True, eq=False)
+class _Entered:
+    guard: object
+    thread: int
+    is_strict: bool
 
 
-_guards = Guards(_on_request)
+_around: ContextVar[tuple[_Entered, ...]] = ContextVar("jaxcache_guards", default=())
+"""The guards around the running code, the innermost last. A task inherits them, and may outlive them."""
+
+
+class _ActiveGuards:
+    """The guards that are in force, and which of them decides for a thread or a task."""
+
+    def __init__(self) -> None:
+        self._in_force: tuple[_Entered, ...] = ()
+        self._interceptor: CompileInterceptor | None = None
+        self._lock = threading.RLock()
+        os.register_at_fork(after_in_child=self._forked)
+
+    def _own(self) -> tuple[_Entered, ...]:
+        return tuple(each for each in _around.get() if each in self._in_force)
+
+    def enter(self, guard: object, *, is_strict: bool) -> None:
+        entered = _Entered(guard, threading.get_ident(), is_strict)
+        with self._lock:
+            self._interceptor = self._interceptor or CompileInterceptor(self._intercepted)
+            self._in_force += (entered,)
+        _around.set((*self._own(), entered))
+
+    def leave(self, guard: object) -> None:
+        """End a guard. It may have been entered elsewhere, as when a server starts in one task and stops in another."""
+        with self._lock:
+            left = next((each for each in reversed(self._in_force + self._own()) if each.guard is guard), None)
+            self._in_force = tuple(each for each in self._in_force if each is not left)
+            if self._interceptor and not self._in_force:
+                self._interceptor.remove()
+                self._interceptor = None
+        _around.set(self._own())
+
+    def _intercepted(self, label: str, frame: FrameType) -> None:
+        # Code goes by the innermost guard around it or, with none, by the strictest anywhere.
+        deciding = self._own()[-1:] or self._in_force
+        is_strict = any(each.is_strict for each in deciding)
+        if deciding and (message := _message(label, frame, is_strict)):
+            if is_strict:
+                raise JaxCacheError(printable(message))
+            _log.warning("jaxcache: warning: %s", printable(message))
+
+    def _forked(self) -> None:
+        # The other threads are gone, and would never leave theirs.
+        self._lock = threading.RLock()
+        self._in_force = tuple(each for each in self._in_force if each.thread == threading.get_ident())
+
+
+_guards = _ActiveGuards()
 
 
 class Guard:
+    """What `forbid_compiles` returns: a context manager, and a decorator."""
+
     def __init__(self, *, is_strict: bool) -> None:
         self._is_strict = is_strict
 
@@ -64,8 +118,7 @@ class Guard:
         _guards.leave(self)
 
     def __call__(self, function: F) -> F:
-        """A coroutine or a generator does its work after the call has returned, so each has a wrapper of its kind."""
-
+        # A coroutine or a generator does its work after the call has returned, so each has a wrapper of its kind.
         def plain(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return function(*args, **kwargs)

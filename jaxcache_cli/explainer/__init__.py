@@ -1,1 +1,1 @@
-"""Says why a request missed, and how two keys differ. It works on values, which only `wording` puts into words."""
+"""Says why a request missed, how two keys differ, and where a run's time went."""

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
 from dataclasses import replace
 
 from ..formats import options, releases
 from ..formats.wire import Message
 from ..keys.fields import WEAK
 from ..keys.record import Record
+from ..keys.signature import differences
 from ..words import listing
-from .changes import Delta, Difference, counted
 from .components import component_text, describe_backend, describe_devices, flags_of
 from .programs.compare import compare_programs
+from .reasons import Delta, Difference, What, counted
 
 _PROGRAM_EDITS = ("program", "unknown", "sharding")
 _LISTED_DEVICES = 8
 _SET_ASIDE = {"build", "input_files"}
-"""A key may lack these and yet have the same values."""
+"""Components that a key may lack, and yet have the same values."""
 
 
 def compare(old: Record, new: Record) -> list[Difference]:
-    before, after = old.header["digests"], new.header["digests"]
-    differing = {name for name in {*before, *after} if before.get(name) != after.get(name)}
+    differing = {name for name, _, _ in differences(old.header["digests"], new.header["digests"])}
     found = _environment(old, new, differing)
     upgraded = (
         any(each.reason == "jaxlib-version" for each in found) or old.header["platform"] != new.header["platform"]
@@ -51,9 +50,9 @@ def compare(old: Record, new: Record) -> list[Difference]:
 
 
 def _is_cure(delta: Delta) -> bool:
-    """Within one run, a committed or a typed argument is the second half of a fault instead."""
-    is_typed = delta.what == "argument-weakness" and delta.before == f"{WEAK}{delta.after}"
-    return is_typed or delta.what in ("now-traced", "committed", "pointers-removed", "locations-unhashed")
+    """Whether it is what we would have advised. Within one run, it is the second half of a fault instead."""
+    is_typed = delta.what is What.ARGUMENT_WEAKNESS and delta.before == f"{WEAK}{delta.after}"
+    return is_typed or delta.what in (What.NOW_TRACED, What.COMMITTED, What.POINTERS_REMOVED, What.LOCATIONS_UNHASHED)
 
 
 def _changes_lowering(difference: Difference) -> bool:
@@ -61,32 +60,32 @@ def _changes_lowering(difference: Difference) -> bool:
 
 
 def _opaque(component: str) -> Difference:
-    """Its bytes differ, and nothing that the records say of it does."""
+    """The difference in a component whose bytes differ, when nothing that the records say of it does."""
     if component == "accelerator_config":
-        return Difference(component, "devices", [Delta("topology")])
+        return Difference(component, "devices", [Delta(What.TOPOLOGY)])
     if component == "compile_options":
-        return Difference(component, "compile-options", [Delta("options")])
-    return Difference(component, "unknown", [Delta("component", component)])
+        return Difference(component, "compile-options", [Delta(What.OPTIONS)])
+    return Difference(component, "unknown", [Delta(What.COMPONENT, component)])
 
 
 def _environment(old: Record, new: Record, differing: set[str]) -> list[Difference]:
     found = _release(old, new, differing)
     if "backend_version" in differing:
-        delta = Delta("backend", None, describe_backend(old), describe_backend(new))
+        delta = Delta(What.BACKEND, None, describe_backend(old), describe_backend(new))
         if old.facts["backend"] == new.facts["backend"]:
-            delta = Delta("backend-text", None, _quoted(old, "backend_version"), _quoted(new, "backend_version"))
+            delta = Delta(What.BACKEND_TEXT, None, _quoted(old, "backend_version"), _quoted(new, "backend_version"))
         is_explained = bool(found) or old.header["platform"] != new.header["platform"]
         found.append(Difference("backend_version", "backend-version", [delta], is_explained))
     was, now = describe_devices(old.facts["devices"]), describe_devices(new.facts["devices"])
     if "accelerator_config" in differing and was != now:
-        found.append(Difference("accelerator_config", "devices", [Delta("hardware", None, was, now)]))
+        found.append(Difference("accelerator_config", "devices", [Delta(What.HARDWARE, None, was, now)]))
     if "xla_flags" in differing:
-        found += counted("xla_flags", "xla-flags", _flag_deltas(old, new) or [Delta("flags")])
+        found += counted("xla_flags", "xla-flags", _flag_deltas(old, new) or [Delta(What.FLAGS)])
     if "input_files" in differing:
-        flags = _differing(old.header.get("inputs", {}), new.header.get("inputs", {}))
-        found += counted("input_files", "xla-flags", [Delta("input-file", flag) for flag in flags])
+        flags = sorted(differences(old.header.get("inputs", {}), new.header.get("inputs", {})))
+        found += counted("input_files", "xla-flags", [Delta(What.INPUT_FILE, flag) for flag, _, _ in flags])
     if "custom_hook" in differing:
-        delta = Delta("custom-hook", None, _quoted(old, "custom_hook"), _quoted(new, "custom_hook"))
+        delta = Delta(What.CUSTOM_HOOK, None, _quoted(old, "custom_hook"), _quoted(new, "custom_hook"))
         found.append(Difference("custom_hook", "custom-hook", [delta]))
     return found
 
@@ -97,11 +96,11 @@ def _quoted(record: Record, component: str) -> str:
 
 def _release(old: Record, new: Record, differing: set[str]) -> list[Difference]:
     if "jaxlib_version" in differing:
-        delta = Delta("jaxlib", None, old.header["jaxlib"], new.header["jaxlib"])
+        delta = Delta(What.JAXLIB, None, old.header["jaxlib"], new.header["jaxlib"])
         return [Difference("jaxlib_version", "jaxlib-version", [delta])]
     if "build" in differing and old.header["build"] != new.header["build"]:
         was, now = (build[:12] if (build := record.header["build"]) else None for record in (old, new))
-        return [Difference("build", "jaxlib-version", [Delta("build", None, was, now)])]
+        return [Difference("build", "jaxlib-version", [Delta(What.BUILD, None, was, now)])]
     return []
 
 
@@ -117,31 +116,24 @@ def _flags_by_name(record: Record) -> dict[str, tuple[str, ...]]:
 
 
 def _flag_deltas(old: Record, new: Record) -> list[Delta]:
-    before, after = _flags_by_name(old), _flags_by_name(new)
-    deltas = []
-    for name in _differing(before, after):
-        is_reordered = sorted(before.get(name, ())) == sorted(after.get(name, ()))
-        deltas.append(Delta("flag-order" if is_reordered else "flag", name, before.get(name), after.get(name)))
-    return deltas
-
-
-def _differing(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
-    return [name for name in sorted({*before, *after}) if before.get(name) != after.get(name)]
+    return [
+        Delta(What.FLAG_ORDER if sorted(was or ()) == sorted(now or ()) else What.FLAG, name, was, now)
+        for name, was, now in sorted(differences(_flags_by_name(old), _flags_by_name(new)))
+    ]
 
 
 def _follows_from_flags(old: Record, new: Record) -> bool:
-    """XLA parses its flags into the debug options, not always under the same name."""
+    """Whether the options differ only by what XLA parsed from its flags, not always under the same name."""
     if flags_of(old) == flags_of(new):
         return False
     before, after = (Message(record.components["compile_options"]) for record in (old, new))
-    names = _differing(*(releases.named_options(record.components["compile_options"]) for record in (old, new)))
-    return before.blobs(7) == after.blobs(7) and all(name.startswith(("xla_", "debug ")) for name in names)
+    changed = differences(*(releases.named_options(record.components["compile_options"]) for record in (old, new)))
+    return before.blobs(7) == after.blobs(7) and all(name.startswith(("xla_", "debug ")) for name, _, _ in changed)
 
 
 def compare_options(old: bytes, new: bytes) -> list[Difference]:
-    before, after = releases.named_options(old), releases.named_options(new)
-    deltas = [Delta("option", name, before.get(name), after.get(name)) for name in _differing(before, after)]
-    return counted("compile_options", "compile-options", deltas)
+    changed = sorted(differences(releases.named_options(old), releases.named_options(new)))
+    return counted("compile_options", "compile-options", [Delta(What.OPTION, *each) for each in changed])
 
 
 def _is_spread(old: Record, new: Record, found: list[Difference]) -> bool:
@@ -159,7 +151,7 @@ def _devices_used(old: Record, new: Record, is_explained: bool) -> list[Differen
     hashed = (options.assigned_devices(record.components["compile_options"]) for record in (old, new))
     if was == now or next(hashed) == next(hashed):
         return []
-    return [Difference("compile_options", "devices", [Delta("devices-used", None, was, now)], is_explained)]
+    return [Difference("compile_options", "devices", [Delta(What.DEVICES_USED, None, was, now)], is_explained)]
 
 
 def compare_paths(old: bytes, new: bytes) -> list[Difference]:
@@ -167,17 +159,17 @@ def compare_paths(old: bytes, new: bytes) -> list[Difference]:
     if was == now:
         return []
     if was is None or now is None:
-        delta = Delta("xla-caches", after="off" if now is None else "on")
+        delta = Delta(What.XLA_CACHES, after="off" if now is None else "on")
         return [Difference("compile_options", "compile-options", [delta])]
-    return [Difference("compile_options", "cache-path", [Delta("cache-path", None, was, now)])]
+    return [Difference("compile_options", "cache-path", [Delta(What.CACHE_PATH, None, was, now)])]
 
 
 def other_codec(was: str, now: str) -> Difference:
-    return Difference("compression", "compression", [Delta("codec", None, was, now)])
+    return Difference("compression", "compression", [Delta(What.CODEC, None, was, now)])
 
 
 def _storage(old: Record, new: Record, differing: set[str], upgraded: bool) -> list[Difference]:
-    """These come last: on their own, they do not stop the hooks from serving an entry."""
+    """Differences in the codec and the cache's path. On their own, they do not stop the hooks serving an entry."""
     found = []
     if "compression" in differing:
         found.append(other_codec(component_text(old, "compression"), component_text(new, "compression")))

@@ -2,34 +2,29 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from ..formats import options, releases
 from ..keys.fields import Devices
 from ..keys.record import Record
+from ..keys.signature import Argument, tree_of
 from ..words import count, listing
 from .identity import display_name, display_source
-from .stablehlo import Program, Slot
+from .programs.stablehlo import RecordedProgram
 
 _LISTED_ARGUMENTS = 16
 _LISTED_LEAVES = 6
 
 
-def _describe_slot(slot: Slot) -> str:
-    words = (slot.name and f"{slot.name}:", slot.type, slot.sharding, "donated" if slot.donated else None)
-    return " ".join(filter(None, words))
-
-
-def describe_arguments(slots: Sequence[Slot]) -> str:
-    """A large tree is summed up, so that a model's parameters do not hide the batch behind them."""
-    trees: dict[str, list[Slot]] = {}
-    for index, slot in enumerate(slots):
-        trees.setdefault(re.split(r"[\[.]", slot.name or f"#{index}")[0], []).append(slot)
+def describe_arguments(arguments: Sequence[Argument]) -> str:
+    """The arguments in words. A large tree is summed up, so that a model does not hide the batch behind it."""
+    trees: dict[str, list[Argument]] = {}
+    for index, argument in enumerate(arguments):
+        trees.setdefault(tree_of(argument.name or f"#{index}"), []).append(argument)
     items: list[str] = []
     for name, leaves in trees.items():
         if len(leaves) <= _LISTED_LEAVES:
-            items += map(_describe_slot, leaves)
+            items += map(str, leaves)
         else:
             donated = " donated" if all(leaf.donated for leaf in leaves) else ""
             items.append(f"{name}: {len(leaves)} arrays{donated}")
@@ -37,7 +32,7 @@ def describe_arguments(slots: Sequence[Slot]) -> str:
 
 
 def describe_devices(devices: Devices) -> str:
-    """All that the backend has, since that is what JAX hashes."""
+    """All the devices that the backend has, in words, since that is what JAX hashes."""
     kinds = " + ".join(f"{number} x {kind}" for kind, number in devices["kinds"].items())
     processes = count(devices["processes"], "process", "processes") if devices["processes"] > 1 else None
     details = [devices["cpu"], processes]
@@ -69,8 +64,8 @@ def component_text(record: Record, name: str) -> str:
 
 
 def describe_call(record: Record) -> str:
-    facts, program = record.facts, Program(record)
-    given = [Slot(name, kind, None, False) for name, kind, used in facts["arguments"] or () if used]
+    facts, program = record.facts, RecordedProgram(record)
+    given = [Argument(name, kind) for name, kind, used in facts["arguments"] or () if used]
     is_known = program.is_known or facts["arguments"] is not None
     statics = listing([f"{name}={value}" for name, value in (facts["statics"] or {}).items()], ", ", 6)
     arguments = describe_arguments(program.arguments or given) if is_known else "unknown arguments"

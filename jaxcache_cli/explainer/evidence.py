@@ -19,12 +19,14 @@ from ..store.history import MAX_NOTES_PER_FUNCTION, History, Removed, Sighting
 from ..store.opening import local_entries
 from ..store.user.folder import CompanionStore
 from ..units import SECOND_NS
-from .stablehlo import Program
+from .programs.stablehlo import RecordedProgram
 
 _NAMESAKES_TRIED = 200
 
 
 class Namesakes(NamedTuple):
+    """The known keys of one function's name."""
+
     earlier: list[Sighting]
     """Those that the run did not compile."""
     own: list[Sighting]
@@ -33,22 +35,24 @@ class Namesakes(NamedTuple):
     """When it first compiled one of which nothing is known now."""
 
 
-def first_seen(sighting: Sighting) -> float:
-    return sighting.header["seen"]["first"]
+def first_seen(each: Sighting) -> float:
+    return each.header["seen"]["first"]
 
 
 def _has_facts(note: Record) -> bool:
-    """One note that cannot be read must not cost the reasons for every other miss."""
+    # One note that cannot be read must not cost the reasons for every other miss.
     with swallowing(FormatError):
         return bool(note.facts)
     return False
 
 
 class Evidence:
-    """What is known of one cache: its own history, and this user's from when it could not be written."""
+    """What is known of one cache: its own history, and this user's from when it could not be written.
+
+    `requests` are those of the run that is being explained.
+    """
 
     def __init__(self, place: str, user_place: str | None = None, requests: Sequence[Hit | Miss] = ()) -> None:
-        """`requests` are those of the run that is being explained."""
         self.asked = {key for each in requests for key in (each["key"], each.get("served")) if key}
         self._missed: dict[str, dict[str, float]] = {}
         for miss in (each for each in reversed(requests) if each["event"] == "miss"):
@@ -74,7 +78,7 @@ class Evidence:
 
     def types(self, key: str) -> list[str]:
         if key not in self._types:
-            self._types[key] = Program(note).types if (note := self.note(key)) else []
+            self._types[key] = RecordedProgram(note).types if (note := self.note(key)) else []
         return self._types[key]
 
     def removal(self, key: str, before: float) -> Removed | None:
@@ -97,7 +101,7 @@ class Evidence:
             return False
         if function not in self._unrecorded:
             namesakes = self.namesakes(key)
-            known = {sighting.header["key"] for sighting in (*namesakes.earlier, *namesakes.own)}
+            known = {each.header["key"] for each in (*namesakes.earlier, *namesakes.own)}
             keys = filter(None, map(entry_key, self._names_by_function.get(function, ())))
             others = islice((other for other in keys if other not in known), _NAMESAKES_TRIED)
             found = (self._cache.find(other) for other in others if not self._cache.store.stat(f"{RECORDS}/{other}"))

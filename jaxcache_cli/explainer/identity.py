@@ -1,13 +1,16 @@
-"""Whether two records are of the same function. A name is not enough: half the world's are `<lambda>` or `fn`."""
+"""Which function a record is of: how to show it, and whether two are the same one.
+
+A name is not enough: half the world's are `<lambda>` or `fn`.
+"""
 
 from __future__ import annotations
 
 import os
 
+from ..hooks.jax.spellings import installed_path
 from ..keys.fields import Definition, Header, LibraryCall
 from ..keys.names import function_of, module_of
 from ..keys.record import ENVIRONMENT
-from .stablehlo import short_source
 
 
 def library_call(header: Header) -> LibraryCall | None:
@@ -27,7 +30,7 @@ def is_same_call(now: Header, earlier: Header) -> bool:
 
 
 def same_function(now: Header, siblings: list[str], earlier: Header) -> bool:
-    """`siblings` are digests of every definition of that name in the file now."""
+    """Whether both are of one function. `siblings` are digests of every definition of that name in the file now."""
     if now["digests"]["computation"] == earlier["digests"]["computation"]:
         return True
     new, old = now["function"], earlier["function"]
@@ -46,7 +49,7 @@ def same_function(now: Header, siblings: list[str], earlier: Header) -> bool:
 
 
 def _same_library_call(now: Header, earlier: Header) -> bool:
-    """Libraries jit the same few functions for everybody, so it is the user's calling line that tells them apart."""
+    # Libraries jit the same few functions for everybody, so it is the user's calling line that tells them apart.
     new, old = library_call(now), library_call(earlier)
     if not new or not old or new["package"] != old["package"]:
         return False
@@ -57,7 +60,7 @@ def _same_library_call(now: Header, earlier: Header) -> bool:
 
 
 def _same_binding(new: Definition, old: Definition) -> bool:
-    """A `def` has its name. A lambda has only the text before it, such as `loss = jax.jit(`, if that names it."""
+    # A `def` has its name. A lambda has only the text before it, such as `loss = jax.jit(`, if that names it.
     return bool(new["name"] != "<lambda>" or _same_text(new, old) or (new["lead"] and new["lead"] == old["lead"]))
 
 
@@ -81,6 +84,11 @@ def _same_definition(new: Definition, siblings: list[str], old: Definition) -> b
         return False
     # The old text is gone from the file, so this may be what it became.
     return bool(new["lead"] == old["lead"] and (new["lead"] or new["position"] == old["position"]))
+
+
+def short_source(path: str, line: object, cell: str | None = None) -> str:
+    """Like "model.py:12". A package's file keeps its folders, or users would look for it among their own."""
+    return f"{cell}, line {line}" if cell else f"{installed_path(path) or os.path.basename(path)}:{line}"
 
 
 def display_name(header: Header | None, key: str) -> str:

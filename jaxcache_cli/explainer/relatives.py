@@ -12,14 +12,14 @@ from typing import NamedTuple
 from ..hooks.jax.spellings import CONTROL_FLOW
 from ..keys.fields import Header
 from ..keys.record import Record
+from ..keys.signature import dtype_of, retyping, shape_of, unsized
 from ..store.history import Sighting
 from ..units import SECOND_NS
-from .changes import Difference, Reason, causes
 from .compare import compare
 from .evidence import Evidence, first_seen
 from .identity import is_same_call, library_call, same_function
-from .programs.signatures import dtype_of, retyping, shape_of
-from .stablehlo import Program
+from .programs.stablehlo import RecordedProgram
+from .reasons import Difference, Reason, What, root_causes
 
 _SHORTLIST = 6
 _LATEST = 3
@@ -30,23 +30,27 @@ _OWN_RUN_SEARCHED = 512
 _OWN_RUN_CANDIDATES = 32
 
 
-class Asker(NamedTuple):
-    """Only keys that were first seen before `time` count."""
+class Requester(NamedTuple):
+    """Who asked for the key, and when. Only keys that were first seen before `time` count."""
 
     time: float = math.inf
     run: str | None = None
     rank: int = 0
 
 
-class _Earlier(NamedTuple):
+class _Candidate(NamedTuple):
+    """An earlier key of the same function."""
+
     header: Header
     time: float
-    """When it was last asked for, before the asker."""
+    """When it was last asked for, before the requester."""
     is_in_use: bool
-    """The asker's run asked for it too, so it did not turn into the asker's key."""
+    """The requester's run asked for it too, so it did not turn into the requester's key."""
 
 
 class Relative(NamedTuple):
+    """An earlier key, and how the requester's differs from it."""
+
     header: Header
     differences: list[Difference]
 
@@ -56,15 +60,15 @@ class Relative(NamedTuple):
 
     @property
     def weight(self) -> float:
-        return sum(cause.weight for cause in causes(self.differences))
+        return sum(cause.weight for cause in root_causes(self.differences))
 
     @property
     def reasons(self) -> set[Reason]:
-        return {cause.reason for cause in causes(self.differences)}
+        return {cause.reason for cause in root_causes(self.differences)}
 
 
 def _rough_distance(now: Header, earlier: Header) -> int:
-    """From the headers alone, to decide which few are worth comparing in full."""
+    """How far apart two keys are by their headers alone, to decide which few are worth comparing in full."""
     differing = {name for name, digest in now["digests"].items() if earlier["digests"].get(name) != digest}
     if "jaxlib_version" in differing:
         return 1 + int(now["signature"] != earlier["signature"])
@@ -73,97 +77,97 @@ def _rough_distance(now: Header, earlier: Header) -> int:
     return len(differing - {"compile_options", "backend_version", "compression"}) + is_other_options
 
 
-def _unsized(types: list[str]) -> list[tuple[str, int]]:
-    return [(dtype_of(kind), len(shape_of(kind))) for kind in types]
+class RelativeSearch:
+    """Chooses among the earlier keys of one record's function."""
 
-
-class Family:
-    """The earlier keys of one record's function."""
-
-    def __init__(self, evidence: Evidence, record: Record, asker: Asker) -> None:
-        self._evidence, self._record, self._asker = evidence, record, asker
+    def __init__(self, evidence: Evidence, record: Record, requester: Requester) -> None:
+        self._evidence, self._record, self._requester = evidence, record, requester
         self._run = record.header["seen"]["run"]
         self._call = library_call(record.header)
         self._namesakes = others, own, _ = evidence.namesakes(record.key)
-        end = bisect_left(own, asker.time, key=first_seen)
+        end = bisect_left(own, requester.time, key=first_seen)
         latest_own = self._eligible(reversed(own[max(end - _OWN_RUN_SEARCHED, 0) : end]))
         found = [*self._eligible(others), *islice(latest_own, _OWN_RUN_CANDIDATES)]
         self._latest_first = sorted(found, key=lambda earlier: -earlier.time)
-        self._gone = [earlier for earlier in self._latest_first if not earlier.is_in_use]
+        self._unused = [earlier for earlier in self._latest_first if not earlier.is_in_use]
 
     @property
     def has_unpaired(self) -> bool:
         """Whether, if none is nearest, that is for want of a likeness and not of a past."""
-        return bool(self._gone) and self._is_operation
+        return bool(self._unused) and self._is_operation
 
     @property
     def _is_operation(self) -> bool:
-        """One line may run one of JAX's own operations on arrays that have nothing to do with each other."""
+        """Whether it is one of JAX's own operations, which one line may run on arrays that are unrelated."""
         return bool(self._call and self._call["package"] == "jax" and self._call["name"] not in CONTROL_FLOW)
 
-    def _is_kin(self, header: Header) -> bool:
+    def _is_same_function(self, header: Header) -> bool:
         return same_function(self._record.header, self._record.facts["siblings"], header)
 
-    def _eligible(self, sightings: Iterable[Sighting]) -> Iterator[_Earlier]:
-        asker = self._asker
-        for header, last_seen_ns in sightings:
+    def _eligible(self, known: Iterable[Sighting]) -> Iterator[_Candidate]:
+        requester = self._requester
+        for header, last_seen_ns in known:
             seen = header["seen"]
-            is_other_rank = seen["run"] == asker.run and seen["rank"] != asker.rank
-            is_eligible = header["key"] != self._record.key and seen["first"] < asker.time and not is_other_rank
+            is_other_rank = seen["run"] == requester.run and seen["rank"] != requester.rank
+            is_eligible = header["key"] != self._record.key and seen["first"] < requester.time and not is_other_rank
             is_in_use = seen["run"] == self._run or header["key"] in self._evidence.asked
             # Initializing a model runs one operation on many shapes from one line. None is a change of another.
             is_sibling = is_in_use and self._call and self._call["one_of_many"]
-            if is_eligible and not is_sibling and self._is_kin(header):
+            if is_eligible and not is_sibling and self._is_same_function(header):
                 times = (last_seen_ns / SECOND_NS, seen["time"], seen["first"])
-                yield _Earlier(header, next(time for time in times if time < asker.time), is_in_use)
+                yield _Candidate(header, next(time for time in times if time < requester.time), is_in_use)
 
     @cached_property
-    def _came(self) -> list[str]:
+    def _compiled_now(self) -> list[str]:
         """The function's keys that this run compiled, in order. Empty in a storm."""
         namesakes = [*self._namesakes.earlier, *self._namesakes.own]
-        own = (each for each in namesakes if each.header["seen"]["run"] == self._run and self._is_kin(each.header))
+        own = (
+            each
+            for each in namesakes
+            if each.header["seen"]["run"] == self._run and self._is_same_function(each.header)
+        )
         return [each.header["key"] for each in sorted(own, key=first_seen)] if len(namesakes) <= _COUNTED else []
 
-    def _counterpart(self) -> _Earlier | None:
-        """Where an operation has as many new keys as it lost since the last run, each took one's place, in order."""
-        last = [each for each in self._gone if each.header["seen"]["run"] == self._gone[0].header["seen"]["run"]]
-        if not (self._is_operation and last and len(self._came) == len(last)):
+    def _counterpart(self) -> _Candidate | None:
+        """The key that this one replaced, if an operation has as many new keys as it lost since the last run."""
+        last = [each for each in self._unused if each.header["seen"]["run"] == self._unused[0].header["seen"]["run"]]
+        if not (self._is_operation and last and len(self._compiled_now) == len(last)):
             return None
         last.sort(key=lambda each: each.header["seen"]["first"])
-        return dict(zip(self._came, last, strict=True)).get(self._record.key)
+        return dict(zip(self._compiled_now, last, strict=True)).get(self._record.key)
 
-    def _shortlist(self) -> list[_Earlier]:
+    def _shortlist(self) -> list[_Candidate]:
         now, latest_first = self._record.header, self._latest_first
         closest = sorted(latest_first, key=lambda earlier: _rough_distance(now, earlier.header))
         twins = [earlier for earlier in closest if earlier.header["signature"] == now["signature"]]
         if self._is_operation and (likest := self._likest()):
             return [*likest, *twins[:1], *latest_first[:1]]
-        from_here = [earlier for earlier in self._gone if is_same_call(now, earlier.header)]
+        from_here = [earlier for earlier in self._unused if is_same_call(now, earlier.header)]
         return [*closest[:_SHORTLIST], *twins[:_LATEST], *from_here[:_LATEST], *latest_first[:_LATEST]]
 
-    def _is_like(self, earlier: _Earlier) -> bool:
-        """Its dtypes and ranks stayed. If this run has no use for it, its shapes will do, or being the only one."""
+    def _is_like(self, earlier: _Candidate) -> bool:
+        """Whether its dtypes and ranks stayed. If this run has no use for it, its shapes will do, or being alone."""
         was = self._evidence.types(earlier.header["key"])
-        if _unsized(was) == _unsized(self._types):
+        if list(map(unsized, was)) == list(map(unsized, self._types)):
             return True
         before, after = list(map(shape_of, was)), list(map(shape_of, self._types))
         return not earlier.is_in_use and any(after) and (before == after or self._is_alone(earlier))
 
-    def _likest(self) -> list[_Earlier]:
-        def distance(earlier: _Earlier) -> int:
+    def _likest(self) -> list[_Candidate]:
+        def distance(earlier: _Candidate) -> int:
             types = zip(self._evidence.types(earlier.header["key"]), self._types, strict=False)
             return len(set[object]().union(*starmap(retyping, types)))
 
-        return sorted(filter(self._is_like, self._gone[:_OPERATIONS]), key=distance)[:_LATEST]
+        return sorted(filter(self._is_like, self._unused[:_OPERATIONS]), key=distance)[:_LATEST]
 
     @cached_property
     def _types(self) -> list[str]:
-        return Program(self._record).types
+        return RecordedProgram(self._record).types
 
-    def _is_alone(self, earlier: _Earlier) -> bool:
-        return len(self._came) == 1 and self._counterpart() is earlier
+    def _is_alone(self, earlier: _Candidate) -> bool:
+        return len(self._compiled_now) == 1 and self._counterpart() is earlier
 
-    def _compared(self, earlier: _Earlier) -> Relative | None:
+    def _compared(self, earlier: _Candidate) -> Relative | None:
         note = self._evidence.note(earlier.header["key"])
         if note is None or (self._is_operation and not self._is_like(earlier)):
             return None
@@ -171,7 +175,7 @@ class Family:
         return Relative(earlier.header, differences) if differences else None
 
     def _plausible(self, relatives: list[Relative]) -> list[Relative]:
-        from_before = [relative for relative in relatives if relative.header["seen"]["run"] != self._asker.run]
+        from_before = [relative for relative in relatives if relative.header["seen"]["run"] != self._requester.run]
         if self._call:
             # Differentiating one call outside `jit` compiles several programs under its name. None is an edit.
             relatives = [each for each in relatives if each in from_before or "program" not in each.reasons]
@@ -187,7 +191,7 @@ class Family:
 
     def nearest(self) -> Relative | None:
         latest_first = self._latest_first
-        if latest_first and all(earlier.header["seen"]["run"] == self._asker.run for earlier in latest_first):
+        if latest_first and all(earlier.header["seen"]["run"] == self._requester.run for earlier in latest_first):
             # No relative differs in less than one thing, and the latest wins among equals.
             latest = self._compared(latest_first[0])
             if latest and latest.weight <= 1 and self._plausible([latest]):
@@ -195,7 +199,7 @@ class Family:
         counterpart = self._counterpart()
         tried = {earlier.header["key"]: earlier for earlier in filter(None, [counterpart, *self._shortlist()])}
 
-        def remoteness(relative: Relative) -> tuple[float, bool, bool, float]:
+        def distance(relative: Relative) -> tuple[float, bool, bool, float]:
             earlier = tried[relative.key]
             return (
                 relative.weight,
@@ -204,14 +208,10 @@ class Family:
                 -earlier.time,
             )
 
-        return min(self._plausible([*filter(None, map(self._compared, tried.values()))]), key=remoteness, default=None)
+        return min(self._plausible([*filter(None, map(self._compared, tried.values()))]), key=distance, default=None)
 
 
 def _is_recast(relative: Relative) -> bool:
-    deltas = (delta for cause in causes(relative.differences) for delta in cause.deltas)
-    retyped = (delta for delta in deltas if delta.what in ("argument-type", "result-type"))
+    deltas = (delta for cause in root_causes(relative.differences) for delta in cause.deltas)
+    retyped = (delta for delta in deltas if delta.what in (What.ARGUMENT_TYPE, What.RESULT_TYPE))
     return any(dtype_of(str(delta.before)) != dtype_of(str(delta.after)) for delta in retyped)
-
-
-def nearest(evidence: Evidence, record: Record, asker: Asker) -> Relative | None:
-    return Family(evidence, record, asker).nearest()

@@ -1,21 +1,54 @@
-"""Words for why a request missed, with its cure."""
+"""Turns a diagnosis, or the differences between two keys, into sentences. The words are in `reasons`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..keys.fields import Header
+from ..keys.masking import is_hidden
 from ..keys.names import module_of
+from ..keys.signature import is_scalar, retyping
 from ..runs import events
 from ..units import format_seconds
-from .changes import Diagnosis, Ground, Reason, Verdict, causes
-from .identity import display_name, display_source
-from .phrases import GET_A_DECODER, KEEP_ON_ONE, POINTER, REMOVE_POINTER, Change, Words, as_changes, message_of
+from ..words import clipped, listing
+from . import reasons
+from .identity import display_name, display_source, library_call
+from .reasons import RETYPING, Cause, Delta, Diagnosis, Difference, Reason, Value, What, Words, root_causes
+
+_LISTED_CHANGES = 6
+_MARKED = 512
+_SAME_KIND = "A Python scalar has a weak type and an array does not: always pass the same kind."
+_BAKED_IN = "The library bakes it into the program, so each new value is compiled again."
+_NUMPYROS_WAY = " MCMC(..., jit_model_args=True) keeps a model's arguments out of it."
+_LEAVES = (What.ARGUMENT_COUNT, What.ARGUMENT_ADDED, What.ARGUMENT_REMOVED)
+
+
+class Mark(NamedTuple):
+    """A phrase of a message, and the parts of it that say what went and what came."""
+
+    phrase: str
+    before: str | None
+    after: str | None
 
 
 @dataclass(frozen=True)
-class Miss:
+class Change:
+    """A difference between two keys, in words."""
+
+    component: str
+    reason: Reason
+    message: str
+    remedy: str | None = None
+    side_effect: bool = False
+    marks: Sequence[Mark] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class ExplainedMiss:
+    """A miss with its reason and its cure, in words."""
+
     key: str
     module: str
     reason: Reason
@@ -37,131 +70,156 @@ class Miss:
     """None outside a multi-process job."""
 
 
-_NEXT_HITS = "The next run will hit."
-
-_UNSTORED: dict[Reason, Words] = {
-    "below-threshold": Words("it {is} below {detail}", "Unset that threshold to cache everything.", "a threshold"),
-    "host-callback": Words("it calls {detail}", "Remove the callback, or use JAX 0.11.2 or later.", "a host callback"),
-    "not-writer": Words("an older jaxcache lets only process 0 of a job write", "Upgrade jaxcache-cli on every rank."),
-    "read-only": Words("the cache {is} read-only", "Warm the cache where it can be written."),
-    "too-large": Words("{detail}", "Raise the cap.", "it is larger than the cap"),
-}
-
-_NOT_WRITER: dict[str | None, Words] = {
-    "no-client": Words(
-        "only process 0 writes, and this one {is} not connected to the others",
-        "Compile between jax.distributed.initialize() and shutdown(), and not in a forked child.",
-    ),
-    "own-cache": Words(
-        "only process 0 writes to a cache object of the program's own",
-        "Give JAX a cache directory instead of that object.",
-    ),
-    "changed-jax": Words("on this JAX only process 0 can write", "Upgrade jaxcache-cli."),
-    "without-hooks": Words(
-        "a rank with its hooks or its cache off would wait for ever for one that hits", "Turn both on for every rank."
-    ),
-}
-
-GROUNDS: dict[Ground, Words] = {
-    "new": Words("not seen before"),
-    "changed": Words("{causes}"),
-    "changed-and-gone": Words("{causes}, and the entry under the old key is gone"),
-    "unpaired": Words("this call ran it before, but on nothing like {detail}, so what changed cannot be said"),
-    "damaged": Words("its entry was damaged: {detail}", "`jaxcache verify` checks the rest."),
-    "removed-as-damaged": Words("its entry was damaged, and `jaxcache verify --fix` removed it"),
-    "no-decoder": Words("its entry is compressed with zstd, and this environment reads only zlib", GET_A_DECODER),
-    "other-build": Words(
-        "its entry is from another build of this jaxlib version, {builds[0]:.12}, and this is {builds[1]:.12}",
-        "Stock JAX would load it, so keep one build to a cache.",
-    ),
-    "other-inputs": Words("what --{detail} names has changed since its entry was compiled"),
-    "unknown-inputs": Words("its entry does not say what was in the file that --{detail} names"),
-    "remote-unavailable": Words("the remote could not be asked: {detail}", "`jaxcache doctor --remote URL` checks it."),
-    "pruned": Words("`jaxcache prune` removed its entry", "`jaxcache pin` protects an entry."),
-    "capped": Words(
-        "its entry was evicted to keep the cache under its cap",
-        "A larger cap keeps more, and `jaxcache pin` one entry.",
-    ),
-    "crowded-out": Words("its entry was dropped at once, because entries in use fill {detail}", "Raise the cap."),
-    "vanished": Words("it was stored before, and something other than jaxcache has removed its entry"),
-    "never-stored": Words("never stored, because {because}"),
-    "was-not-stored": Words("not stored last time, because {because}"),
-    "was-failed": Words("it was asked for before, but could not be stored: {detail}"),
-    "no-note": Words("nothing is on record of this key, or no longer"),
-    "unrecorded-namesakes": Words(
-        "the cache has entries of this name, but with no record to compare",
-        "`jaxcache diff` shows what their executables reveal.",
-    ),
-    "lost-namesakes": Words("this run compiled that name before, but too often for every note to be kept"),
-    "newer-reason": Words("a newer jaxcache gave the reason {detail}"),
-    "load-failed": Words(
-        "its entry is there, but could not be loaded: {detail}",
-        "`jaxcache verify --load` tries it in a process of its own.",
-    ),
-    "load-crashed": Words(
-        "{detail}, so it is compiled instead", "Try another jaxlib. After `jaxcache prune KEY`, a new entry is tried."
-    ),
-    "dump-requested": Words("XLA was asked for a dump, which only compiling writes in full"),
-    "custom-pass": Words("the program registered a compiler pass, which the key does not show"),
-    "unstable-pointer": Words(f"{{detail}} {POINTER}", "Take it out once you have looked."),
-    "other-ranks": Words("it needs the job's other ranks, and {detail}"),
-    "now-not-stored": Words("not stored, because {because}"),
-    "now-crowded-out": Words("not kept, because entries in use fill {detail}"),
-    "now-failed": Words("not stored: {detail}"),
-}
+def _constant(delta: Delta) -> str:
+    if delta.variable:
+        return f"the constant {delta.variable}" + (f" ({delta.name})" if delta.name else "")
+    return "a constant" + (f" {delta.name}" if delta.name else "")
 
 
-def _unstored(verdict: Verdict) -> Words | None:
-    return (_NOT_WRITER.get(verdict.detail) if verdict.reason == "not-writer" else None) or _UNSTORED.get(
-        verdict.reason
+def _shown(value: Value, words: Words) -> str:
+    text = words.absent if value is None else value if isinstance(value, str) else words.joiner.join(value)
+    return clipped(text) if words.is_clipped else text
+
+
+def _phrase(delta: Delta) -> str:
+    words = delta.what.value
+    before, after = _shown(delta.before, words), _shown(delta.after, words)
+    if None in (delta.before, delta.after):
+        edit = f"{after} was added" if delta.after else f"{before} was removed"
+    else:
+        edit = f"{before} became {after}"
+    return words.template.format(
+        name=delta.name,
+        before=before,
+        after=after,
+        changed="changed"
+        if is_hidden(delta.before) and is_hidden(delta.after)
+        else f"changed from {before} to {after}",
+        edit=edit,
+        element=delta.element,
+        constant=_constant(delta),
+        of=f" of {delta.name}" if delta.name else "",
+        at=f" at {delta.source}" if delta.source else "",
+        used_at=f" used at {delta.source}" if delta.source else "",
     )
 
 
-def _because(verdict: Verdict) -> str:
-    if (words := _unstored(verdict)) is None:
+def _mark(delta: Delta) -> Mark:
+    words, name = delta.what.value, delta.variable or delta.name
+    if words.marks_name:
+        return Mark(_phrase(delta), None, name) if words.marks_name == "came" else Mark(_phrase(delta), name, None)
+    before, after = (_shown(value, words) if value else None for value in (delta.before, delta.after))
+    return Mark(_phrase(delta), before, after)
+
+
+def _retyped(deltas: Sequence[Delta]) -> list[str]:
+    """Phrases with one example of each change, so that a model's many arrays do not hide the batch behind them."""
+    seen: set[object] = set()
+    examples = []
+    for delta in deltas:
+        if not (changes := retyping(str(delta.before), str(delta.after))) <= seen:
+            seen |= changes
+            examples.append(delta)
+    shown = list(dict.fromkeys([*examples, *deltas[:2]]))[: max(min(len(examples), _LISTED_CHANGES), 2)]
+    rest = len(deltas) - len(shown)
+    return [*map(_phrase, shown), *([f"{rest} more changed too"] if rest else [])]
+
+
+def _arguments_message(deltas: Sequence[Delta]) -> str:
+    counts, added, removed = ([_phrase(delta) for delta in deltas if delta.what is what] for what in _LEAVES)
+    clauses = _retyped([delta for delta in deltas if delta.what in RETYPING]) + counts
+    clauses += [f"it now takes {listing(added, ', ', 2)}"] if added else []
+    clauses += [f"it no longer takes {listing(removed, ', ', 2)}"] if removed else []
+    return "; ".join(clauses)
+
+
+def _message(difference: Difference) -> str:
+    first = difference.deltas[0].what
+    if first in (*RETYPING, *_LEAVES):
+        return _arguments_message(difference.deltas)
+    phrases = list(map(_phrase, difference.deltas))
+    is_each_wanted = difference.reason == "constant" and not difference.side_effect
+    return first.value.lead + (listing(phrases, limit=_LISTED_CHANGES) if is_each_wanted else listing(phrases))
+
+
+def _remedy(difference: Difference, header: Header | None) -> str | None:
+    first = difference.deltas[0]
+    if difference.is_cure:
+        return None
+    if first.what is What.CODEC and first.after == "zlib":
+        return reasons.GET_A_DECODER
+    if any(delta.what is What.ARGUMENT_WEAKNESS for delta in difference.deltas):
+        return _SAME_KIND
+    if first.what in reasons.CONSTANTS and header and (call := library_call(header)) and call["file"]:
+        is_data = call["file"] == "numpyro/util.py" and not is_scalar(f"{first.name or first.after}")
+        return _BAKED_IN + _NUMPYROS_WAY * is_data
+    return first.what.value.remedy
+
+
+def as_changes(differences: Sequence[Difference], header: Header | None = None) -> list[Change]:
+    """The differences in words. `header` is of the later key."""
+    return [
+        Change(
+            each.component,
+            each.reason,
+            _message(each),
+            _remedy(each, header),
+            each.side_effect,
+            tuple(map(_mark, each.deltas[:_MARKED])),
+        )
+        for each in differences
+    ]
+
+
+def _unstored(diagnosis: Diagnosis) -> Words | None:
+    specific = reasons.NOT_WRITER.get(diagnosis.detail) if diagnosis.reason == "not-writer" else None
+    return specific or reasons.UNSTORED.get(diagnosis.reason)
+
+
+def _because(diagnosis: Diagnosis) -> str:
+    if (words := _unstored(diagnosis)) is None:
         return ""
-    detail, verb = verdict.detail or words.absent, "was" if verdict.ground == "was-not-stored" else "is"
+    detail, verb = diagnosis.detail or words.absent, "was" if diagnosis.cause is Cause.WAS_NOT_STORED else "is"
     # A history note holds its detail as a clause, in the present tense.
     return words.template.format_map({"detail": detail.replace(" is ", f" {verb} "), "is": verb})
 
 
-def _clause(verdict: Verdict) -> str:
-    return GROUNDS[verdict.ground].template.format(
-        detail=verdict.detail,
-        builds=verdict.builds,
-        because=_because(verdict),
-        causes="; ".join(map(message_of, causes(verdict.differences))),
+def _clause(diagnosis: Diagnosis) -> str:
+    return diagnosis.cause.value.template.format(
+        detail=diagnosis.detail,
+        builds=diagnosis.builds,
+        because=_because(diagnosis),
+        causes="; ".join(map(_message, root_causes(diagnosis.differences))),
     )
 
 
-def _cure(verdict: Verdict, changes: Sequence[Change]) -> str | None:
-    if verdict.is_cured:
-        return _NEXT_HITS
-    if verdict.ground == "changed":
-        remedies = [change.remedy for change in changes if change.remedy and not change.side_effect]
-        # To put the arguments on one device also commits them.
-        return KEEP_ON_ONE if KEEP_ON_ONE in remedies else next(iter(remedies), None)
-    if verdict.ground in ("never-stored", "now-not-stored") and (words := _unstored(verdict)):
+def _cure(diagnosis: Diagnosis, header: Header | None) -> str | None:
+    if diagnosis.is_cured:
+        return "The next run will hit."
+    if diagnosis.cause is Cause.CHANGED:
+        # To put the arguments on one device also commits them, so that cure comes first.
+        causes = sorted(root_causes(diagnosis.differences), key=lambda each: each.deltas[0].what != What.DEVICES_USED)
+        return next(filter(None, (_remedy(each, header) for each in causes)), None)
+    if diagnosis.cause in (Cause.NEVER_STORED, Cause.NOW_NOT_STORED) and (words := _unstored(diagnosis)):
         return words.remedy
-    if verdict.ground == "unstable-pointer" and verdict.detail == "custom_partitioning":
-        return REMOVE_POINTER
-    return GROUNDS[verdict.ground].remedy
+    if diagnosis.cause is Cause.UNSTABLE_POINTER and diagnosis.detail == "custom_partitioning":
+        return reasons.REMOVE_POINTER
+    return diagnosis.cause.value.remedy
 
 
-def as_miss(miss: events.Miss, diagnosis: Diagnosis, header: Header | None, rank: int | None = None) -> Miss:
-    key, (verdict, sequel) = miss["key"], diagnosis
-    cause = _clause(verdict) + (f"; {_clause(sequel)}" if sequel else "")
-    changes = as_changes(verdict.differences, header)
-    remedy = (_cure(sequel, ()) if sequel else None) or _cure(verdict, changes)
+def as_miss(miss: events.Miss, diagnosis: Diagnosis, header: Header | None, rank: int | None = None) -> ExplainedMiss:
+    key, next_time = miss["key"], diagnosis.next_time
+    cause = _clause(diagnosis) + (f"; {_clause(next_time)}" if next_time else "")
+    remedy = (_cure(next_time, header) if next_time else None) or _cure(diagnosis, header)
     function, source, seconds = display_name(header, key), display_source(header), miss["seconds"]
     subject = function + (f" ({source})" if source else "") + (f", {format_seconds(seconds)}" if seconds else "")
-    return Miss(
+    return ExplainedMiss(
         key=key,
         module=module_of(key),
-        reason=verdict.reason,
+        reason=diagnosis.reason,
         message=f"{subject}: {cause}." + (f" {remedy}" if remedy else ""),
-        nearest=verdict.nearest,
-        changes=changes,
+        nearest=diagnosis.nearest,
+        changes=as_changes(diagnosis.differences, header),
         stored=miss["stored"],
         not_stored=miss["not_stored"],
         function=function,
@@ -173,3 +231,6 @@ def as_miss(miss: events.Miss, diagnosis: Diagnosis, header: Header | None, rank
         test=miss.get("test"),
         rank=rank,
     )
+
+
+Miss = ExplainedMiss  # FORWARD

@@ -4,69 +4,72 @@ from typing import get_args
 
 import pytest
 
-from jaxcache_cli.explainer import phrases, wording
-from jaxcache_cli.explainer.changes import Delta, Ground, What, causes
 from jaxcache_cli.explainer.compare import compare
+from jaxcache_cli.explainer.reasons import UNSTORED, Cause, Delta, Diagnosis, Difference, What, root_causes
+from jaxcache_cli.explainer.wording import as_changes, as_miss
+from jaxcache_cli.runs.events import NEVER_STORED, UnservedReason
 
-from .notes import note_of
+from .notes import miss_of, note_of
 
-FAST_MATH = Delta("flag", "--xla_cpu_enable_fast_math", None, ("true",))
-LONGER = Delta("argument-type", "x", "f32[2]", "f32[3]")
-BATCH = Delta("argument-type", "batch", "f32[3]", "f32[4]")
+FAST_MATH = Delta(What.FLAG, "--xla_cpu_enable_fast_math", None, ("true",))
+LONGER = Delta(What.ARGUMENT_TYPE, "x", "f32[2]", "f32[3]")
+BATCH = Delta(What.ARGUMENT_TYPE, "batch", "f32[3]", "f32[4]")
 
 # For each function that the second run changed: the causes, each with what differs.
 EDITS = {
-    "reshaped": {"signature": [Delta("argument-type", "batch['x']", "f32[32,8]", "f32[48,8]")]},
-    "weakened": {"signature": [Delta("argument-weakness", "rate", "weakly typed f32[]", "f32[]")]},
+    "reshaped": {"signature": [Delta(What.ARGUMENT_TYPE, "batch['x']", "f32[32,8]", "f32[48,8]")]},
+    "weakened": {"signature": [Delta(What.ARGUMENT_WEAKNESS, "rate", "weakly typed f32[]", "f32[]")]},
     "grown": {
         "signature": [
-            Delta("argument-added", "tree['c']", None, "f32[4,4]"),
-            Delta("argument-added", "tree['d']", None, "f32[4,4]"),
-            Delta("argument-removed", "tree['b']", "f32[4,4]", None),
+            Delta(What.ARGUMENT_ADDED, "tree['c']", None, "f32[4,4]"),
+            Delta(What.ARGUMENT_ADDED, "tree['d']", None, "f32[4,4]"),
+            Delta(What.ARGUMENT_REMOVED, "tree['b']", "f32[4,4]", None),
         ]
     },
-    "widened": {"signature": [Delta("argument-type", f"tree[{leaf}]", "f32[2]", "f32[3]") for leaf in range(4)]},
-    "keyworded": {"signature": [Delta("argument-order")]},
-    "renamed": {"signature": [Delta("result-name", None, "result['loss']", "result['cost']")]},
-    "broadcast_in_dim": {"signature": [Delta("result-type", "its result", "f32[5]", "f32[6]")]},
-    "resharded": {"sharding": [Delta("argument-sharding", "x", "P('data', None)", "P(None, 'model')")]},
-    "placed": {"sharding": [Delta("result-sharding", "result", "P('data', None)", "P('model', None)")]},
-    "remeshed": {"sharding": [Delta("mesh", "x", "data=2, model=2", "data=4, model=1")]},
-    "donating": {"donation": [Delta("donated", "state")]},
-    "keeping": {"donation": [Delta("undonated", "state")]},
-    "closing": {"constant": [Delta("constant", "f32[]", "0.1", "0.2", "main.py:31")]},
-    "tabled": {"constant": [Delta("constant-element", "f32[10]", "9.0", "10.0", "main.py:138", 9)]},
-    "lengthened": {"constant": [Delta("constant-type", None, "f32[3]", "f32[4]", "main.py:142")]},
-    "embedding": {"constant": [Delta("large-constant", "f32[120]", source="main.py:35")]},
-    "moded": {"constant": [Delta("static", "mode", "'train'", "'eval'")]},
+    "widened": {"signature": [Delta(What.ARGUMENT_TYPE, f"tree[{leaf}]", "f32[2]", "f32[3]") for leaf in range(4)]},
+    "keyworded": {"signature": [Delta(What.ARGUMENT_ORDER)]},
+    "renamed": {"signature": [Delta(What.RESULT_NAME, None, "result['loss']", "result['cost']")]},
+    "broadcast_in_dim": {"signature": [Delta(What.RESULT_TYPE, "its result", "f32[5]", "f32[6]")]},
+    "resharded": {"sharding": [Delta(What.ARGUMENT_SHARDING, "x", "P('data', None)", "P(None, 'model')")]},
+    "placed": {"sharding": [Delta(What.RESULT_SHARDING, "result", "P('data', None)", "P('model', None)")]},
+    "remeshed": {"sharding": [Delta(What.MESH, "x", "data=2, model=2", "data=4, model=1")]},
+    "donating": {"donation": [Delta(What.DONATED, "state")]},
+    "keeping": {"donation": [Delta(What.UNDONATED, "state")]},
+    "closing": {"constant": [Delta(What.CONSTANT, "f32[]", "0.1", "0.2", "main.py:31")]},
+    "tabled": {"constant": [Delta(What.CONSTANT_ELEMENT, "f32[10]", "9.0", "10.0", "main.py:138", 9)]},
+    "lengthened": {"constant": [Delta(What.CONSTANT_TYPE, None, "f32[3]", "f32[4]", "main.py:142")]},
+    "embedding": {"constant": [Delta(What.LARGE_CONSTANT, "f32[120]", source="main.py:35")]},
+    "moded": {"constant": [Delta(What.STATIC, "mode", "'train'", "'eval'")]},
     "configured": {
-        "constant": [Delta("static", "activation", "sin", "silu"), Delta("static", "config.depth", "2", "3")]
+        "constant": [Delta(What.STATIC, "activation", "sin", "silu"), Delta(What.STATIC, "config.depth", "2", "3")]
     },
-    "precise": {"program": [Delta("setting", "jax_default_matmul_precision", "bfloat16", "highest")]},
-    "edited": {"program": [Delta("operation", None, "`sine %0 : f32[4,4]`", "`cosine %0 : f32[4,4]`", "main.py:65")]},
-    "partitioned": {"unstable-pointer": [Delta("partitioning-address", source="main.py:94")]},
-    "both": {"signature": [BATCH], "constant": [Delta("constant", "f32[]", "0.1", "0.2", "main.py:51")]},
-    "twice": {"signature": [BATCH], "donation": [Delta("donated", "state")]},
+    "precise": {"program": [Delta(What.SETTING, "jax_default_matmul_precision", "bfloat16", "highest")]},
+    "edited": {
+        "program": [Delta(What.OPERATION, None, "`sine %0 : f32[4,4]`", "`cosine %0 : f32[4,4]`", "main.py:65")]
+    },
+    "partitioned": {"unstable-pointer": [Delta(What.PARTITIONING_ADDRESS, source="main.py:94")]},
+    "both": {"signature": [BATCH], "constant": [Delta(What.CONSTANT, "f32[]", "0.1", "0.2", "main.py:51")]},
+    "twice": {"signature": [BATCH], "donation": [Delta(What.DONATED, "state")]},
 }
 UPGRADE = {
-    "jaxlib-version": [Delta("jaxlib", None, "0.10.2", "0.6.2")],
-    "compression": [Delta("codec", None, "zstandard", "zlib")],
+    "jaxlib-version": [Delta(What.JAXLIB, None, "0.10.2", "0.6.2")],
+    "compression": [Delta(What.CODEC, None, "zstandard", "zlib")],
 }
 ENVIRONMENTS = {
     ("plain", "plain"): {},
     ("plain", "flag"): {"xla-flags": [FAST_MATH]},
     ("flag", "plain"): {"xla-flags": [FAST_MATH._replace(before=("true",), after=None)]},
     ("plain", "flag-and-shape"): {"xla-flags": [FAST_MATH], "signature": [LONGER]},
-    ("plain", "option"): {"compile-options": [Delta("option", "xla_embed_ir_in_executable", None, "true")]},
-    ("plain", "no-shardy"): {"compile-options": [Delta("option", "use_shardy_partitioner", "true", None)]},
-    ("plain", "no-xla-caches"): {"compile-options": [Delta("xla-caches", after="off")]},
-    ("plain", "hook"): {"custom-hook": [Delta("custom-hook", None, "''", "'v2'")]},
-    ("plain", "backend"): {"backend-version": [Delta("backend-text", None, "'cpucpu'", "'cuda 13'")]},
-    ("plain", "moved"): {"cache-path": [Delta("cache-path", None, "cache", "moved")]},
-    ("plain", "zlib"): {"compression": [Delta("codec", None, "zstandard", "zlib")]},
-    ("plain", "located"): {"source-locations": [Delta("locations-hashed")]},
-    ("located", "located-lower"): {"source-locations": [Delta("moved", None, "main.py:10", "main.py:12")]},
-    ("four-devices", "second-device"): {"devices": [Delta("devices-used", None, "device 0", "device 1")]},
+    ("plain", "option"): {"compile-options": [Delta(What.OPTION, "xla_embed_ir_in_executable", None, "true")]},
+    ("plain", "no-shardy"): {"compile-options": [Delta(What.OPTION, "use_shardy_partitioner", "true", None)]},
+    ("plain", "no-xla-caches"): {"compile-options": [Delta(What.XLA_CACHES, after="off")]},
+    ("plain", "hook"): {"custom-hook": [Delta(What.CUSTOM_HOOK, None, "''", "'v2'")]},
+    ("plain", "backend"): {"backend-version": [Delta(What.BACKEND_TEXT, None, "'cpucpu'", "'cuda 13'")]},
+    ("plain", "moved"): {"cache-path": [Delta(What.CACHE_PATH, None, "cache", "moved")]},
+    ("plain", "zlib"): {"compression": [Delta(What.CODEC, None, "zstandard", "zlib")]},
+    ("plain", "located"): {"source-locations": [Delta(What.LOCATIONS_HASHED)]},
+    ("located", "located-lower"): {"source-locations": [Delta(What.MOVED, None, "main.py:10", "main.py:12")]},
+    ("four-devices", "second-device"): {"devices": [Delta(What.DEVICES_USED, None, "device 0", "device 1")]},
     ("plain", "other-jaxlib"): UPGRADE,
     ("plain", "other-jaxlib-and-shape"): UPGRADE | {"signature": [LONGER]},
 }
@@ -81,7 +84,7 @@ def between(*runs):
 
 
 def by_reason(differences):
-    return {cause.reason: list(cause.deltas) for cause in causes(differences)}
+    return {cause.reason: list(cause.deltas) for cause in root_causes(differences)}
 
 
 @pytest.mark.parametrize("function", EDITS)
@@ -97,7 +100,7 @@ def test_another_environment(runs):
 
 def test_more_devices_are_named_by_number():
     [[delta]] = by_reason(between("plain", "four-devices")).values()
-    assert (delta.what, delta.before.split()[0], delta.after.split()[0]) == ("hardware", "1", "4")
+    assert (delta.what, delta.before.split()[0], delta.after.split()[0]) == (What.HARDWARE, "1", "4")
 
 
 @pytest.mark.parametrize(
@@ -113,12 +116,12 @@ def test_more_devices_are_named_by_number():
 )
 def test_what_follows_from_the_cause_comes_last_and_is_marked(differences, side_effects):
     found = differences()
-    assert [each.reason for each in found[len(causes(found)) :] if each.side_effect] == side_effects
+    assert [each.reason for each in found[len(root_causes(found)) :] if each.side_effect] == side_effects
 
 
 def test_another_operation_from_the_same_source_is_told_from_an_edit():
     edited, unedited = (edit_of("unordered", runs)[0] for runs in (("before", "after"), ("after", "again")))
-    assert (edited.deltas[0].what, unedited.deltas[0].what) == ("operation", "operation-order")
+    assert (edited.deltas[0].what, unedited.deltas[0].what) == (What.OPERATION, What.OPERATION_ORDER)
 
 
 @pytest.mark.parametrize(
@@ -140,24 +143,37 @@ def test_another_operation_from_the_same_source_is_told_from_an_edit():
     ],
 )
 def test_the_words(function, message, remedy):
-    change = phrases.as_changes(edit_of(function))[0]
+    change = as_changes(edit_of(function))[0]
     assert change.message == message and (change.remedy.startswith(remedy) if remedy else change.remedy is None)
 
 
 def test_the_programs_own_names():
     before, after = (note_of(f"closures/{run}") for run in ("before", "after"))
     found = [
-        (delta.what, delta.variable or delta.name) for cause in causes(compare(before, after)) for delta in cause.deltas
+        (delta.what, delta.variable or delta.name)
+        for cause in root_causes(compare(before, after))
+        for delta in cause.deltas
     ]
     assert found == [
-        ("committed", "x"),
-        ("closure", "axis"),
-        ("operation", None),
-        ("constant", "rate"),
-        ("large-constant", "table"),
+        (What.COMMITTED, "x"),
+        (What.CLOSURE, "axis"),
+        (What.OPERATION, None),
+        (What.CONSTANT, "rate"),
+        (What.LARGE_CONSTANT, "table"),
     ]
     assert after.facts["closure"]["TOKEN"].startswith("#") and "secret" not in str(after.facts)
 
 
 def test_every_value_has_words():
-    assert (phrases.DELTAS.keys(), wording.GROUNDS.keys()) == (set(get_args(What)), set(get_args(Ground)))
+    assert {reason.upper().replace("-", "_") for reason in get_args(UnservedReason)} <= Cause.__members__.keys()
+    assert UNSTORED.keys() == set(NEVER_STORED)
+    note = note_of("environments/plain")
+    for what in What.__members__.values():
+        assert as_changes([Difference("computation", "unknown", [Delta(what, "x", "f32[1]", "f32[2]")])])[0].message
+    for cause in Cause.__members__.values():
+        diagnosis = Diagnosis(cause, "read-only", "so", differences=between("plain", "flag"))
+        assert as_miss(miss_of(note), diagnosis, note.header).cause
+
+
+def test_no_two_values_are_taken_for_one():
+    assert (len(What), len(Cause)) == (len(What.__members__), len(Cause.__members__))

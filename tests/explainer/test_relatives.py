@@ -3,7 +3,7 @@
 import pytest
 
 from jaxcache_cli.explainer.identity import display_name, display_source, same_function
-from jaxcache_cli.explainer.relatives import Asker, nearest
+from jaxcache_cli.explainer.relatives import RelativeSearch, Requester
 
 from .notes import evidence_of, note_of, notes_of
 
@@ -16,7 +16,8 @@ def nearest_in_sweep(cache, run, number, function="f", rank=0):
     earlier = {name: notes_of(f"sweep/{name}", function) for name in RUNS[: RUNS.index(run) + 1]}
     own = earlier[run]
     evidence = evidence_of(cache, [note for name in earlier if name != run for note in earlier[name]], own)
-    relative = nearest(evidence, own[number], Asker(own[number].header["seen"]["first"], run, rank))
+    requester = Requester(own[number].header["seen"]["first"], run, rank)
+    relative = RelativeSearch(evidence, own[number], requester).nearest()
     places = {note.key: (name, place) for name, notes in earlier.items() for place, note in enumerate(notes)}
     return relative and places[relative.key]
 
@@ -56,7 +57,8 @@ def test_the_leaves_of_one_tree_map_are_related_only_across_runs(tmp_path):
 )
 def test_the_nearest_across_environments(tmp_path, known, asked, expected):
     evidence = evidence_of(tmp_path, [note_of(f"environments/{run}") for run in known])
-    assert nearest(evidence, note_of(f"environments/{asked}"), Asker()).header["seen"]["run"] == expected
+    relative = RelativeSearch(evidence, note_of(f"environments/{asked}"), Requester()).nearest()
+    assert relative.header["seen"]["run"] == expected
 
 
 @pytest.mark.parametrize(

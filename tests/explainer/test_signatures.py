@@ -4,9 +4,10 @@ import random
 
 import pytest
 
-from jaxcache_cli.explainer.phrases import as_changes
 from jaxcache_cli.explainer.programs.alignment import Alignment
-from jaxcache_cli.explainer.programs.signatures import signature_changes
+from jaxcache_cli.explainer.programs.signatures import compare_arguments
+from jaxcache_cli.explainer.wording import as_changes
+from jaxcache_cli.keys.signature import Argument, Signature, differences, shared_differences
 
 LAYER, HEAD = ["f32[8]", "f32[8,8]"], ["f32[100]", "f32[8,100]"]
 
@@ -47,8 +48,15 @@ def numbered(name, types):
     ids=["a layer less", "a layer more and a batch", "an old record's names", "a width and a batch"],
 )
 def test_what_came_and_went(before, after, message, weight):
-    [difference] = signature_changes(before, after)
+    signatures = (Signature(tuple(Argument(*each) for each in types.items())) for types in (before, after))
+    [difference] = compare_arguments(*signatures)
     assert (as_changes([difference])[0].message, difference.weight) == (message, weight)
+
+
+def test_differences_come_in_the_order_of_the_later_call():
+    before, after = {"gone": 1, "a": 1, "same": 1, "b": 1}, {"b": 2, "new": 2, "same": 1, "a": 2}
+    assert differences(before, after) == [("b", 1, 2), ("new", None, 2), ("a", 1, 2), ("gone", 1, None)]
+    assert shared_differences(before, after) == [("b", 1, 2), ("a", 1, 2)]
 
 
 @pytest.mark.parametrize("length", [0, 1, 30, 3000])

@@ -7,22 +7,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ...keys.fields import WEAK
 from ...keys.names import module_of
 from ...keys.record import Record
+from ...keys.signature import is_weak, shared_differences
 from ...runs.events import InputChange
 from ...runs.run import Run
-from .contents import Constants, Contents, Loop
-from .source import Around, around
-from .timed import Named, Timed, grouped, total
-from .variation import Values, Varying, known_inputs, varying
+from .large_programs import LargeConstants, ProgramContents, UnrolledLoop
+from .source import EnclosingBlock, enclosing_blocks
+from .work import FunctionId, InputValues, TimedWork, VaryingInput, grouped, known_inputs, total, varying
 
 Kind = Literal[
     "retrace", "variants", "double-compile", "large-constant", "unrolled-loop", "slow-trace", "eager-operations"
 ]
 NoteOf = Callable[[str | None], Record | None]
 
-MANY_VARIANTS = 10
+_MANY_VARIANTS = 10
 _MANY_PROGRAMS = 20
 _LARGE_CONSTANTS = 1_000_000
 _NOISE_SECONDS = 0.05
@@ -37,16 +36,16 @@ class Retraced(NamedTuple):
     programs: int
     changes: list[InputChange]
     """What most often made JAX's memory cache miss."""
-    around: Around | None
-    twin: Named | None
+    around: EnclosingBlock | None
+    twin: FunctionId | None
     """Another definition, which made the same program first."""
 
 
 class Varied(NamedTuple):
-    inputs: list[Varying]
+    inputs: list[VaryingInput]
 
 
-class Doubled(NamedTuple):
+class DoubleCompile(NamedTuple):
     changes: list[InputChange]
 
 
@@ -57,25 +56,27 @@ class SlowTrace(NamedTuple):
     """It is a jitted function that direct mode has not been given."""
 
 
-class Eager(NamedTuple):
+class EagerOperations(NamedTuple):
     names: list[str]
     """The one with the most programs first."""
 
 
-Detail = Retraced | Varied | Doubled | Constants | Loop | SlowTrace | Eager
+Detail = Retraced | Varied | DoubleCompile | LargeConstants | UnrolledLoop | SlowTrace | EagerOperations
 
 
 @dataclass(frozen=True)
-class Found:
+class Waste:
+    """A finding, as values. `wording` puts it into words."""
+
     kind: Kind
-    work: Sequence[Timed]
+    work: Sequence[TimedWork]
     """What it was found in. The first is of the function that it names."""
     count: int
     seconds: float
     detail: Detail
 
     @property
-    def function(self) -> Named:
+    def function(self) -> FunctionId:
         return self.work[0].function
 
     @property
@@ -87,35 +88,35 @@ class Found:
         return list(dict.fromkeys(module_of(each.key) for each in self.work if each.key))
 
 
-def _is_own(work: Sequence[Timed]) -> bool:
+def _is_own(work: Sequence[TimedWork]) -> bool:
     return any(each.kind in ("own", "control-flow") for each in work)
 
 
-def _is_worth_telling(found: Found) -> bool:
+def _is_worth_telling(found: Waste) -> bool:
     if found.kind in ("retrace", "variants", "double-compile"):
         return found.is_own or found.seconds >= _LIBRARY_NOISE_SECONDS
     return found.seconds >= _NOISE_SECONDS
 
 
-def _firsts(work: Sequence[Timed]) -> list[Timed]:
+def _firsts(work: Sequence[TimedWork]) -> list[TimedWork]:
     """Each process's first request for each key."""
     return [each for each in work if each.key and each.repeats < each.count]
 
 
-def _causes(repeat: Timed) -> list[InputChange]:
-    """A line with inputs is compared with another key, because the hooks had forgotten this one's last request."""
+def _causes(repeat: TimedWork) -> list[InputChange]:
+    """What made JAX trace again. A line with inputs does not say: the hooks compared it with another key."""
     return [] if "inputs" in repeat.event else repeat.event.get("changes", [])
 
 
-def _is_renewed(work: Timed) -> bool:
+def _is_renewed(work: TimedWork) -> bool:
     return any(change[0] == "function" for change in work.event.get("changes", ()))
 
 
-def _types(work: Timed) -> list[str]:
+def _types(work: TimedWork) -> list[str]:
     return [value for _, _, value in work.event.get("inputs", ())]
 
 
-def _series(work: Sequence[Timed]) -> Iterator[list[Timed]]:
+def _series(work: Sequence[TimedWork]) -> Iterator[list[TimedWork]]:
     """A first request for a key, and those that traced their way to it again."""
     for lines in grouped(work, lambda each: each.key and (each.process, each.event.get("test"), each.key)).values():
         # Each line that calls a library's function has its own, and need not know of the others.
@@ -126,8 +127,8 @@ def _series(work: Sequence[Timed]) -> Iterator[list[Timed]]:
                 yield [first, *retraced]
 
 
-def _retraces(work: Sequence[Timed], run: Run) -> Iterator[Found]:
-    by_function: dict[Named, list[list[Timed]]] = {}
+def _retraces(work: Sequence[TimedWork], run: Run) -> Iterator[Waste]:
+    by_function: dict[FunctionId, list[list[TimedWork]]] = {}
     for lines in _series(work):
         by_function.setdefault(lines[-1].function, []).append(lines)
     for function, groups in by_function.items():
@@ -141,55 +142,55 @@ def _retraces(work: Sequence[Timed], run: Run) -> Iterator[Found]:
             around=_around_definition(typical, run),
             twin=groups[0][0].function if is_twin else None,
         )
-        yield Found("retrace", repeats, sum(each.count for group in groups for each in group), total(repeats), detail)
+        yield Waste("retrace", repeats, sum(each.count for group in groups for each in group), total(repeats), detail)
 
 
-def _around_definition(work: Timed, run: Run) -> Around | None:
+def _around_definition(work: TimedWork, run: Run) -> EnclosingBlock | None:
     if work.kind != "own" or (place := work.function.place) is None:
         return None
-    blocks = around(place, run.processes[work.process].start["time"]) or []
+    blocks = enclosing_blocks(place, run.processes[work.process].start["time"]) or []
     return next((block for block in blocks if block.function is None or block.place != place), None)
 
 
-def _count_keys(work: Sequence[Timed]) -> int:
-    """On some releases each rank of a job has keys of its own, which are no variants."""
+def _count_keys(work: Sequence[TimedWork]) -> int:
+    """The most keys on one rank. On some releases each rank of a job has keys of its own, which are no variants."""
     ranks = grouped(work, lambda each: each.event.get("rank", 0) if each.key else None)
     return max((len({each.key for each in lines}) for lines in ranks.values()), default=0)
 
 
-def _as_one_function(work: Sequence[Timed]) -> Sequence[Timed]:
-    """One that tests define for themselves is another function in each, so only the test with the most keys counts."""
+def _as_one_function(work: Sequence[TimedWork]) -> Sequence[TimedWork]:
+    """The work to count. A function that tests define is another in each, so it is the test's with the most keys."""
     if not any(_is_renewed(each) for each in work if "test" in each.event):
         return work
     tests = grouped(work, lambda each: each.event.get("test", "")).values()
     return max(tests, key=lambda lines: (_count_keys(lines), total(_firsts(lines))))
 
 
-def count_variants(work: Sequence[Timed]) -> int:
+def count_variants(work: Sequence[TimedWork]) -> int:
     return _count_keys(_as_one_function(work))
 
 
-def variants(work: Sequence[Timed]) -> Found:
-    """Of one function. Each process would still need one."""
+def variants(work: Sequence[TimedWork]) -> Waste:
+    """What one function's variants cost, beyond the one that each process would still need."""
     known, work = known_inputs(work), _as_one_function(work)
     known = {key: known[key] for each in work if (key := each.key or "") in known}
     processes = grouped(_firsts(work), lambda each: each.process).values()
     seconds = sum(total(lines) - max(each.total for each in lines) for lines in processes)
-    return Found("variants", work, _count_keys(work), seconds, Varied(varying(work, known)))
+    return Waste("variants", work, _count_keys(work), seconds, Varied(varying(work, known)))
 
 
-def _slight_changes(before: Values, after: Values) -> list[InputChange]:
-    """Empty unless all that differs is a weak type, or whether an argument is committed."""
-    changes = [(*name, before[name], value) for name, value in after.items() if before.get(name, value) != value]
+def _slight_changes(before: InputValues, after: InputValues) -> list[InputChange]:
+    """What differs, if that is no more than a weak type, or whether an argument is committed."""
+    changes = [(*name, was, now) for name, was, now in shared_differences(before, after)]
     is_slight = all(
-        None in (old, new) if kind == "placement" else kind == "argument" and WEAK in f"{old}{new}"
+        None in (old, new) if kind == "placement" else kind == "argument" and (is_weak(old) or is_weak(new))
         for kind, _, old, new in changes
     )
     return changes if is_slight else []
 
 
-def _double_compile(work: Sequence[Timed]) -> Iterator[Found]:
-    """A new function object may close over other values, so the keys must come from one."""
+def _double_compile(work: Sequence[TimedWork]) -> Iterator[Waste]:
+    # A new function object may close over other values, so the keys must come from one.
     alike = (each for each in _firsts(work) if "likeness" in each.event and not _is_renewed(each))
     groups = grouped(alike, lambda each: (each.process, each.event.get("test"), each.event["likeness"]))
     if not (groups := {name: lines for name, lines in groups.items() if len(lines) > 1}):
@@ -202,30 +203,30 @@ def _double_compile(work: Sequence[Timed]) -> Iterator[Found]:
                 changes, seconds = changes or slight, seconds + each.total
                 keys |= {first.key, each.key}
     if changes:
-        yield Found("double-compile", work, len(keys), seconds, Doubled(changes))
+        yield Waste("double-compile", work, len(keys), seconds, DoubleCompile(changes))
 
 
-def _large_programs(work: Sequence[Timed], note_of: NoteOf) -> Iterator[Found]:
-    """Reading a program takes a while, so only the costliest functions' are read, and one of each."""
+def _large_programs(work: Sequence[TimedWork], note_of: NoteOf) -> Iterator[Waste]:
+    # Reading a program takes a while, so only the costliest functions' are read, and one of each.
     firsts = grouped(_firsts(work), lambda each: each.function if each.kind != "eager" else None).values()
     for lines in sorted(firsts, key=total, reverse=True)[:_PROGRAMS_READ]:
         key = max(lines, key=lambda each: each.total).key
         same = [each for each in lines if each.key == key]
         if total(same) < _NOISE_SECONDS or (note := note_of(key)) is None:
             continue
-        contents = Contents(note)
+        contents = ProgramContents(note)
         if (constants := contents.constants()) and constants.size >= _LARGE_CONSTANTS:
             after_tracing = total(same) - sum(each.seconds["trace"] for each in same)
-            yield Found("large-constant", same, constants.size, after_tracing * constants.share, constants)
+            yield Waste("large-constant", same, constants.size, after_tracing * constants.share, constants)
         if loop := contents.loop():
             share = loop.share * (1 - 1 / loop.repeats) * (1 - constants.share if constants else 1)
-            yield Found("unrolled-loop", same, loop.repeats, total(same) * share, loop)
+            yield Waste("unrolled-loop", same, loop.repeats, total(same) * share, loop)
 
 
 def _slow_trace(
-    work: Sequence[Timed], by_process: dict[int, list[Timed]], run: Run, note_of: NoteOf
-) -> Iterator[Found]:
-    slow, seconds, name = list[Timed](), 0.0, work[0].function.name
+    work: Sequence[TimedWork], by_process: dict[int, list[TimedWork]], run: Run, note_of: NoteOf
+) -> Iterator[Waste]:
+    slow, seconds, name = list[TimedWork](), 0.0, work[0].function.name
     for process, lines in grouped(work, lambda each: None if each.repeats else each.process).items():
         spent = sum(each.seconds["trace"] + each.seconds["lower"] for each in lines)
         if spent >= _SLOW_TRACE_SECONDS:
@@ -238,31 +239,31 @@ def _slow_trace(
         note = note_of(max(slow, key=lambda each: each.total).key)
         may_go_direct = slow[0].kind in ("own", "library") and not states
         detail = SlowTrace(len({each.process for each in slow}), bool(note and note.facts["callbacks"]), may_go_direct)
-        yield Found("slow-trace", slow, sum(each.traces for each in slow), seconds, detail)
+        yield Waste("slow-trace", slow, sum(each.traces for each in slow), seconds, detail)
 
 
-def _eager_operations(work: Sequence[Timed]) -> Iterator[Found]:
+def _eager_operations(work: Sequence[TimedWork]) -> Iterator[Waste]:
     for lines in grouped(_firsts(work), lambda each: each.function.place if each.kind == "eager" else None).values():
         if (programs := _count_keys(lines)) >= _MANY_PROGRAMS:
             # Not by time, so that a cold run and a warm one name the same.
             numbers = Counter(each.function.name for each in lines)
             names = sorted(numbers, key=lambda name: (-numbers[name], name))
             lines.sort(key=lambda each: each.function.name != names[0])
-            yield Found("eager-operations", lines, programs, total(lines), Eager(names))
+            yield Waste("eager-operations", lines, programs, total(lines), EagerOperations(names))
 
 
-def jitted_functions(work: Sequence[Timed]) -> list[list[Timed]]:
+def jitted_functions(work: Sequence[TimedWork]) -> list[list[TimedWork]]:
     """The work of each function that is not one of JAX's own operations."""
     functions = grouped(work, lambda each: each.function).values()
     return [lines for lines in functions if any(each.kind not in ("eager", "unknown") for each in lines)]
 
 
-def find(work: Sequence[Timed], run: Run, note_of: NoteOf) -> list[Found]:
-    """The costliest first."""
+def find_waste(work: Sequence[TimedWork], run: Run, note_of: NoteOf) -> list[Waste]:
+    """All the waste that is worth telling of, the costliest first."""
     functions = jitted_functions(work)
     found = [*_retraces(work, run), *_large_programs(work, note_of), *_eager_operations(work)]
     for lines in functions:
-        found += [variants(lines)] if count_variants(lines) >= MANY_VARIANTS else []
+        found += [variants(lines)] if count_variants(lines) >= _MANY_VARIANTS else []
         found += _double_compile(lines)
     found = list(filter(_is_worth_telling, found))
     # These say why the tracing is slow.

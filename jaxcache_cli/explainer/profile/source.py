@@ -10,20 +10,22 @@ import warnings
 from typing import NamedTuple
 
 from ...debug import swallowing
-from .timed import Place
+from .work import CodeLine
 
 _LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
-class Around(NamedTuple):
+class EnclosingBlock(NamedTuple):
+    """A loop or a function around a line."""
+
     function: str | None
     """None for a loop."""
-    place: Place
+    place: CodeLine
 
 
 def lines_of(file: str, as_of: float) -> list[str]:
-    """Empty unless it is a Python file that has not changed since then, or a cell of this very process."""
+    """The lines of a Python file that has not changed since then, or of a cell of this very process. Else empty."""
     if not os.path.exists(file):
         return linecache.getlines(file) if file in linecache.cache else []
     with swallowing(OSError):
@@ -50,10 +52,12 @@ def _blocks(text: str) -> list[tuple[int, int, str | None]] | None:
     return None
 
 
-def around(place: Place, as_of: float) -> list[Around] | None:
-    """The innermost first. None if the source cannot be had."""
+def enclosing_blocks(place: CodeLine, as_of: float) -> list[EnclosingBlock] | None:
+    """The loops and functions around a line, the innermost first. None if the source cannot be had."""
     if not (lines := lines_of(place.file, as_of)) or (blocks := _blocks("".join(lines))) is None:
         return None
     return [
-        Around(name, place._replace(line=first)) for first, last, name in blocks[::-1] if first <= place.line <= last
+        EnclosingBlock(name, place._replace(line=first))
+        for first, last, name in blocks[::-1]
+        if first <= place.line <= last
     ]

@@ -1,28 +1,46 @@
-"""A run's profile: its time, summed by function, file, test and process."""
+"""A run's time, summed by function, file, test and process."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from ...runs.events import PHASES, Hit, Phase
 from ...runs.run import Run
-from .ahead import Ahead, AheadFields, ahead_of
-from .timed import K, Named, Timed, grouped, total
-from .times import TimeFields, Times, times_of
-from .variation import known_inputs, varying
-from .wording import signature
+from ...units import format_seconds
+from ...words import count
+from .wording import describe_variant
+from .work import FunctionId, K, TimedWork, grouped, known_inputs, total, varying
+
+PHASE_NAMES: dict[Phase, str] = {"trace": "tracing", "lower": "lowering", "compile": "compiling", "load": "loading"}
 
 
-class _Sums(TimeFields, AheadFields):
-    requests: int
-    hits: int
-    misses: int
+@dataclass(frozen=True)
+class Times:
+    """Time that the program waited. Nothing is counted twice."""
+
+    trace_seconds: float
+    lower_seconds: float
+    compile_seconds: float
+    load_seconds: float
+
+    @property
+    def by_phase(self) -> dict[Phase, float]:
+        return {phase: getattr(self, f"{phase}_seconds") for phase in PHASES}
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.by_phase.values())
 
 
-def sums_of(work: Sequence[Timed]) -> _Sums:
-    requests, hits = sum(each.requests for each in work), sum(each.hits for each in work)
-    ahead = ahead_of(each.prepared for each in work)
-    return {**times_of(work), **ahead, "requests": requests, "hits": hits, "misses": requests - hits}
+@dataclass(frozen=True)
+class Ahead:
+    """The loading that the program did not wait for."""
+
+    loaded_ahead: int
+    read_ahead: int
+    """Hits that were fetched or read, and decompressed, but that the program then loaded itself."""
+    hidden_seconds: float
 
 
 @dataclass(frozen=True)
@@ -34,6 +52,8 @@ class Sums(Ahead, Times):
 
 @dataclass(frozen=True)
 class Variant(Sums):
+    """The sums for one key of a function."""
+
     key: str
     signature: str
 
@@ -50,7 +70,7 @@ class FunctionSums(Sums):
     """Empty outside a multi-process job."""
     keys: list[Variant]
     """The costliest first."""
-    named: Named = field(repr=False)
+    named: FunctionId = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -69,26 +89,49 @@ class ProcessSums(Sums):
     program: str
     rank: int
     index: int = field(repr=False)
-    """Its place among the run's."""
+    """Its index among the run's processes."""
 
 
-def _costliest_first(groups: dict[K, list[Timed]]) -> list[tuple[K, list[Timed]]]:
+def times_of(work: Sequence[TimedWork]) -> Times:
+    return Times(*(round(sum(each.seconds[phase] for each in work), 4) for phase in PHASES))
+
+
+def ahead_of(hits: Iterable[Hit | None]) -> Ahead:
+    prepared = [hit for hit in hits if hit and "ahead" in hit]
+    loaded = sum(hit["ahead"] == "loaded" for hit in prepared)
+    seconds = round(sum(hit.get("hidden", 0.0) for hit in prepared), 4)
+    return Ahead(loaded_ahead=loaded, read_ahead=len(prepared) - loaded, hidden_seconds=seconds)
+
+
+def describe_hidden(ahead: Ahead) -> str | None:
+    ways = {"loaded": ahead.loaded_ahead, "read": ahead.read_ahead}
+    listed = " and ".join(f"{count(number, 'hit')} {way}" for way, number in ways.items() if number)
+    return f"{format_seconds(ahead.hidden_seconds)} of loading, for {listed} ahead" if listed else None
+
+
+def sums_of(work: Sequence[TimedWork]) -> Sums:
+    requests, hits = sum(each.requests for each in work), sum(each.hits for each in work)
+    ahead = ahead_of(each.prepared for each in work)
+    return Sums(**vars(times_of(work)), **vars(ahead), requests=requests, hits=hits, misses=requests - hits)
+
+
+def _costliest_first(groups: dict[K, list[TimedWork]]) -> list[tuple[K, list[TimedWork]]]:
     return sorted(groups.items(), key=lambda group: -total(group[1]))
 
 
-def _variants(work: list[Timed]) -> list[Variant]:
+def _variants(work: list[TimedWork]) -> list[Variant]:
     known = known_inputs(work)
     varied = varying(work, known)
     return [
-        Variant(**sums_of(lines), key=key, signature=signature(known.get(key, {}), varied))
+        Variant(**vars(sums_of(lines)), key=key, signature=describe_variant(known.get(key, {}), varied))
         for key, lines in _costliest_first(grouped(work, lambda each: each.key))
     ]
 
 
-def by_function(work: Sequence[Timed]) -> list[FunctionSums]:
+def by_function(work: Sequence[TimedWork]) -> list[FunctionSums]:
     return [
         FunctionSums(
-            **sums_of(lines),
+            **vars(sums_of(lines)),
             function=named.name,
             source=named.source,
             variants=len(keys),
@@ -104,20 +147,20 @@ def by_function(work: Sequence[Timed]) -> list[FunctionSums]:
     ]
 
 
-def by_file(work: Sequence[Timed]) -> list[FileSums]:
+def by_file(work: Sequence[TimedWork]) -> list[FileSums]:
     files = grouped(work, lambda each: (place.cell or place.file) if (place := each.function.place) else "")
-    return [FileSums(**sums_of(lines), file=file or None) for file, lines in _costliest_first(files)]
+    return [FileSums(**vars(sums_of(lines)), file=file or None) for file, lines in _costliest_first(files)]
 
 
-def by_test(work: Sequence[Timed]) -> list[TestSums]:
+def by_test(work: Sequence[TimedWork]) -> list[TestSums]:
     tests = grouped(work, lambda each: each.event.get("test"))
-    return [TestSums(**sums_of(lines), test=test) for test, lines in _costliest_first(tests)]
+    return [TestSums(**vars(sums_of(lines)), test=test) for test, lines in _costliest_first(tests)]
 
 
-def by_process(work: Sequence[Timed], run: Run) -> list[ProcessSums]:
+def by_process(work: Sequence[TimedWork], run: Run) -> list[ProcessSums]:
     return [
         ProcessSums(
-            **sums_of(lines),
+            **vars(sums_of(lines)),
             pid=run.processes[index].start["process"]["pid"],
             program=run.processes[index].start["program"],
             rank=max(each.event.get("rank", 0) for each in lines),

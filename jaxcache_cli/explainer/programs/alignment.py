@@ -37,7 +37,7 @@ def _runs(before: list[Hashable], after: list[Hashable]) -> Iterator[tuple[bool,
 
 
 class Alignment(Generic[T]):
-    """What the first key leaves unpaired is tried with the next."""
+    """The items of two lists, paired. What the first key leaves unpaired is tried with the next."""
 
     def __init__(self, before: Sequence[T], after: Sequence[T], *keys: Callable[[T], Hashable]) -> None:
         self.pairs: list[tuple[T, T]] = []

@@ -8,19 +8,19 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from ...keys.signature import dtype_of, labels, resizing, shape_of
 from ...words import clipped
-from ..changes import Delta
-from ..stablehlo import TENSOR, labels, short_type, short_values
+from ..reasons import Delta, What
 from .alignment import Alignment
-from .lengths import Lengths, count_follows
+from .constants import Lengths, count_follows
 from .outline import Outline, Step, fractions_of
-from .signatures import dtype_of, resizing, shape_of
+from .stablehlo import TENSOR, short_type, short_values
 
 _SHAPED_BY_JAX = ("broadcast_in_dim", "pad", "custom_call", "call", "while", "return")
 
 
 class Edit(NamedTuple):
-    """Either side may be empty."""
+    """Steps that were replaced by others. Either side may be empty."""
 
     before: Sequence[Step]
     after: Sequence[Step]
@@ -45,7 +45,7 @@ def _ranks(step: Step) -> list[int]:
 
 
 def _by_line(steps: Sequence[Step], outline: Outline) -> list[list[Step]]:
-    """A call stands for its body."""
+    """The steps, grouped by their line of source. A call stands for its body."""
     lines: dict[str | None, list[Step]] = {}
     inside = set(steps)
     for step in (step for step in steps if step.call not in inside):
@@ -59,7 +59,7 @@ def _aligned(before: Sequence[Step], after: Sequence[Step]) -> Alignment[Step]:
     return Alignment(before, after, lambda step: (step.path, step.constants), lambda step: step.path)
 
 
-def _makings(steps: Sequence[Step]) -> set[str]:
+def _kinds(steps: Sequence[Step]) -> set[str]:
     """The kinds of operation that a shape does not bring by itself."""
     return {step.kind for step in steps if not step.is_arranging or step.kind in ("transpose", "convert")}
 
@@ -69,13 +69,12 @@ def _precision(step: Step) -> str | None:
     return dtypes[0] if dtypes and "f" in dtypes[0] else None
 
 
-class Operations:
-    """Those of two programs, lined up."""
+class OperationComparison:
+    """The operations of two programs, lined up. `is_rearranged` if more than lengths changed in their arguments."""
 
     def __init__(self, before: Outline, after: Outline, lengths: Lengths, *, is_rearranged: bool) -> None:
-        """`is_rearranged` if more than those lengths has changed in their arguments."""
         self._before, self._after, self._lengths = before, after, lengths
-        self._makings = _makings(before.steps), _makings(after.steps)
+        self._kinds = _kinds(before.steps), _kinds(after.steps)
         self.is_same_outline = [step.path for step in before.steps] == [step.path for step in after.steps]
         found = _aligned(*([step for step in each.steps if not step.is_arranging] for each in (before, after)))
         self.precisions: dict[tuple[str, str], Step] = {}
@@ -112,7 +111,7 @@ class Operations:
         return before[::2] != after[::2] or not all(count_follows(int(a), int(b), lengths) for a, b in numbers)
 
     def _altered(self) -> Iterator[Edit]:
-        """The same operation, used in another way. A new type spreads, so only the first to have one counts."""
+        """The operations that are used in another way. A new type spreads, so only the first to have one counts."""
         is_retyped, lengths, is_first = self._is_rearranged or bool(self._lengths), {*self._lengths}, not self._gaps
         is_rewirable = (
             self.is_same_outline
@@ -132,7 +131,7 @@ class Operations:
 
     def novelty(self, edit: Edit) -> tuple[bool, bool]:
         """Whether it takes away, and whether it brings, something that the other program lacks altogether."""
-        return not _makings(edit.before) <= self._makings[1], not _makings(edit.after) <= self._makings[0]
+        return not _kinds(edit.before) <= self._kinds[1], not _kinds(edit.after) <= self._kinds[0]
 
     def has_new_number(self, edit: Edit) -> bool:
         """Whether it has a fraction that the other program lacks, as gelu does beside tanh."""
@@ -141,7 +140,7 @@ class Operations:
 
     @property
     def is_reordered(self) -> bool:
-        """The same operations and constants in another order are what iterating over a set gives."""
+        """Whether both have the same operations and constants, as when a loop over a set takes another order."""
         before, after = (
             (Counter(step.path for step in steps), Counter(each for step in steps for each in step.constants))
             for steps in (self._before.steps, self._after.steps)
@@ -150,10 +149,12 @@ class Operations:
         return before == after and next(alike) == next(alike)
 
     def deltas(self, edits: Sequence[Edit]) -> list[Delta]:
-        """One for each line, since a derivative or a loop repeats it."""
+        """One delta for each line of source, since a derivative or a loop repeats it."""
         found: dict[str | None, Delta] = {}
         for before, after, _ in edits:
             source = self._after.source(after[0]) if after else self._before.source(before[0])
             if source not in found:
-                found[source] = Delta("operation", None, _text(before, self._before), _text(after, self._after), source)
+                found[source] = Delta(
+                    What.OPERATION, None, _text(before, self._before), _text(after, self._after), source
+                )
         return list(found.values())

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...hooks.jax.spellings import CUSTOM_PARTITIONING
-from ..stablehlo import TENSOR, VALUE_NAME, ConstantValue, Operation, Program, short_type
+from .stablehlo import TENSOR, VALUE_NAME, ConstantValue, Operation, RecordedProgram, short_type
 
 ADDRESS = re.compile(r'backend_config = "[^"]*"')
 
@@ -33,12 +33,14 @@ _Bound = dict[str, ConstantValue | int]
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """One operation, in one call of the function that holds it."""
+
     operation: Operation
     call: Step | None
-    """The one whose body it is in."""
+    """The call whose body it is in."""
     kind: str
     text: str
-    """With `%const` for each constant, and with no address or helper's number."""
+    """Its line, with `%const` for each constant, and with no address or helper's number."""
     constants: tuple[ConstantValue, ...]
     operands: tuple[str | int, ...]
 
@@ -48,7 +50,7 @@ class Step:
 
     @property
     def is_arranging(self) -> bool:
-        """Such steps come and go with shapes and dtypes."""
+        """Whether it only moves or converts values. Such steps come and go with shapes and dtypes."""
         return self.operation.name in _ARRANGING
 
     @property
@@ -73,19 +75,19 @@ def without_numbers(text: str) -> str:
 
 
 def holds_pointer(operation: Operation) -> bool:
-    """Some operations hold the address of a Python object, which is different in each process."""
+    """Whether it holds the address of a Python object, which is different in each process."""
     is_callback = "callback" in operation.name and re.search(r'backend_config = "\d+"', operation.text) is not None
     return is_callback or CUSTOM_PARTITIONING in operation.name
 
 
 def fractions_of(steps: Sequence[Step]) -> set[str]:
-    """Its scalars between 0 and 1, as text. An index or a count is none."""
+    """Their scalars between 0 and 1, as text. An index or a count is none."""
     scalars = (each for step in steps for each in step.constants if each.is_scalar)
     return {each.value for each in scalars if re.match(r"0\.\d*[1-9]|\d\.\d+[eE]-", each.value)}
 
 
 class Outline:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: RecordedProgram) -> None:
         self.program, self.steps = program, list[Step]()
         self._functions: dict[str, list[Operation]] = {}
         body = main = list[Operation]()
@@ -153,7 +155,7 @@ class Outline:
 
 
 def _carried_arrays(names: list[str], values: list[ConstantValue | int | str]) -> _Bound:
-    """A loop is handed the arrays that its body closes over. A scalar is more likely where a count starts."""
+    """The constant arrays that a loop hands to its body. A scalar is more likely where a count starts."""
     return {
         name: value if isinstance(value, ConstantValue) and not value.is_scalar else -1
         for name, value in zip(names[::2], values[1::2], strict=False)

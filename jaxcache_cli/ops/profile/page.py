@@ -9,24 +9,23 @@ from typing import NamedTuple
 
 from ...explainer.profile.source import lines_of
 from ...explainer.profile.sums import FunctionSums, ProcessSums, Variant
-from ...explainer.profile.timed import Place, Timed
-from ...explainer.wording import Miss
+from ...explainer.profile.work import CodeLine, TimedWork
+from ...explainer.wording import ExplainedMiss
 from ...keys.names import SHORT_HASH, hash_of
 from ...runs.events import PHASES
 from ...runs.run import Run
 from ...units import SECOND_NS
 from ...words import clipped, printable
-from ..why.report import RunReport, count_misses, on_ranks
-from .profile import Profile
-from .rendering import TEMPLATES, render
+from ..why import RunReport, count_misses, on_ranks
+from .profile import TEMPLATES, Profile, render
 from .timeline import SUMMED, Span, timeline
 
 _LINES_BEFORE, _LINES_AFTER = 2, 3
 _LINE_LENGTH = 200
 
 
-class _Missed(NamedTuple):
-    miss: Miss
+class _MissCell(NamedTuple):
+    miss: ExplainedMiss
     times: int
     ranks: str
 
@@ -34,7 +33,7 @@ class _Missed(NamedTuple):
 class _VariantRow(NamedTuple):
     variant: Variant
     short_key: str
-    missed: list[_Missed]
+    missed: list[_MissCell]
 
 
 class _Lane(NamedTuple):
@@ -46,14 +45,14 @@ def _short(key: str) -> str:
     return hash_of(key)[:SHORT_HASH]
 
 
-def _misses_by_key(misses: list[Miss]) -> dict[str, list[_Missed]]:
-    """One for each cause, since many processes can miss a key in the same way."""
-    alike: dict[tuple[str, str], list[Miss]] = {}
+def _misses_by_key(misses: list[ExplainedMiss]) -> dict[str, list[_MissCell]]:
+    """Each key's misses, one for each cause, since many processes can miss a key in the same way."""
+    alike: dict[tuple[str, str], list[ExplainedMiss]] = {}
     for miss in misses:
         alike.setdefault((miss.key, miss.cause), []).append(miss)
-    by_key: dict[str, list[_Missed]] = {}
+    by_key: dict[str, list[_MissCell]] = {}
     for (key, _), group in alike.items():
-        by_key.setdefault(key, []).append(_Missed(group[0], count_misses(group), on_ranks(group)))
+        by_key.setdefault(key, []).append(_MissCell(group[0], count_misses(group), on_ranks(group)))
     return by_key
 
 
@@ -66,8 +65,8 @@ def _rows(profile: Profile, report: RunReport) -> Iterator[FunctionSums | _Varia
             yield _VariantRow(variant, _short(variant.key), missed.get(variant.key, []) if variant.misses else [])
 
 
-def _excerpt(place: Place, as_of: float) -> list[tuple[int, str]]:
-    """Numbered lines. Empty if the file cannot be trusted to be what ran."""
+def _excerpt(place: CodeLine, as_of: float) -> list[tuple[int, str]]:
+    """The numbered lines around one. Empty if the file cannot be trusted to be what ran."""
     lines = lines_of(place.file, as_of)
     if not 0 < place.line <= len(lines):
         return []
@@ -86,7 +85,7 @@ def _lanes(spans: list[Span]) -> list[_Lane]:
     return [*lanes, _Lane(label, summed)] if summed else lanes
 
 
-def _caption(work: Timed) -> list[str]:
+def _caption(work: TimedWork) -> list[str]:
     """The function's name, and then the lines of its tooltip."""
     request = " ".join(filter(None, [work.event.get("outcome"), work.key and _short(work.key)]))
     summed = f"the sum of {work.count:,} repeats" if work.count > 1 else None
@@ -96,7 +95,7 @@ def _caption(work: Timed) -> list[str]:
 
 def _drawing(processes: list[tuple[ProcessSums, list[_Lane]]]) -> dict[str, object]:
     """What page.js draws, with the lanes in the order of their canvases."""
-    works: dict[Timed, int] = {}
+    works: dict[TimedWork, int] = {}
     lanes = [
         [(s.start_us, s.length_us, PHASES.index(s.phase), works.setdefault(s.work, len(works))) for s in lane.spans]
         for _, own in processes

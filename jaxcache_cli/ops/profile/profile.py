@@ -1,28 +1,32 @@
-"""A run's profile, which `profile` and the library give."""
+"""A run's profile, which `profile` and the library give, and the templates that show it as HTML."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from ...explainer.profile import sums
-from ...explainer.profile.ahead import describe_hidden
-from ...explainer.profile.sums import FileSums, FunctionSums, ProcessSums, Sums, TestSums
-from ...explainer.profile.timed import Timed, timed_work
+from ...explainer.profile.sums import PHASE_NAMES, FileSums, FunctionSums, ProcessSums, Sums, TestSums, describe_hidden
 from ...explainer.profile.wording import Finding
+from ...explainer.profile.work import TimedWork, timed_work
+from ...runs.events import Phase
 from ...runs.repeats import THE_REST
 from ...runs.run import Run, State
 from ...units import format_seconds, iso_time
 from ...words import count, printable
-from ..why.parts import work_of_function
-from ..why.report import describe_run, describe_split, findings_of, unreached_ranks
-from .rendering import render
+from ..find_run import work_of_function
+from ..why import describe_run, describe_split, findings_of, unreached_ranks
 
 SHOWN_ROWS = 10
+TEMPLATES = Path(__file__).with_name("templates")
+
+# From Okabe and Ito's palette for the colour-blind. Each shows on white and on black, and takes black text.
+_COLOURS: dict[Phase, str] = {"trace": "#56b4e9", "lower": "#009e73", "compile": "#e69f00", "load": "#cc79a7"}
 
 
 @dataclass(frozen=True, repr=False)
 class Profile(Sums):
-    """Each list has the costliest first."""
+    """Where a run's time went, and what would save some. Each list has the costliest first."""
 
     run: str
     program: str
@@ -37,7 +41,7 @@ class Profile(Sums):
     findings: list[Finding]
     notices: list[str]
     """What the profile lacks."""
-    work: list[Timed] = field(repr=False)
+    work: list[TimedWork] = field(repr=False)
 
     def __repr__(self) -> str:
         lines = [
@@ -52,7 +56,7 @@ class Profile(Sums):
         return render("notebook.html", profile=self, rows=SHOWN_ROWS)
 
 
-def _gaps(run: Run, work: list[Timed]) -> list[str]:
+def _gaps(run: Run, work: list[TimedWork]) -> list[str]:
     rest = [each for each in work if each.event["function"] == THE_REST]
     untimed = sum(each.requests for each in work if each.kind == "unknown") - sum(each.requests for each in rest)
     was_off = any(notice["kind"] == "cache-off" for notice in run.notices)
@@ -69,7 +73,7 @@ def _gaps(run: Run, work: list[Timed]) -> list[str]:
 def build_profile(run: Run, user_place: str | None = None) -> Profile:
     work = timed_work(run)
     return Profile(
-        **sums.sums_of(work),
+        **vars(sums.sums_of(work)),
         run=run.id,
         program=run.program,
         started=iso_time(run.started_ns),
@@ -87,7 +91,7 @@ def build_profile(run: Run, user_place: str | None = None) -> Profile:
 
 
 def narrowed(profile: Profile, run: Run, pattern: str) -> Profile:
-    """The run's own times stay. The lists hold only the functions of that name, or at that `file:line`."""
+    """The profile with only the functions of that name, or at that `file:line`. The run's own times stay."""
     work = work_of_function(run, profile.work, pattern)
     functions = sums.by_function(work)
     shown = {(row.function, row.source) for row in functions}
@@ -100,3 +104,31 @@ def narrowed(profile: Profile, run: Run, pattern: str) -> Profile:
         findings=[finding for finding in profile.findings if (finding.function, finding.source) in shown],
         work=work,
     )
+
+
+def _visible(value: object) -> object:
+    # Escaping lets through control characters, which a browser hides, and lone surrogates, which UTF-8 lacks.
+    return value if hasattr(value, "__html__") else printable(str(value))
+
+
+def _cell(seconds: float) -> str:
+    return f"{seconds:,.3f}" if seconds else "-"
+
+
+def render(template: str, **values: object) -> str:
+    """Fill in a template, which escapes every value."""
+    import jinja2  # Only now, since the terminal's profile does without it.
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(TEMPLATES),
+        autoescape=True,
+        finalize=_visible,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"seconds": format_seconds, "counted": count, "cell": _cell, "number": "{:,}".format}
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.globals |= {"phase_names": PHASE_NAMES, "colours": _COLOURS, "describe_run": describe_run}
+    environment.globals["describe_hidden"] = describe_hidden
+    return environment.get_template(template).render(values)

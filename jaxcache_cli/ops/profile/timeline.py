@@ -1,10 +1,12 @@
-"""When each step of a run's work took place, for the page and the trace."""
+"""When each step of a run's work took place, for the page, and as a trace in Chrome's format."""
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import NamedTuple
 
-from ...explainer.profile.timed import Timed, grouped
+from ...encoding import to_json
+from ...explainer.profile.work import TimedWork, grouped
 from ...runs.events import PHASES, Phase
 from ...runs.run import Run
 from .profile import Profile
@@ -14,7 +16,7 @@ SUMMED = 0
 
 
 class Span(NamedTuple):
-    work: Timed
+    work: TimedWork
     phase: Phase
     thread: int
     start_us: int
@@ -22,7 +24,7 @@ class Span(NamedTuple):
     length_us: int
 
 
-def _spans(work: list[Timed], origin: float) -> list[Span]:
+def _spans(work: list[TimedWork], origin: float) -> list[Span]:
     steps = [
         (max(each.event["time"] + start - origin, 0), length, phase, each)
         for each in work
@@ -40,6 +42,45 @@ def _spans(work: list[Timed], origin: float) -> list[Span]:
 
 
 def timeline(profile: Profile, run: Run) -> dict[int, list[Span]]:
-    """By the index of the process. Each list is in order of time."""
+    """Each process's spans in order of time, by its index."""
     origin = min(process.start["time"] for process in run.processes)
     return {index: _spans(work, origin) for index, work in grouped(profile.work, lambda each: each.process).items()}
+
+
+def _complete(span: Span, pid: int) -> dict[str, object]:
+    work = span.work
+    details = {
+        "function": work.function.name,
+        "source": work.function.source,
+        "key": work.key,
+        "outcome": work.event.get("outcome"),
+        "test": work.event.get("test"),
+        "count": work.event.get("count"),
+    }
+    return {
+        "ph": "X",
+        "name": f"{span.phase} {work.function.name}",
+        "cat": span.phase,
+        "ts": span.start_us,
+        "dur": span.length_us,
+        "pid": pid,
+        "tid": span.thread,
+        "args": {name: value for name, value in details.items() if value},
+    }
+
+
+def _label(kind: str, name: str, pid: int) -> dict[str, object]:
+    return {"ph": "M", "name": f"{kind}_name", "pid": pid, "tid": SUMMED, "args": {"name": name}}
+
+
+def chrome_trace(profile: Profile, run: Run) -> bytes:
+    """The timeline in Chrome's trace format, which Perfetto opens."""
+    pids = Counter(process.pid for process in profile.processes)
+    lanes, events = timeline(profile, run), []
+    for process in profile.processes:
+        # Processes in containers, or on other machines, can have the same pid.
+        pid = process.pid if max(pids.values()) == 1 else process.index
+        events.append(_label("process", process.program + (f", rank {process.rank}" if process.rank else ""), pid))
+        events += [_label("thread", "repeats, summed", pid)] * any(s.thread == SUMMED for s in lanes[process.index])
+        events += [_complete(span, pid) for span in lanes[process.index]]
+    return to_json({"traceEvents": events, "displayTimeUnit": "ms"})

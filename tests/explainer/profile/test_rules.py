@@ -81,3 +81,11 @@ def test_a_comparison_with_another_key_is_no_cause_of_a_retrace(project):
     forgotten = traced("f", 0.1, changes=[["argument", "x", "f32[1]", "f32[2]"]])
     [finding] = write_run(project, [traced("f", 0.1), forgotten]).json("profile")["findings"]
     assert "missed is unknown" in finding["message"]
+
+
+@pytest.mark.parametrize(("kind", "start"), [("argument", "every changed"), ("static", "The static argument every")])
+def test_a_name_that_starts_a_sentence_keeps_its_case(project, kind, start):
+    again = traced("f", 0.1, changes=[[kind, "every", "1", "2"]])
+    del again[1]["inputs"]
+    [finding] = write_run(project, [traced("f", 0.1), again]).json("profile")["findings"]
+    assert f". {start}" in finding["message"]

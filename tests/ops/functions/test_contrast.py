@@ -1,16 +1,17 @@
 import random
 
-from jaxcache_cli.ops.functions.contrast import contrast
-from jaxcache_cli.ops.functions.signature import Argument, Signature
+from jaxcache_cli.keys.signature import Argument, Signature
+from jaxcache_cli.ops.functions import shorten_signatures
 
 
 def model(depth=20, width=8, batch=4, results=("f32[]",), **statics):
     layers = [Argument(f"params[{index}]['w']", f"f32[{width},{width}]") for index in range(depth)]
+    results = tuple(Argument(None, kind) for kind in results)
     return Signature((*layers, Argument("tokens", f"s32[{batch}]")), tuple(statics.items()), results)
 
 
 def shown(*signatures):
-    texts = contrast(signatures)
+    texts = shorten_signatures(signatures)
     return [texts[signature] for signature in signatures]
 
 
@@ -54,4 +55,4 @@ def test_signatures_that_differ_never_read_the_same():
             statics = {f"config.{name}": choose("0001") for name in "abcdefgh"}
             results = (choose(["f32[]", "f32[2]"]),) * choose([1, 5])
             signatures.add(model(choose([2, 9, 10]), choose([8, 8, 16]), choose([4, 4, 8]), results, **statics))
-        assert len(set(contrast(signatures).values())) == len(signatures)
+        assert len(set(shorten_signatures(signatures).values())) == len(signatures)

@@ -11,11 +11,14 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .. import names
-from .frames import Compiling, Jitted, compiling_of, describe_type, jitted_call
+from ...keys.signature import Argument, Signature
+from . import names
+from .frames import CompileInputs, JittedCall, compile_inputs, describe_type, jitted_call
 
 
-class Trace(NamedTuple):
+class CachedTrace(NamedTuple):
+    """The key under which JAX keeps one trace."""
+
     function: object
     context: tuple[Any, ...]
     info: Any
@@ -30,8 +33,8 @@ class Trace(NamedTuple):
     def structure(self) -> list[object]:
         return list(self.signature.dynamic_arg_treedefs)
 
-    def call(self) -> Jitted | None:
-        """Each array's type stands in its place."""
+    def call(self) -> JittedCall | None:
+        """The call that made it, with each array's type in its place."""
         signature, leaves = self.signature, iter(self.types)
         trees = [
             tree.unflatten([next(leaves) for _ in range(tree.num_leaves)]) for tree in signature.dynamic_arg_treedefs
@@ -45,8 +48,10 @@ class Trace(NamedTuple):
         return jitted_call(self.info, self.function, args, kwargs)
 
 
-class Lowering:
-    def __init__(self, computation: Any, trace: Trace | None) -> None:
+class CachedLowering:
+    """A program that JAX has lowered, and perhaps compiled."""
+
+    def __init__(self, computation: Any, trace: CachedTrace | None) -> None:
         self._computation = computation
         self.trace = trace
         """None for a program that JAX derived from a trace, as under `grad`."""
@@ -56,16 +61,17 @@ class Lowering:
         self.source = getattr(debug, "func_src_info", None)
 
     @cached_property
-    def compiling(self) -> Compiling:
-        return compiling_of(self._computation.compile_args)
+    def compiling(self) -> CompileInputs:
+        return compile_inputs(self._computation.compile_args)
 
-    @property
-    def results(self) -> list[str]:
-        return list(map(describe_type, self._computation.compile_args["global_out_avals"]))
+    @cached_property
+    def signature(self) -> Signature:
+        types = map(describe_type, self._computation.compile_args["global_out_avals"])
+        return self.compiling.signature._replace(results=tuple(Argument(None, kind) for kind in types))
 
 
 def _results(cache: object, key_type: str, result_type: str) -> Iterator[tuple[Any, Any]]:
-    """A result comes after the parts of its key."""
+    """The keys and results in one of JAX's caches. The collector lists a result after the parts of its key."""
     key = None
     for referent in gc.get_referents(cache):
         for part in referent if type(referent) is tuple else [referent]:
@@ -76,13 +82,15 @@ def _results(cache: object, key_type: str, result_type: str) -> Iterator[tuple[A
 
 
 def _mark(jaxpr: Any) -> int:
-    """Dropping a trace's dead code makes another object, with the same variables."""
+    """What identifies a trace. Dropping its dead code makes another object, with the same variables."""
     return id(next(iter(getattr(jaxpr, "jaxpr", jaxpr).outvars), jaxpr))
 
 
-def _traces() -> dict[int, Trace]:
+def _traces() -> dict[int, CachedTrace]:
     cache = names.TRACES.get()
-    keys = {id(rest[1]): Trace(function(), context, *rest[:3]) for function, context, rest, _ in cache.cache_keys()}
+    keys = {
+        id(rest[1]): CachedTrace(function(), context, *rest[:3]) for function, context, rest, _ in cache.cache_keys()
+    }
     entries = _results(cache, "ArgumentSignature", names.NEW_SIGNATURE.path)
     return {
         _mark(entry.pjit_params.params["jaxpr"]): keys[id(signature)]
@@ -91,9 +99,9 @@ def _traces() -> dict[int, Trace]:
     }
 
 
-def lowerings() -> list[Lowering]:
-    """Empty before JAX 0.6.2, which keeps none."""
+def lowerings() -> list[CachedLowering]:
+    """Every lowering that JAX has in memory. Releases before 0.6.2 keep none."""
     caches = [name.get() for name in (names.LOWERINGS, names.OLD_LOWERINGS) if not name.problem]
     found = [each for cache in caches for each in _results(cache, weakref.ref.__name__, "MeshComputation")]
     traces = _traces() if found and not names.TRACES.problem else {}
-    return [Lowering(result, traces.get(_mark(jaxpr))) for key, result in found if (jaxpr := key()) is not None]
+    return [CachedLowering(result, traces.get(_mark(jaxpr))) for key, result in found if (jaxpr := key()) is not None]

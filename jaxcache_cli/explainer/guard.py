@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..hooks.guard.newcomer import Newcomer
+from ..hooks.guard import UnexpectedCompile
 from ..runs.events import InputChange
 from ..words import listing
-from .profile.timed import named
 from .profile.wording import describe_change, subject_of
+from .profile.work import function_id
 
 _LISTED_ARGUMENTS = 8
 _OF_THE_CALL = {
@@ -28,21 +28,21 @@ def _cause(change: InputChange) -> str:
     return describe_change(change)
 
 
-def _without_changes(newcomer: Newcomer, *, has_earlier: bool) -> str:
-    arguments = [f"{name}: {kind}" for name, kind in newcomer.arguments]
-    arguments += [f"{name}={value}" for name, value in newcomer.statics.items()]
+def _without_changes(request: UnexpectedCompile, *, has_earlier: bool) -> str:
+    arguments = [f"{each.name}: {each.type}" for each in request.signature.arguments]
+    arguments += [f"{name}={value}" for name, value in request.signature.statics or ()]
     call = f"it is called with {listing(arguments, ', ', _LISTED_ARGUMENTS)}. " if arguments else ""
     rest = "What differs from its earlier calls is unknown." if has_earlier else "No earlier call of it is known."
-    if not has_earlier and (scope := newcomer.scope()):
+    if not has_earlier and (scope := request.scope()):
         rest += f" Each call of {scope} defines it anew."
     return call + (rest if call else rest[0].lower() + rest[1:])
 
 
-def describe(newcomer: Newcomer, verb: str) -> str:
-    changes = newcomer.changes()
+def describe(request: UnexpectedCompile, verb: str) -> str:
+    changes = request.changes()
     if changes:
         cause = f"{listing(list(map(_cause, changes)))}."
     else:
-        cause = _without_changes(newcomer, has_earlier=changes is not None)
-    outside = " outside jit" if newcomer.function["kind"] == "eager" else ""
-    return f"{named(newcomer.function)} {verb}{outside}: {cause}"
+        cause = _without_changes(request, has_earlier=changes is not None)
+    outside = " outside jit" if request.function["kind"] == "eager" else ""
+    return f"{function_id(request.function)} {verb}{outside}: {cause}"

@@ -1,47 +1,45 @@
-"""A request under a guard, and what sets it apart from the nearest call that has an executable."""
+"""A request that `forbid_compiles` has caught, and what sets it apart from the nearest call that has an executable."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from itertools import islice
 from types import FrameType
 from typing import Any
 
-from ...debug import swallowing
-from ...encoding import digest
-from ...runs.events import InputChange
-from ..capture.origin import attribute, defining_scope, layers
-from ..capture.statics import describe_statics
-from ..capture.users_call import UsersCall
-from ..jax import mlir
-from ..jax.spellings import CONTROL_FLOW
-from ..jax.tracing.context import context_changes
-from ..jax.tracing.frames import Frames
-from ..jax.tracing.memory import Lowering, Trace, lowerings
-from ..profiling.inputs import Inputs
-from ..profiling.ongoing import Subject, placed
-from .distance import distance
+from ..debug import swallowing
+from ..encoding import digest
+from ..keys.signature import differences, is_weak, resizing, type_differences, types_by_name, unsized
+from ..runs.events import InputChange
+from .capture.call_inputs import CallInputs, StepFunction
+from .capture.origin import attribute, defining_scope, layers
+from .capture.statics import describe_statics
+from .capture.users_call import UsersCall
+from .jax import mlir
+from .jax.frames import JaxFrames, kept_context
+from .jax.memory_cache import CachedLowering, CachedTrace, lowerings
+from .jax.spellings import CONTROL_FLOW
 
 _COMPARED = 64
 
 
-class Newcomer:
-    """Do not keep it."""
+class UnexpectedCompile:
+    """One request under a guard. Do not keep it: it holds JAX's frames."""
 
     def __init__(self, label: str, frame: FrameType) -> None:
-        self._frames = Frames(frame)
+        self._frames = JaxFrames(frame)
         self._call = UsersCall(self._frames)
-        self._subject = Subject("compile", label, self._call)
+        self._subject = StepFunction("compile", label, self._call)
         self._compiling = self._call.compiling()
-        self.function = placed(self._subject, self._frames)
-        self.arguments = [(name or "a closed-over array", kind) for name, kind, _ in self._compiling.arguments or ()]
-        jitted = self._call.jitted
-        self.statics = describe_statics(jitted.statics) if jitted else {}
+        self.function = self._subject.located(self._frames)
+        statics = describe_statics(self._call.jitted.statics) if self._call.jitted else {}
+        self.signature = self._compiling.signature._replace(statics=tuple(statics.items()))
 
     def program(self) -> str:
-        """The same for two requests for one program."""
+        """A digest that is the same for two requests for one program."""
         module = self._frames.module()
-        contents = mlir.contents(module) if module is not None else (self.arguments, self.statics)
+        contents = mlir.contents(module) if module is not None else self.signature
         return digest(ascii((self.function, contents, self._compiling.placements)).encode())
 
     def scope(self) -> str | None:
@@ -52,19 +50,19 @@ class Newcomer:
         return defining_scope(innermost)
 
     def changes(self) -> list[InputChange] | None:
-        """None if no earlier call is known. Empty if what differs from one is not."""
+        """What differs from the nearest earlier call. None if no such call is known, and empty if nothing is."""
         with swallowing(Exception):
             known, module = lowerings(), self._frames.module()
             if now := next((each for each in known if each.module is module), None):
                 earlier = [each for each in known if each.has_executable and self._is_same_function(each, now)]
-                earlier.sort(key=lambda each: distance(_type_changes(each, now)))
+                earlier.sort(key=lambda each: _distance(_type_changes(each, now)))
                 inputs = self._inputs(now)
                 compared = (self._compare(each, now, inputs) for each in earlier[:_COMPARED])
-                return min(compared, key=distance, default=None)
+                return min(compared, key=_distance, default=None)
         return None
 
-    def _is_same_function(self, earlier: Lowering, now: Lowering) -> bool:
-        """One definition in a library can stand for many functions."""
+    def _is_same_function(self, earlier: CachedLowering, now: CachedLowering) -> bool:
+        # One definition in a library can stand for many functions.
         if earlier.trace and now.trace and earlier.trace.function is now.trace.function:
             return True
         if earlier.source != now.source or bool(earlier.trace) != bool(now.trace):
@@ -75,8 +73,8 @@ class Newcomer:
             return is_alike and not _type_changes(earlier, now) and bool(_result_changes(earlier, now))
         return self.function["kind"] == "own" and not self._frames.relay() and _code(earlier) == _code(now)
 
-    def _inputs(self, lowering: Lowering) -> Inputs:
-        inputs = Inputs()
+    def _inputs(self, lowering: CachedLowering) -> CallInputs:
+        inputs = CallInputs()
         inputs.add_arguments(lowering.compiling)
         if lowering.trace:
             inputs.add_function(lowering.trace.function)
@@ -85,7 +83,7 @@ class Newcomer:
                     inputs.add_call(call)
         return inputs
 
-    def _compare(self, earlier: Lowering, now: Lowering, inputs: Inputs) -> list[InputChange]:
+    def _compare(self, earlier: CachedLowering, now: CachedLowering, inputs: CallInputs) -> list[InputChange]:
         if self.function["kind"] == "eager" and _function(earlier) is not _function(now):
             return _result_changes(earlier, now)
         names = zip(now.compiling.arguments or (), self._compiling.arguments or (), strict=False)
@@ -95,21 +93,25 @@ class Newcomer:
             for kind, name, before, after in inputs.changes_since(self._inputs(earlier))
         ]
         if earlier.trace and now.trace:
-            changes += context_changes(earlier.trace.context, now.trace.context)
+            was, context = kept_context(earlier.trace.context), kept_context(now.trace.context)
+            # Entering a mesh sets other parts too.
+            changes += context.changes_since(was)[: 1 if context.mesh != was.mesh else None]
             changes += _unlisted_changes(earlier.trace, now.trace, changes, is_packed=bool(self._frames.relay()))
         return changes
 
 
-def _function(lowering: Lowering) -> object:
+def _function(lowering: CachedLowering) -> object:
     return lowering.trace.function if lowering.trace else None
 
 
-def _code(lowering: Lowering) -> object:
-    """One line can have two lambdas."""
+def _code(lowering: CachedLowering) -> object:
+    """Its code object, since one line can have two lambdas."""
     return [attribute(layer, "__code__") for layer in layers(_function(lowering))][-1:]
 
 
-def _unlisted_changes(earlier: Trace, now: Trace, listed: list[InputChange], *, is_packed: bool) -> list[InputChange]:
+def _unlisted_changes(
+    earlier: CachedTrace, now: CachedTrace, listed: list[InputChange], *, is_packed: bool
+) -> list[InputChange]:
     """What JAX finds unequal, though no name was found for it. A new length must not hide that."""
     kinds = {"field" if kind == "argument" and None in values else kind for kind, _, *values in listed}
     found = list(islice(_packed_changes(earlier.statics, now.statics), _COMPARED)) if is_packed else []
@@ -120,13 +122,13 @@ def _unlisted_changes(earlier: Trace, now: Trace, listed: list[InputChange], *, 
     return found
 
 
-def _result_changes(earlier: Lowering, now: Lowering) -> list[InputChange]:
-    pairs = zip(earlier.results, now.results, strict=False)
-    return [("argument", "its result", before, after) for before, after in pairs if before != after]
+def _result_changes(earlier: CachedLowering, now: CachedLowering) -> list[InputChange]:
+    changed = type_differences(earlier.signature.results, now.signature.results)
+    return [("argument", "its result", before, after) for _, before, after in changed]
 
 
 def _packed_changes(before: Any, after: Any) -> Iterator[InputChange]:
-    """Equinox packs the static values of a call into tuples, without their names."""
+    """What differs among the static values that Equinox packs into tuples, without their names."""
     if type(before) is type(after) is tuple and len(before) == len(after):
         for old, new in zip(before, after, strict=True):
             yield from _packed_changes(old, new)
@@ -136,6 +138,24 @@ def _packed_changes(before: Any, after: Any) -> Iterator[InputChange]:
         yield "setting", "a static value", was, now
 
 
-def _type_changes(earlier: Lowering, now: Lowering) -> list[InputChange]:
-    before, after = ({name: kind for name, kind, _ in each.compiling.arguments or ()} for each in (earlier, now))
-    return [("argument", "", before.get(n), after.get(n)) for n in before | after if before.get(n) != after.get(n)]
+def _type_changes(earlier: CachedLowering, now: CachedLowering) -> list[InputChange]:
+    changed = differences(types_by_name(earlier.signature.arguments), types_by_name(now.signature.arguments))
+    return [("argument", "", before, after) for _, before, after in changed]
+
+
+def _distance(changes: list[InputChange]) -> tuple[int, int, float]:
+    """How far apart two calls are: the number of changes, how many are more than a new length, and by how much.
+
+    A new batch size is one change, however many arrays have it.
+    """
+    steps: set[object] = set()
+    reshaped, gap = 0, 0.0
+    for kind, name, was, now in changes:
+        if kind == "argument" and was and now and (unsized(was), is_weak(was)) == (unsized(now), is_weak(now)):
+            steps |= resizing([(was, now)])
+        else:
+            steps.add((kind, name, was, now))
+            reshaped += 1
+        numbers = (map(float, re.findall(r"\d+(?:\.\d+)?", text or "")) for text in (was, now))
+        gap += sum(abs(a - b) for a, b in set(zip(*numbers, strict=False)))
+    return len(steps), reshaped, gap

@@ -1,0 +1,189 @@
+"""A run's timed work, which the sums and the findings start from, and what tells a function's variants apart."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from ...keys.names import function_of, module_of
+from ...runs.events import LISTED_CHANGES, PHASES, Function, FunctionKind, Hit, InputKind, Miss, Phase, Work
+from ...runs.process import Process
+from ...runs.repeats import THE_REST
+from ...runs.run import Run
+from ..identity import short_source
+
+K = TypeVar("K", bound=Hashable)
+
+
+class CodeLine(NamedTuple):
+    file: str
+    line: int
+    cell: str | None = None
+
+    def __str__(self) -> str:
+        return short_source(*self)
+
+
+class FunctionId(NamedTuple):
+    """A function. One that is not the program's own counts separately for each line that calls it."""
+
+    name: str
+    place: CodeLine | None
+
+    @property
+    def source(self) -> str | None:
+        return str(self.place) if self.place else None
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.place})" if self.place else self.name
+
+
+def function_id(function: Function) -> FunctionId:
+    file, line = function["file"], function["line"]
+    return FunctionId(function["name"], CodeLine(file, line, function.get("cell")) if file and line else None)
+
+
+@dataclass(eq=False)
+class TimedWork:
+    """One `work` line of a journal, with its seconds by phase."""
+
+    event: Work
+    process: int
+    """Its index among the run's processes."""
+    function: FunctionId
+    seconds: dict[Phase, float]
+    rank: int | None = None
+    """None outside a multi-process job."""
+    repeats: int = 0
+    """How many of its requests were for a key that the process already had."""
+    prepared: Hit | None = None
+    """Its request, if another thread had loaded or read that ahead."""
+    direct_hits: int = 0
+
+    @property
+    def kind(self) -> FunctionKind:
+        return self.event["function"]["kind"]
+
+    @property
+    def key(self) -> str | None:
+        return self.event.get("key")
+
+    @property
+    def count(self) -> int:
+        return self.event.get("count", 1)
+
+    @property
+    def requests(self) -> int:
+        return self.count if "outcome" in self.event else 0
+
+    @property
+    def hits(self) -> int:
+        return self.count if self.event.get("outcome") == "hit" else 0
+
+    @property
+    def traces(self) -> int:
+        return self.count - self.direct_hits if self.seconds["trace"] else 0
+
+    @property
+    def total(self) -> float:
+        return sum(self.seconds.values())
+
+    @property
+    def end(self) -> float:
+        return self.event["time"] + max((start + length for _, start, length in self.event["spans"]), default=0.0)
+
+
+def total(work: Iterable[TimedWork]) -> float:
+    return sum(each.total for each in work)
+
+
+def grouped(work: Iterable[TimedWork], by: Callable[[TimedWork], K | None]) -> dict[K, list[TimedWork]]:
+    """The work, grouped by what `by` gives. Those for which it gives None are left out."""
+    groups: dict[K, list[TimedWork]] = {}
+    for each in work:
+        if (name := by(each)) is not None:
+            groups.setdefault(name, []).append(each)
+    return groups
+
+
+def _untimed(request: Hit | Miss, process: Process) -> Work:
+    """The work that a request's own line shows. Older journals have no more, and nor has `warm --from`."""
+    function = Function(name=function_of(module_of(request["key"])), kind="unknown", file=None, line=None)
+    work = Work(event="work", function=function, time=process.start["time"], thread=0, spans=[], key=request["key"])
+    work["outcome"], work["count"] = request["event"], request.get("count", 1)
+    if request["event"] == "miss":
+        work["time"], work["spans"] = request["time"], [("compile", 0.0, request["seconds"])]
+    return work
+
+
+def _work_of(process: Process) -> list[Work]:
+    work = process.work()
+    if any(each["function"] == THE_REST for each in work):
+        return work
+    keys = {each.get("key") for each in work}
+    return work + [_untimed(event, process) for event, *_ in process.requests if event["key"] not in keys]
+
+
+def timed_work(run: Run) -> list[TimedWork]:
+    found = []
+    for index, process in enumerate(run.processes):
+        asked: set[str] = set()
+        prepared = {hit["key"]: hit for hit, *_ in process.requests if hit["event"] == "hit" and "ahead" in hit}
+        direct = Counter(hit["key"] for hit, *_ in process.requests if hit.get("direct"))
+        rank = process.job["rank"] if process.job else None
+        for event in _work_of(process):
+            seconds = dict.fromkeys(PHASES, 0.0)
+            for phase, _, length in event["spans"]:
+                if phase in seconds:
+                    seconds[phase] += length
+            found.append(each := TimedWork(event, index, function_id(event["function"]), seconds, rank))
+            if each.key:
+                each.repeats = each.count - (each.key not in asked)
+                each.prepared = prepared.pop(each.key, None) if each.hits else None
+                each.direct_hits = min(direct[each.key], each.hits)
+                direct[each.key] -= each.direct_hits
+                asked.add(each.key)
+    return found
+
+
+InputValues = dict[tuple[InputKind, str], str | None]
+"""One variant's inputs, by kind and name. None is for an input that this variant lacks."""
+
+
+class VaryingInput(NamedTuple):
+    """An input that differs between a function's variants."""
+
+    kind: InputKind
+    name: str
+    values: list[str | None]
+    """The distinct ones, in order. One alone means that it read the same each time, but was not equal."""
+
+
+def known_inputs(work: Sequence[TimedWork]) -> dict[str, InputValues]:
+    """The inputs of each key of one function. A journal gives only a few, and what differs from the first variant."""
+    known: dict[str, InputValues] = {}
+    for lines in grouped(work, lambda each: each.process if "inputs" in each.event else None).values():
+        changes = [change for each in lines for change in each.event.get("changes", ()) if change[0] != "function"]
+        first: InputValues = {(kind, name): before for kind, name, before, _ in changes}
+        for each in lines:
+            own = each.event.get("changes", [])
+            values = dict(first) if len(own) < LISTED_CHANGES else {}
+            values |= {(kind, name): value for kind, name, value in each.event["inputs"]}
+            values |= {(kind, name): after for kind, name, _, after in own if kind != "function"}
+            known.setdefault(each.key or "", values)
+    return known
+
+
+def varying(work: Sequence[TimedWork], known: dict[str, InputValues]) -> list[VaryingInput]:
+    """The inputs that differ between variants, those with the most values first."""
+    values: dict[tuple[InputKind, str], dict[str | None, None]] = {}
+    for inputs in known.values():
+        for name, value in inputs.items():
+            values.setdefault(name, {})[value] = None
+    found = [VaryingInput(*name, list(seen)) for name, seen in values.items() if len(seen) > 1]
+    changes = (change for each in work if "inputs" in each.event for change in each.event.get("changes", ()))
+    unequal = {(kind, name): after for kind, name, _, after in changes if len(values.get((kind, name), ())) < 2}
+    found += [VaryingInput(*name, [value]) for name, value in unequal.items()]
+    return sorted(found, key=lambda each: -len(each.values))

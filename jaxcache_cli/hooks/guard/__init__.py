@@ -1,1 +1,0 @@
-"""Notices a request after warm-up, and finds what sets it apart. It needs none of the other hooks."""
