@@ -37,13 +37,12 @@ def _is_first_time(program: str) -> bool:
 
 @interruptible
 def _message(label: str, frame: FrameType, is_strict: bool) -> str | None:
-    from ..explainer.guard import describe
-    from ..hooks.guard import UnexpectedCompile
+    from ..explainer.guard import UnexpectedCompile
 
     verb = "would compile" if is_strict else "compiles"
     with swallowing(Exception):
         request = UnexpectedCompile(label, frame)
-        return describe(request, verb) if is_strict or _is_first_time(request.program()) else None
+        return request.describe(verb) if is_strict or _is_first_time(request.program()) else None
     return f"{label} {verb}."
 
 

@@ -87,7 +87,7 @@ def _same_definition(new: Definition, siblings: list[str], old: Definition) -> b
 
 
 def short_source(path: str, line: object, cell: str | None = None) -> str:
-    """Like "model.py:12". A package's file keeps its folders, or users would look for it among their own."""
+    """A line of source, like "model.py:12". A package's file keeps its folders, or users would take it for theirs."""
     return f"{cell}, line {line}" if cell else f"{installed_path(path) or os.path.basename(path)}:{line}"
 
 

@@ -70,8 +70,6 @@ _COMMIT_FIRST = "Pass it through jax.device_put before the first call, with its 
 class What(Enum):
     """What can differ between two keys."""
 
-    _value_: Words
-
     # In the environment
     JAXLIB = Words("jaxlib {changed}", "Pin jaxlib, or warm the cache again.")
     JAXLIB_ESTIMATE = Words("jaxlib {changed}")
@@ -177,8 +175,6 @@ CONSTANTS = (What.CLOSURE_TYPE, What.CONSTANT_TYPE, What.CONSTANT, What.CONSTANT
 
 class Cause(Enum):
     """Why a request missed. Several causes can share one `Reason`."""
-
-    _value_: Words
 
     NEW = Words("not seen before")
     CHANGED = Words("{causes}")

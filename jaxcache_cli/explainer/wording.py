@@ -194,6 +194,7 @@ def _clause(diagnosis: Diagnosis) -> str:
 
 
 def _cure(diagnosis: Diagnosis, header: Header | None) -> str | None:
+    usual = diagnosis.cause.value.remedy
     if diagnosis.is_cured:
         return "The next run will hit."
     if diagnosis.cause is Cause.CHANGED:
@@ -204,7 +205,7 @@ def _cure(diagnosis: Diagnosis, header: Header | None) -> str | None:
         return words.remedy
     if diagnosis.cause is Cause.UNSTABLE_POINTER and diagnosis.detail == "custom_partitioning":
         return reasons.REMOVE_POINTER
-    return diagnosis.cause.value.remedy
+    return usual
 
 
 def as_miss(miss: events.Miss, diagnosis: Diagnosis, header: Header | None, rank: int | None = None) -> ExplainedMiss:

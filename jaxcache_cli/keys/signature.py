@@ -53,7 +53,7 @@ class Signature(NamedTuple):
 
 
 def labels(arguments: Sequence[Argument], noun: str = "argument") -> list[str]:
-    """Their names. One that has none is called by its position."""
+    """The name of each argument. One that has none is called by its position."""
     return [argument.name or f"{noun} {index}" for index, argument in enumerate(arguments)]
 
 

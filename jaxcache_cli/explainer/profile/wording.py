@@ -14,8 +14,17 @@ from ...keys.signature import dtype_of, is_weak, shape_of
 from ...runs.events import InputChange, InputKind
 from ...units import format_seconds, format_size
 from ...words import count, listing
-from .findings import DoubleCompile, EagerOperations, Kind, Retraced, SlowTrace, Varied, Waste
-from .large_programs import LargeConstants, UnrolledLoop
+from .findings import (
+    DoubleCompile,
+    EagerOperations,
+    Kind,
+    LargeConstants,
+    Retraced,
+    SlowTrace,
+    UnrolledLoop,
+    Varied,
+    Waste,
+)
 from .work import CodeLine, InputValues, VaryingInput
 
 

@@ -15,6 +15,7 @@ from ...runs.run import Run
 from ..identity import short_source
 
 K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
 
 
 class CodeLine(NamedTuple):
@@ -99,10 +100,10 @@ def total(work: Iterable[TimedWork]) -> float:
     return sum(each.total for each in work)
 
 
-def grouped(work: Iterable[TimedWork], by: Callable[[TimedWork], K | None]) -> dict[K, list[TimedWork]]:
-    """The work, grouped by what `by` gives. Those for which it gives None are left out."""
-    groups: dict[K, list[TimedWork]] = {}
-    for each in work:
+def grouped(items: Iterable[T], by: Callable[[T], K | None]) -> dict[K, list[T]]:
+    """The items, grouped by what `by` gives. Those for which it gives None are left out."""
+    groups: dict[K, list[T]] = {}
+    for each in items:
         if (name := by(each)) is not None:
             groups.setdefault(name, []).append(each)
     return groups

@@ -81,7 +81,7 @@ def holds_pointer(operation: Operation) -> bool:
 
 
 def fractions_of(steps: Sequence[Step]) -> set[str]:
-    """Their scalars between 0 and 1, as text. An index or a count is none."""
+    """The scalars between 0 and 1 that those steps use, as text. An index or a count is none."""
     scalars = (each for step in steps for each in step.constants if each.is_scalar)
     return {each.value for each in scalars if re.match(r"0\.\d*[1-9]|\d\.\d+[eE]-", each.value)}
 

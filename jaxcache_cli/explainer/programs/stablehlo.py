@@ -171,7 +171,7 @@ class RecordedProgram:
 
     @property
     def signature(self) -> Signature:
-        """The main function's own, which lacks static arguments, unused ones, and weak types."""
+        """The main function's signature, which lacks static arguments, unused ones, and weak types."""
         return Signature(tuple(self.arguments), None, tuple(self.results))
 
     @property
@@ -181,7 +181,7 @@ class RecordedProgram:
 
     @cached_property
     def operations(self) -> list[Operation]:
-        """All but the constants. Those are folded into their users, since MLIR merges, moves and renames them."""
+        """Its operations. Constants are folded into their users, since MLIR merges, moves and renames them."""
         constants: dict[str, ConstantValue] = {}
         digests, places = iter(self._facts["large_constants"]), map(str, count())
         names = self._facts.get("constant_names", {})

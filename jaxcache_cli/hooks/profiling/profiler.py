@@ -1,3 +1,3 @@
 # FORWARD
 # ruff: noqa
-from ..capture.profiler import Profiler as Profiler
+from ..profiler import Profiler as Profiler

@@ -117,8 +117,8 @@ def _uniquely_named(arguments: Sequence[Argument]) -> tuple[Argument, ...]:
     # What a function closes over has no name, and the leaves of a custom tree may share one.
     named: dict[str, Argument] = {}
     for index, argument in enumerate(arguments):
-        name = argument.name or "argument"
-        name += f" {index}" * (not argument.name or name in named)
+        is_unique = argument.name and argument.name not in named
+        name = (argument.name or "argument") + ("" if is_unique else f" {index}")
         named[name] = argument._replace(name=name)
     return tuple(named.values())
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ...explainer.profile.source import lines_of
 from ...explainer.profile.sums import FunctionSums, ProcessSums, Variant
-from ...explainer.profile.work import CodeLine, TimedWork
+from ...explainer.profile.work import CodeLine, TimedWork, grouped
 from ...explainer.wording import ExplainedMiss
 from ...keys.names import SHORT_HASH, hash_of
 from ...runs.events import PHASES
@@ -45,24 +45,20 @@ def _short(key: str) -> str:
     return hash_of(key)[:SHORT_HASH]
 
 
-def _misses_by_key(misses: list[ExplainedMiss]) -> dict[str, list[_MissCell]]:
-    """Each key's misses, one for each cause, since many processes can miss a key in the same way."""
-    alike: dict[tuple[str, str], list[ExplainedMiss]] = {}
-    for miss in misses:
-        alike.setdefault((miss.key, miss.cause), []).append(miss)
-    by_key: dict[str, list[_MissCell]] = {}
-    for (key, _), group in alike.items():
-        by_key.setdefault(key, []).append(_MissCell(group[0], count_misses(group), on_ranks(group)))
-    return by_key
+def _miss_cells(misses: list[ExplainedMiss]) -> list[_MissCell]:
+    """One cell for each cause, since many processes can miss a key in the same way."""
+    groups = grouped(misses, lambda miss: miss.cause).values()
+    return [_MissCell(group[0], count_misses(group), on_ranks(group)) for group in groups]
 
 
 def _rows(profile: Profile, report: RunReport) -> Iterator[FunctionSums | _VariantRow]:
-    missed = _misses_by_key(report.misses)
+    missed = grouped(report.misses, lambda miss: miss.key)
     for function in profile.functions:
         yield function
         for variant in function.keys:
             # Two functions can share a key, which only one of them missed.
-            yield _VariantRow(variant, _short(variant.key), missed.get(variant.key, []) if variant.misses else [])
+            misses = missed.get(variant.key, []) if variant.misses else []
+            yield _VariantRow(variant, _short(variant.key), _miss_cells(misses))
 
 
 def _excerpt(place: CodeLine, as_of: float) -> list[tuple[int, str]]:
@@ -75,9 +71,7 @@ def _excerpt(place: CodeLine, as_of: float) -> list[tuple[int, str]]:
 
 
 def _lanes(spans: list[Span]) -> list[_Lane]:
-    threads: dict[int, list[Span]] = {}
-    for span in spans:
-        threads.setdefault(span.thread, []).append(span)
+    threads = grouped(spans, lambda span: span.thread)
     summed = threads.pop(SUMMED, [])
     lanes = [_Lane(f"thread {thread}", threads[thread]) for thread in sorted(threads)]
     # An older release noted no threads, so its work is in that lane too.

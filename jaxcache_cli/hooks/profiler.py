@@ -8,18 +8,18 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from types import FrameType
 
-from ...clock import time
-from ...runs.events import Phase, Work
-from ...runs.membership import Membership
-from ..faults import failing_open
-from ..jax import state
-from ..jax.frames import JaxFrames
-from ..jax.spellings import CONTROL_FLOW
-from ..listeners.base import Listener
-from ..request import Request
-from .call_inputs import CallInputs, StepFunction
-from .origin import is_elsewhere, source_of, split_source
-from .users_call import UsersCall
+from ..clock import time
+from ..runs.events import Phase, Work
+from ..runs.membership import Membership
+from .capture.call_inputs import CallInputs, StepFunction
+from .capture.origin import is_elsewhere, source_of, split_source
+from .capture.users_call import UsersCall
+from .faults import failing_open
+from .jax import state
+from .jax.frames import JaxFrames
+from .jax.spellings import CONTROL_FLOW
+from .listeners.base import Listener
+from .request import Request
 
 _SPANS = 200
 _SLOW_SECONDS = 0.05
@@ -127,7 +127,7 @@ class _ThreadState(threading.local):
 
 
 class Profiler(Listener):
-    """The `Stopwatch` of a process."""
+    """A process's `Stopwatch`. As a listener, it also learns whether each request hit."""
 
     def __init__(self, run: Membership) -> None:
         self._run = run
