@@ -18,7 +18,7 @@ def help_of(*words):
 
 
 def reference():
-    sections = [f"## {name}\n\n{help_of(name)}" for name in COMMANDS if name != "list"]
+    sections = [f"## {name}\n\n{help_of(name)}" for name in COMMANDS]
     return "\n".join([INTRODUCTION, help_of(), *sections])
 
 

@@ -16,7 +16,7 @@ from ..keys.names import check_key, is_key
 from ..store.cap import Cap
 from ..store.local import LocalEntryStore
 from ..units import SECOND_NS, parse_duration
-from .interruption import interruptible
+from .program import interruptible
 
 if TYPE_CHECKING:
     from ..ops.explain.explain import Explanation
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class EntryInfo:
+    """One entry, as `Cache.entries` lists it."""
+
     key: str
     module: str
     size_bytes: int
@@ -45,7 +47,7 @@ class Cache:
         max_size: int | str | None = None,
         read_only: bool = False,
     ) -> None:
-        from ..ops.open import open_cache
+        from ..ops.resolve import open_cache
 
         self._location = settings.locate(directory, "Cache()")
         if self._location.is_url:
@@ -69,7 +71,7 @@ class Cache:
 
     @property
     def _path(self) -> str:
-        """JAX's CacheInterface has this too."""
+        """The directory, under the name that JAX's CacheInterface has for it."""
         return self._location.place
 
     @contextlib.contextmanager
@@ -129,7 +131,7 @@ class Cache:
 
     @interruptible
     def entries(self) -> list[EntryInfo]:
-        """The most recently used first."""
+        """All entries, the most recently used first."""
         from ..ops.ls import list_entries
 
         with self._doing("list"):
@@ -140,7 +142,7 @@ class Cache:
 
     @interruptible
     def explain(self, key: str) -> Explanation:
-        """`key` may also be a prefix of the hash, or a module's name."""
+        """What a key is made of, as `jaxcache explain` shows. It may be a prefix of the hash, or a module's name."""
         from ..ops.explain.explain import explain
         from ..ops.explain.subject import Subject
 
@@ -158,7 +160,7 @@ class Cache:
         keys: Sequence[str] = (),
         dry_run: bool = False,
     ) -> PruneResult:
-        """As `jaxcache prune`. With no criterion, it prunes to this cache's own `max_size`."""
+        """Remove entries, as `jaxcache prune` does. With no criterion, it prunes to this cache's own `max_size`."""
         from ..ops.prune.execute import execute, preview
         from ..ops.prune.plan import Criteria, make_plan
         from ..ops.select import Selector
@@ -180,7 +182,7 @@ class Cache:
 
     @interruptible
     def verify(self, *, deep: bool = False, fix: bool = False) -> VerifyResult:
-        """As `jaxcache verify`."""
+        """Check entries for damage, as `jaxcache verify` does."""
         from ..ops.verify.verify import VerifyOptions, verify
 
         with self._doing("verify", writes=fix):

@@ -1,17 +1,17 @@
-"""What a JAX program calls."""
+"""The functions that a JAX program calls: `install`, `uninstall`, `lookup`, `why` and `profile`."""
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from .. import settings
 from ..clock import time
 from ..errors import JaxCacheError, from_os_error
 from ..hooks import start
-from .interruption import interruptible
 
 if TYPE_CHECKING:
     from ..explainer.phrases import Change
@@ -21,18 +21,34 @@ if TYPE_CHECKING:
     from ..ops.why.report import RunReport
     from ..runs.run import Run
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _ONLY_NEW = "why(new=True) shows only what came since the last call."
 _bookmarks: dict[str, Bookmark] = {}
 
 
 @dataclass(frozen=True)
 class Lookup:
+    """What `lookup` found."""
+
     key: str
     cached: bool
     reason: str | None
     message: str
     nearest: str | None = None
     changes: Sequence[Change] = ()
+
+
+def interruptible(function: Callable[P, T]) -> Callable[P, T]:
+    """Let an exception from the program's signal handler out of a public function as it is."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = start.in_charge().shielded(functools.partial(function, *args, **kwargs))
+        return result
+
+    return wrapper
 
 
 def install(
@@ -54,7 +70,7 @@ def install(
     read_only = read_only or settings.read_only_by_default()
     limit = -1 if str(max_size) == "-1" else settings.size_limit(max_size)
     start.in_charge().install(directory, limit, read_only, settings.locate_remote(remote))
-    getattr(start.in_charge(), "ask_for_direct", lambda _: None)(patterns)
+    start.in_charge().ask_for_direct(patterns)
 
 
 def uninstall() -> None:
@@ -99,11 +115,11 @@ def lookup(lowered: object) -> Lookup:
 
 
 def _this_run() -> tuple[Run, str]:
-    """With the folder that holds its journals."""
+    """This process's run, and the folder that holds its journals."""
     from ..runs.reader import Runs
     from ..store.user.folder import user_store
 
-    start.flush_in_charge()
+    start.in_charge().flush()
     current = start.in_charge().current_run()
     run = current and Runs(user_store(current[1])).get(current[0])
     if not run:

@@ -1,5 +1,8 @@
-"""`inspect`."""
+"""`inspect` and `extract`, which show what one entry, Exported or AOT pickle holds."""
 
+from __future__ import annotations
+
+import enum
 import os
 import sys
 from collections import Counter
@@ -8,15 +11,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..errors import JaxCacheError
 from ..formats.arrays import Array
 from ..formats.entry import HEADER_BYTES
 from ..formats.executable import Executable
 from ..hooks.jax.spellings import is_library
 from ..keys.names import hash_of
-from ..ops.inspect import artifact as inspection
-from ..ops.inspect.artifact import Artifact
+from ..ops.files import replacing
+from ..ops.inspect import Artifact, open_artifact, read_facts
 from ..units import format_seconds, format_size, iso_time
-from ..words import count, listing
+from ..words import count, listing, printable
 from . import options, output
 
 if TYPE_CHECKING:
@@ -32,13 +36,11 @@ def inspect(
     everything: Annotated[
         bool, typer.Option("--all", "-a", help="List every parameter, result and CPU feature.")
     ] = False,
-    as_json: options.ForScripts = False,
-    directory: options.Directory = None,
-    debug: options.Debug = False,
+    as_json: options.Json = False,
 ) -> None:
     """Show what an entry, an Exported or an AOT pickle holds."""
-    artifact = inspection.open_artifact(options.location_of(context), subject)
-    facts = inspection.read_facts(artifact)
+    artifact = open_artifact(options.location_of(context), subject)
+    facts = read_facts(artifact)
     if as_json:
         output.emit(**_data(artifact, facts))
     elif isinstance(facts, Executable):
@@ -49,7 +51,7 @@ def inspect(
         output.note(f"Some facts are unknown: {'; '.join(facts.unread)}.")
 
 
-def _data(artifact: Artifact, facts: "Executable | Exported") -> dict[str, Any]:
+def _data(artifact: Artifact, facts: Executable | Exported) -> dict[str, Any]:
     entry = artifact.entry
     data = {
         "kind": artifact.kind,
@@ -153,7 +155,7 @@ def _show_executable(artifact: Artifact, facts: Executable, everything: bool) ->
         )
 
 
-def _show_exported(artifact: Artifact, facts: "Exported", everything: bool) -> None:
+def _show_exported(artifact: Artifact, facts: Exported, everything: bool) -> None:
     versions = [
         f"calling convention {facts.calling_convention}",
         facts.stablehlo_version and f"StableHLO {facts.stablehlo_version}",
@@ -175,3 +177,44 @@ def _show_exported(artifact: Artifact, facts: "Exported", everything: bool) -> N
     )
     _show_arrays("Parameters", facts.parameters, everything)
     _show_arrays("Results", facts.results, everything)
+
+
+class ExtractedPart(str, enum.Enum):
+    executable = "executable"
+    hlo = "hlo"
+    stablehlo = "stablehlo"
+
+
+def extract(
+    context: typer.Context,
+    subject: options.KeyOrFile,
+    part: Annotated[
+        ExtractedPart, typer.Option("--as", help="The raw executable, optimized HLO text or StableHLO text.")
+    ],
+    path: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="FILE", help="Write here, not to stdout.")
+    ] = None,
+    python: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Whose jaxlib prints the text. Default: ours, else `python`'s.")
+    ] = None,
+) -> None:
+    """Write out one part of an entry, an Exported or an AOT pickle."""
+    from ..ops.extract import extract_executable, extract_hlo, extract_stablehlo
+
+    path = None if path == "-" else path
+    if part is ExtractedPart.executable and path is None and sys.stdout.isatty():
+        raise JaxCacheError("an executable is binary, and stdout is a terminal. Pass -o FILE, or redirect it.")
+    artifact = open_artifact(options.location_of(context), subject)
+    if path and os.path.realpath(path) == artifact.path:
+        raise JaxCacheError(f"{path} is the file that is being read. Choose another for -o.")
+    as_text = extract_hlo if part is ExtractedPart.hlo else extract_stablehlo
+    data = extract_executable(artifact) if part is ExtractedPart.executable else memoryview(as_text(artifact, python))
+    if path is not None:
+        with replacing(path) as file:
+            if part is ExtractedPart.executable and file.isatty():
+                raise JaxCacheError(f"an executable is binary, and {path} is a terminal. Name a file.")
+            file.write(data)
+    elif sys.stdout.isatty():
+        output.write("\n".join(map(printable, str(data, "utf-8", "replace").split("\n"))))
+    else:
+        output.write(data)

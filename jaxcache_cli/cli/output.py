@@ -6,9 +6,11 @@ import contextlib
 import io
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, TYPE_CHECKING, Any
 
+from ..settings import STEP_SUMMARY_VARIABLE
+from ..tables import Table
 from ..words import printable, wrapped
 
 if TYPE_CHECKING:
@@ -18,13 +20,13 @@ SCHEMA = 1
 
 _MIN_WIDTH = 40
 _MAX_WIDTH = 120
-_MIN_CELL = 12
 _RICH_ROWS = 50
-"""Rich is slow for each row, so a longer table stays plain."""
+"""The most that Rich draws, since it is slow for each row."""
 _width_in_logs: int | None = None
 
 
 def prepare() -> None:
+    """Make sure that both streams exist, and can write any character."""
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # It was closed, as by `>&-`.
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115 (open until exit)
@@ -34,7 +36,7 @@ def prepare() -> None:
 
 
 def write(data: str | bytes | memoryview) -> None:
-    """A reader that has had enough, such as `head`, is no error."""
+    """Write to stdout as it is. A reader that has had enough, such as `head`, is no error."""
     try:
         if isinstance(data, str):
             sys.stdout.write(data)
@@ -53,7 +55,7 @@ def _write_all(data: memoryview) -> None:
 
 
 def width(stream: IO[str] | None = None) -> int | None:
-    """None unless it is a terminal, or we are inside `width_in_logs`."""
+    """The columns to fill: None unless it is a terminal, or we are inside `width_in_logs`."""
     try:
         columns = os.get_terminal_size((stream or sys.stdout).fileno()).columns
     except (OSError, ValueError):
@@ -63,7 +65,7 @@ def width(stream: IO[str] | None = None) -> int | None:
 
 @contextlib.contextmanager
 def width_in_logs(columns: int) -> Iterator[None]:
-    """For output that is read in a CI job's log, and not by `grep`."""
+    """Fit a pipe's output to this width too, for what is read in a CI job's log and not by `grep`."""
     global _width_in_logs
     _width_in_logs = columns
     try:
@@ -96,7 +98,7 @@ def heading(text: str) -> None:
 
 
 def labelled(rows: Iterable[tuple[str, str | None]]) -> None:
-    """Rows with no value are left out."""
+    """Print each value beside its label. Rows with no value are left out."""
     shown = [(printable(label), value) for label, value in rows if value]
     gutter = max((len(label) for label, _ in shown), default=0) + 2
     for label, value in shown:
@@ -104,62 +106,61 @@ def labelled(rows: Iterable[tuple[str, str | None]]) -> None:
 
 
 def note(text: str | Exception | None) -> None:
+    """Print to stderr, if there is anything to say."""
     if text:
         with contextlib.suppress(OSError):
             print(wrapped(str(text), "", "  ", width(sys.stderr)), file=sys.stderr, flush=True)
 
 
 def table(rows: Sequence[Sequence[str]], align: str, *, header: Sequence[str] | None = None, indent: int = 0) -> None:
-    """`align` has a letter for each column: l, r, or f for those that are shortened to fit a terminal.
-
-    The last may be b, for one that goes below its row if a terminal has no room for it.
-    """
-    lines = [[printable(cell) for cell in row] for row in ([header, *rows] if header else rows)]
-    if not lines:
+    """Print a `Table` that fits the terminal. A last column of b goes below its row if there is no room for it."""
+    laid_out, columns, below = Table(rows, align, header=header, indent=indent), width(), []
+    if not laid_out.cells:
         return
-    widths, columns, below = [max(map(len, column)) for column in zip(*lines, strict=True)], width(), []
-    if align.endswith("b") and columns and _excess(widths, indent, columns) > 0:
-        below = [row.pop() for row in lines][bool(header) :]
-        align, widths = align[:-1], widths[:-1]
+    if align.endswith("b") and columns and laid_out.excess(columns) > 0:
+        below = laid_out.pop_column()
     if columns:
-        _shorten(lines, align, widths, _excess(widths, indent, columns))
+        laid_out.shorten(columns)
     # Rich may fold a row that is too wide, and what goes below would then lose its place.
-    if columns and is_coloured() and len(rows) <= _RICH_ROWS and not (below and _excess(widths, indent, columns) > 0):
-        from .rich_table import draw
-
-        texts = draw(lines, align, widths, has_header=bool(header), indent=indent, columns=columns)
+    if columns and is_coloured() and len(rows) <= _RICH_ROWS and not (below and laid_out.excess(columns) > 0):
+        texts = _drawn_by_rich(laid_out, columns)
     else:
-        texts = _aligned(lines, align, widths, has_header=bool(header), indent=indent)
-    margin = " " * (indent + widths[0] + 2)
+        texts = laid_out.lines()
+        texts[0] = style(texts[0], bold=bool(header))
+    margin = " " * (indent + laid_out.widths[0] + 2)
     for index, text in enumerate(below, len(texts) - len(below)):
         texts[index] += "\n" + style(wrapped(text, margin, margin + "  ", columns), "cyan")
     write("\n".join(texts) + "\n")
 
 
-def _excess(widths: Sequence[int], indent: int, columns: int) -> int:
-    return indent + sum(widths) + 2 * (len(widths) - 1) - columns
+def _drawn_by_rich(laid_out: Table, columns: int) -> list[str]:
+    """Its lines in colour. If it does not fit in `columns`, the widest of the left-aligned columns are folded."""
+    from rich import box, console, padding, table, text
 
+    def cell(content: str) -> text.Text:
+        made = text.Text(content)  # A string would be read as markup.
+        made.highlight_regex("█+", "cyan")
+        return made
 
-def _shorten(lines: list[list[str]], align: str, widths: list[int], excess: int) -> None:
-    flexible = [index for index, how in enumerate(align) if how == "f"]
-    for _ in range(excess if flexible else 0):
-        widest = max(flexible, key=widths.__getitem__)
-        widths[widest] -= widths[widest] > _MIN_CELL
-    for index in flexible:
-        room = widths[index]
-        for row in lines:
-            if len(cell := row[index]) > room:
-                row[index] = f"{cell[: room - 2 - room // 2]}..{cell[-(room // 2) :]}"
-
-
-def _aligned(lines: list[list[str]], align: str, widths: list[int], *, has_header: bool, indent: int) -> list[str]:
-    layout = " " * indent + "  ".join(
-        f"{{:{'>' if how == 'r' else '<'}{size}}}" for how, size in zip(align, widths, strict=True)
-    )
-    texts = [layout.format(*row).rstrip() for row in lines]
-    if has_header:
-        texts[0] = style(texts[0], bold=True)
-    return texts
+    used = [index for index, size in enumerate(laid_out.widths) if size]
+    fits = laid_out.indent + sum(laid_out.widths[index] + 2 for index in used) - 2 <= columns
+    drawn = table.Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0), border_style="dim")
+    drawn.show_header = laid_out.has_header
+    for index in used:
+        is_folded = not fits and laid_out.align[index] == "l"
+        drawn.add_column(
+            text.Text(laid_out.cells[0][index]),
+            justify="right" if laid_out.align[index] == "r" else "left",
+            max_width=laid_out.widths[index],
+            no_wrap=not is_folded,
+            overflow="fold" if is_folded else "ellipsis",
+        )
+    for row in laid_out.cells[laid_out.has_header :]:
+        drawn.add_row(*(cell(row[index]) for index in used))
+    terminal = console.Console(width=columns)
+    with terminal.capture() as captured:
+        terminal.print(padding.Padding.indent(drawn, laid_out.indent))
+    return [line.rstrip() for line in captured.get().splitlines()]
 
 
 def bar(share: float, length: int = 20) -> str:
@@ -181,12 +182,24 @@ def to_json(value: Any = None, **fields: Any) -> str:
 
 
 def emit(value: Any = None, **fields: Any) -> None:
+    """Print one JSON object, with a dataclass's fields and these."""
     write(to_json(value, **fields))
+
+
+def add_to_step_summary(markdown: Callable[[], str]) -> None:
+    """Append to the page that GitHub Actions shows for a step. Elsewhere the text is not even made."""
+    if not (path := os.environ.get(STEP_SUMMARY_VARIABLE)):
+        return
+    try:
+        with open(path, "a", encoding="utf-8") as file:
+            file.write(markdown())
+    except OSError as error:
+        note(f"jaxcache: warning: cannot write {STEP_SUMMARY_VARIABLE}: {error.strerror}.")
 
 
 @contextlib.contextmanager
 def progress(description: str, *, after_seconds: float = 0) -> Iterator[Progress]:
-    """A bar on a terminal. Rich is loaded only once there is progress to show."""
+    """Yield a function that shows a bar on a terminal. Rich is loaded only once there is progress to show."""
     import time
 
     with contextlib.ExitStack() as stack:

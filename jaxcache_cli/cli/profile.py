@@ -1,4 +1,4 @@
-"""`profile`."""
+"""`profile`, which shows where a run's time in JAX's compiler went."""
 
 import enum
 import os
@@ -18,16 +18,16 @@ from ..ops.profile.chrome_trace import chrome_trace
 from ..ops.profile.profile import SHOWN_ROWS, Profile, build_profile, narrowed
 from ..ops.why.find_run import find_run
 from ..ops.why.report import build_report, describe_run
+from ..tables import seconds_cell
 from ..units import format_seconds
 from ..words import count, ranks_named
 from . import options, output
 
 _COLUMNS = 80
 _BAR = 8
-_TIMES = ("TRACE", "LOWER", "COMPILE", "LOAD")
 
 
-class Grouping(str, enum.Enum):
+class ProfileGrouping(str, enum.Enum):
     function = "function"
     file = "file"
     test = "test"
@@ -40,16 +40,14 @@ def profile(
         str | None, typer.Argument(metavar="FUNCTION", help="Show its variants. A name, a glob, or FILE:LINE.")
     ] = None,
     run: options.RunId = None,
-    by: Annotated[Grouping, typer.Option(help="What each row sums.")] = Grouping.function,
+    by: Annotated[ProfileGrouping, typer.Option(help="What each row sums.")] = ProfileGrouping.function,
     limit: Annotated[
         int | None,
         typer.Option(metavar="N", min=0, help=f"Show this many rows. Default: {SHOWN_ROWS}, or all with --json."),
     ] = None,
     html: Annotated[str | None, typer.Option(metavar="FILE", help="Write the profile as one web page.")] = None,
     trace: Annotated[str | None, typer.Option(metavar="FILE", help="Write a Chrome trace, for Perfetto.")] = None,
-    as_json: options.ForScripts = False,
-    directory: options.Directory = None,
-    debug: options.Debug = False,
+    as_json: options.Json = False,
 ) -> None:
     """Show where your last run's time in JAX's compiler went, and what would save some."""
     if html is not None and trace is not None and os.path.realpath(html) == os.path.realpath(trace):
@@ -82,7 +80,7 @@ def _limited(result: Profile, limit: int | None) -> Profile:
     return replace(result, **lists)
 
 
-def _show(result: Profile, by: Grouping, limit: int, *, is_narrowed: bool) -> None:
+def _show(result: Profile, by: ProfileGrouping, limit: int, *, is_narrowed: bool) -> None:
     waited = f"{format_seconds(result.seconds)} for {count(result.requests, 'request')}"
     output.labelled(
         [
@@ -95,7 +93,7 @@ def _show(result: Profile, by: Grouping, limit: int, *, is_narrowed: bool) -> No
     if not result.functions:
         output.line("Nothing was traced, compiled or loaded.")
         return
-    if is_narrowed and by is Grouping.function:
+    if is_narrowed and by is ProfileGrouping.function:
         for row in result.functions[:limit]:
             _show_function(row, limit)
         _say_what_is_left(result.functions[limit:])
@@ -121,17 +119,17 @@ def _show_split(sums: Sums) -> None:
     output.table(rows, "lrrl")
 
 
-def _show_groups(result: Profile, by: Grouping, limit: int) -> None:
-    if by is Grouping.function:
-        _table("FUNCTION", [(str(row.named), row) for row in result.functions], limit)
-    elif by is Grouping.file:
-        _table("FILE", [(_near(row.file) if row.file else "unknown", row) for row in result.files], limit)
-    elif by is Grouping.process:
+def _show_groups(result: Profile, by: ProfileGrouping, limit: int) -> None:
+    if by is ProfileGrouping.function:
+        _show_sums("FUNCTION", [(str(row.named), row) for row in result.functions], limit)
+    elif by is ProfileGrouping.file:
+        _show_sums("FILE", [(_relative(row.file) if row.file else "unknown", row) for row in result.files], limit)
+    elif by is ProfileGrouping.process:
         ranks = {row.index: f", rank {row.rank}" for row in result.processes if any(p.rank for p in result.processes)}
         labels = (f"{row.pid} {row.program}{ranks.get(row.index, '')}" for row in result.processes)
-        _table("PROCESS", list(zip(labels, result.processes, strict=True)), limit)
+        _show_sums("PROCESS", list(zip(labels, result.processes, strict=True)), limit)
     elif result.tests:
-        _table("TEST", [(row.test, row) for row in result.tests], limit)
+        _show_sums("TEST", [(row.test, row) for row in result.tests], limit)
     else:
         output.line("None of it was inside a test of pytest's.")
 
@@ -143,7 +141,7 @@ def _show_missing_ranks(rows: Sequence[FunctionSums]) -> None:
         output.line(f"{row.named} missed on {ranks_named(row.missed_on_ranks)}.", hang=2)
 
 
-def _near(path: str) -> str:
+def _relative(path: str) -> str:
     return path.removeprefix(os.getcwd() + os.sep)
 
 
@@ -155,23 +153,27 @@ def _show_function(row: FunctionSums, limit: int) -> None:
     output.labelled([("Hidden", describe_hidden(row))])
     if row.keys:
         output.line()
-        _table("VARIANT", [(f"{hash_of(each.key)[:SHORT_HASH]} {each.signature}", each) for each in row.keys], limit)
+        _show_sums(
+            "VARIANT", [(f"{hash_of(each.key)[:SHORT_HASH]} {each.signature}", each) for each in row.keys], limit
+        )
 
 
-def _table(title: str, rows: Sequence[tuple[str, Sums]], limit: int) -> None:
+def _show_sums(title: str, rows: Sequence[tuple[str, Sums]], limit: int) -> None:
     longest = max(sums.seconds for _, sums in rows) or 1
     hidden = ["HIDDEN"] * any(sums.hidden_seconds for _, sums in rows)
     cells = [
         [
             label,
             f"{sums.hits:,}/{sums.requests:,}",
-            *(f"{seconds:.2f}" if seconds else "-" for seconds in sums.by_phase.values()),
-            *(f"{sums.hidden_seconds:.2f}" if sums.hidden_seconds else "-" for _ in hidden),
+            *map(seconds_cell, sums.by_phase.values()),
+            *(seconds_cell(sums.hidden_seconds) for _ in hidden),
             output.bar(sums.seconds / longest, _BAR),
         ]
         for label, sums in rows[:limit]
     ]
-    output.table(cells, f"frrrrr{'r' * len(hidden)}l", header=(title, "HITS", *_TIMES, *hidden, ""))
+    output.table(
+        cells, f"frrrrr{'r' * len(hidden)}l", header=(title, "HITS", *map(str.upper, PHASE_NAMES), *hidden, "")
+    )
     _say_what_is_left([sums for _, sums in rows[limit:]])
 
 

@@ -1,66 +1,242 @@
-"""`run`."""
+"""`run`: its options, and what it does before and after its program.
 
-from typing import Annotated
+The program waits for all that is imported at the top, so that is little, and not Typer.
+"""
 
-import typer
+import functools
+import importlib
+import os
+import signal
+import threading
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-from . import options
-from .run_launch import carry_out
-from .run_request import RunRequest
+from .. import settings
+from ..debug import swallowing
+from ..errors import JaxCacheError, from_os_error
+from ..ops.files import check_writable, replacing
+from ..ops.run.setup import RunSetup, set_up_program
+from ..ops.run.supervise import run_program, take_signal
+from ..runs.program_name import program_name
+from ..units import parse_size
+from . import output
+
+if TYPE_CHECKING:
+    from ..ops.run.handle import RunHandle
+    from ..ops.why.report import RunReport
+    from ..runs.run import Run
+
+_NOTHING_REPORTED = (
+    "jaxcache: warning: no process reported. The program did not import JAX, or failed to, "
+    "or its Python ignores PYTHONPATH (-I, -E, or a cleared environment)."
+)
+_SHOWN_CAUSES = 10
+_IMPORT_AFTER_SECONDS = 0.15
+"""When the summary's modules are imported. A program that ends sooner has had no time for JAX, and needs none."""
 
 
-def run(
-    context: typer.Context,
-    command: Annotated[list[str], typer.Argument(metavar="CMD", help="The program and its arguments, after --.")],
-    max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Keep the counted size under this, like 5G.")
-    ] = None,
-    read_only: Annotated[bool, typer.Option("--read-only", help="Write nothing to the cache or the remote.")] = False,
-    remote: options.RemoteUrl = None,
-    no_load_ahead: Annotated[
-        bool, typer.Option("--no-load-ahead", help="Load nothing before the program asks for it.")
-    ] = False,
-    direct: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Skip tracing for functions of this name. Repeatable.")
-    ] = None,
-    direct_check: Annotated[
-        bool, typer.Option("--direct-check", help="Trace those all the same, and exit 1 if a shortcut is stale.")
-    ] = False,
-    fail_on_miss: Annotated[
-        bool, typer.Option("--fail-on-miss", help="Exit 1 if anything had to be compiled.")
-    ] = False,
-    fail_on_retrace: Annotated[
-        bool, typer.Option("--fail-on-retrace", help="Exit 1 if a function was traced again to the same program.")
-    ] = False,
-    max_variants: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Exit 1 if a function has more keys than this.")
-    ] = None,
-    allow_module: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Let these modules pass every gate. Repeatable.")
-    ] = None,
-    allow_reason: Annotated[
-        list[str] | None, typer.Option(metavar="REASON", help="Accept misses with this reason. Repeatable.")
-    ] = None,
-    report: Annotated[str | None, typer.Option(metavar="FILE", help="Write the run report here, as JSON.")] = None,
-    directory: options.Directory = None,
-    debug: options.Debug = False,
-) -> None:
+class Help(NamedTuple):
+    """What `--help` says of an option of `run`."""
+
+    text: str
+    metavar: str | None = None
+    minimum: int | None = None
+    """Set for an option that takes a whole number."""
+
+
+class RunOptions(NamedTuple):
+    """What `run` was asked to do. Each field after the first is the option of its name, for Typer and `parse_plain`."""
+
+    command: list[str]
+    dir: str | None = None
+    debug: bool = False
+    max_size: Annotated[str | None, Help("Keep the counted size under this, like 5G.", "SIZE")] = None
+    read_only: Annotated[bool, Help("Write nothing to the cache or the remote.")] = False
+    remote: Annotated[str | None, Help("A shared store: s3://, gs:// or a folder.", "URL")] = None
+    no_load_ahead: Annotated[bool, Help("Load nothing before the program asks for it.")] = False
+    direct: Annotated[tuple[str, ...], Help("Skip tracing for functions of this name. Repeatable.", "GLOB")] = ()
+    direct_check: Annotated[bool, Help("Trace those all the same, and exit 1 if a shortcut is stale.")] = False
+    fail_on_miss: Annotated[bool, Help("Exit 1 if anything had to be compiled.")] = False
+    fail_on_retrace: Annotated[bool, Help("Exit 1 if a function was traced again to the same program.")] = False
+    max_variants: Annotated[int | None, Help("Exit 1 if a function has more keys than this.", "N", minimum=1)] = None
+    allow_module: Annotated[tuple[str, ...], Help("Let these modules pass every gate. Repeatable.", "GLOB")] = ()
+    allow_reason: Annotated[tuple[str, ...], Help("Accept misses with this reason. Repeatable.", "REASON")] = ()
+    report: Annotated[str | None, Help("Write the run report here, as JSON.", "FILE")] = None
+
+    @property
+    def needs_report(self) -> bool:
+        """Whether a gate or a file depends on the run's report."""
+        is_gated = self.fail_on_miss or self.fail_on_retrace or self.max_variants or self.direct_check
+        return bool(is_gated) or self.report is not None
+
+
+OWN_OPTIONS: dict[str, tuple[Any, Help]] = {
+    name: (hint.__origin__, hint.__metadata__[0])
+    for name, hint in RunOptions.__annotations__.items()
+    if hasattr(hint, "__metadata__")
+}
+"""The type and the help of each option but those that all commands have."""
+
+
+def flag_of(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def parse_plain(arguments: list[str]) -> RunOptions | None:
+    """Read a usual command line without Typer, whose import takes longer than all else that `run` does.
+
+    None leaves help, or any mistake, to Typer.
+    """
+    given: dict[str, Any] = dict(RunOptions._field_defaults)
+    names, words = {flag_of(name): name for name in given} | {"-d": "dir"}, list(arguments)
+    while words and words[0].startswith("-") and (word := words.pop(0)) != "--":
+        flag, equals, text = word.partition("=") if word.startswith("--") else (word, "", "")
+        if (name := names.get(flag)) is None or (equals and isinstance(given[name], bool)):
+            return None
+        if isinstance(given[name], bool):
+            given[name] = True
+        elif equals or words:
+            value: Any = text if equals else words.pop(0)
+            if name in OWN_OPTIONS and (minimum := OWN_OPTIONS[name][1].minimum) is not None:
+                if not (value.isdecimal() and len(value) < 10 and int(value) >= minimum):
+                    return None
+                value = int(value)
+            given[name] = (*given[name], value) if isinstance(given[name], tuple) else value
+    return RunOptions(words, **given) if words else None
+
+
+def run(options: RunOptions) -> int:
     """Run an unmodified program with the hooks."""
-    request = RunRequest(
-        command,
-        options.given_directory(context),
-        max_size,
-        read_only,
-        remote,
-        no_load_ahead,
-        fail_on_miss,
-        fail_on_retrace,
-        max_variants,
-        tuple(allow_module or ()),
-        tuple(allow_reason or ()),
-        report,
-        debug,
-        tuple(direct or ()),
-        direct_check,
-    )
-    raise typer.Exit(carry_out(request))
+    try:
+        status = _run(_with_direct_variables(options))
+    except KeyboardInterrupt:  # It came before the program, or after.
+        status = -signal.SIGINT
+    if status < 0:
+        take_signal(-status)  # The signal that ended the program ends us too, or a shell's loop would go on.
+    return _as_in_a_shell(status)
+
+
+def _as_in_a_shell(status: int) -> int:
+    return status if status >= 0 else 128 - status
+
+
+def _with_direct_variables(options: RunOptions) -> RunOptions:
+    if not all(map(settings.direct_patterns, options.direct)):
+        raise JaxCacheError("--direct is empty. Give a function's name, or a pattern like 'train_*'.")
+    patterns = settings.direct_patterns([*options.direct, *settings.direct_by_default()])
+    return options._replace(direct=patterns, direct_check=options.direct_check or settings.direct_check_by_default())
+
+
+def _set_up(options: RunOptions) -> RunSetup:
+    """Begin the run, unless an option is wrong."""
+    location = settings.locate(options.dir)
+    limit = None if options.max_size is None else parse_size(options.max_size, refuse_small_bare=True)
+    if options.allow_reason:
+        from ..ops.run.gates import check_allowed_reasons
+
+        check_allowed_reasons(options.allow_reason)
+    if options.report is not None:
+        check_writable(options.report, "the report")
+    return set_up_program(location, program_name(options.command), limit, options.read_only, options.remote)
+
+
+def _variables(options: RunOptions) -> dict[str, str]:
+    """The options that reach the hooks as variables of their own."""
+    variables = {
+        settings.LOAD_AHEAD_VARIABLE: "0" * options.no_load_ahead,
+        settings.DIRECT_VARIABLE: ",".join(options.direct),
+        settings.DIRECT_CHECK_VARIABLE: "1" * options.direct_check,
+    }
+    return {name: value for name, value in variables.items() if value}
+
+
+def _run(options: RunOptions) -> int:
+    """Return the exit status, or minus the signal that ended the program."""
+    setup, status, signals = _set_up(options), 2, set[int]()
+    importer = threading.Timer(_IMPORT_AFTER_SECONDS, _import_summary)
+
+    @functools.cache
+    def handle() -> "RunHandle":
+        from ..ops.run.handle import RunHandle
+
+        return RunHandle(setup)
+
+    def meanwhile() -> None:
+        handle()
+        with swallowing(RuntimeError):  # With no thread, all is imported at the end.
+            importer.start()
+
+    try:
+        environment = setup.environment(with_hooks=True) | _variables(options)
+        status, signals = run_program(options.command, environment, meanwhile)
+    finally:
+        importer.cancel()
+        handle().blame_entries(_as_in_a_shell(status), signals)
+        handle().finish(_as_in_a_shell(status))
+    if importer.is_alive():
+        importer.join()
+    is_report_due = options.needs_report or os.environ.get(settings.STEP_SUMMARY_VARIABLE) or handle().notes
+    if not is_report_due and handle().is_alone():
+        output.note(_NOTHING_REPORTED)
+        return status
+    return _conclude(handle(), status, options)
+
+
+def _import_summary() -> None:
+    with swallowing(Exception):  # It will show again at the end.
+        importlib.import_module("..ops.run.summary", __package__)
+
+
+def _conclude(handle: "RunHandle", status: int, options: RunOptions) -> int:
+    """Give the summary and the report, and return the exit status."""
+    from ..ops.run.summary import RunSummary
+    from ..ops.why.report import build_report
+
+    try:
+        part = handle.own_part()
+        summary = RunSummary(report := build_report(part, handle.reports))
+        if not report.processes:
+            output.note(_NOTHING_REPORTED)
+        for line in filter(None, [*(summary.for_run(part, options.direct) if report.processes else ()), *handle.notes]):
+            output.note(f"jaxcache: {line}")
+        output.add_to_step_summary(summary.for_step)
+        if options.report is not None:
+            whole = handle.whole_run()
+            with replacing(options.report) as file:
+                is_all = len(whole.processes) == len(part.processes)
+                file.write(output.to_json(report if is_all else build_report(whole, handle.reports)).encode())
+    except Exception as error:
+        # The program's own status matters more than our account of it.
+        if status == 0 and (options.needs_report or options.debug):
+            raise
+        cause = from_os_error(error, "read it") if isinstance(error, OSError) else error
+        output.note(f"jaxcache: warning: no report: {cause}")
+        return status
+    return status or _judge(report, part, options)
+
+
+def _judge(report: "RunReport", part: "Run", options: RunOptions) -> int:
+    """Return 1 if a gate fails. One that passes with nothing to judge by is an error."""
+    from ..ops.run import gates
+
+    verdicts: dict[str, gates.GateFailure | None] = {}
+    if options.fail_on_miss:
+        verdicts["--fail-on-miss"] = gates.judge_misses(report, options.allow_module, options.allow_reason)
+    if options.fail_on_retrace:
+        verdicts["--fail-on-retrace"] = gates.judge_retraces(report, options.allow_module)
+    if options.max_variants:
+        verdicts["--max-variants"] = gates.judge_variants(report, options.allow_module, options.max_variants)
+    stale = gates.judge_shortcuts(report) if options.direct_check else None
+    failures = {flag: failure for flag, failure in (verdicts | {"--direct-check": stale}).items() if failure}
+    for flag, failure in failures.items():
+        for line in [f"jaxcache: {flag}: {failure.headline}", *failure.causes[:_SHOWN_CAUSES]]:
+            output.note(line)
+    if failures:
+        return 1
+    if options.direct_check and (gap := gates.direct_gap(part, report, options.direct)):
+        raise JaxCacheError(f"--direct-check had nothing to check, because {gap}.")
+    for flag in verdicts:
+        if gap := gates.blind_spot(part, report) or (
+            gates.timing_gap(part, report) if flag != "--fail-on-miss" else None
+        ):
+            raise JaxCacheError(f"{flag} has nothing to judge by, because {gap}.")
+    return 0

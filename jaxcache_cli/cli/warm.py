@@ -1,18 +1,23 @@
-"""`warm`."""
+"""`warm`, which compiles ahead of time, and `fingerprint`, which names the environment that it compiles for."""
+
+from __future__ import annotations
 
 import enum
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..errors import JaxCacheError
-from ..ops.warm import from_spec as warming
-from ..ops.warm.jobs import WarmResult
 from ..ops.warm.spec import DEFAULT_PATH, read_spec
 from ..settings import locate
+from ..tables import Table, markdown_section
 from ..units import format_seconds
-from ..workers import interpreter
-from . import options, output, step_summary
+from ..workers.interpreter import choose_python
+from . import options, output
+
+if TYPE_CHECKING:
+    from ..ops.warm.jobs import WarmResult
+
 
 _SHOWN_ITEMS = 20
 
@@ -41,24 +46,22 @@ def warm(
     ] = None,
     jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, metavar="N", help="Compile in this many processes.")] = 1,
     python: options.Python = None,
-    as_json: options.ForScripts = False,
-    directory: options.Directory = None,
-    debug: options.Debug = False,
+    as_json: options.Json = False,
 ) -> None:
     """Compile ahead of time, from a spec or from recorded programs."""
+    from ..ops.warm.from_spec import WarmOptions, directory_in, warm
+
     if spec is not None and source is not None:
         raise JaxCacheError("give a SPEC or --from, not both.")
     parsed = None if source is not None else read_spec(spec or DEFAULT_PATH)
     location = options.location_of(context)
-    if parsed and options.given_directory(context) is None and (own := warming.directory_in(parsed)):
+    if parsed and options.given_directory(context) is None and (own := directory_in(parsed)):
         location = locate(own, parsed.path)
-    settings = warming.WarmOptions(
-        interpreter.choose_python(python), check, require_platform and require_platform.value, jobs
-    )
+    settings = WarmOptions(choose_python(python), check, require_platform and require_platform.value, jobs)
     output.note(f"Using {settings.python}.")
     with output.progress("Checking" if check else "Warming") as progress:
         if parsed:
-            result = warming.warm(parsed, location, settings, progress)
+            result = warm(parsed, location, settings, progress)
         else:
             from ..ops.warm.from_records import replay
 
@@ -70,7 +73,7 @@ def warm(
         output.emit(result, directory=location.place)
     else:
         _show(result, summary)
-    step_summary.add_warm(result, summary)
+    output.add_to_step_summary(lambda: _markdown(result, summary))
     if check and not (result.cached or result.missing or result.failed):
         raise JaxCacheError("--check had nothing to check, since everything was skipped.")
     raise typer.Exit(2 if result.failed else bool(result.missing))
@@ -94,3 +97,28 @@ def _show(result: WarmResult, summary: str) -> None:
         if len(outcomes) > _SHOWN_ITEMS:
             output.line(f"and {len(outcomes) - _SHOWN_ITEMS:,} more {state}, which --json lists")
     output.line(summary)
+
+
+def _markdown(result: WarmResult, summary: str) -> str:
+    states = ("failed", "missing", "skipped")
+    rows = [(state, outcome.item, outcome.reason) for state in states for outcome in getattr(result, state)]
+    return markdown_section("jaxcache warm", summary) + Table(rows, header=("Outcome", "Item", "Reason")).markdown()
+
+
+def fingerprint(
+    spec: Annotated[
+        str | None, typer.Argument(metavar="[SPEC]", help="A warm spec whose [env] and [config] apply.")
+    ] = None,
+    python: options.Python = None,
+    as_json: options.Json = False,
+) -> None:
+    """Print a short string for a CI cache key, which changes when the environment's part of JAX's key does."""
+    from ..ops.fingerprint import fingerprint
+
+    parsed = None if spec is None else read_spec(spec)
+    found = fingerprint(choose_python(python), parsed.environment if parsed else {}, parsed.config if parsed else {})
+    output.note(f"Using {found.python}.")
+    if as_json:
+        output.emit(found)
+    else:
+        output.line(found.fingerprint)

@@ -23,7 +23,9 @@ _Head = tuple[int | None, str | None]
 """Compile seconds and codec."""
 
 
-class Recorded(NamedTuple):
+class RecordFacts(NamedTuple):
+    """What listing and choosing need from an entry's record."""
+
     jaxlib: str
     platform: str
     seconds: float | None
@@ -85,12 +87,12 @@ def fill_details(
         index.update(learned, entries if is_everything else None)
 
 
-def read_recorded(cache: EntryStore, entries: Sequence[Entry]) -> dict[str, Recorded]:
-    """By key, for those that have a record."""
+def read_recorded(cache: EntryStore, entries: Sequence[Entry]) -> dict[str, RecordFacts]:
+    """The facts of each entry that has a record, by key."""
 
-    def read(key: str) -> Recorded | None:
+    def read(key: str) -> RecordFacts | None:
         header = cache.record_header(key)
-        return Recorded(header["jaxlib"], header["platform"], header["seconds"]) if header else None
+        return RecordFacts(header["jaxlib"], header["platform"], header["seconds"]) if header else None
 
     keys = [entry.key for entry in entries]
     if len(keys) >= _LIST_RECORDS_FROM:
@@ -99,7 +101,7 @@ def read_recorded(cache: EntryStore, entries: Sequence[Entry]) -> dict[str, Reco
 
 
 def fill_platforms(
-    cache: EntryStore, entries: Sequence[Entry], recorded: dict[str, Recorded], progress: Progress = no_progress
+    cache: EntryStore, entries: Sequence[Entry], recorded: dict[str, RecordFacts], progress: Progress = no_progress
 ) -> None:
     for entry in entries:
         if found := recorded.get(entry.key):
@@ -107,7 +109,10 @@ def fill_platforms(
     fill_details(cache, entries, with_platform=True, progress=progress)
 
 
-def best_seconds(entry: Entry, recorded: dict[str, Recorded]) -> float | None:
+def best_seconds(entry: Entry, recorded: dict[str, RecordFacts]) -> float | None:
     """The precise compile time where it was recorded. The header has only whole seconds, rounded down."""
     found = recorded.get(entry.key)
     return found.seconds if found and found.seconds is not None else entry.compile_seconds
+
+
+Recorded = RecordFacts  # FORWARD

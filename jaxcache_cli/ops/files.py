@@ -11,7 +11,7 @@ from ..errors import JaxCacheError, from_os_error
 
 
 def check_writable(path: str, what: str) -> None:
-    """Call this before the work whose result it is."""
+    """Refuse a path that can name no file. Call this before the work whose result it is."""
     if not path or os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or "."):
         raise JaxCacheError(f"cannot write {what} to {path or repr(path)}. Name a file in a directory that exists.")
 

@@ -14,20 +14,16 @@ from ..workers.protocol import Settings
 
 
 @dataclass(frozen=True)
-class Fingerprint:
+class EnvironmentFingerprint:
     fingerprint: str
     parts: dict[str, str | None]
     python: str
 
 
-def fingerprint(python: str, environment: dict[str, str], config: Settings) -> Fingerprint:
+def fingerprint(python: str, environment: dict[str, str], config: Settings) -> EnvironmentFingerprint:
     here = probe(python, environment=environment, config=config, needing="previews")
-    jaxlib, codec, devices, record = (
-        here.jax["jaxlib"],
-        here.jax["codec"],
-        here.backend["devices"],
-        here.trivial_record(),
-    )
+    jaxlib, codec, devices = here.jax["jaxlib"], here.jax["codec"], here.backend["devices"]
+    record = here.trivial_record()
     # The path is left out because `unpack` and the hooks see past it.
     hashed = record.components | {"compile_options": options.with_cache_path(record.components["compile_options"], ".")}
     everything = to_json([[digest(value) for value in hashed.values()], devices["kinds"], codec])
@@ -42,4 +38,5 @@ def fingerprint(python: str, environment: dict[str, str], config: Settings) -> F
         "codec": codec,
     }
     version = re.sub(r"[^\w.]", "_", jaxlib)
-    return Fingerprint(f"jaxlib{version}-{here.backend['platform']}-{digest(everything)[:16]}", parts, python)
+    text = f"jaxlib{version}-{here.backend['platform']}-{digest(everything)[:16]}"
+    return EnvironmentFingerprint(text, parts, python)

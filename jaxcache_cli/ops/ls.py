@@ -1,4 +1,4 @@
-"""`ls`."""
+"""`ls`: the selected entries, in order."""
 
 from __future__ import annotations
 

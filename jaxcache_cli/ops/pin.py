@@ -1,4 +1,4 @@
-"""`pin` and `unpin`."""
+"""`pin` and `unpin`: mark the entries that must not be removed."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from .resolve import resolve_all
 
 
 def set_pins(cache: EntryStore, texts: Sequence[str], *, pinned: bool) -> list[str]:
-    """A pin outlives its entry, so that it holds again after a recompile. Its full key releases it even then."""
+    """Pin or unpin the entries that these KEYs name, and return their keys.
+
+    A pin outlives its entry, so that it holds again after a recompile. Its full key releases it even then.
+    """
     cache.require_known_format()
     held = set() if pinned else cache.pins() & set(texts)
     keys = [*held, *(entry.key for entry in resolve_all(cache, (text for text in texts if text not in held)))]

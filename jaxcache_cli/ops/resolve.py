@@ -1,4 +1,4 @@
-"""Finds the entries that a KEY argument means."""
+"""Finds what a command's arguments name: the cache of --dir, and the entries of a KEY."""
 
 from __future__ import annotations
 
@@ -11,10 +11,33 @@ from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, SHORT_HASH, entry_key, hash
 from ..settings import Location, is_url, locate
 from ..store.entries import EntryStore
 from ..store.listing import Entry
+from ..store.local import LocalEntryStore
+from ..store.opening import local_entries, open_entries
 from ..words import listing
-from .open import open_cache
 
 _LISTED = 6
+
+
+def open_cache(location: Location, *, may_be_missing: bool = False) -> EntryStore:
+    """The cache at that place, if it can be read. This never creates anything."""
+    cache = open_entries(location.place)
+    try:
+        cache.store.check()
+    except MissingError:
+        if not may_be_missing:
+            raise MissingError(
+                f"there is no cache at {location.spelled} (the path is from {location.origin}). "
+                "Pass --dir, or fill it with `jaxcache run -- CMD`."
+            ) from None
+    return cache
+
+
+def open_local(location: Location, what: str, *, may_be_missing: bool = False) -> LocalEntryStore:
+    if (cache := local_entries(location.place)) is None:
+        raise JaxCacheError(f"{what} needs a local directory, and {location.place} is a URL. Pass --dir.")
+    open_cache(location, may_be_missing=may_be_missing)
+    cache.require_known_format()
+    return cache
 
 
 def _bare(text: str) -> str:
@@ -22,7 +45,7 @@ def _bare(text: str) -> str:
 
 
 def _modules_named(modules: Collection[str], name: str) -> list[str]:
-    """An exact name wins, so that `jit_f` does not also mean `jit_jit_f`."""
+    """The modules that a name means. An exact name wins, so that `jit_f` does not also mean `jit_jit_f`."""
     names = lambda_spellings(name) or (name,)
     prefixed = [f"{prefix}_{name}" for prefix in ("jit", "pjit", "pmap") for name in names]
     return [name] if name and name in modules else [module for module in prefixed if module in modules]
@@ -32,13 +55,13 @@ def _keys(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(filter(None, map(entry_key, names))))
 
 
-def _matching_keys(cache: EntryStore, text: str) -> tuple[list[str], bool]:
-    """Also return whether it was a module's name."""
+def _matching_keys(cache: EntryStore, text: str) -> list[str]:
+    """The keys that the text means, as a key, a prefix of a hash or a module's name."""
     module, _, digits = _bare(text).rpartition("-")
     is_hash = re.fullmatch(r"[0-9a-fA-F]{4,64}", digits) is not None
     digits = digits.lower()
     if is_key(f"{module}-{digits}") and cache.has(f"{module}-{digits}"):
-        return [f"{module}-{digits}"], False
+        return [f"{module}-{digits}"]
     names = cache.names_by_module("" if is_hash else text.strip("<>"))
     searched = (_modules_named(names, module) if module else names) if is_hash else ()
     containing = _keys(name for found in searched for name in names[found] if digits in name)
@@ -51,7 +74,7 @@ def _matching_keys(cache: EntryStore, text: str) -> tuple[list[str], bool]:
         raise JaxCacheError(f"{text!r} is ambiguous. It could be {listed}. Give more of the hash.")
     if not by_hash and not by_module:
         raise MissingError(f"no entry in {cache.place} matches {text!r}. {_suggestion(cache, text)}")
-    return by_hash or by_module, not by_hash
+    return by_hash or by_module
 
 
 def _suggestion(cache: EntryStore, text: str) -> str:
@@ -75,27 +98,27 @@ def _split_path(text: str) -> tuple[Location, str]:
 
 
 def resolve_all(cache: EntryStore, texts: Iterable[str]) -> list[Entry]:
-    """For commands that act on this cache: a module's name means all its entries, and a path must lead into it."""
+    """The entries to act on. A module's name means all its entries, and a path must lead into this cache."""
     keys: list[str] = []
     for text in texts:
         if "/" in text:
             location, text = _split_path(text)
             if location.place != cache.place:
                 raise JaxCacheError(f"{text} is in {location.place}, not in {cache.place}. Pass that as --dir.")
-        keys += _matching_keys(cache, text)[0]
+        keys += _matching_keys(cache, text)
     return list(filter(None, map(cache.find, dict.fromkeys(keys))))
 
 
 def resolve_in(cache: EntryStore, text: str) -> Entry:
-    """A module's name means its most recently used entry."""
-    entries = list(filter(None, map(cache.find, _matching_keys(cache, text)[0])))
+    """The one entry to read. A module's name means its most recently used entry."""
+    entries = list(filter(None, map(cache.find, _matching_keys(cache, text))))
     if not entries:
         raise MissingError(f"the entry for {text!r} has just been removed, or is not a plain file.")
     return max(entries, key=lambda entry: entry.last_used_ns)
 
 
 def cache_of(location: Location, text: str) -> tuple[EntryStore, str]:
-    """For commands that only read, a path may lead into any cache."""
+    """The cache that a KEY is in, and the KEY less its path. For commands that only read, that may be any cache."""
     if "/" not in text and is_key(_bare(text)) and os.path.isfile(text):
         text = f"./{text}"
     if "/" in text:

@@ -20,6 +20,8 @@ _PLATFORMS = {"cpu": {"cpu"}, "cuda": {"cuda"}, "rocm": {"rocm"}, "tpu": {"tpu"}
 
 
 class Selector(NamedTuple):
+    """What an entry must match. None matches any."""
+
     module: str | None = None
     platform: str | None = None
     jaxlib: str | None = None
@@ -39,10 +41,16 @@ class Selector(NamedTuple):
 
 
 class Selection(NamedTuple):
+    """The entries that a selector matched."""
+
     entries: list[Entry]
     unjudged: int = 0
-    """Left out because their jaxlib or their platform is not known."""
+    """How many were left out because their jaxlib or their platform is not known."""
     note: str | None = None
+
+    @property
+    def size(self) -> int:
+        return sum([entry.size for entry in self.entries])
 
 
 def matches_module(module: str, pattern: str) -> bool:
@@ -85,7 +93,7 @@ def select(cache: EntryStore, entries: Sequence[Entry], selector: Selector) -> S
 
 
 def select_and_count(cache: EntryStore, selector: Selector) -> tuple[Selection, int]:
-    """Also return the counted size, which takes a listing of the records."""
+    """The selection from the whole cache, and its counted size, which takes a listing of the records."""
     survey = cache.survey()
     selection = select(cache, survey.entries, selector)
     # A record whose entry is gone counts until the cap or a prune next looks, and is then the first thing to go.

@@ -1,4 +1,4 @@
-"""`stats`."""
+"""`stats`: a cache's entries summed in groups, and its runs' counters."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ _LISTED_RUNS = 10
 
 @dataclass(frozen=True)
 class Group:
+    """The sums of the entries of one module, platform or age."""
+
     name: str | None
     entries: int
     size_bytes: int
@@ -43,7 +45,7 @@ class Stats:
     total: Group
     counted_bytes: int
     total_bytes: int | None
-    """Of the whole directory, whatever was selected."""
+    """The size of the whole directory, whatever was selected."""
     unjudged: int
     pinned: int
     recorded: int

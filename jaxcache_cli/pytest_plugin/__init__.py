@@ -31,7 +31,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """This early, since a `conftest.py` may compile as it is imported."""
+    """Turn the plugin on if it is asked for, and this early since a `conftest.py` may compile as it is imported."""
     given = early_config.known_args_namespace
     is_on = early_config.getini("jaxcache") or given.jaxcache or given.jaxcache_fail_on_miss
     is_on = is_on or given.jaxcache_dir is not None or given.jaxcache_durations is not None
@@ -42,6 +42,6 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
             require_posix()
         except JaxCacheError as error:
             raise pytest.UsageError(f"jaxcache: {error}") from None
-        from .roles import take_role
+        from .session import register
 
-        take_role(early_config)
+        register(early_config)

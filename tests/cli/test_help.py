@@ -13,14 +13,14 @@ def test_the_commands_are_grouped_by_task_and_none_is_cut_short(project):
     shown, commands = project.on_terminal("--help"), typer.main.get_command(build_app()).commands
     assert max(map(len, shown.splitlines())) <= 80
     sections = dict(re.findall(r"^(\S.*):\n((?:  .*\n)+)", shown, re.MULTILINE))
-    for task, names in TASKS.items():
-        expected = " ".join(f"{name} {commands[name].help}" for name in names if name not in ALIASES)
+    for task, paths in TASKS.items():
+        expected = " ".join(f"{name} {commands[name].help}" for name in (path.split(".")[1] for path in paths))
         assert sections[task].split() == expected.split()
 
 
 def test_each_commands_help_fits_80_columns():
     app = build_app()
-    for name in COMMANDS:
+    for name in [*COMMANDS, *ALIASES]:
         shown = CliRunner().invoke(app, [name, "--help"], prog_name="jaxcache", terminal_width=78).output
         usage, *lines = shown.splitlines()
         assert name in usage and max(map(len, [usage, *lines])) <= 80

@@ -1,1 +1,1 @@
-"""`run`: starts a program under the hooks, and judges what it reports."""
+"""`run`: starts a program under the hooks, and sums up and judges its run. `warm` and the plugin use it too."""

@@ -65,7 +65,7 @@ class _Witness:
         self._has_had(0)  # Its first answer shows that its traps are set.
 
     def _has_had(self, number: int, *, is_peeking: bool = False) -> bool | None:
-        """Since this was last asked. None if it has died or been stopped."""
+        """Whether it got that signal since this was last asked. None if it has died or been stopped."""
         received = b""
         if self._pid:
             os.write(self._ask, b"\n")
@@ -148,7 +148,8 @@ def _starting(arguments: Sequence[str], environment: dict[str, str], prepare: Ca
 
 
 def _restore_signals(mask: Iterable[int], is_child_ignored: bool) -> None:
-    """To what our caller gave us. Python has ignored SIGPIPE and SIGXFSZ since, and kept no note of how they were."""
+    """Put signals back as our caller gave them to us."""
+    # Python has ignored SIGPIPE and SIGXFSZ since, and kept no note of how they were.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN if is_child_ignored else signal.SIG_DFL)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -158,7 +159,7 @@ def _restore_signals(mask: Iterable[int], is_child_ignored: bool) -> None:
 
 
 def take_signal(number: int) -> None:
-    """Have it do to this process what it does by default. A container's first process is immune, and goes on."""
+    """Let a signal do to this process what it does by default. A container's first process is immune, and goes on."""
     import resource
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Ours would take the place of the program's.
@@ -169,7 +170,7 @@ def take_signal(number: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _await_end(child: int, witness: _Witness, arrivals: _Arrivals, on_signal: Callable[[int], None]) -> int:
+def _await_end(child: int, witness: _Witness, arrivals: _Arrivals, received: set[int]) -> int:
     asked_to_stop, is_stopped = 0, False
     while True:
         has_changed, status = os.waitpid(child, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
@@ -181,7 +182,7 @@ def _await_end(child: int, witness: _Witness, arrivals: _Arrivals, on_signal: Ca
             take_signal(asked_to_stop)
             asked_to_stop = 0
         number, since = arrivals.take()
-        on_signal(number)
+        received.add(number)
         if number == signal.SIGCHLD:
             continue
         asked_to_stop = number if number in _STOPPING else 0 if number == signal.SIGCONT else asked_to_stop
@@ -192,14 +193,11 @@ def _await_end(child: int, witness: _Witness, arrivals: _Arrivals, on_signal: Ca
 
 
 def run_program(
-    arguments: Sequence[str],
-    environment: dict[str, str],
-    meanwhile: Callable[[], None],
-    on_signal: Callable[[int], None],
-) -> int:
-    """Return its exit status, or minus the signal that ended it.
+    arguments: Sequence[str], environment: dict[str, str], meanwhile: Callable[[], None]
+) -> tuple[int, set[int]]:
+    """Run the program, and return its exit status, or minus the signal that ended it, and the signals that we got.
 
-    `on_signal` hears of each that we get. Both functions must be brief, since signals wait for them.
+    `meanwhile` is called once it has started, and must be brief, since signals wait for it.
     """
     with contextlib.ExitStack() as stack:
         # Some systems drop an ignored signal even while it is blocked.
@@ -209,8 +207,7 @@ def run_program(
         with _starting(arguments, environment, lambda: _restore_signals(mask, handler is signal.SIG_IGN)) as child:
             witness = stack.enter_context(contextlib.closing(_Witness(child)))
         meanwhile()
-        status = _await_end(child, witness, arrivals := _Arrivals(), on_signal)
+        arrivals, received = _Arrivals(), set[int]()
+        status = _await_end(child, witness, arrivals, received)
         arrivals.collect()
-        for number, _ in arrivals:
-            on_signal(number)
-    return status
+    return status, received | {number for number, _ in arrivals}

@@ -8,7 +8,7 @@ import pytest
 import typer.main
 
 from jaxcache_cli.cli.app import build_app
-from jaxcache_cli.cli.run_request import parse_plain
+from jaxcache_cli.cli.run import parse_plain
 
 from ...support import TWO_FUNCTIONS, finish
 
@@ -58,7 +58,7 @@ WORDS = ["--", "-d", "-dx", "--dir=a=b", "--dir=", "--read-only=1", "--read", "-
 
 def test_the_quick_parser_reads_a_command_line_as_typer_does_or_leaves_it(monkeypatch):
     command, chance, by_typer = typer.main.get_command(build_app("run")), random.Random(0), []
-    monkeypatch.setattr("jaxcache_cli.cli.run.carry_out", by_typer.append)
+    monkeypatch.setattr("jaxcache_cli.cli.run.run", by_typer.append)
     flags = [each.opts[0] for each in command.commands["run"].params if each.opts[0].startswith("-")]
     assert all(parse_plain([flag, "2", "x"]) for flag in flags)
     for _ in range(600):
@@ -69,7 +69,7 @@ def test_the_quick_parser_reads_a_command_line_as_typer_does_or_leaves_it(monkey
 
 
 @pytest.mark.jax
-def test_a_report_that_was_drafted_early_is_not_used_once_the_run_has_gone_on(project):
+def test_the_report_covers_programs_that_run_one_after_another(project):
     project.program()
     script = '"$0" main.py; sleep 0.3; "$0" main.py; exit $1'
     project.cli("run", "--report", "report", "--", "sh", "-c", script, project.python.path, 3, status=3)

@@ -1,4 +1,4 @@
-"""`extract`."""
+"""`extract`: one part of an entry, an Exported or a pickle, as bytes or as text."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import subprocess
 import sys
 from collections.abc import Iterable
 
-from ...errors import JaxCacheError
-from ...formats.container import open_container
-from ...hooks.launcher import child_command
-from ...workers.interpreter import choose_python
-from .artifact import Artifact, naming
+from ..errors import JaxCacheError
+from ..formats.container import open_container
+from ..hooks.launcher import child_command
+from ..workers.interpreter import choose_python
+from .inspect import Artifact, naming
 
 
 def extract_executable(artifact: Artifact) -> memoryview:
@@ -25,7 +25,7 @@ def extract_hlo(artifact: Artifact, python: str | None) -> bytes:
 
 
 def extract_stablehlo(artifact: Artifact, python: str | None) -> bytes:
-    from ...formats.exported import find_module
+    from ..formats.exported import find_module
 
     if artifact.kind == "exported":
         return _as_text("portable", [find_module(artifact.content) or b""], python)
@@ -42,14 +42,14 @@ def extract_stablehlo(artifact: Artifact, python: str | None) -> bytes:
 
 
 def _print_module(kind: str, module: bytes, python: str) -> subprocess.CompletedProcess[bytes]:
-    """In a child process, because XLA's parsers abort on some input."""
+    """Have a child process print it, because XLA's parsers abort on some input."""
     return subprocess.run(
         child_command(python, "workers.print_module", kind), input=module, capture_output=True, check=False
     )
 
 
 def _as_text(kind: str, pieces: Iterable[bytes | memoryview], python: str | None, hint: str = "") -> bytes:
-    """Our own jaxlib is tried first, unless told otherwise. The program's may be newer."""
+    """The module as text. Unless told otherwise our own jaxlib is tried, and then the program's, which may be newer."""
     module = b"".join(pieces)
     done = _print_module(kind, module, choose_python(python) if python else sys.executable)
     if done.returncode and not python and (theirs := choose_python(None)) != sys.executable:

@@ -16,7 +16,9 @@ _DISCOVERY = ("testpaths", "norecursedirs", "python_files", "python_classes", "p
 _FROM_WORKER = "jaxcache_has_deselected"
 
 
-class Extent:
+class Completeness:
+    """A plugin that counts the tests which were collected, chosen and run."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._collected = self._finished = 0
@@ -26,7 +28,7 @@ class Extent:
         self._collected += 1
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        """By counting, since a plugin that splits a suite need not say what it drops."""
+        # By counting, since a plugin that splits a suite need not say what it drops.
         self._has_deselected = len(session.items) < self._collected
         getattr(self._config, "workeroutput", {})[_FROM_WORKER] = self._has_deselected
 
@@ -56,7 +58,7 @@ class Extent:
         return [Path(os.path.abspath(self._config.invocation_params.dir / path)) for path in paths or ()]
 
     def _is_chosen(self, file: Path) -> bool:
-        """An argument that names one test is no path, and so chooses no whole file."""
+        """Whether the arguments choose all of the file. One that names a single test is no path, and so does not."""
         option, places = self._config.option, (file, *file.parents)
         is_ignored = any(path in places for path in self._absolute(option.ignore)) or any(
             fnmatch.filter(map(str, places), str(pattern)) for pattern in self._absolute(option.ignore_glob)
@@ -64,13 +66,13 @@ class Extent:
         return not is_ignored and any(path in places for path in self._absolute(self._config.args))
 
     def _root(self) -> Path:
-        """With no ini file pytest takes the directory that it is run in, which may be deep inside the project."""
+        """The top of the project. With no ini file pytest takes the directory that it is run in, which may be deep."""
         root = self._config.rootpath
         above = () if self._config.inipath else (root, *root.parents)
         return next((folder for folder in above if os.path.exists(folder / ".git")), root)
 
     def _test_files(self) -> Iterator[Path]:
-        """Those that a bare `pytest` in the root directory would look at."""
+        """The files that a bare `pytest` in the root directory would look at."""
         config, root = self._config, self._root()
         patterns = [*config.getini("python_files"), *(config.getoption("doctestglob", None) or ())]
         patterns += ["*.py"] if config.getoption("doctestmodules", None) else []

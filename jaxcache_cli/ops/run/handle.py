@@ -1,0 +1,113 @@
+"""Gathers what a command's processes report, and closes its run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import signal
+from dataclasses import replace
+from itertools import takewhile
+
+from ...errors import JaxCacheError
+from ...keys.names import short_name
+from ...runs.crashes import Ending, inquire
+from ...runs.journal import mark_as_part
+from ...runs.membership import close_journal
+from ...runs.process import Process
+from ...runs.reader import Runs
+from ...runs.run import Run
+from ...settings import RUN_ID_VARIABLE
+from ...store.backends.folder import FolderStore
+from ...store.cap import Cap
+from ...store.opening import local_entries
+from ...store.user.folder import user_store
+from .setup import RunSetup
+
+_FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
+
+
+class RunHandle:
+    """One `run`, `warm` or session of pytest: the first process of a run, or of a part of one."""
+
+    def __init__(self, setup: RunSetup) -> None:
+        self._setup, self._command, self._journal = setup, setup.command, setup.journal
+        self.environment = setup.environment
+        self.reports = self._command["reports"]
+        self._runs = Runs(user_store(self.reports), remembers=True)
+        self.notes: list[str] = []
+        """What to tell the user, once it has finished."""
+
+    def _own_run(self) -> Run:
+        run = self._runs.get(self._command["run"])
+        if run is None or not run.processes:
+            raise JaxCacheError(f"no report could be written in {self._command['reports']}. Is the disk full?")
+        return run
+
+    def own_part(self) -> Run:
+        """This command's part of the run, with the commands that ran inside it, even under a run id of their own."""
+        return self._part_of(self._own_run())
+
+    def is_alone(self) -> bool:
+        """Whether it is known that no process has reported."""
+        with contextlib.suppress(JaxCacheError, OSError):
+            return all(process.start.get("is_launcher") for process in self.own_part().processes)
+        return False
+
+    def _part_of(self, run: Run) -> Run:
+        command = self._command["command"]
+        part = run.of_command(command)
+        started_ns, others = part.started_ns, self._runs.recent(other_than=self._command["run"])
+        later = takewhile(lambda other: other.order >= started_ns, others)
+        inner = [process for other in later for process in other.of_command(command).processes]
+        return replace(part, processes=part.processes + inner)
+
+    def whole_run(self) -> Run:
+        """The run that this command is in, which JAXCACHE_RUN_ID can make more than its own part."""
+        run = self._own_run()
+        part = self._part_of(run)
+        if self._command.get("within") and RUN_ID_VARIABLE not in os.environ:
+            return part
+        return run.with_processes_of(part)
+
+    def blame_entries(self, status: int, signals: set[int]) -> None:
+        """Mark the entries whose loading crashed the program. `signals` are those that were sent to us too."""
+        number = status - 128  # A shell passes on its child's signal as a status.
+        ending: Ending | None = "kill" if number in signal.valid_signals() else None
+        if number in _FAULTS:
+            ending = "sent-fault" if number in signals else "crash"
+        for key in inquire(self.reports, self._command["command"], ending):
+            self.notes.append(f"loading {short_name(key)} crashed the program, so it is compiled instead")
+
+    def finish(self, status: int, left_out: str | None = None) -> None:
+        """Close the run. The caches that were used learn how it ended, which `prune --unused` needs to know."""
+        given, max_size = self._setup.location.place, self._setup.max_size
+        used = {given: not self._setup.read_only and os.path.isdir(f"{given}/.jaxcache")}
+        ours: list[Process] = []
+        with contextlib.suppress(JaxCacheError):
+            # A command inside this one may have used another cache, to which our cap does not apply.
+            ours = [each for each in self._own_run().processes if each.start["command"] == self._command["command"]]
+        used = {cache["directory"]: not cache["read_only"] for process in ours for cache in process.caches} or used
+        for cache in filter(None, (local_entries(place) for place, is_writable in used.items() if is_writable)):
+            if os.path.isdir(cache.place) and not cache.newer_format:
+                with contextlib.suppress(OSError):
+                    self._report_to(cache.folder, ours)
+                    if max_size is not None:
+                        # For the sake of children that were killed before they could.
+                        in_use = functools.partial(Runs(cache.folder).keys_in_use, self._command["run"], self._runs)
+                        Cap(cache, max_size, in_use).settle()
+        close_journal(self._command, self._journal, status, left_out)
+
+    def _report_to(self, cache: FolderStore, ours: list[Process]) -> None:
+        """Copy our journal to beside those of the processes that used the cache, for a rank in its job's run."""
+        own = self._command["run"]
+        job = next((process.job["run"] for process in ours if process.job), own)
+        has_others = any(process.caches and not process.job for process in ours)
+        self._journal.copy_to(cache, own if has_others else job, tidies=job == own)
+        if has_others:
+            mark_as_part(cache, own, job)
+        if job == own:
+            self.notes += filter(None, [Runs(cache).note_on_newer()])
+
+
+Launch = RunHandle  # FORWARD

@@ -1,0 +1,138 @@
+"""The summary of a run, and its layout in each place that shows one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ...explainer.profile.ahead import describe_hidden
+from ...explainer.profile.sums import by_function, by_test
+from ...explainer.profile.times import PHASE_NAMES
+from ...runs.direct import unmatched
+from ...runs.process import Logged
+from ...runs.run import Run
+from ...settings import FROM_INSTALL, FROM_PROGRAM
+from ...tables import Table, markdown_section, seconds_cell
+from ...units import format_seconds
+from ...words import count, wrapped
+from ..why.report import (
+    RunReport,
+    describe_group,
+    describe_run,
+    describe_saving,
+    describe_split,
+    group_misses,
+    tally,
+    typical_miss,
+)
+from .gates import is_direct_off
+
+_SHOWN_FUNCTIONS = 10
+_SHOWN_FINDINGS = 5
+# The hooks have warned of the rest themselves.
+_SHOWN_NOTICES = ("cache-off", "uncacheable", "off-ignored", "late-variable", "dump", "custom-pass", "uncounted")
+
+
+class RunSummary:
+    """A run's report in a few lines, for `run`, `why`, the pytest plugin and a step of GitHub Actions."""
+
+    def __init__(self, report: RunReport) -> None:
+        self._report = report
+        self._result, self._waited, self._hidden = tally(report), describe_split(report), describe_hidden(report)
+
+    def _cache_lines(self, requests: list[Logged]) -> Iterator[str]:
+        """What loading ahead hid, which cache was used, and what was kept out of it."""
+        report = self._report
+        if self._hidden:
+            yield f"hid {self._hidden}"
+        if report.directory:
+            origin = ", set by the program" if report.directory_origin in (FROM_PROGRAM, FROM_INSTALL) else ""
+            yield f"cache {', '.join(report.directories)}{origin}"
+        if lost := [event for event, *_ in requests if event.get("not_stored") == "below-threshold"]:
+            seconds = format_seconds(sum(miss["seconds"] for miss in lost))
+            number = count(sum(miss.get("count", 1) for miss in lost), "compilation")
+            yield f"JAX's thresholds kept out {number}, {seconds} lost on each run"
+
+    def _more_findings(self, shown: int) -> str | None:
+        more = len(self._report.findings[shown:])
+        return f"`jaxcache profile` has {count(more, 'more finding')}" if more else None
+
+    def for_run(self, run: Run, direct_patterns: Sequence[str]) -> Iterator[str | None]:
+        """The lines that `run` prints after its program. None stands for one that has nothing to say."""
+        report, notices = self._report, run.notices
+        yield self._result
+        if report.seconds:
+            yield f"waited {self._waited}"
+        yield from self._cache_lines(run.requests)
+        if left := [notice for notice in notices if notice["kind"] == "uploads-left"]:
+            number = count(sum(notice["count"] for notice in left), "entry")
+            yield f"{number} not uploaded; `jaxcache push {left[0]['remote']}` finishes the job"
+        yield from dict.fromkeys(notice["message"] for notice in notices if notice["kind"] in _SHOWN_NOTICES)
+        if any(miss.reason != "new" or miss.not_stored for miss in report.misses):
+            yield "`jaxcache why` explains the misses"
+        yield from (finding.message for finding in report.findings[:1])
+        yield self._more_findings(1)
+        yield from (f"direct {each.describe()}" for each in report.direct[:_SHOWN_FUNCTIONS])
+        if more := len(report.direct[_SHOWN_FUNCTIONS:]):
+            yield f"`jaxcache why` has {count(more, 'more direct function')}"
+        if (message := unmatched(direct_patterns, [each.function for each in report.direct])) and not is_direct_off(
+            run
+        ):
+            yield f"warning: {message}"
+
+    def for_why(self) -> list[tuple[str, str | None]]:
+        """The labels and values that `why` begins with."""
+        report = self._report
+        return [
+            ("Run", describe_run(report.run, report.program, report.state, report.ranks)),
+            ("Started", report.started),
+            ("Cache", ", ".join(report.directories) or "none was used"),
+            ("Result", self._result),
+            ("Waited", self._waited if report.seconds else None),
+            ("Hidden", self._hidden),
+            *(("Direct", each.describe()) for each in report.direct),
+            *(("Note", notice) for notice in report.notices),
+        ]
+
+    def for_pytest(self, requests: list[Logged], shown_tests: int | None, columns: int) -> list[str]:
+        """The lines of the plugin's section. The table's rows stay whole, so that a test's name can be copied."""
+        report = self._report
+
+        def fitted(*lines: str) -> list[str]:
+            return [wrapped(line, "", "  ", columns) for line in lines]
+
+        if not report.work:
+            return fitted("Nothing was traced, compiled or loaded.", *report.notices)
+        misses = count(report.requests - report.hits, "miss", "misses")  # Its report has no reasons.
+        lines = fitted(
+            f"{count(report.hits, 'hit')}, {misses}; {describe_saving(report)}",
+            f"Waited {self._waited}",
+            *(line[0].upper() + line[1:] for line in self._cache_lines(requests)),
+            *(f"Note: {notice}" for notice in report.notices),
+        )
+        if tests := by_test(report.work)[:shown_tests]:
+            rows = [(*map(seconds_cell, t.by_phase.values()), f"{t.hits:,}/{t.requests:,}", t.test) for t in tests]
+            header = *map(str.upper, PHASE_NAMES), "HITS", "TEST"
+            lines += ["", *Table(rows, "rrrrrl", header=header, indent=1).lines()]
+        if report.findings:
+            lines += fitted("", *(f"[{each.kind}] {each.message}" for each in report.findings[:_SHOWN_FINDINGS]))
+        return lines + (fitted(f"{more}.") if (more := self._more_findings(_SHOWN_FINDINGS)) else [])
+
+    def for_step(self) -> str:
+        """The Markdown that GitHub Actions shows for the step."""
+        report = self._report
+        misses = [(typical_miss(group).reason, describe_group(group)) for group in group_misses(report.misses)]
+        result = self._result if report.processes else "No process reported."
+        text = markdown_section(f"jaxcache run: {report.program}", result)
+        text += Table(misses, header=("Reason", "Misses")).markdown()
+        if report.work:
+            functions = [
+                (str(row.named), f"{row.hits:,}/{row.requests:,}", *map(format_seconds, row.by_phase.values()))
+                for row in by_function(report.work)
+            ]
+            header = "Function", "Hits", *map(str.capitalize, PHASE_NAMES.values())
+            text += markdown_section(f"jaxcache profile: {report.program}", f"Waited {self._waited}.")
+            text += Table(functions, header=header).markdown(_SHOWN_FUNCTIONS)
+            text += Table(
+                [(each.kind, each.message) for each in report.findings], header=("Kind", "Finding")
+            ).markdown()
+        return text
