@@ -143,7 +143,7 @@ class InProcessRun:
     def _read(self) -> Run:
         """The run so far. If the hooks were on already, this process reports to the command that turned them on."""
         self._hooks.flush()
-        part, current = self._handle.own_part(), self._hooks.current_read()
+        part, current = self._handle.own_part(), self._hooks.current_run()
         joined = Runs(user_store(current[1])).get(current[0]) if current and self._is_nested else None
         own = (each for each in (joined.processes if joined else ()) if each.start["process"] == this_process())
         listed = [process.start for process in part.processes]

@@ -190,3 +190,17 @@ def test_a_tests_name_stays_text(project):
     project.write("test_a.py", test)
     shown = session(project, "--jaxcache-fail-on-miss", status=1).stdout
     assert "\x1b" not in shown and shown.count("test_a.py::test_a[a \\x1b[2J]") == 2
+
+
+def test_a_fault_in_the_default_directory_stops_no_session(project):
+    project.write("test_a.py", "def test_a(): pass")
+    faulty = """
+        from jaxcache_cli.errors import JaxCacheError
+        from jaxcache_cli.ops.run.setup import FolderStore
+        def refuse(self):
+            raise JaxCacheError("unreadable")
+        FolderStore.check = refuse
+    """
+    project.write("faulty.py", faulty)
+    assert "1 passed" in session(project, "-p", "faulty", "--jaxcache", env={"JAX_COMPILATION_CACHE_DIR": None}).stdout
+    assert "unreadable" in session(project, "-p", "faulty", "--jaxcache", status=4).stderr
