@@ -1,4 +1,4 @@
-"""Nothing that goes wrong in a cache may reach the program."""
+"""Failing open: whatever goes wrong in a cache costs a warning, and never reaches the program."""
 
 from __future__ import annotations
 
@@ -7,18 +7,18 @@ from collections.abc import Iterator
 
 from ..debug import log_swallowed
 from ..errors import JaxCacheError
-from ..runs.membership import Membership
-from .jax import capabilities, signals
-from .jax.capabilities import Losses
+from ..runs.context import RunContext
+from .jax import signals, versions
 from .jax.names import UnrecognisedError
+from .jax.versions import Losses
 
 
-def report_losses(run: Membership, lost: Losses) -> None:
-    run.warn_of({"event": "notice", "kind": "degraded", "message": capabilities.describe(lost), "lost": sorted(lost)})
+def report_losses(run: RunContext, lost: Losses) -> None:
+    run.warn_of({"event": "notice", "kind": "degraded", "message": versions.describe(lost), "lost": sorted(lost)})
 
 
 @contextlib.contextmanager
-def failing_open(run: Membership, place: str = "the cache") -> Iterator[None]:
+def failing_open(run: RunContext, place: str = "the cache") -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -26,7 +26,7 @@ def failing_open(run: Membership, place: str = "the cache") -> Iterator[None]:
         log_swallowed(error)
         if isinstance(error, UnrecognisedError):
             # Only a key shows this, so it could not be known at the start.
-            report_losses(run, capabilities.without_keys(str(error)))
+            report_losses(run, versions.without_keys(str(error)))
         elif isinstance(error, OSError):
             run.warn("fault", f"cannot use {place}: {error.strerror or error}. The program goes on.")
         else:

@@ -11,17 +11,17 @@ _ANY_BOOT_FOLDER = "/jaxcache_cli/hooks/boot"
 
 
 def child_command(python: str, module: str, *arguments: str, flags: tuple[str, ...] = ()) -> list[str]:
-    """Calls `main()` of `module`, which is named from the top of this package."""
+    """The command line that calls `main()` of `module`, which is named from the top of this package."""
     return [python, *flags, LAUNCHER, module, *arguments]
 
 
 def python_path(environment: dict[str, str]) -> list[str]:
-    """An empty item is the working directory, though an empty variable has no items."""
+    """The items of PYTHONPATH. An empty item is the working directory, though an empty variable has no items."""
     return environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
 
 
 def plain_environment() -> dict[str, str]:
-    """Ours, less what would turn the hooks on in a child, whichever installation they are of."""
+    """Our environment, less what would turn the hooks on in a child, whichever installation they are of."""
     environment = {name: value for name, value in os.environ.items() if name != PARENT_VARIABLE}
     paths = [path for path in python_path(environment) if not path.endswith(_ANY_BOOT_FOLDER)]
     environment.pop("PYTHONPATH", None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from typing import TypedDict
 
@@ -16,20 +15,18 @@ from ..runs.events import Obstacle
 from ..store.history import History
 from ..store.local import LocalEntryStore
 from .capture.record import make_record
-from .fates import never_stored
-from .jax import slot, state
+from .jax import state, versions
 from .jax.call import Call
-from .jax.compiling import compile_afresh
+from .jax.executables import compile_afresh
 from .jax.patches import patches
 from .jax.state import DIRECTORY, setting
-from .path import ask
-from .request import Request
-from .routes import Route
+from .request_flow import Pipeline, RequestFlow
 from .session import Session
+from .store_policy import never_stored
 
 
 class Preview(TypedDict):
-    """Plain data with fixed names, since the caller may belong to another release of this package."""
+    """A program's key and record, and what the cache has for it. It is plain data, so any copy of jaxcache reads it."""
 
     key: str
     time: float
@@ -62,24 +59,24 @@ def _look(call: Call, key: str, session: Session | None) -> Preview:
         not_stored=None,
     )
     if (spelled := setting(DIRECTORY)) and session:
-        _look_as_hooked(found, session.route_for(os.fspath(spelled)), call, record)
+        _look_as_hooked(found, session.pipeline_for(os.fspath(spelled)), call, record)
     elif spelled:
         _look_as_stock(found, settings.locate(spelled))
     return found
 
 
-def _look_as_hooked(found: Preview, route: Route, call: Call, record: Record) -> None:
-    cache, request = route.cache, Request(call, record.key, found["time"], [], contextlib.ExitStack(), record=record)
-    served = ask((source for source in route.sources if source.is_at_hand), cache, request)
+def _look_as_hooked(found: Preview, pipeline: Pipeline, call: Call, record: Record) -> None:
+    cache, request = pipeline.cache, RequestFlow(call, pipeline).preview(record.key, record)
     found["directory"], found["obstacle"] = cache.location.place, request.obstacle
-    found["cached"], found["exact"] = served is not None, served is not None and served.entry.key == request.key
+    found["cached"] = request.served is not None
+    found["exact"] = request.served is not None and request.served.entry.key == request.key
     found["earlier"], found["not_stored"] = cache.recall(request.key), never_stored(cache, request)
 
 
 def _look_as_stock(found: Preview, location: settings.Location) -> None:
-    """Without the hooks, JAX serves only the exact key, in its own codec."""
+    """Fill in what JAX would find without the hooks: only the exact key, in its own codec."""
     cache, key = LocalEntryStore(location.place), found["key"]
-    data = slot.open_stock_cache(location.spelled).get(key) if location.is_url else cache.load(key)
+    data = state.open_stock_cache(location.spelled).get(key) if location.is_url else cache.load(key)
     header = History(cache.folder).header(key)
     found["directory"], found["earlier"] = location.place, header["seen"] if header else None
     found["obstacle"] = None if data is None else _obstacle_to_stock(data)
@@ -87,7 +84,7 @@ def _look_as_stock(found: Preview, location: settings.Location) -> None:
 
 
 def _obstacle_to_stock(data: bytes) -> Obstacle | None:
-    if entry.codec_of(data) not in (None, state.stock_codec()):
+    if entry.codec_of(data) not in (None, versions.stock_codec()):
         return {"kind": "no-decoder"}
     try:
         entry.decompress(data)

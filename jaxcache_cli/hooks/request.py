@@ -1,24 +1,28 @@
-"""What has happened to one request for an executable. It calls nobody: `path` fills it in."""
+"""One request for an executable, and the interfaces of those that serve it and hear of it.
+
+Only `request_flow` assigns to a `Request`. Sources, checks, caches and listeners read it, and return what they find.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from ..formats import entry as entry_format
 from ..keys.fields import Header, Outcome, Seen
 from ..keys.record import Record
 from ..runs.events import Obstacle, Unserved
 from .jax.call import Call
-from .xla_flags import input_digests
+from .xla_options import input_digests
 
 FoundIn = Literal["cache", "remote", "elsewhere"]
-"""An entry from anywhere but the cache itself is copied into it."""
+"""Where an entry came from. One from anywhere but the cache itself is copied into it."""
 
 
-class Contents(NamedTuple):
+class EntryContents(NamedTuple):
     """What decompressing an entry has shown."""
 
     plain: bytes | None
@@ -30,11 +34,11 @@ class Contents(NamedTuple):
 class Prepared(NamedTuple):
     """The work that another thread has done on an entry, before its request."""
 
-    contents: Contents
+    contents: EntryContents
     executable: Any
     """None if it was only read."""
     seconds: float
-    """Of the processor's, less any that the request waited."""
+    """The processor's time, less any that the request waited."""
 
 
 class Candidate(NamedTuple):
@@ -49,8 +53,10 @@ class Candidate(NamedTuple):
 
 
 class Served(NamedTuple):
+    """An entry that has passed the checks."""
+
     entry: Candidate
-    contents: Contents
+    contents: EntryContents
 
     @property
     def plain(self) -> bytes:
@@ -63,8 +69,8 @@ class Damage(NamedTuple):
     problem: str
 
 
-class Fate(NamedTuple):
-    """What became of a compilation."""
+class StoreResult(NamedTuple):
+    """Whether a compilation was stored, and if not why."""
 
     outcome: Outcome
     detail: str | None = None
@@ -72,16 +78,17 @@ class Fate(NamedTuple):
 
 @dataclass(eq=False)
 class Request:
+    """What has happened so far to JAX's request for one key."""
+
     call: Call
     key: str
     started: float
-    damage: list[Damage]
-    held: contextlib.ExitStack
-    """Closed once the listeners have had the request."""
+    damage: list[Damage] = field(default_factory=list)
     may_wait: bool = True
-    """For another process that is compiling the same key."""
+    """Whether it may wait for another process that is compiling the same key."""
     replayed: Record | None = None
-    """What describes it, where there is no Python function behind it."""
+    """The record that describes it, where there is no Python function behind it."""
+    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # TEMPORARY
 
     has_reached_store: bool = False
     """False where JAX uses a cache object that is not ours."""
@@ -89,35 +96,46 @@ class Request:
     obstacle: Obstacle | None = None
     own_obstacle: Obstacle | None = None
     """What is wrong with the key's own entry, which decides where a new one goes."""
+    stored_as: str | None = None
+    """The key that it is stored under, where that is not its own."""
     unserved: Unserved | None = None
     earlier: Seen | None = None
     is_hit: bool = False
     load_seconds: float = 0.0
 
     record: Record | None = None
+    """None until somebody has needed it: see `record_once`."""
     has_tried_recording: bool = False
     compile_seconds: float | None = None
     compiled: bytes | None = None
     """The entry that came of compiling it."""
-    ban: Fate | None = None
-    """Set if storing it could split a later job."""
+    ban: StoreResult | None = None
+    """Why it must not be stored, where that could split a later job."""
     is_keeper: bool | None = None
     """Whether this rank, and not another, is to store it. None until it has something to store."""
-    fate: Fate | None = None
-    stored_as: str | None = None
-    """The key that it is stored under, where that is not its own."""
+    store_result: StoreResult | None = None
+
+    def record_once(self, make: Callable[[], Record]) -> None:
+        """Work out `record`, unless that has been tried. Like `inputs` it follows from the call, and it is costly."""
+        if not self.has_tried_recording:
+            self.has_tried_recording = True
+            self.record = make()
 
     @cached_property
     def inputs(self) -> dict[str, str]:
         return input_digests(self.call.options)
 
     @property
+    def fate(self) -> StoreResult | None:  # TEMPORARY
+        return self.store_result
+
+    @property
     def outcome(self) -> Outcome | None:
-        return self.fate.outcome if self.fate else None
+        return self.store_result.outcome if self.store_result else None
 
     @property
     def detail(self) -> str | None:
-        return self.fate.detail if self.fate else None
+        return self.store_result.detail if self.store_result else None
 
     @property
     def borrowed(self) -> Served | None:
@@ -125,3 +143,50 @@ class Request:
         served = self.served
         is_own = served and served.entry.found_in == "cache" and served.entry.key in (self.key, self.stored_as)
         return None if is_own else served
+
+
+class LastSeen(NamedTuple):
+    """What the history says of the key."""
+
+    seen: Seen | None
+
+
+class KeyClaim(NamedTuple):
+    """A claim on the key, to be held until the request is over. Entering it waits for whoever holds it now."""
+
+    claim: contextlib.AbstractContextManager[None]
+
+
+SourceResult = Candidate | Obstacle | LastSeen | KeyClaim
+
+
+class Source(Protocol):
+    """A place in which a lookup looks for an entry."""
+
+    name: str
+    """Its name in the debug log."""
+    is_at_hand: bool
+    """Whether it neither waits nor downloads, so that `lookup()` and `warm --check` may ask it too."""
+
+    def find(self, request: Request) -> Iterator[SourceResult]:
+        """Yield what is there. Each result is checked, and noted in the request, before the next is asked for."""
+
+
+class Listener:
+    """Hears of each request. An error in one listener costs a warning, and the others still hear."""
+
+    def began(self, request: Request) -> None:
+        """Called when it has a key, and nothing has been looked up."""
+
+    def hit(self, request: Request) -> None:
+        pass
+
+    def missed(self, request: Request) -> None:
+        pass
+
+    def closed(self, request: Request) -> None:
+        """Called last, even for one that was interrupted, and so neither hit nor missed."""
+
+
+Fate = StoreResult  # FORWARD
+Contents = EntryContents  # FORWARD

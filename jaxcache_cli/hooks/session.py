@@ -14,42 +14,45 @@ from typing import Any
 
 from .. import settings
 from ..debug import log
-from ..runs.membership import Membership
+from ..keys.record import Record
+from ..runs.context import RunContext
 from ..settings import DIRECTORY_VARIABLE, FROM_INSTALL, FROM_PROGRAM, Location
 from . import checks
-from .caches.base import CacheSettings, HookedCache
+from .cache import CacheSettings, HookedCache
 from .direct.switch import DirectSwitch
+from .distributed.job import JobContext
 from .faults import failing_open, report_losses
-from .jax import capabilities, executables, signals, state
+from .jax import executables, signals, versions
 from .jax.call import Call, uncacheable, will_use_cache
 from .jax.patches import patches
 from .jax.state import DIRECTORY, ENABLED, TIME_THRESHOLD, set_setting, setting
-from .job.participation import Participation
-from .listeners.base import Listener
-from .path import RequestPath
 from .profiling.profiler import Profiler
-from .routes import Route, open_route
+from .request import Listener
+from .request_flow import Pipeline, RequestFlow, open_pipeline
 
 _STOCK_TIME_THRESHOLD = 1.0
 
 
 class Session:
+    """Holds the open caches, and answers the wrappers around JAX's functions."""
+
     def __init__(self) -> None:
-        self.run = Membership()
+        self.run = RunContext()
         self.stopwatch = Profiler(self.run)
-        self._participation = Participation(self.run)
+        self._jobs = JobContext(self.run)
         self._direct = DirectSwitch(self)
         self._asked_direct: tuple[str, ...] = ()
         """The patterns that the program itself gave."""
         self._explicit: Location | None = None
         self._wanted = CacheSettings()
         self._locations: dict[str, Location] = {}
-        self._routes: dict[str, Route] = {}
+        self._pipelines: dict[str, Pipeline] = {}
         self._backends: weakref.WeakSet[Any] = weakref.WeakSet()
         self._guests: list[Listener] = []
+        self._replayed: Record | None = None
         self._announced: HookedCache | None = None
         self._used_directory: str | None = None
-        """The one that JAX has last turned to, since its cache was reset."""
+        """The directory that JAX has last turned to, since its cache was reset."""
         self._changed_settings: dict[str, tuple[object, object]] = {}
         self._is_hooked = self._is_closed = False
         self._variable_at_hook: str | None = None
@@ -84,31 +87,31 @@ class Session:
         self._direct.apply(patterns, is_checking=settings.direct_check_by_default())
 
     def hook(self) -> None:
-        """JAX has been imported."""
+        """Put the hooks on JAX, which has been imported, and give it our settings."""
         self._variable_at_hook = os.environ.get(DIRECTORY_VARIABLE)
         if not self._is_hooked:
             patches.start(self)
             self._is_hooked = True
-            log(f"hooked JAX {state.versions().jax} in run {self.run.id}")
+            log(f"hooked JAX {versions.installed().jax} in run {self.run.id}")
         is_untouched = setting(TIME_THRESHOLD) == _STOCK_TIME_THRESHOLD and TIME_THRESHOLD.upper() not in os.environ
         if is_untouched and TIME_THRESHOLD not in self._changed_settings:
             self._change(TIME_THRESHOLD, 0.0)
         self._choose_directory()
         self.run.journal  # noqa: B018 (opening it is what reports this process)
         self.joined_job()
-        if lost := capabilities.losses():
+        if lost := versions.losses():
             report_losses(self.run, lost)
         self._announce_if_blind()
-        if self._wanted.read_only and not capabilities.has("store"):
+        if self._wanted.read_only and not versions.supports("store"):
             # JAX's own store has no such mode, but it keeps to its thresholds.
             self._change(TIME_THRESHOLD, math.inf)
         self._apply_direct()
 
     def _announce_if_blind(self) -> None:
-        """No request will bring our journal to the cache, and `prune --unused` must not go by an earlier run."""
+        """Bring our journal to the cache if no request will, since `prune --unused` must not go by an earlier run."""
         with self._failing_open():
-            if self._is_hooked and not capabilities.has("counting") and (directory := self._directory()):
-                self.route_for(directory).cache.announce()
+            if self._is_hooked and not versions.supports("counting") and (cache := self.current_cache()):
+                cache.announce()
 
     def _choose_directory(self) -> None:
         configured = setting(DIRECTORY)
@@ -135,87 +138,87 @@ class Session:
             self._is_hooked = False
             patches.stop()
         self._direct.turn_off()
-        self._participation.leave(goes_on=True)
+        self._jobs.leave(goes_on=True)
         self._restore(TIME_THRESHOLD)
         self._restore(DIRECTORY)
         self.close()
         atexit.unregister(self.close)
 
     @contextlib.contextmanager
-    def listening(self, listener: Listener) -> Iterator[None]:
-        """It hears each request that begins meanwhile, after the cache's own listeners."""
+    def listening(self, listener: Listener, replayed: Record | None = None) -> Iterator[None]:
+        """Tell `listener` of each request that begins meanwhile. `replayed` describes those that have no function."""
         self._guests.append(listener)
+        self._replayed = replayed
         try:
             yield
         finally:
             self._guests.remove(listener)
+            self._replayed = None
 
     def _failing_open(self) -> contextlib.AbstractContextManager[None]:
         return failing_open(self.run, self._announced.location.place if self._announced else "the cache")
 
-    def route_for(self, spelled: str) -> Route:
+    def pipeline_for(self, spelled: str) -> Pipeline:
         with self._lock:
             if spelled not in self._locations:
                 self._locations[spelled] = settings.locate(spelled, FROM_PROGRAM)._replace(spelled=spelled)
-            if spelled not in self._routes:
-                self._routes[spelled] = open_route(
-                    self.run, self._participation, self._locations[spelled], self._wanted
-                )
-            return self._routes[spelled]
+            if spelled not in self._pipelines:
+                self._pipelines[spelled] = open_pipeline(self.run, self._jobs, self._locations[spelled], self._wanted)
+            return self._pipelines[spelled]
+
+    route_for = pipeline_for  # TEMPORARY
 
     def _directory(self) -> str | None:
-        """JAX keeps a cache that it has opened, even if the setting is then cleared."""
+        """JAX's cache directory. It keeps one that it has opened, even if the setting is then cleared."""
         configured = setting(DIRECTORY)
         return os.fspath(configured) if configured else self._used_directory
 
     def current_cache(self) -> HookedCache | None:
         directory = self._directory()
-        return self.route_for(directory).cache if directory else None
+        return self.pipeline_for(directory).cache if directory else None
 
     def get(self, key: str) -> bytes | None:
-        """Outside any request that we follow."""
+        """The entry that JAX asks for outside any request that we follow."""
         with self._failing_open():
-            if (directory := self._directory()) and (
-                served := checks.read_checked(self.route_for(directory).cache, key)
-            ):
+            if (cache := self.current_cache()) and (served := checks.read_checked(cache, key)):
                 return checks.for_jax(served)
         return None
 
     def put(self, key: str, value: bytes) -> None:
         with self._failing_open():
-            if directory := self._directory():
-                self.route_for(directory).cache.put(None, key, value)
+            if cache := self.current_cache():
+                cache.put(None, key, value)
 
     def was_reset(self) -> None:
         self._used_directory = None
 
     def cleared_caches(self) -> None:
         with self._failing_open():
-            for route in list(self._routes.values()):
-                if route.forecasts:
-                    route.forecasts.let_go()
+            for pipeline in list(self._pipelines.values()):
+                if pipeline.forecasts:
+                    pipeline.forecasts.let_go()
 
     def has_backend(self, backend: Any) -> None:
-        """Loading ahead starts now, or failing that at the first request. A rank must enrol first, and does so then."""
+        """Start loading ahead, or leave that to the first request. A rank must enrol first, and does so then."""
         with self._failing_open():
             if backend in self._backends:
                 return
             self._backends.add(backend)
             executables.survive_forks(backend)
             directory = self._directory() if self._wanted.load_ahead and setting(ENABLED, True) else None
-            is_due = directory and not self._participation.job and self._may_open_early(directory)
-            if directory and is_due and (forecasts := self.route_for(directory).forecasts):
+            is_due = directory and not self._jobs.job and self._may_open_early(directory)
+            if directory and is_due and (forecasts := self.pipeline_for(directory).forecasts):
                 forecasts.of(backend)
 
     def _may_open_early(self, spelled: str) -> bool:
-        """The program may yet choose another cache, or change its working directory."""
+        """Whether it can be opened before a request. The program may yet choose another, or change directory."""
         known = self._locations.get(spelled)
         place = known.place if known else os.path.expanduser(spelled)
         return os.path.isabs(place) and (os.path.isdir(place) or bool(self._wanted.remote))
 
     def joined_job(self) -> None:
         with self._failing_open():
-            self._participation.join()
+            self._jobs.join()
 
     @contextlib.contextmanager
     def leaving_job(self) -> Iterator[None]:
@@ -223,20 +226,20 @@ class Session:
         try:
             yield
         finally:
-            self._participation.leave(goes_on=False)
+            self._jobs.leave(goes_on=False)
 
     def _enrol(self) -> None:
-        """At the first request or, for a rank that makes none, at the end."""
-        if job := self._participation.job:
+        """Join the job's run, at the first request or, for a rank that makes none, at the end."""
+        if job := self._jobs.job:
             with self._failing_open(), self._lock:
                 job.enrol()
 
     def requested(self, call: Call) -> None:
-        if job := self._participation.job:
+        if job := self._jobs.job:
             with self._failing_open():
                 job.take_part(bool(self._directory()) and will_use_cache(call.backend))
 
-    def begin(self, call: Call) -> RequestPath | None:
+    def begin(self, call: Call) -> RequestFlow | None:
         with self._failing_open():
             signals.watch()
             executables.loaded.sweep()
@@ -248,8 +251,8 @@ class Session:
             if os.environ.get(DIRECTORY_VARIABLE) not in (self._variable_at_hook, directory, None):
                 self.run.notice("late-variable", f"{DIRECTORY_VARIABLE} was set after `import jax`, and ignored.")
             self._enrol()
-            route = self._switch_to(directory)
-            return RequestPath(call, route.cache, route.sources, [*route.listeners, self.stopwatch, *self._guests])
+            pipeline = self._switch_to(directory)
+            return RequestFlow(call, pipeline, [self.stopwatch, *self._guests], self._replayed)
         return None
 
     def passed_by(self, call: Call) -> None:
@@ -262,35 +265,35 @@ class Session:
             else:
                 self.run.notice("cache-off", "JAX's compilation cache was turned off for some compilations.")
 
-    def _switch_to(self, spelled: str) -> Route:
-        route = self.route_for(spelled)
+    def _switch_to(self, spelled: str) -> Pipeline:
+        pipeline = self.pipeline_for(spelled)
         if self._used_directory not in (None, spelled):
             message = f"the program changed its cache to {spelled} after first use, which stock JAX ignores."
             self.run.notice("late-change", message)
         self._used_directory = spelled
         with self._lock:
-            if route.cache is not self._announced:
-                route.cache.announce()
-                self._announced = route.cache
-                for other in self._routes.values():
-                    if other is not route and other.forecasts:
+            if pipeline.cache is not self._announced:
+                pipeline.cache.announce()
+                self._announced = pipeline.cache
+                for other in self._pipelines.values():
+                    if other is not pipeline and other.forecasts:
                         other.forecasts.stop()
-        return route
+        return pipeline
 
     def _forked(self) -> None:
         self._lock = threading.RLock()
         self._announced = None
         self.run.forked()
-        self._participation.forked()
+        self._jobs.forked()
         self.stopwatch = Profiler(self.run)
-        for route in self._routes.values():
-            route.forked()
+        for pipeline in self._pipelines.values():
+            pipeline.forked()
 
     def _close_caches(self) -> None:
-        routes, self._routes = self._routes, {}
-        for route in routes.values():
-            with failing_open(self.run, route.cache.location.place):
-                route.close()
+        pipelines, self._pipelines = self._pipelines, {}
+        for pipeline in pipelines.values():
+            with failing_open(self.run, pipeline.cache.location.place):
+                pipeline.close()
 
     def close(self) -> None:
         if not self._is_closed:

@@ -16,20 +16,35 @@ if TYPE_CHECKING:
 
     T = TypeVar("T")
 
+# Not imported, since the top of the package names the whole library, which is a layer above this one.
+__version__: str = sys.modules[__name__.removesuffix(".hooks.start")].__version__
+
 _session: Session | None = None
 _last_run: tuple[str, str] | None = None
+_stands_aside = False
+"""Whether another version of jaxcache has the hooks of this process."""
 
 
 def in_charge() -> Any:
-    """The first copy of this module to be used. Under `run`, a program that imports jaxcache_cli has a second.
+    """The copy of this module that has the hooks. Under `run`, a program that imports jaxcache_cli has a second.
 
-    The two may be of different releases, so what the public functions call here must keep its name and its meaning.
+    A copy passes no calls to one of another version. It leaves that one's hooks alone, and adds none of its own.
     """
-    return vars(sys).setdefault("_jaxcache_hooks", sys.modules[__name__])
+    global _stands_aside
+    first = vars(sys).setdefault("_jaxcache_hooks", sys.modules[__name__])
+    if getattr(first, "__version__", None) == __version__:
+        return first
+    if not _stands_aside:
+        _stands_aside = True
+        sys.stderr.write(
+            f"jaxcache: warning: another version of jaxcache has the hooks of this process, so {__version__} leaves "
+            "them as they are: its install() and uninstall() do nothing. Use one version for both.\n"
+        )
+    return sys.modules[__name__]
 
 
 class _AfterImportingJax:
-    """Importing JAX ourselves would freeze settings that the program has yet to put in its environment."""
+    """An import hook that waits for JAX. Importing it ourselves would freeze settings that are yet to be made."""
 
     def __init__(self) -> None:
         self._is_searching = False
@@ -84,7 +99,7 @@ def _hook_or_warn() -> None:
 
 
 def shielded(function: Callable[..., T], /, *args: Any) -> T:
-    """For the public functions, which may belong to another copy of this package."""
+    """Call a public function, and let an exception from the program's signal handler out of it as it is."""
     from .jax import signals
 
     return signals.watched(function, *args)
@@ -96,7 +111,7 @@ def _hook_when_imported() -> None:
 
 
 def install_from_environment() -> None:
-    if in_charge() is sys.modules[__name__]:
+    if in_charge() is sys.modules[__name__] and not _stands_aside:
         if "jax" in sys.modules:
             _hook()
         else:
@@ -105,9 +120,11 @@ def install_from_environment() -> None:
 
 def install(
     directory: str | None = None, max_size: int | None = None, read_only: bool = False, remote: str | None = None
-) -> Session:
+) -> Session | None:
     from .jax import signals
 
+    if _stands_aside:
+        return None
     signals.watch()
     return signals.shielded(_install, directory, max_size, read_only, remote)
 
@@ -127,7 +144,7 @@ def _install(directory: str | None, max_size: int | None, read_only: bool, remot
 
 
 def ask_for_direct(patterns: tuple[str, ...]) -> None:
-    """After `install`. The first release has no such function."""
+    """Turn direct mode on for these functions. Call this after `install`."""
     if _session is not None:
         shielded(_session.ask_for_direct, patterns)
 
@@ -145,23 +162,27 @@ def uninstall() -> None:
 
 
 def is_on() -> bool:
-    """Once JAX has been imported. The first release has no such function."""
+    """Whether the hooks are on. Ask only once JAX has been imported."""
     return _session is not None
 
 
 def current_run() -> tuple[str, str] | None:
     """The id of this process's run, and the folder that holds its journals."""
+    if _stands_aside:
+        from ..runs.commands import inherited_command
+
+        return (command["run"], command["reports"]) if (command := inherited_command()) else None
     return _last_run
 
 
 def flush() -> None:
-    """Bring this process's journal up to date. The first release has no such function, and holds nothing back."""
+    """Bring this process's journal up to date."""
     if _session is not None:
         _session.stopwatch.flush()
 
 
-def flush_in_charge() -> None:
-    getattr(in_charge(), "flush", lambda: None)()
+def flush_in_charge() -> None:  # TEMPORARY
+    in_charge().flush()
 
 
 def preview(lowered: object) -> Preview:

@@ -1,10 +1,13 @@
-"""A command, such as one `jaxcache run`: how it starts, and what it hands down to its processes."""
+"""A command, such as one `jaxcache run`: how it starts, what it is called, and what it hands down to its processes."""
 
 from __future__ import annotations
 
+import itertools
 import os
+import re
 import signal
 import sys
+from collections.abc import Sequence
 from typing import TypedDict
 
 from ..debug import swallowing
@@ -14,8 +17,13 @@ from ..store.user.folder import user_store
 from .events import ProcessId, Role
 from .journal import Journal, is_alive, new_run_id, this_process
 
-LEAVING = signal.SIGCHLD
-"""A process that does not expect this one ignores it, and it is the only one that `run` does not pass on."""
+LEAVING = signal.SIGCHLD  # TEMPORARY
+
+_SHELL = re.compile(r"(?:a|ba|c|da|fi|k|mk|pw|s|tc|z)?sh|su")
+_CODE_OPTION = re.compile(r"-[A-Za-z]*c.*", re.DOTALL)
+_OPTIONS = re.compile(r"(?:-[A-Zabd-ln-z]*[WX] ?\S+ ?|-[A-Zabd-ln-z]+ ?)*")
+"""Python's own options, which come before the program."""
+_PLAIN_WORD = re.compile(r"[\w./+~-]+")
 
 
 class _FirstCommand(TypedDict):
@@ -40,20 +48,19 @@ class Command(_FirstCommand, total=False):
     max_size: int | None
     test: str | None
     """The test that the command was started in, which is none of its own."""
-    listens: bool
-    """Whether its first process wants `LEAVING` from each other one, as that closes its journal."""
+    listens: bool  # TEMPORARY
     interpreter: Interpreter | None
-    """jaxcache's own, if that can reach a bucket."""
+    """jaxcache's own Python, if that can reach a bucket."""
 
 
 def outer_command() -> Command | None:
-    """A shell that outlives the command which started it still has the variable."""
+    """The live command that this process is inside. A shell that outlives one still has its variable."""
     outer = inherited_command()
     return outer if outer and is_alive(outer["root"]) is not False else None
 
 
 def start_command() -> Command:
-    """Inside another command, it is part of that one."""
+    """A new command. Inside another, it is part of that one."""
     command, root = os.urandom(6).hex(), this_process()
     run_id = os.environ.get(RUN_ID_VARIABLE)
     if outer := outer_command():
@@ -81,3 +88,32 @@ def open_journal(command: Command, program: str, *, is_root: bool, is_launcher: 
 
 def inherited_command() -> Command | None:
     return from_json(os.environ.get(PARENT_VARIABLE, ""), Command)
+
+
+def _file_name(word: str) -> str | None:
+    """The word's file name. None for what may be a command string, a URL or a variable."""
+    return os.path.basename(word) if _PLAIN_WORD.fullmatch(word) or os.path.isfile(word) else None
+
+
+def program_name(arguments: Sequence[str]) -> str:
+    """What a run's program is called: the command, and its script or module. Any other word may be a secret."""
+    command, is_in_python = (_file_name(arguments[0]) or "a command") if arguments else "python", False
+    for place, (previous, argument) in enumerate(itertools.pairwise(arguments[:8])):
+        is_in_python |= os.path.basename(previous).startswith("python")
+        if _SHELL.fullmatch(os.path.basename(previous)) or (is_in_python and _CODE_OPTION.fullmatch(argument)):
+            break
+        if previous == "-m" and command.startswith("python") and _OPTIONS.fullmatch(" ".join(arguments[1:place])):
+            return without_command_string(f"{command} -m {argument}")
+        if argument.endswith(".py") and not argument.startswith("-") and (script := _file_name(argument)):
+            return without_command_string(f"{command} {script}")
+    return command
+
+
+def without_command_string(name: str) -> str:
+    """A program's name, less any code. Older journals took any word that ends in .py, or follows -m, for a name."""
+    command, _, rest = name.partition(" ")
+    if rest.startswith("-m ") and command.startswith("python"):
+        return name if re.fullmatch(r"[\w.-]+", rest[3:]) else command
+    is_code = re.search(r"""[=;'"]""" if command.startswith("python") else r"""[=;'"\s]""", rest)
+    is_suspect = "=" in command or (rest.endswith(".py") and (is_code or _SHELL.fullmatch(command)))
+    return command.partition("=")[0] if is_suspect else name

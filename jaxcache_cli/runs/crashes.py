@@ -35,7 +35,7 @@ _CRASHED, _AVOIDED, _SUSPECTED = ".crashed.v1", ".avoided.v1", ".suspected.v1"
 _MAX_BYTES = 1 << 20
 _FORGOTTEN_SECONDS = 7 * 86400
 _NO_CHANCE = 3
-"""So many deaths in a row, all in one entry's load."""
+"""The number of deaths in a row, all in one entry's load, after which it is avoided."""
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _is_enabled = faulthandler.is_enabled
 
@@ -58,14 +58,14 @@ class _Loading(TypedDict):
 
 
 class _Descriptor:
-    """Only faulthandler holds it, so it lives for just as long as the program has not taken that over."""
+    """A file for faulthandler. Only that holds it, so it lives until the program takes faulthandler over."""
 
     def __init__(self, number: int) -> None:
         self.fileno = lambda: number
 
 
 def _disable(kept: list[signal.Signals]) -> None:
-    """But for the handlers that the program has set meanwhile. `signal.signal` is only for the main thread."""
+    """Turn faulthandler off, but keep handlers that the program has set. `signal.signal` needs the main thread."""
     if not kept:
         faulthandler.disable()
         return
@@ -145,7 +145,7 @@ os.register_at_fork(after_in_child=_forked)
 
 
 def _stores(cache: str, user_place: str) -> list[FolderStore]:
-    """The user's own, and then the cache's."""
+    """The places of the verdicts on a cache's entries: the user's own, and then the cache's."""
     return [CompanionStore(cache, user_place), *([] if is_url(cache) else [FolderStore(cache)])]
 
 
@@ -162,7 +162,7 @@ def _verdict(load: _Load, report: bytes, ending: Ending | None) -> str | None:
 
 
 def _mark(load: _Load, verdict: str, user_place: str) -> bool:
-    """Return whether the entry is compiled from now on. Only what is certain is put in the cache, for all."""
+    """Store a verdict, and return whether the entry is compiled from now on. Only certainty goes in the cache."""
     own, *shared = _stores(load["cache"], user_place)
     name = f"{_VERDICTS}/{hash_of(load['key'])}"
     if verdict == _SUSPECTED and (deaths := own.stat(name + _SUSPECTED)) and deaths.size + 1 >= _NO_CHANCE:
@@ -223,7 +223,7 @@ class Crashes:
         return hash_of(key) + _CRASHED in self._verdicts
 
     def forgive(self, key: str) -> None:
-        """Its entry has loaded after all, or is a new one."""
+        """Drop the verdicts on a key, whose entry has loaded after all, or is a new one."""
         for name in {hash_of(key) + each for each in (_CRASHED, _AVOIDED, _SUSPECTED)} & self._verdicts:
             self._verdicts.discard(name)
             for store in _stores(self._cache, self._user_place)[: 1 + self.is_cache_writable]:

@@ -12,7 +12,7 @@ class ProcessId(TypedDict):
     host: str
     pid: int
     birth: str | None
-    """Tells it from a later process with the same pid."""
+    """Its start time, which tells it from a later process with the same pid."""
 
 
 class _FirstRole(TypedDict):
@@ -25,7 +25,7 @@ class _FirstRole(TypedDict):
 
 class Role(_FirstRole, total=False):
     is_launcher: bool
-    """It is `jaxcache run` or `warm` itself, which asks JAX for nothing."""
+    """Whether it is `jaxcache run` or `warm` itself, which asks JAX for nothing."""
     item: str | None
     """The item of a warm spec that started it."""
     within: list[str] | None
@@ -43,7 +43,7 @@ class Start(Role):
 
 
 class CacheChosen(TypedDict):
-    """The requests that follow are to this cache."""
+    """Says that the requests which follow are to this cache."""
 
     event: Literal["cache"]
     directory: str
@@ -53,7 +53,7 @@ class CacheChosen(TypedDict):
 
 
 class Joined(TypedDict):
-    """The process is one rank of a multi-process job."""
+    """Says that the process is one rank of a multi-process job."""
 
     event: Literal["job"]
     run: str
@@ -66,10 +66,10 @@ class _FirstHit(TypedDict):
     event: Literal["hit"]
     key: str
     seconds: float
-    """Saved. Only a process's first request for a key saves anything."""
+    """The time saved. Only a process's first request for a key saves anything."""
 
 
-class Hit(_FirstHit, total=False):
+class HitEvent(_FirstHit, total=False):
     via: Literal["equivalent", "remote"] | None
     served: str | None
     """The key of the entry that the run depends on, where that is not its own."""
@@ -78,9 +78,9 @@ class Hit(_FirstHit, total=False):
     hidden: float
     """The seconds of that work which the program did not wait for."""
     direct: bool
-    """Its function was not traced."""
+    """Whether direct mode served it, so that its function was not traced."""
     count: int
-    """How many it stands for, if more than one: see `repeats`."""
+    """How many it stands for, if more than one: see `journal.Repeats`."""
 
 
 class Failure(TypedDict):
@@ -133,7 +133,7 @@ class _FirstMiss(TypedDict):
     not_stored: NeverStored | None
 
 
-class Miss(_FirstMiss, total=False):
+class MissEvent(_FirstMiss, total=False):
     outcome: Outcome | None
     detail: str | None
     obstacle: Obstacle | None
@@ -150,10 +150,10 @@ Phase = Literal["trace", "lower", "compile", "load"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
 FunctionKind = Literal["own", "control-flow", "library", "eager", "unknown"]
-"""The program's own; `scan` or the like around its own, outside `jit`; another package's; one of JAX's operations."""
+"""Whose function it is: the program's; `scan` or the like around that, outside `jit`; a package's; JAX's own."""
 
 
-class Function(InCell):
+class TimedFunction(InCell):
     name: str
     kind: FunctionKind
     file: str | None
@@ -170,29 +170,29 @@ InputChange = tuple[InputKind, str, str | None, str | None]
 LISTED_CHANGES = 16
 
 
-class _Timed(TypedDict):
+class _FirstWork(TypedDict):
     event: Literal["work"]
-    function: Function
+    function: TimedFunction
     time: float
     thread: int
     spans: list[tuple[Phase, float, float]]
-    """Each has its start after `time`, and its length. Those of one thread never overlap."""
+    """Each phase, with its start after `time` and its length. Those of one thread never overlap."""
 
 
-class Work(_Timed, total=False):
+class Work(_FirstWork, total=False):
     """The time that one call spent on its way to an executable, or on as much of that way as it went."""
 
     key: str
     outcome: Literal["hit", "miss"]
     count: int
     part_of: int
-    """Slow work is written as it goes, in lines that share this number. The last says the most."""
+    """A number that the lines of slow work share, since that is written as it goes. The last says the most."""
     test: str
     rank: int
     inputs: list[Input]
-    """The first few."""
+    """The first few inputs."""
     changes: list[InputChange]
-    """Since the process last asked for this key. For a new key, since the function's first."""
+    """What differs since the process last asked for this key or, for a new key, since the function's first."""
     likeness: str
     """A digest of the inputs that leaves out weak types and placements."""
 
@@ -245,7 +245,7 @@ Notice = PlainNotice | UploadsLeft | Degraded
 DirectState = Literal["hit", "recording", "changed", "refused", "stale"]
 
 
-class Direct(TypedDict):
+class DirectEvent(TypedDict):
     """What direct mode did with one kind of call of a function."""
 
     event: Literal["direct"]
@@ -262,11 +262,17 @@ class _FirstEnd(TypedDict):
 
 class End(_FirstEnd, total=False):
     left_out: str | None
-    """How tests that passed fell short of their suite. The status is then 1, or the first release would prune by it."""
+    """How tests that passed fell short of their suite. An older journal has the status 1 beside it."""
 
 
-Event = Start | Joined | CacheChosen | Hit | Miss | Work | Direct | Notice | End
+Event = Start | Joined | CacheChosen | HitEvent | MissEvent | Work | DirectEvent | Notice | End
 BY_NAME = {
-    **{"start": Start, "job": Joined, "cache": CacheChosen, "hit": Hit, "miss": Miss},
-    **{"direct": Direct, "notice": Notice, "end": End},
+    **{"start": Start, "job": Joined, "cache": CacheChosen, "hit": HitEvent, "miss": MissEvent},
+    **{"direct": DirectEvent, "notice": Notice, "end": End},
 }
+
+
+Hit = HitEvent  # FORWARD
+Miss = MissEvent  # FORWARD
+Direct = DirectEvent  # FORWARD
+Function = TimedFunction  # FORWARD

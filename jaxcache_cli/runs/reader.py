@@ -17,17 +17,15 @@ from ..store.backends.base import CHUNK_BYTES, OURS
 from ..store.backends.folder import FolderStore
 from ..store.locks import locked
 from ..words import count
-from .copies import catch_up
 from .events import VERSION
-from .journal import JOURNAL_NAME, RUNS, job_folder, order_of, run_folder
-from .process import is_ended, read_journal
-from .run import Counters, Run
+from .journal import JOURNAL_NAME, RUNS, catch_up, job_folder, order_of, run_folder
+from .run import Counters, Run, is_ended, read_journal
 
 KEPT_RUNS = 100
 MAX_BYTES = 32_000_000
 
 _MAX_JOURNAL_BYTES = 512_000_000
-"""Above what `repeats` lets one process write."""
+"""More than `journal.Repeats` lets one process write."""
 _MAX_TOTALS_BYTES = 64_000_000
 _UNFINISHED_SECONDS = 7 * 86400
 _TOTALS = f"{OURS}/totals"
@@ -48,31 +46,32 @@ class _Totals(Versioned):
     journals: list[str]
 
 
-class _Listed(NamedTuple):
+class _ListedRun(NamedTuple):
     order: int
     folder: str
-    """For a part of a multi-process job, the job's."""
+    """Its folder or, for a part of a multi-process job, the job's."""
     journals: list[str]
 
 
 class Runs:
+    """The runs in a folder. One that `remembers` parses the same journal only once, and keeps all that it has read."""
+
     def __init__(self, folder: FolderStore, *, remembers: bool = False) -> None:
-        """One that `remembers` parses the same journal only once, and keeps all that it has read."""
         self._folder = folder
         self._parse = functools.cache(read_journal) if remembers else read_journal
 
-    def _list(self, folder: str) -> _Listed:
+    def _list(self, folder: str) -> _ListedRun:
         names = sorted(self._folder.names(folder))
         journals = [f"{folder}/{name}" for name in names if JOURNAL_NAME.fullmatch(name)]
-        return _Listed(order_of(names), job_folder(names) or folder, journals)
+        return _ListedRun(order_of(names), job_folder(names) or folder, journals)
 
-    def _newest_first(self) -> list[_Listed]:
-        """The parts of a job count as one run."""
-        parts: dict[str, list[_Listed]] = {}
+    def _newest_first(self) -> list[_ListedRun]:
+        """The runs' journals. The parts of a job count as one run."""
+        parts: dict[str, list[_ListedRun]] = {}
         for part in map(self._list, self._folder.folders(RUNS)):
             parts.setdefault(part.folder, []).append(part)
         runs = (
-            _Listed(max(part.order for part in each), folder, [name for part in each for name in part.journals])
+            _ListedRun(max(part.order for part in each), folder, [name for part in each for name in part.journals])
             for folder, each in parts.items()
         )
         return sorted((run for run in runs if run.journals), reverse=True)
@@ -91,7 +90,7 @@ class Runs:
             chunks.append(chunk)
         return b"".join(chunks)
 
-    def _run(self, listed: _Listed, *, only_newer: bool = False) -> Run:
+    def _run(self, listed: _ListedRun, *, only_newer: bool = False) -> Run:
         run = Run(listed.folder.rpartition("/")[2], [], listed.order)
         for name in sorted(listed.journals, key=os.path.basename):
             try:
@@ -106,11 +105,11 @@ class Runs:
         ids = [each.job["run"] for each in run.processes if each.job] or [each.start["run"] for each in run.processes]
         return replace(run, id=ids[0]) if ids else run
 
-    def _runs(self, listed: Iterable[_Listed]) -> Iterator[Run]:
+    def _runs(self, listed: Iterable[_ListedRun]) -> Iterator[Run]:
         return (run for run in map(self._run, listed) if run.processes or run.newer or run.is_damaged)
 
     def get(self, run_id: str) -> Run | None:
-        """Without the other parts of its job, which may be a thousand."""
+        """One run, without the other parts of its job, which may be a thousand."""
         return next(self._runs([self._list(run_folder(run_id))]), None)
 
     def whole(self, run_id: str) -> Run | None:
@@ -118,7 +117,7 @@ class Runs:
         return next(self._runs(each for each in self._newest_first() if each.folder == folder), None)
 
     def every(self) -> Iterator[Run]:
-        """The newest first, with those that cannot be read."""
+        """All runs, the newest first, with those that cannot be read."""
         return self._runs(self._newest_first())
 
     def recent(self, *, other_than: str | None = None) -> Iterator[Run]:
@@ -127,7 +126,7 @@ class Runs:
         return (run for run in others if run.is_readable)
 
     def complete_copies(self, run_id: str, command: str) -> None:
-        """For the processes that were killed, or left by `os._exit`, before their caches had all their lines."""
+        """Complete the caches' copies for the processes that were killed, or left by `os._exit`."""
         for name in self._list(run_folder(run_id)).journals:
             with swallowing(OSError, JaxCacheError):
                 journal = self._journal(name)
@@ -168,7 +167,7 @@ class Runs:
         return counters, set(totals["journals"])
 
     def totals(self) -> Counters | None:
-        """None if the hooks have never reported here, or a later jaxcache keeps the totals."""
+        """The counters of all runs. None if the hooks have never reported here, or a later jaxcache keeps them."""
         try:
             counters, counted = self._expired()
         except NewerFormatError:
@@ -179,8 +178,8 @@ class Runs:
             counters.add(self._run(listed._replace(journals=uncounted)).requests)
         return counters if runs or counted else None
 
-    def _must_stay(self, listed: _Listed) -> bool:
-        """A run on another machine cannot be asked whether it is still going, so it gets some days."""
+    def _must_stay(self, listed: _ListedRun) -> bool:
+        """Whether it may still be going, or is a later jaxcache's. One on another machine gets some days."""
         run = self._run(listed)
         if not run.is_readable:
             return run.newer is not None
@@ -204,11 +203,11 @@ class Runs:
                     self._roll_up(expiring)
 
     def _roll_up(self, names: list[str]) -> None:
-        """The totals name what they hold before it is deleted, so dying in between counts nothing twice."""
+        """Add journals to the totals, and delete them. The totals name them first, so none is counted twice."""
         counters, counted = self._expired()
         done = [name for name in counted if name.startswith(RUNS) and ".." not in name and self._folder.stat(name)]
         for name in (name for name in names if name not in counted):
-            counters.add(self._run(_Listed(0, "", [name])).requests)
+            counters.add(self._run(_ListedRun(0, "", [name])).requests)
             done.append(name)
         if done:
             self._folder.write(_TOTALS, to_json({"version": VERSION, "counters": asdict(counters), "journals": done}))

@@ -1,19 +1,138 @@
-"""A run, as the journals of its processes show it."""
+"""A run and its processes, as their journals show them. This is the one place that checks a journal's lines."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Literal, get_args
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, TypedDict, cast, get_args
 
-from ..errors import NewerFormatError
+from ..errors import FormatError, NewerFormatError
+from ..keys.masking import masked
+from ..schema import Versioned, fits, from_json
 from ..units import SECOND_NS, format_seconds
-from .events import Notice
+from . import events
+from .commands import without_command_string
+from .events import VERSION, CacheChosen, Event, Notice, Work
 from .journal import is_alive
-from .process import Logged, Process
 
 State = Literal["live", "unfinished", "cut-short", "failed", "done"]
-"""Unfinished is on another machine, and so either live or cut short. The first that any process is in is the run's."""
+"""How far a run has got: the first that any process is in. Unfinished is on another machine, so live or cut short."""
 _WITHOUT_END: dict[bool | None, State] = {True: "live", False: "cut-short", None: "unfinished"}
+
+
+class LoggedRequest(NamedTuple):
+    """A request, as a journal has it."""
+
+    event: events.HitEvent | events.MissEvent
+    cache: CacheChosen
+    run: str
+    rank: int | None = None
+    """None outside a multi-process job."""
+
+
+@dataclass
+class Process:
+    """What one process's journal says."""
+
+    start: events.Start
+    requests: list[LoggedRequest] = field(default_factory=list)
+    caches: list[CacheChosen] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
+    direct: list[events.DirectEvent] = field(default_factory=list)
+    job: events.Joined | None = None
+    end: events.End | None = None
+    is_damaged: bool = False
+    """Whether some line had to be passed over, so that it may have made more requests."""
+    work_lines: list[object] = field(default_factory=list)
+    """Lines that only `work` checks, since most commands never look at them."""
+
+    @property
+    def commands(self) -> list[str]:
+        """Its own command, and those that that was started inside."""
+        return [self.start["command"], *(self.start.get("within") or ())]
+
+    def work(self) -> list[Work]:
+        """Its work, with the parts of slow work joined. A line that does not fit costs only its own time."""
+        joined: dict[object, Work] = {}
+        for line in self.work_lines:
+            if fits(line, Work):
+                line = _masked(line)
+                name = line.get("part_of", ("alone", len(joined)))
+                if earlier := joined.get(name):
+                    shift = line["time"] - earlier["time"]
+                    later = [(phase, start + shift, length) for phase, start, length in line["spans"]]
+                    line["time"], line["spans"] = earlier["time"], [*earlier["spans"], *later]
+                joined[name] = line
+        return list(joined.values())
+
+
+def _masked(line: Work) -> Work:
+    """A copy with its values masked, since an older journal has strings in full."""
+
+    def shown(kind: events.InputKind, name: str, text: str | None) -> str | None:
+        return masked(name, text) if text and kind in ("static", "field", "closure") else text
+
+    line = line.copy()
+    if "inputs" in line:
+        line["inputs"] = [(kind, name, shown(kind, name, text) or "") for kind, name, text in line["inputs"]]
+    if "changes" in line:
+        line["changes"] = [
+            (kind, name, shown(kind, name, before), shown(kind, name, after))
+            for kind, name, before, after in line["changes"]
+        ]
+    return line
+
+
+class _Line(TypedDict):
+    event: str
+
+
+def _event(line: bytes) -> Event | None:
+    """A line's event, or None if it is damaged. One that a later release added is for the caller to pass over."""
+    if (found := from_json(line, _Line)) is None:
+        return None
+    name = found["event"]
+    if name == "start" and fits(found, Versioned) and found["version"] > VERSION:
+        raise NewerFormatError("A run's journal", found["version"], VERSION)
+    kind: Any = events.BY_NAME.get(name, _Line)
+    return cast(Event, found) if fits(found, kind) else None
+
+
+def is_ended(data: bytes) -> bool:
+    """Whether a journal has its end, without parsing the rest of it."""
+    return b'\n{"event":"end"' in data
+
+
+def read_journal(data: bytes) -> Process | None:
+    """The journal's process, or None if it has no whole line. A last line cut short may still be being written."""
+    if not (lines := data.split(b"\n")[:-1]):
+        return None
+    if (start := _event(lines[0])) is None or start["event"] != "start":
+        raise FormatError("a journal of it is damaged")
+    start["program"] = without_command_string(start["program"])
+    process = Process(start)
+    asked: set[str] = set()
+    for event in map(_event, lines[1:]):
+        if event is None or (event["event"] in ("hit", "miss") and not process.caches):
+            process.is_damaged = True
+        elif event["event"] == "hit" or event["event"] == "miss":
+            if event["event"] == "hit" and event["key"] in asked:
+                event["seconds"] = 0.0  # An older journal counts a key's saving again each time.
+            asked.add(event["key"])
+            run, rank = (process.job["run"], process.job["rank"]) if process.job else (start["run"], None)
+            process.requests.append(LoggedRequest(event, process.caches[-1], run, rank))
+        elif event["event"] == "work":
+            process.work_lines.append(event)
+        elif event["event"] == "cache":
+            process.caches.append(event)
+        elif event["event"] == "job":
+            process.job = event
+        elif event["event"] == "notice":
+            process.notices.append(event)
+        elif event["event"] == "direct":
+            process.direct.append(event)
+        elif event["event"] == "end":
+            process.end = event
+    return process
 
 
 @dataclass
@@ -26,7 +145,7 @@ class Counters:
     def describe_time(self) -> str:
         return f"{format_seconds(self.seconds_saved)} saved, {format_seconds(self.seconds_compiling)} compiling"
 
-    def add(self, requests: list[Logged]) -> None:
+    def add(self, requests: list[LoggedRequest]) -> None:
         for event, *_ in requests:
             if event["event"] == "hit":
                 self.hits += event.get("count", 1)
@@ -40,11 +159,11 @@ class Counters:
 class Run:
     id: str
     processes: list[Process]
-    """Empty only if none of its journals can be read."""
+    """Its processes. It has none only if none of its journals can be read."""
     order: int = 0
-    """Greater for a later run, even where clocks disagree."""
+    """A number that is greater for a later run, even where clocks disagree."""
     newer: NewerFormatError | None = None
-    """Set if a later jaxcache wrote some of it."""
+    """The error to raise if a later jaxcache wrote some of it."""
     has_damaged_journal: bool = False
 
     @property
@@ -69,7 +188,7 @@ class Run:
         return [notice for process in self.processes for notice in process.notices]
 
     @property
-    def requests(self) -> list[Logged]:
+    def requests(self) -> list[LoggedRequest]:
         return [request for process in self.processes for request in process.requests]
 
     @property
@@ -84,7 +203,7 @@ class Run:
 
     @property
     def state(self) -> State:
-        """A child that was forked, or killed by its parent, leaves no end. So each command's first process decides."""
+        """How far it has got. Each command's first process decides, since a forked or killed child leaves no end."""
         ends = {process.start["command"]: process.end for process in self.processes if process.start["is_root"]}
         states: set[State] = set()
         for process in self.processes:
@@ -103,12 +222,12 @@ class Run:
 
     @property
     def commands(self) -> set[str]:
-        """Its own, and those that they were started inside."""
+        """Its own commands, and those that they were started inside."""
         return {command for process in self.processes for command in process.commands}
 
     @property
     def ranks(self) -> int | None:
-        """How many its multi-process job has."""
+        """How many ranks its multi-process job has."""
         return max((process.job["ranks"] for process in self.processes if process.job), default=None)
 
     @property
@@ -116,11 +235,11 @@ class Run:
         return set(range(self.ranks or 0)) - {process.job["rank"] for process in self.processes if process.job}
 
     def with_processes_of(self, copy: Run) -> Run:
-        """Another copy of it may hold journals that this one lacks."""
+        """This run, with the journals that only another copy of it holds."""
         known = {str(process.start) for process in self.processes}
         processes = self.processes + [process for process in copy.processes if str(process.start) not in known]
         return replace(self, processes=sorted(processes, key=lambda process: process.start["time"]))
 
     def of_command(self, command: str) -> Run:
-        """With the commands that ran inside it."""
+        """The part of this run that is one command's, with the commands that ran inside that."""
         return replace(self, processes=[process for process in self.processes if command in process.commands])

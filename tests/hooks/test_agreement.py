@@ -28,10 +28,10 @@ large = np.append(np.random.RandomState(0).rand(1_250_000), 2).astype("f4")
 NOTHING_LEFT = """
 import time
 client.wait_at_barrier("end", 60_000)
-board = sys.modules["_jaxcache.hooks.start"]._session._participation.job.board
-while any(board.has_pieces(f"parcels/{name}") for name in board.names_in("decisions")):
+kv_store = sys.modules["_jaxcache.hooks.start"]._session._jobs.job.kv_store
+while any(kv_store.has_pieces(f"parcels/{name}") for name in kv_store.names_in("decisions")):
     time.sleep(0.01)
-assert board.names_in("asks") == board.names_in("parcels") == []
+assert kv_store.names_in("asks") == kv_store.names_in("parcels") == []
 """
 
 
@@ -104,16 +104,16 @@ def test_ranks_whose_disks_hold_two_jobs_entries_all_load_one_jobs(project, shar
 FAULTS = """
 if os.environ.get("FAULTS"):
     hooks = sys.modules["_jaxcache.hooks.start"]._session
-    hooks._participation.job.patience = 0.3
+    hooks._jobs.job.timeout = 0.3
     if rank == 0:
         compiled("untuned_lone")
     client.wait_at_barrier("lone", 60_000)
     check(in_turn("untuned_late", 0), "untuned_late")
     if rank == 2:
-        hooks._participation.job.lender.offer = lambda *_: None
+        hooks._jobs.job.sender.offer = lambda *_: None
     check(in_turn("silent", 2), "silent")
-    vars(hooks._participation.job.lender).pop("offer", None)
-    hooks._participation.job.patience = 60
+    vars(hooks._jobs.job.sender).pop("offer", None)
+    hooks._jobs.job.timeout = 60
     if rank == 1:
         sys.modules["jax._src.compilation_cache"].extract_executable_and_time = lambda _: (b"from a later compiler", 0)
     check(in_turn("unloadable", 2), "unloadable")
@@ -161,7 +161,7 @@ def test_beside_a_rank_without_the_hooks_nothing_is_stored_that_it_would_wait_fo
 def test_what_one_rank_compiled_with_other_options_decides_nothing_for_the_rest(project):
     body = """
         if rank == 0:
-            sys.modules["_jaxcache.hooks.start"]._session._participation.job.patience = 0
+            sys.modules["_jaxcache.hooks.start"]._session._jobs.job.timeout = 0
             jax.config.update("jax_persistent_cache_min_compile_time_secs", 100)
             compiled("untuned", xla_embed_ir_in_executable=True)
             jax.config.update("jax_disable_most_optimizations", True), jax.clear_caches(), compiled("untuned")

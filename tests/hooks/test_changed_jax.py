@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from jaxcache_cli.hooks.jax import names
-from jaxcache_cli.hooks.jax.capabilities import DESCRIPTIONS
+from jaxcache_cli.hooks.jax.versions import DESCRIPTIONS
 
 from ..jobs import SAME_KEYS, SHARE_BINARY, forked_job, outcomes, rank_program
 from ..support import OWN_PYTHON, ROOT, TWO_FUNCTIONS

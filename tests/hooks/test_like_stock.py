@@ -209,16 +209,22 @@ def test_it_also_gets_out_of_the_library_without_the_hooks_which_then_leaves_the
 
 
 @pytest.mark.jax
-def test_the_library_works_under_the_run_of_a_release_that_has_no_shield(project):
+def test_the_library_under_the_run_of_another_version_warns_once_and_calls_nothing_of_it(project):
     body = """
-    import jaxcache_cli
-    del sys._jaxcache_hooks.shielded
+    import types, jaxcache_cli
+    sys._jaxcache_hooks = types.SimpleNamespace(__version__="0.0.1")
+    jaxcache_cli.install("other", direct="sin")
     jax.jit(jnp.sin)(1.0)
+    jaxcache_cli.uninstall()
+    jax.jit(jnp.cos)(1.0)
     print(jaxcache_cli.lookup(jax.jit(jnp.sin).lower(1.0)).cached, jaxcache_cli.why().requests)
     print(len(jaxcache_cli.Cache().entries()))
     """
     project.program(body)
-    assert project.hooked().printed == ["True 1", "1"]
+    done = project.hooked()
+    assert done.printed == ["True 2", "2"] and done.score == (0, 2) and not (project.root / "other").exists()
+    [warning] = done.warnings
+    assert "another version of jaxcache" in warning
 
 
 OWN_CACHE = """

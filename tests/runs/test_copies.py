@@ -2,7 +2,6 @@
 
 import pytest
 
-from jaxcache_cli.runs import copies
 from jaxcache_cli.runs.journal import Journal, this_process
 from jaxcache_cli.runs.reader import Runs
 from jaxcache_cli.store.backends.folder import FolderStore
@@ -19,7 +18,7 @@ def use(journal, cache, *, read_only=False):
 
 
 def test_a_live_process_catches_up_by_itself_and_each_cache_gets_its_own_requests(tmp_path, monkeypatch):
-    monkeypatch.setattr(copies, "FIRST_DELAY_SECONDS", 0.01)
+    monkeypatch.setattr("jaxcache_cli.runs.journal.FIRST_DELAY_SECONDS", 0.01)
     journal, caches = Journal("run", ROLE), [FolderStore(str(tmp_path / name)) for name in "ab"]
     for cache in (*caches, caches[0]):
         use(journal, cache)
@@ -61,7 +60,7 @@ for size in range(1, 17):
 if len(sys.argv) == 1:
     os._exit(0)
 """
-    project.program(COUNT_WRITES + body, before="import _jaxcache.runs.copies as c; c.FIRST_DELAY_SECONDS = 600")
+    project.program(COUNT_WRITES + body, before="import _jaxcache.runs.journal as c; c.FIRST_DELAY_SECONDS = 600")
     written = writes_of(project.hooked("main.py", "orderly"))
     assert [times for name, times in written.items() if name.endswith(".jsonl")] == [2]
     assert written[str(project.cache / ".jaxcache/history/written")] <= 6

@@ -7,6 +7,7 @@ import tracemalloc
 import pytest
 
 from jaxcache_cli.runs import reader as runs
+from jaxcache_cli.runs.context import close_journal
 from jaxcache_cli.runs.journal import Journal, run_folder, this_process
 from jaxcache_cli.runs.run import Counters
 from jaxcache_cli.store.backends.folder import FolderStore
@@ -94,3 +95,12 @@ def test_a_huge_journal_counts_as_damaged_unread_and_takes_no_other_with_it(proj
     tracemalloc.stop()
     assert damaged == {"first": False, "huge": True, "last": False} and peak < 10_000_000
     assert {run.id for run in kept.every()} == {"first", "last"}
+
+
+@pytest.mark.parametrize(("status", "state", "left_out"), [(0, "done", "some were deselected"), (1, "failed", None)])
+def test_a_part_of_a_suite_ends_with_its_own_status(tmp_path, status, state, left_out):
+    folder = FolderStore(str(tmp_path))
+    command = {"run": "part", "command": "c", "root": this_process(), "reports": str(tmp_path)}
+    close_journal(command, journal_of(folder, "part", 1, end=False), status, "some were deselected")
+    run = runs.Runs(folder).get("part")
+    assert (run.processes[0].end["status"], run.state, run.left_out) == (status, state, left_out)

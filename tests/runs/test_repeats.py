@@ -4,8 +4,7 @@ import random
 
 import pytest
 
-from jaxcache_cli.runs import repeats
-from jaxcache_cli.runs.repeats import THE_REST, Repeats
+from jaxcache_cli.runs.journal import THE_REST, Repeats
 
 
 def work(name, seconds):
@@ -39,8 +38,8 @@ def test_a_key_saves_once_but_compiles_each_time(event, seconds):
 
 
 def test_endless_new_functions_are_summed_and_endless_new_keys_are_owned_up_to(monkeypatch):
-    monkeypatch.setattr(repeats, "MAX_KINDS_OF_WORK", 10)
-    monkeypatch.setattr(repeats, "MAX_KEYS", 10)
+    monkeypatch.setattr("jaxcache_cli.runs.journal.MAX_KINDS_OF_WORK", 10)
+    monkeypatch.setattr("jaxcache_cli.runs.journal.MAX_KEYS", 10)
     journal = Repeats()
     lines = [line for number in range(5000) for line in journal.add_work(work(f"f{number}", 1))] + journal.held()
     assert len(lines) < 600 and count(line for line in lines if line["function"] == THE_REST) == 4990

@@ -1,1 +1,1 @@
-"""All that knows JAX's private names. `names` lists them, and `capabilities` says what each is needed for."""
+"""All that knows JAX's private names. `names` lists them, and `versions` says what each is needed for."""

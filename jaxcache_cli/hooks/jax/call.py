@@ -1,20 +1,23 @@
-"""One request for an executable, as JAX's own functions show it."""
+"""One call of JAX's for an executable, as its own functions show it, with its keys and what it hashed to get them."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from functools import cached_property
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
+from ...encoding import digest
+from ...keys.names import hash_of
+from ...keys.record import Components
 from . import names, state
-from .keys import ComputedKey, Hashed
-from .spellings import CUSTOM_PARTITIONING, INSPECT_SHARDING
+from .jax_patterns import CUSTOM_PARTITIONING, INSPECT_SHARDING
+from .names import Arguments, UnrecognisedError
+from .versions import CACHED_PLATFORMS, COMPONENT_NAMES, REPEATED_FLAG_MARK
 
-_CACHED_PLATFORMS = ("tpu", "gpu", "cpu", "neuron")
 
-
-class Observer(Protocol):
+class CallObserver(Protocol):
     """Follows one request. No method raises an error of its own."""
 
     def start_lookup(self, key: str) -> None: ...
@@ -33,7 +36,7 @@ class Observer(Protocol):
         """What JAX's lookup would return for the entry that was just served, if another thread has loaded it."""
 
     def decode(self, data: bytes) -> bytes:
-        """Raises FormatError for bytes that JAX could not decode either."""
+        """The entry, decompressed. Raises FormatError for bytes that JAX could not decode either."""
 
 
 class Known(NamedTuple):
@@ -44,23 +47,23 @@ class Known(NamedTuple):
 
 
 class Call:
-    """Each wrapper adds what it sees. What belongs to one that this JAX lacks stays None."""
+    """What the wrappers have seen of one call. What belongs to a wrapper that this JAX lacks stays None."""
 
     def __init__(self, frame: FrameType | None, callbacks: int | None = None) -> None:
         self.frame = frame
         self.callbacks = callbacks
         self.backend: Any = None
         self.options: Any = None
-        """Those that JAX will compile with. With PGLE they are not the ones that it was given."""
+        """The options that JAX will compile with. With PGLE they are not the ones that it was given."""
         self.load_devices: Any = None
-        """Those that JAX will load an entry onto, on releases that say so."""
+        """The devices that JAX will load an entry onto, on releases that say so."""
         self.takes_executable = False
         """Whether the lookup can be given an executable in the place of an entry."""
         self.keys: dict[str, ComputedKey] = {}
-        """PGLE computes two."""
+        """The keys that JAX has computed, of which PGLE has two."""
         self.known: Known | None = None
         """Set if direct mode asks. Nothing is compiled then, and an absent entry is no miss."""
-        self.hashed: list[Hashed] = []
+        self.hashed: list[HashedComponent] = []
         self.has_asked = False
         """Whether JAX has turned to its cache, which it decides in its own way on each release."""
         self.has_looked_up = self.has_compiled = False
@@ -68,10 +71,10 @@ class Call:
         self.compile_callback: str | None = None
         self.has_custom_pass = False
         """Whether the program has added a pass of its own to the compiler."""
-        self.observer: Observer | None = None
+        self.observer: CallObserver | None = None
 
     def release(self) -> None:
-        """These lead back to the program's frames, and would keep its arrays alive until the next collection."""
+        """Drop what leads back to the program's frames, and would keep its arrays alive until a collection."""
         self.observer = self.frame = None
 
     def is_multi_process(self) -> bool:
@@ -80,7 +83,7 @@ class Call:
         return len(self.backend.devices()) > len(self.backend.local_devices()) > 0 or state.rank() > 0
 
     def note_bytecode(self, bytecode: bytes) -> None:
-        """Searching what JAX hashes costs a hit far less than printing the module would."""
+        """Look for compile-time callbacks in what JAX hashes, which costs far less than printing the module."""
         self.has_bytecode, self.compile_callback = True, compile_callback(lambda target: target.encode() in bytecode)
 
 
@@ -93,9 +96,9 @@ def compile_callback(has_custom_call: Callable[[str], bool]) -> str | None:
 
 
 def uncacheable(backend: Any) -> str | None:
-    """Says so, if JAX has no cache for this backend whatever its settings."""
+    """Why JAX has no cache for this backend whatever its settings, if it has none."""
     if backend is None or (
-        backend.platform in _CACHED_PLATFORMS and getattr(backend, "supports_executable_serialization", True)
+        backend.platform in CACHED_PLATFORMS and getattr(backend, "supports_executable_serialization", True)
     ):
         return None
     return f"JAX cannot cache what it compiles for the backend {backend.platform}"
@@ -106,7 +109,61 @@ def why_uncached(backend: Any) -> str:
 
 
 def will_use_cache(backend: Any) -> bool:
-    """Asking makes the decision, on releases that make it only once."""
+    """Whether JAX will turn to its cache. Asking makes the decision, on releases that make it only once."""
     if backend is None or names.uncallable(names.IS_USED, "backend"):
         return bool(state.setting(state.ENABLED))
     return bool(names.call(names.IS_USED, backend=backend))
+
+
+class HashedComponent(NamedTuple):
+    """One component, as JAX reports it just after hashing it."""
+
+    name: str
+    feed: Callable[[Any], None]
+    so_far: Any
+    """A copy of JAX's hash object."""
+
+
+class _Chunks(list[bytes]):
+    update = list.append
+
+
+def _chunks(component: HashedComponent) -> list[bytes]:
+    component.feed(chunks := _Chunks())
+    return chunks
+
+
+class ComputedKey:
+    """A key that JAX has computed, and the bytes that it hashed to get it."""
+
+    def __init__(self, key: str, arguments: Arguments, hashed: list[HashedComponent]) -> None:
+        self.key = key
+        self.module, self.backend = arguments["module"], arguments["backend"]
+        self.options, self._devices = arguments["compile_options"], arguments["devices"]
+        self._hashed = hashed
+
+    @property
+    def devices(self) -> list[Any]:
+        """The devices, which JAX gives as an array up to 0.12.1, and then as a list."""
+        return list(self._devices.flat if hasattr(self._devices, "flat") else self._devices)
+
+    @cached_property
+    def components(self) -> Components:
+        """The components that were hashed. Raises UnrecognisedError unless they hash to the key."""
+        if not self._hashed or self._hashed[0].name != "computation":
+            raise UnrecognisedError("its keys do not start with the computation")
+        chunks = {COMPONENT_NAMES.get(each.name, each.name): _chunks(each) for each in self._hashed[1:]}
+        if not chunks.keys() >= {"compile_options", "compression"}:
+            raise UnrecognisedError("its keys have other components")
+        flags = [flag.decode(errors="replace") for flag in chunks.get("xla_flags", ()) if flag != REPEATED_FLAG_MARK]
+        components = Components(self._hashed[0].so_far, {name: b"".join(each) for name, each in chunks.items()}, flags)
+        if components.hash() != hash_of(self.key):
+            raise UnrecognisedError("the components of a key do not hash to it")
+        return components
+
+    def bytecode(self) -> bytes:
+        """The computation component. This serializes the module again, so call it before the compiler changes that."""
+        found = b"".join(_chunks(self._hashed[0]))
+        if digest(found) != self.components.module_digest:
+            raise UnrecognisedError("the components of a key do not hash to it")
+        return found

@@ -6,20 +6,18 @@ import contextlib
 import sys
 from typing import Any, NamedTuple
 
-from ...formats import entry, options
-from . import capabilities, names, state
+from ...formats import options
+from . import names, state, versions
 from .call import Call
 
 AUTOTUNING_PLATFORMS = {"gpu"}
 
 _SHARES_BINARY = "jax_share_binary_between_hosts"
-_SHARES_AUTOTUNING = "jax_share_autotune_config_between_hosts"
-"""Only the oldest releases have it."""
 
 
 class Coordinator(NamedTuple):
     client: Any
-    """Of the key-value store that all ranks share."""
+    """The client of the key-value store that all ranks share."""
     rank: int
     ranks: int
 
@@ -28,35 +26,32 @@ class Dependence(NamedTuple):
     """Whom a rank may wait for, once it has missed."""
 
     ranks: int
-    """How many the program spans."""
+    """How many ranks the program spans."""
     sharer: int | None
     """The rank that compiles for all of them. With None, each may wait for any other."""
 
 
-def problem() -> str | None:
-    """Why ranks cannot agree on this JAX."""
-    needed = (names.CLIENT, names.RANK, names.RANKS, names.JOIN, names.LEAVE, names.SHARING)
-    problems = (name.problem for name in (*needed, names.REQUEST, names.WRITE, names.KEY))
-    return next(filter(None, problems), None) or capabilities.losses().get("store")
-
-
 def coordinator() -> Coordinator | None:
-    return None if problem() or _is_alone() else Coordinator(names.CLIENT.get(), state.rank(), names.RANKS.get())
+    return (
+        None
+        if versions.job_problem() or _is_alone()
+        else Coordinator(names.CLIENT.get(), state.rank(), names.RANKS.get())
+    )
 
 
 def _is_alone() -> bool:
-    """False if that is not known."""
+    """Whether this process is known to be in no job."""
     has_no_client = not names.CLIENT.problem and names.CLIENT.get() is None
     return has_no_client or (not names.RANKS.problem and names.RANKS.get() < 2)
 
 
 def is_later_rank(call: Call | None) -> bool:
-    """On a TPU, only the backend knows of the other ranks, unless the program has connected them."""
+    """Whether this is not rank 0. On a TPU only the backend knows, unless the program has connected the ranks."""
     return state.rank() > 0 or bool(call and call.backend and call.backend.process_index() > 0)
 
 
 def _shards_autotuning(call: Call) -> bool:
-    """On a GPU, each rank tunes a share of the kernels, and waits for the rest."""
+    """Whether each rank tunes a share of the kernels and waits for the rest, as on a GPU."""
     if call.backend is None or call.backend.platform not in AUTOTUNING_PLATFORMS or call.options is None:
         return False
     override = dict(call.options.env_option_overrides).get(options.SHARD_AUTOTUNING)
@@ -66,11 +61,14 @@ def _shards_autotuning(call: Call) -> bool:
 
 
 def dependence(call: Call, key: str, *, is_probe: bool) -> Dependence | None:
-    """PGLE probes for its optimised key. A rank that finds it stops profiling, and the others wait for its profile."""
+    """Whom this call would wait for if it missed, or None.
+
+    PGLE probes for its optimised key. A rank that finds it stops profiling, and the others wait for its profile.
+    """
     if _is_alone():
         return None
     is_shared = state.setting(_SHARES_BINARY) and not is_probe
-    if not (is_shared or is_probe or state.setting(_SHARES_AUTOTUNING) or _shards_autotuning(call)):
+    if not (is_shared or is_probe or state.setting(versions.SHARES_AUTOTUNING) or _shards_autotuning(call)):
         return None
     devices = computed.devices if (computed := call.keys.get(key)) else (call.backend or sys.modules["jax"]).devices()
     if (ranks := len({device.process_index for device in devices})) < 2:
@@ -79,7 +77,7 @@ def dependence(call: Call, key: str, *, is_probe: bool) -> Dependence | None:
 
 
 def options_of_program(call: Call, hashed: bytes) -> str:
-    """Those that it chooses for one compilation. XLA's flags may differ between ranks that wait for each other."""
+    """The options that the program chose for one compilation. XLA's flags may differ between its ranks."""
     overrides = sorted(str(each) for each in call.options.env_option_overrides if not each[0].startswith("xla_dump"))
     level = call.options.executable_build_options.debug_options.xla_backend_optimization_level
     return repr([overrides, level, options.build_options(hashed)])
@@ -98,8 +96,3 @@ def compile_alone(call: Call, held: contextlib.ExitStack) -> None:
     if _shards_autotuning(call):
         others = [each for each in call.options.env_option_overrides if each[0] != options.SHARD_AUTOTUNING]
         call.options.env_option_overrides = [*others, (options.SHARD_AUTOTUNING, False)]
-
-
-def as_shared(plain: bytes) -> bytes:
-    """An entry, in the form in which JAX passes an executable to other ranks."""
-    return entry.compress(plain[entry.HEADER_BYTES :], state.stock_codec() or entry.ZLIB)

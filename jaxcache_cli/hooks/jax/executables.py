@@ -1,15 +1,95 @@
-"""Two faults of JAX that show only after a hit, and that its 1 s threshold mostly hides."""
+"""Asks JAX to compile, load and serialize executables, and keeps those that were loaded working."""
 
 from __future__ import annotations
 
+import copy
 import functools
+import hashlib
+import importlib
 import os
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...formats.options import assigned_devices
-from . import names
+from ...errors import JaxCacheError
+from ...formats.options import assigned_devices, with_devices
+from . import names, versions
+
+
+class _NoProfiler:
+    """Stands where PGLE's profiler would."""
+
+    def disable(self) -> None:
+        """Do nothing. JAX calls this when the cache has the optimized program."""
+
+
+def compile_afresh(lowered: Any) -> Callable[[], object]:
+    """A way to compile `lowered` that passes JAX's in-memory caches by, and leaves it as it was."""
+    versions.require("previews")
+    lowering = copy.copy(getattr(lowered, "_lowering", None))
+    if lowering is None or not hasattr(lowering, "compile_args"):
+        raise JaxCacheError(f"expected the result of jax.jit(f).lower(...), not a {type(lowered).__name__}.")
+    lowering._executable = None
+    # This argument is part of the in-memory key.
+    lowering.compile_args = {**lowering.compile_args, "pgle_profiler": _NoProfiler()}
+    compile_now: Callable[[], object] = lowering.compile
+    return compile_now
+
+
+def hash_as_recorded(custom_hook: str, flag_prefixes: list[str]) -> None:
+    names.CUSTOM_HOOK.set(lambda: custom_hook)
+    names.call(names.FLAG_PREFIXES, flag_prefixes=flag_prefixes)
+
+
+def parse_options(serialized: bytes) -> Any:
+    return names.XLA.get().CompileOptions.ParseFromString(serialized)
+
+
+def device_list(devices: list[Any]) -> Any:
+    return names.XLA.get().DeviceList(tuple(devices))
+
+
+def load_executable(backend: Any, executable: bytes, devices: list[Any], options: Any) -> Any:
+    load = backend.deserialize_executable
+    # A native function has no signature but the one in its documentation.
+    placed = {"executable_devices": device_list(devices)} if "executable_devices" in load.__doc__ else {}
+    return load(executable, compile_options=options, **placed)
+
+
+def hardware_digest(backend: Any) -> str:
+    """A digest of what JAX hashes into a key about the machine."""
+    import numpy
+
+    hashed = hashlib.sha256()
+    names.call(names.HARDWARE, hash_obj=hashed, accelerators=numpy.array(backend.devices()), backend=backend)
+    return hashed.hexdigest()
+
+
+def compile_bytecode(backend: Any, bytecode: bytes, devices: list[Any], serialized_options: bytes) -> None:
+    """Ask for a recorded module as JAX would have. The options are as hashed, so what JAX blanked is put back."""
+    import numpy
+
+    options = parse_options(with_devices(serialized_options, [device.id for device in devices]))
+    if not names.CUDA_PATH.problem and (cuda := names.CUDA_PATH.get()):
+        options.executable_build_options.debug_options.xla_gpu_cuda_data_dir = cuda
+    with names.call(names.IR_CONTEXT):
+        names.call(
+            names.REQUEST,
+            backend=backend,
+            computation=importlib.import_module("jaxlib.mlir.ir").Module.parse(bytecode),
+            compile_options=options,
+            host_callbacks=[],
+            devices=numpy.array(devices),
+            executable_devices=device_list(devices),
+        )
+
+
+def serialize(executable: Any) -> bytes:
+    has_method = hasattr(executable, "serialize")
+    return bytes(executable.serialize() if has_method else executable.client.serialize_executable(executable))
+
+
+# Two faults of JAX show only after a hit, and its 1 s threshold mostly hides them: at a fork, and in a pickle.
 
 _clients: weakref.WeakSet[Any] = weakref.WeakSet()
 _inherited: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -31,27 +111,27 @@ def leak(owner: object) -> None:
 
 
 def _leak_thread_owners() -> None:
-    """Their destructors join threads that a forked child lacks, so the child would hang or crash as it exits."""
+    """Keep a forked child from freeing what owns threads. Joining those, it would hang or crash as it exits."""
     if _clients:
         _inherited.update(_clients)
         for owner in (*_clients, *([] if names.THREAD_POOL.problem else [names.THREAD_POOL.get()])):
             leak(owner)
 
 
-class _Row(NamedTuple):
+class _LoadedFrom(NamedTuple):
     options: Any
     reread: Callable[[], bytes]
 
 
-class _Loaded:
-    """On CPU, an executable that was loaded serializes to bytes without its code. It gets its entry's bytes instead.
+class _LoadedExecutables:
+    """Makes a loaded executable serialize to its entry's bytes. On CPU it would leave out its code.
 
     An executable takes no weak reference and no attribute, and holding it would keep the program's callbacks alive.
     So each is known by its id, which is forgotten when a client makes another executable at the same address.
     """
 
     def __init__(self) -> None:
-        self._table: dict[int, _Row] = {}
+        self._table: dict[int, _LoadedFrom] = {}
         self._is_patched = False
         self._requests_since_sweep = 0
 
@@ -62,7 +142,7 @@ class _Loaded:
             _patch(type(executable), "serialize", self._serialize)
             for method in (name for name in dir(client) if name.startswith(("compile", "deserialize", "load"))):
                 _patch(client, method, self._make)
-        self._table[id(executable)] = _Row(options, reread)
+        self._table[id(executable)] = _LoadedFrom(options, reread)
 
     def _serialize(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
@@ -76,7 +156,7 @@ class _Loaded:
         return executable
 
     def sweep(self) -> None:
-        """Call this at each request. A row may hold an entry's bytes. It looks at about eight executables a call."""
+        """Forget dead executables, whose rows may hold an entry's bytes. At each request it looks at about eight."""
         self._requests_since_sweep += 1
         if self._table and self._requests_since_sweep * 8 >= len(self._table):
             self._requests_since_sweep, rows = 0, self._table.copy()
@@ -87,7 +167,7 @@ class _Loaded:
 
 
 def _patch(owner: type, method: str, replacement: Callable[..., Any]) -> None:
-    """For good: an executable may outlive the hooks."""
+    """Wrap a method for good, since an executable may outlive the hooks."""
     if callable(original := getattr(owner, method, None)):
         setattr(
             owner, method, functools.wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs))
@@ -95,7 +175,7 @@ def _patch(owner: type, method: str, replacement: Callable[..., Any]) -> None:
 
 
 def _as_loaded(client: Any, options: Any, reread: Callable[[], bytes]) -> bytes:
-    """From JAX 0.12.2 one entry serves all devices, and its bytes name those that it was compiled for."""
+    """The entry's executable, for the devices that it was loaded onto. From JAX 0.12.2 one entry serves all."""
     from ...formats.container import for_devices
 
     if client.device_count() == 1:
@@ -103,10 +183,5 @@ def _as_loaded(client: Any, options: Any, reread: Callable[[], bytes]) -> bytes:
     return for_devices(reread(), assigned_devices(options.SerializeAsString()))
 
 
-def serialize(executable: Any) -> bytes:
-    has_method = hasattr(executable, "serialize")
-    return bytes(executable.serialize() if has_method else executable.client.serialize_executable(executable))
-
-
-loaded = _Loaded()
+loaded = _LoadedExecutables()
 os.register_at_fork(after_in_child=_leak_thread_owners)

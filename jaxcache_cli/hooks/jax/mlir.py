@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ...debug import log_swallowed, swallowing
 from ...encoding import short_digest
+from .versions import DIALECT_REGISTRY_MODULES, HLO_PARSER_MODULES
 
 ELIDED = "dense_resource<__elided__>"
 """What `module_text` prints for a large constant."""
@@ -37,7 +38,7 @@ def _weigh(value: Any) -> Weighed:
 
 
 def constants(module: Any) -> list[Any]:
-    """The value of each, in the order of the text."""
+    """The value of each constant, in the order of the text."""
     found = []
 
     def visit(operation: Any) -> Any:
@@ -55,7 +56,7 @@ def constants(module: Any) -> list[Any]:
 
 
 def large_constants(module: Any) -> list[Weighed]:
-    """One for each constant that the text leaves out, in order."""
+    """The size and digest of each constant that the text leaves out, in order."""
     with swallowing(Exception):
         return [
             _weigh(each) for each in constants(module) if len(each) > _LARGEST_PRINTED_CONSTANT and not each.is_splat
@@ -64,13 +65,13 @@ def large_constants(module: Any) -> list[Weighed]:
 
 
 def contents(module: Any) -> tuple[str, list[Weighed]]:
-    """What tells it from another program, without its source locations."""
+    """The module's text and large constants, which tell it from another program, without source locations."""
     text = module.operation.get_asm(large_elements_limit=_LARGEST_PRINTED_CONSTANT, assume_verified=True)
     return str(text), large_constants(module)
 
 
 def hlo_text(module: bytes) -> str:
-    for home in ("jaxlib._hlo", "jaxlib._jax", "jaxlib.xla_extension"):
+    for home in HLO_PARSER_MODULES:
         with contextlib.suppress(ImportError, AttributeError):
             parse = import_module(home).HloModule.from_serialized_hlo_module_proto
             return str(parse(module).to_string())
@@ -80,7 +81,7 @@ def hlo_text(module: bytes) -> str:
 def stablehlo_text(module: bytes, *, is_portable: bool) -> str:
     ir, stablehlo = import_module("jaxlib.mlir.ir"), import_module("jaxlib.mlir.dialects.stablehlo")
     context = ir.Context()
-    for home in ("_jax_mlir_ext", "register_jax_dialects"):
+    for home in DIALECT_REGISTRY_MODULES:
         with contextlib.suppress(ImportError):
             registry = ir.DialectRegistry()
             import_module(f"jaxlib.mlir._mlir_libs.{home}").register_dialects(registry)

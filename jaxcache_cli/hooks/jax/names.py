@@ -20,8 +20,10 @@ class UnrecognisedError(JaxCacheError):
 
 
 class Name(NamedTuple):
+    """A private function, class or variable of JAX's, and what we need it to have."""
+
     module: str
-    """Below `jax._src`."""
+    """The module, below `jax._src`."""
     path: str
     parameters: tuple[str, ...] = ()
     mentions: tuple[str, ...] = ()
@@ -100,8 +102,8 @@ XLA = Name("lib", "xla_client")
 CUDA_PATH = Name("lib", "cuda_path")
 
 
-class Direct:
-    """Those that only direct mode uses. It needs every one."""
+class DirectNames:
+    """The names that only direct mode uses. It needs every one."""
 
     MAKE_JIT = Name("pjit", "_jax.pjit")
     PARSE_ARGUMENTS = Name("pjit", "jax_jit.parse_arguments")
@@ -168,7 +170,7 @@ def required_parameters(name: Name) -> list[str]:
 
 
 def binder(name: Name) -> Callable[[tuple[Any, ...], Arguments], Arguments]:
-    """Gives a call's arguments by name. Unlike `Signature.bind` it never raises: a wrong call is JAX's to refuse."""
+    """A function that names a call's arguments. Unlike `Signature.bind` it never raises: that is JAX's to do."""
     parameters = parameters_of(name).values()
     positional = [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY]
     defaults = {each.name: None if each.default is each.empty else each.default for each in parameters}
@@ -185,3 +187,6 @@ def uncallable(name: Name, *offered: str) -> str | None:
     """Why `call` cannot call it with these."""
     unknown = [each for each in required_parameters(name) if each not in offered]
     return name.problem or (f"{name} needs {unknown[0]}" if unknown else None)
+
+
+Direct = DirectNames  # FORWARD

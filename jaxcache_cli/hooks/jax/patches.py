@@ -6,6 +6,7 @@ import contextlib
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NoReturn, Protocol
@@ -13,34 +14,34 @@ from typing import Any, NoReturn, Protocol
 from ...debug import log
 from ...errors import JaxCacheError
 from ...formats import entry
-from . import capabilities, names, state
-from .call import Call, Observer, why_uncached, will_use_cache
-from .keys import ComputedKey, Hashed
-from .monitoring import Listeners
+from . import names, state, versions
+from .call import Call, CallObserver, ComputedKey, HashedComponent, why_uncached, will_use_cache
 from .names import Arguments, Name, UnrecognisedError
 from .signals import shielded
-from .slot import PUBLIC_MODULE, CacheSlot
+from .state import PUBLIC_MODULE, CacheSlot
 from .tracing.frames import mark_tracing_call
-from .tracing.timers import Stopwatch, time_event, time_trace
+from .tracing.timers import REQUEST_EVENT, Stopwatch, time_event, time_trace
+
+_HIT_EVENT = "/jax/compilation_cache/cache_hits"
 
 Proceed = Callable[[], Any]
 """Calls JAX's own function, with the arguments that it was given."""
 
 
-class Handler(Protocol):
-    """No method raises an error of its own."""
+class PatchHandler(Protocol):
+    """What the wrappers report to. No method raises an error of its own."""
 
     @property
     def stopwatch(self) -> Stopwatch: ...
 
     def requested(self, call: Call) -> None:
-        """JAX may or may not turn to its cache."""
+        """Called at each request, before JAX decides whether to turn to its cache."""
 
-    def begin(self, call: Call) -> Observer | None:
-        """JAX has turned to its cache."""
+    def begin(self, call: Call) -> CallObserver | None:
+        """What follows the request from here on, now that JAX has turned to its cache."""
 
     def passed_by(self, call: Call) -> None:
-        """JAX has compiled without it."""
+        """Called when JAX has compiled without its cache."""
 
     def get(self, key: str) -> bytes | None: ...
     def put(self, key: str, value: bytes) -> None: ...
@@ -70,39 +71,39 @@ def _end_preview(describe: Callable[[Call, str], Any], call: Call, key: str) -> 
 class _Current(threading.local):
     call: Call | None = None
     describe: Callable[[Call, str], Any] | None = None
-    """Set during a preview."""
+    """What to make of the key, during a preview."""
     is_hidden = False
 
 
 class Patches:
-    """With no handler they only serve previews."""
+    """Puts the wrappers on and takes them off. With no handler they only serve previews."""
 
     def __init__(self) -> None:
-        self.handler: Handler | None = None
+        self.handler: PatchHandler | None = None
         self._current = _Current()
         self._slot = CacheSlot(lambda key: shielded(self._get, key), lambda key, value: shielded(self._put, key, value))
         self._is_slot_decided = self._has_custom_pass = False
-        self._listeners = Listeners(self._heard_hit, lambda: shielded(self._heard_end))
+        self._listeners: weakref.WeakValueDictionary[str, Callable[..., None]] = weakref.WeakValueDictionary()
         self._applied: list[tuple[Any, Name, Any]] = []
         self._users = 0
         self._lock, self._preview_lock = threading.Lock(), threading.Lock()
 
-    def start(self, handler: Handler) -> None:
+    def start(self, handler: PatchHandler) -> None:
         self._attach()
         self.handler, self._is_slot_decided = handler, False
-        if capabilities.has("store"):
+        if versions.supports("store"):
             self._slot.occupy()
 
     def stop(self) -> None:
         self.handler = None
-        if capabilities.has("store"):
+        if versions.supports("store"):
             self._slot.vacate()
         self._detach()
 
     def _attach(self) -> None:
         with self._lock:
             if not self._applied:
-                capabilities.losses()  # It has to see JAX as it is.
+                versions.losses()  # It has to see JAX as it is.
                 for name, replacement in self._replacements().items():
                     if not name.problem:
                         self._wrap(name, replacement)
@@ -160,9 +161,10 @@ class Patches:
 
     def _begin(self, call: Call) -> Call:
         self._current.call, call.has_custom_pass = call, self._has_custom_pass
-        if self.handler and capabilities.has("counting") and (names.REQUEST.problem or names.LOOKUP.problem):
-            self._listeners.ensure()
-        if self.handler and capabilities.has("store") and not self._is_slot_decided:
+        if self.handler and versions.supports("counting") and (names.REQUEST.problem or names.LOOKUP.problem):
+            self._listen("register_event_listener", _HIT_EVENT, self._heard_hit)
+            self._listen("register_event_duration_secs_listener", REQUEST_EVENT, lambda: shielded(self._heard_end))
+        if self.handler and versions.supports("store") and not self._is_slot_decided:
             self._is_slot_decided = True
             self._slot.reconsider(is_opener_ours=self._is_ours(names.OPEN))
         return call
@@ -174,7 +176,7 @@ class Patches:
                 return
             if call.observer:
                 call.observer.finish()
-            elif has_compiled and self.handler and capabilities.has("counting"):
+            elif has_compiled and self.handler and versions.supports("counting"):
                 self.handler.passed_by(call)
         finally:
             call.release()
@@ -196,7 +198,7 @@ class Patches:
             self._end(call, has_compiled=executable is not None)
 
     def look_up(self, call: Call, key: str) -> Any:
-        """A request with no program behind it. None if it does not hit."""
+        """The executable under this key, for a request with no program behind it. None if it does not hit."""
         outer = self._current.call
         try:
             self._begin(call)
@@ -207,15 +209,30 @@ class Patches:
             self._end(call, has_compiled=False)
 
     def _ongoing(self, caller: FrameType) -> Call | None:
-        """Where nothing wraps the request, it begins with the first that we see of it."""
+        """The call under way. Where nothing wraps the request, it begins with the first that we see of it."""
         call = self._current.call
-        if not names.REQUEST.problem or not (self._current.describe or capabilities.has("counting")):
+        if not names.REQUEST.problem or not (self._current.describe or versions.supports("counting")):
             return call
         if call and call.has_looked_up and not names.LOOKUP.problem:
             self._end(call, has_compiled=False)  # It failed, and some releases then report no end.
         elif call:
             return call
         return self._begin(Call(caller))
+
+    def _listen(self, register: str, wanted: str, react: Callable[[], None]) -> None:
+        """Follow requests through `jax.monitoring`, on a release that lacks a function which we would wrap for that.
+
+        A listener stays, since older releases have no public way to take one back. Only JAX holds it, so one that the
+        program has cleared is gone from here too.
+        """
+
+        def listen(event: str, *_: object, **__: object) -> None:
+            if event == wanted:
+                react()
+
+        if register not in self._listeners:
+            self._listeners[register] = listen
+            getattr(sys.modules["jax"].monitoring, register)(listen)
 
     def _heard_hit(self) -> None:
         if names.LOOKUP.problem and (call := self._current.call) and call.observer:
@@ -226,8 +243,8 @@ class Patches:
             call, self._current.call = self._current.call or Call(None), None
             self._end(call, has_compiled=True)
 
-    def _observer(self, call: Call | None) -> Observer | None:
-        if call and not call.has_asked and self.handler and capabilities.has("counting"):
+    def _observer(self, call: Call | None) -> CallObserver | None:
+        if call and not call.has_asked and self.handler and versions.supports("counting"):
             call.has_asked, call.observer = True, self.handler.begin(call)
         return call.observer if call else None
 
@@ -249,7 +266,9 @@ class Patches:
 
     def _component(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
         if (call := self._current.call) and not names.KEY.problem:
-            call.hashed.append(Hashed(arguments["last_serialized"], arguments["hashfn"], arguments["hash_obj"].copy()))
+            call.hashed.append(
+                HashedComponent(arguments["last_serialized"], arguments["hashfn"], arguments["hash_obj"].copy())
+            )
         return proceed()
 
     def _bytecode(self, proceed: Proceed, *_: object) -> Any:
@@ -311,7 +330,7 @@ class Patches:
         return proceed()
 
     def _open(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
-        if self.handler and capabilities.has("store") and arguments["path"] == state.setting(state.DIRECTORY):
+        if self.handler and versions.supports("store") and arguments["path"] == state.setting(state.DIRECTORY):
             return self._slot.as_configured(), arguments["path"]
         return proceed()
 
@@ -320,7 +339,7 @@ class Patches:
         if self.handler:
             self.handler.was_reset()
             self._is_slot_decided = False
-            if capabilities.has("store") and not capabilities.slot_problem():
+            if versions.supports("store") and not versions.slot_problem():
                 self._slot.occupy()
         return result
 
@@ -338,7 +357,7 @@ class Patches:
         return result
 
     def _leave(self, proceed: Proceed, *_: object) -> Any:
-        """It waits for all ranks, and until then one of them may need this one."""
+        """Stay in the job through JAX's shutdown, which waits for all ranks. One of them may need this one."""
         with self.handler.leaving_job() if self.handler else contextlib.nullcontext():
             return proceed()
 
@@ -362,7 +381,7 @@ class Patches:
 
     @contextlib.contextmanager
     def hidden(self) -> Iterator[None]:
-        """What this thread traces and lowers meanwhile is in no log, no event and no profile."""
+        """Keep what this thread traces and lowers meanwhile out of every log, event and profile."""
         self._current.is_hidden = True
         try:
             yield
@@ -370,7 +389,7 @@ class Patches:
             self._current.is_hidden = False
 
     def _compress(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
-        if self.handler and state.stock_codec() == entry.ZSTD:
+        if self.handler and versions.stock_codec() == entry.ZSTD:
             return entry.compress(arguments["executable"], entry.ZSTD)
         return proceed()
 
@@ -382,7 +401,7 @@ class Patches:
 
     @contextlib.contextmanager
     def _untimed(self) -> Iterator[None]:
-        """JAX would otherwise log the preview, and report it to monitoring, as a compilation."""
+        """Keep JAX from logging a preview, and from reporting it to monitoring, as a compilation."""
         previewer: int | None = threading.get_ident()
 
         def timer(*args: Any, **kwargs: Any) -> Any:

@@ -23,7 +23,7 @@ _COMPILING = "backend_compile"
 
 
 _undelivered: dict[FrameType, Exception] = {}
-"""By the shield that is to raise it. Native code, such as MLIR's, may turn the carrier into another exception."""
+"""Each handler's exception, by the shield that is to raise it. Native code may turn the carrier into another one."""
 
 
 class _Carried(BaseException):
@@ -31,11 +31,12 @@ class _Carried(BaseException):
 
 
 def _inside(function: Callable[..., T], args: tuple[Any, ...]) -> T:
-    """Its frame proves that the shield is within its `try`, as the shield's own frame does not."""
+    """Call `function`. This frame proves that the shield is within its `try`, as the shield's own does not."""
     return function(*args)
 
 
 def shielded(function: Callable[..., T], /, *args: Any) -> T:
+    """Call `function`, and raise here any exception that a signal handler raised inside it."""
     try:
         result = _inside(function, args)
         if sys._getframe() not in _undelivered:
@@ -48,7 +49,7 @@ def shielded(function: Callable[..., T], /, *args: Any) -> T:
 
 
 def carry_on() -> None:
-    """Call this before swallowing an error, which may be what became of a handler's."""
+    """Send a handler's exception on its way. Call this before swallowing an error, which may be what became of it."""
     frame: FrameType | None = sys._getframe()
     while frame and _undelivered:
         if frame in _undelivered:
@@ -56,7 +57,7 @@ def carry_on() -> None:
         frame = frame.f_back
 
 
-class _Handler:
+class _SignalHandler:
     def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
         self.handler = handler
 
@@ -76,11 +77,11 @@ class _Handler:
 
 def _wrapped(handler: Any) -> Any:
     is_programs = callable(handler) and handler is not _native.default_int_handler
-    return _Handler(handler) if is_programs and not isinstance(handler, _Handler) else handler
+    return _SignalHandler(handler) if is_programs and not isinstance(handler, _SignalHandler) else handler
 
 
 def _unwrapped(handler: Any) -> Any:
-    return handler.handler if isinstance(handler, _Handler) else handler
+    return handler.handler if isinstance(handler, _SignalHandler) else handler
 
 
 def _signal(number: int, handler: Any, /) -> Any:
@@ -107,7 +108,7 @@ _has_adopted = False
 
 
 def watch() -> None:
-    """Only the main thread can wrap the handlers that are there already, so call this again at each request."""
+    """Wrap the program's signal handlers. Only the main thread can wrap those there already, so call this often."""
     global _has_adopted
     if _native.signal is _register:
         _native.signal, _native.getsignal = _signal, _getsignal

@@ -1,59 +1,19 @@
-"""How JAX's internals show in text: in the paths of source files, and in the modules that it lowers."""
-
-from __future__ import annotations
-
-import functools
-import importlib.util
-import os
-import re
-
-CUSTOM_PARTITIONING = "CustomSPMDPartitioning"
-INSPECT_SHARDING = "InspectSharding"
-ANY_CALLBACK = re.compile(r"custom_call @\w*callback")
-HOST_CALLBACK = re.compile(r"custom_call @\w*python\w*callback|is_host_transfer = true")
-_FOREIGN_CALL = re.compile(
-    r"hlo\.custom_call(?! @(?:(?:lapack|blas)_\w+|cpu_(?:l|di)gamma_ffi|Sharding|SPMD\w+Shape"
-    r'|(?:mhlo|xla\.sdy)\.\w+|ApproxTopK|TopK)\()[ "]'
-    r"|is_host_transfer = true"
-)
-CALLBACK_NAMES = {
-    "debug_print": "jax.debug.print",
-    "debug_callback": "jax.debug.print or jax.debug.callback",
-    "pure_callback": "jax.pure_callback",
-    "io_callback": "io_callback",
-}
-"""By the primitive that a location names, what the user wrote."""
-DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
-MAPPING_FILES = ("/_src/tree_util.py", "/_src/interpreters/ad.py")
-"""Where JAX runs an operation for each leaf of a tree, or for each step of a derivative."""
-CONTROL_FLOW = ("scan", "while", "cond")
-"""The operations that take the program's functions, as JAX names them outside `jit`."""
-EQUINOX_JIT, NNX_JIT = "/equinox/_jit.py", "/flax/nnx/transforms/compilation.py"
-"""Where a library repacks a call for `jax.jit`."""
-NATIVE_LIBRARIES = ("libjax_common.*", "xla_extension.so")
-"""In jaxlib's folder."""
-
-
-@functools.cache
-def jax_folder() -> str:
-    spec = importlib.util.find_spec("jax")
-    return os.path.dirname((spec and spec.origin) or "jax/") + "/"
-
-
-def is_library(path: str) -> bool:
-    return re.search(r"(?:site|dist)-packages/|/lib/python3[^/]*/|/jax/_src/|^<frozen ", path) is not None
-
-
-def installed_path(path: str) -> str | None:
-    """A file's path from its package down, if it is of an installed one."""
-    installed = re.match(r".*(?:site|dist)-packages/(.*)", path)
-    return installed[1] if installed else None
-
-
-def has_only_jaxs_own_calls(module: str) -> bool:
-    """Loading binds any other to whatever handler is registered at the time, and may run that."""
-    return _FOREIGN_CALL.search(module) is None
-
-
-def calls_the_program(custom_call: str) -> bool:
-    return "callback" in custom_call or "Partitioning" in custom_call
+# FORWARD
+# ruff: noqa
+# mypy: implicit-reexport
+from .jax_patterns import CUSTOM_PARTITIONING as CUSTOM_PARTITIONING
+from .jax_patterns import INSPECT_SHARDING as INSPECT_SHARDING
+from .jax_patterns import ANY_CALLBACK as ANY_CALLBACK
+from .jax_patterns import HOST_CALLBACK as HOST_CALLBACK
+from .jax_patterns import CALLBACK_NAMES as CALLBACK_NAMES
+from .jax_patterns import DONATION_MARKS as DONATION_MARKS
+from .jax_patterns import MAPPING_FILES as MAPPING_FILES
+from .jax_patterns import CONTROL_FLOW as CONTROL_FLOW
+from .jax_patterns import EQUINOX_JIT as EQUINOX_JIT
+from .jax_patterns import NNX_JIT as NNX_JIT
+from .jax_patterns import NATIVE_LIBRARIES as NATIVE_LIBRARIES
+from .jax_patterns import jax_folder as jax_folder
+from .jax_patterns import is_library as is_library
+from .jax_patterns import installed_path as installed_path
+from .jax_patterns import has_only_jaxs_own_calls as has_only_jaxs_own_calls
+from .jax_patterns import calls_the_program as calls_the_program

@@ -1,18 +1,18 @@
-"""What this process's JAX is, and how it is set."""
+"""JAX's global state in this process: its settings, its rank, its backend, and the one cache object that it holds."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
+import pathlib
 import sys
+import types
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
-from ...debug import swallowing
-from ...formats import entry
-from ...units import version_tuple
 from . import names
+from .versions import slot_problem
 
 CHECKS_CONTENTS = "jax_compilation_cache_check_contents"
 DIRECTORY = "jax_compilation_cache_dir"
@@ -22,7 +22,7 @@ REMOVES_POINTERS = "jax_remove_custom_partitioning_ptr_from_cache_key"
 TIME_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 SIZE_THRESHOLD = "jax_persistent_cache_min_entry_size_bytes"
 
-_STORES_CALLBACKS_FROM = (0, 11, 2)
+PUBLIC_MODULE = "jax.experimental.compilation_cache.compilation_cache"
 
 
 def setting(name: str, default: Any = None) -> Any:
@@ -37,25 +37,6 @@ def uses_pgle() -> bool:
     return bool(setting("jax_enable_pgle") or setting("jax_compilation_cache_expect_pgle"))
 
 
-class Versions(NamedTuple):
-    jax: str
-    jaxlib: str
-    build: str | None
-
-
-@functools.cache
-def versions() -> Versions:
-    jaxlib = importlib.import_module("jaxlib.version")
-    return Versions(sys.modules["jax"].__version__, jaxlib.__version__, getattr(jaxlib, "_git_hash", None))
-
-
-@functools.cache
-def stores_callbacks() -> bool:
-    if names.WRITE.problem:
-        return version_tuple(versions().jax) >= _STORES_CALLBACKS_FROM
-    return "host_callbacks" not in names.parameters_of(names.WRITE)
-
-
 def rank() -> int:
     # The public function would start the default backend, which a program that only compiles may not want.
     return int(sys.modules["jax"].process_index() if names.RANK.problem else names.RANK.get())
@@ -65,38 +46,93 @@ def get_backend(platform: str | None = None) -> Any:
     return sys.modules["jax"].local_devices(backend=platform)[0].client
 
 
-def around_first_backend(block: Callable[[], AbstractContextManager[None]]) -> None:
-    """Call this only in a worker. Starting the backend ourselves would come before the user's module has set it up."""
+def around_first_backend(block: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+    """Run `block` around the making of the first backend. Call this only in a worker.
+
+    Starting the backend ourselves would come before the user's module has set it up.
+    """
     if names.BACKENDS.problem:
         return
     original, has_started = names.BACKENDS.get(), False
 
     def backends() -> Any:
         nonlocal has_started
-        with nullcontext() if has_started else block():
+        with contextlib.nullcontext() if has_started else block():
             made, has_started = original(), True
             return made
 
     names.BACKENDS.set(backends)
 
 
-@functools.cache
-def stock_codec() -> str | None:
-    """What this environment's JAX writes and can read. None if it is not a codec that we know."""
-    if not names.uncallable(names.COMPRESS, "executable"):
-        return entry.codec_of(names.call(names.COMPRESS, unwrapped=True, executable=b""))
-    for codec in (entry.ZSTD, entry.ZLIB):
-        with swallowing(Exception):
-            if names.call(names.DECOMPRESS, unwrapped=True, executable=entry.compress(b"?", codec)) == b"?":
-                return codec
-    return None
+def open_stock_cache(path: str) -> Any:
+    return names.call(names.OPEN, unwrapped=True, path=path)[0]
 
 
-def codec_label() -> str:
-    """The name that JAX hashes, which need not be that of the codec it writes. Call this only in a worker."""
-    original, bind = names.KEY.get(), names.binder(names.KEY)
-    names.KEY.set(lambda *args, **kwargs: bind(args, kwargs)["compression_algorithm"])
-    try:
-        return str(names.LABELLED_KEY.get()(**dict.fromkeys(names.required_parameters(names.LABELLED_KEY))))
-    finally:
-        names.KEY.set(original)
+def path_of(stock_cache: Any) -> Any:
+    """The cache's directory, as etils or pathlib has it."""
+    return stock_cache._path
+
+
+def _is_stock(cache: object) -> bool:
+    return type(cache).__module__.startswith("jax._src.")
+
+
+class CacheSlot:
+    """Puts our cache object where JAX holds its own.
+
+    Ours stays the same whatever the directory, since JAX's test cases fail a test in which it changes.
+    """
+
+    def __init__(self, get: Callable[[str], bytes | None], put: Callable[[str, bytes], None]) -> None:
+        self._methods: dict[str, Callable[..., Any]] = {"get": get, "put": put}
+
+    @functools.cached_property
+    def ours(self) -> Any:
+        members = {
+            **{name: staticmethod(method) for name, method in self._methods.items()},
+            "_path": property(lambda _: pathlib.Path(setting(DIRECTORY) or "")),
+            "__module__": "jaxcache",
+        }
+        bases = () if names.INTERFACE.problem else (names.INTERFACE.get(),)
+        return types.new_class("HookedCache", bases, exec_body=lambda namespace: namespace.update(members))()
+
+    def holds_ours(self) -> bool:
+        """Whether JAX holds our object, with nothing around it."""
+        return not names.SLOT.problem and names.SLOT.get() is self.ours
+
+    def as_configured(self) -> Any:
+        if setting(CHECKS_CONTENTS) and not names.VERIFIER.problem:
+            return names.call(names.VERIFIER, base_cache=self.ours)
+        return self.ours
+
+    def occupy(self) -> None:
+        """Take the place of a cache that JAX made, or would make. One that the program put there stays."""
+        self._replace(lambda held: held is None or _is_stock(held), self.as_configured())
+
+    def reconsider(self, *, is_opener_ours: bool) -> None:
+        """Choose the object again at the first request, when JAX would make its own from that moment's settings."""
+        wanted = self.as_configured() if is_opener_ours else None
+        if wanted is not self.ours and not slot_problem():
+            self._replace(lambda held: held is self.ours, wanted)
+
+    def vacate(self) -> None:
+        self._replace(lambda held: held is self.ours or _is_stock(held), None)
+
+    def _replace(self, is_replaceable: Callable[[object], bool], cache: object) -> None:
+        if slot_problem():
+            # JAX then asks `get_file_cache` again. It also fires an event a second time, so this is the second choice.
+            with contextlib.suppress(ImportError, AttributeError):
+                importlib.import_module(PUBLIC_MODULE).reset_cache()
+            return
+        with contextlib.nullcontext() if names.SLOT_LOCK.problem else names.SLOT_LOCK.get():
+            if is_replaceable(names.SLOT.get()):
+                names.SLOT.set(cache)
+                names.IS_OPENED.set(cache is not None)
+
+
+from .versions import installed as installed  # noqa  # isort: skip  # FORWARD
+from .versions import stock_codec as stock_codec  # noqa  # isort: skip  # FORWARD
+from .versions import codec_label as codec_label  # noqa  # isort: skip  # FORWARD
+from .versions import stores_callbacks as stores_callbacks  # noqa  # isort: skip  # FORWARD
+
+versions = installed  # FORWARD

@@ -8,8 +8,8 @@ pytestmark = pytest.mark.jax
 
 WITH_AN_ARCHIVE = """
 import pathlib
+from _jaxcache.hooks import request_flow
 from _jaxcache.hooks.request import Candidate
-from _jaxcache.hooks.sources import order
 
 class Archive:
     name, is_at_hand = "the archive", True
@@ -18,8 +18,8 @@ class Archive:
         for path in pathlib.Path("archive").glob(f"{request.key}-cache"):
             yield Candidate(request.key, path.read_bytes(), None, "elsewhere")
 
-listed = order.for_folder
-order.for_folder = lambda *arguments: [*listed(*arguments), Archive()]
+listed = request_flow.folder_sources
+request_flow.folder_sources = lambda *arguments: [*listed(*arguments), Archive()]
 """
 
 

@@ -1,0 +1,59 @@
+"""How JAX's internals show in text: in the paths of source files, and in the modules that it lowers."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import re
+
+CUSTOM_PARTITIONING = "CustomSPMDPartitioning"
+INSPECT_SHARDING = "InspectSharding"
+ANY_CALLBACK = re.compile(r"custom_call @\w*callback")
+HOST_CALLBACK = re.compile(r"custom_call @\w*python\w*callback|is_host_transfer = true")
+_FOREIGN_CALL = re.compile(
+    r"hlo\.custom_call(?! @(?:(?:lapack|blas)_\w+|cpu_(?:l|di)gamma_ffi|Sharding|SPMD\w+Shape"
+    r'|(?:mhlo|xla\.sdy)\.\w+|ApproxTopK|TopK)\()[ "]'
+    r"|is_host_transfer = true"
+)
+CALLBACK_NAMES = {
+    "debug_print": "jax.debug.print",
+    "debug_callback": "jax.debug.print or jax.debug.callback",
+    "pure_callback": "jax.pure_callback",
+    "io_callback": "io_callback",
+}
+"""By the primitive that a location names, what the user wrote."""
+DONATION_MARKS = ("tf.aliasing_output", "jax.buffer_donor")
+MAPPING_FILES = ("/_src/tree_util.py", "/_src/interpreters/ad.py")
+"""Where JAX runs an operation for each leaf of a tree, or for each step of a derivative."""
+CONTROL_FLOW = ("scan", "while", "cond")
+"""The operations that take the program's functions, as JAX names them outside `jit`."""
+EQUINOX_JIT, NNX_JIT = "/equinox/_jit.py", "/flax/nnx/transforms/compilation.py"
+"""Where a library repacks a call for `jax.jit`."""
+NATIVE_LIBRARIES = ("libjax_common.*", "xla_extension.so")
+"""The patterns of the native libraries in jaxlib's folder."""
+
+
+@functools.cache
+def jax_folder() -> str:
+    spec = importlib.util.find_spec("jax")
+    return os.path.dirname((spec and spec.origin) or "jax/") + "/"
+
+
+def is_library(path: str) -> bool:
+    return re.search(r"(?:site|dist)-packages/|/lib/python3[^/]*/|/jax/_src/|^<frozen ", path) is not None
+
+
+def installed_path(path: str) -> str | None:
+    """A file's path from its package down, if it is of an installed one."""
+    installed = re.match(r".*(?:site|dist)-packages/(.*)", path)
+    return installed[1] if installed else None
+
+
+def has_only_jaxs_own_calls(module: str) -> bool:
+    """Whether all its custom calls are JAX's. Loading binds any other to the handler of the time, and may run that."""
+    return _FOREIGN_CALL.search(module) is None
+
+
+def calls_the_program(custom_call: str) -> bool:
+    return "callback" in custom_call or "Partitioning" in custom_call

@@ -1,0 +1,131 @@
+"""A process's place in a run: which run, whether it started it, and where it reports."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from types import FrameType
+
+from ..debug import log, log_swallowed, swallowing
+from ..errors import JaxCacheError, MissingError, OversizeError
+from ..settings import PARENT_VARIABLE, TEST_VARIABLE
+from ..store.backends.folder import FolderStore
+from ..store.user.folder import user_store
+from .commands import Command, inherited_command, open_journal, program_name, start_command
+from .events import End, Joined, Notice, NoticeKind
+from .journal import Journal, run_folder
+from .reader import Runs
+
+COLLECTION = "(collection)"
+"""Stands for a test while pytest imports the `conftest.py` files and the test modules."""
+
+_COLLECTING = ("perform_collect", "_importconftest")
+
+
+def close_journal(command: Command, journal: Journal, status: int, left_out: str | None = None) -> None:
+    if journal.start["is_root"]:
+        # First, since a run that has ended is one that `prune --unused` goes by.
+        with swallowing(OSError):
+            Runs(user_store(command["reports"])).complete_copies(command["run"], command["command"])
+    end = End(event="end", status=status)
+    journal.close({**end, "left_out": left_out} if left_out and not status else end)
+    for folder in journal.folders:
+        with swallowing(OSError, JaxCacheError):
+            Runs(folder).expire()
+
+
+class RunContext:
+    def __init__(self) -> None:
+        inherited = inherited_command()
+        self.is_root = inherited is None
+        self.command = inherited or start_command()
+        self.id = self.command["run"]
+        self.shared_id = self.id
+        """What caches know the run by. The ranks of a multi-process job have the same."""
+        self.user_place = self.command["reports"]
+        self._user = user_store(self.user_place)
+        self._journal: Journal | None = None
+        self._noticed: set[str] = set()
+        if self.is_root:
+            os.environ[PARENT_VARIABLE] = json.dumps(self.command)
+
+    @property
+    def journal(self) -> Journal:
+        if self._journal is None:
+            self._journal = open_journal(self.command, program_name(sys.orig_argv), is_root=self.is_root)
+        return self._journal
+
+    def current_test(self) -> str:
+        """The node id of the pytest test that this process is in, or nothing. It needs no plugin."""
+        if (test := os.environ.get(TEST_VARIABLE)) and test != self.command.get("test"):
+            return test.rpartition(" ")[0]  # The phase follows it.
+        frame: FrameType | None = sys._getframe() if "_pytest" in sys.modules else None
+        while frame:
+            if frame.f_code.co_name in _COLLECTING and "/_pytest/" in frame.f_code.co_filename:
+                return COLLECTION
+            frame = frame.f_back
+        return ""
+
+    def flush(self) -> None:
+        if self._journal:
+            self._journal.flush()
+
+    def join(self, job: Joined) -> None:
+        self.shared_id = job["run"]
+        self.journal.join(job)
+
+    def keys_in_use(self, cache: FolderStore) -> tuple[set[str], set[str]]:
+        return Runs(cache).keys_in_use(self.id, Runs(self._user))
+
+    def forked(self) -> None:
+        self._journal, self.is_root, self.shared_id = None, False, self.id
+
+    def leave(self, status: int) -> None:
+        if self._journal:
+            close_journal(self.command, self._journal, status)
+        if self.is_root:
+            os.environ.pop(PARENT_VARIABLE, None)
+
+    def add_notice(self, notice: Notice) -> bool:
+        """Add a notice for the summary and for `doctor`. Return False if this process has given one of that kind."""
+        log(f"notice {notice['kind']}: {notice['message']}")
+        if notice["kind"] in self._noticed and notice["kind"] != "uploads-left":  # Those add up.
+            return False
+        self._noticed.add(notice["kind"])
+        self.journal.write(notice)
+        return True
+
+    def notice(self, kind: NoticeKind, message: str) -> None:
+        self.add_notice({"event": "notice", "kind": kind, "message": message})
+
+    def _marker(self, name: str) -> str:
+        return f"{run_folder(self.id)}/{self.command['command']}-{name}.marker"
+
+    def warn(self, kind: NoticeKind, message: str) -> None:
+        self.warn_of({"event": "notice", "kind": kind, "message": message})
+
+    def warn_of(self, notice: Notice) -> None:
+        """Warn, once for each kind in a whole command. It uses logging, since `-W error` makes a warning fatal."""
+        if not self.add_notice(notice):
+            return
+        try:
+            os.close(self._user.create(self._marker(notice["kind"]), os.O_WRONLY | os.O_EXCL))
+        except FileExistsError:
+            return
+        except OSError as error:
+            log_swallowed(error)
+        import logging  # Only now, since `run` has no other use for it.
+
+        logging.getLogger("jaxcache").warning("jaxcache: warning: %s", notice["message"])
+
+    def add_seconds_lost(self, seconds: float) -> None:
+        with swallowing(OSError):
+            self._user.append(self._marker("seconds-lost"), b"%f\n" % seconds)
+
+    def seconds_lost(self) -> float:
+        """What the remote has cost this command's other processes."""
+        with swallowing(OSError, ValueError, OversizeError), contextlib.suppress(MissingError):
+            return sum(map(float, self._user.read_within(self._marker("seconds-lost"), 16 << 20).split()))
+        return 0.0
