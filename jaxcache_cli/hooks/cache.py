@@ -280,10 +280,8 @@ class FolderCache(HookedCache):
         """Put the entry in place. Return why the cap refused it, if it did."""
         cap = self._current_cap()
         record = _within(cap.limit - len(value) - ATIME_BYTES, record) if cap else record
-        with self.entries.staging(key, value, record, name=entry_name(key, versions.installed().jax)) as (
-            size,
-            publish,
-        ):
+        name = entry_name(key, versions.installed().jax)
+        with self.entries.staging(key, value, record, name=name) as (size, publish):
             if cap is None:
                 publish()
             elif not cap.admit(size, publish, insisting=key if is_insisting else None):

@@ -26,7 +26,7 @@ from .distributed.job import JobContext
 from .faults import failing_open
 from .jax import distributed, executables, state, versions
 from .jax.call import Call
-from .listeners import ByOneRank, NoteHits, NoteMisses, TellRemote, TouchEntry, WriteJournal
+from .listeners import ByOneRank, TellRemote, TouchEntry, UpdateHistory, WriteJournal
 from .listeners.ahead import TellForecast
 from .request import Candidate, KeyClaim, LastSeen, Listener, Request, Served, Source, StoreResult
 from .sources import AnotherProcess, EquivalentKeys, OwnKey
@@ -66,7 +66,7 @@ def open_pipeline(run: RunContext, jobs: JobContext, location: settings.Location
             wanted, location = wanted._replace(remote=location.place), location._replace(place=settings.default_place())
         else:
             log(f"using {location.place} through JAX's own cache")
-            return Pipeline(url, [OwnKey(url)], [WriteJournal(url), NoteMisses(url), NoteHits(url)])
+            return Pipeline(url, [OwnKey(url)], [WriteJournal(url), UpdateHistory(url)])
     folder = FolderCache(run, jobs, location, wanted)
     access = "read-only" if folder.is_read_only else "writable"
     log(f"using {location.place} (from {location.origin}): {access}, remote {wanted.remote or 'none'}")
@@ -88,11 +88,9 @@ def folder_sources(cache: FolderCache, forecasts: Forecasts) -> list[Source]:
 
 def folder_listeners(cache: FolderCache, forecasts: Forecasts) -> list[Listener]:
     """The listeners that a request goes to, in order."""
-    writers: list[Listener] = [NoteMisses(cache)]
-    if not cache.is_read_only:
-        writers += [TouchEntry(cache), NoteHits(cache)]
-        writers = [ByOneRank(cache, writer) for writer in writers]
-    return [WriteJournal(cache), TellRemote(cache), *writers, TellForecast(forecasts)]
+    touching = [] if cache.is_read_only else [ByOneRank(cache, TouchEntry(cache))]
+    history = ByOneRank(cache, UpdateHistory(cache))
+    return [WriteJournal(cache), TellRemote(cache), *touching, history, TellForecast(forecasts)]
 
 
 class RequestFlow:
@@ -116,6 +114,7 @@ class RequestFlow:
     # 1. JAX has the key.
 
     def start_lookup(self, key: str) -> None:
+        self._is_looking_up = True
         if key != self._request.key:
             log(f"{short_name(key)}: requested from {self._cache.location.place}")
             request = self._request = self._request_for(key)
@@ -126,7 +125,6 @@ class RequestFlow:
                 # A cache object that is not ours would serve a key that holds an address.
                 is_unsafe = request.call.compile_callback and not request.call.takes_executable
                 self.may_hit = not self._cannot_agree(request) and not is_unsafe
-        self._is_looking_up = True
 
     def _request_for(self, key: str, *, may_wait: bool = True) -> Request:
         last = self._request
