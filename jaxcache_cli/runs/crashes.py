@@ -34,7 +34,7 @@ _LOADING, _VERDICTS = "loading", f"{OURS}/crashes"
 _CRASHED, _AVOIDED, _SUSPECTED = ".crashed.v1", ".avoided.v1", ".suspected.v1"
 _MAX_BYTES = 1 << 20
 _FORGOTTEN_SECONDS = 7 * 86400
-_NO_CHANCE = 3
+_DEATHS_TO_AVOID = 3
 """The number of deaths in a row, all in one entry's load, after which it is avoided."""
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT)
 _is_enabled = faulthandler.is_enabled
@@ -78,7 +78,7 @@ def _disable(kept: list[signal.Signals]) -> None:
         ctypes.pythonapi.PyOS_setsig(number, handler)
 
 
-class _UnderWay:
+class _CurrentLoads:
     """The loads of this process. There is one faulthandler, and so one file."""
 
     def __init__(self) -> None:
@@ -132,13 +132,13 @@ class _UnderWay:
         return file[0] if file else None
 
 
-_under_way = _UnderWay()
+_current_loads = _CurrentLoads()
 
 
 def _forked() -> None:
-    global _under_way
-    _under_way.close()
-    _under_way = _UnderWay()
+    global _current_loads
+    _current_loads.close()
+    _current_loads = _CurrentLoads()
 
 
 os.register_at_fork(after_in_child=_forked)
@@ -165,7 +165,7 @@ def _mark(load: _Load, verdict: str, user_place: str) -> bool:
     """Store a verdict, and return whether the entry is compiled from now on. Only certainty goes in the cache."""
     own, *shared = _stores(load["cache"], user_place)
     name = f"{_VERDICTS}/{hash_of(load['key'])}"
-    if verdict == _SUSPECTED and (deaths := own.stat(name + _SUSPECTED)) and deaths.size + 1 >= _NO_CHANCE:
+    if verdict == _SUSPECTED and (deaths := own.stat(name + _SUSPECTED)) and deaths.size + 1 >= _DEATHS_TO_AVOID:
         verdict = _AVOIDED
     log(f"a process died while it loaded {load['key']}: {verdict}")
     is_for_all = verdict == _CRASHED and load["is_cache_writable"] and os.path.isdir(load["cache"])
@@ -175,7 +175,7 @@ def _mark(load: _Load, verdict: str, user_place: str) -> bool:
     return verdict != _SUSPECTED
 
 
-def inquire(user_place: str, command: str | None = None, ending: Ending | None = None) -> list[str]:
+def judge_dead_loads(user_place: str, command: str | None = None, ending: Ending | None = None) -> list[str]:
     """Deal with the files of processes that died in a load. Return the keys that crashed those of `command`."""
     user, keys = user_store(user_place), []
     with swallowing(OSError):
@@ -207,7 +207,7 @@ class Crashes:
 
     @cached_property
     def _verdicts(self) -> set[str]:
-        inquire(self._user_place)
+        judge_dead_loads(self._user_place)
         names: set[str] = set()
         for store in _stores(self._cache, self._user_place):
             with swallowing(OSError):
@@ -232,7 +232,7 @@ class Crashes:
 
     @contextlib.contextmanager
     def loading(self, key: str, *, is_ahead: bool = False) -> Iterator[None]:
-        under_way, thread = _under_way, threading.get_ident()
+        loads, thread = _current_loads, threading.get_ident()
         load = _Load(
             key=key,
             cache=self._cache,
@@ -242,8 +242,11 @@ class Crashes:
             is_ahead=is_ahead,
         )
         try:
-            under_way.add(self._user, load)
+            loads.add(self._user, load)
             yield
         finally:
-            under_way.remove(load)
+            loads.remove(load)
         self.forgive(key)
+
+
+inquire = judge_dead_loads  # FORWARD

@@ -39,7 +39,7 @@ class CallObserver(Protocol):
         """The entry, decompressed. Raises FormatError for bytes that JAX could not decode either."""
 
 
-class Known(NamedTuple):
+class ShortcutKey(NamedTuple):
     """What a shortcut says of a key whose program is not at hand."""
 
     portable: str
@@ -61,7 +61,7 @@ class Call:
         """Whether the lookup can be given an executable in the place of an entry."""
         self.keys: dict[str, ComputedKey] = {}
         """The keys that JAX has computed, of which PGLE has two."""
-        self.known: Known | None = None
+        self.known: ShortcutKey | None = None
         """Set if direct mode asks. Nothing is compiled then, and an absent entry is no miss."""
         self.hashed: list[HashedComponent] = []
         self.has_asked = False
@@ -167,3 +167,6 @@ class ComputedKey:
         if digest(found) != self.components.module_digest:
             raise UnrecognisedError("the components of a key do not hash to it")
         return found
+
+
+Known = ShortcutKey  # FORWARD

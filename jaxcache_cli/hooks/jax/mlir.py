@@ -22,19 +22,19 @@ def module_text(module: Any) -> str:
     return str(module.operation.get_asm(**options))
 
 
-class Weighed(NamedTuple):
+class ConstantDigest(NamedTuple):
     size: int
     digest: str | None
 
 
-def _weigh(value: Any) -> Weighed:
+def _digest(value: Any) -> ConstantDigest:
     try:
         data = memoryview(value)
     except (TypeError, ValueError, BufferError, RuntimeError):
         # MLIR has no buffer for some types, such as bf16. Printing a large one would take longer than compiling it.
         size = 2 * len(value)
-        return Weighed(size, short_digest(str(value)) if size <= _DIGESTED_UP_TO_BYTES else None)
-    return Weighed(data.nbytes, f"{zlib.crc32(data if data.c_contiguous else data.tobytes()):08x}")
+        return ConstantDigest(size, short_digest(str(value)) if size <= _DIGESTED_UP_TO_BYTES else None)
+    return ConstantDigest(data.nbytes, f"{zlib.crc32(data if data.c_contiguous else data.tobytes()):08x}")
 
 
 def constants(module: Any) -> list[Any]:
@@ -55,16 +55,16 @@ def constants(module: Any) -> list[Any]:
     return found
 
 
-def large_constants(module: Any) -> list[Weighed]:
+def large_constants(module: Any) -> list[ConstantDigest]:
     """The size and digest of each constant that the text leaves out, in order."""
     with swallowing(Exception):
         return [
-            _weigh(each) for each in constants(module) if len(each) > _LARGEST_PRINTED_CONSTANT and not each.is_splat
+            _digest(each) for each in constants(module) if len(each) > _LARGEST_PRINTED_CONSTANT and not each.is_splat
         ]
     return []
 
 
-def contents(module: Any) -> tuple[str, list[Weighed]]:
+def contents(module: Any) -> tuple[str, list[ConstantDigest]]:
     """The module's text and large constants, which tell it from another program, without source locations."""
     text = module.operation.get_asm(large_elements_limit=_LARGEST_PRINTED_CONSTANT, assume_verified=True)
     return str(text), large_constants(module)
