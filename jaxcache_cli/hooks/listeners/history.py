@@ -1,5 +1,0 @@
-# FORWARD
-# ruff: noqa
-# mypy: implicit-reexport
-from . import NoteMisses as NoteMisses
-from . import NoteHits as NoteHits
