@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterable
 
 from .events import Direct
 
-NEEDS_PYTHON, NEEDS_JAX = NOT_OFFERED = "it needs Python", "it is tested on JAX"
-"""How the reason begins, where direct mode is off by design."""
+NOT_OFFERED = "it needs Python", "it is tested on JAX"  # TEMPORARY
+DirectOff = dict  # TEMPORARY
 _WORST_FIRST = ("stale", "refused", "changed", "recording", "hit")
 
 
 def worst_of_each(events: Iterable[Direct]) -> list[Direct]:
-    """A function may be called in several ways, and by several processes."""
+    """Each function's worst state. It may be called in several ways, and by several processes."""
     worst: dict[tuple[str, str | None], Direct] = {}
     for event in sorted(events, key=lambda each: (*_WORST_FIRST, each["state"]).index(each["state"])):
         worst.setdefault((event["function"], event["source"]), event)
@@ -21,6 +21,7 @@ def worst_of_each(events: Iterable[Direct]) -> list[Direct]:
 
 
 def unmatched(patterns: Iterable[str], functions: Collection[str]) -> str | None:
+    """The warning for the patterns that match none of those functions."""
     idle = [each for each in patterns if not any(fnmatch.fnmatchcase(name, each) for name in functions)]
     why = "It takes a jitted function by its name, when that is called outside any other jit, grad or vmap."
     return f"direct mode found no function that matches {' or '.join(map(repr, idle))}. {why}" if idle else None

@@ -1,1 +1,1 @@
-"""Makes the record of a request."""
+"""Looks at the program's functions and values, and makes the record of a request."""

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import linecache
 import os
 import re
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType, MethodType
-from typing import Any, NamedTuple
+from types import CodeType, FrameType
+from typing import NamedTuple
 
 from ...debug import log_swallowed, swallowing
 from ...encoding import short_digest
 from ...keys.fields import Definition, LibraryCall, Origin
-from ..jax.spellings import MAPPING_FILES, installed_path, is_library, jax_folder
+from ..jax.spellings import MAPPING_FILES, installed_path, jax_folder
+from .introspection import attribute, bytecode_digest, file_version, is_elsewhere, is_users_file, layers, owner_of_file
 
-_OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _CELL = re.compile(r"<ipython-input-|ipykernel_\d+/|<stdin>|<python-input-|__marimo__cell_|<console>")
 _HEADER = re.compile(r"\s*(?:async\s+)?(?:def|class)\s+(\w+)")
 _LISTED_SIBLINGS = 256
-_SCRIPTS_FOLDER = os.path.dirname(sys.executable)
 
 
 class _SourceFile(NamedTuple):
@@ -33,14 +31,6 @@ class _Defined(NamedTuple):
     line: int
     scope: str
     body: str
-
-
-def _version(file: str) -> object:
-    try:
-        status = os.stat(file)
-    except (OSError, ValueError):
-        return None
-    return status.st_mtime_ns, status.st_size
 
 
 @functools.lru_cache(maxsize=256)
@@ -59,7 +49,7 @@ def _read(file: str, version: object) -> _SourceFile | None:
 
 
 def source_digest(file: str) -> str | None:
-    source = _read(file, _version(file))
+    source = _read(file, file_version(file))
     return source.digest if source else None
 
 
@@ -79,69 +69,29 @@ def _body(lines: tuple[str, ...], start: int) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _index(file: str, version: object) -> dict[str, list[_Defined]]:
-    """Goes by indentation, because parsing a file would cost more than compiling a small function."""
-    source = _read(file, version)
+    """A file's definitions by name. It goes by indentation: parsing costs more than compiling a small function."""
+    lines = source.lines if (source := _read(file, version)) else ()
     found: dict[str, list[_Defined]] = {}
     enclosing: list[tuple[int, str]] = []
-    for index, line in enumerate(source.lines if source else ()):
-        if (text := line.strip())[:1] in ("", "#", ")") or source is None:
+    for index, line in enumerate(lines):
+        if (text := line.strip())[:1] in ("", "#", ")"):
             continue
-        while enclosing and enclosing[-1][0] >= len(line) - len(line.lstrip()):
+        while enclosing and enclosing[-1][0] >= _indent(line):
             enclosing.pop()
         if "lambda" in text:
             scope = ".".join(name for _, name in enclosing)
             found.setdefault("<lambda>", []).append(_Defined(index + 1, scope, short_digest(text)))
         if text.startswith(("def", "class", "async")) and (header := _HEADER.match(line)):
             scope = ".".join(name for _, name in enclosing)
-            found.setdefault(header[1], []).append(_Defined(index + 1, scope, _body(source.lines, index)))
+            found.setdefault(header[1], []).append(_Defined(index + 1, scope, _body(lines, index)))
             enclosing.append((_indent(line), header[1]))
     return found
 
 
 def body_digests(file: str, names: set[str]) -> dict[str, str]:
-    """Of the file's functions that have those names. Namesakes share one."""
-    index = _index(file, _version(file))
+    """Digests of the file's functions that have those names. Namesakes share one."""
+    index = _index(file, file_version(file))
     return {name: short_digest(" ".join(each.body for each in index[name])) for name in sorted(names & index.keys())}
-
-
-def bytecode_digest(code: CodeType) -> str:
-    constants = [value for value in code.co_consts if isinstance(value, (int, float, str))]
-    return short_digest(repr((code.co_code, code.co_names, constants)))
-
-
-def attribute(value: object, name: str) -> Any:
-    """Passes `__getattr__` by. A configuration object's may raise anything, or make the attribute."""
-    with swallowing(Exception), contextlib.suppress(AttributeError):
-        return type(value).__getattribute__(value, name)
-    return None
-
-
-def layers(function: object) -> Iterator[object]:
-    """A callable, and what it wraps, from the outside in."""
-    for _ in range(8):
-        if function is None:
-            return
-        yield function
-        if isinstance(function, MethodType):
-            function = function.__func__
-        else:
-            function = function.func if isinstance(function, functools.partial) else attribute(function, "__wrapped__")
-
-
-def defining_scope(function: object) -> str | None:
-    """The name of the function that this one is local to."""
-    return str(attribute(function, "__qualname__")).rpartition(".<locals>")[0].rpartition(".<locals>.")[2] or None
-
-
-def source_of(function: object) -> str | None:
-    """As JAX describes a function. It does not for an object that is called, nor on old releases for `pmap`."""
-    for layer in reversed([*layers(function)]):
-        code, name = attribute(layer, "__code__"), attribute(layer, "__name__")
-        if code is None:
-            code, name = attribute(attribute(layer, "__call__"), "__code__"), type(layer).__name__
-        if isinstance(code, CodeType):
-            return f"{name} at {code.co_filename}:{code.co_firstlineno}"
-    return None
 
 
 def _code_digest(function: object, line: int) -> str | None:
@@ -157,29 +107,17 @@ def split_source(described: str | None, fallback_name: str) -> tuple[str, str, i
     return name if name.isidentifier() or not is_elsewhere(file) else fallback_name, file, line
 
 
-def is_elsewhere(file: str) -> bool:
-    """Whether a function of this file is not the program's own."""
-    return not file or is_library(file) or file.startswith(jax_folder())
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_users(file: str) -> bool:
-    """Generated code and a package's console script only lead to the program, as pytest's and xdist's do."""
-    is_launcher = file == "<string>" or (os.path.dirname(file) == _SCRIPTS_FOLDER and not file.endswith(".py"))
-    return not (is_launcher or is_library(file) or file.startswith((jax_folder(), _OUR_FOLDER)))
-
-
 def _way_from_user(frame: FrameType | None) -> tuple[FrameType | None, list[FrameType]]:
     """The innermost frame of the user's code, and the frames inside it: one call may compile much."""
     way = []
-    while frame and not _is_users(frame.f_code.co_filename):
+    while frame and not is_users_file(frame.f_code.co_filename):
         way.append(frame)
         frame = frame.f_back
     return frame, way
 
 
 def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """The innermost first."""
+    """The frames of the user's code, the innermost first."""
     while frame := _way_from_user(frame)[0]:
         yield frame
         frame = frame.f_back
@@ -194,31 +132,31 @@ def cell_of(file: str | None) -> str | None:
 
 
 def _outside_jax(way: list[FrameType]) -> list[FrameType]:
-    return [frame for frame in way if not frame.f_code.co_filename.startswith((jax_folder(), _OUR_FOLDER))]
+    return [frame for frame in way if owner_of_file(frame.f_code.co_filename) not in ("jax", "jaxcache")]
 
 
 def calling_frame(frame: FrameType | None) -> FrameType | None:
-    """A program that is itself installed has no frame that we can tell from a library's, so any outside JAX will do."""
+    """The user's innermost frame, or else any outside JAX, since an installed program looks like a library."""
     user, way = _way_from_user(frame)
     return user or next(iter(_outside_jax(way)), None)
 
 
 def starting_frame(frame: FrameType | None) -> FrameType | None:
-    """As `calling_frame`, but where JAX or a library built on it called the program back, the call that led to that."""
+    """The calling frame or, where JAX or a library on it called the program back, the call that led to that."""
     chosen, is_called_back = calling_frame(frame), False
     frame = chosen
     while frame := frame and frame.f_back:
-        if not _is_users(file := frame.f_code.co_filename):
-            is_called_back |= "jax" in frame.f_globals or file.startswith(jax_folder())
+        if not is_users_file(file := frame.f_code.co_filename):
+            is_called_back |= "jax" in frame.f_globals or owner_of_file(file) == "jax"
         elif is_called_back:
             chosen, is_called_back = frame, False
     return chosen
 
 
 def _call_digest(caller: FrameType) -> str:
-    """Of the calling line's text and the call's place in it, so that it survives edits elsewhere in the file."""
+    """A digest of the calling line's text and the call's place in it, which survives edits elsewhere in the file."""
     file, number = caller.f_code.co_filename, caller.f_lineno or 0
-    source = _read(file, _version(file))
+    source = _read(file, file_version(file))
     line = source.lines[number - 1] if source and 0 < number <= len(source.lines) else str(number)
     begins = next((start for start, _, line_number in caller.f_code.co_lines() if line_number == number), 0)
     name = "" if _CELL.search(file) else os.path.basename(file)
@@ -255,7 +193,7 @@ def describe_function(
     name, file, line = split_source(described, fallback_name)
     if is_elsewhere(file):
         return _library_origin(name, file, line, frame), []
-    version = _version(file)
+    version = file_version(file)
     source = _read(file, version)
     index = _index(file, version)
     # A decorated function starts at its first decorator, and a wrapper may have given it another name.
@@ -284,3 +222,10 @@ def describe_function(
         "python": f"{sys.version_info[0]}.{sys.version_info[1]}",
     }
     return origin, [item.body for item in namesakes[:_LISTED_SIBLINGS]]
+
+
+from .introspection import attribute as attribute  # noqa  # FORWARD
+from .introspection import defining_scope as defining_scope  # noqa: E402  # FORWARD
+from .introspection import is_elsewhere as is_elsewhere  # noqa  # FORWARD
+from .introspection import layers as layers  # noqa  # FORWARD
+from .introspection import source_of as source_of  # noqa: E402  # FORWARD

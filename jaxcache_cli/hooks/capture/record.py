@@ -6,11 +6,14 @@ import contextlib
 import functools
 import os
 import re
+import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
+from types import FrameType
 from typing import Any, cast
 
+from ...debug import swallowing
 from ...keys.fields import Description, Devices, Observations, Seen
 from ...keys.names import function_of, module_of
 from ...keys.record import Record, signature_of
@@ -20,15 +23,12 @@ from ..jax.spellings import ANY_CALLBACK, is_library
 from ..jax.state import setting
 from ..jax.tracing.frames import Frames
 from ..xla_flags import input_digests
-from .closure import describe_closure
-from .constants import constant_names
-from .origin import body_digests, cell_of, describe_function, source_digest
-from .statics import describe_statics
-from .users_call import UsersCall
+from .arguments import UsersCall, closed_over, describe_closure, describe_statics
+from .origin import body_digests, cell_of, describe_function, source_digest, users_frames
 
 MAX_TEXT_CHARACTERS = 64_000_000
 MAX_CONSTANT_BYTES = 4_000_000
-"""A program with more is recorded without its module, which would hold every constant a second time."""
+"""Past this, a program is recorded without its module, which would hold every constant a second time."""
 
 _TRACING_SETTINGS = (
     "jax_enable_x64",
@@ -45,7 +45,7 @@ _CALLED = re.compile(r'= loc\("(?:[\w.<>]+\.)?([\w<>]+)"\(')
 
 
 def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None) -> Record:
-    """Call this before compiling: the compiler may change the module in place."""
+    """The record of a key that JAX has computed. Call it before compiling, which may change the module in place."""
     computed, versions = call.keys[key], state.versions()
     users = UsersCall(Frames(call.frame if capabilities.has("names") else None))
     trace, jitted = users.compiling(), users.jitted
@@ -84,7 +84,7 @@ def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None
         "bodies": {os.path.basename(file): body_digests(file, called) for file in files},
         "cells": {file: cell for file in files if (cell := cell_of(file))},
         "hash_seed": seed if (seed := os.environ.get("PYTHONHASHSEED", "")).isdigit() else None,
-        "constant_names": constant_names(computed.module, text, traced, call.frame),
+        "constant_names": _constant_names(computed.module, text, traced, call.frame),
         "large_constants": [constant.digest for constant in constants],
         "settings": {name: str(setting(name)) for name in _TRACING_SETTINGS},
         "callbacks": len(ANY_CALLBACK.findall(text)) if call.callbacks is None else call.callbacks,
@@ -134,3 +134,64 @@ def _cpu_model() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return os.uname().machine
+
+
+# Which of the program's variables a module's constants came from, by their values.
+
+
+_ARRAY_CONSTANT = re.compile(r"\.constant dense(?:<\[|_resource)")
+_VARIABLES = 4096
+_TRIED = 8
+_FEWEST_ELEMENTS = 5
+_LARGEST_DICT = 64
+
+
+def _variables(function: object, frame: FrameType | None) -> Iterator[tuple[str, object, int]]:
+    """The program's variables, each with its fewest elements. A tiny one that it does not read may match by chance."""
+    scopes = [own := closed_over(function)]
+    for each in users_frames(frame):
+        # Before 3.13, reading a frame's locals changes the dict that the program's own `locals()` gave it.
+        scopes += [dict(each.f_locals)] if sys.version_info >= (3, 13) else []
+        scopes.append(each.f_globals)
+    for scope in {id(scope): scope for scope in scopes}.values():
+        fewest = 2 if scope is own else _FEWEST_ELEMENTS
+        for name, value in list(scope.items()):
+            if type(name) is str and not name.startswith("_"):
+                yield name, value, fewest
+                if type(value) is dict and len(value) <= _LARGEST_DICT:
+                    yield from (
+                        (f"{name}[{key!r}]", item, fewest) for key, item in list(value.items()) if type(key) is str
+                    )
+
+
+def _holds(array: Any, constant: Any) -> bool:
+    """Whether an array has a constant's values. It reads JAX's only where that takes no wait or copy, as on a CPU.
+
+    Asking a deleted one whether it is ready kills the process.
+    """
+    numpy = sys.modules["numpy"]
+    with swallowing(TypeError, ValueError, BufferError, RuntimeError), numpy.errstate(all="ignore"):
+        if type(array) is numpy.ndarray or (not array.is_deleted() and array.is_ready()):
+            own, theirs = numpy.asarray(memoryview(array)), numpy.asarray(memoryview(constant))
+            cast = own.astype(theirs.dtype, casting="same_kind", copy=False)
+            return bool(numpy.array_equal(cast, theirs, equal_nan=True))
+    return False
+
+
+def _constant_names(module: Any, text: str, function: object, frame: FrameType | None) -> dict[str, str]:
+    """The variable that each constant came from, by its place among the module's."""
+    if not _ARRAY_CONSTANT.search(text):
+        return {}
+    arrays: dict[tuple[int, ...], list[tuple[str, Any]]] = {}
+    value: Any
+    for name, value, fewest in islice(_variables(function, frame), _VARIABLES):
+        if (
+            type(value) is sys.modules["numpy"].ndarray or type(value).__name__ == "ArrayImpl"
+        ) and value.size >= fewest:
+            arrays.setdefault(tuple(value.shape), []).append((name, value))
+    names = {}
+    for place, constant in enumerate(mlir.constants(module) if arrays else ()):
+        alike = [] if constant.is_splat else arrays.get(tuple(constant.type.shape), [])[:_TRIED]
+        if found := next((name for name, array in alike if _holds(array, constant)), None):
+            names[str(place)] = found
+    return names

@@ -6,53 +6,48 @@ import contextlib
 import fnmatch
 import functools
 import sys
-import threading
 import unicodedata  # noqa: F401 - Python imports it to compile some sources, so a run without bytecode would differ.
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from ...clock import time
 from ...debug import log, swallowing
 from ...runs.events import Direct, DirectState
 from ...runs.membership import Membership
-from ...store.direct.shortcuts import ShortcutName
 from ..caches.base import HookedCache
 from ..caches.folder import FolderCache
 from ..faults import failing_open
 from ..jax.call import will_use_cache
-from ..jax.direct import support
-from ..jax.direct.call import (
-    JitCall,
-    JitPatch,
-    Jitted,
-    Outcome,
-    Plan,
-    call_to_stage,
-    code_of,
-    default_backend,
-    forget,
-    is_the_programs,
-)
-from ..jax.direct.program import Program
-from ..jax.direct.sweep import Sweeps
 from ..jax.names import Direct as Names
 from ..jax.signals import shielded
 from ..jax.tracing.timers import Stopwatch
 from ..listeners.base import Listener
-from .attempt import Attempt, Means, Reliance, withdraw_if_changed
-from .inquiry import Inquiry
-from .memos import Basis
+from .call_fingerprints import CallFingerprints
+from .direct_call import DirectCall, ProcessState, withdraw_if_changed
+from .jax.executable import DirectExecutable
+from .jax.jit_call import (
+    CallPlan,
+    FastPathResult,
+    JitCall,
+    JitPatch,
+    JittedFunction,
+    call_to_stage,
+    code_of,
+    default_backend,
+    forget_calls,
+    setting_against,
+)
 from .shelf import Shelf
-from .watching.monitor import Monitor
+from .watcher import Monitor
 
 _MAX_RECORDINGS = 32
-"""For each function, so that one which is traced without end costs a bounded time."""
+"""The limit for each function, so that one which is traced without end costs a bounded time."""
 
 
-class Host(Protocol):
+class DirectHost(Protocol):
+    """What direct mode needs of the hooks' session."""
+
     run: Membership
 
     @property
@@ -62,66 +57,50 @@ class Host(Protocol):
     def listening(self, listener: Listener) -> contextlib.AbstractContextManager[None]: ...
 
 
-class _Again(contextlib.nullcontext[None]):
-    """For a call that was served before, and that JAX's fast path cannot make by itself."""
+class _RepeatedCall(contextlib.nullcontext[None]):
+    """The plan for a call that was served before, and that JAX's fast path cannot make by itself."""
 
-    def __init__(self, program: Program, call: JitCall) -> None:
+    def __init__(self, program: DirectExecutable, call: JitCall) -> None:
         super().__init__()
-        self.serve: Callable[[], Outcome | None] = functools.partial(program.call, call)
-
-
-class _Function(NamedTuple):
-    mode: DirectMode
-    jitted: Jitted
-
-    def before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
-        return self.mode.plan(self.jitted, args, kwargs)
+        self.serve: Callable[[], FastPathResult | None] = functools.partial(program.call, call)
 
 
 class DirectMode:
-    """Raises JaxCacheError if it cannot work here."""
+    """Direct mode while it is on. Making one raises JaxCacheError if it cannot work here."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: DirectHost) -> None:
         self._host = host
         self.patterns: tuple[str, ...] = ()
-        self.is_checking = False
-        self._sweeps, self._monitor = Sweeps(), Monitor()
-        for code, probe in self._sweeps.probes().items():
-            self._monitor.probe(code, probe)
-        self._monitor.probe(code_of(Names.TRACE), functools.partial(shielded, self._staging))
-        self._monitor.probe(code_of(Names.CLEAR_CACHE), forget)
-        self._relying: dict[ShortcutName, Reliance] = {}
-        self._bases: weakref.WeakSet[Basis] = weakref.WeakSet()
-        self._patch = JitPatch(self._choose)
-        self._watching, self._started_ns = threading.Lock(), time.time_ns()
+        self.shared = shared = ProcessState(Monitor(), host.listening)
+        shared.monitor.probe(code_of(Names.REGISTER_NODE), shared.scanner.note_registration)
+        shared.monitor.probe(code_of(Names.TRACE), functools.partial(shielded, self._staging))
+        shared.monitor.probe(code_of(Names.CLEAR_CACHE), forget_calls)
+        self._patch = JitPatch(self._is_wanted, self._plan)
         self._recordings: Counter[str] = Counter()
-        self._told: set[tuple[str | None, ...]] = set()
+        self._reported: set[tuple[str | None, ...]] = set()
 
     def close(self) -> None:
         self.patterns = ()
         self._patch.remove()
-        self._monitor.close()
+        self.shared.monitor.close()
 
     def _is_wanted(self, name: str) -> bool:
         return any(fnmatch.fnmatchcase(name, pattern) for pattern in self.patterns)
 
-    def _choose(self, jitted: Jitted) -> _Function | None:
-        return _Function(self, jitted) if self._is_wanted(jitted.name) and is_the_programs(jitted) else None
-
     @property
     def called(self) -> set[str]:
-        return {str(told[0]) for told in self._told}
+        return {str(reported[0]) for reported in self._reported}
 
-    def _tell(self, jitted: Jitted, state: DirectState, message: str) -> None:
+    def _report(self, jitted: JittedFunction, state: DirectState, message: str) -> None:
         log(f"direct {jitted.name}: {state}: {message}")
-        if (told := (jitted.name, jitted.source, state, message)) not in self._told:
-            self._told.add(told)
+        if (reported := (jitted.name, jitted.source, state, message)) not in self._reported:
+            self._reported.add(reported)
             event = Direct(event="direct", function=jitted.name, source=jitted.source, state=state, message=message)
             self._host.run.journal.write(event)
             if state == "stale":
                 self._host.run.warn("stale", f"the shortcut for {jitted.name} was stale, and is dropped: {message}.")
 
-    def plan(self, jitted: Jitted, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Plan | None:
+    def _plan(self, jitted: JittedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallPlan | None:
         call = None
         with swallowing(Exception):  # JAX will say what is wrong with the arguments.
             call = JitCall(jitted, args, kwargs) if self._is_wanted(jitted.name) else None
@@ -130,15 +109,15 @@ class DirectMode:
         with failing_open(self._host.run):
             if call.is_inside_a_trace:
                 self._leave_to_jax(call)
-            elif reason := support.setting_against():
-                self._tell(jitted, "refused", reason)
+            elif reason := setting_against():
+                self._report(jitted, "refused", reason)
                 self._leave_to_jax(call)
             elif call.placed in call.memory.decided:
                 served = call.memory.decided[call.placed]
-                return _Again(served, call) if served else None
+                return _RepeatedCall(served, call) if served else None
             else:
                 call.memory.decided[call.placed] = None
-                if plan := self._timed_attempt(call):
+                if plan := self._timed_as_trace(call):
                     return plan
                 self._leave_to_jax(call)
         return None
@@ -149,40 +128,41 @@ class DirectMode:
                 self._leave_to_jax(JitCall(*staged))
 
     def _leave_to_jax(self, call: JitCall) -> None:
-        """From then on JAX has a trace in every run, as it has with no hooks."""
-        if call.relying:
-            withdraw_if_changed(Inquiry(call, self._sweeps, self._bases), functools.partial(self._tell, call.jitted))
-            call.relying.clear()
+        """Give up on a call. From then on JAX has a trace in every run, as it has with no hooks."""
+        if call.earlier_calls:
+            withdraw_if_changed(self._fingerprints_of(call), functools.partial(self._report, call.jitted))
+            call.earlier_calls.clear()
 
-    def _timed_attempt(self, call: JitCall) -> Plan | None:
-        """The fingerprint stands in for the trace, so the profile counts it as that."""
+    def _timed_as_trace(self, call: JitCall) -> CallPlan | None:
+        """Look for a shortcut. The fingerprint stands in for the trace, so the profile counts it as that."""
         started = self._host.stopwatch.start("trace", call.jitted.name, sys._getframe())
         try:
-            return self._attempt(call)
+            return self._look_for_shortcut(call)
         finally:
             self._host.stopwatch.stop(started)
 
-    def _attempt(self, call: JitCall) -> Plan | None:
+    def _look_for_shortcut(self, call: JitCall) -> CallPlan | None:
         jitted, cache = call.jitted, self._host.current_cache()
-        tell = functools.partial(self._tell, jitted)
+        report = functools.partial(self._report, jitted)
         if (reason := self._obstacle(cache)) or not isinstance(cache, FolderCache):
-            tell("refused", reason or "the cache is not a folder")
+            report("refused", reason or "the cache is not a folder")
             return None
-        inquiry = Inquiry(call, self._sweeps, self._bases)
-        identity = inquiry.identity()
-        means = Means(
-            self._monitor, self._host.listening, self._watching, self._started_ns, self.is_checking, self._relying
-        )
-        attempt = Attempt(inquiry, Shelf(cache, identity, inquiry.kind_of_call()), cache, means, tell)
-        if reason := attempt.known_refusal():
-            tell("refused", reason)
+        fingerprints = self._fingerprints_of(call)
+        identity = fingerprints.identity()
+        shelf = Shelf(cache, identity, fingerprints.kind_of_call())
+        direct_call = DirectCall(fingerprints, shelf, cache, self.shared, report)
+        if reason := direct_call.known_refusal():
+            report("refused", reason)
             return None
         if self._recordings[identity.home] >= _MAX_RECORDINGS:
-            tell("refused", f"it was traced more than {_MAX_RECORDINGS} times in one process")
+            report("refused", f"it was traced more than {_MAX_RECORDINGS} times in one process")
             return None
-        if not attempt.search():
+        if not direct_call.search():
             self._recordings[identity.home] += 1
-        return attempt
+        return direct_call
+
+    def _fingerprints_of(self, call: JitCall) -> CallFingerprints:
+        return CallFingerprints(call, self.shared.scanner, self.shared.provenances)
 
     def _obstacle(self, cache: HookedCache | None) -> str | None:
         if cache is None or not will_use_cache(default_backend()):

@@ -1,61 +1,128 @@
-"""Goes from a shortcut to its entry, by the same way as any request, and makes the executable callable."""
+"""Serves a call from a shortcut, and checks what that gives against a real trace."""
 
 from __future__ import annotations
 
 import contextlib
 import importlib
+import json
 import operator
+from functools import cached_property
+from typing import Any
 
+from ...debug import log_swallowed
+from ...encoding import to_json
 from ...formats.options import with_cache_path
 from ..jax import compiling
 from ..jax.call import Call, Known
-from ..jax.direct import program
-from ..jax.direct.call import JitCall
-from ..jax.direct.program import Program
 from ..jax.patches import patches
-from .data import Decoder
-from .fingerprint.fingerprint import Fingerprint
-from .manifest import Manifest
-from .shortcut import Loading, Outcome
+from .describers import new_walk
+from .fingerprint import TraceFingerprint
+from .jax import executable, values
+from .jax.executable import DirectExecutable, Dispatch, FreshTrace
+from .jax.jit_call import JitCall
+from .serialization import ValueDecoder, is_same_memory
+from .shortcut import LoadSettings, Manifest, TraceOutcome
+from .walk import array_digest
+
+OTHER_PROGRAM, OTHER_CONSTANTS, OTHER_RESULT = "another program", "other constants", "another kind of result"
 
 
-class Serving:
-    def __init__(self, manifest: Manifest, outcome: Outcome, loading: Loading, fingerprint: Fingerprint) -> None:
+class ShortcutLoader:
+    """Goes from a shortcut to its entry, by the same way as any request, and makes the executable callable."""
+
+    def __init__(
+        self, manifest: Manifest, outcome: TraceOutcome, loading: LoadSettings, fingerprint: TraceFingerprint
+    ) -> None:
         self._manifest, self._outcome, self._loading = manifest, outcome, loading
-        self._decoder = Decoder(fingerprint, outcome["shared"])
+        self._decoder = ValueDecoder(fingerprint, outcome["shared"])
         self.interface = self._decoder.decode(outcome["interface"])
         # From JAX 0.12.2, one key serves for any devices that are alike.
-        self._executable = outcome["key"], loading["options"], program.placed_on(self.interface)[1]
+        self._executable = outcome["key"], loading["options"], executable.placed_on(self.interface)[1]
 
     def is_loaded(self, call: JitCall) -> bool:
-        """As when only an argument's placement is new."""
+        """Whether its executable is in memory already, as when only an argument's placement is new."""
         return self._executable in call.memory.loaded
 
-    def load(self, call: JitCall, directory: str) -> Program | None:
-        """None if the entry is missing or damaged."""
+    def load(self, call: JitCall, directory: str) -> DirectExecutable | None:
+        """The executable, ready to call. None if the entry is missing or damaged."""
         if self._loading["needs_lapack"]:
-            program.start_lapack()
+            executable.start_lapack()
         if (loaded := call.memory.loaded.get(self._executable) or self._look_up(directory)) is None:
             return None
         call.memory.loaded[self._executable] = loaded
         return self.around(loaded)
 
-    def around(self, loaded: object) -> Program:
+    def around(self, loaded: object) -> DirectExecutable:
         constants = list(map(self._decoder.decode, self._outcome["constants"]))
-        return Program(loaded, self.interface, self._decoder.decode(self._outcome["tree"]), constants)
+        return DirectExecutable(loaded, self.interface, self._decoder.decode(self._outcome["tree"]), constants)
 
     def _look_up(self, directory: str) -> object:
         request = Call(None, callbacks=0)
-        request.backend, request.load_devices = program.placed_on(self.interface)
+        request.backend, request.load_devices = executable.placed_on(self.interface)
         request.options = compiling.parse_options(with_cache_path(bytes.fromhex(self._loading["options"]), directory))
         request.known = Known(self._loading["portable"], self._loading["is_path_hashed"])
         if (loaded := patches.look_up(request, self._outcome["key"])) is not None:
-            program.announce_hit()
+            executable.announce_hit()
         return loaded
 
     def import_as_the_trace_would(self) -> None:
-        """The program may count on those modules afterwards."""
+        """Import the modules that the trace did, since the program may count on them afterwards."""
         for fact in sorted(self._manifest.of_kind("first-import"), key=operator.attrgetter("detail")):
             if not fact.detail.endswith("?"):
                 with contextlib.suppress(ImportError):
                     importlib.import_module(fact.subject)
+
+
+def _contents(constants: list[Any]) -> list[object]:
+    return [(each.shape, each.dtype, array_digest(each)) for each in map(values.on_host, constants)]
+
+
+class RealTrace:
+    """What a call's real trace gave, to hold the fresh trace and any shortcut against."""
+
+    def __init__(self, key: str, real: Dispatch, fresh: FreshTrace, fingerprint: TraceFingerprint) -> None:
+        self._key, self._real, self._fresh, self._fingerprint = key, real, fresh, fingerprint
+
+    def _described(self, value: object) -> str:
+        """A digest of types, values, and which parts are one. What was there before the trace goes by identity."""
+        known = self._fingerprint.walk
+        walk = new_walk(known.arrays, known.scan, is_lenient=True)
+        walk.take_as_known([*known.objects.values(), *self._real.results])
+        return walk.digest_of(value)
+
+    def _result_of(self, tree: Any) -> str | None:
+        results = self._real.results
+        return self._described((tree, tree.unflatten(results))) if tree.num_leaves == len(results) else None
+
+    @cached_property
+    def _real_result(self) -> str | None:
+        return self._result_of(self._real.out_tree)
+
+    def _which_arrays(self, constants: list[Any]) -> list[int | None]:
+        live = self._fingerprint.objects.values()
+        own = ((id(one) for one in live if one is each or is_same_memory(one, each)) for each in constants)
+        return [next(found, None) for found in own]
+
+    def difference_of_fresh(self) -> str | None:
+        if self._fresh.key != self._key:
+            return OTHER_PROGRAM
+        if _contents(self._fresh.constants) != _contents(self._real.constants):
+            return OTHER_CONSTANTS
+        return None if self._result_of(self._fresh.out_tree) == self._real_result else OTHER_RESULT
+
+    def difference_of(self, outcome: TraceOutcome, loading: LoadSettings) -> str | None:
+        """How a shortcut differs. It goes through all that serves a hit, but for loading and running."""
+        if outcome["key"] != self._key:
+            return OTHER_PROGRAM
+        try:
+            loader = ShortcutLoader(Manifest(), json.loads(to_json(outcome)), loading, self._fingerprint)
+            program = loader.around(self._real.executable.xla_executable)
+            served = program.as_dispatched(self._real)
+            is_same_array = self._which_arrays(program.given_constants) == self._which_arrays(self._fresh.constants)
+            if not is_same_array or _contents(served.constants) != _contents(self._real.constants):
+                return OTHER_CONSTANTS
+            is_alike = self._described(served.interface) == self._described(self._real.interface)
+            return None if is_alike and self._result_of(served.out_tree) == self._real_result else OTHER_RESULT
+        except Exception as error:
+            log_swallowed(error)
+            return f"an error ({type(error).__name__})"

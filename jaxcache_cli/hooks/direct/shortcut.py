@@ -1,14 +1,68 @@
-"""What a shortcut's file holds. See docs/formats.md."""
+"""What a shortcut's file holds, such as the manifest of what its trace read. See docs/formats.md."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from ...store.direct.shortcuts import ShortcutName
-from .manifest import Fact, Manifest
+
+FactKind = Literal[
+    "global",
+    "tested",
+    "import",
+    "first-import",
+    "variable",
+    "file",
+    "status",
+    "file-type",
+    "folder",
+    "cwd",
+    "logger",
+    "hash-seed",
+]
 
 
-class Outcome(TypedDict):
+class Fact(NamedTuple):
+    """One thing that a trace read."""
+
+    kind: FactKind
+    subject: str
+    detail: str = ""
+    """A global's name in its module, or none for an object that stands in for that module.
+
+    For a first import, its place in their order, with "?" if it was only sought.
+    """
+
+
+class Manifest(frozenset[Fact]):
+    """What a trace was seen to read. It names things, and holds none of their values."""
+
+    def of_kind(self, kind: FactKind) -> list[Fact]:
+        return sorted(fact for fact in self if fact.kind == kind)
+
+    def subjects(self, kind: FactKind) -> list[str]:
+        return [fact.subject for fact in self.of_kind(kind)]
+
+    def less_tested(self, used: set[str]) -> Manifest:
+        """This manifest for another trace, which did more than `in` with those names."""
+        return Manifest(fact for fact in self if fact.kind != "tested" or fact.subject not in used)
+
+
+def label_of(fact: Fact) -> str:
+    """A global's name as the program would write it."""
+    return fact.detail if fact.subject == "__main__" else f"{fact.subject}.{fact.detail}".rstrip(".")
+
+
+class FunctionId(NamedTuple):
+    """Tells a function from another project's that has the same name, in a file of the same name."""
+
+    function: str
+    """A digest of its name and its code, which another checkout shares."""
+    home: str
+    """A digest of its name and its file's path, which outlasts an edit."""
+
+
+class TraceOutcome(TypedDict):
     """What two traces with one fingerprint must agree on."""
 
     key: str
@@ -18,39 +72,44 @@ class Outcome(TypedDict):
     shared: list[Any]
 
 
-class Loading(TypedDict):
+class LoadSettings(TypedDict):
     options: str
     portable: str
     is_path_hashed: bool
     needs_lapack: bool
 
 
-class Refusal(TypedDict):
+class StoredRefusal(TypedDict):
     message: str
     files: list[str]
     stamps: str
+    """A digest of those files' sizes and times."""
     glance: str
+    """The shallow fingerprint."""
 
 
-class Body(TypedDict):
+class ShortcutBody(TypedDict):
     function: str
     process: str
     outline: str
     manifest: list[tuple[str, str, str]]
     digest: str | None
     history: str | None
-    """None if nothing was known of what to look at, before the trace."""
+    """The digest of what `lru_cache`s held. None if it was not known before the trace what to look at."""
     notes: dict[str, str]
-    outcome: Outcome | None
-    loading: Loading | None
-    refusal: Refusal | None
+    outcome: TraceOutcome | None
+    loading: LoadSettings | None
+    refusal: StoredRefusal | None
 
 
 class Shortcut(NamedTuple):
     name: ShortcutName
-    body: Body
+    body: ShortcutBody
     manifest: Manifest
 
 
-def manifest_in(body: Body) -> Manifest:
+def manifest_in(body: ShortcutBody) -> Manifest:
     return Manifest(map(Fact._make, body["manifest"]))
+
+
+Body = ShortcutBody  # FORWARD

@@ -5,35 +5,39 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ...errors import JaxCacheError
-from ...runs.direct import unmatched
+from ...runs.direct import DirectOff, unmatched
 
 if TYPE_CHECKING:
-    from .mode import DirectMode, Host
+    from .mode import DirectHost, DirectMode
 
 
 class DirectSwitch:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: DirectHost) -> None:
         self._host = host
         self._mode: DirectMode | None = None
 
     def apply(self, patterns: tuple[str, ...], *, is_checking: bool) -> None:
-        """Once JAX has been imported."""
+        """Take the functions that match from now on. JAX must have been imported."""
         if patterns and self._mode is None:
-            try:
-                self._mode = self._start()
-            except JaxCacheError as error:
-                self._host.run.warn("direct-off", f"direct mode is off, because {error}.")
+            self._start()
         if self._mode:
-            self._mode.patterns, self._mode.is_checking = patterns, is_checking
+            self._mode.patterns, self._mode.shared.is_checking = patterns, is_checking
 
-    def _start(self) -> DirectMode:
-        from ..jax.direct import support
+    def _start(self) -> None:
+        from .jax.jit_call import why_broken, why_not_offered
 
-        if problem := support.problem():
-            raise JaxCacheError(problem)
-        from .mode import DirectMode
+        not_offered = why_not_offered()
+        if not (reason := not_offered or why_broken()):
+            from .mode import DirectMode
 
-        return DirectMode(self._host)
+            try:
+                self._mode = DirectMode(self._host)
+                return
+            except JaxCacheError as error:
+                reason = str(error)
+        message, is_offered = f"direct mode is off, because {reason}.", not_offered is None
+        notice = DirectOff(event="notice", kind="direct-off", message=message, reason=reason, is_offered=is_offered)
+        self._host.run.warn_of(notice)  # type: ignore[arg-type]  # TEMPORARY: the ignore
 
     def warn_of_unmatched(self, patterns: tuple[str, ...]) -> None:
         if self._mode and (message := unmatched(patterns, self._mode.called)):

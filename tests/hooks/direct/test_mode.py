@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from jaxcache_cli.hooks.direct.fingerprint.fingerprint import own_checksum
+from jaxcache_cli.hooks.direct.fingerprint import own_checksum
 from jaxcache_cli.store.backends.folder import FolderStore
 from jaxcache_cli.store.direct.shortcuts import Shortcuts, seal, unseal
 
@@ -105,7 +105,7 @@ def test_a_check_that_compared_nothing_does_not_pass(direct, name, reason):
 
 
 def test_a_check_goes_through_the_code_that_serves_a_hit(confirmed):
-    fault = "[program] = [each for name, each in sys.modules.items() if name.endswith('direct.program')]\n"
+    fault = "[program] = [each for name, each in sys.modules.items() if name.endswith('jax.executable')]\n"
     fault += "program._as_constant = lambda data, _: data + 1\n"
     main = (confirmed.root / "main.py").read_text()
     confirmed.write("main.py", main.replace("X = ", fault + "X = "))
@@ -198,7 +198,7 @@ def test_our_release_is_known_by_all_of_its_files_whatever_their_names(tmp_path,
             (path := tmp_path / "ours" / name).parent.mkdir(parents=True, exist_ok=True), path.write_text(text)
         return own_checksum.__wrapped__()
 
-    monkeypatch.setattr("jaxcache_cli.hooks.jax.direct.origins.OUR_FOLDER", str(tmp_path / "ours"))
+    monkeypatch.setattr("jaxcache_cli.hooks.direct.fingerprint.OUR_FOLDER", str(tmp_path / "ours"))
     first = checksum({"hooks/direct/a.py": "1", "b.py": "2"})
     assert first == checksum({"moved/z.py": "1", "b.py": "2"}) != checksum({"moved/z.py": "1", "b.py": "3"})
 
@@ -260,3 +260,17 @@ def test_bad_ways_to_ask(project):
     assert "--direct is empty" in project.fails("run", "--direct", " ", "--", "true")
     assert "nothing to check" in project.fails("run", "--direct-check", "--", "true")
     assert "JAXCACHE_DIRECT_CHECK" in project.fails("run", "--", "true", env={"JAXCACHE_DIRECT_CHECK": "maybe"})
+
+
+def test_native_code_on_another_thread_can_read_a_module_during_a_trace(direct):
+    """Such a thread has no Python frame."""
+    direct.program("""
+        import _thread, math, queue
+        seen, asked = queue.SimpleQueue(), queue.SimpleQueue()
+        _thread.start_new_thread(list, (map(seen.put, map(getattr, iter(asked.get, None), ["pi"])),))
+        def step(x):
+            asked.put(math)
+            return x * seen.get(timeout=10)
+        print(int(jax.jit(step)(1.0)))
+    """)
+    assert direct.hooked(flags=DIRECT).printed == ["3"]

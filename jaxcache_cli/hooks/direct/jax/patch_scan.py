@@ -8,45 +8,46 @@ from __future__ import annotations
 import functools
 import gc
 import hashlib
-import inspect
 import marshal
 import sys
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
-from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodType, ModuleType
+from collections.abc import Mapping
+from itertools import chain
+from operator import attrgetter, is_, methodcaller
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from ..names import Direct
-from . import origins, values
-from .call import default_backend
-from .program import key_of_nothing
-from .snapshot import Snapshot
+from ...capture.introspection import OUR_FOLDER, module_named, owner_of_file, owner_of_function, owner_of_module
+from ...jax.names import Direct
+from ..allowlist import IMPURE_JAX_PREFIXES, WATCHED
+from . import values
+from .executable import key_of_nothing
+from .jit_call import default_backend
 
-_ALSO_SWEPT = ("numpy", "math", "builtins")
-"""JAX computes with these."""
+_ALSO_SCANNED = ("numpy", "math", "builtins")
+"""The other modules that JAX computes with."""
 _PLAIN = frozenset({bool, int, float, complex, str})
-_DEPTH, _KEPT_SWEEPS = 5, 2
+_DEPTH, _KEPT_SCANS = 5, 2
 _GENERATED = ("_ops_gen", "_gen_ops", "_enum_gen", "_gen_enums")
-"""The classes of MLIR's operations have as many members as all of JAX's."""
+"""Modules that are passed over: the classes of MLIR's operations have as many members as all of JAX's."""
 _WRAPPERS = {"PjitFunction": ("_fun",), "custom_jvp": ("fun", "jvp"), "custom_vjp": ("fun", "fwd", "bwd")}
-_MAY_BE_IMPURE = ("register_", "print_")
 
 
 def _plain(value: object) -> object:
-    """Less a text that may be a path."""
+    """A value if it is plain, and no text that may be a path."""
     return value if type(value) in _PLAIN and not (type(value) is str and "/" in value) else None
 
 
 def _is_native_or_ours(member: Any) -> bool:
-    """The hooks wrap some native methods when the first entry is loaded."""
+    """Whether a member is native, or the hooks' wrapper, which some get when the first entry is loaded."""
     if type(member) is FunctionType:
-        return member.__code__.co_filename.startswith(origins.OUR_FOLDER)
+        return member.__code__.co_filename.startswith(OUR_FOLDER)
     return type(member).__module__ == "nanobind"
 
 
 def _is_callable(value: object) -> bool:
-    """A setting is callable too, as a context manager."""
+    """Whether it is callable and no setting, which is callable as a context manager."""
     return callable(value) and values.recipe_for(type(value)) is None
 
 
@@ -56,14 +57,14 @@ def is_inside_jax(module: str) -> bool:
 
 @functools.cache
 def _checksum(file: str) -> int:
-    """JAX's version would not show an edit."""
+    """A checksum of one of JAX's files, since its version would not show an edit."""
     with open(file, "rb") as source:
         return zlib.crc32(source.read())
 
 
 @functools.cache
 def _import_dialects() -> None:
-    """JAX imports some with its first program, and it must be no matter whether there has been one."""
+    """Import what JAX does with its first program, so that it is no matter whether there has been one."""
     key_of_nothing(default_backend())
 
 
@@ -72,7 +73,7 @@ def loaded_modules() -> list[str]:
     return sorted(name for name in list(sys.modules) if name == "jax" or name.startswith(("jax.", "jaxlib.")))
 
 
-class Sweep:
+class PatchScan:
     def __init__(self) -> None:
         self.digest = b""
         self.places: dict[int, str] = {}
@@ -83,22 +84,22 @@ class Sweep:
         """By the id of a primitive or a class that is not JAX's, what JAX's tables have for it."""
         self._names: list[object] = []
         self._rows: list[list[object]] = []
-        """JAX fills some of its tables in the order of a set, so the order of these does not count."""
+        """What goes into the digest, in any order, since JAX fills some of its tables in the order of a set."""
         self._is_foreign = False
         self._seen: set[int] = set()
         self._named: dict[int, str | None] = {}
         self._tables: list[tuple[str, dict[Any, Any]]] = []
         self._primitive = Direct.PRIMITIVE.get()
-        self._origin_of = functools.cache(origins.of_module_named)
-        self.snapshot = Snapshot()
+        self._origin_of = functools.cache(owner_of_module)
+        self.snapshot = _ScanSnapshot()
 
-    def run(self, modules: list[str], keyed_flattens: dict[int, object]) -> Sweep:
+    def run(self, modules: list[str], keyed_flattens: dict[int, object]) -> PatchScan:
         self.snapshot.mappings.append(keyed_flattens)
-        for name in (*modules, *_ALSO_SWEPT):
-            if namespace := origins.module_named(name):
-                self._sweep_module(name, namespace)
+        for name in (*modules, *_ALSO_SCANNED):
+            if namespace := module_named(name):
+                self._scan_module(name, namespace)
         while self._tables:
-            self._sweep_table(*self._tables.pop())
+            self._scan_table(*self._tables.pop())
         self._add_tree_nodes()
         for kind, flatten in keyed_flattens.items():
             self.rules[kind].append(flatten)
@@ -113,8 +114,8 @@ class Sweep:
         self._names = list(parts)
         self._rows.append(self._names)
 
-    def _sweep_module(self, module: str, namespace: dict[str, Any]) -> None:
-        is_jaxs, is_public = module not in _ALSO_SWEPT, "._" not in module
+    def _scan_module(self, module: str, namespace: dict[str, Any]) -> None:
+        is_jaxs, is_public = module not in _ALSO_SCANNED, "._" not in module
         self.snapshot.mappings.append(namespace)
         if is_jaxs and (file := namespace.get("__file__") or "").endswith(".py"):
             self._begin(module, _checksum(file))
@@ -130,14 +131,14 @@ class Sweep:
                 if is_jaxs and self._is_new(value):
                     self._tables.append((f"{module}.{name}", value))
             elif not issubclass(kind, ModuleType):
-                self._sweep(module, name, value)
-                if is_jaxs and self._is_jaxs_operation(value) and not name.startswith(_MAY_BE_IMPURE):
+                self._scan(module, name, value)
+                if is_jaxs and self._is_jaxs_operation(value) and not name.startswith(IMPURE_JAX_PREFIXES):
                     self.places.setdefault(id(value), f"{module}.{name}")
 
     def _is_jaxs_operation(self, value: Any) -> bool:
-        """JAX also imports functions of Python's, which must be judged as those are."""
+        """Whether it is JAX's own. JAX also imports functions of Python's, which must be judged as those are."""
         if (kind := type(value)) is FunctionType:
-            return value.__closure__ is not None and origins.of_file(value.__code__.co_filename) == "jax"
+            return value.__closure__ is not None and owner_of_file(value.__code__.co_filename) == "jax"
         is_jaxs = self._origin_of(kind.__module__) == "jax" or kind.__module__ == "nanobind"
         return is_jaxs and not issubclass(kind, type) and (issubclass(kind, self._primitive) or _is_callable(value))
 
@@ -146,31 +147,31 @@ class Sweep:
         self._seen.add(id(value))
         return is_new
 
-    def _sweep(self, owner: str, name: str, value: Any) -> None:
+    def _scan(self, owner: str, name: str, value: Any) -> None:
         kind = type(value)
         if not (callable(value) or kind in (property, classmethod) or issubclass(kind, self._primitive)):
             return
         self._begin(owner, name)
         if kind is FunctionType and value.__closure__ is None and self._name_function(value):
             return
-        if issubclass(kind, type) and self._origin_of(value.__module__) not in origins.WATCHED:
+        if issubclass(kind, type) and self._origin_of(value.__module__) not in WATCHED:
             # A loop over a set leaves any of its members behind, under a short name or a private one.
             self._names.append(len(name) > 2 and name[0] != "_" and value.__qualname__)
             module = value.__module__
             if self._origin_of(module) == "jax" and not module.endswith(_GENERATED) and self._is_new(value):
-                self._sweep_members(value.__name__, vars(value))
+                self._scan_members(value.__name__, vars(value))
         elif issubclass(kind, self._primitive):
             self._names.append(value.name)
             if self._is_new(value):
-                self._sweep_members(f"{value.name}_p", vars(value))
+                self._scan_members(f"{value.name}_p", vars(value))
         else:
             self._check(f"{owner}.{name}", value)
 
-    def _sweep_members(self, owner: str, members: Any) -> None:
+    def _scan_members(self, owner: str, members: Any) -> None:
         self.snapshot.mappings.append(members)
         for name, value in list(members.items()):
             if not _is_native_or_ours(value):
-                self._sweep(owner, name, value)
+                self._scan(owner, name, value)
 
     def _check(self, place: str, value: object) -> None:
         self._is_foreign = False
@@ -179,17 +180,17 @@ class Sweep:
             self.patches.append((place, value))
 
     def _name_function(self, function: FunctionType) -> bool:
-        """Only if it is JAX's, or of a package that JAX computes with. The hooks' own stand for what they wrap."""
+        """Note a function's name unless it is watched, and return whether it did. Ours stand for what they wrap."""
         code = function.__code__
         if id(function) in self._named:
             self._names.append(self._named[id(function)])
             return True
-        origin = origins.of_file(code.co_filename)
-        if origin == "own":
-            origin = origins.of_function(function)
-        if origin in origins.WATCHED:
+        owner = owner_of_file(code.co_filename)
+        if owner == "own":
+            owner = owner_of_function(function)
+        if owner in WATCHED:
             return False
-        name = code.co_qualname if origin != "jaxcache" else None
+        name = code.co_qualname if owner != "jaxcache" else None
         self._names.append(name)
         self._named[id(function)] = name
         self.snapshot.functions.append(function)
@@ -205,7 +206,7 @@ class Sweep:
         if kind is FunctionType:
             if not self._name_function(value):
                 self._is_foreign = True
-            elif value.__closure__ and origins.of_file(value.__code__.co_filename) != "jaxcache":
+            elif value.__closure__ and owner_of_file(value.__code__.co_filename) != "jaxcache":
                 self.snapshot.holders += value.__closure__
                 inner = gc.get_referents(*value.__closure__)
         elif kind in _PLAIN:
@@ -229,12 +230,12 @@ class Sweep:
         elif callable(value):
             owner = value if issubclass(kind, type) else kind
             self._names.append(owner.__name__)
-            self._is_foreign |= self._origin_of(owner.__module__) in origins.WATCHED
+            self._is_foreign |= self._origin_of(owner.__module__) in WATCHED
         if depth:
             for each in inner:
                 self._look_into(each, depth - 1)
 
-    def _sweep_table(self, name: str, table: dict[Any, Any]) -> None:
+    def _scan_table(self, name: str, table: dict[Any, Any]) -> None:
         self.snapshot.mappings.append(table)
         for key, value in list(table.items()):
             kind = type(key)
@@ -254,7 +255,7 @@ class Sweep:
                     self.rules[id(key)].append(value)
 
     def _add_tree_nodes(self) -> None:
-        """The registry lists nothing, but the collector sees each class twice, and then its functions or its fields."""
+        """Add pytrees' rules. The registry lists none, but the collector sees each class twice, then its rules."""
         found: list[object] = []
         self.snapshot.holders.append(Direct.TREES.get())
         for each in gc.get_referents(Direct.TREES.get()):
@@ -264,23 +265,46 @@ class Sweep:
                 found.append(each)
 
 
-class Sweeps:
-    """One for each process. It sweeps again only if something has been replaced."""
+class PatchScanner:
+    """Keeps a process's latest scans, and scans again only if something has been replaced."""
 
     def __init__(self) -> None:
         self._keyed_flattens: dict[int, object] = {}
-        """By the id of a pytree's class. JAX's registry hides them."""
-        self._latest: dict[tuple[str, ...], Sweep] = {}
+        """By the id of a pytree's class, its function to flatten with keys, which JAX's registry hides."""
+        self._latest: dict[tuple[str, ...], PatchScan] = {}
 
-    def probes(self) -> dict[CodeType, Callable[[FrameType], object]]:
-        return {inspect.unwrap(Direct.REGISTER_NODE.get()).__code__: self._registered}
-
-    def _registered(self, frame: FrameType) -> None:
+    def note_registration(self, frame: FrameType) -> None:
+        """Note a pytree's class, from a frame of `REGISTER_NODE`."""
         self._keyed_flattens[id(frame.f_locals["nodetype"])] = frame.f_locals["flatten_with_keys_func"]
 
-    def of(self, modules: list[str]) -> Sweep:
-        sweep = self._latest.pop(key := tuple(modules), None)
-        if sweep is None or not sweep.snapshot.is_current():
-            sweep = Sweep().run(modules, self._keyed_flattens)
-        self._latest = dict([*self._latest.items(), (key, sweep)][-_KEPT_SWEEPS:])
-        return sweep
+    def of(self, modules: list[str]) -> PatchScan:
+        scan = self._latest.pop(key := tuple(modules), None)
+        if scan is None or not scan.snapshot.is_current():
+            scan = PatchScan().run(modules, self._keyed_flattens)
+        self._latest = dict([*self._latest.items(), (key, scan)][-_KEPT_SCANS:])
+        return scan
+
+
+class _ScanSnapshot:
+    """Tells, far sooner than another scan could, that nothing which a scan looked at has been replaced."""
+
+    def __init__(self) -> None:
+        self.mappings: list[Mapping[Any, Any]] = []
+        self.functions: list[FunctionType] = []
+        self.holders: list[object] = []
+        """Cells, and whatever else only the collector can see into."""
+        self._taken: list[object] = []
+
+    def _contents(self) -> list[object]:
+        return [
+            *chain.from_iterable(map(methodcaller("values"), self.mappings)),
+            *chain.from_iterable(map(attrgetter("__code__", "__defaults__", "__kwdefaults__"), self.functions)),
+            *gc.get_referents(*self.holders),
+        ]
+
+    def take(self) -> None:
+        self._taken = self._contents()
+
+    def is_current(self) -> bool:
+        now = self._contents()
+        return len(now) == len(self._taken) and all(map(is_, now, self._taken))

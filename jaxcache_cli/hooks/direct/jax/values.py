@@ -9,16 +9,16 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .. import names
-from ..names import Direct
-from . import origins
-from .support import RefusalError
+from ...capture.introspection import module_named, owner_of_module
+from ...jax import names
+from ...jax.names import Direct
+from ..allowlist import RefusalError
 
 Parts = tuple[Any, ...]
 
 
 class Recipe(NamedTuple):
-    """For an immutable value, whose identity means nothing."""
+    """How to take apart and put together an immutable value, whose identity means nothing."""
 
     name: str
     take_apart: Callable[[Any], Parts]
@@ -29,7 +29,11 @@ def _jax() -> Any:
     return sys.modules["jax"]
 
 
-def device_with(platform: str, number: int) -> Any:
+def _is_jaxs(definition: Any) -> bool:
+    return owner_of_module(definition.__module__) == "jax"
+
+
+def _device_with(platform: str, number: int) -> Any:
     return next(device for device in _jax().devices(platform) if device.id == number)
 
 
@@ -52,12 +56,8 @@ def _key_type_parts(dtype: Any) -> Parts:
     return (kind.name if Direct.KEY_KINDS.get().get(kind.name) is kind and _is_jaxs(kind.seed) else kind,)
 
 
-def _is_jaxs(function: Any) -> bool:
-    return origins.of_module_named(function.__module__) == "jax"
-
-
 def _tree_parts(tree: Any) -> Parts:
-    """Each node before its children, so that a deep tree needs no recursion."""
+    """A tree's nodes, each before its children, so that a deep tree needs no recursion."""
     nodes, waiting = [], [tree]
     while waiting:
         children = (node := waiting.pop()).children()
@@ -103,7 +103,7 @@ def _recipes() -> dict[type, Recipe]:
     jax, xla = _jax(), names.XLA.get()
     layouts = sys.modules["jax._src.layout"]
     return {
-        jax.Device: Recipe("device", lambda device: (device.platform, device.id), device_with),
+        jax.Device: Recipe("device", lambda device: (device.platform, device.id), _device_with),
         xla.Client: Recipe("backend", lambda backend: (backend.platform,), lambda name: jax.devices(name)[0].client),
         xla.DeviceList: Recipe("devices", tuple, lambda *devices: xla.DeviceList(devices)),
         jax.sharding.Mesh: Recipe("mesh", _mesh_parts, _mesh),
@@ -151,7 +151,7 @@ def _recipes() -> dict[type, Recipe]:
 
 
 def recipe_for(kind: type) -> Recipe | None:
-    if origins.of_module_named(kind.__module__) != "jax":
+    if not _is_jaxs(kind):
         return None
     if kind.__name__ in ("State", "Flag", "UserConfig", "Config") and kind not in _recipes():
         return Recipe("setting", lambda setting: (setting.value,))
@@ -164,13 +164,13 @@ def put_together(name: str, parts: Parts) -> Any:
 
 
 def name_of_constant(value: Any) -> tuple[str, ...] | None:
-    """For a member of one of JAX's enums, or a marker such as "unspecified"."""
+    """The name of a member of one of JAX's enums, or of a marker such as "unspecified"."""
     kind = type(value)
-    if origins.of_module_named(kind.__module__) != "jax":
+    if not _is_jaxs(kind):
         return None
     if issubclass(kind, enum.Enum):
         return kind.__module__, kind.__name__, value.name
-    namespace = origins.module_named(kind.__module__) or {}
+    namespace = module_named(kind.__module__) or {}
     return next(((kind.__module__, name) for name, each in namespace.items() if each is value), None)
 
 
@@ -188,7 +188,7 @@ def is_array(kind: type) -> bool:
 
 
 def on_host(array: Any) -> Any:
-    """As NumPy has it. For random keys, their data."""
+    """An array as NumPy has it. For random keys, their data."""
     array = array._base_array if type(array) is Direct.KEY_ARRAY.get() else array
     if is_array(type(array)):  # An array keeps its copy on the host for as long as it lives, so we ask a twin.
         array = array._rewrap_with_aval_and_sharding(array.aval, array.sharding)
@@ -196,29 +196,29 @@ def on_host(array: Any) -> Any:
         return sys.modules["numpy"].asarray(array)
 
 
-def placement_of(array: Any) -> Parts:
-    return (Direct.ARGUMENT.get()(array),)
+def placement_of(array: Any) -> Any:
+    return Direct.ARGUMENT.get()(array)
 
 
 def is_outside_any_trace(kind: type) -> bool:
-    """NNX's objects note the trace that they were made in."""
+    """Whether this is the class of the outermost trace. NNX's objects note the one that they were made in."""
     return kind is type(sys.modules["jax._src.core"].eval_trace)
 
 
 def is_transient(kind: type) -> bool:
-    """It belongs to a trace, or changes as the program runs."""
+    """Whether such an object belongs to a trace, or changes as the program runs."""
     core = sys.modules["jax._src.core"]
     return issubclass(kind, (core.Tracer, core.Trace, core.Ref))
 
 
 def is_earlier_trace(kind: type) -> bool:
-    """It holds functions, such as the rules for its derivatives, that have run already and will not run again."""
+    """Whether this is a jaxpr. It holds functions, such as rules for derivatives, that will not run again."""
     return kind is Direct.JAXPR.get()
 
 
 def is_wrapper(kind: type) -> bool:
-    """One of JAX's native wrappers of a function."""
-    return kind.__name__.endswith(("PjitFunction", "LRUCache")) and origins.of_module_named(kind.__module__) == "jax"
+    """Whether this is one of JAX's native wrappers of a function."""
+    return kind.__name__.endswith(("PjitFunction", "LRUCache")) and _is_jaxs(kind)
 
 
 def wrapped_by(wrapper: Any) -> Parts:

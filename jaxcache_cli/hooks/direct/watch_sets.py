@@ -19,21 +19,21 @@ from collections.abc import Callable, Iterable
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any, NamedTuple
 
-from ...jax.direct import origins
-from .. import libraries
-from ..manifest import Fact
-from . import stack
-from .findings import Findings, is_pardoned
+from ..capture.introspection import owner_of_frame, owner_of_function, owner_of_module
+from . import allowlist
+from .allowlist import WATCHED
+from .shortcut import Fact
+from .watch_findings import TraceFindings, is_pardoned
 
 _SETS = (set, frozenset)
 _SET_ITERATOR: type = type(iter({0}))
 _HASHED_ALIKE = (type(None), bool, int, float)
 _HASHED_BY_SEED = (*_HASHED_ALIKE, str, bytes)
-"""Any other object may be hashed by its address."""
+"""Those whose hashes `PYTHONHASHSEED` fixes. Any other object may be hashed by its address."""
 _INDIFFERENT = (len, bool, int, float, range, isinstance, type, *_SETS, any, all, hash, id, getattr, hasattr, super)
 _INDIFFERENT_WITH_NO_KEY = (sorted, min, max)
 _SEEING_WHEN_MAPPED = (list, tuple, dict, str, repr, iter, enumerate)
-"""As by `jax.tree.map`."""
+"""Those that see a set's order when they are handed on, as to `jax.tree.map`."""
 _METHODS_THAT_SEE = ("join", "format", "format_map", "extend", "update")
 _ITERATING = frozenset(filter(None, map(dis.opmap.get, ("GET_ITER", "GET_YIELD_FROM_ITER"))))
 _SEEING = ("LIST_EXTEND", "STORE_SLICE", "UNPACK_", "CALL_FUNCTION_EX", "FORMAT_", "CONVERT_VALUE")
@@ -69,20 +69,22 @@ def _class_of_method(function: Any) -> object:
 
 
 def _may_see_order(function: Any, code: CodeType) -> bool:
-    """A function that is watched speaks for itself."""
+    """Whether a function may see the order of a set that it is given. One that is watched speaks for itself."""
     function = function.__func__ if type(function) is MethodType else function
     if any(function is each for each in _INDIFFERENT_WITH_NO_KEY):
         return any(type(each) is tuple and "key" in each for each in code.co_consts)
     if (owner := _class_of_method(function)) in (*_SETS, str, list, dict):
         return function.__name__ in (("pop",) if owner in _SETS else _METHODS_THAT_SEE)
     if type(function) is FunctionType:
-        return origins.of_function(function) in ("python", "numpy")
+        return owner_of_function(function) in ("python", "numpy")
     kind = function if issubclass(type(function), type) else type(function)
-    is_native = origins.of_module_named(kind.__module__) in ("python", "numpy")
+    is_native = owner_of_module(kind.__module__) in ("python", "numpy")
     return is_native and not any(function is each for each in _INDIFFERENT)
 
 
-class _Step(NamedTuple):
+class _SetStep(NamedTuple):
+    """An instruction that may have to do with a set."""
+
     may_see: bool
     may_make: bool
     end: int
@@ -92,8 +94,8 @@ class _Step(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _steps(code: CodeType) -> tuple[dict[int, _Step], set[int]]:
-    """By offset, those that may have to do with a set. Then the offsets that must be watched on every turn."""
+def _steps(code: CodeType) -> tuple[dict[int, _SetStep], set[int]]:
+    """The code's steps by offset, and the offsets that must be watched on every turn."""
     instructions = list(dis.get_instructions(code))
     steps, loaded, watched = {}, list[str](), set[int]()
     for place, each in enumerate(instructions[:-1]):
@@ -106,7 +108,7 @@ def _steps(code: CodeType) -> tuple[dict[int, _Step], set[int]]:
             if name == "BUILD_SET" and not each.arg and end.opname == "SWAP":  # A comprehension.
                 last = next(later.argval for later in instructions[place:] if later.opname == "FOR_ITER")
                 end = next(one for one in instructions if one.offset >= last and one.opname not in _ENDING_A_LOOP)
-            steps[each.offset] = _Step(may_see, may_make, end.offset, loaded)
+            steps[each.offset] = _SetStep(may_see, may_make, end.offset, loaded)
             watched.add(end.offset)
         if name.startswith(_ENDING_OPERANDS):
             loaded = []
@@ -116,7 +118,7 @@ def _steps(code: CodeType) -> tuple[dict[int, _Step], set[int]]:
 
 
 class SetWatch:
-    def __init__(self, findings: Findings, restart: Callable[[], None]) -> None:
+    def __init__(self, findings: TraceFindings, restart: Callable[[], None]) -> None:
         self._findings, self._restart = findings, restart
         self._turns: Counter[tuple[int, int]] = Counter()
         self._has_dropped = self._is_grouping = False
@@ -124,7 +126,7 @@ class SetWatch:
         """Whether the last instruction may have made a set or an iterator."""
         self._maker: tuple[int, int] | None = None
         self._filling: dict[tuple[int, int], list[weakref.ref[Any]]] = {}
-        """By the id of the frame that is making them, and the offset at which it will have."""
+        """Sets in the making, by the id of their frame and the offset at which they are complete."""
         self._made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """The sets that the program's code has come by in this trace. The fingerprint has the order of older ones."""
 
@@ -132,7 +134,7 @@ class SetWatch:
         return offset in _steps(code)[1]
 
     def wants_another_turn(self, code: CodeType, offset: int) -> bool:
-        """A line may be given a list, and later a set. A long loop is left alone until there is one."""
+        """Whether to go on watching. A line may get a list, and later a set, but a long loop waits for one."""
         self._turns[id(code), offset] += 1
         is_wanted = self._turns[id(code), offset] < _TURNS or any(map(_varies, self._made.values()))
         self._has_dropped |= not is_wanted
@@ -155,7 +157,7 @@ class SetWatch:
     def calling(self, frame: FrameType, offset: int, function: Any, first: Any, is_own: bool) -> None:
         step = _steps(frame.f_code)[0].get(offset) if is_own else None
         owner = function.__self__ if type(function) is BuiltinFunctionType else first
-        is_native = (origins.of_function(function) if type(function) is FunctionType else None) not in origins.WATCHED
+        is_native = (owner_of_function(function) if type(function) is FunctionType else None) not in WATCHED
         if step and is_native and (first is set or first is frozenset):
             self._is_grouping |= function is defaultdict
             if function is map:  # No instruction would have to do with those.
@@ -172,7 +174,7 @@ class SetWatch:
             self._look_after((id(frame), step.end))
 
     def note_made(self, value: object, frame: FrameType) -> None:
-        """A module or a class keeps what its body has made."""
+        """Note a set that a function has come by. A module or a class keeps what its body has made."""
         if issubclass(type(value), _SETS) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
             if len(self._made) > _MOST_STEADY_SETS:
                 self._made = weakref.WeakValueDictionary(
@@ -197,7 +199,7 @@ class SetWatch:
             held = {id(part) for each in young if each is not sets for part in gc.get_referents(each)}
             self._filling[self._maker] = [weakref.ref(each) for each in sets if id(each) not in held]
 
-    def _judge_operands(self, frame: FrameType, step: _Step) -> None:
+    def _judge_operands(self, frame: FrameType, step: _SetStep) -> None:
         self._judge([_variable(frame, name) for name in step.operands], frame)
         for reference in self._made.valuerefs():
             if _varies(reference()) and sys.getrefcount(reference()) - 1 > self._variables_with(reference, frame):
@@ -208,14 +210,14 @@ class SetWatch:
         while frame and frame is not self._findings.outer:
             code = frame.f_code
             cells = (*code.co_cellvars, *code.co_freevars)  # Several frames may share one.
-            for name in (*code.co_varnames, *cells) if stack.origin_of(frame) == "own" else ():
+            for name in (*code.co_varnames, *cells) if owner_of_frame(frame) == "own" else ():
                 if _variable(frame, name) is reference():
                     found.add((name, None if name in cells else id(frame)))
             frame = frame.f_back
         return len(found)
 
     def _judge(self, values: Iterable[object], frame: FrameType) -> None:
-        if (sets := list(filter(_varies, values))) and not is_pardoned(frame, libraries.SETS):
+        if (sets := list(filter(_varies, values))) and not is_pardoned(frame, allowlist.SETS):
             is_seeded = os.environ.get("PYTHONHASHSEED", "").isdigit()
             if is_seeded and not any(_varies(each, _HASHED_BY_SEED) for each in sets):
                 self._findings.note(Fact("hash-seed", ""), frame)

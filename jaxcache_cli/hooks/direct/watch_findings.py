@@ -1,43 +1,47 @@
-"""What the watch on one trace has found so far."""
+"""What the watch on one trace has found so far, and how the stack tells whether something is a part of it."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from threading import get_ident  # Reading it from its module would call the watch.
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from ....debug import log, log_swallowed
-from ...jax.direct import origins
-from ...jax.signals import shielded
-from .. import allowed, libraries
-from ..fingerprint.baseline import Baseline
-from ..manifest import Fact, Manifest
-from . import stack
+from ...debug import log, log_swallowed
+from ..capture.introspection import owner_of_file, owner_of_frame, registered_name
+from ..jax.signals import shielded
+from . import allowlist
+from .jax.jit_call import is_beside_the_trace, passes_calls_on
+from .shortcut import Fact, Manifest
+from .side_effects import Baseline
+
+_IMPORT_SYSTEM = "<frozen importlib"
 
 _URL = re.compile(r":/.*[@?]")
-"""One with credentials or a query, also where pathlib has made one slash of its two."""
+"""A URL with credentials or a query, also where pathlib has made one slash of its two."""
 
 
 class Objection(NamedTuple):
+    """Why a call is refused."""
+
     reason: str
-    source: str
+    source: str = ""
     """File and line, if they are known."""
 
 
-class Halt(BaseException):
+class HaltTrace(BaseException):
     """Ends our own extra trace before it does what it was about to."""
 
 
-class Findings:
+class TraceFindings:
     def __init__(self, baseline: Baseline) -> None:
         self.baseline = baseline
         self.outer: FrameType | None = None
         """The frame that calls JAX."""
         self.is_halting = self.have_others_run = self._has_objected = False
         self._thread = get_ident()
-        self.is_paused = False
+        self._is_paused = False
         self.sources: dict[Fact, str] = {}
         self.ran: dict[int, tuple[CodeType, str]] = {}
         self.born: dict[int, CodeType] = {}
@@ -49,65 +53,62 @@ class Findings:
         """Where the program first used each name."""
         self.first_imports: set[str] = set()
         self._in_baseline: dict[Fact, bool] = {}
-        """Whether it could take each."""
+        """For each global, whether the baseline could take it."""
         self.objection: Objection | None = None
 
     def is_here(self) -> bool:
-        """Other threads go about their own business. A trace can reach nothing by which to give them work."""
-        return get_ident() == self._thread and not self.is_paused
+        """Whether this is the trace's thread, outside the watch. A trace has no way to give others work."""
+        return get_ident() == self._thread and not self._is_paused
 
     def is_its_thread(self) -> bool:
         return get_ident() == self._thread
 
     def guarded(self, function: Callable[..., Any], /, *args: Any) -> Any:
-        """An error of ours would otherwise surface in the program's trace."""
+        """Call a function of the watch's, whose errors would otherwise surface in the program's trace."""
         result = shielded(self._guarded, function, args)
         has_objected, self._has_objected = self._has_objected, False
         if self.is_halting and has_objected:
-            raise Halt  # Its `finally` clauses run, until they come to such a thing themselves.
+            raise HaltTrace  # Its `finally` clauses run, until they come to such a thing themselves.
         return result
 
     def _guarded(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        was_paused, self.is_paused = self.is_paused, True
+        was_paused, self._is_paused = self._is_paused, True
         try:
             return function(*args)
         except Exception as error:
             log_swallowed(error)
-            self.objection = self.objection or Objection(f"jaxcache could not watch it ({type(error).__name__})", "")
+            self.objection = self.objection or Objection(f"jaxcache could not watch it ({type(error).__name__})")
             self._has_objected = True
             return True
         finally:
-            self.is_paused = was_paused
-
-    def source(self, frame: FrameType | None) -> str | None:
-        return stack.source_of(frame, self.outer)
+            self._is_paused = was_paused
 
     def note(self, fact: Fact, frame: FrameType | None) -> bool:
-        """False if that frame is no part of the trace."""
+        """Note a fact, and return whether that frame is a part of the trace."""
         if _URL.search(fact.subject):
             return self.refuse("it takes a URL for a path, and a URL may hold a secret", frame)
         if fact not in self.sources:
-            if (source := self.source(frame)) is None:
+            if (source := source_in_trace(frame, self.outer)) is None:
                 return False
             self.sources[fact] = source
         return True
 
     def refuse(self, reason: str, frame: FrameType | None) -> bool:
-        if (source := self.source(frame)) is not None:
+        if (source := source_in_trace(frame, self.outer)) is not None:
             log(f"direct: {reason}, in {frame.f_globals.get('__name__')}.{frame.f_code.co_name}" if frame else reason)
             self.objection, self._has_objected = self.objection or Objection(reason, source), True
         return source is not None
 
     def note_global(self, namespace: dict[str, Any], name: str, frame: FrameType) -> bool:
-        """The walk takes the globals of a module that has no name along with its functions."""
-        module = origins.registered_name(namespace) or (None if name in namespace else "builtins")
+        """Note the read of a global. The walk takes those of a module with no name along with its functions."""
+        module = registered_name(namespace) or (None if name in namespace else "builtins")
         if module is None or is_pardoned(frame, name):
             return True
-        if module in allowed.RANDOM_MODULES and frame.f_code.co_name != "<module>":
-            return self.refuse(allowed.not_pure(f"{module}.{name}"), frame)
+        if module in allowlist.RANDOM_MODULES and frame.f_code.co_name != "<module>":
+            return self.refuse(allowlist.not_pure(f"{module}.{name}"), frame)
         value = namespace.get(name, frame.f_builtins.get(name))
-        is_varying = any(value is each for each in allowed.NOT_FOR_OWN_CODE)
-        if is_varying and stack.origin_of(frame) == "own" and frame.f_code.co_name != "__hash__":
+        is_varying = any(value is each for each in allowlist.NOT_FOR_OWN_CODE)
+        if is_varying and owner_of_frame(frame) == "own" and frame.f_code.co_name != "__hash__":
             return self.refuse(f"it uses {name}, whose result differs from run to run", frame)
         return self.note_value(Fact("global", module, name), frame)
 
@@ -123,7 +124,7 @@ class Findings:
         return is_its and fact.kind in ("global", "import")
 
     def _is_still_being_made(self, fact: Fact, frame: FrameType | None) -> bool:
-        codes = stack.codes_between(frame, self.outer)
+        codes = codes_between(frame, self.outer)
         return self._follows_from_import(fact) and any(code.co_name == "<module>" for code in codes)
 
     def split(self) -> tuple[Manifest, list[Fact]]:
@@ -135,4 +136,52 @@ class Findings:
 
 def is_pardoned(frame: FrameType, name: str) -> bool:
     reader = frame.f_globals.get("__name__"), frame.f_code.co_qualname, name
-    return reader in libraries.PARDONED_READS and stack.origin_of(frame) == "library"
+    return reader in allowlist.PARDONED_READS and owner_of_frame(frame) == "library"
+
+
+# What the stack says: whether something happens on the trace's behalf, and at which line of the program's.
+
+
+def _is_importing(code: CodeType, is_in_module: bool) -> bool:
+    return code.co_name == "<module>" or (not is_in_module and code.co_filename.startswith(_IMPORT_SYSTEM))
+
+
+def source_in_trace(frame: FrameType | None, outer: FrameType | None) -> str | None:
+    """The file and line that a frame works for, or None if it is no part of the trace.
+
+    That is so in the hooks, in a listener or a signal's handler, in the import system, and in an unwatched import.
+    """
+    own = innermost = None
+    is_in_module = False
+    while frame is not outer and frame:
+        code = frame.f_code
+        file = code.co_filename
+        owner = owner_of_file(file)
+        if owner == "own":
+            own = own or (None if file.startswith("<") and owner_of_frame(frame) != "own" else frame)
+        elif owner == "library":
+            innermost = innermost or frame
+        elif is_beside_the_trace(code) or _is_importing(code, is_in_module):
+            return None
+        is_in_module = is_in_module or code.co_name == "<module>"
+        frame = frame.f_back
+    found = own or innermost
+    return f"{found.f_code.co_filename}:{found.f_lineno}" if found else ""
+
+
+def codes_between(frame: FrameType | None, outer: FrameType | None) -> Iterator[CodeType]:
+    while frame is not outer and frame:
+        yield frame.f_code
+        frame = frame.f_back
+
+
+def _is_go_between(frame: FrameType) -> bool:
+    is_importing = frame.f_code.co_filename.startswith(_IMPORT_SYSTEM)
+    return (owner_of_frame(frame) in ("python", "numpy") and not is_importing) or passes_calls_on(frame.f_code)
+
+
+def asking_frame(frame: FrameType | None) -> FrameType | None:
+    """The code that Python's own, or NumPy's, is working for."""
+    while frame and _is_go_between(frame):
+        frame = frame.f_back
+    return frame

@@ -1,19 +1,24 @@
-"""An executable with all that JAX needs to call it: taken from one call, and put together for a later one."""
+"""Executables, traces and settings: what is taken from one call of JAX's, and put together for a later one."""
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import importlib
+import os
 import re
 import sys
-from types import CodeType, FrameType
+from collections.abc import Iterator
+from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from .. import compiling, names, spellings
-from ..names import Direct
-from ..tracing.timers import REQUEST_EVENT
-from .call import SLOW_PATH, JitCall, Outcome, code_of
-from .support import RefusalError
+from ...jax import compiling, names, spellings, state
+from ...jax.compiling import compile_afresh
+from ...jax.names import Direct
+from ...jax.patches import patches
+from ...jax.tracing.timers import REQUEST_EVENT
+from ..allowlist import RefusalError
+from .jit_call import SLOW_PATH, FastPathResult, JitCall, default_backend
 
 CALLS_BACK = "it calls back to Python, as jax.debug.print and Equinox's error checks do"
 
@@ -38,7 +43,7 @@ class Dispatch(NamedTuple):
 
     @property
     def interface(self) -> tuple[Any, ...]:
-        """Raises RefusalError unless calling the executable is all that there is to the call."""
+        """All that is needed to call the executable. Raises RefusalError if there is more to the call."""
         unloaded = self.executable._unloaded_executable
         if unloaded.host_callbacks or unloaded.keepalive:
             raise RefusalError(CALLS_BACK)
@@ -58,26 +63,14 @@ def is_in_call_from(frame: FrameType | None, outer: FrameType | None) -> bool:
 
 
 def dispatch_in(frame: FrameType) -> Dispatch:
-    """From a frame of `FAST_PATH`."""
+    """The dispatch in a frame of `FAST_PATH`."""
     given = frame.f_locals
-    arguments = len(given["args_flat"])
-    return Dispatch(
-        given["executable"],
-        given["out_tree"],
-        list(given["out_flat"]),
-        arguments,
-        given["effects"],
-        list(given["const_args"]),
-    )
-
-
-def callbacks() -> list[CodeType]:
-    """What runs when a callback is lowered, or is made at once."""
-    return [code_of(Direct.LOWER_CALLBACK), code_of(Direct.CALL_BACK)]
+    results, arguments, constants = list(given["out_flat"]), len(given["args_flat"]), list(given["const_args"])
+    return Dispatch(given["executable"], given["out_tree"], results, arguments, given["effects"], constants)
 
 
 def needs_lapack(module: str) -> bool:
-    """Raises RefusalError for a custom call whose lowering may have prepared something else."""
+    """Whether a module calls LAPACK. Raises RefusalError for a custom call that lowering may have to prepare."""
     if not spellings.has_only_jaxs_own_calls(module) and not spellings.ANY_CALLBACK.search(module):
         calls = (f"hlo.{found[0]}" for found in re.finditer(r'custom_call\W+[^("\s]+.', module))
         foreign = next((call for call in calls if not spellings.has_only_jaxs_own_calls(call)), "")
@@ -86,12 +79,12 @@ def needs_lapack(module: str) -> bool:
 
 
 def start_lapack() -> None:
-    """Lowering does this, and without it the executable calls through null pointers."""
+    """Start LAPACK as lowering does. Without that the executable calls through null pointers."""
     Direct.START_LAPACK.get()()
 
 
 def placed_on(interface: tuple[Any, ...]) -> tuple[Any, Any]:
-    """The backend and the devices."""
+    """The backend and the devices of an interface."""
     return interface[1], interface[0]
 
 
@@ -102,12 +95,14 @@ def timed_as_request(interface: tuple[Any, ...]) -> contextlib.AbstractContextMa
 
 
 def announce_hit() -> None:
-    """As JAX does for one of its own."""
+    """Fire the events that JAX does for a hit of its own."""
     for event in ("compile_requests_use_cache", "cache_hits"):
         sys.modules["jax"].monitoring.record_event(f"/jax/compilation_cache/{event}")
 
 
-class Program:
+class DirectExecutable:
+    """A loaded executable, with all that JAX needs to call it."""
+
     def __init__(self, loaded: Any, interface: tuple[Any, ...], out_tree: Any, constants: list[Any]) -> None:
         fields = dict(zip(_KEPT_FIELDS, interface, strict=True))
         empty: dict[str, object] = {name: [] for name in _EMPTY_FIELDS} | dict.fromkeys(_UNSET_FIELDS)
@@ -121,7 +116,7 @@ class Program:
         """What a call of this program would have given, if its executable had computed the same arrays."""
         return real._replace(executable=self.executable, out_tree=self.out_tree, constants=list(self.constants))
 
-    def call(self, call: JitCall) -> Outcome:
+    def call(self, call: JitCall) -> FastPathResult:
         flat = self.executable.unsafe_call(*self.constants, *call.leaves)
         result = self.out_tree.unflatten(flat)
         given = {"executable": self.executable, "out_tree": self.out_tree, "args_flat": call.leaves, "out_flat": flat}
@@ -148,3 +143,59 @@ def key_of_nothing(backend: Any) -> str:
         return str(
             names.call(names.LABELLED_KEY, module=module, devices=placed, compile_options=options, backend=backend)
         )
+
+
+# A trace that reuses no earlier one, so that all the code which shapes its result runs again.
+
+
+_EAGER_CALLS_KEPT = 64
+
+
+class FreshTrace(NamedTuple):
+    key: str
+    out_tree: Any
+    constants: list[Any]
+    """The arrays as the trace had them, so that one of the program's is that very object."""
+
+
+@contextlib.contextmanager
+def without_earlier_traces() -> Iterator[None]:
+    """Hide JAX's traces, which it keeps by its context. We set a part that it has: a new one would void them."""
+    jax = sys.modules["jax"]
+    memory = Direct.OWN_MEMORY.get()(Direct.NEW_MEMORY.get()(_EAGER_CALLS_KEPT))
+    with memory, patches.hidden(), jax.log_compiles(False), jax.explain_cache_misses(False):
+        yield
+
+
+def lower_afresh(call: JitCall) -> Any:
+    jitted = SimpleNamespace(_fun=call.jitted.function, _jit_info=call.jitted.info)
+    traced = contextvars.copy_context().run(Direct.TRACE.get(), jitted, *call.args, **call.kwargs)
+    traced._meta_tys_flat = list(call.placed)  # The call may since have donated some of its arrays.
+    # Or the program's classes would be built around stand-ins for arrays.
+    traced._in_tree = sys.modules["jax"].tree.structure(((0,) * len(call.placed), {}))
+    return traced.lower()
+
+
+def describe_fresh(lowered: Any) -> FreshTrace:
+    key = patches.preview(compile_afresh(lowered), lambda _, key: key)
+    return FreshTrace(key, lowered.out_tree, list(lowered._lowering.const_args))
+
+
+# All of JAX's state that bears on a trace or on its key.
+
+
+# These say where things are kept, or what is logged.
+_LEFT_OUT = (
+    *(state.DIRECTORY, state.MAX_SIZE, state.TIME_THRESHOLD, state.SIZE_THRESHOLD, "jax_raise_persistent_cache_errors"),
+    *("jax_log_compiles", "jax_explain_cache_misses", "jax_debug_log_modules", "jax_logging_level"),
+    "jax_traceback_filtering",
+)
+
+
+def describe_settings() -> Iterator[tuple[str, object]]:
+    jax, backend = sys.modules["jax"], default_backend()
+    yield from ((name, value) for name, value in sorted(jax.config.values.items()) if name not in _LEFT_OUT)
+    yield "JAX's context", names.TRACE_CONTEXT.get()()
+    yield "XLA_FLAGS", (os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS"))
+    yield "the devices", tuple((device, device.device_kind) for device in backend.devices())
+    yield "the compiler, its options or the hardware", (tuple(state.versions()), key_of_nothing(backend))

@@ -1,0 +1,207 @@
+"""The fingerprints of one call before and after its trace, and what the `lru_cache`s that it can reach hold.
+
+A trace would use an `lru_cache`'s entries in the place of running its code. What a watched trace put there is accounted
+for by what that trace depended on, since a later run that skips the trace will not have it. Any other entry is
+fingerprinted as it is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import gc
+import os
+import sys
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import NamedTuple
+
+from ..capture.introspection import owner_of_file, owner_of_function
+from .allowlist import RefusalError
+from .describers import describer_for, new_walk
+from .fingerprint import Roots, TraceFingerprint, add_call, take_fingerprint
+from .jax.jit_call import JitCall
+from .jax.patch_scan import PatchScan, PatchScanner, loaded_modules
+from .shortcut import FunctionId, Manifest
+from .walk import ArrayDigests, Describer, LruCache, Position, Rows, Walk, code_digest, hashed
+
+_SEARCHED_FOR_THE_FUNCTION = 500
+
+_Entries = dict[tuple[int, int, int], tuple[object, object]]
+"""Keys and values, by the ids of the `lru_cache` and of both. Holding them keeps the ids theirs."""
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Pause the collector. A fingerprint makes enough objects to start it, and leaves no cycles for it to find."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class BeforeTrace(NamedTuple):
+    """A call's fingerprint before its trace, and the rows for what `lru_cache`s held then."""
+
+    fingerprint: TraceFingerprint
+    lru_caches: Rows
+
+    def notes(self) -> dict[str, str]:
+        return self.fingerprint.notes() | self.lru_caches.notes()
+
+
+class CallFingerprints:
+    """Takes the fingerprints of one call, for each manifest that is tried."""
+
+    def __init__(self, call: JitCall, scanner: PatchScanner, provenances: weakref.WeakSet[LruProvenance]) -> None:
+        self.call, self._scanner, self._provenances = call, scanner, provenances
+        jitted = call.jitted
+        self.roots: Roots = [(jitted.name, jitted.function), ("the options of jit", jitted.info), *call.arguments()]
+        self._modules, self.arrays = loaded_modules(), ArrayDigests()
+        self.outdated: list[CodeType] = []
+        """Code whose result JAX or an `lru_cache` has kept, though what it reads has changed."""
+        self._written_by = {entry: each for each in list(provenances) for entry in each.entries}
+        self._still_holds: dict[LruProvenance, bool] = {}
+        self._unaccounted: _Entries = {}
+        """The entries after the trace that no earlier one accounts for."""
+        self.befores: dict[Manifest, BeforeTrace | RefusalError] = {}
+
+    def with_options(self, options: object) -> CallFingerprints:
+        """The fingerprints of the same call, had the function been jitted with those options."""
+        if options is self.call.jitted.info:
+            return self
+        other = copy.copy(self)
+        other.roots, other.befores = [self.roots[0], (self.roots[1][0], options), *self.roots[2:]], {}
+        return other
+
+    def identity(self) -> FunctionId:
+        """Which of the program's functions is called. A library's wrapper holds it, or gets it as an argument."""
+        walk, name = new_walk(self.arrays, is_lenient=True), self.call.jitted.name
+        add_call(walk, self.roots)
+        walk.finish(_SEARCHED_FOR_THE_FUNCTION)
+        own = (code for code in walk.codes.values() if owner_of_file(code.co_filename) == "own")
+        # Methods that Python makes from a string have no file, and nor has a function at the prompt.
+        if code := min(own, key=lambda code: (code.co_name != name, code.co_filename[:1] == "<"), default=None):
+            what, file = code_digest(code), code.co_filename
+        else:
+            file = getattr(sys.modules["__main__"], "__file__", None) or ""
+            what = os.fsencode(os.path.basename(file))
+        return FunctionId(hashed([name, what]).hex()[:16], hashed([name, os.path.abspath(file)]).hex()[:16])
+
+    def kind_of_call(self) -> str:
+        """A digest of the arguments' types, names and placements."""
+        return new_walk(self.arrays).digest_of((self.call.placed, self.call.mesh, self.call.spelling), "arguments")[:16]
+
+    def scan_now(self) -> PatchScan:
+        """A scan for patches, of the modules that were there before the trace."""
+        return self._scanner.of(self._modules)
+
+    first_scan = cached_property(scan_now)
+
+    @_without_collections()
+    def before(self, manifest: Manifest) -> BeforeTrace | None:
+        """The fingerprint for that manifest as it was first taken. None if it cannot be fingerprinted."""
+        if manifest not in self.befores:
+            try:
+                taken = take_fingerprint(self.roots, manifest, self.first_scan, self.arrays)
+                self.befores[manifest] = BeforeTrace(taken, self._read_lru_caches(taken.walk, manifest)[0])
+            except RefusalError as error:
+                self.befores[manifest] = error.with_traceback(None)
+        found = self.befores[manifest]
+        return found if isinstance(found, BeforeTrace) else None
+
+    @_without_collections()
+    def after(self, seen: Manifest, used: set[str]) -> tuple[Manifest, TraceFingerprint]:
+        """The fingerprint after the trace, with a manifest widened to those of the traces whose entries it may use."""
+        scan, manifest = self.scan_now(), seen
+        while True:
+            taken = take_fingerprint(self.roots, manifest, scan, self.arrays)
+            taken.walk.is_lenient = True  # What this trace has put in an `lru_cache` is no part of any fingerprint.
+            _, relied_on, self._unaccounted = self._read_lru_caches(taken.walk, manifest)
+            taken.walk.is_lenient = False
+            wider = Manifest(manifest.union(*(each.manifest.less_tested(used) for each in relied_on)))
+            if wider == manifest:
+                return manifest, taken
+            manifest = wider
+
+    def note_lru_writes(self, manifest: Manifest, after: TraceFingerprint, caches_before: list[LruCache]) -> None:
+        """Put down to this trace what those `lru_cache`s have gained."""
+        seen, old = {id(cache.holder) for cache in caches_before} - {id(sys)}, _entries_in(caches_before)
+        if new := {each: pair for each, pair in self._unaccounted.items() if each[0] in seen and each not in old}:
+            provenance = LruProvenance(self.roots, self._modules, manifest, after.digest, new)
+            self.call.memory.provenances.append(provenance)
+            self._provenances.add(provenance)
+
+    def _read_lru_caches(self, walk: Walk, manifest: Manifest) -> tuple[Rows, set[LruProvenance], _Entries]:
+        """Rows for the entries that no trace accounts for, the traces that account for the rest, and those entries.
+
+        The rows also have what else a trace may change: the modules that are imported, and the filters that they add.
+        """
+        relied_on, unaccounted = set(), {}
+        rows = Rows((f"whether {name} is imported", name in sys.modules) for name in manifest.subjects("first-import"))
+        rows.append(("the filters of warnings", str(warnings.filters)))
+        while caches := walk.lru_caches:
+            walk.lru_caches = []
+            for cache in caches:
+                position = Position(cache.label, cache.position.is_own, sys.maxsize, cache.position.root)
+                for entry, pair in _entries_in([cache]).items():
+                    if (writer := self._written_by.get(entry)) and self._holds(writer):
+                        relied_on.add(writer)
+                        continue
+                    unaccounted[entry] = pair
+                    walk.add_at(position, pair)
+                    function = vars(cache.holder).get("__wrapped__") if writer and writer.is_alive else None
+                    # A library's reads none of the program's values.
+                    if type(function) is FunctionType and owner_of_function(function) == "own":
+                        self.outdated.append(function.__code__)
+            rows += walk.finish()
+        return rows, relied_on, unaccounted
+
+    def _holds(self, provenance: LruProvenance) -> bool:
+        if provenance not in self._still_holds:
+            self._still_holds[provenance] = provenance.still_holds(self._scanner, self.arrays)
+        return self._still_holds[provenance]
+
+
+class LruProvenance:
+    """What a watched trace depended on, and what it put in `lru_cache`s."""
+
+    def __init__(self, roots: Roots, modules: list[str], manifest: Manifest, digest: str, entries: _Entries) -> None:
+        self._label, self._function, self._rest = roots[0][0], weakref.ref(roots[0][1]), roots[1:]
+        self._modules, self.manifest, self._digest, self.entries = modules, manifest, digest, entries
+        self._entries_digest = _digest_of_data(entries)
+
+    @property
+    def is_alive(self) -> bool:
+        return self._function() is not None
+
+    def still_holds(self, scanner: PatchScanner, arrays: ArrayDigests) -> bool:
+        """Whether its entries, and all that it depended on, are as they were."""
+        if (function := self._function()) is None or _digest_of_data(self.entries) != self._entries_digest:
+            return False
+        roots, scan = [(self._label, function), *self._rest], scanner.of(self._modules)
+        try:
+            return take_fingerprint(roots, self.manifest, scan, arrays).digest == self._digest
+        except RefusalError:
+            return False
+
+
+def _entries_in(caches: Iterable[LruCache]) -> _Entries:
+    return {(id(cache.holder), id(key), id(value)): (key, value) for cache in caches for key, value in cache.entries}
+
+
+def _digest_of_data(entries: _Entries) -> str:
+    """A digest of the values that holds within one process. Code goes by identity, which makes it quick."""
+
+    def describer(kind: type) -> Describer:
+        is_code = issubclass(kind, (type, FunctionType, BuiltinFunctionType, ModuleType))
+        return (lambda walk, value: walk.write(id(value))) if is_code else describer_for(kind)
+
+    walk = Walk(PatchScan(), ArrayDigests(), (), describer, is_lenient=True)
+    return walk.digest_of(tuple(value for _, value in entries.values()))

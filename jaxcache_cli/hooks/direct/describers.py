@@ -1,0 +1,531 @@
+"""How the walk takes each kind of object. `describer_for` chooses the way for a class."""
+
+from __future__ import annotations
+
+import _thread
+import abc
+import collections.abc
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import gc
+import inspect
+import logging
+import numbers
+import operator
+import os
+import pathlib
+import re
+import sys
+import types
+import typing
+import weakref
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable
+from types import BuiltinFunctionType, CodeType, FunctionType, GenericAlias, ModuleType, SimpleNamespace, UnionType
+from typing import Any, NamedTuple
+
+from ..capture.introspection import (
+    closure_of,
+    defined_as,
+    is_plain_module,
+    module_named,
+    namespace_of,
+    nested_code,
+    owner_of_file,
+    owner_of_function,
+    owner_of_module,
+    registered_name,
+)
+from . import allowlist
+from .allowlist import WATCHED, RefusalError
+from .jax import values
+from .jax.patch_scan import PatchScan
+from .walk import ATOMS, ArrayDigests, Describer, LruCache, Position, Walk, code_digest, hashed, in_fixed_order
+
+# Native classes, and those that derive from them. One that is not here is refused.
+
+
+_Contents = Callable[[Any], Iterable[object]]
+
+_POINTER_BYTES = 8
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+def _nothing(_: object) -> tuple[()]:
+    return ()
+
+
+def _attributes(*names: str) -> _Contents:
+    return lambda value: [getattr(value, name, None) for name in names]
+
+
+def flat_items(kind: Any, mapping: Any) -> list[object]:
+    """Keys and values by turns, as that base class has them."""
+    return [part for item in list(kind.items(mapping)) for part in item]
+
+
+def _descriptor(value: Any) -> tuple[object, ...]:
+    return (value.__name__, value.__objclass__)
+
+
+def _current(variable: Any) -> list[object]:
+    try:
+        return [variable.get()]
+    except LookupError:
+        return []
+
+
+def _dtype(dtype: Any) -> tuple[object, ...]:
+    return dtype.name, dtype.str, dtype.names, dtype.subdtype, tuple((dtype.fields or {}).values()), dtype.metadata
+
+
+@functools.cache
+def _native_contents() -> dict[int, _Contents]:
+    """By the id of each native class that is known, what gives an instance's contents."""
+    numpy = sys.modules["numpy"]
+    kinds: dict[Any, _Contents] = {
+        **dict.fromkeys((object, _thread._local, _thread.LockType, _thread.RLock), _nothing),
+        **{kind: vars(kind)["__getnewargs__"] for kind in (int, float, complex, str, bytes)},
+        **{kind: kind.__iter__ for kind in (tuple, list, set, frozenset, bytearray)},
+        **dict.fromkeys((types.MemberDescriptorType, types.GetSetDescriptorType), _attributes("__name__")),
+        **dict.fromkeys((types.WrapperDescriptorType, types.MethodDescriptorType), _descriptor),
+        **dict.fromkeys(
+            (operator.itemgetter, operator.attrgetter, operator.methodcaller), lambda each: each.__reduce__()
+        ),
+        **dict.fromkeys((staticmethod, classmethod), _attributes("__func__")),
+        **dict.fromkeys((range, slice), _attributes("start", "stop", "step")),
+        dict: functools.partial(flat_items, dict),
+        OrderedDict: functools.partial(flat_items, OrderedDict),
+        defaultdict: lambda value: [value.default_factory, *flat_items(dict, value)],
+        collections.deque: lambda value: [value.maxlen, *collections.deque.__iter__(value)],
+        type(vars(ObjectLayout)["contents"]): lambda getter: getter.__reduce__()[1][:1],
+        types.SimpleNamespace: _nothing,
+        types.MappingProxyType: gc.get_referents,
+        types.ClassMethodDescriptorType: _descriptor,
+        types.MethodType: _attributes("__func__", "__self__"),
+        types.MethodWrapperType: _attributes("__name__", "__self__"),
+        types.GenericAlias: _attributes("__origin__", "__args__"),
+        types.UnionType: _attributes("__args__"),
+        property: _attributes("fget", "fset", "fdel"),
+        functools.partial: _attributes("func", "args", "keywords"),
+        weakref.ref: lambda reference: [weakref.ref.__call__(reference)],
+        contextvars.ContextVar: _current,
+        re.Pattern: _attributes("pattern", "flags"),
+        numpy.ndarray: _nothing,
+        numpy.dtype: _dtype,
+        numpy.generic: lambda scalar: [scalar.dtype, scalar.tobytes()],
+    }
+    for name in ("TypeVar", "ParamSpec", "TypeVarTuple", "TypeAliasType"):
+        kinds[getattr(typing, name)] = _attributes("__name__")
+    return {id(kind): contents for kind, contents in kinds.items()}
+
+
+class ObjectLayout(NamedTuple):
+    """Where the instances of a class keep their state."""
+
+    contents: _Contents
+    """Gives what the native part of an instance holds."""
+    base: type
+    slots: list[tuple[str, Any]]
+    has_dict: bool
+
+    def fields(self, value: object) -> dict[str, object]:
+        """An instance's attributes, past any `__getattribute__` of the program's."""
+        found = dict(self.base.__getattribute__(value, "__dict__")) if self.has_dict else {}  # type: ignore[call-arg,arg-type]
+        for name, slot in self.slots:
+            try:
+                found[name] = slot.__get__(value)
+            except AttributeError:
+                continue
+        return found
+
+
+def is_native(kind: type) -> bool:
+    return not kind.__flags__ & _HEAP_TYPE or bool(kind.__flags__ & _IMMUTABLE_TYPE)
+
+
+def layout_of(kind: type) -> ObjectLayout:
+    """A class's layout. It refuses one that is larger than its known base and its slots, as it has unseen state."""
+    known, base, slots = _native_contents(), kind, []
+    while id(base) not in known and base.__base__:
+        slots += [(name, each) for name, each in vars(base).items() if type(each) is types.MemberDescriptorType]
+        base = base.__base__
+    is_numpys = base.__module__ == "numpy" and owner_of_module(kind.__module__) == "numpy"
+    if kind.__basicsize__ != base.__basicsize__ + _POINTER_BYTES * len(slots) and not is_numpys:
+        name = f"{kind.__module__}.{kind.__qualname__}".lstrip("_").removeprefix("builtins.")
+        raise RefusalError(f"it can reach an object of type {name}, which cannot be fingerprinted")
+    has_dict = bool(kind.__dictoffset__) or base is _thread._local
+    return ObjectLayout(known[id(base)], base, slots, has_dict)
+
+
+# Functions, classes and modules.
+
+
+CODE_LABEL = "the code that it runs from "
+ANNOTATIONS = ("__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__")
+_UNREAD_MEMBERS = frozenset(
+    {"_abc_impl", "__firstlineno__", "__slotnames__", "__classdictcell__", "__dict__", "__weakref__", *ANNOTATIONS}
+)
+"""Python's own notes on a class."""
+_UNREAD_FIELDS = ("__annotations__", "__annotate__")
+_IMPORT_NOTES = ("__builtins__", "__spec__", "__loader__", "__cached__", "__warningregistry__", *ANNOTATIONS)
+_DISPATCH_NOTES = ("dispatch_cache", "cache_token")
+"""What `singledispatch` works out from its registry."""
+
+_DATA = (slice, range, set, frozenset, re.Pattern, functools.partial, SimpleNamespace, OrderedDict, defaultdict)
+"""Those of Python's own classes that `Annotated` may carry for the program to read."""
+
+_mentioned: dict[int, tuple[object, object]] = {}
+"""What stands for each annotation that cannot change. A library repeats a few large ones thousands of times."""
+
+
+def _joined(parts: tuple[object, ...]) -> object:
+    """One text for plain parts, which the walk takes much sooner."""
+    return hashed(parts).hex() if all(id(type(part)) in ATOMS for part in parts) else parts
+
+
+def _mention(annotation: Any) -> object:
+    """What stands for an annotation. Another's class goes by name, since it may be unused and not be walkable."""
+    if known := _mentioned.get(id(annotation)):
+        return known[1]
+    kind = type(annotation)
+    if id(kind) in ATOMS:
+        return annotation
+    if kind is tuple or kind is list or kind is dict:
+        return _joined(tuple(map(_mention, (*annotation, *annotation.values()) if kind is dict else annotation)))
+    if issubclass(kind, type):
+        if owner_of_module(annotation.__module__) == "own":
+            return annotation
+        parts: tuple[object, ...] = annotation.__module__, annotation.__qualname__
+    elif kind is GenericAlias or kind is UnionType or kind.__module__ in ("typing", "typing_extensions"):
+        name = annotation.__forward_arg__ if kind.__name__ == "ForwardRef" else None
+        parts = kind.__name__, name, _mention(typing.get_origin(annotation)), _mention(typing.get_args(annotation))
+    else:
+        is_data = kind in _DATA or (kind is FunctionType and owner_of_function(annotation) == "own")
+        return kind.__name__ if owner_of_module(kind.__module__) == "python" and not is_data else annotation
+    _mentioned[id(annotation)] = annotation, _joined(parts)
+    return _mentioned[id(annotation)][1]
+
+
+def _annotations(owner: Any) -> object:
+    if type(owner) is not FunctionType and sys.version_info < (3, 14):
+        return _mention(vars(owner).get("__annotations__", {}))  # Asking the class would add them to it.
+    with contextlib.suppress(NameError):  # From Python 3.14 they are worked out when they are asked for.
+        return _mention(vars(FunctionType if type(owner) is FunctionType else type)["__annotations__"].__get__(owner))
+    return None
+
+
+def own_code_label(code: CodeType) -> str | None:
+    """The label for code in one of the program's files, by which a message can say which was edited."""
+    is_own = owner_of_file(code.co_filename) == "own" and not code.co_filename.startswith("<")
+    return CODE_LABEL + os.path.basename(code.co_filename) if is_own else None
+
+
+def _code(walk: Walk, value: CodeType) -> None:
+    walk.codes[id(value)] = value
+    walk.rows.append((own_code_label(value) or walk.position.label, code_digest(value)))
+
+
+def _function(walk: Walk, value: FunctionType) -> None:
+    owner, namespace = owner_of_function(value), value.__globals__
+    closure, name = closure_of(value), value.__code__.co_qualname
+    position = walk.position
+    if owner in WATCHED:
+        walk.position = position._replace(is_own=owner == "own")
+        _code(walk, value.__code__)
+        walk.write(value.__qualname__, namespace.get("__name__"), _annotations(value), owner == "own" and value.__doc__)
+        for word in allowlist.MADE_FLOATS.get((str(namespace.get("__name__")), name), ()):
+            closure[word] = float(number) if isinstance(number := closure.get(word), int) else number
+        if registered_name(namespace) is None:  # No manifest can name these globals.
+            mentioned = {word for each in nested_code(value.__code__) for word in each.co_names}
+            closure |= {word: namespace[word] for word in sorted(mentioned) if word in namespace}
+    else:
+        module = str(namespace.get("__name__"))
+        if not value.__code__.co_filename.startswith("<") or registered_name(namespace):
+            allowlist.check(owner, module, name)
+        walk.write(module, name)
+        if owner == "jaxcache" or (not closure and defined_as(module, name) is value):
+            return
+        if module == "functools":
+            closure = {word: each for word, each in closure.items() if word not in _DISPATCH_NOTES}
+    attributes = {
+        word: each for word, each in vars(value).items() if word != "_clear_cache" and word not in ANNOTATIONS
+    }
+    positional = reversed(value.__code__.co_varnames[: value.__code__.co_argcount])
+    defaults = dict(zip(positional, reversed(value.__defaults__ or ()), strict=False))
+    walk.write(value.__name__)
+    walk.write_fields(defaults | (value.__kwdefaults__ or {}), "'s default for {}")
+    walk.write_fields(attributes)
+    if owner == "own":  # The program knows these by their own names.
+        for word, each in closure.items():
+            walk.add_at(Position(word, True, 0, position.root), each, word)
+    else:
+        walk.position = position._replace(depth=sys.maxsize)
+        walk.write_fields(closure)
+
+
+def _native_function(walk: Walk, value: Any) -> None:
+    bound_to = getattr(value, "__self__", None)
+    if bound_to is not None and not issubclass(type(bound_to), ModuleType):
+        walk.write(value.__name__, bound_to)
+        return
+    module = getattr(value, "__module__", None) or (namespace_of(bound_to)["__name__"] if bound_to else "builtins")
+    owner = owner_of_module(module)
+    if owner is None or owner in WATCHED:
+        raise RefusalError(f"it uses {module}.{value.__name__}, which is native code")
+    allowlist.check(owner, module, value.__name__)
+    walk.write(module, value.__name__)
+
+
+def _ufunc(walk: Walk, value: Any) -> None:
+    """Write a ufunc of NumPy's or SciPy's. Any other is refused, since one from `frompyfunc` hides its function."""
+    homes = (module_named(name) or {} for name in ("numpy", "scipy.special"))
+    if not any(home.get(value.__name__) is value for home in homes):
+        raise RefusalError(f"it uses the ufunc {value.__name__}, which is native code")
+    walk.write("ufunc", value.__name__)
+
+
+def _cached_function(walk: Walk, value: Any) -> None:
+    """Write an `lru_cache`, and note its entries, which may have come from other values than today's."""
+    walk.write(vars(value)["__wrapped__"])
+    walk.write_fields(
+        {name: each for name, each in vars(value).items() if name[:2] != "__" and name != "cache_parameters"}
+    )
+    if (vars(value).get("__module__"), vars(value).get("__qualname__")) in allowlist.PURE_LRU_CACHES:
+        return
+    # It has no way to list them, but the collector sees its class, and then a table or a chain of links.
+    held, info = gc.get_referents(value)[1:], type(value).cache_info(value)
+    links = held[: 3 * info.currsize]
+    if info.maxsize is None and type(held[0]) is dict and len(held[0]) == info.currsize:
+        walk.lru_caches.append(LruCache(walk.position, value, list(held[0].items())))
+    elif all(getattr(link, "__name__", None) == "_lru_list_elem" for link in links[2::3]):
+        walk.lru_caches.append(LruCache(walk.position, value, list(zip(links[::3], links[1::3], strict=True))))
+    else:
+        raise RefusalError("what an lru_cache holds cannot be seen on this Python")
+
+
+def _registered_with(kind: type) -> list[object]:
+    dump = sys.modules["_abc"]._get_dump
+    return [each() for each in dump(kind)[0]] if "_abc_impl" in vars(kind) else []
+
+
+@functools.lru_cache(1)
+def _standard_registrations(token: object) -> dict[int, list[str]]:
+    """By a class's id, the standard ABCs that it is registered with. Any registration changes the token."""
+    found = defaultdict(list)
+    for base in (*vars(collections.abc).values(), *vars(numbers).values()):
+        for each in _registered_with(base) if type(base) is abc.ABCMeta else ():
+            found[id(each)].append(base.__name__)
+    return found
+
+
+def _registrations(kind: type) -> list[object]:
+    """What `ABC.register` has done to a class, or with it, which `isinstance` goes by."""
+    standard = _standard_registrations(abc.get_cache_token()).get(id(kind), [])
+    return [*standard, *map(_mention, in_fixed_order(_registered_with(kind)))]
+
+
+def _class(walk: Walk, value: type) -> None:
+    module, owner = value.__module__, owner_of_module(value.__module__)
+    walk.write(module, value.__qualname__)
+    if module in allowlist.NATIVE_ENUMS:
+        return
+    if owner and owner not in WATCHED and (is_native(value) or defined_as(module, value.__qualname__) is value):
+        allowlist.check(owner, module, value.__qualname__)
+        registered = _standard_registrations(abc.get_cache_token())
+        walk.write(
+            *walk.scan.rules.get(id(value), ()),
+            *(name for base in value.__mro__ for name in registered.get(id(base), ())),
+        )
+        return
+    if is_native(value):
+        raise RefusalError(f"it uses {module}.{value.__qualname__}, which is native code")
+    is_own = owner != "library"
+    if owner == "own":
+        walk.position = Position(value.__name__, True, 0, walk.position.root)
+    else:
+        walk.position = walk.position._replace(is_own=is_own)
+    walk.write(type(value), value.__bases__, _annotations(value), *walk.scan.rules.get(id(value), ()))
+    walk.write(*_registrations(value))
+    members = {name: each for name, each in vars(value).items() if name not in _UNREAD_MEMBERS}
+    if type(by_value := members.get("_value2member_map_")) is dict:
+        members["_value2member_map_"] = list(by_value.items())  # An enum's values must not become labels.
+    if type(doc := members.get("__doc__")) is str:
+        members["__doc__"] = is_own and re.sub("0x[0-9a-f]+", "", doc)  # A dataclass's shows its defaults.
+    walk.write_fields(members)
+
+
+def _module(walk: Walk, value: ModuleType) -> None:
+    namespace = namespace_of(value)
+    if (name := registered_name(namespace)) is None:
+        walk.write_fields({word: each for word, each in namespace.items() if word not in _IMPORT_NOTES})
+    elif not is_plain_module(value):
+        raise RefusalError(f"the module {name} has a class of its own, so what is read from it cannot be seen")
+    walk.write("module", name)
+
+
+# Any other object.
+
+
+def describe_logger(logger: logging.Logger) -> tuple[object, ...]:
+    """A logger's levels and handlers. A record that gets past is refused, so only what can be asked counts."""
+    handlers = tuple((type(each).__qualname__, each.level) for each in logger.handlers)
+    levels = logger.level, logger.getEffectiveLevel(), logger.disabled, logger.manager.disable
+    return *levels, logger.propagate, len(logger.filters), logger.hasHandlers(), handlers
+
+
+def _instance(layout: ObjectLayout, walk: Walk, value: Any) -> None:
+    kind = type(value)
+    walk.write(kind, *walk.scan.rules.get(id(value), ()))
+    # Copying a dict would hash any key but a string.
+    if layout.base is dict and all(type(key) is str for key in dict.keys(value)):
+        walk.write_fields(dict(dict.items(value)), "[{!r}]")
+    elif (layout.base is set or layout.base is frozenset) and not walk.position.is_own:
+        walk.write(*in_fixed_order(layout.contents(value)))
+    elif layout.base is sys.modules["numpy"].ndarray:
+        walk.write(*walk.arrays.of_numpy(value))
+    elif layout.base is tuple and len(names := getattr(kind, "_fields", ())) == tuple.__len__(value):
+        walk.write_fields(dict(zip(names, layout.contents(value), strict=True)))
+    else:
+        walk.write(*layout.contents(value))
+    if layout.has_dict or layout.slots:
+        fields = layout.fields(value)
+        if "__orig_class__" in fields:
+            fields["__orig_class__"] = _mention(fields["__orig_class__"])
+        for name in (*_UNREAD_FIELDS, *allowlist.BOOKKEEPING.get((kind.__module__, kind.__qualname__), ())):
+            fields.pop(name, None)
+        walk.write_fields(fields)
+
+
+def _refused(reason: str, walk: Walk, value: object) -> None:
+    raise RefusalError(reason)
+
+
+def _class_only(walk: Walk, value: object) -> None:
+    walk.write(type(value))
+
+
+def _jax_array(walk: Walk, value: Any) -> None:
+    walk.write("array", *walk.arrays.of_jax(value))
+
+
+def _jax_wrapper(walk: Walk, value: Any) -> None:
+    walk.write(type(value).__name__, *values.wrapped_by(value))
+
+
+def _annotation(walk: Walk, value: Any) -> None:
+    """Write a type of `typing`'s. Code may call it, as in `Box[int](3)`, so the class itself is walked."""
+    walk.write(_mention(value), getattr(value, "__origin__", None))
+
+
+def _field(walk: Walk, value: Any) -> None:
+    walk.write(*(_mention(value.type) if name == "type" else getattr(value, name) for name in value.__slots__))
+
+
+def _parameter(walk: Walk, value: Any) -> None:
+    walk.write(value.name, value.kind.name, value.default, _mention(value.annotation))
+
+
+def _signature(walk: Walk, value: Any) -> None:
+    walk.write(*value.parameters.values(), _mention(value.return_annotation))
+
+
+def _path(walk: Walk, value: Any) -> None:
+    walk.write(type(value), str(value))
+
+
+def _logger(walk: Walk, value: logging.Logger) -> None:
+    walk.write(type(value), value.name, describe_logger(value))
+
+
+def _weak_keys(walk: Walk, value: Any) -> None:
+    walk.write(type(value), *flat_items(weakref.WeakKeyDictionary, value))
+
+
+def _flags(walk: Walk, value: Any) -> None:
+    fields = vars(value)
+    flags = sorted(fields["__flags"].items())
+    walk.write(type(value), fields["__flags_parsed"], *in_fixed_order({type(flag) for _, flag in flags}))
+    walk.write_fields({name: _flag_state(flag) for name, flag in flags if not values.is_setting(name)})
+
+
+def _flag_state(flag: Any) -> tuple[object, ...]:
+    return tuple(item for item in vars(flag).items() if item[0] not in allowlist.FLAG_MACHINERY)
+
+
+def _serial_number(walk: Walk, value: Any) -> None:
+    walk.write(type(value), walk.serial_numbers.setdefault(value.id, len(walk.serial_numbers)))
+
+
+def _native_enum(walk: Walk, value: Any) -> None:
+    walk.write(type(value), int(value))
+
+
+@functools.cache
+def _by_exact_class() -> dict[int, Describer]:
+    numpy = sys.modules["numpy"]
+    chosen: dict[type, Describer] = {
+        FunctionType: _function,
+        CodeType: _code,
+        BuiltinFunctionType: _native_function,
+        type(numpy.concatenate): _native_function,
+        numpy.ufunc: _ufunc,
+        type(_by_exact_class): _cached_function,
+        dataclasses.Field: _field,
+        inspect.Parameter: _parameter,
+        inspect.Signature: _signature,
+        pathlib.PosixPath: _path,
+        pathlib.PurePosixPath: _path,
+        weakref.WeakKeyDictionary: _weak_keys,
+        type(os.environ): _class_only,
+        type(NotImplemented): _class_only,
+        type(sys.version_info): _class_only,
+        type(sys.float_info): _class_only,
+    }
+    return {id(kind): describe for kind, describe in chosen.items()}
+
+
+def _for_jaxs(kind: type) -> Describer | None:
+    if values.is_outside_any_trace(kind):
+        return _class_only
+    if values.is_transient(kind):
+        return functools.partial(_refused, "it can reach a tracer or a ref")
+    if values.is_array(kind):
+        return _jax_array
+    if values.is_earlier_trace(kind):
+        return functools.partial(_refused, "it can reach a jaxpr, such as that of jax.vjp or jax.closure_convert")
+    return _jax_wrapper if values.is_wrapper(kind) else None
+
+
+def describer_for(kind: type) -> Describer:
+    name = kind.__module__, kind.__qualname__
+    if found := _by_exact_class().get(id(kind)) or _for_jaxs(kind):
+        return found
+    if issubclass(kind, type):
+        return _class
+    if issubclass(kind, BuiltinFunctionType) or kind.__name__ == "cython_function_or_method":
+        return _native_function
+    if issubclass(kind, ModuleType):
+        return _module
+    if issubclass(kind, logging.Logger):
+        return _logger
+    if kind.__module__ in ("typing", "typing_extensions") and owner_of_module(kind.__module__) == "python":
+        return _annotation
+    if name == allowlist.FLAG_VALUES:
+        return _flags
+    if name == allowlist.SERIAL_NUMBER:
+        return _serial_number
+    if kind.__module__ in allowlist.NATIVE_ENUMS:
+        return _native_enum
+    try:
+        return functools.partial(_instance, layout_of(kind))
+    except RefusalError as error:
+        return functools.partial(_refused, str(error))
+
+
+def new_walk(
+    arrays: ArrayDigests, scan: PatchScan | None = None, tested: Iterable[str] = (), *, is_lenient: bool = False
+) -> Walk:
+    return Walk(scan or PatchScan(), arrays, tested, describer_for, is_lenient)

@@ -1,0 +1,354 @@
+"""One call that JAX has not met: serve it from a shortcut, or record its trace and judge what came of that."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import NamedTuple
+
+from ...clock import time
+from ...runs.events import DirectState
+from ...store.direct.shortcuts import ShortcutName
+from ..caches.folder import FolderCache
+from ..capture.introspection import owner_of_file
+from ..faults import failing_open
+from ..jax.signals import shielded
+from ..listeners.base import Listener
+from .call_fingerprints import BeforeTrace, CallFingerprints, LruProvenance
+from .fingerprint import TraceFingerprint, describe_change, file_stamps, outline, shallow_fingerprint
+from .jax import executable
+from .jax.executable import DirectExecutable
+from .jax.jit_call import FastPathResult
+from .jax.patch_scan import PatchScanner
+from .recording import RecordedTrace, Recording
+from .serving import OTHER_CONSTANTS, OTHER_PROGRAM, OTHER_RESULT, ShortcutLoader
+from .shelf import Shelf
+from .shortcut import Manifest, Shortcut, ShortcutBody, StoredRefusal
+from .watch_findings import Objection
+from .watcher import Monitor
+
+_MANIFESTS_TRIED = 4
+
+Reporter = Callable[[DirectState, str], None]
+_Refusal = tuple[ShortcutBody, StoredRefusal]
+"""A refusal to store, all but its message."""
+
+
+@dataclass
+class ProcessState:
+    """What the direct calls of one process share."""
+
+    monitor: Monitor
+    listening: Callable[[Listener], contextlib.AbstractContextManager[None]]
+    is_checking: bool = False
+    started_ns: int = field(default_factory=time.time_ns)
+    scanner: PatchScanner = field(default_factory=PatchScanner)
+    provenances: weakref.WeakSet[LruProvenance] = field(default_factory=weakref.WeakSet)
+    watching: threading.Lock = field(default_factory=threading.Lock)
+    """Held while a trace is watched, which is one at a time."""
+    earlier_calls: dict[ShortcutName, EarlierCall] = field(default_factory=dict)
+    """Those of all functions, since they may share an inner one's trace."""
+
+
+class EarlierCall(NamedTuple):
+    """An earlier call of the function, with the same types. Stock JAX would go on with the values that it had then."""
+
+    options: object
+    codes: set[int]
+    """The ids of all the code that it can reach."""
+    manifest: Manifest
+    digest: str
+    notes: dict[str, str]
+    shelf: Shelf
+    shortcuts: list[ShortcutName]
+    state: DirectState
+    """What is reported if it is withdrawn."""
+    refusal: _Refusal | None
+    """What is stored then. None if the call was a hit, so that nothing has been traced to compare with."""
+
+    def change(self, fingerprints: CallFingerprints) -> str | None:
+        now = fingerprints.with_options(self.options).before(self.manifest)
+        if now and now.fingerprint.digest == self.digest:
+            return None
+        what = describe_change(self.notes, now.fingerprint.notes()) if now else "something that it reads changed"
+        return f"{what} after JAX had traced it, and JAX goes on with the old value"
+
+    def withdraw(self, message: str) -> None:
+        if self.refusal:
+            self.shelf.add("refused", _with_message(self.refusal, message), self.shortcuts)
+        else:
+            self.shelf.remove(self.shortcuts)
+
+
+def withdraw_if_changed(fingerprints: CallFingerprints, report: Reporter, *, only_hits: bool = False) -> bool:
+    """Withdraw the earlier calls whose values have changed, and return whether there were any.
+
+    Call this where JAX is to use its own trace again. After a hit it would have none, and read the new values.
+    """
+    earlier_calls, changed = fingerprints.call.earlier_calls, False
+    for each in [each for each in earlier_calls if not (only_hits and each.refusal)]:
+        if message := each.change(fingerprints):
+            earlier_calls.remove(each)
+            each.withdraw(message)
+            report(each.state, message)
+            changed = True
+    return changed
+
+
+class DirectCall:
+    def __init__(
+        self, fingerprints: CallFingerprints, shelf: Shelf, cache: FolderCache, shared: ProcessState, report: Reporter
+    ) -> None:
+        self._fingerprints, self._call, self._shelf, self._cache = fingerprints, fingerprints.call, shelf, cache
+        self._shared, self._report, self._is_checking = shared, report, shared.is_checking
+        self._known, self._process = shelf.here(), cache.run.journal.id
+        self._outline = outline(fingerprints.roots)
+        self._shallow: dict[Manifest, str] = {}
+        self._match: Shortcut | None = None
+        self._loader: ShortcutLoader | None = None
+        self._recording: Recording | None = None
+        self._held, self._watching = contextlib.ExitStack(), contextlib.ExitStack()
+
+    # 1. Before the trace.
+
+    def known_refusal(self) -> str | None:
+        """The message of a stored refusal that has not lapsed."""
+        for _, body, manifest in self._known:
+            if refusal := body["refusal"]:
+                now = self._shallow[manifest] = shallow_fingerprint(self._fingerprints.roots, manifest)
+                if (now, file_stamps(refusal["files"])) == (refusal["glance"], refusal["stamps"]):
+                    return refusal["message"]
+        return None
+
+    def search(self) -> bool:
+        """Look for a shortcut, and return whether there is one to serve."""
+        if (match := self._find(self._known)) is None and (fetched := self._shelf.in_remote()):
+            self._known = sorted([*self._known, *fetched], key=lambda each: -each.name.time_ns)
+            if match := self._find(fetched):
+                self._shelf.keep(match)
+        self._match = match
+        self._withdraw_outdated()
+        if match is None or self._is_checking:
+            for manifest in self._fingerprints.befores:
+                self._shallow[manifest] = shallow_fingerprint(self._fingerprints.roots, manifest)
+        if match and (before := self._fingerprints.before(match.manifest)) and not self._is_checking:
+            outcome, loading = match.body["outcome"], match.body["loading"]
+            if outcome and loading:
+                self._loader = ShortcutLoader(match.manifest, outcome, loading, before.fingerprint)
+        return self._loader is not None
+
+    def _find(self, shortcuts: list[Shortcut]) -> Shortcut | None:
+        likely = sorted(
+            shortcuts, key=lambda each: (each.body["outline"] != self._outline, each.name.stage == "refused")
+        )
+        for manifest in list(dict.fromkeys(each.manifest for each in likely))[:_MANIFESTS_TRIED]:
+            if before := self._fingerprints.before(manifest):
+                wanted = "confirmed", manifest, before.fingerprint.digest, before.lru_caches.digest
+                for each in likely:
+                    if (each.name.stage, each.manifest, each.body["digest"], each.body["history"]) == wanted:
+                        return each
+        return None
+
+    # 2. A hit.
+
+    def serve(self) -> FastPathResult | None:
+        if (loader := self._loader) is None:
+            return None
+        call = self._call
+        with contextlib.nullcontext() if loader.is_loaded(call) else executable.timed_as_request(loader.interface):
+            loaded = shielded(self._load, loader)
+        if loaded is None:
+            return None
+        loader.import_as_the_trace_would()
+        call.memory.decided[call.placed] = loaded
+        return loaded.call(call)
+
+    def _load(self, loader: ShortcutLoader) -> DirectExecutable | None:
+        with failing_open(self._cache.run):
+            if loaded := loader.load(self._call, self._cache.location.spelled):
+                self._report("hit", "its trace was skipped")
+                if self._match and (before := self._fingerprints.before(self._match.manifest)):
+                    self._remember(self._match.manifest, before.fingerprint, [self._match.name], None)
+            return loaded
+        return None
+
+    def _remember(
+        self, manifest: Manifest, taken: TraceFingerprint, names: list[ShortcutName], refusal: _Refusal | None
+    ) -> None:
+        options, codes, state = self._call.jitted.info, set(map(id, taken.codes)), self._state_if_wrong
+        earlier = EarlierCall(options, codes, manifest, taken.digest, taken.notes(), self._shelf, names, state, refusal)
+        self._call.earlier_calls.append(earlier)
+        self._shared.earlier_calls[names[0]] = earlier._replace(options=None, notes={})  # It outlives the function.
+
+    @property
+    def _state_if_wrong(self) -> DirectState:
+        return "stale" if self._match and self._is_checking else "refused"
+
+    def _withdraw_outdated(self) -> None:
+        """Withdraw each call whose trace left behind something that this one uses, if a value has changed since."""
+        earlier_calls = self._shared.earlier_calls
+        for code in self._fingerprints.outdated:
+            message = f"what {code.co_name} reads changes between two calls, and the second goes on with the old value"
+            for name in [name for name, each in list(earlier_calls.items()) if id(code) in each.codes]:
+                (each := earlier_calls.pop(name)).withdraw(message)
+                if each.state == "stale":
+                    self._report("stale", message)
+
+    # 3. Or a trace, under watch.
+
+    def __enter__(self) -> None:
+        try:
+            shielded(self._start_watching, sys._getframe(1))
+        except BaseException:
+            with self._held:
+                self._watching.close()
+            raise
+
+    def _start_watching(self, outer: FrameType) -> None:
+        shared = self._shared
+        with failing_open(self._cache.run):
+            # The calls that it would have to agree with must be traced too, which the next run does.
+            if withdraw_if_changed(self._fingerprints, self._report, only_hits=True):
+                return
+            if not shared.watching.acquire(blocking=False):
+                withdraw_if_changed(self._fingerprints, self._report)
+                self._report("recording", "another trace was being watched at the time")
+                return
+            self._held.callback(shared.watching.release)
+            recording = Recording(self._fingerprints, self._cache, shared.monitor)
+            self._watching.enter_context(shared.listening(recording))
+            self._watching.enter_context(recording.watching(outer))
+            self._recording = recording
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with self._held:
+            self._watching.close()
+            recording, self._recording = self._recording, None
+            if recording and error is None:
+                shielded(self._conclude, recording)
+            elif recording:
+                shielded(self._report, "recording", "its call ended in an error, so nothing was kept")
+
+    # 4. What came of it.
+
+    def _conclude(self, recording: Recording) -> None:
+        with failing_open(self._cache.run):
+            found = recording.conclude()
+            self._withdraw_outdated()
+            if isinstance(found, RecordedTrace):
+                self._judge(found, recording)
+            elif withdraw_if_changed(self._fingerprints, self._report):
+                self._shelf.remove(self._matched)
+            elif found:
+                self._refuse(self._state_if_wrong, found, recording, self._matched)
+            else:
+                self._report("refused", "JAX had compiled it before this call, as `.lower().compile()` does")
+
+    @property
+    def _matched(self) -> list[ShortcutName]:
+        return [self._match.name] if self._match else []
+
+    def _judge(self, recorded: RecordedTrace, recording: Recording) -> None:
+        if not (self._match and (outcome := self._match.body["outcome"]) and (loading := self._match.body["loading"])):
+            names = self._keep(recorded, recording)
+        elif difference := recorded.traced.difference_of(outcome, loading):
+            self._refuse("stale", Objection(f"its shortcut gave {difference}"), recording, self._matched)
+            return
+        elif self._is_checking:
+            self._report("hit", "it was traced as a check, and its shortcut is right")
+            names = self._matched
+        else:
+            self._report("recording", "it was traced, because its entry was missing")
+            names = self._matched
+        if names:
+            self._remember(recording.manifest, recorded.fingerprint, names, self._refusal(recording))
+
+    def _keep(self, recorded: RecordedTrace, recording: Recording) -> list[ShortcutName]:
+        before = recorded.before
+        alike = [each for each in self._known if each.body["digest"] == recorded.fingerprint.digest]
+        others = [each for each in alike if before and each.body["process"] != self._process]
+        history = before.lru_caches.digest if before else None
+        body = self._body(recording.manifest)
+        body["digest"], body["history"] = recorded.fingerprint.digest, history
+        body["outcome"], body["loading"] = recorded.outcome, recorded.loading
+        body["notes"] = before.notes() if before else recorded.fingerprint.notes()
+        spent = [each.name for each in alike if each.name.stage == "candidate"]
+        differences = [(each.body["history"], _difference(each, recorded)) for each in others]
+        if rival := next((difference for theirs, difference in differences if theirs == history and difference), None):
+            objection = Objection(f"two runs read the same values, and one gave {rival}")
+            self._refuse("refused", objection, recording, spent)
+            return []
+        if any(not difference for _, difference in differences):
+            name = self._shelf.add("confirmed", body, spent)
+            self._report("recording", "two runs agree, so the next one skips its trace")
+        else:
+            name, change = self._shelf.add("candidate", body, spent), self._change()
+            self._report(
+                "changed" if change else "recording", change or "it hits once another run agrees with this one"
+            )
+        return [name]
+
+    def _change(self) -> str | None:
+        """What differs from the last time that another process recorded this call."""
+        earlier = [each for each in self._known if each.body["digest"] and each.body["process"] != self._process]
+        for shortcut in sorted(earlier, key=lambda each: each.body["outline"] != self._outline):
+            if isinstance(before := self._fingerprints.befores.get(shortcut.manifest), BeforeTrace):
+                is_same = before.fingerprint.digest == shortcut.body["digest"]
+                if is_same and shortcut.body["history"] in (None, before.lru_caches.digest):
+                    return None
+                return describe_change(shortcut.body["notes"], before.notes())
+        is_new_kind = not self._known and self._shelf.has_others_from_before(self._shared.started_ns)
+        return "its arguments' types, names or placements changed" if is_new_kind else None
+
+    def _body(self, manifest: Manifest) -> ShortcutBody:
+        return ShortcutBody(
+            function=self._call.jitted.name,
+            process=self._process,
+            outline=self._outline,
+            manifest=sorted(manifest),
+            digest=None,
+            history=None,
+            notes={},
+            outcome=None,
+            loading=None,
+            refusal=None,
+        )
+
+    def _refuse(
+        self, state: DirectState, objection: Objection, recording: Recording, wrong: list[ShortcutName]
+    ) -> None:
+        defined = self._call.jitted.source
+        is_own = defined and owner_of_file(defined.rpartition(":")[0]) == "own"
+        source = objection.source or (not is_own and recording.first_source) or defined
+        message = objection.reason + (f", at {source.removeprefix(os.getcwd() + '/')}" if source else "")
+        self._report(state, message)
+        if self._fingerprints.outdated and state != "stale":
+            self._shelf.remove(wrong)  # Each run must see it again, in case an earlier call's refusal has lapsed.
+            return
+        lapsed = [each.name for each in self._known if each.body["refusal"] and each.manifest == recording.manifest]
+        self._shelf.add("refused", _with_message(self._refusal(recording), message), [*wrong, *lapsed])
+
+    def _refusal(self, recording: Recording) -> _Refusal:
+        manifest, files = recording.manifest, recording.files
+        # As things were before the trace, if that is known. A trace with a side effect leaves them otherwise.
+        seen = self._shallow.get(manifest) or shallow_fingerprint(self._fingerprints.roots, manifest)
+        return self._body(manifest), StoredRefusal(message="", files=files, stamps=file_stamps(files), glance=seen)
+
+
+def _with_message(refusal: _Refusal, message: str) -> ShortcutBody:
+    return {**refusal[0], "refusal": {**refusal[1], "message": message}}
+
+
+def _difference(shortcut: Shortcut, recorded: RecordedTrace) -> str | None:
+    theirs, ours = shortcut.body["outcome"], recorded.outcome
+    if theirs == ours:
+        return None
+    if theirs is None or theirs["key"] != ours["key"]:
+        return OTHER_PROGRAM
+    return OTHER_CONSTANTS if theirs["constants"] != ours["constants"] else OTHER_RESULT

@@ -1,0 +1,1 @@
+"""What direct mode must know of JAX's internals."""

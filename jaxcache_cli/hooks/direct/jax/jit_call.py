@@ -1,0 +1,243 @@
+"""Where direct mode can work, and how it gets between JAX's fast path and a call which that does not know."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, Protocol
+
+from ....formats.releases import tested_releases
+from ....units import version_tuple
+from ...capture.introspection import OUR_FOLDER, closure_of, unwrapped
+from ...jax import capabilities, names, signals, state
+from ...jax.names import Direct, Name
+from ...jax.signals import shielded
+from ...jax.spellings import jax_folder
+
+# Where direct mode can work, and when it must step aside.
+
+
+_FIRST_PYTHON, _FIRST_JAX = (3, 12), (0, 12, 1)
+_SHARED_NAMES = (
+    *(names.REQUEST, names.LOOKUP, names.KEY, names.JITTED_CALL, names.TRACE_CONTEXT, names.TIMER),
+    *(names.IR_CONTEXT, names.XLA, names.LOWERED, names.LOWERING),
+)
+# With any of these, JAX is asked to do something while it traces or lowers, or between the operations of a call.
+_NEEDING_THE_TRACE = (
+    *("jax_debug_nans", "jax_debug_infs", "jax_debug_key_reuse", "jax_check_tracer_leaks", "jax_disable_jit"),
+    *("jax_no_tracing", "jax_no_execution", "jax_dump_ir_to", "jax_enable_pgle", "jax_compilation_cache_expect_pgle"),
+    *("jax_compilation_cache_include_metadata_in_key", state.CHECKS_CONTENTS),
+)
+
+
+def why_not_offered() -> str | None:
+    """Why direct mode is off by design, on this release of Python or JAX."""
+    if sys.version_info < _FIRST_PYTHON:
+        return f"it needs Python 3.12 or later, and this is {sys.version_info[0]}.{sys.version_info[1]}"
+    tested = [release for release in tested_releases() if version_tuple(release) >= _FIRST_JAX]
+    if (version := state.versions().jax) not in tested:
+        return f"it is tested on JAX {', '.join(tested)}, and this is {version}"
+    return None
+
+
+@functools.cache
+def why_broken() -> str | None:
+    """Why direct mode cannot work on a release that offers it."""
+    if found := capabilities.losses().get("store") or capabilities.losses().get("keys"):
+        return found
+    needed = [*_SHARED_NAMES, *(name for name in vars(Direct).values() if isinstance(name, Name))]
+    return next((f"JAX has changed ({name.problem})" for name in needed if name.problem), None)
+
+
+def setting_against() -> str | None:
+    """Why a call must be traced, given the settings of this moment."""
+    monitoring = vars(sys)["monitoring"]
+    # A breakpoint in the function would never be reached, nor its lines covered.
+    if sys.gettrace() or monitoring.get_tool(monitoring.DEBUGGER_ID) or monitoring.get_tool(monitoring.COVERAGE_ID):
+        return "a debugger or a coverage tool is following the program"
+    return next((f"{name} is on" for name in _NEEDING_THE_TRACE if state.setting(name)), None)
+
+
+# One call.
+
+
+FastPathResult = tuple[Any, Any, bool]
+"""What JAX's fast path expects back: the result, and what it needs to make the same call by itself."""
+
+
+@dataclass
+class CallMemory:
+    """What this process has done for one function and one set of argument types. It goes when JAX's trace would."""
+
+    decided: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+    """By the arguments' placements: the program that serves them, or None where JAX does."""
+    loaded: dict[object, Any] = field(default_factory=dict)
+    """Executables, by their keys, options and devices."""
+    requested: dict[Any, Any] = field(default_factory=dict)
+    """By JAX's executable, the request that made it."""
+    provenances: list[Any] = field(default_factory=list)
+    """What its watched traces depended on, and put in `lru_cache`s."""
+
+
+@functools.cache
+def _kept_like_a_trace(make: Callable[[], object]) -> Any:
+    """A cache of JAX's kind, which makes one object for each function and key."""
+    return Direct.MEMORY_CACHE.get()(lambda function, *key: make())
+
+
+def forget_calls(frame: FrameType) -> None:
+    """Forget a function's calls when JAX forgets its traces. The frame is one of `CLEAR_CACHE`."""
+    for cache in (_kept_like_a_trace(CallMemory), _kept_like_a_trace(list)):
+        cache.evict_weakref(frame.f_locals["self"]._fun)
+
+
+class JittedFunction(NamedTuple):
+    function: Any
+    info: Any
+    name: str
+
+    @property
+    def source(self) -> str | None:
+        """The file and line of its definition."""
+        return str(self.info.fun_sourceinfo).partition(" at ")[2] or None
+
+
+class JitCall:
+    """One call of a jitted function. Making one raises whatever JAX does for arguments that it cannot take."""
+
+    def __init__(self, jitted: JittedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.jitted, (function, info, _) = jitted, jitted
+        self._signature, self.leaves = Direct.PARSE_ARGUMENTS.get()(
+            args, tuple(kwargs.values()), tuple(kwargs), info.static_argnums, info.static_argnames, Direct.TREES.get()
+        )
+        self.placed = tuple(map(Direct.ARGUMENT.get(), self.leaves))
+        """Each array's type and placement."""
+        self.mesh = Direct.MESH.get()(info.use_resource_env)
+        key = function, info, self._signature, tuple(each.aval for each in self.placed), self.mesh
+        self.memory: CallMemory = _kept_like_a_trace(CallMemory)(*key)
+        self.earlier_calls: list[Any] = _kept_like_a_trace(list)(function, *key[2:])
+        """The calls whose shortcuts are right only if no later one finds a value changed. Any options share a trace."""
+        self.args, self.kwargs = args, kwargs
+        self.spelling = len(args), tuple(sorted(kwargs))
+        has_tracers = any(isinstance(leaf, sys.modules["jax"].core.Tracer) for leaf in self.leaves)
+        self.is_inside_a_trace = has_tracers or not Direct.IS_OUTERMOST.get()()
+
+    def arguments(self) -> list[tuple[str, object]]:
+        """The static values, and the trees of the rest, by name."""
+        info, signature, count = self.jitted.info, self._signature, len(self.args)
+        named = [
+            each.name
+            for each in getattr(info.fun_signature, "parameters", {}).values()
+            if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+        ][:count]
+        named += [f"argument {index + 1}" for index in range(len(named), count)]
+        static = [named[index] for index in info.static_argnums if -count <= index < count]
+        return [
+            *zip([*static, *signature.static_arg_names], signature.static_args, strict=True),
+            *zip(
+                [*(name for name in named if name not in static), *signature.dynamic_arg_names],
+                signature.dynamic_arg_treedefs,
+                strict=True,
+            ),
+        ]
+
+
+class CallPlan(Protocol):
+    """What to do with one call: serve it, or else be entered around JAX's own trace."""
+
+    def serve(self) -> FastPathResult | None:
+        """The call's result, or None if JAX must trace. It raises only what the program's own call would."""
+
+    def __enter__(self) -> None:
+        """Get ready for JAX's trace."""
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None: ...
+
+
+Planner = Callable[[JittedFunction, tuple[Any, ...], dict[str, Any]], CallPlan | None]
+"""Gives the plan for a call, or None to leave it to JAX. It raises no error of its own."""
+
+
+class _SlowPath:
+    """Stands in for the function that JAX's fast path calls when it meets new arguments."""
+
+    def __init__(self, original: Callable[..., FastPathResult], jitted: JittedFunction, planner: Planner) -> None:
+        self.__wrapped__, self._jitted, self._planner = original, jitted, planner
+
+    def cache_miss(self, /, *args: Any, **kwargs: Any) -> FastPathResult:
+        fun, jit_info, _ = self._jitted  # noqa: RUF059 (`Frames` finds these by the names that JAX gives them)
+        if (plan := shielded(self._planner, self._jitted, args, kwargs)) is None:
+            return self.__wrapped__(*args, **kwargs)
+        if served := plan.serve():
+            return served
+        with plan:
+            return self.__wrapped__(*args, **kwargs)
+
+    __call__ = cache_miss
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as JAX's own function, since a jitted one must load where there are no hooks."""
+        return operator.getitem, ([self.__wrapped__], 0)
+
+
+SLOW_PATH = _SlowPath.cache_miss.__code__
+_BESIDE = ("/jax/_src/monitoring.py", "/jaxlib/lapack.py", signals.__file__)
+_GO_BETWEENS = tuple(f"/jax/_src/{name}.py" for name in ("tree", "tree_util", "numpy/lax_numpy"))
+
+
+class JitPatch:
+    """Gives a `_SlowPath` to each wanted function that the program jits from now on."""
+
+    def __init__(self, is_wanted: Callable[[str], bool], planner: Planner) -> None:
+        self._is_wanted, self._planner = is_wanted, planner
+        self._original = Direct.MAKE_JIT.get()
+        for exclude in (Direct.NOT_THE_PROGRAMS, Direct.NOT_IN_TRACEBACKS):
+            exclude.get()(OUR_FOLDER + "hooks")
+        Direct.MAKE_JIT.set(self._make_jit)
+
+    def _make_jit(self, name: str, function: Any, slow_path: Callable[..., FastPathResult], *rest: Any) -> Any:
+        if self._is_wanted(name) and (info := closure_of(unwrapped(slow_path)).get("jit_info")) is not None:
+            jitted = JittedFunction(function, info, name)
+            if not (jitted.source or "").startswith(jax_folder()):  # JAX also jits each of its own operations.
+                slow_path = _SlowPath(slow_path, jitted, self._planner)
+        return self._original(name, function, slow_path, *rest)
+
+    def remove(self) -> None:
+        self._is_wanted = lambda _: False
+        if Direct.MAKE_JIT.get() == self._make_jit:
+            Direct.MAKE_JIT.set(self._original)
+
+
+def code_of(name: Name) -> CodeType:
+    code: CodeType = unwrapped(name.get()).__code__
+    return code
+
+
+def call_to_stage(frame: FrameType) -> tuple[JittedFunction, tuple[Any, ...], dict[str, Any]] | None:
+    """The call in a frame of `TRACE`, which `.lower`, `.trace` and `.eval_shape` use. None if the trace is ours."""
+    given = frame.f_locals
+    if not hasattr(staged := given["jit_func"], "lower"):
+        return None
+    return (
+        JittedFunction(staged._fun, staged._jit_info, getattr(staged, "__name__", "")),
+        given["args"],
+        given["kwargs"],
+    )
+
+
+def is_beside_the_trace(code: CodeType) -> bool:
+    """Whether what this calls is the hooks' work, a listener's, a signal handler's or LAPACK's start, as on a hit."""
+    return code.co_filename.endswith(_BESIDE)
+
+
+def passes_calls_on(code: CodeType) -> bool:
+    """Whether this is JAX's code that calls what the program gives it, or NumPy's function of the same name."""
+    return code.co_filename.endswith(_GO_BETWEENS)
+
+
+def default_backend() -> Any:
+    return sys.modules["jax"].devices()[0].client

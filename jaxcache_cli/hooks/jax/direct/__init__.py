@@ -1,1 +1,0 @@
-"""What direct mode must know of JAX's insides."""
