@@ -35,7 +35,6 @@ from .introspection import (
 
 # Static values.
 
-
 _LISTED = 64
 _DEPTH = 3
 
@@ -108,7 +107,6 @@ def _callable_text(value: object, depth: int) -> str | None:
 
 # The static fields of pytrees, by the names that the program has for them.
 
-
 _NODES = 10_000
 _LISTED_FIELDS = 128
 
@@ -166,7 +164,6 @@ def _named(data: object, path: str, position: str, names: _Attributes) -> Iterat
 
 
 # What a function reads from outside its arguments.
-
 
 _LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD")
 _USES = ("STORE_", "RETURN_", "YIELD_", "POP_JUMP", "JUMP_IF", "GET_ITER", "BEFORE_WITH", "SETUP_WITH", "LIST_APPEND")
@@ -262,7 +259,6 @@ def describe_closure(function: object) -> dict[str, str]:
 
 # The call.
 
-
 _LONGEST_LIST = 4096
 
 
@@ -290,7 +286,7 @@ class UsersCall:
         may_have_cycles = not (self._relay and self._relay.hides_function)
 
         def is_leaf(node: object) -> bool:
-            """NNX's modules may refer back to each other, and JAX does not recover from flattening those."""
+            # NNX's modules may refer back to each other, and JAX does not recover from flattening those.
             is_again = may_have_cycles and id(node) in seen
             seen[id(node)] = node
             return is_again or (type(node) in (list, tuple) and len(cast(Sized, node)) > _LONGEST_LIST)

@@ -18,7 +18,6 @@ from ..jax.spellings import jax_folder
 
 # Whose code it is. That goes by where the file is, since a program's module may have any name.
 
-
 Owner = Literal["own", "library", "jax", "numpy", "python", "jaxcache"]
 """Whose some code is. `own` is the program's, and `numpy` includes the few other packages that JAX computes with."""
 

@@ -138,7 +138,6 @@ def _cpu_model() -> str:
 
 # Which of the program's variables a module's constants came from, by their values.
 
-
 _ARRAY_CONSTANT = re.compile(r"\.constant dense(?:<\[|_resource)")
 _VARIABLES = 4096
 _TRIED = 8

@@ -23,7 +23,6 @@ WATCHED = frozenset({"own", "library"})
 # Python, NumPy and JAX. A name is allowed if its result follows from its arguments, or if the watcher sees what else it
 # reads.
 
-
 _PURE_MODULES = frozenset(
     """
     abc array base64 binascii bisect blake2 cmath collections collections_abc contextlib contextvars copy copyreg
@@ -100,7 +99,6 @@ def not_pure(name: str) -> str:
 
 
 # Exceptions for what libraries do that would be refused, and cannot reach a result. Each has a test of its limits.
-
 
 FILES = "<files>"
 """Stands for all that Python's own code reads for a function."""

@@ -25,7 +25,7 @@ from .describers import describer_for, new_walk
 from .fingerprint import Roots, TraceFingerprint, add_call, take_fingerprint
 from .jax.jit_call import JitCall
 from .jax.patch_scan import PatchScan, PatchScanner, loaded_modules
-from .shortcut import FunctionId, Manifest
+from .shortcut import FunctionDigests, Manifest
 from .walk import ArrayDigests, Describer, LruCache, Position, Rows, Walk, code_digest, hashed
 
 _SEARCHED_FOR_THE_FUNCTION = 500
@@ -80,7 +80,7 @@ class CallFingerprints:
         other.roots, other.befores = [self.roots[0], (self.roots[1][0], options), *self.roots[2:]], {}
         return other
 
-    def identity(self) -> FunctionId:
+    def identity(self) -> FunctionDigests:
         """Which of the program's functions is called. A library's wrapper holds it, or gets it as an argument."""
         walk, name = new_walk(self.arrays, is_lenient=True), self.call.jitted.name
         add_call(walk, self.roots)
@@ -92,7 +92,7 @@ class CallFingerprints:
         else:
             file = getattr(sys.modules["__main__"], "__file__", None) or ""
             what = os.fsencode(os.path.basename(file))
-        return FunctionId(hashed([name, what]).hex()[:16], hashed([name, os.path.abspath(file)]).hex()[:16])
+        return FunctionDigests(hashed([name, what]).hex()[:16], hashed([name, os.path.abspath(file)]).hex()[:16])
 
     def kind_of_call(self) -> str:
         """A digest of the arguments' types, names and placements."""

@@ -46,7 +46,6 @@ from .walk import ATOMS, ArrayDigests, Describer, LruCache, Position, Walk, code
 
 # Native classes, and those that derive from them. One that is not here is refused.
 
-
 _Contents = Callable[[Any], Iterable[object]]
 
 _POINTER_BYTES = 8
@@ -161,7 +160,6 @@ def layout_of(kind: type) -> ObjectLayout:
 
 
 # Functions, classes and modules.
-
 
 CODE_LABEL = "the code that it runs from "
 ANNOTATIONS = ("__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__")

@@ -142,7 +142,6 @@ def take_fingerprint(roots: Roots, manifest: Manifest, scan: PatchScan, arrays: 
 
 # The world outside Python's objects.
 
-
 _MAX_FILE_BYTES = 2 << 30
 
 
@@ -289,7 +288,6 @@ def describe_change(before: dict[str, str], after: dict[str, str]) -> str:
 
 # A quick stand-in for the fingerprint, which tells whether a refusal may have lapsed. If it misses a change, a function
 # stays refused, which is safe.
-
 
 _MAX_PARTS = 200
 

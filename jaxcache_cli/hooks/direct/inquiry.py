@@ -1,3 +1,3 @@
 # FORWARD
 # ruff: noqa
-from .shortcut import FunctionId as Identity
+from .shortcut import FunctionDigests as Identity

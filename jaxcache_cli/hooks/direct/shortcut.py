@@ -53,7 +53,7 @@ def label_of(fact: Fact) -> str:
     return fact.detail if fact.subject == "__main__" else f"{fact.subject}.{fact.detail}".rstrip(".")
 
 
-class FunctionId(NamedTuple):
+class FunctionDigests(NamedTuple):
     """Tells a function from another project's that has the same name, in a file of the same name."""
 
     function: str

@@ -111,7 +111,6 @@ def _add_contents(cache: LruCache, walk: Walk) -> None:
 
 # Taking effects back, from shallow copies.
 
-
 _Undo = Callable[[], object]
 
 _CONTAINERS = (OrderedDict, dict, set, list, deque, bytearray)

@@ -201,7 +201,6 @@ class Monitor:
 
 # What one instruction does with a name. `dis` would take longer over a library than the trace does.
 
-
 _Action = Literal["global", "attribute", "variable", "store"]
 
 _ACTIONS: dict[str, tuple[_Action, int]] = {

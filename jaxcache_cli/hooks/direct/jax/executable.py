@@ -147,7 +147,6 @@ def key_of_nothing(backend: Any) -> str:
 
 # A trace that reuses no earlier one, so that all the code which shapes its result runs again.
 
-
 _EAGER_CALLS_KEPT = 64
 
 
@@ -182,7 +181,6 @@ def describe_fresh(lowered: Any) -> FreshTrace:
 
 
 # All of JAX's state that bears on a trace or on its key.
-
 
 # These say where things are kept, or what is logged.
 _LEFT_OUT = (

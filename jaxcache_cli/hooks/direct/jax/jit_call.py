@@ -1,4 +1,4 @@
-"""Where direct mode can work, and how it gets between JAX's fast path and a call which that does not know."""
+"""Where direct mode can work, and how it takes over a call whose arguments are new to JAX's fast path."""
 
 from __future__ import annotations
 
@@ -17,9 +17,6 @@ from ...jax import capabilities, names, signals, state
 from ...jax.names import Direct, Name
 from ...jax.signals import shielded
 from ...jax.spellings import jax_folder
-
-# Where direct mode can work, and when it must step aside.
-
 
 _FIRST_PYTHON, _FIRST_JAX = (3, 12), (0, 12, 1)
 _SHARED_NAMES = (
@@ -63,7 +60,6 @@ def setting_against() -> str | None:
 
 
 # One call.
-
 
 FastPathResult = tuple[Any, Any, bool]
 """What JAX's fast path expects back: the result, and what it needs to make the same call by itself."""
