@@ -47,7 +47,7 @@ def test_every_swallowed_error_has_its_traceback_though_only_the_first_warns(pro
     project.program(fault + TWO_FUNCTIONS)
     done = project.hooked(env=DEBUG)
     assert logged(done).count("Traceback (most recent call last):") == 2 and len(done.warnings) == 1
-    assert any("folder.py" in line and "in read" in line for line in logged(done)) and "\x1b" not in done.stderr
+    assert any("cache.py" in line and "in read" in line for line in logged(done)) and "\x1b" not in done.stderr
 
 
 def test_it_reaches_the_user_from_a_worker_and_from_the_remotes_helper(project):

@@ -323,7 +323,7 @@ class FolderCache(HookedCache):
 
         old = self.entries.find(key)
         if not (
-            old and self.entries.remove([old], "replaced", spare=is_sound, patience=_REMOVAL_TIMEOUT_SECONDS).blocked
+            old and self.entries.remove([old], "replaced", spare=is_sound, timeout=_REMOVAL_TIMEOUT_SECONDS).blocked
         ):
             self.damaged.discard(key)
 

@@ -10,11 +10,6 @@ LAUNCHER = os.path.join(BOOT_FOLDER, "sitecustomize.py")
 _ANY_BOOT_FOLDER = "/jaxcache_cli/hooks/boot"
 
 
-def child_command(python: str, module: str, *arguments: str, flags: tuple[str, ...] = ()) -> list[str]:
-    """The command line that calls `main()` of `module`, which is named from the top of this package."""
-    return [python, *flags, LAUNCHER, module, *arguments]
-
-
 def python_path(environment: dict[str, str]) -> list[str]:
     """The items of PYTHONPATH. An empty item is the working directory, though an empty variable has no items."""
     return environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []

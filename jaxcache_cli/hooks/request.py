@@ -88,7 +88,6 @@ class Request:
     """Whether it may wait for another process that is compiling the same key."""
     replayed: Record | None = None
     """The record that describes it, where there is no Python function behind it."""
-    held: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)  # TEMPORARY
 
     has_reached_store: bool = False
     """False where JAX uses a cache object that is not ours."""
@@ -124,10 +123,6 @@ class Request:
     @cached_property
     def inputs(self) -> dict[str, str]:
         return input_digests(self.call.options)
-
-    @property
-    def fate(self) -> StoreResult | None:  # TEMPORARY
-        return self.store_result
 
     @property
     def outcome(self) -> Outcome | None:

@@ -43,17 +43,17 @@ class Pipeline(NamedTuple):
     cache: HookedCache
     sources: list[Source]
     listeners: list[Listener]
-    forecasts: Forecasts | None = None
+    prefetcher: Forecasts | None = None
 
     def forked(self) -> None:
         self.cache.forked()
-        if self.forecasts:
-            self.forecasts.forked()
+        if self.prefetcher:
+            self.prefetcher.forked()
 
     def close(self) -> None:
         with contextlib.closing(self.cache):
-            if self.forecasts:
-                self.forecasts.close()
+            if self.prefetcher:
+                self.prefetcher.close()
 
 
 def open_pipeline(run: RunContext, jobs: JobContext, location: settings.Location, wanted: CacheSettings) -> Pipeline:
@@ -70,27 +70,27 @@ def open_pipeline(run: RunContext, jobs: JobContext, location: settings.Location
     folder = FolderCache(run, jobs, location, wanted)
     access = "read-only" if folder.is_read_only else "writable"
     log(f"using {location.place} (from {location.origin}): {access}, remote {wanted.remote or 'none'}")
-    forecasts = Forecasts(folder)
-    return Pipeline(folder, folder_sources(folder, forecasts), folder_listeners(folder, forecasts), forecasts)
+    prefetcher = Forecasts(folder)
+    return Pipeline(folder, folder_sources(folder, prefetcher), folder_listeners(folder, prefetcher), prefetcher)
 
 
-def folder_sources(cache: FolderCache, forecasts: Forecasts) -> list[Source]:
+def folder_sources(cache: FolderCache, prefetcher: Forecasts) -> list[Source]:
     """The sources that a lookup asks, the cheapest first."""
     return [
-        PreparedAhead(forecasts, "cache", "loaded ahead"),
+        PreparedAhead(prefetcher, "cache", "loaded ahead"),
         OwnKey(cache),
         EquivalentKeys(cache),
         AnotherProcess(cache),
-        *([PreparedAhead(forecasts, "remote", "fetched ahead")] if cache.settings.remote else []),
+        *([PreparedAhead(prefetcher, "remote", "fetched ahead")] if cache.settings.remote else []),
         FromRemote(cache),
     ]
 
 
-def folder_listeners(cache: FolderCache, forecasts: Forecasts) -> list[Listener]:
+def folder_listeners(cache: FolderCache, prefetcher: Forecasts) -> list[Listener]:
     """The listeners that a request goes to, in order."""
     touching = [] if cache.is_read_only else [ByOneRank(cache, TouchEntry(cache))]
     history = ByOneRank(cache, UpdateHistory(cache))
-    return [WriteJournal(cache), TellRemote(cache), *touching, history, TellForecast(forecasts)]
+    return [WriteJournal(cache), TellRemote(cache), *touching, history, TellForecast(prefetcher)]
 
 
 class RequestFlow:
@@ -101,7 +101,7 @@ class RequestFlow:
     ) -> None:
         self._cache, self._sources, self._listeners = pipeline.cache, pipeline.sources, [*pipeline.listeners, *guests]
         self._request = Request(call, "", time.time(), replayed=replayed)
-        self._held = self._request.held  # TEMPORARY: contextlib.ExitStack()
+        self._held = contextlib.ExitStack()
         """Closed once the listeners have had the request."""
         self._loading = contextlib.ExitStack()
         """Open while a crash would be the served entry's fault."""
@@ -128,9 +128,7 @@ class RequestFlow:
 
     def _request_for(self, key: str, *, may_wait: bool = True) -> Request:
         last = self._request
-        request = Request(last.call, key, last.started, last.damage, may_wait and not last.call.known, last.replayed)
-        request.held = self._held  # TEMPORARY
-        return request
+        return Request(last.call, key, last.started, last.damage, may_wait and not last.call.known, last.replayed)
 
     # 2. It asks for the entry, and the sources are tried in order.
 

@@ -166,8 +166,6 @@ class Session:
                 self._pipelines[spelled] = open_pipeline(self.run, self._jobs, self._locations[spelled], self._wanted)
             return self._pipelines[spelled]
 
-    route_for = pipeline_for  # TEMPORARY
-
     def _directory(self) -> str | None:
         """JAX's cache directory. It keeps one that it has opened, even if the setting is then cleared."""
         configured = setting(DIRECTORY)
@@ -195,8 +193,8 @@ class Session:
     def cleared_caches(self) -> None:
         with self._failing_open():
             for pipeline in list(self._pipelines.values()):
-                if pipeline.forecasts:
-                    pipeline.forecasts.let_go()
+                if pipeline.prefetcher:
+                    pipeline.prefetcher.let_go()
 
     def has_backend(self, backend: Any) -> None:
         """Start loading ahead, or leave that to the first request. A rank must enrol first, and does so then."""
@@ -207,8 +205,8 @@ class Session:
             executables.survive_forks(backend)
             directory = self._directory() if self._wanted.load_ahead and setting(ENABLED, True) else None
             is_due = directory and not self._jobs.job and self._may_open_early(directory)
-            if directory and is_due and (forecasts := self.pipeline_for(directory).forecasts):
-                forecasts.of(backend)
+            if directory and is_due and (prefetcher := self.pipeline_for(directory).prefetcher):
+                prefetcher.of(backend)
 
     def _may_open_early(self, spelled: str) -> bool:
         """Whether it can be opened before a request. The program may yet choose another, or change directory."""
@@ -276,8 +274,8 @@ class Session:
                 pipeline.cache.announce()
                 self._announced = pipeline.cache
                 for other in self._pipelines.values():
-                    if other is not pipeline and other.forecasts:
-                        other.forecasts.stop()
+                    if other is not pipeline and other.prefetcher:
+                        other.prefetcher.stop()
         return pipeline
 
     def _forked(self) -> None:

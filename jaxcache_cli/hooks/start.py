@@ -181,10 +181,6 @@ def flush() -> None:
         _session.stopwatch.flush()
 
 
-def flush_in_charge() -> None:  # TEMPORARY
-    in_charge().flush()
-
-
 def preview(lowered: object) -> Preview:
     from .preview import preview
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import subprocess
 import sys
 from collections.abc import Iterable
+from typing import Literal
 
 from ..errors import JaxCacheError
 from ..formats.container import open_container
-from ..hooks.launcher import child_command
+from ..hooks.launcher import plain_environment
 from ..workers.interpreter import choose_python
+from ..workers.protocol import MODULE_TEXT, ModuleArguments
+from ..workers.worker import TaskError, Worker
 from .inspect import Artifact, naming
 
 
@@ -41,22 +43,24 @@ def extract_stablehlo(artifact: Artifact, python: str | None) -> bytes:
     )
 
 
-def _print_module(kind: str, module: bytes, python: str) -> subprocess.CompletedProcess[bytes]:
-    """Have a child process print it, because XLA's parsers abort on some input."""
-    return subprocess.run(
-        child_command(python, "workers.print_module", kind), input=module, capture_output=True, check=False
+def _as_text(
+    kind: Literal["hlo", "portable", "bytecode"],
+    pieces: Iterable[bytes | memoryview],
+    python: str | None,
+    hint: str = "",
+) -> bytes:
+    """A module as text. Unless told otherwise, our own jaxlib is tried first. The program's may be newer."""
+    asked, chosen = (
+        ModuleArguments(kind=kind, module=b"".join(pieces)),
+        choose_python(python) if python else sys.executable,
     )
-
-
-def _as_text(kind: str, pieces: Iterable[bytes | memoryview], python: str | None, hint: str = "") -> bytes:
-    """The module as text. Unless told otherwise our own jaxlib is tried, and then the program's, which may be newer."""
-    module = b"".join(pieces)
-    done = _print_module(kind, module, choose_python(python) if python else sys.executable)
-    if done.returncode and not python and (theirs := choose_python(None)) != sys.executable:
-        done = _print_module(kind, module, theirs)
-    if done.returncode:
-        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2][:200] or "it crashed"
+    try:
+        with Worker(chosen, plain_environment()) as worker:
+            [text] = worker.run(MODULE_TEXT, asked)
+    except TaskError as error:
+        if not python and (theirs := choose_python(None)) != sys.executable:
+            return _as_text(kind, [asked["module"]], theirs, hint)
         raise JaxCacheError(
-            f"the jaxlib in {done.args[0]} cannot read this module ({cause}).{hint} Pass another's --python."
-        )
-    return done.stdout
+            f"the jaxlib in {chosen} cannot read this module ({str(error)[:200]}).{hint} Pass another's --python."
+        ) from None
+    return text

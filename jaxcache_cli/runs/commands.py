@@ -17,7 +17,6 @@ from ..store.user.folder import user_store
 from .events import ProcessId, Role
 from .journal import Journal, is_alive, new_run_id, this_process
 
-LEAVING = signal.SIGCHLD  # TEMPORARY
 
 _SHELL = re.compile(r"(?:a|ba|c|da|fi|k|mk|pw|s|tc|z)?sh|su")
 _CODE_OPTION = re.compile(r"-[A-Za-z]*c.*", re.DOTALL)
@@ -48,7 +47,6 @@ class Command(_FirstCommand, total=False):
     max_size: int | None
     test: str | None
     """The test that the command was started in, which is none of its own."""
-    listens: bool  # TEMPORARY
     interpreter: Interpreter | None
     """jaxcache's own Python, if that can reach a bucket."""
 

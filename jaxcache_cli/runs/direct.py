@@ -7,8 +7,6 @@ from collections.abc import Collection, Iterable
 
 from .events import Direct
 
-NOT_OFFERED = "it needs Python", "it is tested on JAX"  # TEMPORARY
-DirectOff = dict  # TEMPORARY
 _WORST_FIRST = ("stale", "refused", "changed", "recording", "hit")
 
 

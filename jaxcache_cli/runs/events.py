@@ -213,7 +213,6 @@ NoticeKind = Literal[
     "late-change",
     "uncounted",
     "fell-back",
-    "direct-off",
     "direct-unmatched",
     "stale",
 ]
@@ -239,7 +238,17 @@ class Degraded(_Noticed):
     lost: list[str]
 
 
-Notice = PlainNotice | UploadsLeft | Degraded
+class _FirstDirectOff(_Noticed):
+    kind: Literal["direct-off"]
+
+
+class DirectOff(_FirstDirectOff, total=False):
+    reason: str
+    is_offered: bool
+    """False where direct mode is off by design, on that release of Python or JAX."""
+
+
+Notice = PlainNotice | UploadsLeft | Degraded | DirectOff
 
 
 DirectState = Literal["hit", "recording", "changed", "refused", "stale"]

@@ -171,11 +171,9 @@ class LocalEntryStore(EntryStore):
         *,
         spare: Callable[[Entry], bool] | None = None,
         timeout: float = LOCK_TIMEOUT_SECONDS,
-        patience: float | None = None,  # TEMPORARY
     ) -> Removal:
         from .history import History
 
-        timeout = timeout if patience is None else patience  # TEMPORARY
         removed: list[Entry] = []
         freed, blocked, pending = 0, None, list(reversed(entries))
         try:

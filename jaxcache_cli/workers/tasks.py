@@ -89,12 +89,12 @@ def _describe_error(error: BaseException) -> str:
 def probe(asked: protocol.ProbeArguments) -> Iterator[JaxInfo]:
     """Say what this JAX is. Without devices it starts no backend, so it works on a login node and takes no memory."""
     _apply_config(asked["config"])
-    versions = state.versions()
+    installed = state.versions()
     found = JaxInfo(
         python=sys.executable,
-        jax=versions.jax,
-        jaxlib=versions.jaxlib,
-        build=versions.build,
+        jax=installed.jax,
+        jaxlib=installed.jaxlib,
+        build=installed.build,
         settings={name: setting(name) for name in (ENABLED, MAX_SIZE, TIME_THRESHOLD, SIZE_THRESHOLD)},
         packages=[name for name in ("filelock", "zstandard") if importlib.util.find_spec(name)],
         codec=state.stock_codec(),
@@ -200,12 +200,7 @@ def _hooked_session() -> Session:
 
 
 class _LastRequest(Listener):
-    def __init__(self, replayed: Record | None) -> None:
-        self._replayed = replayed
-        self.request: Request | None = None
-
-    def began(self, request: Request) -> None:
-        request.replayed = self._replayed
+    request: Request | None = None
 
     def hit(self, request: Request) -> None:
         self.request = request
@@ -215,7 +210,7 @@ class _LastRequest(Listener):
 
 def _compile_once(session: Session, compile_now: Callable[[], object], replayed: Record | None = None) -> WarmOutcome:
     """Run one compilation, and say what became of it."""
-    with session.listening(last := _LastRequest(replayed)):
+    with session.listening(last := _LastRequest(), replayed):
         compile_now()
     if (request := last.request) is None:
         raise JaxCacheError(f"{why_uncached(state.get_backend())}.")
@@ -282,7 +277,7 @@ def replay(asked: protocol.ReplayArguments) -> Iterator[WarmOutcome]:
         return key, is_same and is_same_module and found.others["compile_options"] == options
 
     key, is_faithful = patches.preview(compile_now, compare)
-    cache = session.route_for(setting(DIRECTORY)).cache
+    cache = session.pipeline_for(setting(DIRECTORY)).cache
     if not is_faithful:
         yield skipped("replaying it does not give the key that the program would look up")
     elif asked["check"]:

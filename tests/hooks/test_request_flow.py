@@ -31,7 +31,6 @@ def test_only_the_flow_makes_a_request_or_assigns_to_one():
         for path in SOURCE.rglob("*.py")
         if any(map(changes_a_request, ast.walk(ast.parse(path.read_text()))))
     }
-    writers -= {"hooks/capture/recorder.py", "hooks/sources/remote.py", "workers/tasks/warm.py"}  # TEMPORARY
     assert writers == {"hooks/request_flow.py"}
 
 

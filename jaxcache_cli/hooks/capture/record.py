@@ -46,7 +46,7 @@ _CALLED = re.compile(r'= loc\("(?:[\w.<>]+\.)?([\w<>]+)"\(')
 
 def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None) -> Record:
     """The record of a key that JAX has computed. Call it before compiling, which may change the module in place."""
-    computed, versions = call.keys[key], state.versions()
+    computed, installed = call.keys[key], state.versions()
     users = UsersCall(Frames(call.frame if capabilities.has("names") else None))
     trace, jitted = users.compiling(), users.jitted
     traced = jitted.function if jitted else None
@@ -59,8 +59,8 @@ def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None
     constants = mlir.large_constants(computed.module) if mlir.ELIDED in text else []
     header: Description = {
         "key": key,
-        "jaxlib": versions.jaxlib,
-        "build": versions.build,
+        "jaxlib": installed.jaxlib,
+        "build": installed.build,
         "platform": platform_name(backend),
         "seconds": None,
         "signature": signature_of(text, statics),
@@ -70,7 +70,7 @@ def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None
     if inputs := input_digests(computed.options):
         header["inputs"] = inputs
     facts: Observations = {
-        "jax": versions.jax,
+        "jax": installed.jax,
         "backend": (backend.platform, backend.platform_version),
         "devices": {**describe_devices(backend), "used": [device.id for device in computed.devices]},
         "flags": _by_origin(components.flags),

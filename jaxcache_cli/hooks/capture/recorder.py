@@ -23,11 +23,10 @@ class Recorder:
 
     def record(self, request: Request) -> Record | None:
         if not request.has_tried_recording and self.components(request):
-            request.has_tried_recording = True
             with failing_open(self._run, self._place):
                 from .record import make_record
 
-                request.record = make_record(request.call, request.key, self._seen_now(), request.replayed)
+                request.record_once(lambda: make_record(request.call, request.key, self._seen_now(), request.replayed))
         return request.record
 
     def compile_callback(self, request: Request) -> str | None:

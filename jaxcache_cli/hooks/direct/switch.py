@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ...errors import JaxCacheError
-from ...runs.direct import DirectOff, unmatched
+from ...runs.direct import unmatched
+from ...runs.events import DirectOff
 
 if TYPE_CHECKING:
     from .mode import DirectHost, DirectMode
@@ -37,7 +38,7 @@ class DirectSwitch:
                 reason = str(error)
         message, is_offered = f"direct mode is off, because {reason}.", not_offered is None
         notice = DirectOff(event="notice", kind="direct-off", message=message, reason=reason, is_offered=is_offered)
-        self._host.run.warn_of(notice)  # type: ignore[arg-type]  # TEMPORARY: the ignore
+        self._host.run.warn_of(notice)
 
     def warn_of_unmatched(self, patterns: tuple[str, ...]) -> None:
         if self._mode and (message := unmatched(patterns, self._mode.called)):

@@ -30,7 +30,6 @@ class DistributedJob:
     def __init__(self, run: RunContext, coordinator: distributed.Coordinator) -> None:
         self.rank, self.ranks = coordinator.rank, coordinator.ranks
         self.kv_store = KeyValueStore(coordinator.client)
-        self.board = self.kv_store  # TEMPORARY
         self.sender = EntrySender(self.kv_store, self.rank)
         self.timeout = rank_wait_by_default()
         self.compiled = Counter[str]()

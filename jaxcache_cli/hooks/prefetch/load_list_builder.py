@@ -60,7 +60,7 @@ class LoadListBuilder:
     def add(self, request: Request, devices: tuple[int, ...], compile_options: bytes) -> LoadListItem | None:
         """List a request and return its item, if the same request could hit next time."""
         served = request.served
-        is_stored = request.outcome == "stored" or request.fate == LEFT_TO_ANOTHER
+        is_stored = request.outcome == "stored" or request.store_result == LEFT_TO_ANOTHER
         if request.unserved or request.stored_as or not request.has_reached_store or not (served or is_stored):
             return None
         found_as = served.entry.key if served and served.entry.found_in == "cache" and not is_stored else request.key

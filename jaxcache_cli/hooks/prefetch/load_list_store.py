@@ -80,8 +80,8 @@ def _name_and_home() -> tuple[list[object], str]:
 
 def identify_program(backend: Any) -> ProgramId:
     name, home = _name_and_home()
-    versions = state.versions()
-    software = [versions.jaxlib, versions.build, backend.platform, backend.platform_version]
+    installed = state.versions()
+    software = [installed.jaxlib, installed.build, backend.platform, backend.platform_version]
     hardware = [compiling.hardware_digest(backend), backend.device_count(), os.environ.get("XLA_FLAGS", "").split()]
     return ProgramId(digest(to_json([name, software, hardware]))[:32], short_digest(home))
 

@@ -74,13 +74,11 @@ class ProgramPrefetcher:
                 return
             self._asked.add(request.key)
         self._open[request] = placement(self._cache, request)  # Now, since a miss may change the options.
-        request.held.callback(self._close, request)
         for loader, name in self._running(request):
             loader.note_request(name, module_of(request.key))
 
-    def _close(self, request: Request) -> None:
-        self._open.pop(request, None)
-        if request.call.known and not request.is_hit:
+    def closed(self, request: Request) -> None:
+        if self._open.pop(request, None) and request.call.known and not request.is_hit:
             self._asked.discard(request.key)  # The trace that follows asks again.
 
     def take(self, origin: FoundIn, request: Request) -> Candidate | None:
@@ -257,6 +255,10 @@ class PrefetchListener(Listener):
             ahead.ended(request)
 
     missed = hit
+
+    def closed(self, request: Request) -> None:
+        if ahead := self._prefetcher.of(request.call.backend):
+            ahead.closed(request)
 
 
 TellForecast = PrefetchListener  # FORWARD

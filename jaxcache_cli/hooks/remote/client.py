@@ -61,9 +61,9 @@ class SharedListing:
             if self._job.takes(self._name):
                 # A long listing must reach the others while this rank compiles.
                 threading.Thread(target=self._list, name="jaxcache-listing", daemon=True).start()
-        elif not self._job.board.has_pieces(self._name):
+        elif not self._job.kv_store.has_pieces(self._name):
             return None
-        return self._job.board.wait_for_pieces(self._name, LISTING_WAIT_SECONDS)
+        return self._job.kv_store.wait_for_pieces(self._name, LISTING_WAIT_SECONDS)
 
     def _list(self) -> None:
         log("listing the remote for all ranks")
@@ -77,7 +77,7 @@ class SharedListing:
         finally:
             self._lister.stop()
         with contextlib.suppress(BoardError):  # The job has ended.
-            self._job.board.post_pieces(self._name, zlib.compress(to_json(answer), 1))
+            self._job.kv_store.post_pieces(self._name, zlib.compress(to_json(answer), 1))
 
 
 class RemoteClient:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ...keys.rekey import portable_id_of
 from ..caches.folder import FolderCache
 from ..fates import never_stored
-from ..request import Candidate, Request
+from ..request import Request, SourceResult
 from .equivalent import equivalents_of
 
 
@@ -18,12 +18,12 @@ class FromRemote:
     def __init__(self, cache: FolderCache) -> None:
         self._cache = cache
 
-    def find(self, request: Request) -> Iterator[Candidate]:
+    def find(self, request: Request) -> Iterator[SourceResult]:
         cache = self._cache
         if never_stored(cache, request) == "host-callback" or (remote := cache.remote(request.call)) is None:
             return
         hashed = cache.recorder.components(request)
         portable = portable_id_of(request.key, hashed.module_digest, hashed.others) if hashed else None
         yield from remote.candidates(portable, [request.key, *equivalents_of(cache, request)])
-        if remote.failure and request.obstacle is None:
-            request.obstacle = {"kind": "remote-unavailable", "detail": remote.failure}
+        if remote.failure:
+            yield {"kind": "remote-unavailable", "detail": remote.failure}

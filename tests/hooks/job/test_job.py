@@ -24,9 +24,9 @@ assert [float(jax.jit(each)(np.float32(1))) for each in (local, own)] == [2, ran
 
 # Many ranks on few cores are slow to start their helpers.
 PATIENT = """
-from _jaxcache.hooks.remote import client as remote, connection, listing
+from _jaxcache.hooks.remote import client as remote, connection
 remote.BUDGET_SECONDS = remote.ANSWER_SECONDS = connection.ANSWER_SECONDS = 60
-listing.ANSWER_SECONDS = float(os.environ.get("LISTING_WAIT", 60))
+remote.LISTING_WAIT_SECONDS = float(os.environ.get("LISTING_WAIT", 60))
 """
 
 

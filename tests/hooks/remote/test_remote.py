@@ -110,7 +110,7 @@ FORKING = """
 import os, time, types
 from _jaxcache.hooks import start
 jax.jit(jnp.cos)(1.0)
-[(cache, *_)] = start._session._routes.values()
+[(cache, *_)] = start._session._pipelines.values()
 keys = cache.entries.keys()
 while not list(cache.remote().candidates(None, keys)):
     time.sleep(0.05)
