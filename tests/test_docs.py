@@ -10,8 +10,8 @@ from typing import get_args
 import pytest
 import yaml
 
-from jaxcache_cli.explainer.changes import REASONS
 from jaxcache_cli.explainer.profile.findings import Kind
+from jaxcache_cli.explainer.reasons import REASONS
 from jaxcache_cli.ops.warm.spec import read_spec
 from tools.command_reference import reference
 

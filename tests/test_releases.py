@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from jaxcache_cli.formats import releases
-from jaxcache_cli.hooks.jax.capabilities import DESCRIPTIONS
+from jaxcache_cli.hooks.jax.versions import DESCRIPTIONS
 from tools import take_release
 
 from .support import EVERY_RELEASE, ROOT

@@ -19,19 +19,19 @@ NOTICE = {"event": "notice", "message": "m"}
 @pytest.mark.parametrize(
     ("value", "kind", "is_fit"),
     [
-        (MISS, events.Miss, True),
-        (MISS | {"added later": [1]}, events.Miss, True),
-        (MISS | {"outcome": "added later"}, events.Miss, True),
-        (MISS | {"outcome": 1}, events.Miss, False),
-        (MISS | {"seconds": "1"}, events.Miss, False),
-        (MISS | {"obstacle": {"kind": "no-decoder"}}, events.Miss, True),
-        (MISS | {"obstacle": {"kind": "other-build", "detail": ""}}, events.Miss, False),
-        (MISS | {"obstacle": {"kind": "added later", "detail": ""}}, events.Miss, True),
-        (MISS | {"obstacle": {"kind": ["corrupt"]}}, events.Miss, False),
+        (MISS, events.MissEvent, True),
+        (MISS | {"added later": [1]}, events.MissEvent, True),
+        (MISS | {"outcome": "added later"}, events.MissEvent, True),
+        (MISS | {"outcome": 1}, events.MissEvent, False),
+        (MISS | {"seconds": "1"}, events.MissEvent, False),
+        (MISS | {"obstacle": {"kind": "no-decoder"}}, events.MissEvent, True),
+        (MISS | {"obstacle": {"kind": "other-build", "detail": ""}}, events.MissEvent, False),
+        (MISS | {"obstacle": {"kind": "added later", "detail": ""}}, events.MissEvent, True),
+        (MISS | {"obstacle": {"kind": ["corrupt"]}}, events.MissEvent, False),
         (NOTICE | {"kind": "added later"}, events.Notice, True),
         (NOTICE | {"kind": "degraded"}, events.Notice, False),
         (NOTICE | {"kind": "degraded", "lost": ["keys"]}, events.Notice, True),
-        ([MISS], events.Miss, False),
+        ([MISS], events.MissEvent, False),
         ([["x", True]], list[tuple[str, bool]], True),
         ([["x"]], list[tuple[str, bool]], False),
         ({"a": None}, dict[str, int], False),
@@ -43,7 +43,7 @@ def test_what_fits(value, kind, is_fit):
 
 @pytest.mark.parametrize("data", [b"", b"{", b"\xff", b"[" * 100_000, b"null"], ids=len)
 def test_what_is_not_json_of_that_type_is_none(data):
-    assert from_json(data, events.Miss) is None
+    assert from_json(data, events.MissEvent) is None
 
 
 @pytest.mark.parametrize("field", sorted(Header.__required_keys__ - {"sections"}))

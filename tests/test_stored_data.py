@@ -7,7 +7,7 @@ import pytest
 
 from jaxcache_cli import Cache, JaxCacheError
 from jaxcache_cli.clock import time
-from jaxcache_cli.hooks.direct.shortcut import Body, manifest_in
+from jaxcache_cli.hooks.direct.shortcut import ShortcutBody, manifest_in
 from jaxcache_cli.schema import from_json
 from jaxcache_cli.store.backends.folder import FolderStore
 from jaxcache_cli.store.remote import ReportedUses
@@ -119,7 +119,7 @@ def test_a_shortcut_in_a_cache_and_in_a_bundle(project):
     for place in (project.cache, project.root / "new"):
         shortcuts = Shortcuts(FolderStore(str(place)))
         [name] = shortcuts.every_name()
-        body = from_json(unseal(shortcuts.read(name)), Body)
+        body = from_json(unseal(shortcuts.read(name)), ShortcutBody)
         assert (name.stage, [body["outcome"]["key"]]) == ("confirmed", project.stored(place))
         assert manifest_in(body).of_kind("global") == [("global", "__main__", "SCALE")]
 
@@ -130,7 +130,7 @@ def test_a_shortcut_of_version_2_holds_no_string_and_travels(project):
     shortcuts = Shortcuts(FolderStore(str(project.root / "remote")))
     [name] = shortcuts.every_name()
     plain = unseal(shortcuts.read(name))
-    assert (name.version, [from_json(plain, Body)["outcome"]["key"]]) == (2, project.stored())
+    assert (name.version, [from_json(plain, ShortcutBody)["outcome"]["key"]]) == (2, project.stored())
     assert b'["text",' in plain and b"FAKE" not in plain
 
 

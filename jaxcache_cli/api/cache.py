@@ -19,9 +19,9 @@ from ..units import SECOND_NS, parse_duration
 from .program import interruptible
 
 if TYPE_CHECKING:
-    from ..ops.explain.explain import Explanation
-    from ..ops.prune.execute import PruneResult
-    from ..ops.verify.problems import VerifyResult
+    from ..ops.explain import Explanation
+    from ..ops.prune import PruneResult
+    from ..ops.verify.verify import VerifyResult
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,11 +143,10 @@ class Cache:
     @interruptible
     def explain(self, key: str) -> Explanation:
         """What a key is made of, as `jaxcache explain` shows. It may be a prefix of the hash, or a module's name."""
-        from ..ops.explain.explain import explain
-        from ..ops.explain.subject import Subject
+        from ..ops.explain import KeyInfo, explain_key
 
         with self._doing("read"):
-            return explain(Subject(self._cache, check_key(key)))
+            return explain_key(KeyInfo(self._cache, check_key(key)))
 
     @interruptible
     def prune(
@@ -161,8 +160,7 @@ class Cache:
         dry_run: bool = False,
     ) -> PruneResult:
         """Remove entries, as `jaxcache prune` does. With no criterion, it prunes to this cache's own `max_size`."""
-        from ..ops.prune.execute import execute, preview
-        from ..ops.prune.plan import Criteria, make_plan
+        from ..ops.prune import Criteria, execute, make_plan, preview
         from ..ops.select import Selector
 
         age = older_than.total_seconds() if isinstance(older_than, timedelta) else None

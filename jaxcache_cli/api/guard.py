@@ -17,7 +17,7 @@ from ..debug import swallowing
 from ..errors import JaxCacheError
 from ..hooks.jax.timers import CompileInterceptor
 from ..words import printable
-from .interruption import interruptible
+from .program import interruptible
 
 F = TypeVar("F", bound=Callable[..., Any])
 

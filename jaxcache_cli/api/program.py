@@ -14,11 +14,11 @@ from ..errors import JaxCacheError, from_os_error
 from ..hooks import start
 
 if TYPE_CHECKING:
-    from ..explainer.phrases import Change
+    from ..explainer.wording import Change
     from ..hooks.preview import Preview
+    from ..ops.find_run import Bookmark
     from ..ops.profile.profile import Profile
-    from ..ops.why.parts import Bookmark
-    from ..ops.why.report import RunReport
+    from ..ops.why import RunReport
     from ..runs.run import Run
 
 P = ParamSpec("P")
@@ -85,7 +85,7 @@ def lookup(lowered: object) -> Lookup:
     from ..explainer.evidence import Evidence
     from ..explainer.wording import as_miss
     from ..keys.record import Record
-    from ..runs.events import Miss
+    from ..runs.events import MissEvent
 
     try:
         found: Preview = start.in_charge().preview(lowered)
@@ -104,7 +104,7 @@ def lookup(lowered: object) -> Lookup:
         return Lookup(found["key"], False, "unknown", "JAX has no cache directory. Call jaxcache_cli.install().")
     run = start.in_charge().current_run()
     note = Record.decode(found["record"])
-    event = Miss(
+    event = MissEvent(
         event="miss", key=found["key"], time=found["time"], seconds=0, stored=False, not_stored=found["not_stored"]
     )
     event["obstacle"], event["earlier"] = found["obstacle"], found["earlier"]
@@ -117,7 +117,7 @@ def lookup(lowered: object) -> Lookup:
 def _this_run() -> tuple[Run, str]:
     """This process's run, and the folder that holds its journals."""
     from ..runs.reader import Runs
-    from ..store.user.folder import user_store
+    from ..store.user import user_store
 
     start.in_charge().flush()
     current = start.in_charge().current_run()
@@ -130,15 +130,15 @@ def _this_run() -> tuple[Run, str]:
 @interruptible
 def why(function: str | None = None, *, new: bool = False) -> RunReport:
     """This run's report so far. With `new`, only what came since the last call, and with `function` only its own."""
-    from ..ops.why import parts
-    from ..ops.why.report import build_report
+    from ..ops import find_run
+    from ..ops.why import build_report
 
     now, (run, place) = time.time(), _this_run()
     mark = _bookmarks.get(run.id)
-    part = parts.since(run, mark) if new and mark else parts.whole(run)
-    report = build_report(run, place, part if function is None else parts.of_function(run, part, function))
+    part = find_run.part_since(run, mark) if new and mark else find_run.whole_run(run)
+    report = build_report(run, place, part if function is None else find_run.part_of_function(run, part, function))
     if function is None:
-        _bookmarks[run.id] = parts.bookmark(run, now)
+        _bookmarks[run.id] = find_run.bookmark(run, now)
     return replace(report, hint=_ONLY_NEW) if mark and not new and report.misses and function is None else report
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..errors import JaxCacheError
-from ..explainer.phrases import Change, Mark
+from ..explainer.wording import Change, Mark
 from ..keys.names import SHORT_HASH, hash_of, module_of, short_name
 from ..ops.resolve import cache_of
 from ..settings import Location
@@ -19,8 +19,8 @@ from ..workers.interpreter import choose_python
 from . import options, output
 
 if TYPE_CHECKING:
-    from ..ops.explain.subject import Subject
-    from ..ops.why.report import RunReport
+    from ..ops.explain import KeyInfo
+    from ..ops.why import RunReport
 
 _SHOWN_GROUPS = 15
 _LISTED_RUNS = 30
@@ -43,9 +43,8 @@ def why(
     as_json: options.Json = False,
 ) -> None:
     """Explain every miss of your last run or, with --dir, of that cache's."""
-    from ..ops.why.find_run import find_run
-    from ..ops.why.parts import of_function, whole
-    from ..ops.why.report import build_report
+    from ..ops.find_run import find_run, part_of_function, whole_run
+    from ..ops.why import build_report
 
     location = options.given_location(context)
     if list_runs and function is not None:
@@ -54,7 +53,7 @@ def why(
         _list_runs(location, as_json)
         return
     found = find_run(location, run)
-    report = build_report(found, part=None if function is None else of_function(found, whole(found), function))
+    report = build_report(found, part=None if function is None else part_of_function(found, whole_run(found), function))
     if as_json:
         output.emit(report)
     else:
@@ -62,7 +61,7 @@ def why(
 
 
 def _list_runs(location: Location | None, as_json: bool) -> None:
-    from ..ops.why.find_run import every_run
+    from ..ops.find_run import every_run
 
     found = every_run(location, _LISTED_RUNS)
     for run in (run for run in found if not run.is_readable):
@@ -82,7 +81,7 @@ def _list_runs(location: Location | None, as_json: bool) -> None:
 
 def _show_report(report: RunReport, everything: bool) -> None:
     from ..ops.run.summary import RunSummary
-    from ..ops.why.report import describe_hit
+    from ..ops.why import describe_hit
 
     limit = None if everything else _SHOWN_GROUPS
     output.labelled(RunSummary(report).for_why())
@@ -104,7 +103,7 @@ def _show_section(title: str, lines: list[str], limit: int | None) -> None:
 
 
 def _show_misses(report: RunReport, everything: bool) -> None:
-    from ..ops.why.report import describe_group, group_misses, on_ranks, typical_miss
+    from ..ops.why import describe_group, group_misses, on_ranks, typical_miss
 
     if everything:
         for miss in report.misses:
@@ -126,9 +125,9 @@ def explain(
     context: typer.Context, key: options.Key, python: DefaultsPython = None, as_json: options.Json = False
 ) -> None:
     """Show what a key is made of, and how it differs from its nearest relative."""
-    from ..ops.explain.explain import explain
+    from ..ops.explain import explain_key
 
-    found = explain(_subject(context, key, python))
+    found = explain_key(_subject(context, key, python))
     if as_json:
         output.emit(found)
         return
@@ -160,7 +159,7 @@ def diff(
     as_json: options.Json = False,
 ) -> None:
     """Show what makes two keys differ. Either may be a path into another cache."""
-    from ..ops.explain.diff import diff
+    from ..ops.diff import diff
 
     found = diff(_subject(context, first, python), _subject(context, second, python))
     if as_json:
@@ -172,10 +171,10 @@ def diff(
         output.line(found.note)
 
 
-def _subject(context: typer.Context, key: str, python: str | None) -> Subject:
-    from ..ops.explain.subject import Subject
+def _subject(context: typer.Context, key: str, python: str | None) -> KeyInfo:
+    from ..ops.explain import KeyInfo
 
-    return Subject(*cache_of(options.location_of(context), key), python and choose_python(python))
+    return KeyInfo(*cache_of(options.location_of(context), key), python and choose_python(python))
 
 
 def _show_changes(changes: Sequence[Change]) -> None:

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..errors import JaxCacheError
-from ..formats.arrays import Array
 from ..formats.entry import HEADER_BYTES
 from ..formats.executable import Executable
-from ..hooks.jax.spellings import is_library
+from ..formats.hlo import Array
+from ..hooks.jax.jax_patterns import is_library
 from ..keys.names import hash_of
 from ..ops.files import replacing
 from ..ops.inspect import Artifact, open_artifact, read_facts

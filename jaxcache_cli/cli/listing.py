@@ -22,9 +22,8 @@ from ..words import count, printable
 from . import options, output
 
 if TYPE_CHECKING:
-    from ..ops.functions.describe import Described
-    from ..ops.functions.listings import FunctionRow
-    from ..ops.functions.signature import Signature
+    from ..keys.signature import Signature
+    from ..ops.functions import DescribedEntry, FunctionRow
     from ..ops.stats import Group, Stats
     from ..runs.run import Counters
 
@@ -171,7 +170,7 @@ def _encode_listing(shown: Sequence[Entry], selection: Selection) -> bytes:
 
 
 def _list_long(cache: EntryStore, selection: Selection, counted: int, ordering: Ordering, as_json: bool) -> None:
-    from ..ops.functions.listings import list_long
+    from ..ops.functions import list_long
 
     with output.progress("Reading", after_seconds=_PROGRESS_AFTER_SECONDS) as progress:
         rows = list_long(cache, selection.entries, ordering, progress)
@@ -203,7 +202,7 @@ def _list_long(cache: EntryStore, selection: Selection, counted: int, ordering: 
         output.note(f"`jaxcache diff {' '.join(twins)}` looks for what else differs.")
 
 
-def _long_fields(row: Described) -> dict[str, object]:
+def _long_fields(row: DescribedEntry) -> dict[str, object]:
     entry, said = row
     used = iso_time(entry.last_used_ns)
     plain = entry.key, entry.module, entry.size, entry.compile_seconds, entry.codec, used, entry.pinned
@@ -215,16 +214,15 @@ def _long_fields(row: Described) -> dict[str, object]:
     }
 
 
-def _signatures(rows: Sequence[Described], digits: int) -> tuple[dict[Entry, str], list[str]]:
+def _signatures(rows: Sequence[DescribedEntry], digits: int) -> tuple[dict[Entry, str], list[str]]:
     """Each entry's signature as shown, and the keys of the first two entries that those do not tell apart."""
-    from ..ops.functions.contrast import contrast
-    from ..ops.functions.listings import by_function
+    from ..ops.functions import by_function, shorten_signatures
 
     texts: dict[Entry, str] = {}
     twins: list[str] = []
     for group in by_function(rows):
         known = {row.entry: row.description.signature for row in group if row.description.signature}
-        shortened = contrast(known.values())
+        shortened = shorten_signatures(known.values())
         first: dict[Signature, str] = {}
         for entry, signature in known.items():
             texts[entry], own = shortened[signature], hash_of(entry.key)[:digits]
@@ -236,7 +234,7 @@ def _signatures(rows: Sequence[Described], digits: int) -> tuple[dict[Entry, str
 
 
 def _list_functions(cache: EntryStore, selection: Selection, counted: int, ordering: Ordering, as_json: bool) -> None:
-    from ..ops.functions.listings import list_functions
+    from ..ops.functions import list_functions
 
     with output.progress("Reading", after_seconds=_PROGRESS_AFTER_SECONDS) as progress:
         rows = list_functions(cache, selection.entries, ordering, progress)

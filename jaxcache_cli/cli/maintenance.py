@@ -18,7 +18,7 @@ from ..words import count
 from . import options, output
 
 if TYPE_CHECKING:
-    from ..ops.verify.problems import VerifyResult
+    from ..ops.verify.verify import VerifyResult
 
 _SHOWN_ENTRIES = 20
 _COLOURS = {"error": "red", "warning": "yellow", "ok": "green"}
@@ -46,8 +46,7 @@ def prune(
     as_json: options.Json = False,
 ) -> None:
     """Remove entries, with their records."""
-    from ..ops.prune.execute import execute, preview
-    from ..ops.prune.plan import Criteria, make_plan
+    from ..ops.prune import Criteria, execute, make_plan, preview
     from .listing import show_entries
 
     limit = None if max_size is None else parse_size(max_size, refuse_small_bare=True)
@@ -177,7 +176,7 @@ def doctor(
     as_json: options.Json = False,
 ) -> None:
     """Check the set-up, the directory and any remote."""
-    from ..ops.doctor.checks import examine
+    from ..ops.doctor import examine
     from ..workers.interpreter import choose_python
 
     location, python = options.location_of(context), choose_python(python)

@@ -9,15 +9,13 @@ from typing import Annotated
 import typer
 
 from ..errors import JaxCacheError
-from ..explainer.profile.ahead import describe_hidden
-from ..explainer.profile.sums import FunctionSums, Sums
-from ..explainer.profile.times import PHASE_NAMES
+from ..explainer.profile.sums import PHASE_NAMES, FunctionSums, Sums, describe_hidden
 from ..keys.names import SHORT_HASH, hash_of
 from ..ops.files import check_writable, replacing
-from ..ops.profile.chrome_trace import chrome_trace
+from ..ops.find_run import find_run
 from ..ops.profile.profile import SHOWN_ROWS, Profile, build_profile, narrowed
-from ..ops.why.find_run import find_run
-from ..ops.why.report import build_report, describe_run
+from ..ops.profile.timeline import chrome_trace
+from ..ops.why import build_report, describe_run
 from ..tables import seconds_cell
 from ..units import format_seconds
 from ..words import count, ranks_named

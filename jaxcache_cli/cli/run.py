@@ -16,13 +16,13 @@ from ..errors import JaxCacheError, from_os_error
 from ..ops.files import check_writable, replacing
 from ..ops.run.setup import RunSetup, set_up_program
 from ..ops.run.supervise import run_program, take_signal
-from ..runs.program_name import program_name
+from ..runs.commands import program_name
 from ..units import parse_size
 from . import output
 
 if TYPE_CHECKING:
     from ..ops.run.handle import RunHandle
-    from ..ops.why.report import RunReport
+    from ..ops.why import RunReport
     from ..runs.run import Run
 
 _NOTHING_REPORTED = (
@@ -189,7 +189,7 @@ def _import_summary() -> None:
 def _conclude(handle: "RunHandle", status: int, options: RunOptions) -> int:
     """Give the summary and the report, and return the exit status."""
     from ..ops.run.summary import RunSummary
-    from ..ops.why.report import build_report
+    from ..ops.why import build_report
 
     try:
         part = handle.own_part()

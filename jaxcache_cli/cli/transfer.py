@@ -15,7 +15,7 @@ from ..keys.names import short_name
 from ..keys.rekey import Destination
 from ..ops.resolve import open_cache, open_local
 from ..ops.select import Selector
-from ..ops.transfer.adopt import Skipped, describe_destination
+from ..ops.transfer.importing import Skipped, describe_destination
 from ..settings import locate, locate_remote
 from ..units import format_size
 from ..words import count, listing
@@ -23,8 +23,8 @@ from ..workers.interpreter import choose_destination
 from . import options, output
 
 if TYPE_CHECKING:
-    from ..ops.transfer.pack import BundleResult
-    from ..ops.transfer.sync import SyncResult
+    from ..ops.transfer.pack_unpack import BundleResult
+    from ..ops.transfer.push_pull import SyncResult
 
 
 class Codec(str, enum.Enum):
@@ -45,7 +45,7 @@ def pack(
     as_json: options.Json = False,
 ) -> None:
     """Write the cache to one file."""
-    from ..ops.transfer.pack import pack
+    from ..ops.transfer.pack_unpack import pack
 
     if path == "-" or (os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(sys.stdout.fileno()))):
         raise JaxCacheError("a bundle cannot go to stdout. Name a file.")
@@ -68,7 +68,7 @@ def unpack(
     as_json: options.Json = False,
 ) -> None:
     """Merge a bundle into the cache, rekeyed so that stock JAX hits here."""
-    from ..ops.transfer.unpack import check_unpackable, unpack
+    from ..ops.transfer.pack_unpack import check_unpackable, unpack
     from ..store.bundle import open_bundle
 
     cache = open_local(options.location_of(context), "unpack", may_be_missing=True)
@@ -111,7 +111,7 @@ def push(
     context: typer.Context, url: Url, selector: Selector = options.SELECTORS, as_json: options.Json = False
 ) -> None:
     """Copy the entries that another store lacks to it."""
-    from ..ops.transfer.push import push
+    from ..ops.transfer.push_pull import push
 
     place = locate_remote(locate(url, "the URL").spelled)
     cache = open_local(options.location_of(context), "push")
@@ -130,7 +130,7 @@ def pull(
     as_json: options.Json = False,
 ) -> None:
     """Copy the entries that this cache lacks from another store, rekeyed so that stock JAX hits here."""
-    from ..ops.transfer.pull import pull
+    from ..ops.transfer.push_pull import pull
 
     cache = open_local(options.location_of(context), "pull", may_be_missing=True)
     remote = open_cache(locate(url, "the URL"))

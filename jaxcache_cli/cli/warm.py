@@ -49,7 +49,7 @@ def warm(
     as_json: options.Json = False,
 ) -> None:
     """Compile ahead of time, from a spec or from recorded programs."""
-    from ..ops.warm.from_spec import WarmOptions, directory_in, warm
+    from ..ops.warm.warm import WarmOptions, directory_in, warm
 
     if spec is not None and source is not None:
         raise JaxCacheError("give a SPEC or --from, not both.")
@@ -63,7 +63,7 @@ def warm(
         if parsed:
             result = warm(parsed, location, settings, progress)
         else:
-            from ..ops.warm.from_records import replay
+            from ..ops.warm.warm import replay
 
             result = replay(source or "", location, settings, progress)
     summary = _summary(result, check)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import get_args
 
-from ..keys.fields import NeverStored, Seen
+from ..keys.fields import NeverStored, Provenance
 from ..keys.record import Record
-from ..runs.events import NEVER_STORED, Miss, Obstacle, Unserved, UnservedReason
+from ..runs.events import NEVER_STORED, MissEvent, Obstacle, Unserved, UnservedReason
 from ..words import listing
 from .evidence import Evidence
 from .programs.stablehlo import RecordedProgram
@@ -27,7 +27,7 @@ def _unstored(cause: Cause, reason: NeverStored, detail: str | None, note: Recor
     return Diagnosis(cause, reason, detail)
 
 
-def _unstored_before(earlier: Seen, miss: Miss, note: Record | None) -> Diagnosis | None:
+def _unstored_before(earlier: Provenance, miss: MissEvent, note: Record | None) -> Diagnosis | None:
     for reason in NEVER_STORED:
         if earlier.get("outcome") == reason:
             cause = Cause.NEVER_STORED if miss["not_stored"] == reason else Cause.WAS_NOT_STORED
@@ -59,7 +59,7 @@ def _unserved(unserved: Unserved) -> Diagnosis:
     return Diagnosis(Cause.NEWER_REASON, "unknown", reason)
 
 
-def _same_key(miss: Miss, run: str | None, note: Record | None, evidence: Evidence) -> Diagnosis | None:
+def _same_key(miss: MissEvent, run: str | None, note: Record | None, evidence: Evidence) -> Diagnosis | None:
     earlier, removal = miss.get("earlier"), evidence.removal(miss["key"], miss["time"])
     if removal and (not earlier or removal.time >= earlier["time"]):
         return _REMOVALS.get(removal.cause)
@@ -73,7 +73,7 @@ def _same_key(miss: Miss, run: str | None, note: Record | None, evidence: Eviden
     return _unstored_before(earlier, miss, note) or Diagnosis(Cause.VANISHED, "evicted")
 
 
-def _relative(miss: Miss, run: str | None, note: Record, evidence: Evidence) -> Diagnosis | None:
+def _relative(miss: MissEvent, run: str | None, note: Record, evidence: Evidence) -> Diagnosis | None:
     search = RelativeSearch(evidence, note, Requester(miss["time"], run, miss.get("rank", 0)))
     if (relative := search.nearest()) is None:
         results = listing([each.type for each in RecordedProgram(note).results], ", ") if search.has_unpaired else None
@@ -88,7 +88,7 @@ def _relative(miss: Miss, run: str | None, note: Record, evidence: Evidence) -> 
     return replace(found, nearest=relative.key, differences=relative.differences)
 
 
-def _by_evidence(miss: Miss, run: str | None, note: Record | None, evidence: Evidence) -> Diagnosis:
+def _by_evidence(miss: MissEvent, run: str | None, note: Record | None, evidence: Evidence) -> Diagnosis:
     if obstacle := miss.get("obstacle"):
         return _obstacle(obstacle)
     if found := _same_key(miss, run, note, evidence) or (_relative(miss, run, note, evidence) if note else None):
@@ -102,7 +102,7 @@ def _by_evidence(miss: Miss, run: str | None, note: Record | None, evidence: Evi
     return Diagnosis(Cause.NEW, "new")
 
 
-def _this_time(miss: Miss, run: str | None, note: Record | None, evidence: Evidence) -> Diagnosis:
+def _this_time(miss: MissEvent, run: str | None, note: Record | None, evidence: Evidence) -> Diagnosis:
     if not (unserved := miss.get("unserved")):
         return _by_evidence(miss, run, note, evidence)
     if unserved["reason"] != "unstable-pointer":
@@ -113,7 +113,7 @@ def _this_time(miss: Miss, run: str | None, note: Record | None, evidence: Evide
     return found if is_new or found.reason == "unstable-pointer" else _unserved(unserved)
 
 
-def _next_time(miss: Miss, found: Diagnosis, note: Record | None) -> Diagnosis | None:
+def _next_time(miss: MissEvent, found: Diagnosis, note: Record | None) -> Diagnosis | None:
     outcome, detail = miss.get("outcome"), miss.get("detail")
     if reason := miss["not_stored"]:
         return None if found.cause is Cause.NEVER_STORED else _unstored(Cause.NOW_NOT_STORED, reason, detail, note)
@@ -123,7 +123,7 @@ def _next_time(miss: Miss, found: Diagnosis, note: Record | None) -> Diagnosis |
     return Diagnosis(Cause.NOW_FAILED, "unknown", detail) if outcome == "failed" and not is_said else None
 
 
-def _is_cured(miss: Miss, found: Diagnosis) -> bool:
+def _is_cured(miss: MissEvent, found: Diagnosis) -> bool:
     """Whether what kept it from hitting has been put right, and it is now stored."""
     if not miss["stored"] or miss.get("outcome") == "crowded-out":
         return False
@@ -132,7 +132,7 @@ def _is_cured(miss: Miss, found: Diagnosis) -> bool:
     return found.cause in (Cause.WAS_NOT_STORED, Cause.CROWDED_OUT)
 
 
-def diagnose(miss: Miss, run: str | None, note: Record | None, evidence: Evidence) -> Diagnosis:
+def diagnose(miss: MissEvent, run: str | None, note: Record | None, evidence: Evidence) -> Diagnosis:
     """Why that request missed. `note` is what describes its key."""
     found = _this_time(miss, run, note, evidence)
     next_time = _next_time(miss, found, note)

@@ -12,12 +12,12 @@ from ..debug import swallowing
 from ..errors import FormatError
 from ..keys.names import entry_key, function_of, module_of
 from ..keys.record import Record
-from ..runs.events import Hit, Miss
+from ..runs.events import HitEvent, MissEvent
 from ..store.backends.base import RECORDS
 from ..store.backends.folder import FolderStore
-from ..store.history import MAX_NOTES_PER_FUNCTION, History, Removed, Sighting
+from ..store.history import MAX_NOTES_PER_FUNCTION, History, HistoryEntry, Removed
 from ..store.opening import local_entries
-from ..store.user.folder import CompanionStore
+from ..store.user import PerCacheStore
 from ..units import SECOND_NS
 from .programs.stablehlo import RecordedProgram
 
@@ -27,15 +27,15 @@ _NAMESAKES_TRIED = 200
 class Namesakes(NamedTuple):
     """The known keys of one function's name."""
 
-    earlier: list[Sighting]
+    earlier: list[HistoryEntry]
     """Those that the run did not compile."""
-    own: list[Sighting]
+    own: list[HistoryEntry]
     """Those that it did, in order."""
     first_lost: float
     """When it first compiled one of which nothing is known now."""
 
 
-def first_seen(each: Sighting) -> float:
+def first_seen(each: HistoryEntry) -> float:
     return each.header["seen"]["first"]
 
 
@@ -52,13 +52,15 @@ class Evidence:
     `requests` are those of the run that is being explained.
     """
 
-    def __init__(self, place: str, user_place: str | None = None, requests: Sequence[Hit | Miss] = ()) -> None:
+    def __init__(
+        self, place: str, user_place: str | None = None, requests: Sequence[HitEvent | MissEvent] = ()
+    ) -> None:
         self.asked = {key for each in requests for key in (each["key"], each.get("served")) if key}
         self._missed: dict[str, dict[str, float]] = {}
         for miss in (each for each in reversed(requests) if each["event"] == "miss"):
             self._missed.setdefault(function_of(module_of(miss["key"])), {})[miss["key"]] = miss["time"]
         self._cache = local_entries(place)
-        self._histories = [History(CompanionStore(place, user_place))]
+        self._histories = [History(PerCacheStore(place, user_place))]
         if self._cache and not self._cache.newer_format:
             self._histories.append(History(FolderStore(place)))
         self._namesakes: dict[str, Namesakes] = {}
@@ -121,7 +123,7 @@ class Evidence:
             # The history keeps only so many notes of one name, but an entry's record says the same.
             for other in missed.keys() - {found.header["key"] for found in own}:
                 if header := self._cache and self._cache.record_header(other):
-                    own.append(Sighting(header, int(missed[other] * SECOND_NS)))
+                    own.append(HistoryEntry(header, int(missed[other] * SECOND_NS)))
                 elif len(missed) > MAX_NOTES_PER_FUNCTION:
                     lost.append(missed[other])
             earlier = [found for found in noted if found.header["key"] not in missed]

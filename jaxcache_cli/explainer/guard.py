@@ -10,14 +10,13 @@ from typing import Any
 
 from ..debug import swallowing
 from ..encoding import digest
+from ..hooks.capture.arguments import UsersCall, describe_statics
 from ..hooks.capture.call_inputs import CallInputs, StepFunction
-from ..hooks.capture.origin import attribute, defining_scope, layers
-from ..hooks.capture.statics import describe_statics
-from ..hooks.capture.users_call import UsersCall
+from ..hooks.capture.introspection import attribute, defining_scope, layers
 from ..hooks.jax import mlir
 from ..hooks.jax.frames import JaxFrames, kept_context
+from ..hooks.jax.jax_patterns import CONTROL_FLOW
 from ..hooks.jax.memory_cache import CachedLowering, CachedTrace, lowerings
-from ..hooks.jax.spellings import CONTROL_FLOW
 from ..keys.signature import differences, is_weak, resizing, type_differences, types_by_name, unsized
 from ..runs.events import InputChange
 from ..words import listing

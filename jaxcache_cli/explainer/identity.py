@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from ..hooks.jax.spellings import installed_path
+from ..hooks.jax.jax_patterns import installed_path
 from ..keys.fields import Definition, Header, LibraryCall
 from ..keys.names import function_of, module_of
 from ..keys.record import ENVIRONMENT

@@ -9,11 +9,11 @@ from functools import cached_property
 from itertools import islice, starmap
 from typing import NamedTuple
 
-from ..hooks.jax.spellings import CONTROL_FLOW
+from ..hooks.jax.jax_patterns import CONTROL_FLOW
 from ..keys.fields import Header
 from ..keys.record import Record
 from ..keys.signature import dtype_of, retyping, shape_of, unsized
-from ..store.history import Sighting
+from ..store.history import HistoryEntry
 from ..units import SECOND_NS
 from .compare import compare
 from .evidence import Evidence, first_seen
@@ -104,7 +104,7 @@ class RelativeSearch:
     def _is_same_function(self, header: Header) -> bool:
         return same_function(self._record.header, self._record.facts["siblings"], header)
 
-    def _eligible(self, known: Iterable[Sighting]) -> Iterator[_Candidate]:
+    def _eligible(self, known: Iterable[HistoryEntry]) -> Iterator[_Candidate]:
         requester = self._requester
         for header, last_seen_ns in known:
             seen = header["seen"]

@@ -208,7 +208,9 @@ def _cure(diagnosis: Diagnosis, header: Header | None) -> str | None:
     return usual
 
 
-def as_miss(miss: events.Miss, diagnosis: Diagnosis, header: Header | None, rank: int | None = None) -> ExplainedMiss:
+def as_miss(
+    miss: events.MissEvent, diagnosis: Diagnosis, header: Header | None, rank: int | None = None
+) -> ExplainedMiss:
     key, next_time = miss["key"], diagnosis.next_time
     cause = _clause(diagnosis) + (f"; {_clause(next_time)}" if next_time else "")
     remedy = (_cure(next_time, header) if next_time else None) or _cure(diagnosis, header)
@@ -232,6 +234,3 @@ def as_miss(miss: events.Miss, diagnosis: Diagnosis, header: Header | None, rank
         test=miss.get("test"),
         rank=rank,
     )
-
-
-Miss = ExplainedMiss  # FORWARD

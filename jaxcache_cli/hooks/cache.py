@@ -12,7 +12,7 @@ from ..debug import log_swallowed, swallowing
 from ..encoding import digest, to_json
 from ..errors import JaxCacheError
 from ..formats import entry, options
-from ..keys.fields import Header, Seen
+from ..keys.fields import Header, Provenance
 from ..keys.names import ENTRY_SUFFIX, entry_name, function_of, hash_of, module_of
 from ..keys.record import Components, Record
 from ..keys.rekey import key_of, portable_id
@@ -25,10 +25,9 @@ from ..store.backends.folder import FolderStore
 from ..store.cap import Cap
 from ..store.hashed_paths import HashedPaths
 from ..store.history import History
-from ..store.listing import Entry
+from ..store.listing import ATIME_BYTES, Entry
 from ..store.local import LocalEntryStore
-from ..store.scanning import ATIME_BYTES
-from ..store.user.folder import CompanionStore
+from ..store.user import PerCacheStore
 from ..units import format_size
 from ..words import clipped
 from . import xla_options
@@ -65,7 +64,7 @@ class HookedCache(abc.ABC):
         self._jobs = jobs
         self.is_read_only = settings.read_only
         self.recorder = Recorder(run, location.place)
-        self.history = History(CompanionStore(location.place, run.user_place))
+        self.history = History(PerCacheStore(location.place, run.user_place))
         """Where notes are written."""
         self.crashes = Crashes(location.place, run.user_place, run.command["command"])
         self.damaged: set[str] = set()
@@ -138,7 +137,7 @@ class HookedCache(abc.ABC):
         is_about_inputs = request.inputs or kind == "other-inputs"
         return hashed.changing(input_files=to_json(request.inputs)) if is_about_inputs else hashed
 
-    def recall(self, key: str) -> Seen | None:
+    def recall(self, key: str) -> Provenance | None:
         """What became of this key the last time that it was compiled."""
         headers = filter(None, (history.header(key) for history in self._histories))
         return max((header["seen"] for header in headers), key=lambda seen: seen["time"], default=None)

@@ -9,7 +9,7 @@ from .. import settings
 from ..clock import time
 from ..errors import JaxCacheError
 from ..formats import entry
-from ..keys.fields import NeverStored, Seen
+from ..keys.fields import NeverStored, Provenance
 from ..keys.record import Record
 from ..runs.events import Obstacle
 from ..store.history import History
@@ -35,7 +35,7 @@ class Preview(TypedDict):
     exact: bool
     cached: bool
     obstacle: Obstacle | None
-    earlier: Seen | None
+    earlier: Provenance | None
     not_stored: NeverStored | None
 
 
@@ -46,7 +46,7 @@ def preview(lowered: object, session: Session | None) -> Preview:
 
 def _look(call: Call, key: str, session: Session | None) -> Preview:
     now, process = time.time(), session.run.journal.id if session else None
-    record = make_record(call, key, Seen(time=now, first=now, run=None, process=process, rank=0))
+    record = make_record(call, key, Provenance(time=now, first=now, run=None, process=process, rank=0))
     found = Preview(
         key=key,
         time=now,

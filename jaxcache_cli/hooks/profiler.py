@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from types import FrameType
 
 from ..clock import time
+from ..runs.context import RunContext
 from ..runs.events import Phase, Work
-from ..runs.membership import Membership
+from .capture.arguments import UsersCall
 from .capture.call_inputs import CallInputs, StepFunction
-from .capture.origin import is_elsewhere, source_of, split_source
-from .capture.users_call import UsersCall
+from .capture.introspection import is_elsewhere, source_of
+from .capture.origin import split_source
 from .faults import failing_open
 from .jax import state
 from .jax.frames import JaxFrames
-from .jax.spellings import CONTROL_FLOW
-from .listeners.base import Listener
-from .request import Request
+from .jax.jax_patterns import CONTROL_FLOW
+from .request import Listener, Request
 
 _SPANS = 200
 _SLOW_SECONDS = 0.05
@@ -129,7 +129,7 @@ class _ThreadState(threading.local):
 class Profiler(Listener):
     """A process's `Stopwatch`. As a listener, it also learns whether each request hit."""
 
-    def __init__(self, run: Membership) -> None:
+    def __init__(self, run: RunContext) -> None:
         self._run = run
         self._thread = _ThreadState()
         self._unfinished: dict[int, _OngoingWork] = {}

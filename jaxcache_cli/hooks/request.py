@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, Protocol
 
 from ..formats import entry as entry_format
-from ..keys.fields import Header, Outcome, Seen
+from ..keys.fields import Header, Outcome, Provenance
 from ..keys.record import Record
 from ..runs.events import Obstacle, Unserved
 from .jax.call import Call
@@ -98,7 +98,7 @@ class Request:
     stored_as: str | None = None
     """The key that it is stored under, where that is not its own."""
     unserved: Unserved | None = None
-    earlier: Seen | None = None
+    earlier: Provenance | None = None
     is_hit: bool = False
     load_seconds: float = 0.0
 
@@ -143,7 +143,7 @@ class Request:
 class LastSeen(NamedTuple):
     """What the history says of the key."""
 
-    seen: Seen | None
+    seen: Provenance | None
 
 
 class KeyClaim(NamedTuple):
@@ -181,7 +181,3 @@ class Listener:
 
     def closed(self, request: Request) -> None:
         """Called last, even for one that was interrupted, and so neither hit nor missed."""
-
-
-Fate = StoreResult  # FORWARD
-Contents = EntryContents  # FORWARD

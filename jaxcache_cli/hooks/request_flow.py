@@ -19,7 +19,6 @@ from ..keys.record import Record
 from ..runs.context import RunContext
 from ..runs.events import Obstacle, UnservedReason
 from . import checks, store_policy, xla_options
-from .ahead.forecasts import Forecasts
 from .cache import LEFT_TO_ANOTHER, CacheSettings, FolderCache, HookedCache, UrlCache
 from .distributed.agreement import Agreement, report_no_agreement
 from .distributed.job import JobContext
@@ -27,11 +26,9 @@ from .faults import failing_open
 from .jax import distributed, executables, state, versions
 from .jax.call import Call
 from .listeners import ByOneRank, TellRemote, TouchEntry, UpdateHistory, WriteJournal
-from .listeners.ahead import TellForecast
+from .prefetch.prefetcher import Prefetcher, PrefetchListener, PrefetchSource
 from .request import Candidate, KeyClaim, LastSeen, Listener, Request, Served, Source, StoreResult
-from .sources import AnotherProcess, EquivalentKeys, OwnKey
-from .sources.ahead import PreparedAhead
-from .sources.remote import FromRemote
+from .sources import AnotherProcess, EquivalentKeys, FromRemote, OwnKey
 
 _DUMP_NOTICE = "XLA was asked for a dump, so the cache was passed by. A hit would leave most of the dump out."
 _PASS_NOTICE = "the program registered a compiler pass, which no key shows, so the cache was passed by from then on."
@@ -43,7 +40,7 @@ class Pipeline(NamedTuple):
     cache: HookedCache
     sources: list[Source]
     listeners: list[Listener]
-    prefetcher: Forecasts | None = None
+    prefetcher: Prefetcher | None = None
 
     def forked(self) -> None:
         self.cache.forked()
@@ -70,27 +67,27 @@ def open_pipeline(run: RunContext, jobs: JobContext, location: settings.Location
     folder = FolderCache(run, jobs, location, wanted)
     access = "read-only" if folder.is_read_only else "writable"
     log(f"using {location.place} (from {location.origin}): {access}, remote {wanted.remote or 'none'}")
-    prefetcher = Forecasts(folder)
+    prefetcher = Prefetcher(folder)
     return Pipeline(folder, folder_sources(folder, prefetcher), folder_listeners(folder, prefetcher), prefetcher)
 
 
-def folder_sources(cache: FolderCache, prefetcher: Forecasts) -> list[Source]:
+def folder_sources(cache: FolderCache, prefetcher: Prefetcher) -> list[Source]:
     """The sources that a lookup asks, the cheapest first."""
     return [
-        PreparedAhead(prefetcher, "cache", "loaded ahead"),
+        PrefetchSource(prefetcher, "cache", "loaded ahead"),
         OwnKey(cache),
         EquivalentKeys(cache),
         AnotherProcess(cache),
-        *([PreparedAhead(prefetcher, "remote", "fetched ahead")] if cache.settings.remote else []),
+        *([PrefetchSource(prefetcher, "remote", "fetched ahead")] if cache.settings.remote else []),
         FromRemote(cache),
     ]
 
 
-def folder_listeners(cache: FolderCache, prefetcher: Forecasts) -> list[Listener]:
+def folder_listeners(cache: FolderCache, prefetcher: Prefetcher) -> list[Listener]:
     """The listeners that a request goes to, in order."""
     touching = [] if cache.is_read_only else [ByOneRank(cache, TouchEntry(cache))]
     history = ByOneRank(cache, UpdateHistory(cache))
-    return [WriteJournal(cache), TellRemote(cache), *touching, history, TellForecast(prefetcher)]
+    return [WriteJournal(cache), TellRemote(cache), *touching, history, PrefetchListener(prefetcher)]
 
 
 class RequestFlow:

@@ -26,7 +26,7 @@ from .jax import executables, signals, versions
 from .jax.call import Call, uncacheable, will_use_cache
 from .jax.patches import patches
 from .jax.state import DIRECTORY, ENABLED, TIME_THRESHOLD, set_setting, setting
-from .profiling.profiler import Profiler
+from .profiler import Profiler
 from .request import Listener
 from .request_flow import Pipeline, RequestFlow, open_pipeline
 

@@ -163,9 +163,3 @@ class Observations(_FirstObservations, total=False):
 class Facts(Observations):
     components: dict[str, str]
     """Every component of the key but the computation, in hex."""
-
-
-Description = RecordDescription  # FORWARD
-
-
-Seen = Provenance  # FORWARD

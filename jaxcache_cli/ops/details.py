@@ -69,7 +69,7 @@ def fill_details(
     """Set `compile_seconds`, `codec` and perhaps `platform`. What cannot be read stays None."""
     index = None
     if with_platform or len(entries) >= cache.indexed_from_entries:
-        from ..store.user.index import Index
+        from ..store.index import Index
 
         index = Index(cache.place)
     unread, learned = index.fill(entries) if index else entries, []
@@ -113,6 +113,3 @@ def best_seconds(entry: Entry, recorded: dict[str, RecordFacts]) -> float | None
     """The precise compile time where it was recorded. The header has only whole seconds, rounded down."""
     found = recorded.get(entry.key)
     return found.seconds if found and found.seconds is not None else entry.compile_seconds
-
-
-Recorded = RecordFacts  # FORWARD

@@ -13,14 +13,13 @@ from ..errors import FormatError, MissingError
 from ..explainer.profile.work import TimedWork, grouped, timed_work, total
 from ..keys.names import module_of
 from ..runs.journal import run_folder
-from ..runs.process import Logged
 from ..runs.reader import Runs
-from ..runs.run import Run
+from ..runs.run import LoggedRequest, Run
 from ..settings import Location
 from ..store.opening import local_entries
-from ..store.user.folder import user_store
+from ..store.user import user_store
 from ..words import listing
-from .open import open_local
+from .resolve import open_local
 from .select import matches_module
 
 _LISTED_FUNCTIONS = 8
@@ -100,7 +99,7 @@ class Bookmark(NamedTuple):
 class RunPart(NamedTuple):
     """The requests and the work to report on: a whole run's, one function's, or those since a bookmark."""
 
-    requests: list[Logged]
+    requests: list[LoggedRequest]
     work: list[TimedWork]
     all_work: list[TimedWork]
     is_one_function: bool = False

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from ..encoding import digest, to_json
 from ..explainer.components import describe_backend, describe_changed_options, describe_components, describe_devices
 from ..formats import options
-from ..workers.interpreter import probe
-from ..workers.new_releases import ensure_known
-from ..workers.protocol import Settings
+from ..workers.interpreter import ensure_known, probe
+from ..workers.protocol import JaxConfig
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class EnvironmentFingerprint:
     python: str
 
 
-def fingerprint(python: str, environment: dict[str, str], config: Settings) -> EnvironmentFingerprint:
+def fingerprint(python: str, environment: dict[str, str], config: JaxConfig) -> EnvironmentFingerprint:
     here = probe(python, environment=environment, config=config, needing="previews")
     jaxlib, codec, devices = here.jax["jaxlib"], here.jax["codec"], here.backend["devices"]
     record = here.trivial_record()

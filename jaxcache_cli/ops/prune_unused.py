@@ -15,8 +15,8 @@ from ..settings import locate
 from ..store.entries import EntryStore
 from ..store.listing import Entry
 from ..words import count, ranks_named
-from .run.gate import counting_gap
-from .why.find_run import every_run
+from .find_run import every_run
+from .run.gates import counting_gap
 
 _CLOCK_SLACK_SECONDS = 2
 _STATES: dict[State, str] = {

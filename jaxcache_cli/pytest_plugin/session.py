@@ -14,19 +14,18 @@ from ..clock import time
 from ..debug import log_swallowed, swallowing
 from ..errors import JaxCacheError
 from ..hooks import start
+from ..ops.find_run import Bookmark, RunPart, bookmark, part_since, whole_run
 from ..ops.run.gates import blind_spot, describe_misses
 from ..ops.run.handle import RunHandle
 from ..ops.run.setup import set_up_program
 from ..ops.run.summary import RunSummary
-from ..ops.why.parts import Bookmark, Part, bookmark, since, whole
-from ..ops.why.report import RunReport, build_report
+from ..ops.why import RunReport, build_report
 from ..runs.commands import outer_command
 from ..runs.journal import this_process
-from ..runs.process import Logged
 from ..runs.reader import Runs
-from ..runs.run import Run
+from ..runs.run import LoggedRequest, Run
 from ..settings import Location, locate
-from ..store.user.folder import user_store
+from ..store.user import user_store
 from ..words import count, wrapped
 from .completeness import Completeness
 
@@ -149,10 +148,10 @@ class InProcessRun:
         listed = [process.start for process in part.processes]
         return replace(part, processes=part.processes + [each for each in own if each.start not in listed])
 
-    def so_far(self) -> tuple[Run, Part]:
+    def so_far(self) -> tuple[Run, RunPart]:
         self._stop_hooks()
         run = self._read()
-        return run, since(run, self._mark) if self._mark else whole(run)
+        return run, part_since(run, self._mark) if self._mark else whole_run(run)
 
     def _stop_hooks(self) -> None:
         """Turn off the hooks that we turned on. That also waits for uploads, and says what is left of them."""
@@ -176,16 +175,16 @@ def _keep_hooks_on(directory: str | None) -> None:
         hooks.install(directory)
 
 
-def _gate_failure(run: Run, part: Part, report: RunReport, reports: str) -> list[str]:
+def _gate_failure(run: Run, part: RunPart, report: RunReport, reports: str) -> list[str]:
     """The lines that say why the gate fails, by test. Empty if it passes."""
-    missed: dict[str | None, list[Logged]] = {}
+    missed: dict[str | None, list[LoggedRequest]] = {}
     for request in part.requests:
         if request.event["event"] == "miss":
             missed.setdefault(request.event.get("test"), []).append(request)
     if not missed:
         return _nothing_to_judge_by(gap) if (gap := blind_spot(run, report)) else []
     tests = sorted(missed, key=lambda test: -sum(each.event["seconds"] for each in missed[test]))[:_SHOWN_FAILURES]
-    chosen = Part([request for test in tests for request in missed[test]], [], [])
+    chosen = RunPart([request for test in tests for request in missed[test]], [], [])
     misses = build_report(run, reports, chosen).misses
     lines = [_fitted(f"{_GATE}: {count(report.requests - report.hits, 'compilation')} missed the cache")]
     for test in tests:

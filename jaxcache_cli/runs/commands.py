@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import os
 import re
-import signal
 import sys
 from collections.abc import Sequence
 from typing import TypedDict
@@ -13,10 +12,9 @@ from typing import TypedDict
 from ..debug import swallowing
 from ..schema import from_json
 from ..settings import PARENT_VARIABLE, RUN_ID_VARIABLE, user_folder
-from ..store.user.folder import user_store
+from ..store.user import user_store
 from .events import ProcessId, Role
 from .journal import Journal, is_alive, new_run_id, this_process
-
 
 _SHELL = re.compile(r"(?:a|ba|c|da|fi|k|mk|pw|s|tc|z)?sh|su")
 _CODE_OPTION = re.compile(r"-[A-Za-z]*c.*", re.DOTALL)

@@ -12,7 +12,7 @@ from ..debug import log, log_swallowed, swallowing
 from ..errors import JaxCacheError, MissingError, OversizeError
 from ..settings import PARENT_VARIABLE, TEST_VARIABLE
 from ..store.backends.folder import FolderStore
-from ..store.user.folder import user_store
+from ..store.user import user_store
 from .commands import Command, inherited_command, open_journal, program_name, start_command
 from .events import End, Joined, Notice, NoticeKind
 from .journal import Journal, run_folder

@@ -26,7 +26,7 @@ from ..schema import from_json
 from ..settings import is_url
 from ..store.backends.base import OURS
 from ..store.backends.folder import FolderStore
-from ..store.user.folder import CompanionStore, user_store
+from ..store.user import PerCacheStore, user_store
 from .events import ProcessId
 from .journal import is_alive, this_process
 
@@ -146,7 +146,7 @@ os.register_at_fork(after_in_child=_forked)
 
 def _stores(cache: str, user_place: str) -> list[FolderStore]:
     """The places of the verdicts on a cache's entries: the user's own, and then the cache's."""
-    return [CompanionStore(cache, user_place), *([] if is_url(cache) else [FolderStore(cache)])]
+    return [PerCacheStore(cache, user_place), *([] if is_url(cache) else [FolderStore(cache)])]
 
 
 def _verdict(load: _Load, report: bytes, ending: Ending | None) -> str | None:
@@ -247,6 +247,3 @@ class Crashes:
         finally:
             loads.remove(load)
         self.forgive(key)
-
-
-inquire = judge_dead_loads  # FORWARD

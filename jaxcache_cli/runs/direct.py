@@ -5,14 +5,14 @@ from __future__ import annotations
 import fnmatch
 from collections.abc import Collection, Iterable
 
-from .events import Direct
+from .events import DirectEvent
 
 _WORST_FIRST = ("stale", "refused", "changed", "recording", "hit")
 
 
-def worst_of_each(events: Iterable[Direct]) -> list[Direct]:
+def worst_of_each(events: Iterable[DirectEvent]) -> list[DirectEvent]:
     """Each function's worst state. It may be called in several ways, and by several processes."""
-    worst: dict[tuple[str, str | None], Direct] = {}
+    worst: dict[tuple[str, str | None], DirectEvent] = {}
     for event in sorted(events, key=lambda each: (*_WORST_FIRST, each["state"]).index(each["state"])):
         worst.setdefault((event["function"], event["source"]), event)
     return list(worst.values())

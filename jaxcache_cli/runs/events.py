@@ -2,7 +2,7 @@
 
 from typing import Literal, TypedDict, get_args
 
-from ..keys.fields import InCell, NeverStored, Outcome, Seen
+from ..keys.fields import InCell, NeverStored, Outcome, Provenance
 
 VERSION = 1
 NEVER_STORED: tuple[NeverStored, ...] = get_args(NeverStored)
@@ -138,7 +138,7 @@ class MissEvent(_FirstMiss, total=False):
     detail: str | None
     obstacle: Obstacle | None
     unserved: Unserved | None
-    earlier: Seen | None
+    earlier: Provenance | None
     """What the history said of this very key, before this request."""
     served: str | None
     rank: int
@@ -279,9 +279,3 @@ BY_NAME = {
     **{"start": Start, "job": Joined, "cache": CacheChosen, "hit": HitEvent, "miss": MissEvent},
     **{"direct": DirectEvent, "notice": Notice, "end": End},
 }
-
-
-Hit = HitEvent  # FORWARD
-Miss = MissEvent  # FORWARD
-Direct = DirectEvent  # FORWARD
-Function = TimedFunction  # FORWARD

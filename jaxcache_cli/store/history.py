@@ -171,6 +171,3 @@ class History:
         for folder in list(self._counts):
             if len(self._folder.names(folder)) > MAX_NOTES_PER_FUNCTION:
                 self._keep_latest(folder, MAX_NOTES_PER_FUNCTION)
-
-
-Sighting = HistoryEntry  # FORWARD

@@ -12,7 +12,7 @@ from ..clock import time
 from ..errors import MissingError, OversizeError
 from ..units import SECOND_NS
 from .listing import Entry
-from .user import CompanionStore
+from .user import PerCacheStore
 
 _FILE = "index-3"
 _CHECKSUM_BYTES = 4
@@ -42,7 +42,7 @@ def _is_stable(entry: Entry, now_ns: int) -> bool:
 
 class Index:
     def __init__(self, cache_place: str) -> None:
-        self._store, self._opened_ns = CompanionStore(cache_place), time.time_ns()
+        self._store, self._opened_ns = PerCacheStore(cache_place), time.time_ns()
         self._rows: dict[str, _IndexRow] = {}
         with contextlib.suppress(MissingError, OversizeError, OSError, msgspec.DecodeError, MemoryError):
             data = memoryview(self._store.read_within(_FILE, _MAX_BYTES))

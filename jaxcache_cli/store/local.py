@@ -212,6 +212,3 @@ class LocalEntryStore(EntryStore):
             return self.is_pinned(listed.key)
         now = self.find(listed.key)
         return now is not None and (bool(now.pinned) or now.last_used_ns > listed.last_used_ns)
-
-
-LOCK_PATIENCE_SECONDS = LOCK_TIMEOUT_SECONDS  # FORWARD

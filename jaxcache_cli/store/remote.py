@@ -19,7 +19,7 @@ from ..keys.record import Record
 from ..keys.rekey import portable_id
 from .backends.base import ALIASES, read_or_empty
 from .opening import open_entries
-from .user import CompanionStore
+from .user import PerCacheStore
 
 ALIAS_LENGTH = 32
 
@@ -108,7 +108,7 @@ class ReportedUses:
     """The keys whose use has been reported to a shared folder today, by this user and from one cache."""
 
     def __init__(self, cache_place: str, remote_place: str, user_place: str) -> None:
-        self._store = CompanionStore(cache_place, user_place)
+        self._store = PerCacheStore(cache_place, user_place)
         self._heading = f"{_USES_VERSION} {time.strftime('%Y-%m-%d', time.gmtime())} {short_digest(remote_place)}"
 
     def keys(self) -> set[str]:

@@ -16,13 +16,13 @@ from ..debug import swallowing
 from ..errors import JaxCacheError
 from ..formats import releases
 from ..formats.releases import read_option_names
-from ..hooks.jax.capabilities import Capability, explain_loss
+from ..hooks.jax.versions import Capability, explain_loss
 from ..hooks.launcher import plain_environment
 from ..keys.record import Record
 from ..keys.rekey import LABELS, Destination
 from ..runs.reader import Runs
 from ..settings import Location, check_jax_size_variable, locate
-from ..store.user.folder import user_store
+from ..store.user import user_store
 from .protocol import DEFAULT_OPTIONS, JAXLIB_VERSION, PROBE, BackendInfo, JaxConfig, JaxInfo, ProbeArguments
 from .worker import BadSettingError, TaskError, Worker, run_program
 

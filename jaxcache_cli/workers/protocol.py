@@ -3,7 +3,7 @@
 from types import NoneType
 from typing import Any, Generic, Literal, TypedDict, TypeVar
 
-from ..hooks.jax.capabilities import Losses
+from ..hooks.jax.versions import Losses
 from ..keys.fields import Devices
 
 A = TypeVar("A")
@@ -145,5 +145,3 @@ LOAD = Task("load", LoadArguments, bool)
 VALIDATE = Task("validate", ValidateArguments, str)
 WARM = Task("warm", WarmArguments, WarmOutcome)
 REPLAY = Task("replay", ReplayArguments, WarmOutcome)
-
-Settings = JaxConfig  # FORWARD

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..errors import JaxCacheError
-from ..hooks.jax.tracing.frames import static_parameters
+from ..hooks.jax.frames import static_parameters
 from .protocol import Compilable, FunctionItem, MatrixCase
 
 _SHAPE = re.compile(r"\s*(\w+)\s*\[([^\]]*)\]\s*")

@@ -20,15 +20,14 @@ from ..formats.options import with_cache_path
 from ..hooks import start
 from ..hooks.capture.record import describe_devices, platform_name
 from ..hooks.checks import read_checked
-from ..hooks.jax import capabilities, compiling, executables, mlir, state
+from ..hooks.jax import executables, mlir, state, versions
 from ..hooks.jax.call import Call, uncacheable, why_uncached
+from ..hooks.jax.jax_patterns import NATIVE_LIBRARIES
 from ..hooks.jax.names import UnrecognisedError
 from ..hooks.jax.patches import patches
-from ..hooks.jax.spellings import NATIVE_LIBRARIES
 from ..hooks.jax.state import DIRECTORY, ENABLED, MAX_SIZE, SIZE_THRESHOLD, TIME_THRESHOLD, set_setting, setting
-from ..hooks.listeners.base import Listener
 from ..hooks.preview import preview
-from ..hooks.request import Request
+from ..hooks.request import Listener, Request
 from ..hooks.session import Session
 from ..keys.record import Record
 from ..schema import fits
@@ -89,7 +88,7 @@ def _describe_error(error: BaseException) -> str:
 def probe(asked: protocol.ProbeArguments) -> Iterator[JaxInfo]:
     """Say what this JAX is. Without devices it starts no backend, so it works on a login node and takes no memory."""
     _apply_config(asked["config"])
-    installed = state.versions()
+    installed = versions.installed()
     found = JaxInfo(
         python=sys.executable,
         jax=installed.jax,
@@ -97,18 +96,18 @@ def probe(asked: protocol.ProbeArguments) -> Iterator[JaxInfo]:
         build=installed.build,
         settings={name: setting(name) for name in (ENABLED, MAX_SIZE, TIME_THRESHOLD, SIZE_THRESHOLD)},
         packages=[name for name in ("filelock", "zstandard") if importlib.util.find_spec(name)],
-        codec=state.stock_codec(),
-        lost=capabilities.losses(),
-        label=state.codec_label() if capabilities.has("rekeying") else None,
+        codec=versions.stock_codec(),
+        lost=versions.losses(),
+        label=versions.codec_label() if versions.supports("rekeying") else None,
         backend=None,
     )
     if asked["with_devices"]:
         backend, record = state.get_backend(), None
         problem = uncacheable(backend)
         try:
-            record = _trivial_record() if capabilities.has("previews") and not problem else None
+            record = _trivial_record() if versions.supports("previews") and not problem else None
         except UnrecognisedError as error:
-            found["lost"] = capabilities.without_keys(str(error))
+            found["lost"] = versions.without_keys(str(error))
         found["backend"] = BackendInfo(
             platform=platform_name(backend), devices=describe_devices(backend), uncacheable=problem, record=record
         )
@@ -130,7 +129,7 @@ def jaxlib_version(_: None) -> Iterator[str]:
 
 def default_options(_: None) -> Iterator[protocol.DefaultOptions]:
     """Yield the compile options that JAX builds for an ordinary program."""
-    compile_now = compiling.compile_afresh(_import_jax().jit(lambda x: x + 1).lower(1.0))
+    compile_now = executables.compile_afresh(_import_jax().jit(lambda x: x + 1).lower(1.0))
     options = patches.preview(compile_now, lambda call, _: call.options.SerializeAsString())
     folder = Path(importlib.import_module("jaxlib").__path__[0])
     libraries = [str(path) for pattern in NATIVE_LIBRARIES for path in folder.glob(pattern)]
@@ -163,9 +162,9 @@ def load(asked: protocol.LoadArguments) -> Iterator[bool]:
         yield False
         return
     executable = entry.decompress(FolderStore(asked["place"]).read(asked["name"]))[entry.HEADER_BYTES :]
-    options = compiling.parse_options(asked["options"])
+    options = executables.parse_options(asked["options"])
     yield True
-    compiling.load_executable(backend, executable, devices, options)
+    executables.load_executable(backend, executable, devices, options)
 
 
 def _find_devices(backend: Any, ids: list[int]) -> list[Any] | None:
@@ -240,7 +239,7 @@ def warm(asked: protocol.WarmArguments) -> Iterator[WarmOutcome]:
             elif asked["check"]:
                 yield {"status": "cached" if found["exact"] else "missing", "key": found["key"]}
             else:
-                yield _compile_once(session, compiling.compile_afresh(lowered))
+                yield _compile_once(session, executables.compile_afresh(lowered))
         except Exception as error:
             log_swallowed(error)
             yield {"status": "failed", "reason": _describe_error(error)}
@@ -255,7 +254,7 @@ def replay(asked: protocol.ReplayArguments) -> Iterator[WarmOutcome]:
         return {"status": "skipped", "reason": reason, "key": record.key}
 
     sys.argv[1:] = facts["flags"].get("argv", [])
-    compiling.hash_as_recorded(record.components.get("custom_hook", b"").decode(), sys.argv[1:])
+    executables.hash_as_recorded(record.components.get("custom_hook", b"").decode(), sys.argv[1:])
     if facts["locations_hashed"] or setting("jax_compilation_cache_include_metadata_in_key"):
         _apply_config({"jax_compilation_cache_include_metadata_in_key": facts["locations_hashed"]})
     try:
@@ -267,7 +266,7 @@ def replay(asked: protocol.ReplayArguments) -> Iterator[WarmOutcome]:
         yield skipped("it runs on devices that this machine lacks")
         return
     options = with_cache_path(record.components["compile_options"], setting(DIRECTORY))
-    compile_now = functools.partial(compiling.compile_bytecode, backend, b"".join(record.module()), devices, options)
+    compile_now = functools.partial(executables.compile_bytecode, backend, b"".join(record.module()), devices, options)
 
     def compare(call: Call, key: str) -> tuple[str, bool]:
         found = call.keys[key].components

@@ -8,7 +8,7 @@ import pytest
 
 from jaxcache_cli.formats import entry
 from jaxcache_cli.formats.options import AUTOTUNE_FOLDER
-from jaxcache_cli.workers import client
+from jaxcache_cli.workers import worker
 from jaxcache_cli.workers.interpreter import probe
 
 from ..support import OWN_PYTHON, as_user
@@ -131,8 +131,8 @@ def test_no_command_needs_two_processes_on_an_exclusive_device(project):
 
 def test_a_worker_that_waits_for_its_backend_says_so_and_gives_up(project, monkeypatch, caplog):
     with_backend(project, "print('waiting for the other hosts', file=sys.stderr, flush=True), time.sleep(600)")
-    monkeypatch.setattr(client, "SLOW_BACKEND_SECONDS", 0), monkeypatch.setattr(client, "BACKEND_SECONDS", 3)
-    with pytest.raises(client.NoBackendError, match="did not start in 3 s: waiting for the other hosts"):
+    monkeypatch.setattr(worker, "SLOW_BACKEND_SECONDS", 0), monkeypatch.setattr(worker, "BACKEND_SECONDS", 3)
+    with pytest.raises(worker.NoBackendError, match="did not start in 3 s: waiting for the other hosts"):
         probe(OWN_PYTHON.path, environment=project.environment())
     assert caplog.text.count("waiting for JAX's backend") == 1
 

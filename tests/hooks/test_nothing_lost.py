@@ -11,8 +11,8 @@ import pytest
 
 from jaxcache_cli.explainer import relatives
 from jaxcache_cli.explainer.compare import compare
-from jaxcache_cli.ops.why.find_run import find_run
-from jaxcache_cli.ops.why.report import build_report
+from jaxcache_cli.ops.find_run import find_run
+from jaxcache_cli.ops.why import build_report
 from jaxcache_cli.store.history import MAX_NOTES_PER_FUNCTION
 
 from ..support import DAY, JAXCACHE, QUICK_COMPILER, TWO_FUNCTIONS, backdate, snapshot

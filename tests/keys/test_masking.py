@@ -5,7 +5,7 @@ import collections
 import pytest
 
 from jaxcache_cli.keys.masking import is_hidden, is_same, masked
-from jaxcache_cli.runs.program_name import program_name, without_command_string
+from jaxcache_cli.runs.commands import program_name, without_command_string
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from jaxcache_cli.runs.reader import Runs
-from jaxcache_cli.store.user.folder import user_store
+from jaxcache_cli.store.user import user_store
 
 from .suites import session
 

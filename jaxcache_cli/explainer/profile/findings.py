@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ...hooks.capture.origin import source_digest
+from ...hooks.jax.jax_patterns import is_library
 from ...hooks.jax.mlir import ELIDED
-from ...hooks.jax.spellings import is_library
 from ...keys.names import module_of
 from ...keys.record import Record
 from ...keys.signature import dtype_of, is_weak, shape_of, shared_differences

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ...runs.events import PHASES, Hit, Phase
+from ...runs.events import PHASES, HitEvent, Phase
 from ...runs.run import Run
 from ...units import format_seconds
 from ...words import count
@@ -96,7 +96,7 @@ def times_of(work: Sequence[TimedWork]) -> Times:
     return Times(*(round(sum(each.seconds[phase] for each in work), 4) for phase in PHASES))
 
 
-def ahead_of(hits: Iterable[Hit | None]) -> Ahead:
+def ahead_of(hits: Iterable[HitEvent | None]) -> Ahead:
     prepared = [hit for hit in hits if hit and "ahead" in hit]
     loaded = sum(hit["ahead"] == "loaded" for hit in prepared)
     seconds = round(sum(hit.get("hidden", 0.0) for hit in prepared), 4)

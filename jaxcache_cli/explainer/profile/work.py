@@ -8,10 +8,19 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from ...keys.names import function_of, module_of
-from ...runs.events import LISTED_CHANGES, PHASES, Function, FunctionKind, Hit, InputKind, Miss, Phase, Work
-from ...runs.process import Process
-from ...runs.repeats import THE_REST
-from ...runs.run import Run
+from ...runs.events import (
+    LISTED_CHANGES,
+    PHASES,
+    FunctionKind,
+    HitEvent,
+    InputKind,
+    MissEvent,
+    Phase,
+    TimedFunction,
+    Work,
+)
+from ...runs.journal import THE_REST
+from ...runs.run import Process, Run
 from ..identity import short_source
 
 K = TypeVar("K", bound=Hashable)
@@ -41,7 +50,7 @@ class FunctionId(NamedTuple):
         return f"{self.name} ({self.place})" if self.place else self.name
 
 
-def function_id(function: Function) -> FunctionId:
+def function_id(function: TimedFunction) -> FunctionId:
     file, line = function["file"], function["line"]
     return FunctionId(function["name"], CodeLine(file, line, function.get("cell")) if file and line else None)
 
@@ -59,7 +68,7 @@ class TimedWork:
     """None outside a multi-process job."""
     repeats: int = 0
     """How many of its requests were for a key that the process already had."""
-    prepared: Hit | None = None
+    prepared: HitEvent | None = None
     """Its request, if another thread had loaded or read that ahead."""
     direct_hits: int = 0
 
@@ -109,9 +118,9 @@ def grouped(items: Iterable[T], by: Callable[[T], K | None]) -> dict[K, list[T]]
     return groups
 
 
-def _untimed(request: Hit | Miss, process: Process) -> Work:
+def _untimed(request: HitEvent | MissEvent, process: Process) -> Work:
     """The work that a request's own line shows. Older journals have no more, and nor has `warm --from`."""
-    function = Function(name=function_of(module_of(request["key"])), kind="unknown", file=None, line=None)
+    function = TimedFunction(name=function_of(module_of(request["key"])), kind="unknown", file=None, line=None)
     work = Work(event="work", function=function, time=process.start["time"], thread=0, spans=[], key=request["key"])
     work["outcome"], work["count"] = request["event"], request.get("count", 1)
     if request["event"] == "miss":

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeGuard
 
-from ...hooks.jax.spellings import CUSTOM_PARTITIONING
+from ...hooks.jax.jax_patterns import CUSTOM_PARTITIONING
 from ...keys.masking import is_same
 from ...keys.record import Record
 from ...keys.signature import Argument, Signature, dtype_of, is_scalar, labels, resizing, shape_of, shared_differences

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ...hooks.jax.spellings import CUSTOM_PARTITIONING
+from ...hooks.jax.jax_patterns import CUSTOM_PARTITIONING
 from .stablehlo import TENSOR, VALUE_NAME, ConstantValue, Operation, RecordedProgram, short_type
 
 ADDRESS = re.compile(r'backend_config = "[^"]*"')

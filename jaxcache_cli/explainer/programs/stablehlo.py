@@ -10,9 +10,9 @@ from functools import cached_property, lru_cache
 from itertools import count, islice
 from typing import NamedTuple
 
-from ...formats.arrays import partition_spec
+from ...formats.hlo import partition_spec
+from ...hooks.jax.jax_patterns import CALLBACK_NAMES, DONATION_MARKS, HOST_CALLBACK, is_library
 from ...hooks.jax.mlir import ELIDED
-from ...hooks.jax.spellings import CALLBACK_NAMES, DONATION_MARKS, HOST_CALLBACK, is_library
 from ...keys.record import Record
 from ...keys.signature import Argument, Signature, dtype_of, is_scalar
 from ..identity import short_source

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, cast
 from ...debug import swallowing
 from ...encoding import short_digest
 from ...keys.masking import masked
-from ..jax.tracing.frames import Compiling, Frames, Jitted
+from ..jax.frames import CompileInputs, JaxFrames, JittedCall
 from .introspection import (
     attribute,
     bytecode_digest,
@@ -268,7 +268,7 @@ class UsersCall:
     Equinox's and NNX's own `jit` repack a call, so that JAX sees other names, or none.
     """
 
-    def __init__(self, frames: Frames) -> None:
+    def __init__(self, frames: JaxFrames) -> None:
         self.frames, self._for_jax, self._relay = frames, frames.jitted(), frames.relay()
 
     @cached_property
@@ -305,7 +305,7 @@ class UsersCall:
         return list(sys.modules["jax"].tree_util.tree_leaves(others))
 
     @cached_property
-    def jitted(self) -> Jitted | None:
+    def jitted(self) -> JittedCall | None:
         if not (self._relay and self._relay.hides_function and self._for_jax and self._given):
             return self._for_jax
         function = attribute(self._relay.wrapper, "__wrapped__")
@@ -315,18 +315,18 @@ class UsersCall:
         statics = sorted((each for each in self._given_leaves if id(each[1]) not in traced), key=lambda s: len(s[0]))
         # Equinox rebuilds any other callable each time that it is asked, so that would always seem new.
         lasting = innermost if isinstance(innermost, FunctionType) else None
-        return Jitted(source_of(function), lasting, dict(statics), self._given, self._for_jax.keywords)
+        return JittedCall(source_of(function), lasting, dict(statics), self._given, self._for_jax.keywords)
 
     def fields(self) -> dict[str, str]:
         """The static fields of its arguments. NNX has packed its own into one that says nothing."""
         is_packed = self._relay and not self._relay.hides_function
         return describe_fields(self.jitted.others) if self.jitted and not is_packed else {}
 
-    def _leaves_by_name(self, compiling: Compiling) -> dict[str, Any]:
+    def _leaves_by_name(self, compiling: CompileInputs) -> dict[str, Any]:
         names = [name for name, _, _ in compiling.arguments or () if name]
         return dict(zip(names, self._traced_leaves, strict=True)) if len(names) == len(self._traced_leaves) else {}
 
-    def compiling(self) -> Compiling:
+    def compiling(self) -> CompileInputs:
         found = self.frames.compiling()
         if not (self._given and self.jitted and found.arguments):
             return found
@@ -335,14 +335,14 @@ class UsersCall:
             paths.setdefault(id(leaf), []).append(path)
         leaves = self._leaves_by_name(found).items()
         names: dict[str | None, str] = {name: left.pop(0) for name, leaf in leaves if (left := paths.get(id(leaf)))}
-        return Compiling(
+        return CompileInputs(
             self.jitted.source,
             [(names.get(name, name), kind, is_used) for name, kind, is_used in found.arguments],
             {names.get(name, name): place for name, place in found.placements.items()},
             {names.get(name, name) for name in found.on_mesh},
         )
 
-    def committed(self, compiling: Compiling) -> list[str] | None:
+    def committed(self, compiling: CompileInputs) -> list[str] | None:
         """The arguments that are committed to their devices. None if the arrays cannot be told."""
         if not (leaves := self._leaves_by_name(compiling)):
             return None

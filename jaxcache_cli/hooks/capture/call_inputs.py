@@ -13,23 +13,12 @@ from typing import Any
 from ...encoding import short_digest
 from ...keys.fields import WEAK
 from ...keys.signature import by_name, differences
-from ...runs.events import LISTED_CHANGES, Function, FunctionKind, Input, InputChange, InputKind, Phase
+from ...runs.events import LISTED_CHANGES, FunctionKind, Input, InputChange, InputKind, Phase, TimedFunction
 from ..jax.frames import CompileInputs, JaxFrames, JittedCall, TraceContext, trace_context
-from ..jax.spellings import CONTROL_FLOW, jax_folder
-from .closure import describe_enclosed
-from .fields import static_fields
-from .origin import (
-    calling_frame,
-    cell_of,
-    defining_scope,
-    is_elsewhere,
-    layers,
-    source_of,
-    split_source,
-    starting_frame,
-)
-from .statics import identities, static_parts
-from .users_call import UsersCall
+from ..jax.jax_patterns import CONTROL_FLOW, jax_folder
+from .arguments import UsersCall, describe_enclosed, identities, static_fields, static_parts
+from .introspection import defining_scope, is_elsewhere, layers, source_of
+from .origin import calling_frame, cell_of, split_source, starting_frame
 
 _LISTED = 8
 _STATIC_PARTS = 512
@@ -62,10 +51,10 @@ class StepFunction:
         self.is_body = label is None and not self.jitted
         """JAX traces it for the sake of something else, such as `scan`."""
 
-    def located(self, frames: JaxFrames) -> Function:
+    def located(self, frames: JaxFrames) -> TimedFunction:
         """The function as a journal has it: with its own line or, if it is not the program's, its caller's."""
         name, kind, file, line = self.definition
-        function = Function(name=name, kind=kind, file=file, line=line)
+        function = TimedFunction(name=name, kind=kind, file=file, line=line)
         if kind != "own":
             # The line to put under `jit` is `model.init(...)`, and not each line of the model.
             is_operation = kind == "eager" and name not in CONTROL_FLOW

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from ...debug import swallowing
 from ...encoding import short_digest
-from ..jax.spellings import jax_folder
+from ..jax.jax_patterns import jax_folder
 
 # Whose code it is. That goes by where the file is, since a program's module may have any name.
 

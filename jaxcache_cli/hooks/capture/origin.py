@@ -14,7 +14,7 @@ from typing import NamedTuple
 from ...debug import log_swallowed, swallowing
 from ...encoding import short_digest
 from ...keys.fields import Definition, LibraryCall, Origin
-from ..jax.spellings import MAPPING_FILES, installed_path, jax_folder
+from ..jax.jax_patterns import MAPPING_FILES, installed_path, jax_folder
 from .introspection import attribute, bytecode_digest, file_version, is_elsewhere, is_users_file, layers, owner_of_file
 
 _CELL = re.compile(r"<ipython-input-|ipykernel_\d+/|<stdin>|<python-input-|__marimo__cell_|<console>")
@@ -222,10 +222,3 @@ def describe_function(
         "python": f"{sys.version_info[0]}.{sys.version_info[1]}",
     }
     return origin, [item.body for item in namesakes[:_LISTED_SIBLINGS]]
-
-
-from .introspection import attribute as attribute  # noqa  # FORWARD
-from .introspection import defining_scope as defining_scope  # noqa: E402  # FORWARD
-from .introspection import is_elsewhere as is_elsewhere  # noqa  # FORWARD
-from .introspection import layers as layers  # noqa  # FORWARD
-from .introspection import source_of as source_of  # noqa: E402  # FORWARD

@@ -14,15 +14,15 @@ from types import FrameType
 from typing import Any, cast
 
 from ...debug import swallowing
-from ...keys.fields import Description, Devices, Observations, Seen
+from ...keys.fields import Devices, Observations, Provenance, RecordDescription
 from ...keys.names import function_of, module_of
 from ...keys.record import Record, signature_of
-from ..jax import capabilities, mlir, state
+from ..jax import mlir, state, versions
 from ..jax.call import Call, compile_callback
-from ..jax.spellings import ANY_CALLBACK, is_library
+from ..jax.frames import JaxFrames
+from ..jax.jax_patterns import ANY_CALLBACK, is_library
 from ..jax.state import setting
-from ..jax.tracing.frames import Frames
-from ..xla_flags import input_digests
+from ..xla_options import input_digests
 from .arguments import UsersCall, closed_over, describe_closure, describe_statics
 from .origin import body_digests, cell_of, describe_function, source_digest, users_frames
 
@@ -44,10 +44,10 @@ _SOURCE_FILE = re.compile(r'= loc\("([^"\n]+)":\d')
 _CALLED = re.compile(r'= loc\("(?:[\w.<>]+\.)?([\w<>]+)"\(')
 
 
-def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None) -> Record:
+def make_record(call: Call, key: str, seen: Provenance, replayed: Record | None = None) -> Record:
     """The record of a key that JAX has computed. Call it before compiling, which may change the module in place."""
-    computed, installed = call.keys[key], state.versions()
-    users = UsersCall(Frames(call.frame if capabilities.has("names") else None))
+    computed, installed = call.keys[key], versions.installed()
+    users = UsersCall(JaxFrames(call.frame if versions.supports("names") else None))
     trace, jitted = users.compiling(), users.jitted
     traced = jitted.function if jitted else None
     components, backend = computed.components, computed.backend
@@ -57,7 +57,7 @@ def make_record(call: Call, key: str, seen: Seen, replayed: Record | None = None
     called = set(_CALLED.findall(text))
     statics = describe_statics(jitted.statics) if jitted else None
     constants = mlir.large_constants(computed.module) if mlir.ELIDED in text else []
-    header: Description = {
+    header: RecordDescription = {
         "key": key,
         "jaxlib": installed.jaxlib,
         "build": installed.build,

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from ...clock import time
-from ...keys.fields import Seen
+from ...keys.fields import Provenance
 from ...keys.record import Components, Record
-from ...runs.membership import Membership
+from ...runs.context import RunContext
 from ..faults import failing_open
-from ..jax import capabilities, state
+from ..jax import state, versions
 from ..request import Request
 
 
 class Recorder:
-    def __init__(self, run: Membership, place: str) -> None:
+    def __init__(self, run: RunContext, place: str) -> None:
         self._run, self._place = run, place
 
     def components(self, request: Request) -> Components | None:
-        if capabilities.has("keys") and (computed := request.call.keys.get(request.key)):
+        if versions.supports("keys") and (computed := request.call.keys.get(request.key)):
             with failing_open(self._run, self._place):
                 return computed.components
         return None
@@ -34,6 +34,8 @@ class Recorder:
             return request.call.compile_callback
         return record.facts.get("compile_callback") if (record := self.record(request)) else None
 
-    def _seen_now(self) -> Seen:
+    def _seen_now(self) -> Provenance:
         now, run, process = time.time(), self._run.shared_id, self._run.journal.id
-        return Seen(time=now, first=now, run=run, process=process, rank=state.rank(), outcome="stored", detail=None)
+        return Provenance(
+            time=now, first=now, run=run, process=process, rank=state.rank(), outcome="stored", detail=None
+        )

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from ...clock import time
 from ...runs.events import DirectState
-from ...store.direct.shortcuts import ShortcutName
-from ..caches.folder import FolderCache
+from ...store.sidecars.shortcuts import ShortcutName
+from ..cache import FolderCache
 from ..capture.introspection import owner_of_file
 from ..faults import failing_open
 from ..jax.signals import shielded
-from ..listeners.base import Listener
+from ..request import Listener
 from .call_fingerprints import BeforeTrace, CallFingerprints, LruProvenance
 from .fingerprint import TraceFingerprint, describe_change, file_stamps, outline, shallow_fingerprint
 from .jax import executable
@@ -28,8 +28,8 @@ from .jax.jit_call import FastPathResult
 from .jax.patch_scan import PatchScanner
 from .recording import RecordedTrace, Recording
 from .serving import OTHER_CONSTANTS, OTHER_PROGRAM, OTHER_RESULT, ShortcutLoader
-from .shelf import Shelf
 from .shortcut import Manifest, Shortcut, ShortcutBody, StoredRefusal
+from .shortcut_store import ShortcutStore
 from .watch_findings import Objection
 from .watcher import Monitor
 
@@ -65,7 +65,7 @@ class EarlierCall(NamedTuple):
     manifest: Manifest
     digest: str
     notes: dict[str, str]
-    shelf: Shelf
+    shelf: ShortcutStore
     shortcuts: list[ShortcutName]
     state: DirectState
     """What is reported if it is withdrawn."""
@@ -103,7 +103,12 @@ def withdraw_if_changed(fingerprints: CallFingerprints, report: Reporter, *, onl
 
 class DirectCall:
     def __init__(
-        self, fingerprints: CallFingerprints, shelf: Shelf, cache: FolderCache, shared: ProcessState, report: Reporter
+        self,
+        fingerprints: CallFingerprints,
+        shelf: ShortcutStore,
+        cache: FolderCache,
+        shared: ProcessState,
+        report: Reporter,
     ) -> None:
         self._fingerprints, self._call, self._shelf, self._cache = fingerprints, fingerprints.call, shelf, cache
         self._shared, self._report, self._is_checking = shared, report, shared.is_checking

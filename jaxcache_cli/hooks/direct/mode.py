@@ -13,16 +13,15 @@ from types import FrameType
 from typing import Any, Protocol
 
 from ...debug import log, swallowing
-from ...runs.events import Direct, DirectState
-from ...runs.membership import Membership
-from ..caches.base import HookedCache
-from ..caches.folder import FolderCache
+from ...runs.context import RunContext
+from ...runs.events import DirectEvent, DirectState
+from ..cache import FolderCache, HookedCache
 from ..faults import failing_open
 from ..jax.call import will_use_cache
-from ..jax.names import Direct as Names
+from ..jax.names import DirectNames as Names
 from ..jax.signals import shielded
-from ..jax.tracing.timers import Stopwatch
-from ..listeners.base import Listener
+from ..jax.timers import Stopwatch
+from ..request import Listener
 from .call_fingerprints import CallFingerprints
 from .direct_call import DirectCall, ProcessState, withdraw_if_changed
 from .jax.executable import DirectExecutable
@@ -38,7 +37,7 @@ from .jax.jit_call import (
     forget_calls,
     setting_against,
 )
-from .shelf import Shelf
+from .shortcut_store import ShortcutStore
 from .watcher import Monitor
 
 _MAX_RECORDINGS = 32
@@ -48,7 +47,7 @@ _MAX_RECORDINGS = 32
 class DirectHost(Protocol):
     """What direct mode needs of the hooks' session."""
 
-    run: Membership
+    run: RunContext
 
     @property
     def stopwatch(self) -> Stopwatch: ...
@@ -95,7 +94,9 @@ class DirectMode:
         log(f"direct {jitted.name}: {state}: {message}")
         if (reported := (jitted.name, jitted.source, state, message)) not in self._reported:
             self._reported.add(reported)
-            event = Direct(event="direct", function=jitted.name, source=jitted.source, state=state, message=message)
+            event = DirectEvent(
+                event="direct", function=jitted.name, source=jitted.source, state=state, message=message
+            )
             self._host.run.journal.write(event)
             if state == "stale":
                 self._host.run.warn("stale", f"the shortcut for {jitted.name} was stale, and is dropped: {message}.")
@@ -149,7 +150,7 @@ class DirectMode:
             return None
         fingerprints = self._fingerprints_of(call)
         identity = fingerprints.identity()
-        shelf = Shelf(cache, identity, fingerprints.kind_of_call())
+        shelf = ShortcutStore(cache, identity, fingerprints.kind_of_call())
         direct_call = DirectCall(fingerprints, shelf, cache, self.shared, report)
         if reason := direct_call.known_refusal():
             report("refused", reason)

@@ -13,13 +13,12 @@ from typing import NamedTuple
 
 from ...debug import log_swallowed
 from ...words import listing
-from ..ahead.usage import is_path_hashed, portable_name
-from ..caches.folder import FolderCache
+from ..cache import FolderCache
 from ..capture.introspection import nested_code, owner_of_frame
 from ..jax import mlir
-from ..jax.names import Direct
-from ..listeners.base import Listener
-from ..request import Request
+from ..jax.names import DirectNames
+from ..prefetch.load_list_builder import is_path_hashed, portable_name
+from ..request import Listener, Request
 from .allowlist import RefusalError
 from .call_fingerprints import BeforeTrace, CallFingerprints
 from .describers import own_code_label
@@ -80,8 +79,8 @@ class Recording(Listener):
     @contextmanager
     def watching(self, outer: FrameType) -> Iterator[None]:
         calling_back = functools.partial(self._findings.refuse, executable.CALLS_BACK)
-        probes: Probes = {code_of(name): calling_back for name in (Direct.LOWER_CALLBACK, Direct.CALL_BACK)}
-        watcher = Watcher(self._monitor, self._findings, probes | {code_of(Direct.FAST_PATH): self._dispatching})
+        probes: Probes = {code_of(name): calling_back for name in (DirectNames.LOWER_CALLBACK, DirectNames.CALL_BACK)}
+        watcher = Watcher(self._monitor, self._findings, probes | {code_of(DirectNames.FAST_PATH): self._dispatching})
         try:
             watcher.start(outer)
             yield

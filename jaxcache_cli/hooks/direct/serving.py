@@ -12,8 +12,8 @@ from typing import Any
 from ...debug import log_swallowed
 from ...encoding import to_json
 from ...formats.options import with_cache_path
-from ..jax import compiling
-from ..jax.call import Call, Known
+from ..jax import executables
+from ..jax.call import Call, ShortcutKey
 from ..jax.patches import patches
 from .describers import new_walk
 from .fingerprint import TraceFingerprint
@@ -59,8 +59,8 @@ class ShortcutLoader:
     def _look_up(self, directory: str) -> object:
         request = Call(None, callbacks=0)
         request.backend, request.load_devices = executable.placed_on(self.interface)
-        request.options = compiling.parse_options(with_cache_path(bytes.fromhex(self._loading["options"]), directory))
-        request.known = Known(self._loading["portable"], self._loading["is_path_hashed"])
+        request.options = executables.parse_options(with_cache_path(bytes.fromhex(self._loading["options"]), directory))
+        request.known = ShortcutKey(self._loading["portable"], self._loading["is_path_hashed"])
         if (loaded := patches.look_up(request, self._outcome["key"])) is not None:
             executable.announce_hit()
         return loaded

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from ...store.direct.shortcuts import ShortcutName
+from ...store.sidecars.shortcuts import ShortcutName
 
 FactKind = Literal[
     "global",
@@ -110,6 +110,3 @@ class Shortcut(NamedTuple):
 
 def manifest_in(body: ShortcutBody) -> Manifest:
     return Manifest(map(Fact._make, body["manifest"]))
-
-
-Body = ShortcutBody  # FORWARD

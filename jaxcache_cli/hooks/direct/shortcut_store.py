@@ -8,24 +8,23 @@ from ...encoding import to_json
 from ...keys.names import hash_of
 from ...schema import from_json
 from ...store.sidecars.shortcuts import NO_ENTRY, VERSION, ShortcutName, Shortcuts, Stage, seal, unseal
-from ...store.user import CompanionStore
-from ..caches.folder import FolderCache
-from .inquiry import Identity
-from .shortcut import Body, Shortcut, manifest_in
+from ...store.user import PerCacheStore
+from ..cache import FolderCache
+from .shortcut import FunctionDigests, Shortcut, ShortcutBody, manifest_in
 
 
 def _opened(name: ShortcutName, data: bytes | None) -> Shortcut | None:
-    body = from_json(unseal(data) or b"", Body) if data else None
+    body = from_json(unseal(data) or b"", ShortcutBody) if data else None
     return Shortcut(name, body, manifest_in(body)) if body else None
 
 
 class ShortcutStore:
     """A function's shortcuts from any checkout, and those of its earlier versions in this one."""
 
-    def __init__(self, cache: FolderCache, identity: Identity, call: str) -> None:
+    def __init__(self, cache: FolderCache, identity: FunctionDigests, call: str) -> None:
         self._cache, (self._function, self._home), self._call = cache, identity, call
         # A refusal holds this machine's paths, and must not keep another from trying.
-        self._mine = Shortcuts(CompanionStore(cache.location.place, cache.run.user_place))
+        self._mine = Shortcuts(PerCacheStore(cache.location.place, cache.run.user_place))
         shared = [] if cache.entries.newer_format else [Shortcuts(cache.entries.folder)]
         self._writable = self._mine if cache.is_read_only else shared[0]
         self._places = {
@@ -63,7 +62,7 @@ class ShortcutStore:
             self._writable.remove([shortcut.name])  # A damaged copy.
             self._write(self._writable, shortcut.name, data)
 
-    def add(self, stage: Stage, body: Body, replacing: list[ShortcutName]) -> ShortcutName:
+    def add(self, stage: Stage, body: ShortcutBody, replacing: list[ShortcutName]) -> ShortcutName:
         # Later than any that is here, though another machine's clock may be ahead.
         latest = max((name.time_ns for name in (*self._places, *self._fetched)), default=0)
         entry = hash_of(body["outcome"]["key"]) if body["outcome"] else NO_ENTRY
@@ -83,6 +82,3 @@ class ShortcutStore:
         with swallowing(OSError):  # On a full disk the function is only traced again.
             place.add(name, data)
             place.trim()
-
-
-Shelf = ShortcutStore  # FORWARD

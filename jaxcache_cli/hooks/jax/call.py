@@ -167,6 +167,3 @@ class ComputedKey:
         if digest(found) != self.components.module_digest:
             raise UnrecognisedError("the components of a key do not hash to it")
         return found
-
-
-Known = ShortcutKey  # FORWARD

@@ -18,8 +18,8 @@ from ...keys.fields import WEAK
 from ...keys.signature import Argument, Signature, shared_differences
 from ...runs.events import InputChange
 from ...words import count
-from . import capabilities, names
-from .spellings import EQUINOX_JIT, NNX_JIT, jax_folder
+from . import names, versions
+from .jax_patterns import EQUINOX_JIT, NNX_JIT, jax_folder
 
 _Locals = dict[str, Any]
 
@@ -135,7 +135,7 @@ class JaxFrames:
         return getattr(debug, "func_src_info", None), _unwrapped(function)
 
     def compiling(self) -> CompileInputs:
-        return compile_inputs(_locals(self._found.get(_COMPILING)) if capabilities.has("names") else {})
+        return compile_inputs(_locals(self._found.get(_COMPILING)) if versions.supports("names") else {})
 
     def module(self) -> Any:
         return _locals(self._found.get(_COMPILING)).get("hlo")

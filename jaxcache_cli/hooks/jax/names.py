@@ -187,6 +187,3 @@ def uncallable(name: Name, *offered: str) -> str | None:
     """Why `call` cannot call it with these."""
     unknown = [each for each in required_parameters(name) if each not in offered]
     return name.problem or (f"{name} needs {unknown[0]}" if unknown else None)
-
-
-Direct = DirectNames  # FORWARD

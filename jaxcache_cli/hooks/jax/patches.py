@@ -16,11 +16,11 @@ from ...errors import JaxCacheError
 from ...formats import entry
 from . import names, state, versions
 from .call import Call, CallObserver, ComputedKey, HashedComponent, why_uncached, will_use_cache
+from .frames import mark_tracing_call
 from .names import Arguments, Name, UnrecognisedError
 from .signals import shielded
 from .state import PUBLIC_MODULE, CacheSlot
-from .tracing.frames import mark_tracing_call
-from .tracing.timers import REQUEST_EVENT, Stopwatch, time_event, time_trace
+from .timers import REQUEST_EVENT, Stopwatch, time_event, time_trace
 
 _HIT_EVENT = "/jax/compilation_cache/cache_hits"
 

@@ -128,11 +128,3 @@ class CacheSlot:
             if is_replaceable(names.SLOT.get()):
                 names.SLOT.set(cache)
                 names.IS_OPENED.set(cache is not None)
-
-
-from .versions import installed as installed  # noqa  # isort: skip  # FORWARD
-from .versions import stock_codec as stock_codec  # noqa  # isort: skip  # FORWARD
-from .versions import codec_label as codec_label  # noqa  # isort: skip  # FORWARD
-from .versions import stores_callbacks as stores_callbacks  # noqa  # isort: skip  # FORWARD
-
-versions = installed  # FORWARD

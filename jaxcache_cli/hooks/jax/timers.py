@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from ...runs.events import Phase
-from . import capabilities, names
+from . import names, versions
 from .signals import shielded
 
 REQUEST_EVENT = "/jax/core/compile/backend_compile_duration"
@@ -67,7 +67,7 @@ def time_event(timer: AbstractContextManager[Any], arguments: names.Arguments, s
 
 def time_trace(scope: AbstractContextManager[Any], caller: FrameType, stopwatch: Stopwatch) -> Any:
     """Time a trace that JAX has no event for: a `scan`'s body outside `jit`, or a jitted function under `grad`."""
-    if stopwatch.is_running or not caller.f_code.co_name.startswith("trace_to_") or not capabilities.has("timing"):
+    if stopwatch.is_running or not caller.f_code.co_name.startswith("trace_to_") or not versions.supports("timing"):
         return scope
     return _TimedStep(scope, stopwatch, "trace", None)
 

@@ -9,9 +9,8 @@ from ...keys.names import module_of
 from ...keys.rekey import portable_id_of
 from ...store.remote import ALIAS_LENGTH
 from ...store.sidecars.load_lists import MAX_ITEMS, LoadList, LoadListItem
-from ..caches.base import LEFT_TO_ANOTHER
-from ..caches.folder import FolderCache
-from ..jax import mlir, spellings, state
+from ..cache import LEFT_TO_ANOTHER, FolderCache
+from ..jax import jax_patterns, mlir, versions
 from ..request import Request
 
 MAX_FAILURES = 3
@@ -45,7 +44,7 @@ def placement(cache: FolderCache, request: Request) -> Placement:
 
 
 def has_our_keys(cache: FolderCache, load_list: LoadList) -> bool:
-    return load_list.has_keys_for(cache.location.spelled, state.stock_codec())
+    return load_list.has_keys_for(cache.location.spelled, versions.stock_codec())
 
 
 class LoadListBuilder:
@@ -92,7 +91,7 @@ class LoadListBuilder:
         self._measure_what_others_stored()
         measured = (item for item in self.items.values() if item.size)
         items = [*measured, *([] if is_complete else self._still_to_come())]
-        path, codec = options.as_hashed(self._cache.location.spelled), state.stock_codec() or ""
+        path, codec = options.as_hashed(self._cache.location.spelled), versions.stock_codec() or ""
         return LoadList(path, self._is_path_hashed, codec, failures, tuple(items[:MAX_ITEMS]))
 
     def _measure_what_others_stored(self) -> None:
@@ -124,4 +123,4 @@ def _is_loadable(request: Request) -> bool:
         return True  # Direct mode refuses any other.
     # The compiler may have changed the module since its record was made.
     text = request.record.text if request.record else mlir.module_text(request.call.keys[request.key].module)
-    return bool(text) and not request.call.callbacks and spellings.has_only_jaxs_own_calls(text)
+    return bool(text) and not request.call.callbacks and jax_patterns.has_only_jaxs_own_calls(text)

@@ -17,8 +17,8 @@ from ...runs.journal import is_alive, this_process
 from ...store.backends.folder import FolderStore
 from ...store.sidecars.load_lists import LoadList, LoadListName, LoadLists, most_apt
 from ...store.user import PerCacheStore
-from ..caches.folder import FolderCache
-from ..jax import compiling, state
+from ..cache import FolderCache
+from ..jax import executables, versions
 from ..launcher import LAUNCHER
 
 # Of Python's own options, these take a value.
@@ -80,9 +80,9 @@ def _name_and_home() -> tuple[list[object], str]:
 
 def identify_program(backend: Any) -> ProgramId:
     name, home = _name_and_home()
-    installed = state.versions()
+    installed = versions.installed()
     software = [installed.jaxlib, installed.build, backend.platform, backend.platform_version]
-    hardware = [compiling.hardware_digest(backend), backend.device_count(), os.environ.get("XLA_FLAGS", "").split()]
+    hardware = [executables.hardware_digest(backend), backend.device_count(), os.environ.get("XLA_FLAGS", "").split()]
     return ProgramId(digest(to_json([name, software, hardware]))[:32], short_digest(home))
 
 

@@ -13,9 +13,9 @@ from ...debug import log, swallowing
 from ...formats import entry
 from ...keys.names import short_name
 from ...store.sidecars.load_lists import LoadList, LoadListItem
-from .. import checks, hazards
-from ..caches.base import HookedCache
-from ..jax import compiling, executables
+from .. import checks
+from ..cache import HookedCache
+from ..jax import executables, versions
 from ..request import Prepared, Served
 from .guesses import Guess, GuessQueue
 from .load_list_store import LoadListStore
@@ -193,7 +193,7 @@ class Loader:
             self.discard(guess.name)
             return
         contents, executable = served.contents, None
-        mappings = MAPPINGS_PER_KERNEL * max(hazards.kernels_in(served.plain), 1) if guess.is_to_load else 0
+        mappings = MAPPINGS_PER_KERNEL * max(versions.kernels_in(served.plain), 1) if guess.is_to_load else 0
         if mappings and self._take_mappings(mappings):
             with swallowing(Exception), self._cache.crashes.loading(found.key, is_ahead=True):
                 executable, contents = self._load(guess.item, served.plain), contents._replace(plain=None)
@@ -219,8 +219,8 @@ class Loader:
         by_id = {device.id: device for device in self._backend.devices()}
         devices = [by_id[number] for number in item.devices]
         with _loading:
-            compile_options = compiling.parse_options(item.options)
-            return compiling.load_executable(self._backend, plain[entry.HEADER_BYTES :], devices, compile_options)
+            compile_options = executables.parse_options(item.options)
+            return executables.load_executable(self._backend, plain[entry.HEADER_BYTES :], devices, compile_options)
 
 
 def _processor_seconds() -> float:

@@ -12,10 +12,9 @@ from ...debug import log, swallowing
 from ...keys.names import module_of
 from ...keys.rekey import equivalent_keys
 from ...store.sidecars.load_lists import LoadList, LoadLists
-from ..caches.folder import FolderCache
-from ..jax import compiling, executables, state
-from ..listeners.base import Listener
-from ..request import Candidate, FoundIn, Request
+from ..cache import FolderCache
+from ..jax import executables, state, versions
+from ..request import Candidate, FoundIn, Listener, Request
 from .load_list_builder import MAX_FAILURES, LoadListBuilder, Placement, has_our_keys, placement
 from .load_list_store import LoadListStore, ProgramId, identify_program, is_our_worker
 from .loader import Loader
@@ -218,10 +217,7 @@ def _problem(backend: Any) -> str | None:
         return "the backend's threads stayed with the parent process"
     if state.uses_pgle() or state.setting(state.CHECKS_CONTENTS):
         return "JAX is set to compile what it may have"
-    return compiling.loading_ahead_problem()
-
-
-Forecasts = Prefetcher  # FORWARD
+    return versions.loading_ahead_problem()
 
 
 class PrefetchSource:
@@ -235,9 +231,6 @@ class PrefetchSource:
     def find(self, request: Request) -> Iterator[Candidate]:
         if (ahead := self._prefetcher.of(request.call.backend)) and (found := ahead.take(self._origin, request)):
             yield found
-
-
-PreparedAhead = PrefetchSource  # FORWARD
 
 
 class PrefetchListener(Listener):
@@ -259,6 +252,3 @@ class PrefetchListener(Listener):
     def closed(self, request: Request) -> None:
         if ahead := self._prefetcher.of(request.call.backend):
             ahead.closed(request)
-
-
-TellForecast = PrefetchListener  # FORWARD

@@ -12,7 +12,7 @@ from ...keys.names import entry_key, entry_names
 from ...store.backends.base import FileInfo
 from ...store.backends.folder import FolderStore
 from ...store.sidecars.load_lists import LoadList, LoadListItem, LoadLists
-from ..caches.folder import FolderCache
+from ..cache import FolderCache
 from ..request import Candidate, Request
 from .load_list_builder import MAX_FAILURES, has_our_keys, portable_name
 from .load_list_store import ProgramId

@@ -15,15 +15,15 @@ from ...debug import log, log_swallowed, swallowing
 from ...encoding import digest, to_json
 from ...keys.names import short_name
 from ...keys.record import Record
-from ...runs.membership import Membership
+from ...runs.context import RunContext
 from ...schema import from_json
 from ...store.local import LocalEntryStore
 from ...store.remote import ALIAS_LENGTH, RemoteListing, ReportedUses
 from ...store.sidecars import Kind
 from ...store.sidecars.base import Name, SidecarName, SidecarStore, Value
 from ...words import count
-from ..jax.board import BoardError
-from ..job.job import Job
+from ..distributed.job import DistributedJob
+from ..jax.kv_store import CoordinationError
 from ..request import Candidate
 from .connection import ANSWER_SECONDS, FAILURES, HelperProcess, deadline_in, seconds_saved
 from .messages import BUDGET_SECONDS, Fetch, Flushed, Listed, Noted, PutSidecar, Question
@@ -39,7 +39,7 @@ _OPTIONAL_WORK_SECONDS = 2.0
 class SharedListing:
     """One listing of the remote for a whole job. The first rank to need it makes it, and the others read it."""
 
-    def __init__(self, job: Job, remote: str, lister: HelperProcess) -> None:
+    def __init__(self, job: DistributedJob, remote: str, lister: HelperProcess) -> None:
         self._job, self._lister = job, lister
         self._name = f"listings/{digest(to_json(remote))}"
         self._listing: RemoteListing | None = None
@@ -47,7 +47,7 @@ class SharedListing:
 
     def get(self) -> RemoteListing | None:
         """The listing, or None while it is not there. Only the first call waits for it."""
-        with swallowing(BoardError):
+        with swallowing(CoordinationError):
             if self._listing is None and (posted := self._posted()):
                 answer = zlib.decompress(posted)
                 if (listed := from_json(answer, Listed)) is None:
@@ -76,13 +76,20 @@ class SharedListing:
             answer = str(error)
         finally:
             self._lister.stop()
-        with contextlib.suppress(BoardError):  # The job has ended.
+        with contextlib.suppress(CoordinationError):  # The job has ended.
             self._job.kv_store.post_pieces(self._name, zlib.compress(to_json(answer), 1))
 
 
 class RemoteClient:
     def __init__(
-        self, place: str, local_place: str, run: Membership, job: Job | None, *, read_only: bool, is_later_rank: bool
+        self,
+        place: str,
+        local_place: str,
+        run: RunContext,
+        job: DistributedJob | None,
+        *,
+        read_only: bool,
+        is_later_rank: bool,
     ) -> None:
         self.place = place
         self.failure: str | None = None

@@ -10,7 +10,7 @@ from ...explainer.profile.sums import PHASE_NAMES, FileSums, FunctionSums, Proce
 from ...explainer.profile.wording import Finding
 from ...explainer.profile.work import TimedWork, timed_work
 from ...runs.events import Phase
-from ...runs.repeats import THE_REST
+from ...runs.journal import THE_REST
 from ...runs.run import Run, State
 from ...units import format_seconds, iso_time
 from ...words import count, printable

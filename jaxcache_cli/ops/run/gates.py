@@ -6,15 +6,15 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from ...errors import JaxCacheError
-from ...explainer.changes import REASONS
 from ...explainer.profile.findings import count_variants, jitted_functions, variants
 from ...explainer.profile.wording import Finding, as_finding
-from ...explainer.wording import Miss
-from ...runs.repeats import THE_REST
+from ...explainer.reasons import REASONS
+from ...explainer.wording import ExplainedMiss
+from ...runs.journal import THE_REST
 from ...runs.run import Run
 from ...words import count
 from ..select import matches_module
-from ..why.report import RunReport, count_misses, describe_group, group_misses, typical_miss
+from ..why import RunReport, count_misses, describe_group, group_misses, typical_miss
 
 
 class GateFailure(NamedTuple):
@@ -30,7 +30,7 @@ def check_allowed_reasons(reasons: Sequence[str]) -> None:
             raise JaxCacheError(f"{reason!r} is not a reason. Choose from {', '.join(REASONS)}.")
 
 
-def describe_misses(misses: list[Miss]) -> GateFailure:
+def describe_misses(misses: list[ExplainedMiss]) -> GateFailure:
     causes = [f"[{typical_miss(group).reason}] {describe_group(group)}" for group in group_misses(misses)]
     return GateFailure(f"{count(count_misses(misses), 'compilation')} missed the cache", causes)
 

@@ -11,17 +11,16 @@ from itertools import takewhile
 
 from ...errors import JaxCacheError
 from ...keys.names import short_name
-from ...runs.crashes import Ending, inquire
+from ...runs.context import close_journal
+from ...runs.crashes import Ending, judge_dead_loads
 from ...runs.journal import mark_as_part
-from ...runs.membership import close_journal
-from ...runs.process import Process
 from ...runs.reader import Runs
-from ...runs.run import Run
+from ...runs.run import Process, Run
 from ...settings import RUN_ID_VARIABLE
 from ...store.backends.folder import FolderStore
 from ...store.cap import Cap
 from ...store.opening import local_entries
-from ...store.user.folder import user_store
+from ...store.user import user_store
 from .setup import RunSetup
 
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
@@ -76,7 +75,7 @@ class RunHandle:
         ending: Ending | None = "kill" if number in signal.valid_signals() else None
         if number in _FAULTS:
             ending = "sent-fault" if number in signals else "crash"
-        for key in inquire(self.reports, self._command["command"], ending):
+        for key in judge_dead_loads(self.reports, self._command["command"], ending):
             self.notes.append(f"loading {short_name(key)} crashed the program, so it is compiled instead")
 
     def finish(self, status: int, left_out: str | None = None) -> None:
@@ -108,6 +107,3 @@ class RunHandle:
             mark_as_part(cache, own, job)
         if job == own:
             self.notes += filter(None, [Runs(cache).note_on_newer()])
-
-
-Launch = RunHandle  # FORWARD

@@ -72,6 +72,3 @@ def _own_interpreter() -> Interpreter | None:
     # The first is the script's folder or the working directory, where a file of the user's could hide a module.
     path = [folder for folder in sys.path[not sys.flags.safe_path :] if isinstance(folder, str)]
     return {"python": sys.executable, "path": path} if importlib.util.find_spec("obstore") else None
-
-
-Opening = RunSetup  # FORWARD

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ...explainer.profile.ahead import describe_hidden
-from ...explainer.profile.sums import by_function, by_test
-from ...explainer.profile.times import PHASE_NAMES
+from ...explainer.profile.sums import PHASE_NAMES, by_function, by_test, describe_hidden
 from ...runs.direct import unmatched
-from ...runs.process import Logged
-from ...runs.run import Run
+from ...runs.run import LoggedRequest, Run
 from ...settings import FROM_INSTALL, FROM_PROGRAM
 from ...tables import Table, markdown_section, seconds_cell
 from ...units import format_seconds
 from ...words import count, wrapped
-from ..why.report import (
+from ..why import (
     RunReport,
     describe_group,
     describe_run,
@@ -39,7 +36,7 @@ class RunSummary:
         self._report = report
         self._result, self._waited, self._hidden = tally(report), describe_split(report), describe_hidden(report)
 
-    def _cache_lines(self, requests: list[Logged]) -> Iterator[str]:
+    def _cache_lines(self, requests: list[LoggedRequest]) -> Iterator[str]:
         """What loading ahead hid, which cache was used, and what was kept out of it."""
         report = self._report
         if self._hidden:
@@ -93,7 +90,7 @@ class RunSummary:
             *(("Note", notice) for notice in report.notices),
         ]
 
-    def for_pytest(self, requests: list[Logged], shown_tests: int | None, columns: int) -> list[str]:
+    def for_pytest(self, requests: list[LoggedRequest], shown_tests: int | None, columns: int) -> list[str]:
         """The lines of the plugin's section. The table's rows stay whole, so that a test's name can be copied."""
         report = self._report
 

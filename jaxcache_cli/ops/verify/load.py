@@ -13,7 +13,7 @@ from ...errors import JaxCacheError
 from ...formats import releases
 from ...formats.executable import Executable, platforms_differ, read_executable, targets_differ
 from ...formats.options import assigned_devices
-from ...hooks.jax.spellings import calls_the_program
+from ...hooks.jax.jax_patterns import calls_the_program
 from ...hooks.launcher import plain_environment
 from ...keys.fields import Devices
 from ...keys.record import Record
@@ -23,7 +23,7 @@ from ...store.parallel import Progress
 from ...workers.interpreter import JaxRuntime, probe, with_host_devices
 from ...workers.protocol import LOAD, SAMPLE, LoadArguments
 from ...workers.worker import TaskError, Worker, WorkerDiedError
-from ..inspect.artifact import open_entry
+from ..inspect import open_entry
 from .checks import Fault, ProblemKind
 
 # JAX numbers the CPU devices of the next process from here on.

@@ -14,11 +14,10 @@ from ...keys.names import ATIME_SUFFIX
 from ...store.backends.base import RECORDS, TEMPORARY
 from ...store.backends.folder import FolderStore
 from ...store.entries import EntryStore
-from ...store.listing import AtimeFault, Entry, Listing, is_settled
-from ...store.local import LOCK_PATIENCE_SECONDS
+from ...store.listing import ATIME_BYTES, AtimeFault, Entry, Listing, is_settled
+from ...store.local import LOCK_TIMEOUT_SECONDS
 from ...store.locks import stock_lock
 from ...store.parallel import Progress, each, no_progress
-from ...store.scanning import ATIME_BYTES
 from .checks import EntryCheck, Fault, ProblemKind, check
 
 # These may be the fault of the machine, not of the entry, so --fix leaves them.
@@ -211,7 +210,7 @@ def _seal(cache: EntryStore, folder: FolderStore, entry: Entry) -> bool:
     """Give an entry the checksum that stock JAX leaves out. Return whether that was done."""
     try:
         sealed = entry_format.transcode(cache.reader(entry), entry_format.ZSTD)
-        with folder.staged(sealed) as staged, stock_lock(folder, LOCK_PATIENCE_SECONDS) as held:
+        with folder.staged(sealed) as staged, stock_lock(folder, LOCK_TIMEOUT_SECONDS) as held:
             # Under the lock, so that an entry which JAX has just evicted does not come back without its -atime.
             status = folder.status(entry.name)
             if not held or status is None or (status.st_size, status.st_mtime_ns) != (entry.size, entry.modified_ns):

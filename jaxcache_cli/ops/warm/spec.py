@@ -16,7 +16,7 @@ import tomllib
 from msgspec import Meta
 
 from ...errors import JaxCacheError, from_os_error
-from ...runs.program_name import program_name
+from ...runs.commands import program_name
 from ...settings import DIRECTORY_VARIABLE
 from ...workers.protocol import Compilable, ExportedItem, FunctionItem, JaxConfig, MatrixCase
 

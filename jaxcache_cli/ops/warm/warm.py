@@ -12,13 +12,13 @@ from pathlib import Path
 from ...errors import JaxCacheError
 from ...explainer.components import describe_devices
 from ...formats.wire import Message
-from ...hooks.jax.capabilities import Capability
-from ...hooks.jax.spellings import CUSTOM_PARTITIONING
+from ...hooks.jax.jax_patterns import CUSTOM_PARTITIONING
+from ...hooks.jax.versions import Capability
 from ...hooks.launcher import add_hooks, plain_environment
 from ...keys.names import module_of, short_name
 from ...keys.record import Record
 from ...keys.rekey import portable_id
-from ...runs.events import Hit, Miss
+from ...runs.events import HitEvent, MissEvent
 from ...settings import DIRECTORY_VARIABLE, Location, locate
 from ...store.bundle import open_bundle
 from ...store.parallel import Progress, no_progress
@@ -36,9 +36,9 @@ from ...workers.protocol import (
     WarmOutcome,
 )
 from ...workers.worker import Worker, run_program
-from ..open import open_cache, open_local
-from ..run.command import Launch
-from ..run.opening import Opening
+from ..resolve import open_cache, open_local
+from ..run.handle import RunHandle
+from ..run.setup import RunSetup
 from .jobs import WarmJob, WarmResult, run_jobs
 from .spec import Spec, as_variable
 
@@ -73,7 +73,7 @@ def _begin(options: WarmOptions, here: JaxRuntime) -> tuple[WarmOptions, WarmRes
 
 def _carry_out(
     jobs: list[WarmJob[WarmOutcome]],
-    launch: Launch,
+    launch: RunHandle,
     result: WarmResult,
     options: WarmOptions,
     folder: str | None,
@@ -121,7 +121,7 @@ def warm(spec: Spec, location: Location, options: WarmOptions, progress: Progres
         raise JaxCacheError(f"{spec.path}: {error}") from None
     options, result = _begin(options, here)
     _validate(spec, config, options)
-    launch = Launch(Opening(location, "jaxcache warm", read_only=options.check))
+    launch = RunHandle(RunSetup(location, "jaxcache warm", read_only=options.check))
     _carry_out(
         list(_spec_jobs(spec, config, options, launch, location)), launch, result, options, spec.folder, progress
     )
@@ -147,7 +147,7 @@ def _validate(spec: Spec, config: JaxConfig, options: WarmOptions) -> None:
 
 
 def _spec_jobs(
-    spec: Spec, config: JaxConfig, options: WarmOptions, launch: Launch, location: Location
+    spec: Spec, config: JaxConfig, options: WarmOptions, launch: RunHandle, location: Location
 ) -> Iterator[WarmJob[WarmOutcome]]:
     own = spec.environment | {DIRECTORY_VARIABLE: location.spelled}
     # JAX reads each setting's default from the variable of the same name.
@@ -168,7 +168,7 @@ def _spec_jobs(
 
 
 def _run_command(
-    label: str, command: list[str], environment: dict[str, str], folder: str, launch: Launch, _: Worker
+    label: str, command: list[str], environment: dict[str, str], folder: str, launch: RunHandle, _: Worker
 ) -> Iterator[WarmOutcome]:
     failure = run_program(command, environment, folder)
     processes = [process for process in launch.own_part().processes if process.start.get("item") == label]
@@ -180,7 +180,7 @@ def _run_command(
         yield {"status": "skipped", "reason": "it compiled nothing under the hooks"}
 
 
-def _request_outcome(request: Hit | Miss) -> WarmOutcome:
+def _request_outcome(request: HitEvent | MissEvent) -> WarmOutcome:
     if request["event"] == "hit":
         return {"status": "cached"}
     if request["stored"]:
@@ -206,7 +206,7 @@ def replay(source: str, location: Location, options: WarmOptions, progress: Prog
                 chosen[path] = key, _recorded_variables(record), tuple(record.facts["flags"].get("argv", ()))
         if not chosen and not result.skipped:
             raise JaxCacheError(f"{source} holds nothing to replay.")
-        launch = Launch(Opening(location, "jaxcache warm", read_only=options.check))
+        launch = RunHandle(RunSetup(location, "jaxcache warm", read_only=options.check))
         base, jobs = launch.environment(with_hooks=False), []
         base.pop("JAX_NUM_CPU_DEVICES", None)
         for path, (key, variables, arguments) in chosen.items():

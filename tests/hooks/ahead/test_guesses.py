@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from jaxcache_cli.hooks.jax.spellings import has_only_jaxs_own_calls
+from jaxcache_cli.hooks.jax.jax_patterns import has_only_jaxs_own_calls
 from jaxcache_cli.hooks.prefetch import load_list_store, memory_budget
 from jaxcache_cli.hooks.prefetch.guesses import UNLISTED_TO_GIVE_UP, UNPROVEN_BYTES, Guess, GuessQueue
 from jaxcache_cli.hooks.prefetch.memory_budget import LOADED_PER_BYTE

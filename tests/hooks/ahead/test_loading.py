@@ -126,7 +126,7 @@ def test_a_list_cannot_make_one_entry_stand_for_another_and_one_that_has_gone_mi
 
 @pytest.mark.parametrize(
     "first_step",
-    ["loader.LOADING_PLATFORMS.clear()", "loader.compiling.load_executable = None"],
+    ["loader.LOADING_PLATFORMS.clear()", "loader.executables.load_executable = None"],
     ids=["on an accelerator", "if the load fails"],
 )
 def test_it_is_only_read(warm, first, first_step):
@@ -149,7 +149,7 @@ def test_what_nobody_claims_is_let_go(warm):
 
 SLOW_LOADS = """
 import threading
-real, under_way = loader.compiling.load_executable, threading.Event()
+real, under_way = loader.executables.load_executable, threading.Event()
 def slow(*arguments):
     under_way.set()
     end = time.monotonic() + 0.2
@@ -157,7 +157,7 @@ def slow(*arguments):
         real(*arguments)
     under_way.clear()
     return real(*arguments)
-loader.compiling.load_executable = slow
+loader.executables.load_executable = slow
 jax.devices(), under_way.wait()
 """
 FORK = """
@@ -177,7 +177,7 @@ def test_a_request_waits_for_its_load_and_a_fork_and_clearing_are_safe_meanwhile
 
 INTERRUPTED_AT_EXIT = """
 import threading
-real, under_way = loader.compiling.load_executable, threading.Event()
+real, under_way = loader.executables.load_executable, threading.Event()
 def interrupting(*arguments):
     under_way.set()
     while any(each.is_running for each in loader._running):
@@ -185,7 +185,7 @@ def interrupting(*arguments):
     for _ in range(2):
         time.sleep(0.05), os.kill(os.getpid(), signal.SIGINT)
     time.sleep(0.5), real(*arguments), print("loaded", flush=True)
-loader.compiling.load_executable = interrupting
+loader.executables.load_executable = interrupting
 jax.devices(), under_way.wait(), sys.exit(3)
 """
 
@@ -234,7 +234,7 @@ def test_an_entry_that_kills_the_loader_kills_one_run(warm, flags):
     deadly = (
         "lambda backend, data, *rest: os.kill(os.getpid(), 9) if b'jit_step' in data else real(backend, data, *rest)"
     )
-    env = {"FIRST": f"real = loader.compiling.load_executable; loader.compiling.load_executable = {deadly}; settle()"}
+    env = {"FIRST": f"real = loader.executables.load_executable; loader.executables.load_executable = {deadly}; settle()"}
     warm.program(PRELUDE + "def scale(x): return x * 3\njax.jit(scale)(np.float32(2))")
     warm.hooked(env=env, flags=flags, status=-signal.SIGKILL)
     assert [ahead(warm.hooked(env=env, flags=flags)) for _ in range(2)] == [(0, 0), (1, 0)]

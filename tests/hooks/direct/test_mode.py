@@ -6,7 +6,7 @@ import pytest
 
 from jaxcache_cli.hooks.direct.fingerprint import own_checksum
 from jaxcache_cli.store.backends.folder import FolderStore
-from jaxcache_cli.store.direct.shortcuts import Shortcuts, seal, unseal
+from jaxcache_cli.store.sidecars.shortcuts import Shortcuts, seal, unseal
 
 from ...jobs import forked_job, rank_program
 from ...support import ROOT, TWO_FUNCTIONS

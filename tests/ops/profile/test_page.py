@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from jaxcache_cli.ops.profile.profile import build_profile
 from jaxcache_cli.runs.reader import Runs
-from jaxcache_cli.store.user.folder import user_store
+from jaxcache_cli.store.user import user_store
 
 from ...journals import request, write_run
 from ...support import Project, backdate

@@ -332,7 +332,7 @@ def test_a_replayed_cache_never_breaks_a_program_with_callbacks(on_release):
 def test_what_cannot_be_replayed_is_skipped_with_its_reason(project):
     capture = """
         from jaxcache_cli.hooks.capture import record as capture
-        from jaxcache_cli.hooks.jax import compiling, patches
+        from jaxcache_cli.hooks.jax import executables, patches
         def partitioned(x):
             return jax.ffi.ffi_call("CustomSPMDPartitioning", x)(x)
         def foreign(x):
@@ -340,7 +340,7 @@ def test_what_cannot_be_replayed_is_skipped_with_its_reason(project):
         def describe(call, key):
             return capture.make_record(call, key, dict(time=0, first=0, run=None, process=None, rank=0))
         for function in (partitioned, foreign, jnp.sin):
-            ask = compiling.compile_afresh(jax.jit(function).lower(1.0))
+            ask = executables.compile_afresh(jax.jit(function).lower(1.0))
             record = patches.patches.preview(ask, describe)
             open(function.__name__ + ".record", "wb").write(record.encode())
     """

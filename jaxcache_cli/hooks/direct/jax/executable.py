@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from ...jax import compiling, names, spellings, state
-from ...jax.compiling import compile_afresh
-from ...jax.names import Direct
+from ...jax import executables, jax_patterns, names, state, versions
+from ...jax.executables import compile_afresh
+from ...jax.names import DirectNames
 from ...jax.patches import patches
-from ...jax.tracing.timers import REQUEST_EVENT
+from ...jax.timers import REQUEST_EVENT
 from ..allowlist import RefusalError
 from .jit_call import SLOW_PATH, FastPathResult, JitCall, default_backend
 
@@ -71,16 +71,16 @@ def dispatch_in(frame: FrameType) -> Dispatch:
 
 def needs_lapack(module: str) -> bool:
     """Whether a module calls LAPACK. Raises RefusalError for a custom call that lowering may have to prepare."""
-    if not spellings.has_only_jaxs_own_calls(module) and not spellings.ANY_CALLBACK.search(module):
+    if not jax_patterns.has_only_jaxs_own_calls(module) and not jax_patterns.ANY_CALLBACK.search(module):
         calls = (f"hlo.{found[0]}" for found in re.finditer(r'custom_call\W+[^("\s]+.', module))
-        foreign = next((call for call in calls if not spellings.has_only_jaxs_own_calls(call)), "")
+        foreign = next((call for call in calls if not jax_patterns.has_only_jaxs_own_calls(call)), "")
         raise RefusalError(f"it has a {foreign[4:-1] or 'host transfer'}, which lowering may have to prepare")
     return "@lapack_" in module or "@blas_" in module
 
 
 def start_lapack() -> None:
     """Start LAPACK as lowering does. Without that the executable calls through null pointers."""
-    Direct.START_LAPACK.get()()
+    DirectNames.START_LAPACK.get()()
 
 
 def placed_on(interface: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -106,7 +106,7 @@ class DirectExecutable:
     def __init__(self, loaded: Any, interface: tuple[Any, ...], out_tree: Any, constants: list[Any]) -> None:
         fields = dict(zip(_KEPT_FIELDS, interface, strict=True))
         empty: dict[str, object] = {name: [] for name in _EMPTY_FIELDS} | dict.fromkeys(_UNSET_FIELDS)
-        self.executable = Direct.UNLOADED.get()(xla_executable=loaded, **fields, **empty).load()
+        self.executable = DirectNames.UNLOADED.get()(xla_executable=loaded, **fields, **empty).load()
         self.given_constants = constants
         self.out_tree = out_tree
         typed = zip(constants, fields["input_avals"], strict=False)
@@ -121,11 +121,11 @@ class DirectExecutable:
         result = self.out_tree.unflatten(flat)
         given = {"executable": self.executable, "out_tree": self.out_tree, "args_flat": call.leaves, "out_flat": flat}
         rest = {"effects": (), "consts_for_constvars": (), "pgle_profiler": None, "const_args": self.constants}
-        return result, names.call(Direct.FAST_PATH, **given, **rest), False
+        return result, names.call(DirectNames.FAST_PATH, **given, **rest), False
 
 
 def _as_constant(data: Any, kind: Any) -> Any:
-    if type(kind.dtype) is Direct.KEY_TYPE.get() and type(data) is not Direct.KEY_ARRAY.get():
+    if type(kind.dtype) is DirectNames.KEY_TYPE.get() and type(data) is not DirectNames.KEY_ARRAY.get():
         return sys.modules["jax"].random.wrap_key_data(data, impl=kind.dtype._impl.name)
     return data
 
@@ -135,11 +135,11 @@ def key_of_nothing(backend: Any) -> str:
     import numpy
 
     devices = backend.devices()[:1]
-    options = names.call(Direct.DEFAULT_OPTIONS, num_replicas=1, num_partitions=1, backend=backend)
+    options = names.call(DirectNames.DEFAULT_OPTIONS, num_replicas=1, num_partitions=1, backend=backend)
     with names.call(names.IR_CONTEXT):
         module = importlib.import_module("jaxlib.mlir.ir").Module.parse("module @nothing {}")
         takes_array = "devices" in names.parameters_of(names.REQUEST)
-        placed = numpy.array(devices) if takes_array else compiling.device_list(devices)
+        placed = numpy.array(devices) if takes_array else executables.device_list(devices)
         return str(
             names.call(names.LABELLED_KEY, module=module, devices=placed, compile_options=options, backend=backend)
         )
@@ -161,14 +161,14 @@ class FreshTrace(NamedTuple):
 def without_earlier_traces() -> Iterator[None]:
     """Hide JAX's traces, which it keeps by its context. We set a part that it has: a new one would void them."""
     jax = sys.modules["jax"]
-    memory = Direct.OWN_MEMORY.get()(Direct.NEW_MEMORY.get()(_EAGER_CALLS_KEPT))
+    memory = DirectNames.OWN_MEMORY.get()(DirectNames.NEW_MEMORY.get()(_EAGER_CALLS_KEPT))
     with memory, patches.hidden(), jax.log_compiles(False), jax.explain_cache_misses(False):
         yield
 
 
 def lower_afresh(call: JitCall) -> Any:
     jitted = SimpleNamespace(_fun=call.jitted.function, _jit_info=call.jitted.info)
-    traced = contextvars.copy_context().run(Direct.TRACE.get(), jitted, *call.args, **call.kwargs)
+    traced = contextvars.copy_context().run(DirectNames.TRACE.get(), jitted, *call.args, **call.kwargs)
     traced._meta_tys_flat = list(call.placed)  # The call may since have donated some of its arrays.
     # Or the program's classes would be built around stand-ins for arrays.
     traced._in_tree = sys.modules["jax"].tree.structure(((0,) * len(call.placed), {}))
@@ -196,4 +196,4 @@ def describe_settings() -> Iterator[tuple[str, object]]:
     yield "JAX's context", names.TRACE_CONTEXT.get()()
     yield "XLA_FLAGS", (os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS"))
     yield "the devices", tuple((device, device.device_kind) for device in backend.devices())
-    yield "the compiler, its options or the hardware", (tuple(state.versions()), key_of_nothing(backend))
+    yield "the compiler, its options or the hardware", (tuple(versions.installed()), key_of_nothing(backend))

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, Protocol
 from ....formats.releases import tested_releases
 from ....units import version_tuple
 from ...capture.introspection import OUR_FOLDER, closure_of, unwrapped
-from ...jax import capabilities, names, signals, state
-from ...jax.names import Direct, Name
+from ...jax import names, signals, state, versions
+from ...jax.jax_patterns import jax_folder
+from ...jax.names import DirectNames, Name
 from ...jax.signals import shielded
-from ...jax.spellings import jax_folder
 
 _FIRST_PYTHON, _FIRST_JAX = (3, 12), (0, 12, 1)
 _SHARED_NAMES = (
@@ -36,7 +36,7 @@ def why_not_offered() -> str | None:
     if sys.version_info < _FIRST_PYTHON:
         return f"it needs Python 3.12 or later, and this is {sys.version_info[0]}.{sys.version_info[1]}"
     tested = [release for release in tested_releases() if version_tuple(release) >= _FIRST_JAX]
-    if (version := state.versions().jax) not in tested:
+    if (version := versions.installed().jax) not in tested:
         return f"it is tested on JAX {', '.join(tested)}, and this is {version}"
     return None
 
@@ -44,9 +44,9 @@ def why_not_offered() -> str | None:
 @functools.cache
 def why_broken() -> str | None:
     """Why direct mode cannot work on a release that offers it."""
-    if found := capabilities.losses().get("store") or capabilities.losses().get("keys"):
+    if found := versions.losses().get("store") or versions.losses().get("keys"):
         return found
-    needed = [*_SHARED_NAMES, *(name for name in vars(Direct).values() if isinstance(name, Name))]
+    needed = [*_SHARED_NAMES, *(name for name in vars(DirectNames).values() if isinstance(name, Name))]
     return next((f"JAX has changed ({name.problem})" for name in needed if name.problem), None)
 
 
@@ -82,7 +82,7 @@ class CallMemory:
 @functools.cache
 def _kept_like_a_trace(make: Callable[[], object]) -> Any:
     """A cache of JAX's kind, which makes one object for each function and key."""
-    return Direct.MEMORY_CACHE.get()(lambda function, *key: make())
+    return DirectNames.MEMORY_CACHE.get()(lambda function, *key: make())
 
 
 def forget_calls(frame: FrameType) -> None:
@@ -107,12 +107,17 @@ class JitCall:
 
     def __init__(self, jitted: JittedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.jitted, (function, info, _) = jitted, jitted
-        self._signature, self.leaves = Direct.PARSE_ARGUMENTS.get()(
-            args, tuple(kwargs.values()), tuple(kwargs), info.static_argnums, info.static_argnames, Direct.TREES.get()
+        self._signature, self.leaves = DirectNames.PARSE_ARGUMENTS.get()(
+            args,
+            tuple(kwargs.values()),
+            tuple(kwargs),
+            info.static_argnums,
+            info.static_argnames,
+            DirectNames.TREES.get(),
         )
-        self.placed = tuple(map(Direct.ARGUMENT.get(), self.leaves))
+        self.placed = tuple(map(DirectNames.ARGUMENT.get(), self.leaves))
         """Each array's type and placement."""
-        self.mesh = Direct.MESH.get()(info.use_resource_env)
+        self.mesh = DirectNames.MESH.get()(info.use_resource_env)
         key = function, info, self._signature, tuple(each.aval for each in self.placed), self.mesh
         self.memory: CallMemory = _kept_like_a_trace(CallMemory)(*key)
         self.earlier_calls: list[Any] = _kept_like_a_trace(list)(function, *key[2:])
@@ -120,7 +125,7 @@ class JitCall:
         self.args, self.kwargs = args, kwargs
         self.spelling = len(args), tuple(sorted(kwargs))
         has_tracers = any(isinstance(leaf, sys.modules["jax"].core.Tracer) for leaf in self.leaves)
-        self.is_inside_a_trace = has_tracers or not Direct.IS_OUTERMOST.get()()
+        self.is_inside_a_trace = has_tracers or not DirectNames.IS_OUTERMOST.get()()
 
     def arguments(self) -> list[tuple[str, object]]:
         """The static values, and the trees of the rest, by name."""
@@ -165,7 +170,7 @@ class _SlowPath:
         self.__wrapped__, self._jitted, self._planner = original, jitted, planner
 
     def cache_miss(self, /, *args: Any, **kwargs: Any) -> FastPathResult:
-        fun, jit_info, _ = self._jitted  # noqa: RUF059 (`Frames` finds these by the names that JAX gives them)
+        fun, jit_info, _ = self._jitted  # noqa: RUF059 (`JaxFrames` finds these by JAX's names for them)
         if (plan := shielded(self._planner, self._jitted, args, kwargs)) is None:
             return self.__wrapped__(*args, **kwargs)
         if served := plan.serve():
@@ -190,10 +195,10 @@ class JitPatch:
 
     def __init__(self, is_wanted: Callable[[str], bool], planner: Planner) -> None:
         self._is_wanted, self._planner = is_wanted, planner
-        self._original = Direct.MAKE_JIT.get()
-        for exclude in (Direct.NOT_THE_PROGRAMS, Direct.NOT_IN_TRACEBACKS):
+        self._original = DirectNames.MAKE_JIT.get()
+        for exclude in (DirectNames.NOT_THE_PROGRAMS, DirectNames.NOT_IN_TRACEBACKS):
             exclude.get()(OUR_FOLDER + "hooks")
-        Direct.MAKE_JIT.set(self._make_jit)
+        DirectNames.MAKE_JIT.set(self._make_jit)
 
     def _make_jit(self, name: str, function: Any, slow_path: Callable[..., FastPathResult], *rest: Any) -> Any:
         if self._is_wanted(name) and (info := closure_of(unwrapped(slow_path)).get("jit_info")) is not None:
@@ -204,8 +209,8 @@ class JitPatch:
 
     def remove(self) -> None:
         self._is_wanted = lambda _: False
-        if Direct.MAKE_JIT.get() == self._make_jit:
-            Direct.MAKE_JIT.set(self._original)
+        if DirectNames.MAKE_JIT.get() == self._make_jit:
+            DirectNames.MAKE_JIT.set(self._original)
 
 
 def code_of(name: Name) -> CodeType:

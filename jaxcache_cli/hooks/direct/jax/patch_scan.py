@@ -19,7 +19,7 @@ from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, Modu
 from typing import Any
 
 from ...capture.introspection import OUR_FOLDER, module_named, owner_of_file, owner_of_function, owner_of_module
-from ...jax.names import Direct
+from ...jax.names import DirectNames
 from ..allowlist import IMPURE_JAX_PREFIXES, WATCHED
 from . import values
 from .executable import key_of_nothing
@@ -89,7 +89,7 @@ class PatchScan:
         self._seen: set[int] = set()
         self._named: dict[int, str | None] = {}
         self._tables: list[tuple[str, dict[Any, Any]]] = []
-        self._primitive = Direct.PRIMITIVE.get()
+        self._primitive = DirectNames.PRIMITIVE.get()
         self._origin_of = functools.cache(owner_of_module)
         self.snapshot = _ScanSnapshot()
 
@@ -257,8 +257,8 @@ class PatchScan:
     def _add_tree_nodes(self) -> None:
         """Add pytrees' rules. The registry lists none, but the collector sees each class twice, then its rules."""
         found: list[object] = []
-        self.snapshot.holders.append(Direct.TREES.get())
-        for each in gc.get_referents(Direct.TREES.get()):
+        self.snapshot.holders.append(DirectNames.TREES.get())
+        for each in gc.get_referents(DirectNames.TREES.get()):
             if issubclass(type(each), type):
                 found = self.rules[id(each)]
             else:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ...capture.introspection import module_named, owner_of_module
 from ...jax import names
-from ...jax.names import Direct
+from ...jax.names import DirectNames
 from ..allowlist import RefusalError
 
 Parts = tuple[Any, ...]
@@ -53,7 +53,7 @@ def _xla_sharding(devices: Parts, proto: bytes, memory_kind: str | None) -> Any:
 
 def _key_type_parts(dtype: Any) -> Parts:
     kind = dtype._impl
-    return (kind.name if Direct.KEY_KINDS.get().get(kind.name) is kind and _is_jaxs(kind.seed) else kind,)
+    return (kind.name if DirectNames.KEY_KINDS.get().get(kind.name) is kind and _is_jaxs(kind.seed) else kind,)
 
 
 def _tree_parts(tree: Any) -> Parts:
@@ -73,7 +73,7 @@ def keys_in_tree(parts: Parts) -> list[bool]:
 
 def _tree(*nodes: Any) -> Any:
     made: list[Any] = []
-    make, registry = _jax().tree_util.PyTreeDef.from_node_data_and_children, Direct.TREES.get()
+    make, registry = _jax().tree_util.PyTreeDef.from_node_data_and_children, DirectNames.TREES.get()
     for index in range(len(nodes) - 3, -1, -3):
         kind, auxiliary, count = nodes[index : index + 3]
         made.append(make(registry, None if kind is None else (kind, auxiliary), [made.pop() for _ in range(count)]))
@@ -129,11 +129,11 @@ def _recipes() -> dict[type, Recipe]:
         ),
         layouts.Format: Recipe("format", lambda each: (each.layout, each.sharding), layouts.Format),
         layouts.AutoLayoutSingleton: Recipe("any layout", lambda _: (), lambda: layouts.Layout.AUTO),
-        Direct.KEY_TYPE.get(): Recipe(
-            "key type", _key_type_parts, lambda name: Direct.KEY_TYPE.get()(Direct.KEY_KINDS.get()[name])
+        DirectNames.KEY_TYPE.get(): Recipe(
+            "key type", _key_type_parts, lambda name: DirectNames.KEY_TYPE.get()(DirectNames.KEY_KINDS.get()[name])
         ),
         jax.tree_util.PyTreeDef: Recipe("tree", _tree_parts, _tree),
-        Direct.JIT_OPTIONS.get(): Recipe("options of jit", _jit_options),
+        DirectNames.JIT_OPTIONS.get(): Recipe("options of jit", _jit_options),
         sys.modules["jax._src.pjit"].MetaTy: Recipe(
             "argument", lambda each: (each.aval, each.sharding, each.format, each.committed, each.is_np_array)
         ),
@@ -141,7 +141,7 @@ def _recipes() -> dict[type, Recipe]:
             "shape and type",
             lambda each: (each.shape, each.dtype, each.format, each.weak_type, each.manual_axis_type, each.is_ref),
         ),
-        type(Direct.TREES.get()): Recipe("registry", lambda _: ()),
+        type(DirectNames.TREES.get()): Recipe("registry", lambda _: ()),
         type(jax.config): Recipe("settings", lambda _: ()),
         jax.tree_util.DictKey: Recipe("dict key", lambda each: (each.key,), jax.tree_util.DictKey),
         jax.tree_util.SequenceKey: Recipe("position", lambda each: (each.idx,), jax.tree_util.SequenceKey),
@@ -184,12 +184,12 @@ def is_setting(name: str) -> bool:
 
 
 def is_array(kind: type) -> bool:
-    return kind in (Direct.KEY_ARRAY.get(), names.XLA.get().ArrayImpl)
+    return kind in (DirectNames.KEY_ARRAY.get(), names.XLA.get().ArrayImpl)
 
 
 def on_host(array: Any) -> Any:
     """An array as NumPy has it. For random keys, their data."""
-    array = array._base_array if type(array) is Direct.KEY_ARRAY.get() else array
+    array = array._base_array if type(array) is DirectNames.KEY_ARRAY.get() else array
     if is_array(type(array)):  # An array keeps its copy on the host for as long as it lives, so we ask a twin.
         array = array._rewrap_with_aval_and_sharding(array.aval, array.sharding)
     with _jax().transfer_guard("allow"):
@@ -197,7 +197,7 @@ def on_host(array: Any) -> Any:
 
 
 def placement_of(array: Any) -> Any:
-    return Direct.ARGUMENT.get()(array)
+    return DirectNames.ARGUMENT.get()(array)
 
 
 def is_outside_any_trace(kind: type) -> bool:
@@ -213,7 +213,7 @@ def is_transient(kind: type) -> bool:
 
 def is_earlier_trace(kind: type) -> bool:
     """Whether this is a jaxpr. It holds functions, such as rules for derivatives, that will not run again."""
-    return kind is Direct.JAXPR.get()
+    return kind is DirectNames.JAXPR.get()
 
 
 def is_wrapper(kind: type) -> bool:

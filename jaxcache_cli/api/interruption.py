@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from .program import interruptible as interruptible

@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from .reasons import REASONS as REASONS

@@ -1,4 +1,0 @@
-# FORWARD
-# ruff: noqa
-from .programs.stablehlo import RecordedProgram as Program
-from .identity import short_source as short_source

@@ -1,1 +1,0 @@
-"""Loads what a program asked for last time, on another thread, while it traces."""

@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from ..prefetch.prefetcher import ProgramPrefetcher as ProgramPrefetcher

@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from .arguments import UsersCall as UsersCall

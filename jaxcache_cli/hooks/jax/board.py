@@ -1,5 +1,0 @@
-# FORWARD
-# ruff: noqa
-# mypy: implicit-reexport
-from .kv_store import CoordinationError as BoardError
-from .kv_store import KeyValueStore as Board

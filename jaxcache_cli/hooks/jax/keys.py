@@ -1,5 +1,0 @@
-# FORWARD
-# ruff: noqa
-# mypy: implicit-reexport
-from .call import HashedComponent as Hashed
-from .call import ComputedKey as ComputedKey

@@ -1,4 +1,0 @@
-# FORWARD
-# ruff: noqa
-# mypy: implicit-reexport
-from ..request import Listener as Listener

@@ -1,1 +1,0 @@
-"""Notes where each call spends its time on the way to an executable, and what made JAX go that way."""

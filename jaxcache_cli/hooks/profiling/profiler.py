@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from ..profiler import Profiler as Profiler

@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from . import examine as examine

@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from . import shorten_signatures as contrast

@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from .timeline import chrome_trace as chrome_trace

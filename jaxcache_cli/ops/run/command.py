@@ -1,4 +1,0 @@
-# FORWARD
-# ruff: noqa
-from .handle import RunHandle as RunHandle
-from .handle import Launch as Launch

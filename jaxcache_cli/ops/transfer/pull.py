@@ -1,4 +1,0 @@
-# FORWARD
-# ruff: noqa
-from .push_pull import _downloaded as _downloaded
-from .push_pull import pull as pull

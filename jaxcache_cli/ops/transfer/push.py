@@ -1,4 +1,0 @@
-# FORWARD
-# ruff: noqa
-from .push_pull import _is_damaged as _is_damaged
-from .push_pull import push as push

@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from .push_pull import SyncResult as SyncResult

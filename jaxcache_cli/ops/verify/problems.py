@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from .verify import VerifyResult as VerifyResult

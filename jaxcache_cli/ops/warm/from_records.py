@@ -1,3 +1,0 @@
-# FORWARD
-# ruff: noqa
-from .warm import replay as replay

@@ -1,1 +1,0 @@
-"""Direct mode's shortcuts, as a cache keeps them."""
