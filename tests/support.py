@@ -51,7 +51,7 @@ for name, value in [("jax_use_simplified_jaxpr_constants", False), ("jax_embedde
 # It gives the thread that loads ahead all the time that it wants, as a long trace would.
 SETTLE = """
 import time
-from _jaxcache.hooks.ahead import loader
+from _jaxcache.hooks.prefetch import loader
 def settle():
     jax.devices()
     for each in list(loader._running):

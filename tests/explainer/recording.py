@@ -20,7 +20,7 @@ from jaxcache_cli.runs.reader import Runs
 from jaxcache_cli.store.backends.folder import FolderStore
 from jaxcache_cli.store.history import History
 
-from ..ops.why.test_reasons import FOUR_DEVICES, PROGRAM
+from ..ops.test_why_reasons import FOUR_DEVICES, PROGRAM
 from ..support import OWN_PYTHON, Project, Python
 from .notes import NOTES
 

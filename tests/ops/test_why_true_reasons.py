@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from ...support import Project
-from .test_reasons import FOUR_DEVICES, line_of
+from ..support import Project
+from .test_why_reasons import FOUR_DEVICES, line_of
 
 pytestmark = pytest.mark.jax
 

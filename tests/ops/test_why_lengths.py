@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from ...support import Project
+from ..support import Project
 
 pytestmark = pytest.mark.jax
 

@@ -6,7 +6,7 @@ import pytest
 from jaxcache_cli.ops import doctor
 from jaxcache_cli.store.local import LocalEntryStore
 
-from ...support import JAXCACHE, as_user
+from ..support import JAXCACHE, as_user
 
 pytestmark = pytest.mark.jax
 

@@ -7,8 +7,8 @@ import pytest
 
 from jaxcache_cli.store.local import LocalEntryStore
 
-from ...cli.test_ls import with_seconds
-from ...support import DATA, DAY, Project, sample_bytes, snapshot
+from ..cli.test_ls import with_seconds
+from ..support import DATA, DAY, Project, sample_bytes, snapshot
 
 SWEEP = """
 from jax.sharding import Mesh, NamedSharding, PartitionSpec as P

@@ -234,7 +234,9 @@ def test_an_entry_that_kills_the_loader_kills_one_run(warm, flags):
     deadly = (
         "lambda backend, data, *rest: os.kill(os.getpid(), 9) if b'jit_step' in data else real(backend, data, *rest)"
     )
-    env = {"FIRST": f"real = loader.executables.load_executable; loader.executables.load_executable = {deadly}; settle()"}
+    env = {
+        "FIRST": f"real = loader.executables.load_executable; loader.executables.load_executable = {deadly}; settle()"
+    }
     warm.program(PRELUDE + "def scale(x): return x * 3\njax.jit(scale)(np.float32(2))")
     warm.hooked(env=env, flags=flags, status=-signal.SIGKILL)
     assert [ahead(warm.hooked(env=env, flags=flags)) for _ in range(2)] == [(0, 0), (1, 0)]

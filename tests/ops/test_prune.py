@@ -9,8 +9,8 @@ from jaxcache_cli.ops.prune import Criteria, execute, make_plan, preview
 from jaxcache_cli.store.local import LocalEntryStore
 from jaxcache_cli.units import format_size
 
-from ...cli.test_ls import with_seconds
-from ...support import DAY, JAXCACHE, as_user, finish, footprint, make_key, sample_bytes, snapshot
+from ..cli.test_ls import with_seconds
+from ..support import DAY, JAXCACHE, as_user, finish, footprint, make_key, sample_bytes, snapshot
 
 SIZE = len(sample_bytes()) + 8
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ...support import TWO_FUNCTIONS
+from ..support import TWO_FUNCTIONS
 
 pytestmark = pytest.mark.jax
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from ...support import Project, finish, wait_for
+from ..support import Project, finish, wait_for
 
 pytestmark = pytest.mark.jax
 

@@ -11,7 +11,7 @@ from jaxcache_cli.store.opening import open_entries
 from jaxcache_cli.store.sidecars import load_lists
 from jaxcache_cli.store.sidecars.load_lists import LoadList, LoadListItem, LoadListName, LoadLists, decode, most_apt
 
-from ..support import make_key
+from ...support import make_key
 
 PROGRAM, HERE, THERE = "a" * 32, "0" * 8, "1" * 8
 

@@ -8,7 +8,7 @@ import pytest
 
 from jaxcache_cli.formats import entry, wire
 
-from ...support import DATA, sample
+from ..support import DATA, sample
 
 EXPECTED = json.loads((DATA / "expected.json").read_text())
 RELEASES = sorted(path.stem for path in (DATA / "exported").iterdir())

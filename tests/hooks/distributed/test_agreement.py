@@ -6,17 +6,8 @@ import pytest
 
 from jaxcache_cli.formats import entry
 
-from ..jobs import (
-    SAME_KEYS,
-    SHARDED_AUTOTUNING,
-    SHARE_BINARY,
-    forked_job,
-    launch,
-    machines,
-    outcomes,
-    rank_program,
-)
-from ..support import EMBED_CONSTANTS
+from ...jobs import SAME_KEYS, SHARDED_AUTOTUNING, SHARE_BINARY, forked_job, launch, machines, outcomes, rank_program
+from ...support import EMBED_CONSTANTS
 
 pytestmark = pytest.mark.jax
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from ...support import DAY, RELEASES, Project, backdate
+from ..support import DAY, RELEASES, Project, backdate
 
 pytestmark = pytest.mark.jax
 
