@@ -234,7 +234,8 @@ def test_an_entry_that_kills_the_loader_kills_one_run(warm, flags):
     deadly = (
         "lambda backend, data, *rest: os.kill(os.getpid(), 9) if b'jit_step' in data else real(backend, data, *rest)"
     )
-    env = {
+    first = f"real = loader.executables.load_executable; loader.executables.load_executable = {deadly}; settle()"
+    env = {"FIRST": first}
         "FIRST": f"real = loader.executables.load_executable; loader.executables.load_executable = {deadly}; settle()"
     }
     warm.program(PRELUDE + "def scale(x): return x * 3\njax.jit(scale)(np.float32(2))")
