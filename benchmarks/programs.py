@@ -91,6 +91,11 @@ def measure(bench):
 
 
 def measure_warm(bench):
+    """Whole warm runs of the real programs.
+
+    Only the load can be hidden. By JAX's `cache_retrieval_time_sec`, that is 22% of stock JAX's warm run for Flax, 8%
+    for MJX and 11% for NUTS, so hooks that cost nothing would reach 0.78x, 0.92x and 0.89x.
+    """
     for name, command, limit in _real_programs(bench):
         ours, stock = _sides(bench, command)
         bench.compare(f"{name}, warm", "stock JAX", ours, stock, at_most=limit)

@@ -47,7 +47,7 @@ class UnexpectedMessageError(ChannelError):
 
 
 class _Failure(TypedDict):
-    """May come in the place of any message."""
+    """The other end's error, which may come in the place of any message."""
 
     error: str
 

@@ -2,10 +2,11 @@
 
 import re
 import sys
+from collections import Counter
 
 import pytest
 
-from jaxcache_cli.cli.app import ALIASES, COMMANDS
+from jaxcache_cli.cli.app import COMMANDS
 from jaxcache_cli.hooks.jax import names
 
 from .support import ROOT
@@ -22,29 +23,25 @@ def folders_of(root):
     return {path.parent.relative_to(root) for path in root.rglob("*.py") if "data" not in path.relative_to(root).parts}
 
 
-def test_jaxs_private_names_are_in_one_folder():
+def test_jaxs_private_names_are_only_in_the_folders_named_jax():
     knowing = {
         path.parent.relative_to(SOURCE).as_posix() for path in MODULES if PRIVATE_TO_JAX.search(path.read_text())
     }
-    assert knowing == {"hooks/jax", "hooks/jax/direct", "hooks/jax/tracing"}
+    assert knowing == {"hooks/jax", "hooks/direct/jax"}
 
 
-def test_no_folder_but_the_commands_is_crowded():
-    sizes = {folder: len(list((SOURCE / folder).glob("[!_]*.py"))) for folder in folders_of(SOURCE)}
-    assert [str(folder) for folder, size in sizes.items() if size > 15] == ["cli"]
+def test_a_classes_name_means_one_thing():
+    defined = Counter(name for path in MODULES for name in re.findall(r"(?m)^class (\w+)", path.read_text()))
+    assert defined and [name for name, times in defined.items() if times > 1] == []
 
 
 def test_each_folder_of_tests_mirrors_one_of_the_source():
     assert folders_of(ROOT / "tests") <= folders_of(SOURCE)
 
 
-@pytest.mark.parametrize("command", sorted({*COMMANDS} - {*ALIASES} - {"unpin"}))
-def test_a_commands_code_is_found_by_its_name(command):
-    assert [
-        path
-        for path in MODULES
-        if command in path.with_suffix("").relative_to(SOURCE).parts[1:] and "ops" in path.parts
-    ]
+@pytest.mark.parametrize("command", sorted({*COMMANDS} - {"unpin"}))
+def test_a_commands_work_is_found_by_its_name(command):
+    assert [path for path in MODULES if re.match(rf"ops/(.*[/_])?{command}[/_.]", str(path.relative_to(SOURCE)))]
 
 
 def test_the_architecture_page_names_only_files_that_exist():

@@ -34,7 +34,10 @@ _OF_THE_CALL = {
 
 
 class UnexpectedCompile:
-    """One request under a guard. Do not keep it: it holds JAX's frames."""
+    """One request under a guard. Do not keep it: it holds JAX's frames.
+
+    A call under `grad` is not compared with a plain one, nor a `scan` outside `jit` with another.
+    """
 
     def __init__(self, label: str, frame: FrameType) -> None:
         self._frames = JaxFrames(frame)

@@ -232,7 +232,7 @@ UNSTORED: dict[Reason, Words] = {
     "host-callback": Words("it calls {detail}", "Remove the callback, or use JAX 0.11.2 or later.", "a host callback"),
     "not-writer": Words("an older jaxcache lets only process 0 of a job write", "Upgrade jaxcache-cli on every rank."),
     "read-only": Words("the cache {is} read-only", "Warm the cache where it can be written."),
-    "too-large": Words("{detail}", "Raise the cap.", "it is larger than the cap"),
+    "too-large": Words("it {is} too large ({detail})", "Raise the cap.", "more than the cap"),
 }
 """What fills in `because`, for each `NeverStored`."""
 

@@ -180,8 +180,7 @@ def _because(diagnosis: Diagnosis) -> str:
     if (words := _unstored(diagnosis)) is None:
         return ""
     detail, verb = diagnosis.detail or words.absent, "was" if diagnosis.cause is Cause.WAS_NOT_STORED else "is"
-    # A history note holds its detail as a clause, in the present tense.
-    return words.template.format_map({"detail": detail.replace(" is ", f" {verb} "), "is": verb})
+    return words.template.format_map({"detail": detail, "is": verb})
 
 
 def _clause(diagnosis: Diagnosis) -> str:

@@ -285,8 +285,9 @@ class FolderCache(HookedCache):
                 publish()
             elif not cap.admit(size, publish, insisting=key if is_insisting else None):
                 if size > cap.limit:
-                    counted = f"it takes {format_size(size)} counted"
-                    return StoreResult("too-large", f"{counted} and the cap is {format_size(cap.limit)}")
+                    return StoreResult(
+                        "too-large", f"{format_size(size)} counted, with a cap of {format_size(cap.limit)}"
+                    )
                 return StoreResult("crowded-out", f"the cap of {format_size(cap.limit)}")
         return None
 

@@ -50,10 +50,8 @@ def _as_text(
     hint: str = "",
 ) -> bytes:
     """A module as text. Unless told otherwise, our own jaxlib is tried first. The program's may be newer."""
-    asked, chosen = (
-        ModuleArguments(kind=kind, module=b"".join(pieces)),
-        choose_python(python) if python else sys.executable,
-    )
+    asked = ModuleArguments(kind=kind, module=b"".join(pieces))
+    chosen = choose_python(python) if python else sys.executable
     try:
         with Worker(chosen, plain_environment()) as worker:
             [text] = worker.run(MODULE_TEXT, asked)

@@ -144,7 +144,13 @@ def _listed(reason: Reason, deltas: Sequence[Delta], side_effect: bool = False) 
 
 
 class _BodyComparison:
-    """Tells what changed in a body by itself from what only follows from `calling`, the changes in the call."""
+    """Tells what changed in a body by itself from what only follows from `calling`, the changes in the call.
+
+    A new length brings broadcasts, reshapes, numbers made of it, and more operations of the same kinds. A new dtype
+    brings conversions and rounded constants. Arrays that came or went, a new rank or a new sharding bring or take
+    operations. A static argument or a setting accounts for all that changed in an unedited body, and editing a
+    function of the user's that it calls counts as editing it.
+    """
 
     def __init__(self, old: Record, before: Outline, new: Record, after: Outline, calling: Sequence[Delta]) -> None:
         self._old, self._before, self._new, self._after = old, before, new, after

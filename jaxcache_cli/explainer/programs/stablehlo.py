@@ -21,7 +21,8 @@ VALUE_NAME = re.compile(r"%[\w.]+")
 TENSOR = re.compile(r"tensor<(?:[^<>]|<[^<>]*>)*>")
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
-_LOCATION = re.compile(rf" loc\((#loc\d*|unknown|{_STRING})\)")
+# An operation's is an alias, but a block argument's is spelled out, as in `loc("add"(#loc4))` or `loc("f.py":1:2)`.
+_LOCATION = re.compile(rf' loc\(((?:{_STRING}|[^()"]|\((?:{_STRING}|[^()"])*\))+)\)')
 _LOCATION_ALIAS = re.compile(r"(#loc\d*) = loc\((.*)\)$")
 _ALIAS = re.compile(r"#loc\d*")
 _FILE_LOCATION = re.compile(rf"({_STRING}):(\d+)(.*)")

@@ -127,7 +127,10 @@ class JaxFrames:
         return None
 
     def subject(self) -> tuple[str | None, object]:
-        """The source of what the innermost frame traces or lowers, and the function itself if it has it."""
+        """The source of what the innermost frame traces or lowers, and the function itself if it has it.
+
+        On JAX 0.4.38 a backward pass has no source, so it is listed at the call of `grad`.
+        """
         found = _locals(self._innermost)
         function, jaxpr = found.get("fun"), found.get("closed_jaxpr")
         holder = getattr(jaxpr, "jaxpr", jaxpr) if _unwrapped(function) is function else function

@@ -100,7 +100,10 @@ def _traces() -> dict[int, CachedTrace]:
 
 
 def lowerings() -> list[CachedLowering]:
-    """Every lowering that JAX has in memory. Releases before 0.6.2 keep none."""
+    """Every lowering that JAX has in memory. Releases before 0.6.2 keep none.
+
+    JAX forgets a program at `clear_caches`, with its function object, and beyond its last 2,048.
+    """
     caches = [name.get() for name in (names.LOWERINGS, names.OLD_LOWERINGS) if not name.problem]
     found = [each for cache in caches for each in _results(cache, weakref.ref.__name__, "MeshComputation")]
     traces = _traces() if found and not names.TRACES.problem else {}

@@ -1,4 +1,7 @@
-"""The private names of JAX that we use, each with the parameters that we read or pass."""
+"""The private names of JAX that we use, each with the parameters that we read or pass.
+
+A new name needs a line in tests/hooks/test_changed_jax.py, which renames it in a copy of JAX.
+"""
 
 from __future__ import annotations
 
@@ -97,6 +100,7 @@ LOWERING = Name("interpreters.pxla", "MeshComputation.__init__", mentions=("comp
 LOWERED = Name("stages", "Lowered.__init__", mentions=("_lowering",))
 IR_CONTEXT = Name("interpreters.mlir", "make_ir_context")
 THREAD_POOL = Name("interpreters.mlir", "global_thread_pool")
+# Its absence gives no warning, since older releases lack it too. If JAX renames it, a custom pass goes unnoticed.
 REGISTER_PASS = Name("xla_transform", "register_hlo_module_transformation")
 XLA = Name("lib", "xla_client")
 CUDA_PATH = Name("lib", "cuda_path")

@@ -71,9 +71,8 @@ class RunSummary:
         yield from (f"direct {each.describe()}" for each in report.direct[:_SHOWN_FUNCTIONS])
         if more := len(report.direct[_SHOWN_FUNCTIONS:]):
             yield f"`jaxcache why` has {count(more, 'more direct function')}"
-        if (message := unmatched(direct_patterns, [each.function for each in report.direct])) and not is_direct_off(
-            run
-        ):
+        message = unmatched(direct_patterns, [each.function for each in report.direct])
+        if message and not is_direct_off(run):
             yield f"warning: {message}"
 
     def for_why(self) -> list[tuple[str, str | None]]:
