@@ -15,7 +15,7 @@ from ..hooks import start
 
 if TYPE_CHECKING:
     from ..explainer.wording import Change
-    from ..hooks.preview import Preview
+    from ..hooks.lookup import Preview
     from ..ops.find_run import Bookmark
     from ..ops.profile.profile import Profile
     from ..ops.why import RunReport

@@ -120,8 +120,8 @@ def _run_command() -> Any:
         raise typer.Exit(run.run(run.RunOptions(command, *shared, **chosen)))
 
     def parameter(name: str, kind: Any, option: run.Help) -> Parameter:
-        told = typer.Option(run.flag_of(name), help=option.text, metavar=option.metavar, min=option.minimum)
-        hint = Annotated[list[str] | None if kind == tuple[str, ...] else kind, told]  # type: ignore[valid-type]
+        declared = typer.Option(run.flag_of(name), help=option.text, metavar=option.metavar, min=option.minimum)
+        hint = Annotated[list[str] | None if kind == tuple[str, ...] else kind, declared]  # type: ignore[valid-type]
         return Parameter(
             name, Parameter.POSITIONAL_OR_KEYWORD, default=False if kind is bool else None, annotation=hint
         )

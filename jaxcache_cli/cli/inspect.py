@@ -17,8 +17,8 @@ from ..formats.executable import Executable
 from ..formats.hlo import Array
 from ..hooks.jax.jax_patterns import is_library
 from ..keys.names import hash_of
-from ..ops.files import replacing
 from ..ops.inspect import Artifact, open_artifact, read_facts
+from ..ops.output_files import replacing
 from ..units import format_seconds, format_size, iso_time
 from ..words import count, listing, printable
 from . import options, output

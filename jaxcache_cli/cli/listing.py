@@ -23,7 +23,7 @@ from . import options, output
 
 if TYPE_CHECKING:
     from ..keys.signature import Signature
-    from ..ops.functions import DescribedEntry, FunctionRow
+    from ..ops.ls_functions import DescribedEntry, FunctionRow
     from ..ops.stats import Group, Stats
     from ..runs.run import Counters
 
@@ -170,7 +170,7 @@ def _encode_listing(shown: Sequence[Entry], selection: Selection) -> bytes:
 
 
 def _list_long(cache: EntryStore, selection: Selection, counted: int, ordering: Ordering, as_json: bool) -> None:
-    from ..ops.functions import list_long
+    from ..ops.ls_functions import list_long
 
     with output.progress("Reading", after_seconds=_PROGRESS_AFTER_SECONDS) as progress:
         rows = list_long(cache, selection.entries, ordering, progress)
@@ -216,7 +216,7 @@ def _long_fields(row: DescribedEntry) -> dict[str, object]:
 
 def _signatures(rows: Sequence[DescribedEntry], digits: int) -> tuple[dict[Entry, str], list[str]]:
     """Each entry's signature as shown, and the keys of the first two entries that those do not tell apart."""
-    from ..ops.functions import by_function, shorten_signatures
+    from ..ops.ls_functions import by_function, shorten_signatures
 
     texts: dict[Entry, str] = {}
     twins: list[str] = []
@@ -234,7 +234,7 @@ def _signatures(rows: Sequence[DescribedEntry], digits: int) -> tuple[dict[Entry
 
 
 def _list_functions(cache: EntryStore, selection: Selection, counted: int, ordering: Ordering, as_json: bool) -> None:
-    from ..ops.functions import list_functions
+    from ..ops.ls_functions import list_functions
 
     with output.progress("Reading", after_seconds=_PROGRESS_AFTER_SECONDS) as progress:
         rows = list_functions(cache, selection.entries, ordering, progress)

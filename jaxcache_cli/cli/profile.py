@@ -11,8 +11,8 @@ import typer
 from ..errors import JaxCacheError
 from ..explainer.profile.sums import PHASE_NAMES, FunctionSums, Sums, describe_hidden
 from ..keys.names import SHORT_HASH, hash_of
-from ..ops.files import check_writable, replacing
 from ..ops.find_run import find_run
+from ..ops.output_files import check_writable, replacing
 from ..ops.profile.profile import SHOWN_ROWS, Profile, build_profile, narrowed
 from ..ops.profile.timeline import chrome_trace
 from ..ops.why import build_report, describe_run

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 from .. import settings
 from ..debug import swallowing
 from ..errors import JaxCacheError, from_os_error
-from ..ops.files import check_writable, replacing
+from ..ops.output_files import check_writable, replacing
 from ..ops.run.setup import RunSetup, set_up_program
 from ..ops.run.supervise import run_program, take_signal
 from ..runs.commands import program_name

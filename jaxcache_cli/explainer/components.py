@@ -9,7 +9,7 @@ from ..keys.fields import Devices
 from ..keys.record import Record
 from ..keys.signature import Argument, tree_of
 from ..words import count, listing
-from .identity import display_name, display_source
+from .function_identity import display_name, display_source
 from .programs.stablehlo import RecordedProgram
 
 _LISTED_ARGUMENTS = 16

@@ -17,7 +17,7 @@ from ..store.history import HistoryEntry
 from ..units import SECOND_NS
 from .compare import compare
 from .evidence import Evidence, first_seen
-from .identity import is_same_call, library_call, same_function
+from .function_identity import is_same_call, library_call, same_function
 from .programs.stablehlo import RecordedProgram
 from .reasons import Difference, Reason, What, root_causes
 

@@ -14,7 +14,7 @@ from ..runs import events
 from ..units import format_seconds
 from ..words import clipped, listing
 from . import reasons
-from .identity import display_name, display_source, library_call
+from .function_identity import display_name, display_source, library_call
 from .reasons import RETYPING, Cause, Delta, Diagnosis, Difference, Reason, Value, What, Words, root_causes
 
 _LISTED_CHANGES = 6

@@ -79,16 +79,16 @@ class HookedCache(abc.ABC):
     def _mark(self, job: DistributedJob) -> str:
         """A name for this cache, which is the same only for the ranks that have this very one."""
 
-    def takes(self, task: str, request: Request) -> bool:
+    def claims_task(self, task: str, request: Request) -> bool:
         """Whether this rank is to do a task for the key. Of the ranks that share this cache, only one does."""
         if (job := self.job) is None or self.is_read_only or not request.has_reached_store:
             return True
-        return job.takes(f"{self._mark(job)}/{task}/{hash_of(request.key)}")
+        return job.claims_task(f"{self._mark(job)}/{task}/{hash_of(request.key)}")
 
-    def takes_for_all(self, task: str) -> bool:
+    def claims_task_for_all(self, task: str) -> bool:
         """Whether this rank is to do a task that, with a read-only cache, writes to the user's own folder."""
         # Ranks may share that folder too.
-        return (job := self.job) is None or job.takes(task if self.is_read_only else f"{self._mark(job)}/{task}")
+        return (job := self.job) is None or job.claims_task(task if self.is_read_only else f"{self._mark(job)}/{task}")
 
     @abc.abstractmethod
     def has(self, key: str) -> bool: ...
@@ -360,7 +360,7 @@ class FolderCache(HookedCache):
 def _is_uploader(remote: RemoteClient, key: str, record: Record | None) -> bool:
     """Whether this rank uploads it. Ranks with disks of their own each store it, perhaps under equivalent keys."""
     # One whose remote has failed only counts it.
-    return bool(remote.failure) or remote.takes("upload", portable_id(record) if record else key)
+    return bool(remote.failure) or remote.claims_task("upload", portable_id(record) if record else key)
 
 
 def _why_kept(request: Request) -> str | None:

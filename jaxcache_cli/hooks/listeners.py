@@ -23,7 +23,7 @@ class WriteJournal(_CacheListener):
 
     def hit(self, request: Request) -> None:
         event = HitEvent(event="hit", key=request.key, served=request.stored_as, seconds=0.0, via=None)
-        if request.call.known:
+        if request.call.shortcut_key:
             event["direct"] = True
         if request.served:
             found, contents = request.served
@@ -131,9 +131,9 @@ class ByOneRank(Listener):
         self._cache, self._writer = cache, writer
 
     def hit(self, request: Request) -> None:
-        if self._cache.takes("note-hit", request):
+        if self._cache.claims_task("note-hit", request):
             self._writer.hit(request)
 
     def missed(self, request: Request) -> None:
-        if self._cache.takes("note-miss", request) if request.is_keeper is None else request.is_keeper:
+        if self._cache.claims_task("note-miss", request) if request.is_keeper is None else request.is_keeper:
             self._writer.missed(request)

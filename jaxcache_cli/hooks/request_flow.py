@@ -125,7 +125,9 @@ class RequestFlow:
 
     def _request_for(self, key: str, *, may_wait: bool = True) -> Request:
         last = self._request
-        return Request(last.call, key, last.started, last.damage, may_wait and not last.call.known, last.replayed)
+        return Request(
+            last.call, key, last.started, last.damage, may_wait and not last.call.shortcut_key, last.replayed
+        )
 
     # 2. It asks for the entry, and the sources are tried in order.
 
@@ -387,7 +389,7 @@ class RequestFlow:
         return self._cache.put(request, request.key, value)
 
     def _is_keeper(self, request: Request) -> bool:
-        request.is_keeper = self._cache.takes("store", request)
+        request.is_keeper = self._cache.claims_task("store", request)
         return request.is_keeper
 
     def _put_in_jaxs_place(self, serialize: Callable[[], bytes]) -> None:
@@ -410,7 +412,9 @@ class RequestFlow:
                 log(f"{short_name(request.key)}: hit, loaded in {request.load_seconds:.3f} s")
                 self._keep_copy(request)  # First, since the journal says which entry the run depends on.
                 self._tell(lambda listener: listener.hit(request))
-            elif request.key and not request.call.known and (request.call.has_compiled or not self._is_looking_up):
+            elif (
+                request.key and not request.call.shortcut_key and (request.call.has_compiled or not self._is_looking_up)
+            ):
                 # One that is interrupted during its lookup is neither a hit nor a miss.
                 self._close_lookup(request)
                 request.store_result = request.store_result or store_policy.why_not_put(self._cache, request)
@@ -423,7 +427,9 @@ class RequestFlow:
         """Store a borrowed entry under its own key, so that stock JAX hits too, and the remote is not asked twice."""
         if (borrowed := request.borrowed) and isinstance(cache := self._cache, FolderCache):
             with self._failing_open():
-                if cache.takes("note-hit", request) and not (request.ban or store_policy.never_stored(cache, request)):
+                if cache.claims_task("note-hit", request) and not (
+                    request.ban or store_policy.never_stored(cache, request)
+                ):
                     request.store_result = StoreResult(cache.copy(request, borrowed).outcome)
                     log(f"{short_name(request.key)}: a copy under its own key: {request.outcome}")
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any, TypeVar
 
-    from .preview import Preview
+    from .lookup import Preview
     from .session import Session
 
     T = TypeVar("T")
@@ -182,6 +182,6 @@ def flush() -> None:
 
 
 def preview(lowered: object) -> Preview:
-    from .preview import preview
+    from .lookup import preview
 
     return preview(lowered, _session)

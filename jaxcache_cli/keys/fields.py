@@ -11,7 +11,7 @@ WEAK = "weakly typed "
 """The prefix of the type of an argument that was a Python scalar."""
 
 
-class _FirstProvenance(TypedDict):
+class _RequiredProvenance(TypedDict):
     time: float
     first: float
     run: str | None
@@ -19,7 +19,7 @@ class _FirstProvenance(TypedDict):
     rank: int
 
 
-class Provenance(_FirstProvenance, total=False):
+class Provenance(_RequiredProvenance, total=False):
     """When a key was last and first compiled, and by whom. One that was only looked up has no outcome."""
 
     outcome: Outcome
@@ -120,7 +120,7 @@ class UsedDevices(Devices):
     used: list[int]
 
 
-class _FirstObservations(TypedDict):
+class _RequiredObservations(TypedDict):
     jax: str
     backend: tuple[str, str]
     """Platform and version."""
@@ -140,7 +140,7 @@ class _FirstObservations(TypedDict):
     pointers_removed: bool
 
 
-class Observations(_FirstObservations, total=False):
+class Observations(_RequiredObservations, total=False):
     """What the hooks saw of a compilation, beside its key's components."""
 
     compile_callback: str | None

@@ -49,7 +49,7 @@ from ..words import count
 from ..workers.interpreter import JaxRuntime, probe
 from ..workers.protocol import LOAD, REPLAY, LoadArguments, ReplayArguments
 from ..workers.worker import Worker, run_program
-from .details import fill_details
+from .entry_details import fill_details
 from .find_run import recent_runs
 from .inspect import open_entry
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..store.entries import EntryStore
 from ..store.listing import Entry
 from ..store.parallel import Progress, no_progress
-from .details import fill_details
+from .entry_details import fill_details
 from .select import Selection, Selector, select
 
 ORDERS: dict[str, Callable[[Entry], Any]] = {

@@ -15,7 +15,7 @@ from ..store.listing import Entry
 from ..store.sidecars import KINDS
 from ..units import SECOND_NS, format_size
 from ..words import count
-from .details import RecordFacts, best_seconds, fill_details, read_recorded
+from .entry_details import RecordFacts, best_seconds, fill_details, read_recorded
 from .resolve import resolve_all
 from .select import Selector, select
 

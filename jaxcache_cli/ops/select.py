@@ -14,7 +14,7 @@ from ..store.entries import EntryStore
 from ..store.listing import Entry
 from ..units import SECOND_NS
 from ..words import count
-from .details import fill_platforms, read_recorded
+from .entry_details import fill_platforms, read_recorded
 
 _PLATFORMS = {"cpu": {"cpu"}, "cuda": {"cuda"}, "rocm": {"rocm"}, "tpu": {"tpu"}, "gpu": {"cuda", "rocm", "gpu"}}
 

@@ -13,7 +13,7 @@ from ..store.entries import EntryStore
 from ..store.listing import Entry
 from ..store.parallel import Progress
 from ..units import SECOND_NS, iso_time
-from .details import best_seconds, fill_platforms, read_recorded
+from .entry_details import best_seconds, fill_platforms, read_recorded
 from .select import Selector, select_and_count
 
 _AGES = {"under an hour": 3600, "under a day": 86400, "under a week": 604800, "under 30 days": 2592000}

@@ -23,7 +23,7 @@ _OPTIONS = re.compile(r"(?:-[A-Zabd-ln-z]*[WX] ?\S+ ?|-[A-Zabd-ln-z]+ ?)*")
 _PLAIN_WORD = re.compile(r"[\w./+~-]+")
 
 
-class _FirstCommand(TypedDict):
+class _RequiredCommand(TypedDict):
     run: str
     command: str
     root: ProcessId
@@ -36,7 +36,7 @@ class Interpreter(TypedDict):
     path: list[str]
 
 
-class Command(_FirstCommand, total=False):
+class Command(_RequiredCommand, total=False):
     """What the first process of a `run`, a `warm` or an `install()` hands down to the rest, in a variable."""
 
     within: list[str]

@@ -15,7 +15,7 @@ class ProcessId(TypedDict):
     """Its start time, which tells it from a later process with the same pid."""
 
 
-class _FirstRole(TypedDict):
+class _RequiredRole(TypedDict):
     command: str
     """The id of the `run`, `warm` or `install()` that it belongs to."""
     root: ProcessId
@@ -23,7 +23,7 @@ class _FirstRole(TypedDict):
     program: str
 
 
-class Role(_FirstRole, total=False):
+class Role(_RequiredRole, total=False):
     is_launcher: bool
     """Whether it is `jaxcache run` or `warm` itself, which asks JAX for nothing."""
     item: str | None
@@ -62,14 +62,14 @@ class Joined(TypedDict):
     ranks: int
 
 
-class _FirstHit(TypedDict):
+class _RequiredHit(TypedDict):
     event: Literal["hit"]
     key: str
     seconds: float
     """The time saved. Only a process's first request for a key saves anything."""
 
 
-class HitEvent(_FirstHit, total=False):
+class HitEvent(_RequiredHit, total=False):
     via: Literal["equivalent", "remote"] | None
     served: str | None
     """The key of the entry that the run depends on, where that is not its own."""
@@ -124,7 +124,7 @@ class Unserved(TypedDict):
     detail: str | None
 
 
-class _FirstMiss(TypedDict):
+class _RequiredMiss(TypedDict):
     event: Literal["miss"]
     key: str
     time: float
@@ -133,7 +133,7 @@ class _FirstMiss(TypedDict):
     not_stored: NeverStored | None
 
 
-class MissEvent(_FirstMiss, total=False):
+class MissEvent(_RequiredMiss, total=False):
     outcome: Outcome | None
     detail: str | None
     obstacle: Obstacle | None
@@ -170,7 +170,7 @@ InputChange = tuple[InputKind, str, str | None, str | None]
 LISTED_CHANGES = 16
 
 
-class _FirstWork(TypedDict):
+class _RequiredWork(TypedDict):
     event: Literal["work"]
     function: TimedFunction
     time: float
@@ -179,7 +179,7 @@ class _FirstWork(TypedDict):
     """Each phase, with its start after `time` and its length. Those of one thread never overlap."""
 
 
-class Work(_FirstWork, total=False):
+class Work(_RequiredWork, total=False):
     """The time that one call spent on its way to an executable, or on as much of that way as it went."""
 
     key: str
@@ -238,11 +238,11 @@ class Degraded(_Noticed):
     lost: list[str]
 
 
-class _FirstDirectOff(_Noticed):
+class _RequiredDirectOff(_Noticed):
     kind: Literal["direct-off"]
 
 
-class DirectOff(_FirstDirectOff, total=False):
+class DirectOff(_RequiredDirectOff, total=False):
     reason: str
     is_offered: bool
     """False where direct mode is off by design, on that release of Python or JAX."""
@@ -264,12 +264,12 @@ class DirectEvent(TypedDict):
     message: str
 
 
-class _FirstEnd(TypedDict):
+class _RequiredEnd(TypedDict):
     event: Literal["end"]
     status: int
 
 
-class End(_FirstEnd, total=False):
+class End(_RequiredEnd, total=False):
     left_out: str | None
     """How tests that passed fell short of their suite. An older journal has the status 1 beside it."""
 

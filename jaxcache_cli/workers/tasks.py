@@ -26,7 +26,7 @@ from ..hooks.jax.jax_patterns import NATIVE_LIBRARIES
 from ..hooks.jax.names import UnrecognisedError
 from ..hooks.jax.patches import patches
 from ..hooks.jax.state import DIRECTORY, ENABLED, MAX_SIZE, SIZE_THRESHOLD, TIME_THRESHOLD, set_setting, setting
-from ..hooks.preview import preview
+from ..hooks.lookup import preview
 from ..hooks.request import Listener, Request
 from ..hooks.session import Session
 from ..keys.record import Record

@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxcache_cli.explainer.identity import display_name, display_source, same_function
+from jaxcache_cli.explainer.function_identity import display_name, display_source, same_function
 from jaxcache_cli.explainer.relatives import RelativeSearch, Requester
 
 from .notes import evidence_of, note_of, notes_of

@@ -21,7 +21,7 @@ from ...runs.events import (
 )
 from ...runs.journal import THE_REST
 from ...runs.run import Process, Run
-from ..identity import short_source
+from ..function_identity import short_source
 
 K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from ...keys.masking import is_same
 from ...keys.record import Record
 from ...keys.signature import Argument, Signature, dtype_of, is_scalar, labels, resizing, shape_of, shared_differences
 from ...words import listing
-from ..identity import body_of, display_source, library_call
+from ..function_identity import body_of, display_source, library_call
 from ..reasons import RETYPING, Delta, Difference, Reason, Value, What, in_program
 from .constants import ChangedConstant, changed_constants, constant_delta, follows_from_types, has_values_of
 from .operations import Edit, OperationComparison

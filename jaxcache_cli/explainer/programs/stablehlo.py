@@ -15,7 +15,7 @@ from ...hooks.jax.jax_patterns import CALLBACK_NAMES, DONATION_MARKS, HOST_CALLB
 from ...hooks.jax.mlir import ELIDED
 from ...keys.record import Record
 from ...keys.signature import Argument, Signature, dtype_of, is_scalar
-from ..identity import short_source
+from ..function_identity import short_source
 
 VALUE_NAME = re.compile(r"%[\w.]+")
 TENSOR = re.compile(r"tensor<(?:[^<>]|<[^<>]*>)*>")

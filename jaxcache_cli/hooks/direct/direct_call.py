@@ -65,7 +65,7 @@ class EarlierCall(NamedTuple):
     manifest: Manifest
     digest: str
     notes: dict[str, str]
-    shelf: ShortcutStore
+    store: ShortcutStore
     shortcuts: list[ShortcutName]
     state: DirectState
     """What is reported if it is withdrawn."""
@@ -81,9 +81,9 @@ class EarlierCall(NamedTuple):
 
     def withdraw(self, message: str) -> None:
         if self.refusal:
-            self.shelf.add("refused", _with_message(self.refusal, message), self.shortcuts)
+            self.store.add("refused", _with_message(self.refusal, message), self.shortcuts)
         else:
-            self.shelf.remove(self.shortcuts)
+            self.store.remove(self.shortcuts)
 
 
 def withdraw_if_changed(fingerprints: CallFingerprints, report: Reporter, *, only_hits: bool = False) -> bool:
@@ -105,14 +105,14 @@ class DirectCall:
     def __init__(
         self,
         fingerprints: CallFingerprints,
-        shelf: ShortcutStore,
+        store: ShortcutStore,
         cache: FolderCache,
         shared: ProcessState,
         report: Reporter,
     ) -> None:
-        self._fingerprints, self._call, self._shelf, self._cache = fingerprints, fingerprints.call, shelf, cache
+        self._fingerprints, self._call, self._store, self._cache = fingerprints, fingerprints.call, store, cache
         self._shared, self._report, self._is_checking = shared, report, shared.is_checking
-        self._known, self._process = shelf.here(), cache.run.journal.id
+        self._known, self._process = store.here(), cache.run.journal.id
         self._outline = outline(fingerprints.roots)
         self._shallow: dict[Manifest, str] = {}
         self._match: Shortcut | None = None
@@ -133,10 +133,10 @@ class DirectCall:
 
     def search(self) -> bool:
         """Look for a shortcut, and return whether there is one to serve."""
-        if (match := self._find(self._known)) is None and (fetched := self._shelf.in_remote()):
+        if (match := self._find(self._known)) is None and (fetched := self._store.in_remote()):
             self._known = sorted([*self._known, *fetched], key=lambda each: -each.name.time_ns)
             if match := self._find(fetched):
-                self._shelf.keep(match)
+                self._store.keep(match)
         self._match = match
         self._withdraw_outdated()
         if match is None or self._is_checking:
@@ -187,7 +187,7 @@ class DirectCall:
         self, manifest: Manifest, taken: TraceFingerprint, names: list[ShortcutName], refusal: _Refusal | None
     ) -> None:
         options, codes, state = self._call.jitted.info, set(map(id, taken.codes)), self._state_if_wrong
-        earlier = EarlierCall(options, codes, manifest, taken.digest, taken.notes(), self._shelf, names, state, refusal)
+        earlier = EarlierCall(options, codes, manifest, taken.digest, taken.notes(), self._store, names, state, refusal)
         self._call.earlier_calls.append(earlier)
         self._shared.earlier_calls[names[0]] = earlier._replace(options=None, notes={})  # It outlives the function.
 
@@ -249,7 +249,7 @@ class DirectCall:
             if isinstance(found, RecordedTrace):
                 self._judge(found, recording)
             elif withdraw_if_changed(self._fingerprints, self._report):
-                self._shelf.remove(self._matched)
+                self._store.remove(self._matched)
             elif found:
                 self._refuse(self._state_if_wrong, found, recording, self._matched)
             else:
@@ -290,10 +290,10 @@ class DirectCall:
             self._refuse("refused", objection, recording, spent)
             return []
         if any(not difference for _, difference in differences):
-            name = self._shelf.add("confirmed", body, spent)
+            name = self._store.add("confirmed", body, spent)
             self._report("recording", "two runs agree, so the next one skips its trace")
         else:
-            name, change = self._shelf.add("candidate", body, spent), self._change()
+            name, change = self._store.add("candidate", body, spent), self._change()
             self._report(
                 "changed" if change else "recording", change or "it hits once another run agrees with this one"
             )
@@ -308,7 +308,7 @@ class DirectCall:
                 if is_same and shortcut.body["history"] in (None, before.lru_caches.digest):
                     return None
                 return describe_change(shortcut.body["notes"], before.notes())
-        is_new_kind = not self._known and self._shelf.has_others_from_before(self._shared.started_ns)
+        is_new_kind = not self._known and self._store.has_others_from_before(self._shared.started_ns)
         return "its arguments' types, names or placements changed" if is_new_kind else None
 
     def _body(self, manifest: Manifest) -> ShortcutBody:
@@ -334,10 +334,10 @@ class DirectCall:
         message = objection.reason + (f", at {source.removeprefix(os.getcwd() + '/')}" if source else "")
         self._report(state, message)
         if self._fingerprints.outdated and state != "stale":
-            self._shelf.remove(wrong)  # Each run must see it again, in case an earlier call's refusal has lapsed.
+            self._store.remove(wrong)  # Each run must see it again, in case an earlier call's refusal has lapsed.
             return
         lapsed = [each.name for each in self._known if each.body["refusal"] and each.manifest == recording.manifest]
-        self._shelf.add("refused", _with_message(self._refusal(recording), message), [*wrong, *lapsed])
+        self._store.add("refused", _with_message(self._refusal(recording), message), [*wrong, *lapsed])
 
     def _refusal(self, recording: Recording) -> _Refusal:
         manifest, files = recording.manifest, recording.files

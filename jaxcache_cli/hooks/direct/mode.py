@@ -150,8 +150,8 @@ class DirectMode:
             return None
         fingerprints = self._fingerprints_of(call)
         identity = fingerprints.identity()
-        shelf = ShortcutStore(cache, identity, fingerprints.kind_of_call())
-        direct_call = DirectCall(fingerprints, shelf, cache, self.shared, report)
+        store = ShortcutStore(cache, identity, fingerprints.kind_of_call())
+        direct_call = DirectCall(fingerprints, store, cache, self.shared, report)
         if reason := direct_call.known_refusal():
             report("refused", reason)
             return None

@@ -60,11 +60,11 @@ class ValueEncoder:
             return ["tuple", *(self.encode(each, is_name) for each in value)]
         if value is ... or value is NotImplemented:
             return [kind.__name__]
-        if recipe := values.recipe_for(kind):
-            if recipe.put_together:
-                parts = recipe.take_apart(value)
-                are_names = values.keys_in_tree(parts) if recipe.name == "tree" else repeat(True)
-                return self._share_equal(["jax", recipe.name, *map(self.encode, parts, are_names)])
+        if codec := values.codec_for(kind):
+            if codec.put_together:
+                parts = codec.take_apart(value)
+                are_names = values.keys_in_tree(parts) if codec.name == "tree" else repeat(True)
+                return self._share_equal(["jax", codec.name, *map(self.encode, parts, are_names)])
         elif place := self._places.get(id(value)):
             return ["place", *place]
         if id(value) not in self._made:

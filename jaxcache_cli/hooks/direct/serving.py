@@ -57,11 +57,11 @@ class ShortcutLoader:
         return DirectExecutable(loaded, self.interface, self._decoder.decode(self._outcome["tree"]), constants)
 
     def _look_up(self, directory: str) -> object:
-        request = Call(None, callbacks=0)
-        request.backend, request.load_devices = executable.placed_on(self.interface)
-        request.options = executables.parse_options(with_cache_path(bytes.fromhex(self._loading["options"]), directory))
-        request.known = ShortcutKey(self._loading["portable"], self._loading["is_path_hashed"])
-        if (loaded := patches.look_up(request, self._outcome["key"])) is not None:
+        call = Call(None, callbacks=0)
+        call.backend, call.load_devices = executable.placed_on(self.interface)
+        call.options = executables.parse_options(with_cache_path(bytes.fromhex(self._loading["options"]), directory))
+        call.shortcut_key = ShortcutKey(self._loading["portable"], self._loading["is_path_hashed"])
+        if (loaded := patches.look_up(call, self._outcome["key"])) is not None:
             executable.announce_hit()
         return loaded
 

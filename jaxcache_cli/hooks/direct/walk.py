@@ -166,7 +166,7 @@ class Walk:
         self._alive: list[object] = []
         self._met: Counter[str] = Counter()
         self._waiting: deque[tuple[Position, Any]] = deque()
-        self._by_kind: dict[int, tuple[values.Recipe | None, Describer]] = {}
+        self._by_kind: dict[int, tuple[values.ValueCodec | None, Describer]] = {}
 
     def add(self, label: str, value: object, *, is_own: bool = True, name: str = "") -> None:
         self.add_at(Position(label, is_own, 0, label), value, name)
@@ -220,14 +220,14 @@ class Walk:
         if (found := self._tokens.get(id(value))) is None:
             if id(kind) not in self._by_kind:
                 self._alive.append(kind)
-                self._by_kind[id(kind)] = values.recipe_for(kind), self._choose(kind)
+                self._by_kind[id(kind)] = values.codec_for(kind), self._choose(kind)
             if kind is tuple:
                 found = tuple(map(self.token, value))
                 found = found if len(found) <= _LONGEST_INLINE else [hashed(found)]
             elif kind is frozenset and len(value) < 2:
                 found = ["frozenset", *map(self.token, value)]
-            elif recipe := self._by_kind[id(kind)][0]:
-                found = [hashed([recipe.name, *map(self.token, recipe.take_apart(value))])]
+            elif codec := self._by_kind[id(kind)][0]:
+                found = [hashed([codec.name, *map(self.token, codec.take_apart(value))])]
             else:
                 found = list(self._place(value))
             self._tokens[id(value)] = found

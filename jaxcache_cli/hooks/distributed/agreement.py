@@ -57,7 +57,7 @@ class Agreement:
         Such a rank decides alone. It can be matched only by doing as it does, and storing nothing.
         """
         self._absent = self._job.absent()
-        if self._absent and self._job.takes("warn-of-absent"):
+        if self._absent and self._job.claims_task("warn-of-absent"):
             problem = f"the hooks or the cache are off on {ranks_named(self._absent)}"
             self._job.run.warn("ranks", f"{problem}, so the job cannot agree on what hits. Turn them on everywhere.")
         return StoreResult("not-writer", "without-hooks") if self._absent and self._sharer is None else None

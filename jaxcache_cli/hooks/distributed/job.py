@@ -83,7 +83,7 @@ class DistributedJob:
             self._hooked = set(map(int, self.kv_store.names_in("hooked")))
         return set(range(self.ranks)) - self._hooked | set(map(int, self.kv_store.names_in("away")))
 
-    def takes(self, task: str) -> bool:
+    def claims_task(self, task: str) -> bool:
         """Whether this rank is the first to offer. If that cannot be learned, twice is better than never."""
         with swallowing(CoordinationError):
             if task not in self._tasks:

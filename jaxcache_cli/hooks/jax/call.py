@@ -61,7 +61,7 @@ class Call:
         """Whether the lookup can be given an executable in the place of an entry."""
         self.keys: dict[str, ComputedKey] = {}
         """The keys that JAX has computed, of which PGLE has two."""
-        self.known: ShortcutKey | None = None
+        self.shortcut_key: ShortcutKey | None = None
         """Set if direct mode asks. Nothing is compiled then, and an absent entry is no miss."""
         self.hashed: list[HashedComponent] = []
         self.has_asked = False

@@ -21,14 +21,14 @@ Placement = tuple[tuple[int, ...], bytes]
 
 
 def portable_name(cache: FolderCache, request: Request) -> str | None:
-    if known := request.call.known:
+    if known := request.call.shortcut_key:
         return known.portable
     hashed = cache.recorder.components(request)
     return portable_id_of(request.key, hashed.module_digest, hashed.others)[:ALIAS_LENGTH] if hashed else None
 
 
 def is_path_hashed(request: Request) -> bool:
-    if known := request.call.known:
+    if known := request.call.shortcut_key:
         return known.is_path_hashed
     return options.cache_path(request.call.keys[request.key].components.others["compile_options"]) is not None
 
@@ -119,7 +119,7 @@ def _size(request: Request) -> int:
 
 
 def _is_loadable(request: Request) -> bool:
-    if request.call.known:
+    if request.call.shortcut_key:
         return True  # Direct mode refuses any other.
     # The compiler may have changed the module since its record was made.
     text = request.record.text if request.record else mlir.module_text(request.call.keys[request.key].module)

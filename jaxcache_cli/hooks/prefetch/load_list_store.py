@@ -89,7 +89,7 @@ def identify_program(backend: Any) -> ProgramId:
 class LoadListStore:
     def __init__(self, cache: FolderCache, program: ProgramId) -> None:
         self._program, self._run = program, short_digest(cache.run.shared_id)
-        self.is_keeper = cache.takes_for_all(f"load-list/{program.id}")
+        self.is_keeper = cache.claims_task_for_all(f"load-list/{program.id}")
         """Whether this rank writes the list. Of those that share one, only one does."""
         users = PerCacheStore(cache.location.place, cache.run.user_place)
         self._own: FolderStore = users if cache.is_read_only else cache.entries.folder

@@ -69,7 +69,7 @@ class ProgramPrefetcher:
 
     def began(self, request: Request) -> None:
         with self._lock:
-            if request.key in self._asked or not (request.key in request.call.keys or request.call.known):
+            if request.key in self._asked or not (request.key in request.call.keys or request.call.shortcut_key):
                 return
             self._asked.add(request.key)
         self._open[request] = placement(self._cache, request)  # Now, since a miss may change the options.
@@ -77,7 +77,7 @@ class ProgramPrefetcher:
             loader.note_request(name, module_of(request.key))
 
     def closed(self, request: Request) -> None:
-        if self._open.pop(request, None) and request.call.known and not request.is_hit:
+        if self._open.pop(request, None) and request.call.shortcut_key and not request.is_hit:
             self._asked.discard(request.key)  # The trace that follows asks again.
 
     def take(self, origin: FoundIn, request: Request) -> Candidate | None:

@@ -58,7 +58,7 @@ class SharedListing:
     def _posted(self) -> bytes | None:
         if not self._has_waited:
             self._has_waited = True
-            if self._job.takes(self._name):
+            if self._job.claims_task(self._name):
                 # A long listing must reach the others while this rank compiles.
                 threading.Thread(target=self._list, name="jaxcache-listing", daemon=True).start()
         elif not self._job.kv_store.has_pieces(self._name):
@@ -113,9 +113,9 @@ class RemoteClient:
     def _send(self, message: Question) -> None:
         self._helper.ask(message, self._timeout())
 
-    def takes(self, task: str, subject: str) -> bool:
+    def claims_task(self, task: str, subject: str) -> bool:
         """Whether this rank is the one of its job to do this to the remote."""
-        return self._job is None or self._job.takes(f"{task}/{digest(to_json([self.place, subject]))}")
+        return self._job is None or self._job.claims_task(f"{task}/{digest(to_json([self.place, subject]))}")
 
     @contextlib.contextmanager
     def _exchange(self) -> Iterator[None]:
@@ -189,7 +189,7 @@ class RemoteClient:
     def note_use(self, key: str) -> None:
         """Note a use for a folder, which is pruned by last use. It is reported at the end, so that no hit waits."""
         # Only the first rank lists the folder, and so finds the entries that are there under other keys.
-        if self.takes("note-use", key) or not self._is_later_rank:
+        if self.claims_task("note-use", key) or not self._is_later_rank:
             self._used.add(key)
 
     def _report_uses(self) -> None:

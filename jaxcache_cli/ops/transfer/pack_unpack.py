@@ -16,7 +16,7 @@ from ...store.listing import Entry
 from ...store.local import LocalEntryStore
 from ...store.parallel import Progress
 from ...store.sidecars import KINDS
-from ..files import replacing
+from ..output_files import replacing
 from .importing import NO_RECORD, EntryImporter, Skipped, plan_rekeying
 
 

@@ -73,7 +73,7 @@ def _begin(options: WarmOptions, here: JaxRuntime) -> tuple[WarmOptions, WarmRes
 
 def _carry_out(
     jobs: list[WarmJob[WarmOutcome]],
-    launch: RunHandle,
+    handle: RunHandle,
     result: WarmResult,
     options: WarmOptions,
     folder: str | None,
@@ -90,8 +90,8 @@ def _carry_out(
                 result.add(job.label, {"status": "skipped", "reason": "its inputs yielded nothing"})
         status = int(bool(result.failed))
     finally:
-        launch.finish(status)
-    result.warnings += dict.fromkeys(notice["message"] for notice in launch.own_part().notices)
+        handle.finish(status)
+    result.warnings += dict.fromkeys(notice["message"] for notice in handle.own_part().notices)
 
 
 def directory_in(spec: Spec) -> str | None:
@@ -121,9 +121,9 @@ def warm(spec: Spec, location: Location, options: WarmOptions, progress: Progres
         raise JaxCacheError(f"{spec.path}: {error}") from None
     options, result = _begin(options, here)
     _validate(spec, config, options)
-    launch = RunHandle(RunSetup(location, "jaxcache warm", read_only=options.check))
+    handle = RunHandle(RunSetup(location, "jaxcache warm", read_only=options.check))
     _carry_out(
-        list(_spec_jobs(spec, config, options, launch, location)), launch, result, options, spec.folder, progress
+        list(_spec_jobs(spec, config, options, handle, location)), handle, result, options, spec.folder, progress
     )
     return result
 
@@ -147,20 +147,20 @@ def _validate(spec: Spec, config: JaxConfig, options: WarmOptions) -> None:
 
 
 def _spec_jobs(
-    spec: Spec, config: JaxConfig, options: WarmOptions, launch: RunHandle, location: Location
+    spec: Spec, config: JaxConfig, options: WarmOptions, handle: RunHandle, location: Location
 ) -> Iterator[WarmJob[WarmOutcome]]:
     own = spec.environment | {DIRECTORY_VARIABLE: location.spelled}
     # JAX reads each setting's default from the variable of the same name.
     settings = {name.upper(): as_variable(value) for name, value in config.items()}
     for label, item, cases in spec.items:
         if item["kind"] == "command":
-            environment = add_hooks(launch.environment(with_hooks=False, item=label) | own | settings)
+            environment = add_hooks(handle.environment(with_hooks=False, item=label) | own | settings)
             program, *arguments = item["run"]
             command = [options.python if program == "python" else program, *arguments]
-            run = partial(_run_command, label, command, environment, spec.folder, launch)
+            run = partial(_run_command, label, command, environment, spec.folder, handle)
             yield WarmJob(label, None, environment, (lambda _: [_UNCHECKED]) if options.check else run)
             continue
-        environment = launch.environment(with_hooks=False) | own
+        environment = handle.environment(with_hooks=False) | own
         for case in cases:
             asked = WarmArguments(folder=spec.folder, config=config, item=item, case=case, check=options.check)
             name = f"{label} with {case['label']}" if case["label"] else label
@@ -168,10 +168,10 @@ def _spec_jobs(
 
 
 def _run_command(
-    label: str, command: list[str], environment: dict[str, str], folder: str, launch: RunHandle, _: Worker
+    label: str, command: list[str], environment: dict[str, str], folder: str, handle: RunHandle, _: Worker
 ) -> Iterator[WarmOutcome]:
     failure = run_program(command, environment, folder)
-    processes = [process for process in launch.own_part().processes if process.start.get("item") == label]
+    processes = [process for process in handle.own_part().processes if process.start.get("item") == label]
     requests = [request.event for process in processes for request in process.requests]
     yield from map(_request_outcome, requests)
     if failure:
@@ -206,13 +206,13 @@ def replay(source: str, location: Location, options: WarmOptions, progress: Prog
                 chosen[path] = key, _recorded_variables(record), tuple(record.facts["flags"].get("argv", ()))
         if not chosen and not result.skipped:
             raise JaxCacheError(f"{source} holds nothing to replay.")
-        launch = RunHandle(RunSetup(location, "jaxcache warm", read_only=options.check))
-        base, jobs = launch.environment(with_hooks=False), []
+        handle = RunHandle(RunSetup(location, "jaxcache warm", read_only=options.check))
+        base, jobs = handle.environment(with_hooks=False), []
         base.pop("JAX_NUM_CPU_DEVICES", None)
         for path, (key, variables, arguments) in chosen.items():
             perform = partial(Worker.run, task=REPLAY, arguments=ReplayArguments(record_path=path, check=options.check))
             jobs.append(WarmJob(short_name(key), (*variables.values(), arguments), base | variables, perform))
-        _carry_out(jobs, launch, result, options, None, progress)
+        _carry_out(jobs, handle, result, options, None, progress)
     return result
 
 

@@ -15,7 +15,7 @@ from ...clock import time
 from ...errors import JaxCacheError, MissingError, OversizeError, RefusedError, RemoteError
 from ...settings import split_bucket_url
 from ...units import SECOND_NS
-from . import credentials, uplink
+from . import credentials, upload_pacing
 from .base import CHUNK_BYTES, OURS, FileInfo
 
 T = TypeVar("T")
@@ -59,8 +59,8 @@ class BucketStore:
         """Connect. With `may_be_killed`, objects are sent whole: a killed process cannot abort an upload in parts."""
         self.place = url
         self._clients = _BucketClients(url, _Timing(_ANSWER_SECONDS, 0.05))
-        self._uplink = uplink.Uplink(_ANSWER_SECONDS)
-        self._whole_up_to = _LARGEST_REQUEST_BYTES if may_be_killed else uplink.WHOLE_UP_TO_BYTES
+        self._uplink = upload_pacing.Uplink(_ANSWER_SECONDS)
+        self._whole_up_to = _LARGEST_REQUEST_BYTES if may_be_killed else upload_pacing.WHOLE_UP_TO_BYTES
         self._takes_conditions = os.environ.get("AWS_CONDITIONAL_PUT") != "disabled"
 
     def check(self) -> None:
@@ -156,7 +156,7 @@ class BucketStore:
 
         def in_parts(client: Any) -> None:
             spool.seek(0)
-            sizes = {"chunk_size": uplink.PART_BYTES, "max_concurrency": uplink.PARTS_AT_ONCE}
+            sizes = {"chunk_size": upload_pacing.PART_BYTES, "max_concurrency": upload_pacing.PARTS_AT_ONCE}
             self._uplink.send_in_parts(spool, lambda parts: client.put(name, parts, **sizes))
 
         if size <= self._whole_up_to:
@@ -266,7 +266,7 @@ class _BucketClients:
 
         try:
             yield
-        except uplink.AbandonedError:
+        except upload_pacing.AbandonedError:
             raise RemoteError(f"writing to {self._place} was given up.") from None
         except (BaseError, OSError, ValueError) as error:
             if isinstance(error, OSError) and error.errno is not None:

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from jaxcache_cli.explainer.identity import same_function
+from jaxcache_cli.explainer.function_identity import same_function
 from jaxcache_cli.hooks.capture.origin import describe_function
 
 STEP = "def step(x):  # @\n    return x * 2\n"

@@ -236,8 +236,6 @@ def test_an_entry_that_kills_the_loader_kills_one_run(warm, flags):
     )
     first = f"real = loader.executables.load_executable; loader.executables.load_executable = {deadly}; settle()"
     env = {"FIRST": first}
-        "FIRST": f"real = loader.executables.load_executable; loader.executables.load_executable = {deadly}; settle()"
-    }
     warm.program(PRELUDE + "def scale(x): return x * 3\njax.jit(scale)(np.float32(2))")
     warm.hooked(env=env, flags=flags, status=-signal.SIGKILL)
     assert [ahead(warm.hooked(env=env, flags=flags)) for _ in range(2)] == [(0, 0), (1, 0)]

@@ -48,7 +48,7 @@ def _is_native_or_ours(member: Any) -> bool:
 
 def _is_callable(value: object) -> bool:
     """Whether it is callable and no setting, which is callable as a context manager."""
-    return callable(value) and values.recipe_for(type(value)) is None
+    return callable(value) and values.codec_for(type(value)) is None
 
 
 def is_inside_jax(module: str) -> bool:

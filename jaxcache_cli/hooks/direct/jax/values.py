@@ -17,7 +17,7 @@ from ..allowlist import RefusalError
 Parts = tuple[Any, ...]
 
 
-class Recipe(NamedTuple):
+class ValueCodec(NamedTuple):
     """How to take apart and put together an immutable value, whose identity means nothing."""
 
     name: str
@@ -86,7 +86,7 @@ def _arguments_of(value: Any) -> Parts:
 
 
 def _made_by(kind: type, args: Parts, kwargs: Parts) -> Any:
-    if recipe_for(kind) is not _BY_ARGUMENTS:
+    if codec_for(kind) is not _BY_ARGUMENTS:
         raise RefusalError(f"{kind} is not one of JAX's values")
     return kind(*args, **dict(kwargs))
 
@@ -95,72 +95,74 @@ def _jit_options(info: Any) -> Parts:
     return tuple(value for name, value in info._asdict().items() if name not in ("fun_sourceinfo", "fun_signature"))
 
 
-_BY_ARGUMENTS = Recipe("JAX value", _arguments_of, _made_by)
+_BY_ARGUMENTS = ValueCodec("JAX value", _arguments_of, _made_by)
 
 
 @functools.cache
-def _recipes() -> dict[type, Recipe]:
+def _codecs() -> dict[type, ValueCodec]:
     jax, xla = _jax(), names.XLA.get()
     layouts = sys.modules["jax._src.layout"]
     return {
-        jax.Device: Recipe("device", lambda device: (device.platform, device.id), _device_with),
-        xla.Client: Recipe("backend", lambda backend: (backend.platform,), lambda name: jax.devices(name)[0].client),
-        xla.DeviceList: Recipe("devices", tuple, lambda *devices: xla.DeviceList(devices)),
-        jax.sharding.Mesh: Recipe("mesh", _mesh_parts, _mesh),
-        xla.SingleDeviceSharding: Recipe(
+        jax.Device: ValueCodec("device", lambda device: (device.platform, device.id), _device_with),
+        xla.Client: ValueCodec(
+            "backend", lambda backend: (backend.platform,), lambda name: jax.devices(name)[0].client
+        ),
+        xla.DeviceList: ValueCodec("devices", tuple, lambda *devices: xla.DeviceList(devices)),
+        jax.sharding.Mesh: ValueCodec("mesh", _mesh_parts, _mesh),
+        xla.SingleDeviceSharding: ValueCodec(
             "on one device",
             lambda sharding: (*sharding.device_set, sharding.memory_kind),
             lambda device, kind: xla.SingleDeviceSharding(device, memory_kind=kind),
         ),
-        jax.NamedSharding: Recipe(
+        jax.NamedSharding: ValueCodec(
             "on a mesh",
             lambda sharding: (sharding.mesh, sharding.spec, sharding.memory_kind, sharding._logical_device_ids),
             lambda mesh, spec, kind, ids: jax.NamedSharding(mesh, spec, memory_kind=kind, _logical_device_ids=ids),
         ),
-        xla.GSPMDSharding: Recipe(
+        xla.GSPMDSharding: ValueCodec(
             "as XLA shards it",
             lambda each: (each._device_assignment, each._hlo_sharding.to_proto().SerializeToString(), each.memory_kind),
             _xla_sharding,
         ),
-        layouts.Layout: Recipe(
+        layouts.Layout: ValueCodec(
             "layout",
             lambda layout: (layout.major_to_minor, layout.tiling, layout.sub_byte_element_size_in_bits),
             layouts.Layout,
         ),
-        layouts.Format: Recipe("format", lambda each: (each.layout, each.sharding), layouts.Format),
-        layouts.AutoLayoutSingleton: Recipe("any layout", lambda _: (), lambda: layouts.Layout.AUTO),
-        DirectNames.KEY_TYPE.get(): Recipe(
+        layouts.Format: ValueCodec("format", lambda each: (each.layout, each.sharding), layouts.Format),
+        layouts.AutoLayoutSingleton: ValueCodec("any layout", lambda _: (), lambda: layouts.Layout.AUTO),
+        DirectNames.KEY_TYPE.get(): ValueCodec(
             "key type", _key_type_parts, lambda name: DirectNames.KEY_TYPE.get()(DirectNames.KEY_KINDS.get()[name])
         ),
-        jax.tree_util.PyTreeDef: Recipe("tree", _tree_parts, _tree),
-        DirectNames.JIT_OPTIONS.get(): Recipe("options of jit", _jit_options),
-        sys.modules["jax._src.pjit"].MetaTy: Recipe(
+        jax.tree_util.PyTreeDef: ValueCodec("tree", _tree_parts, _tree),
+        DirectNames.JIT_OPTIONS.get(): ValueCodec("options of jit", _jit_options),
+        sys.modules["jax._src.pjit"].MetaTy: ValueCodec(
             "argument", lambda each: (each.aval, each.sharding, each.format, each.committed, each.is_np_array)
         ),
-        jax.ShapeDtypeStruct: Recipe(
+        jax.ShapeDtypeStruct: ValueCodec(
             "shape and type",
             lambda each: (each.shape, each.dtype, each.format, each.weak_type, each.manual_axis_type, each.is_ref),
         ),
-        type(DirectNames.TREES.get()): Recipe("registry", lambda _: ()),
-        type(jax.config): Recipe("settings", lambda _: ()),
-        jax.tree_util.DictKey: Recipe("dict key", lambda each: (each.key,), jax.tree_util.DictKey),
-        jax.tree_util.SequenceKey: Recipe("position", lambda each: (each.idx,), jax.tree_util.SequenceKey),
-        jax.tree_util.GetAttrKey: Recipe("attribute", lambda each: (each.name,), jax.tree_util.GetAttrKey),
-        jax.tree_util.FlattenedIndexKey: Recipe("leaf", lambda each: (each.key,), jax.tree_util.FlattenedIndexKey),
+        type(DirectNames.TREES.get()): ValueCodec("registry", lambda _: ()),
+        type(jax.config): ValueCodec("settings", lambda _: ()),
+        jax.tree_util.DictKey: ValueCodec("dict key", lambda each: (each.key,), jax.tree_util.DictKey),
+        jax.tree_util.SequenceKey: ValueCodec("position", lambda each: (each.idx,), jax.tree_util.SequenceKey),
+        jax.tree_util.GetAttrKey: ValueCodec("attribute", lambda each: (each.name,), jax.tree_util.GetAttrKey),
+        jax.tree_util.FlattenedIndexKey: ValueCodec("leaf", lambda each: (each.key,), jax.tree_util.FlattenedIndexKey),
     }
 
 
-def recipe_for(kind: type) -> Recipe | None:
+def codec_for(kind: type) -> ValueCodec | None:
     if not _is_jaxs(kind):
         return None
-    if kind.__name__ in ("State", "Flag", "UserConfig", "Config") and kind not in _recipes():
-        return Recipe("setting", lambda setting: (setting.value,))
-    return _recipes().get(kind) or (_BY_ARGUMENTS if hasattr(kind, "__getnewargs_ex__") else None)
+    if kind.__name__ in ("State", "Flag", "UserConfig", "Config") and kind not in _codecs():
+        return ValueCodec("setting", lambda setting: (setting.value,))
+    return _codecs().get(kind) or (_BY_ARGUMENTS if hasattr(kind, "__getnewargs_ex__") else None)
 
 
 def put_together(name: str, parts: Parts) -> Any:
-    recipes = (_BY_ARGUMENTS, *_recipes().values())
-    return next(recipe.put_together for recipe in recipes if recipe.name == name and recipe.put_together)(*parts)
+    codecs = (_BY_ARGUMENTS, *_codecs().values())
+    return next(codec.put_together for codec in codecs if codec.name == name and codec.put_together)(*parts)
 
 
 def name_of_constant(value: Any) -> tuple[str, ...] | None:

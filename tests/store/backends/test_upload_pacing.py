@@ -12,7 +12,7 @@ from jaxcache_cli.errors import RemoteError
 from jaxcache_cli.formats import entry
 from jaxcache_cli.hooks.remote.helper import _Helper
 from jaxcache_cli.ops.transfer.push_pull import push
-from jaxcache_cli.store.backends import bucket, uplink
+from jaxcache_cli.store.backends import bucket, upload_pacing
 from jaxcache_cli.store.opening import open_entries
 from jaxcache_cli.store.parallel import no_progress
 
@@ -40,7 +40,7 @@ def parts_sent(s3):
 @pytest.fixture
 def scaled_down(monkeypatch):
     monkeypatch.setattr(bucket, "_ANSWER_SECONDS", 1)
-    monkeypatch.setattr(uplink, "WHOLE_UP_TO_BYTES", 4_000_000)
+    monkeypatch.setattr(upload_pacing, "WHOLE_UP_TO_BYTES", 4_000_000)
 
 
 def test_uploads_on_a_slow_link_do_not_time_out(s3, project, scaled_down):
@@ -53,8 +53,8 @@ def test_uploads_on_a_slow_link_do_not_time_out(s3, project, scaled_down):
 
 @pytest.mark.parametrize("is_quick", [True, False])
 def test_uploads_go_together_only_on_a_link_that_has_proved_quick(s3, project, monkeypatch, is_quick):
-    monkeypatch.setattr(uplink, "SLOWEST_BYTES_PER_SECOND", 1000 if is_quick else 1e9)
-    monkeypatch.setattr(uplink, "_LATENCY_SECONDS", 0)
+    monkeypatch.setattr(upload_pacing, "SLOWEST_BYTES_PER_SECOND", 1000 if is_quick else 1e9)
+    monkeypatch.setattr(upload_pacing, "_LATENCY_SECONDS", 0)
     under_way, counts, pair = [], [], threading.Barrier(2)
 
     def count(request, body, forward):
@@ -73,7 +73,7 @@ def test_uploads_go_together_only_on_a_link_that_has_proved_quick(s3, project, m
 
 @pytest.mark.parametrize("megabytes", [2, 6])
 def test_a_stall_ends_the_push_and_leaves_no_parts(s3, moto, project, scaled_down, monkeypatch, megabytes):
-    monkeypatch.setattr(uplink, "SLOWEST_BYTES_PER_SECOND", 1e9)
+    monkeypatch.setattr(upload_pacing, "SLOWEST_BYTES_PER_SECOND", 1e9)
     add_large(project, megabytes)
     s3.proxy.fault = lambda method, path: "stall" if method == "PUT" and "-cache" in path else None
     with pytest.raises(RemoteError, match="timed out"):

@@ -1,7 +1,7 @@
 import random
 
 from jaxcache_cli.keys.signature import Argument, Signature
-from jaxcache_cli.ops.functions import shorten_signatures
+from jaxcache_cli.ops.ls_functions import shorten_signatures
 
 
 def model(depth=20, width=8, batch=4, results=("f32[]",), **statics):

@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ..errors import FormatError, MissingError, UnsupportedError
-from ..explainer.identity import display_name, display_source, short_source
+from ..explainer.function_identity import display_name, display_source, short_source
 from ..explainer.programs.stablehlo import RecordedProgram
 from ..formats import entry as entry_format
 from ..formats.executable import Executable, read_executable
@@ -25,7 +25,7 @@ from ..store.entries import EntryStore
 from ..store.listing import Entry
 from ..store.parallel import Progress
 from ..words import count, listing
-from .details import best_seconds, fill_details, read_recorded
+from .entry_details import best_seconds, fill_details, read_recorded
 from .ls import ORDERS, Ordering
 
 _UNUSED = "unused"
