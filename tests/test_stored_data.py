@@ -7,13 +7,13 @@ import pytest
 
 from jaxcache_cli import Cache, JaxCacheError
 from jaxcache_cli.clock import time
-from jaxcache_cli.hooks.direct.shortcut import Body, manifest_in
+from jaxcache_cli.hooks.direct.shortcut import ShortcutBody, manifest_in
 from jaxcache_cli.schema import from_json
 from jaxcache_cli.store.backends.folder import FolderStore
-from jaxcache_cli.store.direct.shortcuts import Shortcuts, unseal
-from jaxcache_cli.store.load_lists import LoadLists
-from jaxcache_cli.store.user.folder import CompanionStore
-from jaxcache_cli.store.user.told import ToldToday
+from jaxcache_cli.store.remote import ReportedUses
+from jaxcache_cli.store.sidecars.load_lists import LoadLists
+from jaxcache_cli.store.sidecars.shortcuts import Shortcuts, unseal
+from jaxcache_cli.store.user import PerCacheStore
 
 from .support import DATA, DAY, backdate, make_key, snapshot
 
@@ -119,7 +119,7 @@ def test_a_shortcut_in_a_cache_and_in_a_bundle(project):
     for place in (project.cache, project.root / "new"):
         shortcuts = Shortcuts(FolderStore(str(place)))
         [name] = shortcuts.every_name()
-        body = from_json(unseal(shortcuts.read(name)), Body)
+        body = from_json(unseal(shortcuts.read(name)), ShortcutBody)
         assert (name.stage, [body["outcome"]["key"]]) == ("confirmed", project.stored(place))
         assert manifest_in(body).of_kind("global") == [("global", "__main__", "SCALE")]
 
@@ -130,15 +130,15 @@ def test_a_shortcut_of_version_2_holds_no_string_and_travels(project):
     shortcuts = Shortcuts(FolderStore(str(project.root / "remote")))
     [name] = shortcuts.every_name()
     plain = unseal(shortcuts.read(name))
-    assert (name.version, [from_json(plain, Body)["outcome"]["key"]]) == (2, project.stored())
+    assert (name.version, [from_json(plain, ShortcutBody)["outcome"]["key"]]) == (2, project.stored())
     assert b'["text",' in plain and b"FAKE" not in plain
 
 
 def test_what_a_folder_was_told(tmp_path, monkeypatch):
-    CompanionStore("/srv/example/cache", str(tmp_path)).write("told", (ADDITIONS / "told").read_bytes())
+    PerCacheStore("/srv/example/cache", str(tmp_path)).write("told", (ADDITIONS / "told").read_bytes())
     for day, number in ((26, 1), (27, 0)):
         monkeypatch.setattr(time, "gmtime", lambda day=day: time.strptime(f"2026-12-{day}", "%Y-%m-%d"))
-        assert len(ToldToday("/srv/example/cache", "/srv/example/remote", str(tmp_path)).keys()) == number
+        assert len(ReportedUses("/srv/example/cache", "/srv/example/remote", str(tmp_path)).keys()) == number
 
 
 def test_the_bundle(project):

@@ -1,25 +1,28 @@
-"""What a JAX program calls."""
+"""The functions that a JAX program calls: `install`, `uninstall`, `lookup`, `why` and `profile`."""
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from .. import settings
 from ..clock import time
 from ..errors import JaxCacheError, from_os_error
 from ..hooks import start
-from .interruption import interruptible
 
 if TYPE_CHECKING:
-    from ..explainer.phrases import Change
-    from ..hooks.preview import Preview
+    from ..explainer.wording import Change
+    from ..hooks.lookup import Preview
+    from ..ops.find_run import Bookmark
     from ..ops.profile.profile import Profile
-    from ..ops.why.parts import Bookmark
-    from ..ops.why.report import RunReport
+    from ..ops.why import RunReport
     from ..runs.run import Run
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _ONLY_NEW = "why(new=True) shows only what came since the last call."
 _bookmarks: dict[str, Bookmark] = {}
@@ -27,12 +30,25 @@ _bookmarks: dict[str, Bookmark] = {}
 
 @dataclass(frozen=True)
 class Lookup:
+    """What `lookup` found."""
+
     key: str
     cached: bool
     reason: str | None
     message: str
     nearest: str | None = None
     changes: Sequence[Change] = ()
+
+
+def interruptible(function: Callable[P, T]) -> Callable[P, T]:
+    """Let an exception from the program's signal handler out of a public function as it is."""
+
+    @functools.wraps(function)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
+        result: T = start.in_charge().shielded(functools.partial(function, *args, **kwargs))
+        return result
+
+    return wrapper
 
 
 def install(
@@ -54,7 +70,7 @@ def install(
     read_only = read_only or settings.read_only_by_default()
     limit = -1 if str(max_size) == "-1" else settings.size_limit(max_size)
     start.in_charge().install(directory, limit, read_only, settings.locate_remote(remote))
-    getattr(start.in_charge(), "ask_for_direct", lambda _: None)(patterns)
+    start.in_charge().ask_for_direct(patterns)
 
 
 def uninstall() -> None:
@@ -69,7 +85,7 @@ def lookup(lowered: object) -> Lookup:
     from ..explainer.evidence import Evidence
     from ..explainer.wording import as_miss
     from ..keys.record import Record
-    from ..runs.events import Miss
+    from ..runs.events import MissEvent
 
     try:
         found: Preview = start.in_charge().preview(lowered)
@@ -88,7 +104,7 @@ def lookup(lowered: object) -> Lookup:
         return Lookup(found["key"], False, "unknown", "JAX has no cache directory. Call jaxcache_cli.install().")
     run = start.in_charge().current_run()
     note = Record.decode(found["record"])
-    event = Miss(
+    event = MissEvent(
         event="miss", key=found["key"], time=found["time"], seconds=0, stored=False, not_stored=found["not_stored"]
     )
     event["obstacle"], event["earlier"] = found["obstacle"], found["earlier"]
@@ -99,11 +115,11 @@ def lookup(lowered: object) -> Lookup:
 
 
 def _this_run() -> tuple[Run, str]:
-    """With the folder that holds its journals."""
+    """This process's run, and the folder that holds its journals."""
     from ..runs.reader import Runs
-    from ..store.user.folder import user_store
+    from ..store.user import user_store
 
-    start.flush_in_charge()
+    start.in_charge().flush()
     current = start.in_charge().current_run()
     run = current and Runs(user_store(current[1])).get(current[0])
     if not run:
@@ -114,15 +130,15 @@ def _this_run() -> tuple[Run, str]:
 @interruptible
 def why(function: str | None = None, *, new: bool = False) -> RunReport:
     """This run's report so far. With `new`, only what came since the last call, and with `function` only its own."""
-    from ..ops.why import parts
-    from ..ops.why.report import build_report
+    from ..ops import find_run
+    from ..ops.why import build_report
 
     now, (run, place) = time.time(), _this_run()
     mark = _bookmarks.get(run.id)
-    part = parts.since(run, mark) if new and mark else parts.whole(run)
-    report = build_report(run, place, part if function is None else parts.of_function(run, part, function))
+    part = find_run.part_since(run, mark) if new and mark else find_run.whole_run(run)
+    report = build_report(run, place, part if function is None else find_run.part_of_function(run, part, function))
     if function is None:
-        _bookmarks[run.id] = parts.bookmark(run, now)
+        _bookmarks[run.id] = find_run.bookmark(run, now)
     return replace(report, hint=_ONLY_NEW) if mark and not new and report.misses and function is None else report
 
 

@@ -12,49 +12,55 @@ from ..debug import swallowing
 from ..errors import FormatError
 from ..keys.names import entry_key, function_of, module_of
 from ..keys.record import Record
-from ..runs.events import Hit, Miss
+from ..runs.events import HitEvent, MissEvent
 from ..store.backends.base import RECORDS
 from ..store.backends.folder import FolderStore
-from ..store.history import MAX_NOTES_PER_FUNCTION, History, Removed, Sighting
+from ..store.history import MAX_NOTES_PER_FUNCTION, History, HistoryEntry, Removed
 from ..store.opening import local_entries
-from ..store.user.folder import CompanionStore
+from ..store.user import PerCacheStore
 from ..units import SECOND_NS
-from .stablehlo import Program
+from .programs.stablehlo import RecordedProgram
 
 _NAMESAKES_TRIED = 200
 
 
 class Namesakes(NamedTuple):
-    earlier: list[Sighting]
+    """The known keys of one function's name."""
+
+    earlier: list[HistoryEntry]
     """Those that the run did not compile."""
-    own: list[Sighting]
+    own: list[HistoryEntry]
     """Those that it did, in order."""
     first_lost: float
     """When it first compiled one of which nothing is known now."""
 
 
-def first_seen(sighting: Sighting) -> float:
-    return sighting.header["seen"]["first"]
+def first_seen(each: HistoryEntry) -> float:
+    return each.header["seen"]["first"]
 
 
 def _has_facts(note: Record) -> bool:
-    """One note that cannot be read must not cost the reasons for every other miss."""
+    # One note that cannot be read must not cost the reasons for every other miss.
     with swallowing(FormatError):
         return bool(note.facts)
     return False
 
 
 class Evidence:
-    """What is known of one cache: its own history, and this user's from when it could not be written."""
+    """What is known of one cache: its own history, and this user's from when it could not be written.
 
-    def __init__(self, place: str, user_place: str | None = None, requests: Sequence[Hit | Miss] = ()) -> None:
-        """`requests` are those of the run that is being explained."""
+    `requests` are those of the run that is being explained.
+    """
+
+    def __init__(
+        self, place: str, user_place: str | None = None, requests: Sequence[HitEvent | MissEvent] = ()
+    ) -> None:
         self.asked = {key for each in requests for key in (each["key"], each.get("served")) if key}
         self._missed: dict[str, dict[str, float]] = {}
         for miss in (each for each in reversed(requests) if each["event"] == "miss"):
             self._missed.setdefault(function_of(module_of(miss["key"])), {})[miss["key"]] = miss["time"]
         self._cache = local_entries(place)
-        self._histories = [History(CompanionStore(place, user_place))]
+        self._histories = [History(PerCacheStore(place, user_place))]
         if self._cache and not self._cache.newer_format:
             self._histories.append(History(FolderStore(place)))
         self._namesakes: dict[str, Namesakes] = {}
@@ -74,7 +80,7 @@ class Evidence:
 
     def types(self, key: str) -> list[str]:
         if key not in self._types:
-            self._types[key] = Program(note).types if (note := self.note(key)) else []
+            self._types[key] = RecordedProgram(note).types if (note := self.note(key)) else []
         return self._types[key]
 
     def removal(self, key: str, before: float) -> Removed | None:
@@ -97,7 +103,7 @@ class Evidence:
             return False
         if function not in self._unrecorded:
             namesakes = self.namesakes(key)
-            known = {sighting.header["key"] for sighting in (*namesakes.earlier, *namesakes.own)}
+            known = {each.header["key"] for each in (*namesakes.earlier, *namesakes.own)}
             keys = filter(None, map(entry_key, self._names_by_function.get(function, ())))
             others = islice((other for other in keys if other not in known), _NAMESAKES_TRIED)
             found = (self._cache.find(other) for other in others if not self._cache.store.stat(f"{RECORDS}/{other}"))
@@ -117,7 +123,7 @@ class Evidence:
             # The history keeps only so many notes of one name, but an entry's record says the same.
             for other in missed.keys() - {found.header["key"] for found in own}:
                 if header := self._cache and self._cache.record_header(other):
-                    own.append(Sighting(header, int(missed[other] * SECOND_NS)))
+                    own.append(HistoryEntry(header, int(missed[other] * SECOND_NS)))
                 elif len(missed) > MAX_NOTES_PER_FUNCTION:
                     lost.append(missed[other])
             earlier = [found for found in noted if found.header["key"] not in missed]

@@ -8,26 +8,21 @@ from dataclasses import dataclass
 from ..encoding import digest, to_json
 from ..explainer.components import describe_backend, describe_changed_options, describe_components, describe_devices
 from ..formats import options
-from ..workers.interpreter import probe
-from ..workers.new_releases import ensure_known
-from ..workers.protocol import Settings
+from ..workers.interpreter import ensure_known, probe
+from ..workers.protocol import JaxConfig
 
 
 @dataclass(frozen=True)
-class Fingerprint:
+class EnvironmentFingerprint:
     fingerprint: str
     parts: dict[str, str | None]
     python: str
 
 
-def fingerprint(python: str, environment: dict[str, str], config: Settings) -> Fingerprint:
+def fingerprint(python: str, environment: dict[str, str], config: JaxConfig) -> EnvironmentFingerprint:
     here = probe(python, environment=environment, config=config, needing="previews")
-    jaxlib, codec, devices, record = (
-        here.jax["jaxlib"],
-        here.jax["codec"],
-        here.backend["devices"],
-        here.trivial_record(),
-    )
+    jaxlib, codec, devices = here.jax["jaxlib"], here.jax["codec"], here.backend["devices"]
+    record = here.trivial_record()
     # The path is left out because `unpack` and the hooks see past it.
     hashed = record.components | {"compile_options": options.with_cache_path(record.components["compile_options"], ".")}
     everything = to_json([[digest(value) for value in hashed.values()], devices["kinds"], codec])
@@ -42,4 +37,5 @@ def fingerprint(python: str, environment: dict[str, str], config: Settings) -> F
         "codec": codec,
     }
     version = re.sub(r"[^\w.]", "_", jaxlib)
-    return Fingerprint(f"jaxlib{version}-{here.backend['platform']}-{digest(everything)[:16]}", parts, python)
+    text = f"jaxlib{version}-{here.backend['platform']}-{digest(everything)[:16]}"
+    return EnvironmentFingerprint(text, parts, python)

@@ -1,4 +1,4 @@
-"""`stats`."""
+"""`stats`: a cache's entries summed in groups, and its runs' counters."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..store.entries import EntryStore
 from ..store.listing import Entry
 from ..store.parallel import Progress
 from ..units import SECOND_NS, iso_time
-from .details import best_seconds, fill_platforms, read_recorded
+from .entry_details import best_seconds, fill_platforms, read_recorded
 from .select import Selector, select_and_count
 
 _AGES = {"under an hour": 3600, "under a day": 86400, "under a week": 604800, "under 30 days": 2592000}
@@ -23,6 +23,8 @@ _LISTED_RUNS = 10
 
 @dataclass(frozen=True)
 class Group:
+    """The sums of the entries of one module, platform or age."""
+
     name: str | None
     entries: int
     size_bytes: int
@@ -43,7 +45,7 @@ class Stats:
     total: Group
     counted_bytes: int
     total_bytes: int | None
-    """Of the whole directory, whatever was selected."""
+    """The size of the whole directory, whatever was selected."""
     unjudged: int
     pinned: int
     recorded: int

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ...keys.fields import WEAK
+from ...hooks.capture.origin import source_digest
+from ...hooks.jax.jax_patterns import is_library
+from ...hooks.jax.mlir import ELIDED
 from ...keys.names import module_of
 from ...keys.record import Record
+from ...keys.signature import dtype_of, is_weak, shape_of, shared_differences
 from ...runs.events import InputChange
 from ...runs.run import Run
-from .contents import Constants, Contents, Loop
-from .source import Around, around
-from .timed import Named, Timed, grouped, total
-from .variation import Values, Varying, known_inputs, varying
+from ..programs.stablehlo import TENSOR, Frame, RecordedProgram, short_type
+from .source import EnclosingBlock, enclosing_blocks
+from .work import CodeLine, FunctionId, InputValues, TimedWork, VaryingInput, grouped, known_inputs, total, varying
 
 Kind = Literal[
     "retrace", "variants", "double-compile", "large-constant", "unrolled-loop", "slow-trace", "eager-operations"
 ]
 NoteOf = Callable[[str | None], Record | None]
 
-MANY_VARIANTS = 10
+_MANY_VARIANTS = 10
 _MANY_PROGRAMS = 20
 _LARGE_CONSTANTS = 1_000_000
 _NOISE_SECONDS = 0.05
@@ -31,23 +37,51 @@ _LIBRARY_NOISE_SECONDS = 0.5
 _SLOW_TRACE_SECONDS = 1.0
 _SLOW_TRACE_SHARE = 0.25
 _PROGRAMS_READ = 20
+_MANY_OPERATIONS = 500
+_MANY_REPEATS = 10
+_BYTES_PER_OPERATION = 30_000
+"""A constant of this size takes about as long to lower and load as an operation does."""
+
+# Most constants and broadcasts are scalars that an operator was given, and nobody would count those.
+_OPERATION = re.compile(
+    r'^ *%\S+ = "?(?!\w+\.(?:constant|broadcast_in_dim)\b)([\w.]+)[^\n]*?(\S+) loc\((#loc\d*)\)$', re.M
+)
+_LARGE_CONSTANT = re.compile(re.escape(ELIDED) + f" : ({TENSOR.pattern})")
 
 
 class Retraced(NamedTuple):
     programs: int
     changes: list[InputChange]
     """What most often made JAX's memory cache miss."""
-    around: Around | None
-    twin: Named | None
+    around: EnclosingBlock | None
+    twin: FunctionId | None
     """Another definition, which made the same program first."""
 
 
 class Varied(NamedTuple):
-    inputs: list[Varying]
+    inputs: list[VaryingInput]
 
 
-class Doubled(NamedTuple):
+class DoubleCompile(NamedTuple):
     changes: list[InputChange]
+
+
+class LargeConstants(NamedTuple):
+    size: int
+    types: list[str]
+    """The largest first."""
+    share: float
+
+
+class UnrolledLoop(NamedTuple):
+    place: CodeLine
+    """The line in it that made the most."""
+    is_current: bool
+    """False if the file has changed since this program was recorded, or cannot be read."""
+    repeats: int
+    operations: int
+    """Of the whole program."""
+    share: float
 
 
 class SlowTrace(NamedTuple):
@@ -57,25 +91,27 @@ class SlowTrace(NamedTuple):
     """It is a jitted function that direct mode has not been given."""
 
 
-class Eager(NamedTuple):
+class EagerOperations(NamedTuple):
     names: list[str]
     """The one with the most programs first."""
 
 
-Detail = Retraced | Varied | Doubled | Constants | Loop | SlowTrace | Eager
+Detail = Retraced | Varied | DoubleCompile | LargeConstants | UnrolledLoop | SlowTrace | EagerOperations
 
 
 @dataclass(frozen=True)
-class Found:
+class Waste:
+    """A finding, as values. `wording` puts it into words."""
+
     kind: Kind
-    work: Sequence[Timed]
+    work: Sequence[TimedWork]
     """What it was found in. The first is of the function that it names."""
     count: int
     seconds: float
     detail: Detail
 
     @property
-    def function(self) -> Named:
+    def function(self) -> FunctionId:
         return self.work[0].function
 
     @property
@@ -87,35 +123,35 @@ class Found:
         return list(dict.fromkeys(module_of(each.key) for each in self.work if each.key))
 
 
-def _is_own(work: Sequence[Timed]) -> bool:
+def _is_own(work: Sequence[TimedWork]) -> bool:
     return any(each.kind in ("own", "control-flow") for each in work)
 
 
-def _is_worth_telling(found: Found) -> bool:
+def _is_worth_telling(found: Waste) -> bool:
     if found.kind in ("retrace", "variants", "double-compile"):
         return found.is_own or found.seconds >= _LIBRARY_NOISE_SECONDS
     return found.seconds >= _NOISE_SECONDS
 
 
-def _firsts(work: Sequence[Timed]) -> list[Timed]:
+def _firsts(work: Sequence[TimedWork]) -> list[TimedWork]:
     """Each process's first request for each key."""
     return [each for each in work if each.key and each.repeats < each.count]
 
 
-def _causes(repeat: Timed) -> list[InputChange]:
-    """A line with inputs is compared with another key, because the hooks had forgotten this one's last request."""
+def _causes(repeat: TimedWork) -> list[InputChange]:
+    """What made JAX trace again. A line with inputs does not say: the hooks compared it with another key."""
     return [] if "inputs" in repeat.event else repeat.event.get("changes", [])
 
 
-def _is_renewed(work: Timed) -> bool:
+def _is_renewed(work: TimedWork) -> bool:
     return any(change[0] == "function" for change in work.event.get("changes", ()))
 
 
-def _types(work: Timed) -> list[str]:
+def _types(work: TimedWork) -> list[str]:
     return [value for _, _, value in work.event.get("inputs", ())]
 
 
-def _series(work: Sequence[Timed]) -> Iterator[list[Timed]]:
+def _series(work: Sequence[TimedWork]) -> Iterator[list[TimedWork]]:
     """A first request for a key, and those that traced their way to it again."""
     for lines in grouped(work, lambda each: each.key and (each.process, each.event.get("test"), each.key)).values():
         # Each line that calls a library's function has its own, and need not know of the others.
@@ -126,11 +162,8 @@ def _series(work: Sequence[Timed]) -> Iterator[list[Timed]]:
                 yield [first, *retraced]
 
 
-def _retraces(work: Sequence[Timed], run: Run) -> Iterator[Found]:
-    by_function: dict[Named, list[list[Timed]]] = {}
-    for lines in _series(work):
-        by_function.setdefault(lines[-1].function, []).append(lines)
-    for function, groups in by_function.items():
+def _retraces(work: Sequence[TimedWork], run: Run) -> Iterator[Waste]:
+    for function, groups in grouped(_series(work), lambda lines: lines[-1].function).items():
         repeats = [each for group in groups for each in group[1:]][::-1]
         by_cause = grouped(repeats, lambda each: tuple((kind, name) for kind, name, _, _ in _causes(each)))
         typical = max(by_cause.values(), key=len)[0]
@@ -141,55 +174,55 @@ def _retraces(work: Sequence[Timed], run: Run) -> Iterator[Found]:
             around=_around_definition(typical, run),
             twin=groups[0][0].function if is_twin else None,
         )
-        yield Found("retrace", repeats, sum(each.count for group in groups for each in group), total(repeats), detail)
+        yield Waste("retrace", repeats, sum(each.count for group in groups for each in group), total(repeats), detail)
 
 
-def _around_definition(work: Timed, run: Run) -> Around | None:
+def _around_definition(work: TimedWork, run: Run) -> EnclosingBlock | None:
     if work.kind != "own" or (place := work.function.place) is None:
         return None
-    blocks = around(place, run.processes[work.process].start["time"]) or []
+    blocks = enclosing_blocks(place, run.processes[work.process].start["time"]) or []
     return next((block for block in blocks if block.function is None or block.place != place), None)
 
 
-def _count_keys(work: Sequence[Timed]) -> int:
-    """On some releases each rank of a job has keys of its own, which are no variants."""
+def _count_keys(work: Sequence[TimedWork]) -> int:
+    """The most keys on one rank. On some releases each rank of a job has keys of its own, which are no variants."""
     ranks = grouped(work, lambda each: each.event.get("rank", 0) if each.key else None)
     return max((len({each.key for each in lines}) for lines in ranks.values()), default=0)
 
 
-def _as_one_function(work: Sequence[Timed]) -> Sequence[Timed]:
-    """One that tests define for themselves is another function in each, so only the test with the most keys counts."""
+def _as_one_function(work: Sequence[TimedWork]) -> Sequence[TimedWork]:
+    """The work to count. A function that tests define is another in each, so it is the test's with the most keys."""
     if not any(_is_renewed(each) for each in work if "test" in each.event):
         return work
     tests = grouped(work, lambda each: each.event.get("test", "")).values()
     return max(tests, key=lambda lines: (_count_keys(lines), total(_firsts(lines))))
 
 
-def count_variants(work: Sequence[Timed]) -> int:
+def count_variants(work: Sequence[TimedWork]) -> int:
     return _count_keys(_as_one_function(work))
 
 
-def variants(work: Sequence[Timed]) -> Found:
-    """Of one function. Each process would still need one."""
+def variants(work: Sequence[TimedWork]) -> Waste:
+    """What one function's variants cost, beyond the one that each process would still need."""
     known, work = known_inputs(work), _as_one_function(work)
     known = {key: known[key] for each in work if (key := each.key or "") in known}
     processes = grouped(_firsts(work), lambda each: each.process).values()
     seconds = sum(total(lines) - max(each.total for each in lines) for lines in processes)
-    return Found("variants", work, _count_keys(work), seconds, Varied(varying(work, known)))
+    return Waste("variants", work, _count_keys(work), seconds, Varied(varying(work, known)))
 
 
-def _slight_changes(before: Values, after: Values) -> list[InputChange]:
-    """Empty unless all that differs is a weak type, or whether an argument is committed."""
-    changes = [(*name, before[name], value) for name, value in after.items() if before.get(name, value) != value]
+def _slight_changes(before: InputValues, after: InputValues) -> list[InputChange]:
+    """What differs, if that is no more than a weak type, or whether an argument is committed."""
+    changes = [(*name, was, now) for name, was, now in shared_differences(before, after)]
     is_slight = all(
-        None in (old, new) if kind == "placement" else kind == "argument" and WEAK in f"{old}{new}"
+        None in (old, new) if kind == "placement" else kind == "argument" and (is_weak(old) or is_weak(new))
         for kind, _, old, new in changes
     )
     return changes if is_slight else []
 
 
-def _double_compile(work: Sequence[Timed]) -> Iterator[Found]:
-    """A new function object may close over other values, so the keys must come from one."""
+def _double_compile(work: Sequence[TimedWork]) -> Iterator[Waste]:
+    # A new function object may close over other values, so the keys must come from one.
     alike = (each for each in _firsts(work) if "likeness" in each.event and not _is_renewed(each))
     groups = grouped(alike, lambda each: (each.process, each.event.get("test"), each.event["likeness"]))
     if not (groups := {name: lines for name, lines in groups.items() if len(lines) > 1}):
@@ -202,30 +235,122 @@ def _double_compile(work: Sequence[Timed]) -> Iterator[Found]:
                 changes, seconds = changes or slight, seconds + each.total
                 keys |= {first.key, each.key}
     if changes:
-        yield Found("double-compile", work, len(keys), seconds, Doubled(changes))
+        yield Waste("double-compile", work, len(keys), seconds, DoubleCompile(changes))
 
 
-def _large_programs(work: Sequence[Timed], note_of: NoteOf) -> Iterator[Found]:
-    """Reading a program takes a while, so only the costliest functions' are read, and one of each."""
+def _size(kind: str) -> int:
+    bits = re.search(r"\d+", dtype_of(kind))
+    return math.prod(shape_of(kind)) * max(int(bits[0]) // 8 if bits else 1, 1)
+
+
+class _ProgramContents:
+    """What makes one program large: arrays that are baked in, or a Python loop that was unrolled."""
+
+    def __init__(self, note: Record) -> None:
+        self._note = note
+        self._operations = Counter[tuple[str, str, str]](_OPERATION.findall(note.text))
+        """By name, type and location. Turns that differ in shape cannot be scanned, and so are no repeats."""
+        self._loop_of = functools.cache(self._find_loop)
+        self._is_current = functools.cache(self._check_current)
+
+    def constants(self) -> LargeConstants | None:
+        types = sorted(map(short_type, _LARGE_CONSTANT.findall(self._note.text)), key=_size, reverse=True)
+        size = sum(map(_size, types))
+        return (
+            LargeConstants(size, types, size / (size + self._operations.total() * _BYTES_PER_OPERATION))
+            if size
+            else None
+        )
+
+    def _check_current(self, file: str) -> bool:
+        recorded = self._note.facts["sources"].get(os.path.basename(file))
+        return (
+            recorded is not None
+            and (os.path.isfile(file) or not os.path.exists(file))
+            and source_digest(file) == recorded
+        )
+
+    def _place(self, file: str, line: int) -> CodeLine:
+        return CodeLine(file, line, self._note.facts.get("cells", {}).get(file))
+
+    def _find_loop(self, file: str, line: int) -> CodeLine | None:
+        """The loop around a line. One that is outside the line's own function did not run while that was traced."""
+        blocks = enclosing_blocks(self._place(file, line), math.inf) if self._is_current(file) else None
+        return blocks[0].place if blocks and blocks[0].function is None else None
+
+    def _inside(self, frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+        """The stack without the function's callers, whose loops call the program and are no part of it."""
+        function = self._note.header["function"]
+        name, file = (function["name"], os.path.basename(function["file"])) if function else ("", "")
+        own = [
+            i for i, each in enumerate(frames) if each.function.rpartition(".")[2] == name and each.file.endswith(file)
+        ]
+        if own:
+            return frames[: own[-1] + 1]
+        places = [(each.file, each.line) for each in frames]
+        if function and function["caller"] and (caller := tuple(function["caller"])) in places:
+            return frames[: places.index(caller)]
+        # JAX keeps ten frames, and new releases only those inside an inner `jit` or a body. A whole stack that lacks
+        # the function is of a trace that JAX kept from another call.
+        return () if any(each.function == "<module>" for each in frames) else frames
+
+    def _repeating(self, frames: tuple[Frame, ...]) -> tuple[CodeLine, CodeLine] | None:
+        """The loop that an operation is in, and its line there."""
+        for frame in frames:
+            if loop := self._loop_of(frame.file, frame.line):
+                return loop, self._place(frame.file, frame.line)
+        # With no source to go by, only an operation that the program itself wrote shows that its line ran again.
+        if frames and not is_library(frames[0].file) and not self._is_current(frames[0].file):
+            return (place := self._place(frames[0].file, frames[0].line)), place
+        return None
+
+    def loop(self) -> UnrolledLoop | None:
+        if (size := self._operations.total()) < _MANY_OPERATIONS:
+            return None
+        program, made = RecordedProgram(self._note), Counter[tuple[str, str, tuple[Frame, ...]]]()
+        for (name, kind, location), number in self._operations.items():
+            made[name, kind, program.frames(location)] += number
+        loops: dict[CodeLine, list[tuple[CodeLine, int]]] = {}
+        for (_, _, frames), number in made.items():
+            if found := self._repeating(self._inside(frames)):
+                loops.setdefault(found[0], []).append((found[1], number))
+        largest = max(loops.values(), key=lambda parts: sum(number for _, number in parts), default=[])
+        lines = Counter[CodeLine]()
+        for line, number in largest:
+            lines[line] += number
+        if lines.total() * 2 <= size or (turns := _turns([number for _, number in largest])) < _MANY_REPEATS:
+            return None
+        [(line, _)] = lines.most_common(1)
+        return UnrolledLoop(line, self._is_current(line.file), turns, size, lines.total() / size)
+
+
+def _turns(counts: list[int]) -> int:
+    """A loop's turns, from how often it made each operation. A turn may make one twice, and the first a few more."""
+    fitting = (each for each in set(counts) if sum(number % each == 0 for number in counts) * 3 >= len(counts) * 2)
+    return max(fitting, default=1)
+
+
+def _large_programs(work: Sequence[TimedWork], note_of: NoteOf) -> Iterator[Waste]:
+    # Reading a program takes a while, so only the costliest functions' are read, and one of each.
     firsts = grouped(_firsts(work), lambda each: each.function if each.kind != "eager" else None).values()
     for lines in sorted(firsts, key=total, reverse=True)[:_PROGRAMS_READ]:
         key = max(lines, key=lambda each: each.total).key
         same = [each for each in lines if each.key == key]
         if total(same) < _NOISE_SECONDS or (note := note_of(key)) is None:
             continue
-        contents = Contents(note)
+        contents = _ProgramContents(note)
         if (constants := contents.constants()) and constants.size >= _LARGE_CONSTANTS:
             after_tracing = total(same) - sum(each.seconds["trace"] for each in same)
-            yield Found("large-constant", same, constants.size, after_tracing * constants.share, constants)
+            yield Waste("large-constant", same, constants.size, after_tracing * constants.share, constants)
         if loop := contents.loop():
             share = loop.share * (1 - 1 / loop.repeats) * (1 - constants.share if constants else 1)
-            yield Found("unrolled-loop", same, loop.repeats, total(same) * share, loop)
+            yield Waste("unrolled-loop", same, loop.repeats, total(same) * share, loop)
 
 
 def _slow_trace(
-    work: Sequence[Timed], by_process: dict[int, list[Timed]], run: Run, note_of: NoteOf
-) -> Iterator[Found]:
-    slow, seconds, name = list[Timed](), 0.0, work[0].function.name
+    work: Sequence[TimedWork], by_process: dict[int, list[TimedWork]], run: Run, note_of: NoteOf
+) -> Iterator[Waste]:
+    slow, seconds, name = list[TimedWork](), 0.0, work[0].function.name
     for process, lines in grouped(work, lambda each: None if each.repeats else each.process).items():
         spent = sum(each.seconds["trace"] + each.seconds["lower"] for each in lines)
         if spent >= _SLOW_TRACE_SECONDS:
@@ -238,31 +363,31 @@ def _slow_trace(
         note = note_of(max(slow, key=lambda each: each.total).key)
         may_go_direct = slow[0].kind in ("own", "library") and not states
         detail = SlowTrace(len({each.process for each in slow}), bool(note and note.facts["callbacks"]), may_go_direct)
-        yield Found("slow-trace", slow, sum(each.traces for each in slow), seconds, detail)
+        yield Waste("slow-trace", slow, sum(each.traces for each in slow), seconds, detail)
 
 
-def _eager_operations(work: Sequence[Timed]) -> Iterator[Found]:
+def _eager_operations(work: Sequence[TimedWork]) -> Iterator[Waste]:
     for lines in grouped(_firsts(work), lambda each: each.function.place if each.kind == "eager" else None).values():
         if (programs := _count_keys(lines)) >= _MANY_PROGRAMS:
             # Not by time, so that a cold run and a warm one name the same.
             numbers = Counter(each.function.name for each in lines)
             names = sorted(numbers, key=lambda name: (-numbers[name], name))
             lines.sort(key=lambda each: each.function.name != names[0])
-            yield Found("eager-operations", lines, programs, total(lines), Eager(names))
+            yield Waste("eager-operations", lines, programs, total(lines), EagerOperations(names))
 
 
-def jitted_functions(work: Sequence[Timed]) -> list[list[Timed]]:
+def jitted_functions(work: Sequence[TimedWork]) -> list[list[TimedWork]]:
     """The work of each function that is not one of JAX's own operations."""
     functions = grouped(work, lambda each: each.function).values()
     return [lines for lines in functions if any(each.kind not in ("eager", "unknown") for each in lines)]
 
 
-def find(work: Sequence[Timed], run: Run, note_of: NoteOf) -> list[Found]:
-    """The costliest first."""
+def find_waste(work: Sequence[TimedWork], run: Run, note_of: NoteOf) -> list[Waste]:
+    """All the waste that is worth telling of, the costliest first."""
     functions = jitted_functions(work)
     found = [*_retraces(work, run), *_large_programs(work, note_of), *_eager_operations(work)]
     for lines in functions:
-        found += [variants(lines)] if count_variants(lines) >= MANY_VARIANTS else []
+        found += [variants(lines)] if count_variants(lines) >= _MANY_VARIANTS else []
         found += _double_compile(lines)
     found = list(filter(_is_worth_telling, found))
     # These say why the tracing is slow.

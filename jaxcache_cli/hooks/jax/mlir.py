@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from ...debug import log_swallowed, swallowing
 from ...encoding import short_digest
+from .versions import DIALECT_REGISTRY_MODULES, HLO_PARSER_MODULES
 
 ELIDED = "dense_resource<__elided__>"
 """What `module_text` prints for a large constant."""
@@ -21,23 +22,23 @@ def module_text(module: Any) -> str:
     return str(module.operation.get_asm(**options))
 
 
-class Weighed(NamedTuple):
+class ConstantDigest(NamedTuple):
     size: int
     digest: str | None
 
 
-def _weigh(value: Any) -> Weighed:
+def _digest(value: Any) -> ConstantDigest:
     try:
         data = memoryview(value)
     except (TypeError, ValueError, BufferError, RuntimeError):
         # MLIR has no buffer for some types, such as bf16. Printing a large one would take longer than compiling it.
         size = 2 * len(value)
-        return Weighed(size, short_digest(str(value)) if size <= _DIGESTED_UP_TO_BYTES else None)
-    return Weighed(data.nbytes, f"{zlib.crc32(data if data.c_contiguous else data.tobytes()):08x}")
+        return ConstantDigest(size, short_digest(str(value)) if size <= _DIGESTED_UP_TO_BYTES else None)
+    return ConstantDigest(data.nbytes, f"{zlib.crc32(data if data.c_contiguous else data.tobytes()):08x}")
 
 
 def constants(module: Any) -> list[Any]:
-    """The value of each, in the order of the text."""
+    """The value of each constant, in the order of the text."""
     found = []
 
     def visit(operation: Any) -> Any:
@@ -54,23 +55,23 @@ def constants(module: Any) -> list[Any]:
     return found
 
 
-def large_constants(module: Any) -> list[Weighed]:
-    """One for each constant that the text leaves out, in order."""
+def large_constants(module: Any) -> list[ConstantDigest]:
+    """The size and digest of each constant that the text leaves out, in order."""
     with swallowing(Exception):
         return [
-            _weigh(each) for each in constants(module) if len(each) > _LARGEST_PRINTED_CONSTANT and not each.is_splat
+            _digest(each) for each in constants(module) if len(each) > _LARGEST_PRINTED_CONSTANT and not each.is_splat
         ]
     return []
 
 
-def contents(module: Any) -> tuple[str, list[Weighed]]:
-    """What tells it from another program, without its source locations."""
+def contents(module: Any) -> tuple[str, list[ConstantDigest]]:
+    """The module's text and large constants, which tell it from another program, without source locations."""
     text = module.operation.get_asm(large_elements_limit=_LARGEST_PRINTED_CONSTANT, assume_verified=True)
     return str(text), large_constants(module)
 
 
 def hlo_text(module: bytes) -> str:
-    for home in ("jaxlib._hlo", "jaxlib._jax", "jaxlib.xla_extension"):
+    for home in HLO_PARSER_MODULES:
         with contextlib.suppress(ImportError, AttributeError):
             parse = import_module(home).HloModule.from_serialized_hlo_module_proto
             return str(parse(module).to_string())
@@ -80,7 +81,7 @@ def hlo_text(module: bytes) -> str:
 def stablehlo_text(module: bytes, *, is_portable: bool) -> str:
     ir, stablehlo = import_module("jaxlib.mlir.ir"), import_module("jaxlib.mlir.dialects.stablehlo")
     context = ir.Context()
-    for home in ("_jax_mlir_ext", "register_jax_dialects"):
+    for home in DIALECT_REGISTRY_MODULES:
         with contextlib.suppress(ImportError):
             registry = ir.DialectRegistry()
             import_module(f"jaxlib.mlir._mlir_libs.{home}").register_dialects(registry)

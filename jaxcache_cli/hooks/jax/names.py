@@ -1,4 +1,7 @@
-"""The private names of JAX that we use, each with the parameters that we read or pass."""
+"""The private names of JAX that we use, each with the parameters that we read or pass.
+
+A new name needs a line in tests/hooks/test_changed_jax.py, which renames it in a copy of JAX.
+"""
 
 from __future__ import annotations
 
@@ -20,8 +23,10 @@ class UnrecognisedError(JaxCacheError):
 
 
 class Name(NamedTuple):
+    """A private function, class or variable of JAX's, and what we need it to have."""
+
     module: str
-    """Below `jax._src`."""
+    """The module, below `jax._src`."""
     path: str
     parameters: tuple[str, ...] = ()
     mentions: tuple[str, ...] = ()
@@ -95,13 +100,14 @@ LOWERING = Name("interpreters.pxla", "MeshComputation.__init__", mentions=("comp
 LOWERED = Name("stages", "Lowered.__init__", mentions=("_lowering",))
 IR_CONTEXT = Name("interpreters.mlir", "make_ir_context")
 THREAD_POOL = Name("interpreters.mlir", "global_thread_pool")
+# Its absence gives no warning, since older releases lack it too. If JAX renames it, a custom pass goes unnoticed.
 REGISTER_PASS = Name("xla_transform", "register_hlo_module_transformation")
 XLA = Name("lib", "xla_client")
 CUDA_PATH = Name("lib", "cuda_path")
 
 
-class Direct:
-    """Those that only direct mode uses. It needs every one."""
+class DirectNames:
+    """The names that only direct mode uses. It needs every one."""
 
     MAKE_JIT = Name("pjit", "_jax.pjit")
     PARSE_ARGUMENTS = Name("pjit", "jax_jit.parse_arguments")
@@ -168,7 +174,7 @@ def required_parameters(name: Name) -> list[str]:
 
 
 def binder(name: Name) -> Callable[[tuple[Any, ...], Arguments], Arguments]:
-    """Gives a call's arguments by name. Unlike `Signature.bind` it never raises: a wrong call is JAX's to refuse."""
+    """A function that names a call's arguments. Unlike `Signature.bind` it never raises: that is JAX's to do."""
     parameters = parameters_of(name).values()
     positional = [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY]
     defaults = {each.name: None if each.default is each.empty else each.default for each in parameters}

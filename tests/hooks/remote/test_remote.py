@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from jaxcache_cli.store.remote import open_entries
+from jaxcache_cli.store.opening import open_entries
 
 from ...limits import WriteLimits
 from ...support import EMBED_CONSTANTS, TWO_FUNCTIONS, Project
@@ -110,7 +110,7 @@ FORKING = """
 import os, time, types
 from _jaxcache.hooks import start
 jax.jit(jnp.cos)(1.0)
-[(cache, *_)] = start._session._routes.values()
+[(cache, *_)] = start._session._pipelines.values()
 keys = cache.entries.keys()
 while not list(cache.remote().candidates(None, keys)):
     time.sleep(0.05)

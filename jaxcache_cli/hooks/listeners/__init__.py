@@ -1,1 +1,0 @@
-"""What is done with a request once it is over. `order` lists them."""

@@ -1,1 +1,0 @@
-"""The places in which a lookup looks for an executable. `order` lists them."""

@@ -1,1 +1,0 @@
-"""What `ls --long` and `ls --by function` add: the function behind each entry, and its signature."""

@@ -1,1 +1,0 @@
-"""`inspect` and `extract`: what one entry, Exported or pickle holds."""

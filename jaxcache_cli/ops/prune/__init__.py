@@ -1,1 +1,0 @@
-"""`prune`: a plan is made, and is then shown or carried out."""

@@ -1,1 +1,0 @@
-"""What we keep for this user, outside any cache."""
