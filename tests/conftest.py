@@ -97,6 +97,14 @@ def on_release(tmp_path, python):
     return Project(tmp_path, python)
 
 
+@pytest.fixture(params=RELEASES, ids=lambda python: python.version)
+def with_models(tmp_path, request):
+    """A project on each release that has Flax and its like beside it, even under `oldest_and_newest`."""
+    project = Project(tmp_path, request.param)
+    project.env |= request.param.with_package("models/site-packages")
+    return project
+
+
 @pytest.fixture(params=EVERY_RELEASE, ids=lambda python: python.version)
 def on_every_release(tmp_path, request):
     return Project(tmp_path, request.param)

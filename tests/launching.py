@@ -15,10 +15,10 @@ from pathlib import Path
 
 import typer
 
-from jaxcache_cli import cli
+from jaxcache_cli import cli, ops
 
 _context = multiprocessing.get_context("forkserver")
-_OURS = [module.name for module in pkgutil.walk_packages(cli.__path__, f"{cli.__name__}.")]
+_OURS = [module.name for top in (cli, ops) for module in pkgutil.walk_packages(top.__path__, f"{top.__name__}.")]
 _context.set_forkserver_preload([__name__, "concurrent.futures.thread", "logging", "msgspec", "zstandard", *_OURS])
 
 # Typer imports the rest of what it needs as it runs a first command.

@@ -325,7 +325,7 @@ def run(programs):
 
 if __name__ == "__main__":
     os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
-    atexit.unregister(gc.freeze)  # See tests/quick-exit.pth.
+    atexit.unregister(gc.freeze)  # See tests/interpreters.py.
     gc.freeze()  # Or each exit would take longer than its program.
     for group in (TOGETHER, *([program] for program in ALONE)):
         if not (process := os.fork()):

@@ -58,6 +58,7 @@ def assert_it_is_compiled(project, **options):
 
 
 @pytest.mark.parametrize("env", [AHEAD, IN_TURN, IN_TURN | OWN_HANDLER], ids=["ahead", "in-turn", "own-handler"])
+@pytest.mark.real_start
 def test_run_says_which_entry_it_was_and_no_later_run_dies_on_any_machine(warm, env):
     before = warm.entry("step").read_bytes()
     died = warm.hooked(env=CRASH | env, status=-signal.SIGSEGV)
@@ -109,6 +110,7 @@ def test_a_crash_counts_though_the_command_is_killed_later(warm):
     assert_it_is_compiled(warm)
 
 
+@pytest.mark.real_start
 def test_neither_a_kill_from_outside_nor_the_programs_own_crash_is_held_against_an_entry(warm):
     killed = IN_TURN | {"IN_LOAD": "os.kill(os.getpid(), 9)"}
     for _ in range(2):
@@ -146,6 +148,7 @@ jax.jit(chain)(np.ones((4, 4), "f4")).block_until_ready()
 """
 
 
+@pytest.mark.real_start
 def test_a_jaxlib_that_is_known_to_crash_never_does(tmp_path):
     if not (python := next((each for each in EVERY_RELEASE if each.version == "0.9.2"), None)):
         pytest.skip("it needs JAX 0.9.2")

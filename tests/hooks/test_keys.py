@@ -24,6 +24,7 @@ runpy.run_path("main.py")
 LOGGED_NAMES = {"jax_lib version": "jaxlib_version", "backend version": "backend_version", "XLA flags": "xla_flags"}
 
 
+@pytest.mark.real_start
 def test_keys_events_and_entries_are_stock_jaxs(on_release):
     project, env = (
         on_release,

@@ -16,6 +16,7 @@ def by_program(done):
 
 
 @pytest.mark.jax
+@pytest.mark.real_start
 def test_the_table_of_programs(on_every_release):
     project = on_every_release
     stock = project.execute([project.python.path, PROGRAMS, "stock"], env={"JAX_COMPILATION_CACHE_DIR": None})

@@ -224,6 +224,7 @@ def test_a_waiter_finds_the_entry_though_nfs_remembers_that_it_was_missing(proje
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.real_start
 def test_a_dead_or_stopped_compiler_releases_its_waiter(project, number):
     project.program(SLOW)
     first = project.start(project.hooked_command("main.py", "never"))

@@ -6,7 +6,7 @@ import pytest
 
 from ..support import Project
 
-pytestmark = pytest.mark.jax
+pytestmark = [pytest.mark.jax, pytest.mark.oldest_and_newest]
 
 PROGRAM = """
 import dataclasses

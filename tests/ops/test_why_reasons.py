@@ -6,7 +6,7 @@ import pytest
 
 from ..support import DAY, RELEASES, Project, backdate
 
-pytestmark = pytest.mark.jax
+pytestmark = [pytest.mark.jax, pytest.mark.oldest_and_newest]
 
 FOUR_DEVICES = "--xla_force_host_platform_device_count=4"
 PROGRAM = """

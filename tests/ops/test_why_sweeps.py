@@ -10,7 +10,7 @@ import re
 
 import pytest
 
-pytestmark = pytest.mark.jax
+pytestmark = [pytest.mark.jax, pytest.mark.oldest_and_newest]
 
 SEED, FUNCTIONS, RUNS = int(os.environ.get("JAXCACHE_TEST_SEED", 16)), 12, 4
 

@@ -8,7 +8,7 @@ import pytest
 from ..support import Project
 from .test_why_reasons import FOUR_DEVICES, line_of
 
-pytestmark = pytest.mark.jax
+pytestmark = [pytest.mark.jax, pytest.mark.oldest_and_newest]
 
 PROGRAM = """
 from jax.experimental.custom_partitioning import custom_partitioning
@@ -260,13 +260,12 @@ def test_the_next_run_does_hit(twice):
     assert twice.hooked("main.py", "later").report["misses"] == []
 
 
-def test_nnxs_paths_and_numpyros_data(on_release):
-    env = on_release.python.with_package("models/site-packages")
-    on_release.hooked(on_release.program(MODELS), env=env)
-    done = on_release.hooked("main.py", "later", env=env)
+def test_nnxs_paths_and_numpyros_data(with_models):
+    with_models.hooked(with_models.program(MODELS))
+    done = with_models.hooked("main.py", "later")
     assert done.miss("step")["cause"] == "it no longer takes model.blocks[2]"
     [miss] = [miss for miss in done.report["misses"] if miss["reason"] == "constant"]
-    line = line_of(on_release, "DATA")
+    line = line_of(with_models, "DATA")
     assert re.findall(rf"the constant (\w) \S+ used at main.py:{line} changed", miss["cause"]) == ["X", "y"]
     assert "jit_model_args=True" in miss["remedy"]
 

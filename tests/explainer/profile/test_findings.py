@@ -7,7 +7,7 @@ import pytest
 from ...support import Project
 from .programs import EVERY_KIND, HEALTHY, OTHER_CAUSES, REPACKED, TRANSFORMED, TWO_DEVICES
 
-pytestmark = pytest.mark.jax
+pytestmark = [pytest.mark.jax, pytest.mark.oldest_and_newest]
 
 # By function: kind, count, and what the message says. A name in braces is the line with that comment.
 EXPECTED = {
@@ -129,9 +129,8 @@ def test_what_jax_transforms_gets_a_true_cause_or_none(on_release):
         assert "went from uncommitted to committed" in messages["spread", "retrace"]
 
 
-def test_a_function_under_equinoxs_or_nnxs_jit_is_the_programs_own(on_release):
-    env = on_release.python.with_package("models/site-packages")
-    found = by_function(on_release.hooked(on_release.program(REPACKED), env=env))
+def test_a_function_under_equinoxs_or_nnxs_jit_is_the_programs_own(with_models):
+    found = by_function(with_models.hooked(with_models.program(REPACKED)))
     causes = {
         "chain": "It is defined anew in each call of sample",
         "update": "The static argument lr was 0.5, then 1.5",

@@ -2,13 +2,12 @@ import shutil
 
 import pytest
 
-from ...support import QUICK_COMPILER, RELEASES, Project
+from ...interpreters import DIRECT_RELEASES
+from ...support import QUICK_COMPILER, Project
 from .programs import run, write_program
 
 
-@pytest.fixture(
-    scope="session", params=[each for each in RELEASES if each.at_least("0.12.1")], ids=lambda python: python.version
-)
+@pytest.fixture(scope="session", params=DIRECT_RELEASES, ids=lambda python: python.version)
 def direct_python(request):
     return request.param
 

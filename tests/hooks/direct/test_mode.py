@@ -130,6 +130,7 @@ def test_a_value_that_changes_after_a_trace_in_a_later_run_alone_gives_a_fresh_t
     assert direct.hooked(flags=[*DIRECT, "--direct-check"], env=env, status=1).printed == ["2"]
 
 
+@pytest.mark.real_start
 def test_with_a_fixed_hash_seed_the_order_of_a_set_counts(direct):
     direct.program("""
         def step(x):
@@ -147,6 +148,7 @@ def test_with_a_fixed_hash_seed_the_order_of_a_set_counts(direct):
     assert [done.printed for done in runs] == [["True"]] * 4
 
 
+@pytest.mark.real_start
 def test_numpys_first_import_and_jaxs_deprecations_are_no_obstacle(direct):
     direct.program("""
         TABLE = np.ones(3)

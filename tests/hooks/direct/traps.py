@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from ...support import DATA, QUICK_COMPILER, Project
+from ...support import DATA, QUICK_COMPILER, REAL_START, Project
 
 PROGRAM = DATA / "direct"
 STATES = "AAAB"
@@ -48,7 +48,8 @@ def _set_outside(project, state):
 def run_traps(project, kinds, env=None, prepare=lambda state: None):
     """Stock JAX's runs by state, and the four under direct mode."""
     shutil.copytree(PROGRAM, project.root, dirs_exist_ok=True)
-    common = {**QUICK_COMPILER, "JAX_NUM_CPU_DEVICES": 2, **(env or {})}
+    # Each run needs a hash seed and addresses of its own.
+    common = {**QUICK_COMPILER, **REAL_START, "JAX_NUM_CPU_DEVICES": 2, **(env or {})}
     common["PYTHONPATH"] = os.pathsep.join(
         filter(None, [str(project.root / "site-packages"), common.get("PYTHONPATH")])
     )

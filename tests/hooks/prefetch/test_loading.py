@@ -190,6 +190,7 @@ jax.devices(), under_way.wait(), sys.exit(3)
 """
 
 
+@pytest.mark.real_start
 def test_ctrl_c_at_exit_still_waits_for_a_load(warm):
     done = warm.hooked(env={"FIRST": INTERRUPTED_AT_EXIT}, status=3)
     assert done.printed == ["loaded"] and "KeyboardInterrupt" in done.stderr
@@ -223,6 +224,7 @@ def test_it_stays_three_ahead_lets_go_when_told_and_leaves_the_last_mappings_to_
 @pytest.mark.parametrize(
     ("ending", "status"), [("sys.exit(3)", 3), ("signal.raise_signal(signal.SIGINT)", -signal.SIGINT)]
 )
+@pytest.mark.real_start
 def test_a_program_may_end_in_the_middle_of_a_load(warm, ending, status):
     listed = sorted(warm.cache.glob(".jaxcache/programs/*"))
     done = warm.hooked(env={"FIRST": SLOW_LOADS + ending}, status=status)

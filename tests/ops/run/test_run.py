@@ -27,6 +27,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.jax
+@pytest.mark.real_start
 def test_forked_spawned_and_sub_processes_are_one_run_in_one_place(on_release):
     on_release.program(FAMILY)
     report = on_release.hooked(env={"JAX_COMPILATION_CACHE_DIR": "cache"}).report
