@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...errors import BlockedError, FormatError, MissingError, UnsupportedError
-from ...formats.entry import Reader, measure
+from ...formats.entry import ZLIB, Reader, codec_of, measure
+from ...keys.record import Record
 from ...keys.rekey import Destination
 from ...store.backends.base import CHUNK_BYTES, RECORDS
 from ...store.entries import EntryStore
@@ -79,6 +80,18 @@ def _is_damaged(cache: EntryStore, entry: Entry) -> bool:
     return False
 
 
+def _stands_in(remote: EntryStore, theirs: Entry, cache: EntryStore, ours: Entry, record: Record) -> bool:
+    """Whether the remote's entry under an equivalent key serves every program that ours would."""
+    header = remote.record_header(theirs.key)
+    if not header or any(header.get(field) != record.header.get(field) for field in ("build", "inputs")):
+        return False
+    if theirs.size == ours.size:
+        return True
+    # Every Python reads zlib, but not zstd.
+    codecs = ZLIB, codec_of(cache.store.read(ours.name, 32))
+    return not _is_damaged(remote, theirs) and codec_of(remote.store.read(theirs.name, 32)) in codecs
+
+
 def _push_sidecars(kind: Kind, cache: EntryStore, keys: set[str], remote: Remote) -> None:
     files, theirs = kind(cache.store).to_export(keys), kind(remote.entries.store)
     if files and (new := files.keys() - theirs.every_name()):
@@ -94,6 +107,11 @@ def push(cache: LocalEntryStore, entries: Sequence[Entry], place: str, progress:
     remote.list_aliases()
     recorded = set(remote.entries.store.names(RECORDS))
 
+    def has_equivalent(entry: Entry, record: Record) -> bool:
+        # Only among those that were there before, or the order of the uploads would decide what is sent.
+        others = filter(None, map(theirs.get, remote.listed.equivalents(alias_id(record), [])))
+        return any(_stands_in(remote.entries, other, cache, entry, record) for other in others)
+
     def copy(entry: Entry) -> _Outcome:
         record = cache.usable_record(entry.key)
         old = theirs.get(entry.key)
@@ -104,7 +122,7 @@ def push(cache: LocalEntryStore, entries: Sequence[Entry], place: str, progress:
                 remote.entries.add_record(record.unvouched())
             if record and not remote.has_alias(record):
                 remote.add_alias(record)
-        elif is_damaged or not (record and remote.listed.equivalents(alias_id(record), [])):
+        elif is_damaged or not (record and has_equivalent(entry, record)):
             is_added = remote.upload(entry.key, cache.reader(entry), record, over_damage=is_damaged)
             return _Outcome(is_copied=is_added, is_present=not is_added)
         return _Outcome(is_present=True)

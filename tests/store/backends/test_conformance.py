@@ -152,9 +152,23 @@ def test_push_and_pull_resume_and_rekey(any_remote, project):
     result = project.json("pull", any_remote.url, "--codec", "zlib")
     assert (result["copied"], result["skipped"]) == (1, 1)
     assert project.stock(env=project.without("zstandard")).score == (2, 2)
-    assert project.json("push", any_remote.url)["copied"] == 0
+    assert [project.json("push", any_remote.url)["copied"] for _ in range(2)] == [2, 0]
     project.cli("prune", "--all", "-d", any_remote.url)
     assert store.names(".jaxcache/aliases") == store.names(".jaxcache/records") == []
+
+
+@pytest.mark.jax
+def test_push_leaves_out_only_what_an_equivalent_entry_can_serve(project):
+    project.program()
+    project.hooked()
+    project.cli("pull", project.cache, "-d", "zlib", "--codec", "zlib")
+    assert (
+        project.json("push", "zstd-first")["copied"] == project.json("push", "zstd-first", "-d", "zlib")["copied"] == 2
+    )
+    assert project.json("push", "zlib-first", "-d", "zlib")["copied"] == 2
+    assert project.json("push", "zlib-first")["copied"] == 0
+    os.truncate(next(project.root.glob("zlib-first/*-cache")), 100)
+    assert project.json("push", "zlib-first")["copied"] == 1
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -signal.SIGKILL)])
