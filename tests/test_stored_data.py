@@ -152,7 +152,7 @@ def test_the_bundle(project):
 
 def test_the_remote_and_its_portable_ids(project):
     shutil.copytree(STORED / "remote", project.root / "remote")
-    assert project.json("pull", "remote", "--codec", "zlib")["rekeyed"] == 2
+    assert project.json("pull", "remote", "--codec", "zstd")["rekeyed"] == 2
     assert_whole(project)
     pushed = project.json("push", "remote")
     assert (pushed["copied"], pushed["already_present"]) == (0, 2)
