@@ -12,6 +12,16 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+# It chooses its own port, since another worker could take one that we chose while it starts.
+_MOTO = """
+import threading
+from moto.server import ThreadedMotoServer
+server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+server.start()
+print(server.get_host_and_port()[1], flush=True)
+threading.Event().wait()
+"""
+
 
 def wait_until_listening(endpoint):
     deadline = time.monotonic() + 60
@@ -26,13 +36,10 @@ def wait_until_listening(endpoint):
 @contextlib.contextmanager
 def moto_server():
     """Yields its endpoint and its process."""
-    with socket.create_server(("127.0.0.1", 0)) as reserved:
-        port = reserved.getsockname()[1]
-    command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    command = [sys.executable, "-c", _MOTO]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         try:
-            wait_until_listening(endpoint := f"http://127.0.0.1:{port}")
-            yield endpoint, process
+            yield f"http://127.0.0.1:{int(process.stdout.readline())}", process
         finally:
             process.kill()
 
