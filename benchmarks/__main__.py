@@ -14,6 +14,7 @@ from .measuring import Bench
 
 GROUPS = {
     "commands": commands.measure,
+    "projects": commands.measure_projects,
     "analysis": commands.measure_analysis,
     "growth": commands.measure_growth,
     "memory": commands.measure_memory,

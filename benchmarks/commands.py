@@ -1,9 +1,12 @@
 """The commands, as whole processes."""
 
 import os
+import pty
 import shutil
 import subprocess
 import sys
+import termios
+import time
 
 from jaxcache_cli.formats import container, entry, wire
 
@@ -44,6 +47,46 @@ def measure(bench):
         files.write_text("".join(f"{name}\n" for name in os.listdir(folder) if name.endswith("-cache")))
         zstd = timed("zstd", "-tq", "--filelist", files, cwd=folder)
         bench.compare(f"`verify` on {size}", "`zstd -t`", timed(JAXCACHE, "verify", "-d", folder), zstd, at_most=1.1)
+
+
+def _first_screen(folder, before=None):
+    """A function that returns the seconds until `browse` has shown its first rows."""
+
+    def run():
+        if before:
+            before()
+        ours, theirs = pty.openpty()
+        termios.tcsetwinsize(theirs, (24, 80))
+        started, shown, terminal = time.perf_counter(), b"", dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+        with subprocess.Popen(
+            [JAXCACHE, "browse", "-d", folder], env=os.environ | {"TERM": "xterm"}, **terminal
+        ) as app:
+            os.close(theirs)
+            while b"(all)" not in shown:
+                shown += os.read(ours, 65536)
+            seconds = time.perf_counter() - started
+            app.kill()
+        os.close(ours)
+        return seconds
+
+    return run
+
+
+def measure_projects(bench):
+    folder, size = build(bench.root, bench.entries, hooked=True), f"{bench.entries:,} recorded entries"
+    listing, projects, stats, ls, browse = bench.best(
+        timed("ls", "-l", folder),
+        timed(JAXCACHE, "ls", "--by", "project", "-d", folder),
+        timed(JAXCACHE, "stats", "-d", folder),
+        timed(JAXCACHE, "ls", "-d", folder),
+        _first_screen(folder),
+    )
+    bench.row(f"`ls --by project` on {size}", "`ls -l`", projects, listing, at_most=3)
+    bench.row("`stats` on the same", "`ls -l`", stats, listing, at_most=3)
+    bench.row("The first screen of `browse`", "`jaxcache ls`", browse, ls, at_most=2)
+    forget = _forget_index(bench)
+    sides = _first_screen(folder, forget), timed(JAXCACHE, "ls", "-d", folder, before=forget)
+    bench.compare("The same, both with no index", "`jaxcache ls`", *sides, at_most=2)
 
 
 def _with_a_run(bench, count):
@@ -114,7 +157,16 @@ def measure_memory(bench):
     scratch.mkdir()
     _forget_index(bench)()
     commands = [
-        *(["ls"], ["ls", "--json"], ["stats"], ["explain", "step"], ["why"], ["verify"], ["doctor"]),
+        *(
+            ["ls"],
+            ["ls", "--json"],
+            ["stats"],
+            ["ls", "--by=project"],
+            ["explain", "step"],
+            ["why"],
+            ["verify"],
+            ["doctor"],
+        ),
         ["prune", "--max-size", "1M", "--policy", "value", "--dry-run"],
         ["relocate", "--codec", "zlib", "--dry-run"],
         ["pack", "-o", scratch / "bundle"],
@@ -126,7 +178,7 @@ def measure_memory(bench):
         "Peak memory of `verify --deep` on a 1 GB entry", _peak("verify", "--deep", "-d", _gigabyte_cache(bench))
     )
     for command in commands:
-        name = " ".join(word for word in command[:2] if word in (command[0], "--json"))
+        name = " ".join(word for word in command[:2] if word in (command[0], "--json", "--by=project"))
         _memory_row(f"Peak memory of `{name}` on {bench.entries:,} recorded entries", _peak("-d", folder, *command))
     shutil.rmtree(scratch)
 

@@ -23,7 +23,7 @@ class Table:
 
     def excess(self, columns: int) -> int:
         """By how much it is wider than `columns`."""
-        return self.indent + sum(self.widths) + 2 * (len(self.widths) - 1) - columns
+        return self.indent + sum(size + 2 for size in self.widths if size) - 2 - columns
 
     def pop_column(self) -> list[str]:
         """Remove the last column, and return what the rows had in it."""
@@ -43,8 +43,9 @@ class Table:
                     row[index] = f"{cell[: room - 2 - room // 2]}..{cell[-(room // 2) :]}"
 
     def lines(self) -> list[str]:
+        columns = enumerate(zip(self.align, self.widths, strict=True))
         layout = " " * self.indent + "  ".join(
-            f"{{:{'>' if how == 'r' else '<'}{size}}}" for how, size in zip(self.align, self.widths, strict=True)
+            f"{{{index}:{'>' if how == 'r' else '<'}{size}}}" for index, (how, size) in columns if size
         )
         return [layout.format(*row).rstrip() for row in self.cells]
 

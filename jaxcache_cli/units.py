@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
 from .clock import time
 from .errors import JaxCacheError
@@ -24,6 +25,23 @@ def parse_size(text: str, *, refuse_small_bare: bool = False) -> int:
     if refuse_small_bare and not prefix and not byte_suffix and 0 < size < 10_000:
         raise JaxCacheError(f"the size {size} has no unit. Write {size}M or {size}G, or {size}B if you mean bytes.")
     return size
+
+
+class Share(NamedTuple):
+    """A size that is given as a part of another."""
+
+    percent: float
+
+    def of(self, size: int) -> int:
+        return int(size * self.percent / 100)
+
+
+def parse_size_or_share(text: str) -> int | Share:
+    if "%" not in text:
+        return parse_size(text, refuse_small_bare=True)
+    if not (match := re.fullmatch(_NUMBER + r"%\s*", text)) or float(match[1]) > 100:
+        raise JaxCacheError(f"{text!r} is not a share. Write one from 0% to 100%, like 50%.")
+    return Share(float(match[1]))
 
 
 def parse_duration(text: str) -> float:

@@ -1,6 +1,7 @@
 """What a release stored must open whole in every later one. Never regenerate `data/format-1*`."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -8,8 +9,11 @@ import pytest
 from jaxcache_cli import Cache, JaxCacheError
 from jaxcache_cli.clock import time
 from jaxcache_cli.hooks.direct.shortcut import ShortcutBody, manifest_in
+from jaxcache_cli.ops.catalog import Catalog
 from jaxcache_cli.schema import from_json
+from jaxcache_cli.store import usage
 from jaxcache_cli.store.backends.folder import FolderStore
+from jaxcache_cli.store.local import LocalEntryStore
 from jaxcache_cli.store.remote import ReportedUses
 from jaxcache_cli.store.sidecars.load_lists import LoadLists
 from jaxcache_cli.store.sidecars.shortcuts import Shortcuts, unseal
@@ -148,6 +152,24 @@ def test_the_bundle(project):
     assert sum(row["pinned"] for row in project.json("ls")["entries"]) == 1
     again = project.json("unpack", STORED / "bundle.tar", "--codec", "zlib")
     assert (again["already_present"], again["rekeyed"]) == (2, 0)
+
+
+def test_usage_notes_in_a_cache_and_in_a_bundle(project, monkeypatch):
+    shutil.copytree(DATA / "format-1-projects/cache", project.cache)
+    project.cli("unpack", DATA / "format-1-projects/bundle.tar", "--dir", "new", "--codec", "zlib")
+    for place in ("cache", "new"):
+        rows = project.json("ls", "--by", "project", "--dir", place)["projects"]
+        assert [(row["project"], row["path"], row["entries"], row["reclaimable_bytes"]) for row in rows] == [
+            ("vision", "/srv/example/vision", 3, 0),
+            ("speech", "/srv/example/speech", 2, 0),
+        ]
+    assert project.json("why", "-d", "cache")["project"] == "vision"
+    cache = LocalEntryStore(str(project.cache))
+    [machine] = {user.machine for user in Catalog(cache).usage.users}
+    monkeypatch.setattr(usage, "machine_id", lambda place: machine)
+    for key in project.stored():
+        os.utime(project.cache / f"{key}-cache", (0, 0))  # The copy must not pass for a use.
+    assert list(Catalog(cache).reclaimable(cache.scan()).values()) == ["edited"]
 
 
 def test_the_remote_and_its_portable_ids(project):

@@ -11,7 +11,9 @@ import typer.main
 import jaxcache_cli
 from jaxcache_cli.api.program import Lookup
 from jaxcache_cli.cli.app import build_app
+from jaxcache_cli.cli.stats import _group_data
 from jaxcache_cli.formats.hlo import Constant
+from jaxcache_cli.ops.stats import Group
 from tools.command_reference import help_of
 
 from .support import DATA, DAY, ROOT, Project
@@ -83,9 +85,11 @@ def outputs(project):
     yield "Cache.verify", cache.verify()
     # Whether a program's array becomes a constant depends on the release.
     yield "inspect", {"constants": [Constant("f32[256]", 1024)]}
+    # What is reclaimable depends on the machine.
+    yield "stats", {"reclaimable": [_group_data(Group("edited", 1, 1, 1, 1), "kind")]}
     for command in (
         *(["ls"], ["stats"], ["doctor"], ["verify"], ["fingerprint"], ["prune", "--all", "--dry-run"]),
-        *(["ls", "--long"], ["ls", "--by", "function"]),
+        *(["ls", "--long"], ["ls", "--by", "function"], ["ls", "--by", "project"], ["clean", "--force", "--dry-run"]),
         *(["inspect", first], ["inspect", DATA / "exported/0.6.2.bin"]),
         *(["explain", first], ["explain", second], ["diff", first, second]),
         *(["why", "-d", "cache", "--run", "second"], ["why", "-d", "cache", "--list"]),

@@ -22,8 +22,14 @@ TASKS = {
         "explain.diff",
         "maintenance.doctor",
     ),
-    "Look into a cache": ("listing.ls", "listing.stats", "inspect.inspect", "inspect.extract"),
-    "Look after a cache": ("maintenance.prune", "maintenance.pin", "maintenance.unpin", "maintenance.verify"),
+    "Look into a cache": ("listing.ls", "stats.stats", "browse.browse", "inspect.inspect", "inspect.extract"),
+    "Look after a cache": (
+        "maintenance.prune",
+        "maintenance.clean",
+        "maintenance.pin",
+        "maintenance.unpin",
+        "maintenance.verify",
+    ),
     "Warm a cache, and share it": (
         "warm.warm",
         "warm.fingerprint",
@@ -41,8 +47,7 @@ Only the file of the command that is given is imported. Where commands share a f
 COMMANDS = {name: module for paths in TASKS.values() for module, name in (path.split(".") for path in paths)}
 ALIASES = {"list": "ls"}
 _GUESSES = {
-    "clear": "`jaxcache prune --all` removes every entry that is not pinned.",
-    "clean": "`jaxcache prune` removes entries, as with --older-than 30d, --max-size 5G or --all.",
+    "clear": "`jaxcache prune --all` removes every entry that is not pinned, and `jaxcache clean` all the rest too.",
     "rm": "`jaxcache prune KEY` removes an entry.",
     "du": "`jaxcache stats` shows the cache's sizes.",
 }

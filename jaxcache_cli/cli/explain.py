@@ -12,6 +12,7 @@ from ..errors import JaxCacheError
 from ..explainer.wording import Change, Mark
 from ..keys.names import SHORT_HASH, hash_of, module_of, short_name
 from ..ops.resolve import cache_of
+from ..projects import distinct_labels
 from ..settings import Location
 from ..units import iso_time
 from ..words import printable, wrapped
@@ -19,7 +20,8 @@ from ..workers.interpreter import choose_python
 from . import options, output
 
 if TYPE_CHECKING:
-    from ..ops.explain import KeyInfo
+    from ..ops.diff import Comparison
+    from ..ops.explain import Explanation, KeyInfo
     from ..ops.why import RunReport
 
 _SHOWN_GROUPS = 15
@@ -39,6 +41,9 @@ def why(
     ] = None,
     run: options.RunId = None,
     list_runs: Annotated[bool, typer.Option("--list", help="List the latest runs.")] = False,
+    limit: Annotated[
+        int | None, typer.Option(min=0, metavar="N", help=f"With --list, how many. Default: {_LISTED_RUNS}.")
+    ] = None,
     everything: Annotated[bool, typer.Option("--all", "-a", help="One line for each miss, with its key.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -49,8 +54,10 @@ def why(
     location = options.given_location(context)
     if list_runs and function is not None:
         raise JaxCacheError(f"--list shows whole runs, and takes no function. Leave out {function!r} or --list.")
+    if limit is not None and not list_runs:
+        raise JaxCacheError("--limit goes with --list. To see one function's misses, give its name.")
     if list_runs:
-        _list_runs(location, as_json)
+        _list_runs(location, _LISTED_RUNS if limit is None else limit, as_json)
         return
     found = find_run(location, run)
     report = build_report(found, part=None if function is None else part_of_function(found, whole_run(found), function))
@@ -60,23 +67,31 @@ def why(
         _show_report(report, everything)
 
 
-def _list_runs(location: Location | None, as_json: bool) -> None:
+def _list_runs(location: Location | None, limit: int, as_json: bool) -> None:
     from ..ops.find_run import every_run
 
-    found = every_run(location, _LISTED_RUNS)
+    found = every_run(location, limit)
     for run in (run for run in found if not run.is_readable):
         output.note(f"Run {run.id} is not listed. {run.newer or 'Its journal is damaged.'}")
+    projects = [run.project for run in found if run.is_readable]
     runs = [
         {"run": run.id, "started": iso_time(run.started_ns), "program": run.program, "state": run.state}
-        | {"hits": run.counters.hits, "misses": run.counters.misses}
-        for run in found
-        if run.is_readable
+        | {"project": project and project.label, "hits": run.counters.hits, "misses": run.counters.misses}
+        for run, project in zip((run for run in found if run.is_readable), projects, strict=True)
     ]
     if as_json:
         output.emit(runs=runs)
-    else:
-        rows = [[str(run[name]) for name in ("run", "program", "hits", "misses", "state")] for run in runs]
-        output.table(rows, "lfrrl", header=("RUN", "PROGRAM", "HITS", "MISSES", "STATE"))
+        return
+    labels = distinct_labels(filter(None, projects))
+    rows = [
+        [
+            str(run["run"]),
+            labels[project.id] if project else "unknown",
+            *(str(run[name]) for name in ("program", "hits", "misses", "state")),
+        ]
+        for run, project in zip(runs, projects, strict=True)
+    ]
+    output.table(rows, "lffrrl", header=("RUN", "PROJECT", "PROGRAM", "HITS", "MISSES", "STATE"))
 
 
 def _show_report(report: RunReport, everything: bool) -> None:
@@ -130,9 +145,15 @@ def explain(
     found = explain_key(_subject(context, key, python))
     if as_json:
         output.emit(found)
-        return
+    else:
+        show_explanation(found)
+
+
+def show_explanation(found: Explanation) -> None:
     output.line(module_of(found.key), bold=True)
     output.line(hash_of(found.key))
+    if found.project_labels:
+        output.line(f"Used by {', '.join(found.project_labels)}")
     output.line()
     output.labelled(
         (
@@ -164,8 +185,17 @@ def diff(
     found = diff(_subject(context, first, python), _subject(context, second, python))
     if as_json:
         output.emit(found)
-        return
-    output.line(f"From {short_name(found.keys[0])} to {short_name(found.keys[1])}:", bold=True)
+    else:
+        show_comparison(found)
+
+
+def show_comparison(found: Comparison) -> None:
+    first, second = (
+        short_name(key)
+        + f" (of {', '.join(projects) or 'no known project'})" * (found.projects[0] != found.projects[1])
+        for key, projects in zip(found.keys, found.projects, strict=True)
+    )
+    output.line(f"From {first} to {second}:", bold=True)
     _show_changes(found.changes)
     if found.note:
         output.line(found.note)

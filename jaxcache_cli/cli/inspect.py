@@ -44,7 +44,7 @@ def inspect(
     if as_json:
         output.emit(**_data(artifact, facts))
     elif isinstance(facts, Executable):
-        _show_executable(artifact, facts, everything)
+        show_executable(artifact, facts, everything)
     else:
         _show_exported(artifact, facts, everything)
     if isinstance(facts, Executable) and facts.unread:
@@ -116,7 +116,7 @@ def _compile_time(artifact: Artifact) -> str | None:
     return f"{artifact.compile_seconds} s" if artifact.compile_seconds else "under 1 s"
 
 
-def _show_executable(artifact: Artifact, facts: Executable, everything: bool) -> None:
+def show_executable(artifact: Artifact, facts: Executable, everything: bool) -> None:
     entry, memory, limit = artifact.entry, facts.memory, sys.maxsize if everything else _SHOWN_ITEMS
     sizes = {"arguments": memory.argument_bytes, "outputs": memory.output_bytes, "temporaries": memory.temp_bytes}
     size = format_size(artifact.size_bytes)

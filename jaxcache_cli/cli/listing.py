@@ -1,18 +1,18 @@
-"""`ls` and `stats`, which list and sum a cache's entries."""
+"""`ls`, which lists a cache's entries, alone or summed by function or by project."""
 
 from __future__ import annotations
 
 import enum
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ..errors import JaxCacheError
-from ..keys.names import SHORT_HASH, hash_of
+from ..keys.names import SHORT_HASH, function_of, hash_of
 from ..ops.ls import Ordering, list_entries
 from ..ops.select import Selection, Selector, select_and_count
 from ..store.entries import EntryStore
@@ -23,13 +23,9 @@ from . import options, output
 
 if TYPE_CHECKING:
     from ..keys.signature import Signature
+    from ..ops.catalog import Catalog, ProjectRow
     from ..ops.ls_functions import DescribedEntry, FunctionRow
-    from ..ops.stats import Group, Stats
-    from ..runs.run import Counters
 
-_PROGRESS_AFTER_SECONDS = 0.3
-_SHOWN_GROUPS = 8
-_SHOWN_RUNS = 5
 _ENTRY_FIELDS = ("key", "module", "size_bytes", "compile_seconds", "codec", "last_used", "pinned")
 
 
@@ -42,6 +38,7 @@ class SortKey(str, enum.Enum):
 
 class ListGrouping(str, enum.Enum):
     function = "function"
+    project = "project"
 
 
 def ls(
@@ -50,9 +47,12 @@ def ls(
         str | None, typer.Argument(metavar="PATTERN", help="Only modules that match this glob, as with --module.")
     ] = None,
     long: Annotated[
-        bool, typer.Option("--long", "-l", help="Add the source line, the signature and the precise compile time.")
+        bool,
+        typer.Option("--long", "-l", help="Add the project, the source line, the signature and what is reclaimable."),
     ] = False,
-    by: Annotated[ListGrouping | None, typer.Option(help="Sum the entries of each function in one row.")] = None,
+    by: Annotated[
+        ListGrouping | None, typer.Option(help="Sum the entries of each function, or each project, in one row.")
+    ] = None,
     sort: Annotated[SortKey, typer.Option(help="The largest, slowest or latest comes first.")] = SortKey.last_used,
     reverse: Annotated[bool, typer.Option("--reverse", "-r", help="Reverse the order.")] = False,
     limit: Annotated[int | None, typer.Option(min=0, metavar="N", help="Show only the first N.")] = None,
@@ -68,9 +68,12 @@ def ls(
     cache = options.cache_of(context)
     output.note(cache.newer_format)
     if long or by:
-        selection, counted = select_and_count(cache, selector)
+        with output.progress("Reading", after_seconds=output.SOON_SECONDS) as progress:
+            selection, counted, catalog = select_and_count(cache, selector, progress)
+            catalog.owners(selection.entries if ordering.limit is None or by else [])
         output.note(selection.note)
-        (_list_long if long else _list_functions)(cache, selection, counted, ordering, as_json)
+        lister = _list_long if long else _list_projects if by is ListGrouping.project else _list_functions
+        lister(catalog, selection, counted, ordering, as_json)
     else:
         selection = _list_plain(cache, selector, ordering, as_json, quiet)
     if pattern and not selection.entries and selector == Selector(pattern):
@@ -125,7 +128,7 @@ def _list_plain(cache: EntryStore, selector: Selector, ordering: Ordering, as_js
     elif quiet:
         output.write("".join([f"{printable(entry.key)}\n" for entry in shown]))
     else:
-        show_entries(shown)
+        _show_entries(shown)
         some = _share(shown, selection.entries)
         seconds = 0 if some else sum(entry.compile_seconds or 0 for entry in shown)
         held = f", at least {format_seconds(seconds)} of compile time" if seconds else ""
@@ -133,7 +136,7 @@ def _list_plain(cache: EntryStore, selector: Selector, ordering: Ordering, as_js
     return selection
 
 
-def show_entries(entries: Sequence[Entry]) -> None:
+def _show_entries(entries: Sequence[Entry]) -> None:
     digits = _hash_length(entries)
     rows = [
         (
@@ -169,34 +172,77 @@ def _encode_listing(shown: Sequence[Entry], selection: Selection) -> bytes:
     return msgspec.json.encode({"schema": output.SCHEMA, **_total_fields(selection), "entries": rows}) + b"\n"
 
 
-def _list_long(cache: EntryStore, selection: Selection, counted: int, ordering: Ordering, as_json: bool) -> None:
+def entry_table(catalog: Catalog, entries: Sequence[Entry]) -> Callable[[Sequence[Entry]], int]:
+    """A function that shows whose some of these entries were, even once they are gone, and returns how many."""
+    recorded, owners, digits = catalog.records.of(entries), catalog.owners(entries), _hash_length(entries)
+    cells = {
+        entry: (
+            hash_of(entry.key)[:digits],
+            facts.origin.function if facts else function_of(entry.module),
+            (facts and facts.origin.source) or "unknown",
+            catalog.describe(projects),
+            format_size(entry.size),
+            _compile_time(entry, facts.seconds if facts else None),
+            _age(entry.last_used_ns),
+        )
+        for entry, projects in zip(entries, owners, strict=True)
+        for facts in [recorded.get(entry.key)]
+    }
+
+    def show(chosen: Sequence[Entry]) -> int:
+        if rows := [cells[entry] for entry in chosen if entry in cells]:
+            output.table(
+                rows, "lfffrrl", header=("KEY", "FUNCTION", "SOURCE", "PROJECT", "SIZE", "COMPILE", "LAST USED")
+            )
+        return len(rows)
+
+    return show
+
+
+def _compile_time(entry: Entry, precise: float | None) -> str:
+    return format_whole_seconds(entry.compile_seconds) if precise is None else format_seconds(precise)
+
+
+def _project_column(cells: Sequence[str]) -> list[str]:
+    """A header and its cells, which are left out if they would all say the same."""
+    return ["PROJECT", *cells] if len(set(cells)) > 1 else [""] * (len(cells) + 1)
+
+
+def _list_long(catalog: Catalog, selection: Selection, counted: int, ordering: Ordering, as_json: bool) -> None:
     from ..ops.ls_functions import list_long
 
-    with output.progress("Reading", after_seconds=_PROGRESS_AFTER_SECONDS) as progress:
-        rows = list_long(cache, selection.entries, ordering, progress)
+    with output.progress("Reading", after_seconds=output.SOON_SECONDS) as progress:
+        rows = list_long(catalog, selection.entries, ordering, progress)
+    entries = [row.entry for row in rows]
+    owners, reclaimable = catalog.owners(entries), catalog.reclaimable(entries)
     if as_json:
-        output.emit(**_total_fields(selection), entries=list(map(_long_fields, rows)))
+        fields = [
+            _long_fields(row)
+            | {"projects": list(map(catalog.name, each.ids)), "reclaimable": reclaimable.get(row.entry.key)}
+            for row, each in zip(rows, owners, strict=True)
+        ]
+        output.emit(**_total_fields(selection), entries=fields)
         return
-    digits = _hash_length([row.entry for row in rows])
+    digits = _hash_length(entries)
     signatures, twins = _signatures(rows, digits)
+    title, *projects = _project_column(list(map(catalog.describe, owners)))
     cells = [
         (
             hash_of(entry.key)[:digits],
             said.function,
             said.source or "unknown",
+            project,
             format_size(entry.size),
-            format_whole_seconds(entry.compile_seconds)
-            if said.precise_seconds is None
-            else format_seconds(said.precise_seconds),
+            _compile_time(entry, said.precise_seconds),
             _age(entry.last_used_ns),
-            "pinned" if entry.pinned else "",
+            "pinned" if entry.pinned else reclaimable.get(entry.key, ""),
             signatures.get(entry, "unknown"),
         )
-        for entry, said in rows
+        for (entry, said), project in zip(rows, projects, strict=True)
     ]
     if cells:
-        header = ("KEY", "FUNCTION", "SOURCE", "SIZE", "COMPILE", "LAST USED", "", "SIGNATURE")
-        output.table(cells, "lffrrllb", header=header)
+        header = ("KEY", "FUNCTION", "SOURCE", title, "SIZE", "COMPILE", "LAST USED", "", "SIGNATURE")
+        output.table(cells, "lfffrrllb", header=header)
     output.line(_share(rows, selection.entries) + _totals(selection, counted))
     if twins:
         output.note(f"`jaxcache diff {' '.join(twins)}` looks for what else differs.")
@@ -233,21 +279,31 @@ def _signatures(rows: Sequence[DescribedEntry], digits: int) -> tuple[dict[Entry
     return texts, twins
 
 
-def _list_functions(cache: EntryStore, selection: Selection, counted: int, ordering: Ordering, as_json: bool) -> None:
+def _list_functions(catalog: Catalog, selection: Selection, counted: int, ordering: Ordering, as_json: bool) -> None:
     from ..ops.ls_functions import list_functions
 
-    with output.progress("Reading", after_seconds=_PROGRESS_AFTER_SECONDS) as progress:
-        rows = list_functions(cache, selection.entries, ordering, progress)
-    shown = rows[: ordering.limit]
+    with output.progress("Reading", after_seconds=output.SOON_SECONDS) as progress:
+        rows = list_functions(catalog, selection.entries, ordering, progress)
+    shown, labels = rows[: ordering.limit], catalog.labels()
     if as_json:
-        output.emit(**_total_fields(selection), functions=list(map(_function_fields, shown)))
+        fields = [_function_fields(row) | {"project": row.project and catalog.name(row.project)} for row in shown]
+        output.emit(**_total_fields(selection), functions=fields)
         return
+    title, *projects = _project_column([labels.get(row.project or "", "unknown") for row in shown])
     cells = [
-        (r.function, r.source or "unknown", f"{r.entries:,}", format_size(r.size_bytes), _time(r), _age(r.last_used_ns))
-        for r in shown
+        (
+            r.function,
+            r.source or "unknown",
+            project,
+            f"{r.entries:,}",
+            format_size(r.size_bytes),
+            _time(r),
+            _age(r.last_used_ns),
+        )
+        for r, project in zip(shown, projects, strict=True)
     ]
     if cells:
-        output.table(cells, "ffrrrl", header=("FUNCTION", "SOURCE", "ENTRIES", "SIZE", "COMPILE", "LAST USED"))
+        output.table(cells, "fffrrrl", header=("FUNCTION", "SOURCE", title, "ENTRIES", "SIZE", "COMPILE", "LAST USED"))
     output.line(f"{_share(shown, rows)}{count(len(rows), 'function')} with {_totals(selection, counted)}")
 
 
@@ -264,101 +320,39 @@ def _time(row: FunctionRow) -> str:
     return "?" if row.unknown_times else f"<{row.rounded_times:,} s"
 
 
-def stats(context: typer.Context, selector: Selector = options.SELECTORS, as_json: options.Json = False) -> None:
-    """Show the cache's sizes, its hit rate and the time saved."""
-    from ..ops.stats import gather_stats
+def _list_projects(catalog: Catalog, selection: Selection, counted: int, ordering: Ordering, as_json: bool) -> None:
+    from ..ops.ls_functions import list_projects
 
-    cache = options.cache_of(context)
-    output.note(cache.newer_format)
-    with output.progress("Reading") as progress:
-        found = gather_stats(cache, selector, progress)
-    for note in found.notes:
-        output.note(note)
-    if not as_json:
-        _show_stats(found, cache.place)
+    rows = list_projects(catalog, selection.entries, ordering)
+    shown = rows[: ordering.limit]
+    if as_json:
+        output.emit(**_total_fields(selection), projects=list(map(project_fields, shown)))
         return
-    output.emit(
-        **_group_data(found.total, None),
-        counted_bytes=found.counted_bytes,
-        total_bytes=found.total_bytes,
-        pinned=found.pinned,
-        recorded=found.recorded,
-        unjudged=found.unjudged,
-        **_counter_data(found.counters),
-        modules=[_group_data(group, "module") for group in found.modules],
-        platforms=[_group_data(group, "platform") for group in found.platforms],
-        ages=[_group_data(group, "age") for group in found.ages],
-        runs=[
-            {"run": r.run, "started": r.started, "program": r.program, **_counter_data(r.counters)} for r in found.runs
-        ],
-    )
+    show_projects(shown, catalog.labels())
+    known = [row for row in rows if row.id]
+    share = _share([row for row in shown if row.id], known)
+    output.line(f"{share}{count(len(known), 'project')} with {_totals(selection, counted)}")
+    if sum(row.entries for row in rows) > len(selection.entries):
+        output.note("An entry counts for each project that has used it.")
 
 
-def _group_data(group: Group, name: str | None) -> dict[str, Any]:
-    data = output.plain_data(group)
-    label = data.pop("name")
-    return {name: label, **data} if name else data
+def project_fields(row: ProjectRow) -> dict[str, object]:
+    fields = {name: getattr(row, name) for name in ("project", "path", "entries", "size_bytes", "reclaimable_bytes")}
+    return fields | {"last_used": iso_time(row.last_used_ns)}
 
 
-def _counter_data(counters: Counters | None) -> dict[str, Any]:
-    """The counters for JSON. They are null where the hooks have never run, since stock JAX counts nothing."""
-    from ..runs.run import Counters
-
-    return {name: counters and round(value, 4) for name, value in output.plain_data(counters or Counters()).items()}
-
-
-def _chart(title: str, groups: Sequence[Group]) -> None:
-    if not groups:
-        return
-    output.heading(title)
-    largest = max(group.size_bytes for group in groups) or 1
-    rows = [
-        (group.name or "unknown", f"{group.entries:,}", format_size(size), output.bar(size / largest))
-        for group in groups[:_SHOWN_GROUPS]
-        for size in [group.size_bytes]
+def show_projects(rows: Sequence[ProjectRow], labels: Mapping[str, str], indent: int = 0) -> None:
+    cells = [
+        (
+            labels.get(row.id or "", "unknown"),
+            f"{row.entries:,}",
+            format_size(row.size_bytes),
+            format_size(row.reclaimable_bytes) if row.reclaimable_bytes else "-",
+            _age(row.last_used_ns),
+            row.path or "",
+        )
+        for row in rows
     ]
-    if rest := groups[_SHOWN_GROUPS:]:
-        entries, size = sum(group.entries for group in rest), sum(group.size_bytes for group in rest)
-        rows.append((f"{len(rest):,} more", f"{entries:,}", format_size(size), ""))
-    output.table(rows, "frrl", indent=2)
-
-
-def _counters(counters: Counters) -> str:
-    requests = counters.hits + counters.misses
-    rate = f" ({counters.hits / requests:.0%} hit rate)" if requests else ""
-    return f"{count(counters.hits, 'hit')}, {count(counters.misses, 'miss', 'misses')}{rate}"
-
-
-def _show_stats(found: Stats, place: str) -> None:
-    total, counters = found.total, found.counters
-    bound = "at least " if found.recorded < total.entries else ""
-    whole = None if found.total_bytes is None else format_size(found.total_bytes)
-    output.labelled(
-        [
-            ("Cache", place),
-            ("Entries", f"{total.entries:,} ({found.recorded:,} with a record, {found.pinned:,} pinned)"),
-            ("Size", f"{format_size(total.size_bytes)} (the entries alone)"),
-            ("Counted", f"{format_size(found.counted_bytes)} (with records and -atime files: what a cap counts)"),
-            ("Total", f"{whole} (every file in the directory)" if whole else "unknown: a folder cannot be read"),
-            ("Holds", f"{bound}{format_seconds(total.precise_compile_seconds)} of compile time"),
-            ("Requests", _counters(counters) if counters else "unknown: only the hooks count them"),
-            ("Time", counters.describe_time() if counters else None),
-        ]
-    )
-    _chart("By module", found.modules)
-    _chart("By platform", found.platforms)
-    _chart("By last use", found.ages)
-    if varied := sorted((group for group in found.modules if group.entries > 1), key=lambda group: -group.entries)[:5]:
-        output.heading("Most variants (many is the sign of a recompile storm)")
-        bars = [
-            (str(group.name), f"{group.entries:,}", output.bar(group.entries / varied[0].entries)) for group in varied
-        ]
-        output.table(bars, "frl", indent=2)
-    if found.runs:
-        output.heading("Latest runs")
-        rows = [
-            (run.run, str(c.hits), str(c.misses), format_seconds(c.seconds_saved), format_seconds(c.seconds_compiling))
-            for run in found.runs[:_SHOWN_RUNS]
-            for c in [run.counters]
-        ]
-        output.table(rows, "frrrr", header=("RUN", "HITS", "MISSES", "SAVED", "COMPILING"), indent=2)
+    if cells:
+        header = ("PROJECT", "ENTRIES", "SIZE", "RECLAIMABLE", "LAST USED", "PATH")
+        output.table(cells, "frrrlf", header=header, indent=indent)

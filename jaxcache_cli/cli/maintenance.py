@@ -1,4 +1,4 @@
-"""`prune`, `pin`, `unpin`, `verify` and `doctor`, which look after a cache."""
+"""`prune`, `clean`, `pin`, `unpin`, `verify` and `doctor`, which look after a cache."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import typer
 from ..errors import JaxCacheError
 from ..keys.names import short_name
 from ..ops.pin import set_pins
-from ..ops.resolve import resolve_all
+from ..ops.resolve import open_local, resolve_all
 from ..ops.select import Selector
 from ..settings import locate_remote, size_limit_by_default, split_bucket_url
-from ..units import format_seconds, format_size, parse_size
-from ..words import count
+from ..units import format_seconds, format_size, parse_size_or_share
+from ..words import count, listing
 from . import options, output
 
 if TYPE_CHECKING:
@@ -33,12 +33,16 @@ def prune(
     context: typer.Context,
     keys: options.OptionalKeys = None,
     max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Remove entries until the counted size is at most this, like 5G.")
+        str | None,
+        typer.Option(metavar="SIZE", help="Remove entries until the counted size is at most this, like 5G or 50%."),
     ] = None,
     policy: Annotated[
         PrunePolicy, typer.Option(help="Keep the most recently used, or what saves most time per byte.")
     ] = PrunePolicy.lru,
     unused: Annotated[bool, typer.Option("--unused", help="Remove what the last run did not use.")] = False,
+    all_projects: Annotated[
+        bool, typer.Option("--all-projects", help="With --unused, remove other projects' entries too.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="With --unused, trust the last run whatever it was.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="Remove everything that is not pinned.")] = False,
     dry_run: options.DryRun = False,
@@ -47,19 +51,22 @@ def prune(
 ) -> None:
     """Remove entries, with their records."""
     from ..ops.prune import Criteria, execute, make_plan, preview
-    from .listing import show_entries
+    from .listing import entry_table
 
-    limit = None if max_size is None else parse_size(max_size, refuse_small_bare=True)
-    criteria = Criteria(limit, policy.value, selector, keys or (), unused, everything, force)
+    limit = None if max_size is None else parse_size_or_share(max_size)
+    criteria = Criteria(limit, policy.value, selector, keys or (), unused, everything, force, all_projects)
     cache = options.cache_of(context)
-    plan = make_plan(cache, criteria)
+    with output.progress("Reading", after_seconds=output.SOON_SECONDS) as progress:
+        plan = make_plan(cache, criteria, progress)
+    # Beforehand, while they have records. A few more, in case some are spared.
+    show = None if as_json else entry_table(plan.catalog, plan.victims[: 2 * _SHOWN_ENTRIES])
     result = preview(plan) if dry_run else execute(cache, plan)
-    if as_json:
+    if show is None:
         output.emit(result)
     else:
-        show_entries(result.entries[:_SHOWN_ENTRIES])
-        if len(result.entries) > _SHOWN_ENTRIES:
-            output.line(f"and {len(result.entries) - _SHOWN_ENTRIES:,} more, which --json lists")
+        shown = show(result.entries[:_SHOWN_ENTRIES])
+        if len(result.entries) > shown:
+            output.line(f"and {len(result.entries) - shown:,} more, which --json lists")
         removed = f"{'Would remove' if dry_run else 'Removed'} {count(len(result.removed), 'entry')}"
         given_up = f" and giving up {format_seconds(result.compile_seconds)} of compile time" if result.removed else ""
         output.line(f"{removed}, freeing {format_size(result.freed_bytes)} counted{given_up}.")
@@ -73,6 +80,36 @@ def prune(
     if result.error:
         raise JaxCacheError(f"pruning stopped short: {result.error}")
     raise typer.Exit(not result.limit_met)
+
+
+def clean(
+    context: typer.Context,
+    dry_run: options.DryRun = False,
+    force: Annotated[bool, typer.Option("--force", help="Remove pinned entries too.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Remove all that JAX, XLA and jaxcache keep for this cache."""
+    from ..ops.clean import clean
+
+    location = options.location_of(context)
+    if location.is_url:
+        raise JaxCacheError(
+            f"clean needs a local directory, and {location.place} is a URL. See `jaxcache prune --all`."
+        )
+    result = clean(open_local(location, "clean", may_be_missing=True), dry_run=dry_run, force=force)
+    if as_json:
+        output.emit(result)
+    else:
+        removed = f"{'Would remove' if dry_run else 'Removed'} {count(result.removed_entries, 'entry')}"
+        output.line(
+            f"{removed} and all else that is kept for {location.place}, freeing {format_size(result.freed_bytes)}."
+        )
+        if result.left:
+            output.line(f"That leaves what jaxcache does not recognise: {listing(result.left, ', ', _SHOWN_ENTRIES)}")
+    for note in result.notes:
+        output.note(note)
+    if result.error:
+        raise JaxCacheError(f"some files stayed: {result.error}")
 
 
 def pin(context: typer.Context, keys: options.Keys, as_json: options.Json = False) -> None:

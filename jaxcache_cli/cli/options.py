@@ -6,7 +6,7 @@ import typer
 
 from ..errors import JaxCacheError
 from ..ops.resolve import completions, open_cache, open_local
-from ..ops.select import Selection, Selector, select
+from ..ops.select import Selection, Selector, catalog_of, select
 from ..settings import Location, locate
 from ..store.entries import EntryStore
 from ..store.listing import Entry
@@ -29,15 +29,26 @@ def selector_of(
     larger_than: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Only entries larger than this, like 50M.")
     ] = None,
+    project: Annotated[
+        str | None, typer.Option(metavar="PATH|NAME", help="Only entries that this project has used. `.` is this one.")
+    ] = None,
+    reclaimable: Annotated[
+        bool, typer.Option("--reclaimable", help="Only entries that are very unlikely to hit again.")
+    ] = False,
 ) -> Selector:
     age = None if older_than is None else parse_duration(older_than)
-    selector = Selector(module, platform, jaxlib, age, None if larger_than is None else parse_size(larger_than))
+    size = None if larger_than is None else parse_size(larger_than)
+    selector = Selector(module, platform, jaxlib, age, size, project, reclaimable or None)
     selector.check()
     return selector
 
 
 def selected(cache: EntryStore, selector: Selector, entries: list[Entry] | None = None) -> Selection:
-    selection = select(cache, cache.scan() if entries is None else entries, selector)
+    """The selection from `entries`, or from the whole cache."""
+    if entries is None:
+        selection = select(cache, cache.scan(), selector)
+    else:
+        selection = select(cache, entries, selector, catalog_of(cache, None))
     output.note(selection.note)
     return selection
 

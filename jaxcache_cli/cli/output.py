@@ -7,6 +7,7 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import IO, TYPE_CHECKING, Any
 
 from ..settings import STEP_SUMMARY_VARIABLE
@@ -17,12 +18,15 @@ if TYPE_CHECKING:
     from ..store.parallel import Progress
 
 SCHEMA = 1
+SOON_SECONDS = 0.3
+"""The delay before a progress bar, for work that is usually quicker."""
 
 _MIN_WIDTH = 40
 _MAX_WIDTH = 120
 _RICH_ROWS = 50
 """The most that Rich draws, since it is slow for each row."""
 _width_in_logs: int | None = None
+_capture: ContextVar[tuple[io.StringIO, int] | None] = ContextVar("capture", default=None)
 
 
 def prepare() -> None:
@@ -38,6 +42,9 @@ def prepare() -> None:
 def write(data: str | bytes | memoryview) -> None:
     """Write to stdout as it is. A reader that has had enough, such as `head`, is no error."""
     try:
+        if isinstance(data, str) and (capture := _capture.get()):
+            capture[0].write(data)
+            return
         if isinstance(data, str):
             sys.stdout.write(data)
         else:
@@ -56,6 +63,8 @@ def _write_all(data: memoryview) -> None:
 
 def width(stream: IO[str] | None = None) -> int | None:
     """The columns to fill: None unless it is a terminal, or we are inside `width_in_logs`."""
+    if capture := _capture.get():
+        return capture[1]
     try:
         columns = os.get_terminal_size((stream or sys.stdout).fileno()).columns
     except (OSError, ValueError):
@@ -74,8 +83,23 @@ def width_in_logs(columns: int) -> Iterator[None]:
         _width_in_logs = None
 
 
+@contextlib.contextmanager
+def captured(columns: int) -> Iterator[io.StringIO]:
+    """Gather this thread's results as plain text of that width, and print none."""
+    token = _capture.set((text := io.StringIO(), max(columns, _MIN_WIDTH)))
+    try:
+        yield text
+    finally:
+        _capture.reset(token)
+
+
 def is_coloured() -> bool:
-    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    return (
+        not _capture.get()
+        and sys.stdout.isatty()
+        and not os.environ.get("NO_COLOR")
+        and os.environ.get("TERM") != "dumb"
+    )
 
 
 def style(text: str, colour: str | None = None, *, bold: bool | None = None, dim: bool | None = None) -> str:

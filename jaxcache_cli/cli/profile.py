@@ -83,6 +83,7 @@ def _show(result: Profile, by: ProfileGrouping, limit: int, *, is_narrowed: bool
     output.labelled(
         [
             ("Run", describe_run(result.run, result.program, result.state, result.ranks)),
+            ("Project", result.project),
             ("Waited", f"{waited}: {count(result.hits, 'hit')}, {count(result.misses, 'miss', 'misses')}"),
             ("Hidden", describe_hidden(result)),
             *(("Note", notice) for notice in result.notices),

@@ -16,6 +16,7 @@ from ..keys.fields import Header, Provenance
 from ..keys.names import ENTRY_SUFFIX, entry_name, function_of, hash_of, module_of
 from ..keys.record import Components, Record
 from ..keys.rekey import key_of, portable_id
+from ..projects import machine_id
 from ..runs.context import RunContext
 from ..runs.crashes import Crashes
 from ..runs.events import CacheChosen
@@ -27,6 +28,7 @@ from ..store.hashed_paths import HashedPaths
 from ..store.history import History
 from ..store.listing import ATIME_BYTES, Entry
 from ..store.local import LocalEntryStore
+from ..store.sidecars.usage_notes import CacheUser, UsageNotes, short_hash
 from ..store.user import PerCacheStore
 from ..units import format_size
 from ..words import clipped
@@ -164,6 +166,8 @@ class FolderCache(HookedCache):
         super().__init__(run, jobs, location, settings)
         self.entries = LocalEntryStore(location.place)
         self.paths = HashedPaths(self.entries)
+        self.used: set[str] = set()
+        """The keys that this process has compiled or hit."""
         self._remote: RemoteClient | None = None
         self._cap: Cap | None = None
         self._has_stored = self._is_announced = False
@@ -343,8 +347,21 @@ class FolderCache(HookedCache):
         if self._remote:
             self._remote.abandon()
         self._remote = self._cap = None
+        self.used = set()
+
+    def _note_usage(self) -> None:
+        """Note which entries the project has used. A run that used no new one writes nothing."""
+        if not (self.used and self.run.project and os.path.isdir(self.location.place)):
+            return
+        user = CacheUser(self.run.project, machine_id(self.run.user_place), *versions.installation())
+        own = PerCacheStore(self.location.place, self.run.user_place)
+        notes = UsageNotes(own if self.is_read_only else self.entries.folder, self.entries.folder)
+        if (name := notes.note_use(user, map(short_hash, self.used))) and self._remote and not self.is_read_only:
+            self._remote.upload_sidecar(UsageNotes, name)
 
     def close(self) -> None:
+        with swallowing(OSError):
+            self._note_usage()
         if self._remote:
             self._remote.close()
             self._remote = None

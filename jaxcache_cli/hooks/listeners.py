@@ -7,6 +7,7 @@ from ..debug import log, swallowing
 from ..keys.fields import Outcome, Provenance
 from ..keys.names import short_name
 from ..runs.events import NEVER_STORED, HitEvent, MissEvent
+from ..runs.journal import MAX_KEYS
 from ..store.opening import keeps_last_use
 from .cache import FolderCache, HookedCache
 from .jax import state
@@ -113,6 +114,20 @@ class TouchEntry(_FolderListener):
         if is_due and (record := self._cache.record_of_found(request, None)):
             log(f"{short_name(request.key)}: adding a record to an entry that had none")
             self._cache.add_record(request, record)
+
+
+class NoteUsage(_FolderListener):
+    """Gathers the keys that this process's project has used, which the cache writes down as it closes."""
+
+    def hit(self, request: Request) -> None:
+        self.missed(request)
+        # On a remote it is under that key. Here the run depends on it only if it has no copy of its own.
+        if (borrowed := request.borrowed) and (borrowed.entry.found_in == "remote" or request.outcome != "stored"):
+            self._cache.used.add(borrowed.entry.key)
+
+    def missed(self, request: Request) -> None:
+        if len(self._cache.used) < MAX_KEYS:
+            self._cache.used.add(request.stored_as or request.key)
 
 
 class TellRemote(_FolderListener):

@@ -25,7 +25,7 @@ from .distributed.job import JobContext
 from .faults import failing_open
 from .jax import distributed, executables, state, versions
 from .jax.call import Call
-from .listeners import ByOneRank, TellRemote, TouchEntry, UpdateHistory, WriteJournal
+from .listeners import ByOneRank, NoteUsage, TellRemote, TouchEntry, UpdateHistory, WriteJournal
 from .prefetch.prefetcher import Prefetcher, PrefetchListener, PrefetchSource
 from .request import Candidate, KeyClaim, LastSeen, Listener, Request, Served, Source, StoreResult
 from .sources import AnotherProcess, EquivalentKeys, FromRemote, OwnKey
@@ -86,8 +86,8 @@ def folder_sources(cache: FolderCache, prefetcher: Prefetcher) -> list[Source]:
 def folder_listeners(cache: FolderCache, prefetcher: Prefetcher) -> list[Listener]:
     """The listeners that a request goes to, in order."""
     touching = [] if cache.is_read_only else [ByOneRank(cache, TouchEntry(cache))]
-    history = ByOneRank(cache, UpdateHistory(cache))
-    return [WriteJournal(cache), TellRemote(cache), *touching, history, PrefetchListener(prefetcher)]
+    history, usage = ByOneRank(cache, UpdateHistory(cache)), ByOneRank(cache, NoteUsage(cache))
+    return [WriteJournal(cache), TellRemote(cache), *touching, history, usage, PrefetchListener(prefetcher)]
 
 
 class RequestFlow:

@@ -24,6 +24,8 @@ class Provenance(_RequiredProvenance, total=False):
 
     outcome: Outcome
     detail: str | None
+    project: tuple[str | None, str] | None
+    """The name and the folder of the project that compiled it."""
 
 
 class InCell(TypedDict, total=False):
@@ -93,7 +95,12 @@ class RecordDescription(_Inputs):
     seen: Provenance
 
 
-class Header(RecordDescription):
+class _MadeFor(TypedDict, total=False):
+    made_for: str | None
+    """The path that was given to `--for`, if its key was made for that."""
+
+
+class Header(RecordDescription, _MadeFor):
     """A record's first line of JSON, which can be read without the rest."""
 
     digests: dict[str, str]
@@ -106,6 +113,7 @@ class HeaderChanges(TypedDict, total=False):
     inputs: dict[str, str]
     seconds: float | None
     seen: Provenance
+    made_for: str | None
 
 
 class Devices(TypedDict):
@@ -150,6 +158,8 @@ class Observations(_RequiredObservations, total=False):
     """The static fields of its arguments."""
     bodies: dict[str, dict[str, str]]
     """By file and name, a digest of each of the program's functions that its operations come from."""
+    callers: list[str]
+    """The names of the program's functions that led to the call."""
     closure: dict[str, str]
     """What the function reads from outside its arguments."""
     constant_names: dict[str, str]

@@ -9,7 +9,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
 from ..encoding import digest, to_json
 from ..errors import FormatError, NewerFormatError
@@ -148,7 +148,7 @@ class Record:
         digests = {name: digest(value) for name, value in components.others.items()}
         encoded_facts = to_json({**facts, "components": small})
         record = cls(
-            {**header, "digests": {"computation": components.module_digest, **digests}, "sections": []},
+            cast(Header, {**header, "digests": {"computation": components.module_digest, **digests}, "sections": []}),
             {
                 "facts": _pack(encoded_facts),
                 "text": _pack(text.encode(errors="replace")),

@@ -22,6 +22,8 @@ class Destination(NamedTuple):
     label: str
     codec: str
     """The codec that it writes, which is not always the label's: Python 3.14 hashes "zlib" and writes zstd."""
+    is_elsewhere: bool = False
+    """Whether the directory is not the cache's own, but was given with `--for`."""
 
 
 def _as_at(components: dict[str, bytes], directory: str, label: str) -> dict[str, bytes]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..explainer import compare
 from ..explainer.programs.signatures import compare_arguments, compare_placements
@@ -21,6 +21,7 @@ class Comparison:
     recorded: list[bool]
     changes: list[Change]
     note: str | None
+    projects: list[list[str]] = field(repr=False)
 
 
 def _version(record: Record | None, facts: Executable) -> tuple[set[str], str | None]:
@@ -59,8 +60,9 @@ def _compare_executables(first: KeyInfo, second: KeyInfo) -> list[Difference]:
 
 def diff(first: KeyInfo, second: KeyInfo) -> Comparison:
     keys, recorded = [first.key, second.key], [first.record is not None, second.record is not None]
+    projects = [first.projects[1], second.projects[1]]
     if first.key == second.key:
-        return Comparison(keys, recorded, [], "They are the same key.")
+        return Comparison(keys, recorded, [], "They are the same key.", projects)
     is_same_name = function_of(module_of(first.key)) == function_of(module_of(second.key))
     notes = [first.problem, second.problem, None if is_same_name else "They are of different functions."]
     notes += [first.learn_release(), second.learn_release()]
@@ -74,4 +76,5 @@ def diff(first: KeyInfo, second: KeyInfo) -> Comparison:
         recorded,
         as_changes(changes, second.record.header if second.record else None),
         " ".join(dict.fromkeys(filter(None, notes))) or None,
+        projects,
     )

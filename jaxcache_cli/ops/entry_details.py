@@ -1,34 +1,27 @@
-"""Fills in what can be known of entries only by opening them or their records."""
+"""Fills in what can be known of entries only by opening them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from ..errors import FormatError, MissingError, UnsupportedError
 from ..formats import entry as entry_format
-from ..store.backends.base import RECORDS
 from ..store.entries import EntryStore
 from ..store.listing import Entry
 from ..store.parallel import Progress, each, no_progress
 
+if TYPE_CHECKING:
+    from ..store.index import RecordFacts
+
 _FIRST_READ = 8192
 # The header is in zstd's first block, which is decoded whole and takes up to 128 KiB.
 _LONGEST_READ = 132 * 1024
-_LIST_RECORDS_FROM = 64
 _UNREADABLE = (MissingError, FormatError, UnsupportedError, OSError)
 
 _Head = tuple[int | None, str | None]
 """Compile seconds and codec."""
-
-
-class RecordFacts(NamedTuple):
-    """What listing and choosing need from an entry's record."""
-
-    jaxlib: str
-    platform: str
-    seconds: float | None
 
 
 def _read_heads(cache: EntryStore, entries: Sequence[Entry]) -> list[_Head | None]:
@@ -87,29 +80,16 @@ def fill_details(
         index.update(learned, entries if is_everything else None)
 
 
-def read_recorded(cache: EntryStore, entries: Sequence[Entry]) -> dict[str, RecordFacts]:
-    """The facts of each entry that has a record, by key."""
-
-    def read(key: str) -> RecordFacts | None:
-        header = cache.record_header(key)
-        return RecordFacts(header["jaxlib"], header["platform"], header["seconds"]) if header else None
-
-    keys = [entry.key for entry in entries]
-    if len(keys) >= _LIST_RECORDS_FROM:
-        keys = list(set(cache.store.names(RECORDS)).intersection(keys))
-    return {key: recorded for key, recorded in zip(keys, cache.spread(each(read), keys), strict=True) if recorded}
-
-
 def fill_platforms(
-    cache: EntryStore, entries: Sequence[Entry], recorded: dict[str, RecordFacts], progress: Progress = no_progress
+    cache: EntryStore, entries: Sequence[Entry], recorded: Mapping[str, RecordFacts], progress: Progress = no_progress
 ) -> None:
     for entry in entries:
         if found := recorded.get(entry.key):
-            entry.platform = found.platform
+            entry.platform = found.origin.platform
     fill_details(cache, entries, with_platform=True, progress=progress)
 
 
-def best_seconds(entry: Entry, recorded: dict[str, RecordFacts]) -> float | None:
+def best_seconds(entry: Entry, recorded: Mapping[str, RecordFacts]) -> float | None:
     """The precise compile time where it was recorded. The header has only whole seconds, rounded down."""
     found = recorded.get(entry.key)
     return found.seconds if found and found.seconds is not None else entry.compile_seconds

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -21,6 +21,7 @@ from ..store.entries import EntryStore
 from ..store.listing import Entry
 from ..words import count
 from ..workers.interpreter import ensure_known, learn_release
+from .catalog import Catalog
 from .inspect import open_entry
 from .resolve import resolve_in
 
@@ -45,14 +46,17 @@ class Explanation:
     nearest: str | None
     changes: list[Change]
     note: str | None
+    projects: list[str]
+    """The names of those that have used it."""
+    project_labels: list[str] = field(repr=False)
 
 
 class KeyInfo:
     """A key that was asked about: its record if it has one, and its executable if that is needed."""
 
-    def __init__(self, cache: EntryStore, text: str, python: str | None = None) -> None:
+    def __init__(self, cache: EntryStore, text: str, python: str | None = None, catalog: Catalog | None = None) -> None:
         self.evidence, self._cache, self.problem = Evidence(cache.place), cache, None
-        self._python = python
+        self._python, self._catalog = python, catalog or Catalog(cache)
         self.entry: Entry | None = None
         try:
             self.entry = resolve_in(cache, text)
@@ -70,6 +74,12 @@ class KeyInfo:
             self.record, self.problem = None, f"Its record is damaged: {error}. `jaxcache verify --fix` removes it."
         except UnsupportedError as error:
             self.record, self.problem = None, str(error)
+
+    @cached_property
+    def projects(self) -> tuple[list[str], list[str]]:
+        """The projects that have used it: their names, and labels that tell namesakes apart."""
+        ids = self._catalog.owners([self.entry])[0].ids if self.entry else ()
+        return list(map(self._catalog.name, ids)), list(map(self._catalog.labels().__getitem__, ids))
 
     def learn_release(self) -> str | None:
         """Make sure that its compile options can be named. Return a caveat if they cannot."""
@@ -145,7 +155,7 @@ def explain_key(info: KeyInfo) -> Explanation:
             for name in COMPONENTS
         ]
         note = info.problem or f"This entry has no record, so only what its executable reveals is known. {GET_A_RECORD}"
-        return Explanation(info.key, False, False, components, None, [], note)
+        return Explanation(info.key, False, False, components, None, [], note, *info.projects)
     recorded, digests = describe_components(record), record.header["digests"]
     components = [
         Component(name, "recorded", digests.get(name), recorded.get(name, "not one that this version knows"))
@@ -162,4 +172,6 @@ def explain_key(info: KeyInfo) -> Explanation:
         nearest=relative.key if relative else None,
         changes=as_changes(relative.differences, record.header) if relative else [],
         note=" ".join(filter(None, [info.problem or (None if is_proven else doubt), caveat])) or None,
+        projects=info.projects[0],
+        project_labels=info.projects[1],
     )

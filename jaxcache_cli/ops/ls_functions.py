@@ -1,4 +1,4 @@
-"""What `ls --long` and `ls --by function` add: the function behind each entry, and its signature."""
+"""What `ls --long` and `ls --by` add: the function behind each entry, and its signature."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ..explainer.programs.stablehlo import RecordedProgram
 from ..formats import entry as entry_format
 from ..formats.executable import Executable, read_executable
 from ..formats.hlo import Array, SourceLine
-from ..hooks.jax.jax_patterns import is_library
+from ..hooks.jax.jax_patterns import CONTROL_FLOW, is_in_jax, is_library
 from ..keys.fields import WEAK, Header
 from ..keys.names import function_of
 from ..keys.record import Record
@@ -25,7 +25,8 @@ from ..store.entries import EntryStore
 from ..store.listing import Entry
 from ..store.parallel import Progress
 from ..words import count, listing
-from .entry_details import best_seconds, fill_details, read_recorded
+from .catalog import Catalog, ProjectRow
+from .entry_details import best_seconds, fill_details
 from .ls import ORDERS, Ordering
 
 _UNUSED = "unused"
@@ -70,6 +71,8 @@ class DescribedEntry(NamedTuple):
 class FunctionRow(NamedTuple):
     function: str
     source: str | None
+    project: str | None
+    """The id of the project whose source it is."""
     entries: int
     size_bytes: int
     compile_seconds: float | None
@@ -190,18 +193,18 @@ def _describe_all(
     return list(map(DescribedEntry, entries, found))
 
 
-def _by_precise_time(cache: EntryStore, entries: Sequence[Entry], progress: Progress) -> Callable[[Entry], float]:
-    fill_details(cache, entries, progress=progress)
-    recorded = read_recorded(cache, entries)
+def _by_precise_time(catalog: Catalog, entries: Sequence[Entry], progress: Progress) -> Callable[[Entry], float]:
+    fill_details(catalog.cache, entries, progress=progress)
+    recorded = catalog.records.of(entries)
     return lambda entry: -1 if (seconds := best_seconds(entry, recorded)) is None else seconds
 
 
 def list_long(
-    cache: EntryStore, entries: Sequence[Entry], ordering: Ordering, progress: Progress
+    catalog: Catalog, entries: Sequence[Entry], ordering: Ordering, progress: Progress
 ) -> list[DescribedEntry]:
     """The rows of `ls --long`, in order. Only those within the limit are read in full."""
-    is_by_time = ordering.sort == "compile-time"
-    key = _by_precise_time(cache, entries, progress) if is_by_time else ORDERS[ordering.sort]
+    cache, is_by_time = catalog.cache, ordering.sort == "compile-time"
+    key = _by_precise_time(catalog, entries, progress) if is_by_time else ORDERS[ordering.sort]
     shown = sorted(entries, key=key, reverse=ordering.is_descending)[: ordering.limit]
     if not is_by_time:
         fill_details(cache, shown, progress=progress)
@@ -215,11 +218,12 @@ def by_function(rows: Iterable[DescribedEntry]) -> list[list[DescribedEntry]]:
     return list(groups.values())
 
 
-def _summed(name: str, source: str | None, rows: Sequence[DescribedEntry]) -> FunctionRow:
+def _summed(name: str, source: str | None, project: str | None, rows: Sequence[DescribedEntry]) -> FunctionRow:
     times = [row.seconds for row in rows if row.seconds is not None]
     return FunctionRow(
         function=name,
         source=source,
+        project=project,
         entries=len(rows),
         size_bytes=sum(row.entry.size for row in rows),
         compile_seconds=round(sum(times), 3) if times else None,
@@ -230,17 +234,38 @@ def _summed(name: str, source: str | None, rows: Sequence[DescribedEntry]) -> Fu
 
 
 def list_functions(
-    cache: EntryStore, entries: Sequence[Entry], ordering: Ordering, progress: Progress
+    catalog: Catalog, entries: Sequence[Entry], ordering: Ordering, progress: Progress
 ) -> list[FunctionRow]:
     """The rows of `ls --by function`, in order. It gives all of them, whatever the limit."""
-    fill_details(cache, entries, progress=progress)
+    fill_details(catalog.cache, entries, progress=progress)
+    recorded = catalog.records.of(entries)
     # Two checkouts of one project give the same name and source, and so one row.
-    named: dict[tuple[str, str | None], list[DescribedEntry]] = {}
-    for rows in by_function(_describe_all(cache, entries, progress, with_signatures=False)):
-        latest = max(rows, key=lambda row: (row.description.is_recorded, row.entry.last_used_ns)).description
-        named.setdefault((latest.function, latest.source), []).extend(rows)
+    named: dict[tuple[str, str | None, str | None], list[DescribedEntry]] = {}
+    for rows in by_function(_describe_all(catalog.cache, entries, progress, with_signatures=False)):
+        entry, latest = max(rows, key=lambda row: (row.description.is_recorded, row.entry.last_used_ns))
+        project = catalog.compiler(recorded[entry.key].origin) if entry.key in recorded else None
+        named.setdefault((latest.function, latest.source, project.id if project else None), []).extend(rows)
     functions = [_summed(*name, rows) for name, rows in named.items()]
     return sorted(functions, key=_FUNCTION_ORDERS[ordering.sort], reverse=ordering.is_descending)
+
+
+def list_projects(catalog: Catalog, entries: Sequence[Entry], ordering: Ordering) -> list[ProjectRow]:
+    """The rows of `ls --by project`, in order. It gives all of them, whatever the limit."""
+    order: Callable[[Any], Any] = _FUNCTION_ORDERS[ordering.sort]
+    key = (lambda row: (row.project is None, row.project, row.path)) if ordering.sort == "module" else order
+    return sorted(catalog.project_rows(entries), key=key, reverse=ordering.is_descending)
+
+
+def is_jaxs_own(cache: EntryStore, entry: Entry) -> bool:
+    """Whether an entry with no record is of one of JAX's small operations.
+
+    All of such an executable comes from one call in the program, which has no function of its name.
+    """
+    facts = _read_executable(cache, entry)
+    name = function_of(facts.module or entry.module)
+    callers = [(each.file, each.function) for each in facts.sources or () if not is_in_jax(each.file)]
+    names = {function.rpartition(".")[2].strip("_<>") for _, function in callers}
+    return any(names) and len(set(callers)) == len(callers) and name not in (*names, *CONTROL_FLOW)
 
 
 def _root(name: str) -> str:

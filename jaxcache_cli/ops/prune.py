@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,11 +11,14 @@ from ..errors import JaxCacheError
 from ..store.backends.base import FileInfo
 from ..store.cap import choose_victims, footprint, least_recently_used_first
 from ..store.entries import EntryStore
+from ..store.index import RecordFacts
 from ..store.listing import Entry
+from ..store.parallel import Progress, no_progress
 from ..store.sidecars import KINDS
-from ..units import SECOND_NS, format_size
+from ..units import SECOND_NS, Share, format_size
 from ..words import count
-from .entry_details import RecordFacts, best_seconds, fill_details, read_recorded
+from .catalog import Catalog
+from .entry_details import best_seconds, fill_details
 from .resolve import resolve_all
 from .select import Selector, select
 
@@ -29,13 +32,16 @@ _PRECISE_UP_TO_ENTRIES = 2000
 
 @dataclass(frozen=True)
 class Criteria:
-    max_size: int | None = None
+    max_size: int | Share | None = None
     policy: str = "lru"
     selector: Selector = field(default_factory=Selector)
     keys: Sequence[str] = ()
     unused: bool = False
     everything: bool = False
     force: bool = False
+    all_projects: bool = False
+    among: Collection[str] | None = None
+    """The full keys to which `everything` applies."""
 
     @property
     def names_entries(self) -> bool:
@@ -46,6 +52,9 @@ class Criteria:
 @dataclass(frozen=True)
 class PrunePlan:
     criteria: Criteria
+    limit: int | None
+    """The size in bytes."""
+    catalog: Catalog
     victims: list[Entry]
     orphan_records: list[FileInfo]
     recorded: dict[str, RecordFacts]
@@ -57,15 +66,17 @@ class PrunePlan:
     counted_bytes: int
     xla_cache_bytes: int
     pinned_matches: int
+    shared_matches: int
+    """How many stay because another project has used them."""
     aged_by_write_time: int
     """How many victims were chosen by age, with no last use known."""
     selection_note: str | None
 
 
-def _by_value(cache: EntryStore, entries: list[Entry]) -> list[Entry]:
+def _by_value(catalog: Catalog, entries: list[Entry]) -> list[Entry]:
     """Order entries by compile time saved per byte, the least first. Their worth halves for each week without use."""
-    fill_details(cache, entries)
-    recorded, now_ns = read_recorded(cache, entries), time.time_ns()
+    fill_details(catalog.cache, entries)
+    recorded, now_ns = catalog.records.of(entries), time.time_ns()
 
     def value(entry: Entry) -> tuple[float, int]:
         seconds = best_seconds(entry, recorded)
@@ -76,41 +87,45 @@ def _by_value(cache: EntryStore, entries: list[Entry]) -> list[Entry]:
     return sorted(entries, key=value)
 
 
-def _over_limit(cache: EntryStore, entries: list[Entry], excess: int, policy: str) -> list[Entry]:
+def _over_limit(catalog: Catalog, entries: list[Entry], excess: int, policy: str) -> list[Entry]:
     if excess <= 0:
         return []
     if policy == "lru":
         return choose_victims(least_recently_used_first(entries), excess)
-    victims = choose_victims(_by_value(cache, [entry for entry in entries if not entry.pinned]), excess)
+    ordered = _by_value(catalog, [entry for entry in entries if not entry.pinned])
+    first = {key for key, kind in catalog.reclaimable(ordered).items() if kind != "project-gone"}
+    victims = choose_victims(sorted(ordered, key=lambda entry: entry.key not in first), excess)
     excess -= footprint(victims)
     # One large victim may have made room for smaller ones that were chosen before it.
     spared = set()
     for entry in reversed(victims):
-        if excess + entry.footprint <= 0:
+        if excess + entry.footprint <= 0 and entry.key not in first:
             excess += entry.footprint
             spared.add(entry.name)
     return [entry for entry in victims if entry.name not in spared]
 
 
-def _matches(cache: EntryStore, scope: list[Entry], criteria: Criteria) -> list[Entry]:
-    """What goes whatever the limit."""
+def _matches(catalog: Catalog, scope: list[Entry], criteria: Criteria, project: str | None) -> tuple[list[Entry], int]:
+    """What goes whatever the limit, and how many more would but for other projects."""
     narrowing = Selector(older_than=criteria.selector.older_than, larger_than=criteria.selector.larger_than)
     if criteria.max_size is not None and narrowing.is_empty and not (criteria.names_entries or criteria.unused):
-        return []
-    matched = select(cache, scope, narrowing).entries
-    if criteria.keys:
-        named = {entry.key for entry in resolve_all(cache, criteria.keys)}
+        return [], 0
+    matched = select(catalog.cache, scope, narrowing).entries
+    named = {entry.key for entry in resolve_all(catalog.cache, criteria.keys)} if criteria.keys else criteria.among
+    if named is not None:
         matched = [entry for entry in matched if entry.key in named]
-    if criteria.unused:
-        from .prune_unused import unused_entries
+    if not criteria.unused:
+        return matched, 0
+    from .prune_unused import unused_entries
 
-        matched = unused_entries(cache, matched, force=criteria.force)
-    return matched
+    return unused_entries(catalog, matched, project, all_projects=criteria.all_projects, force=criteria.force)
 
 
 def _check(criteria: Criteria) -> None:
     if criteria.policy not in POLICIES:
         raise JaxCacheError(f"{criteria.policy!r} is not a policy. Choose lru or value.")
+    if criteria.all_projects and not criteria.unused:
+        raise JaxCacheError("--all-projects goes with --unused. To remove every project's entries, give --all.")
     if (
         criteria.max_size is None
         and criteria.selector.is_empty
@@ -119,31 +134,43 @@ def _check(criteria: Criteria) -> None:
         raise JaxCacheError("say what to prune: --max-size, a selector such as --older-than, a KEY, --unused or --all.")
 
 
-def make_plan(cache: EntryStore, criteria: Criteria) -> PrunePlan:
+def make_plan(cache: EntryStore, criteria: Criteria, progress: Progress = no_progress) -> PrunePlan:
     _check(criteria)
     cache.require_known_format()
     scan = cache.survey()
-    entries = scan.entries
-    scope, _, note = select(cache, entries, criteria.selector._replace(older_than=None, larger_than=None))
-    scope_bytes, matched = footprint(scope), _matches(cache, scope, criteria)
+    entries, catalog = scan.entries, Catalog(cache, scan.entries, progress)
+    scope, _, note = select(cache, entries, criteria.selector._replace(older_than=None, larger_than=None), catalog)
+    project, selected = (
+        None if criteria.selector.project is None else catalog.find(criteria.selector.project),
+        len(scope),
+    )
+    if project:
+        scope = [entry for entry, owners in zip(scope, catalog.owners(scope), strict=True) if owners.is_only(project)]
+    scope_bytes, (matched, spared) = footprint(scope), _matches(catalog, scope, criteria, project)
     victims = [entry for entry in matched if not entry.pinned]
     pinned_matches = len(matched) - len(victims)
-    if criteria.max_size is not None:
-        going, excess = set(victims), scope_bytes - footprint(victims) - criteria.max_size
-        victims += _over_limit(cache, [entry for entry in scope if entry not in going], excess, criteria.policy)
+    limit = criteria.max_size.of(scope_bytes) if isinstance(criteria.max_size, Share) else criteria.max_size
+    if limit is not None:
+        going, excess = set(victims), scope_bytes - footprint(victims) - limit
+        victims += _over_limit(catalog, [entry for entry in scope if entry not in going], excess, criteria.policy)
     fill_details(cache, victims)
-    is_by_age = criteria.max_size is not None or criteria.selector.older_than is not None
+    is_by_age = limit is not None or criteria.selector.older_than is not None
     return PrunePlan(
         criteria=criteria,
+        limit=limit,
+        catalog=catalog,
         victims=victims,
         orphan_records=cache.removable_records(scan),
-        recorded=read_recorded(cache, victims) if len(victims) <= _PRECISE_UP_TO_ENTRIES else {},
+        recorded=catalog.records.of(victims)
+        if len(victims) <= _PRECISE_UP_TO_ENTRIES or catalog.records.is_indexed
+        else {},
         scope=scope,
         scope_bytes=scope_bytes,
         total_entries=len(entries),
         counted_bytes=scope_bytes if len(scope) == len(entries) else footprint(entries),
         xla_cache_bytes=cache.xla_cache_bytes(),
         pinned_matches=pinned_matches,
+        shared_matches=selected - len(scope) + spared,
         aged_by_write_time=sum(not entry.is_use_known for entry in victims) if is_by_age else 0,
         selection_note=note,
     )
@@ -180,6 +207,11 @@ def execute(cache: EntryStore, plan: PrunePlan) -> PruneResult:
         keys = cache.keys()
         for sidecars in kept:
             sidecars.remove_useless(keys)
+    if plan.limit is not None and (folder := cache.own_folder()):
+        from .prune_history import trim_uncounted
+
+        # A limit on some of the entries leaves the others their history.
+        trim_uncounted(folder, plan.limit + plan.counted_bytes - plan.scope_bytes)
     gone = removed if len(removed) == len(plan.victims) else [e for e in plan.scope if not cache.has(e.key)]
     return _result(plan, removed, gone, freed + entry_bytes, dry_run=False, error=blocked)
 
@@ -194,7 +226,7 @@ def _result(
     error: str | None = None,
 ) -> PruneResult:
     """Sum up a prune. `gone` also has what somebody else removed meanwhile."""
-    gone_bytes, limit = footprint(gone), plan.criteria.max_size
+    gone_bytes, limit = footprint(gone), plan.limit
     limit_met = limit is None or plan.scope_bytes - gone_bytes <= limit
     return PruneResult(
         removed=[entry.key for entry in removed],
@@ -216,6 +248,9 @@ def _notes(plan: PrunePlan, stuck_bytes: int | None) -> Iterator[str]:
         yield plan.selection_note
     if plan.pinned_matches:
         yield f"{count(plan.pinned_matches, 'pinned entry')} stayed. `jaxcache unpin` releases them."
+    if plan.shared_matches:
+        way_out = " --all-projects takes those too." * (plan.criteria.unused and plan.criteria.selector.project is None)
+        yield f"{count(plan.shared_matches, 'entry')} that another project has used stayed.{way_out}"
     if plan.aged_by_write_time:
         yield f"For {plan.aged_by_write_time:,} of them only the write time is known, so that stood in for last use."
     if stuck_bytes is not None:

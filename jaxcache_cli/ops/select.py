@@ -5,16 +5,20 @@ from __future__ import annotations
 import fnmatch
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..clock import time
 from ..errors import JaxCacheError
 from ..keys.names import lambda_spellings
 from ..store.entries import EntryStore
 from ..store.listing import Entry
+from ..store.parallel import Progress, no_progress
 from ..units import SECOND_NS
 from ..words import count
-from .entry_details import fill_platforms, read_recorded
+from .entry_details import fill_platforms
+
+if TYPE_CHECKING:
+    from .catalog import Catalog
 
 _PLATFORMS = {"cpu": {"cpu"}, "cuda": {"cuda"}, "rocm": {"rocm"}, "tpu": {"tpu"}, "gpu": {"cuda", "rocm", "gpu"}}
 
@@ -28,6 +32,9 @@ class Selector(NamedTuple):
     older_than: float | None = None
     """Seconds since last use."""
     larger_than: int | None = None
+    project: str | None = None
+    """A path or a name."""
+    reclaimable: bool | None = None
 
     @property
     def is_empty(self) -> bool:
@@ -60,7 +67,16 @@ def matches_module(module: str, pattern: str) -> bool:
     return fnmatch.fnmatchcase(module, pattern) or fnmatch.fnmatchcase(name, pattern)
 
 
-def select(cache: EntryStore, entries: Sequence[Entry], selector: Selector) -> Selection:
+def catalog_of(cache: EntryStore, everything: Sequence[Entry] | None, progress: Progress = no_progress) -> Catalog:
+    from .catalog import Catalog  # Only now, since a plain `ls` does without it.
+
+    return Catalog(cache, everything, progress)
+
+
+def select(
+    cache: EntryStore, entries: Sequence[Entry], selector: Selector, catalog: Catalog | None = None
+) -> Selection:
+    """The entries that match. Without a catalog, `entries` must be all that the cache has."""
     selector.check()
     chosen = list(entries)
     if selector.module is not None:
@@ -71,9 +87,20 @@ def select(cache: EntryStore, entries: Sequence[Entry], selector: Selector) -> S
         chosen = [entry for entry in chosen if entry.last_used_ns < cutoff_ns]
     if selector.larger_than is not None:
         chosen = [entry for entry in chosen if entry.size > selector.larger_than]
-    if selector.jaxlib is None and selector.platform is None:
+    if selector._replace(module=None, older_than=None, larger_than=None).is_empty:
         return Selection(chosen)
-    recorded, unjudged, notes = read_recorded(cache, chosen), 0, []
+    catalog = catalog or catalog_of(cache, entries)
+    unjudged, notes = 0, []
+    if selector.project is not None:
+        project, owned = catalog.find(selector.project), list(zip(chosen, catalog.owners(chosen), strict=True))
+        if unknown := sum(not owners.ids for _, owners in owned):
+            unjudged += unknown
+            notes.append(f"--project could not judge {count(unknown, 'entry')} of no known project.")
+        chosen = [entry for entry, owners in owned if project in owners.ids]
+    if selector.reclaimable:
+        reclaimable = catalog.reclaimable(chosen)
+        chosen = [entry for entry in chosen if entry.key in reclaimable]
+    recorded = catalog.records.of(chosen)
     if selector.platform is not None:
         fill_platforms(cache, chosen, recorded)
         if unknown := sum(not entry.platform for entry in chosen):
@@ -92,10 +119,13 @@ def select(cache: EntryStore, entries: Sequence[Entry], selector: Selector) -> S
     return Selection(chosen, unjudged, " ".join(notes) or None)
 
 
-def select_and_count(cache: EntryStore, selector: Selector) -> tuple[Selection, int]:
-    """The selection from the whole cache, and its counted size, which takes a listing of the records."""
+def select_and_count(
+    cache: EntryStore, selector: Selector, progress: Progress = no_progress
+) -> tuple[Selection, int, Catalog]:
+    """The selection from the whole cache, its counted size, and the catalog, which is then quicker."""
     survey = cache.survey()
-    selection = select(cache, survey.entries, selector)
+    catalog = catalog_of(cache, survey.entries, progress)
+    selection = select(cache, survey.entries, selector, catalog)
     # A record whose entry is gone counts until the cap or a prune next looks, and is then the first thing to go.
     orphans = cache.removable_records(survey) if selector.is_empty else []
-    return selection, sum(entry.footprint for entry in selection.entries) + sum(record.size for record in orphans)
+    return selection, sum(entry.footprint for entry in selection.entries) + sum(each.size for each in orphans), catalog

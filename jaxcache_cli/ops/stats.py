@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from operator import attrgetter
+from typing import NamedTuple
 
 from ..clock import time
+from ..projects import Project
 from ..runs.reader import Runs
 from ..runs.run import Counters
 from ..store.entries import EntryStore
 from ..store.listing import Entry
 from ..store.parallel import Progress
 from ..units import SECOND_NS, iso_time
-from .entry_details import best_seconds, fill_platforms, read_recorded
+from .catalog import Catalog, ProjectRow
+from .entry_details import best_seconds, fill_platforms
+from .ls_functions import is_jaxs_own
 from .select import Selector, select_and_count
 
 _AGES = {"under an hour": 3600, "under a day": 86400, "under a week": 604800, "under 30 days": 2592000}
 _OLDER = "older"
 _LISTED_RUNS = 10
+_LISTED_FUNCTIONS, _TRIED_FUNCTIONS = 5, 100
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,14 @@ class RunCounters:
     run: str
     started: str
     program: str
+    project: Project | None
     counters: Counters
+
+
+class VariedFunction(NamedTuple):
+    name: str
+    project: str | None
+    variants: int
 
 
 @dataclass(frozen=True)
@@ -53,13 +66,37 @@ class Stats:
     modules: list[Group]
     platforms: list[Group]
     ages: list[Group]
+    projects: list[ProjectRow]
+    labels: dict[str, str]
+    """What to call each project, by id."""
+    reclaimable: list[Group]
+    """By kind."""
+    most_varied: list[VariedFunction]
     runs: list[RunCounters]
     notes: list[str | None]
 
 
+def _most_varied(catalog: Catalog, entries: Sequence[Entry], reclaimable: Collection[str]) -> list[VariedFunction]:
+    """The functions with most variants in use, but for JAX's small operations, which have one for each shape."""
+    recorded = catalog.records.of(entries)
+    groups: dict[tuple[str, Project | None], list[Entry]] = {}
+    for entry in entries:
+        facts = recorded.get(entry.key)
+        if entry.key not in reclaimable and not (facts and facts.origin.is_jaxs_own):
+            groups.setdefault((entry.module, catalog.compiler(facts.origin) if facts else None), []).append(entry)
+    largest = sorted((each for each in groups.items() if len(each[1]) > 1), key=lambda each: -len(each[1]))
+    varied = (
+        VariedFunction(module, project.id if project else None, len(members))
+        for (module, project), members in largest[:_TRIED_FUNCTIONS]
+        if any(each.key in recorded for each in members)
+        or not is_jaxs_own(catalog.cache, min(members, key=attrgetter("size")))
+    )
+    return list(islice(varied, _LISTED_FUNCTIONS))
+
+
 def gather_stats(cache: EntryStore, selector: Selector, progress: Progress) -> Stats:
-    (entries, unjudged, selection_note), counted_bytes = select_and_count(cache, selector)
-    recorded = read_recorded(cache, entries)
+    (entries, unjudged, selection_note), counted_bytes, catalog = select_and_count(cache, selector, progress)
+    recorded, reclaimable = catalog.records.of(entries), catalog.reclaimable(entries)
     fill_platforms(cache, entries, recorded, progress)
     now_ns = time.time_ns()
 
@@ -82,7 +119,7 @@ def gather_stats(cache: EntryStore, selector: Selector, progress: Progress) -> S
         journals = Runs(folder)
         counters, note = journals.totals(), journals.note_on_newer()
         for run in islice(journals.recent(), _LISTED_RUNS):
-            runs.append(RunCounters(run.id, iso_time(run.started_ns), run.program, run.counters))
+            runs.append(RunCounters(run.id, iso_time(run.started_ns), run.program, run.project, run.counters))
     return Stats(
         total=summed(None, entries),
         counted_bytes=counted_bytes,
@@ -94,6 +131,10 @@ def gather_stats(cache: EntryStore, selector: Selector, progress: Progress) -> S
         modules=grouped(lambda entry: entry.module),
         platforms=grouped(lambda entry: entry.platform or None),
         ages=sorted(grouped(age_of), key=lambda group: [*_AGES, _OLDER].index(group.name or _OLDER)),
+        projects=catalog.project_rows(entries),
+        reclaimable=[group for group in grouped(lambda entry: reclaimable.get(entry.key)) if group.name],
+        most_varied=_most_varied(catalog, entries, reclaimable),
+        labels=catalog.labels(),
         runs=runs,
         notes=[selection_note, note],
     )

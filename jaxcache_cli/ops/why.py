@@ -51,6 +51,7 @@ class RunReport(Ahead, Times):
 
     run: str
     program: str
+    project: str | None
     started: str
     state: State
     directory: str | None
@@ -140,6 +141,7 @@ def build_report(
         **vars(ahead_of(event for event, *_ in part.requests if event["event"] == "hit")),
         run=run.id,
         program=run.program,
+        project=project.label if (project := run.project) else None,
         started=iso_time(run.started_ns),
         state=run.state,
         directory=directories[0] if directories else None,

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from ..debug import swallowing
+from ..projects import Project, machine_id
 from ..schema import from_json
 from ..settings import PARENT_VARIABLE, RUN_ID_VARIABLE, user_folder
 from ..store.user import user_store
@@ -65,7 +66,9 @@ def start_command() -> Command:
     return Command(run=run_id or new_run_id(), command=command, root=root, reports=user_folder())
 
 
-def open_journal(command: Command, program: str, *, is_root: bool, is_launcher: bool = False) -> Journal:
+def open_journal(
+    command: Command, program: str, *, is_root: bool, is_launcher: bool = False, project: Project | None = None
+) -> Journal:
     role = Role(
         command=command["command"],
         root=command["root"],
@@ -75,6 +78,8 @@ def open_journal(command: Command, program: str, *, is_root: bool, is_launcher: 
         is_launcher=is_launcher,
         program=program,
         python=None if is_launcher else sys.executable,
+        project=project,
+        machine=machine_id(command["reports"]),
     )
     journal = Journal(command["run"], role)
     with swallowing(OSError):

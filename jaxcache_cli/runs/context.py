@@ -10,6 +10,7 @@ from types import FrameType
 
 from ..debug import log, log_swallowed, swallowing
 from ..errors import JaxCacheError, MissingError, OversizeError
+from ..projects import running_project
 from ..settings import PARENT_VARIABLE, TEST_VARIABLE
 from ..store.backends.folder import FolderStore
 from ..store.user import user_store
@@ -45,6 +46,7 @@ class RunContext:
         self.shared_id = self.id
         """What caches know the run by. The ranks of a multi-process job have the same."""
         self.user_place = self.command["reports"]
+        self.project = running_project()
         self._user = user_store(self.user_place)
         self._journal: Journal | None = None
         self._noticed: set[str] = set()
@@ -54,7 +56,9 @@ class RunContext:
     @property
     def journal(self) -> Journal:
         if self._journal is None:
-            self._journal = open_journal(self.command, program_name(sys.orig_argv), is_root=self.is_root)
+            self._journal = open_journal(
+                self.command, program_name(sys.orig_argv), is_root=self.is_root, project=self.project
+            )
         return self._journal
 
     def current_test(self) -> str:

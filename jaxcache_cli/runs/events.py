@@ -31,6 +31,10 @@ class Role(_RequiredRole, total=False):
     within: list[str] | None
     """The commands that its own was started inside."""
     python: str | None
+    project: tuple[str | None, str] | None
+    """Its project's name and folder."""
+    machine: str
+    """A digest of its user and machine."""
 
 
 class Start(Role):

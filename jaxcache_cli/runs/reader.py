@@ -12,10 +12,12 @@ from ..clock import time
 from ..debug import log_swallowed, swallowing
 from ..encoding import to_json
 from ..errors import FormatError, JaxCacheError, MissingError, NewerFormatError, OversizeError
+from ..projects import Project
 from ..schema import Versioned, from_json
 from ..store.backends.base import CHUNK_BYTES, OURS
 from ..store.backends.folder import FolderStore
 from ..store.locks import locked
+from ..store.sidecars.usage_notes import ELSEWHERE, CacheUser, UsageNote, UsageNotes, short_hash
 from ..words import count
 from .events import VERSION
 from .journal import JOURNAL_NAME, RUNS, catch_up, job_folder, order_of, run_folder
@@ -30,6 +32,8 @@ _MAX_TOTALS_BYTES = 64_000_000
 _UNFINISHED_SECONDS = 7 * 86400
 _TOTALS = f"{OURS}/totals"
 _EXPIRY_LOCK = f"{OURS}/totals.lock"
+_LOCK_SECONDS = 5.0
+_TOTALS_SLACK = 160
 _FIRST_LINE_BYTES = 4096
 _OUR_START = b'{"event":"start","version":%d,' % VERSION
 
@@ -50,6 +54,16 @@ class _ListedRun(NamedTuple):
     order: int
     folder: str
     """Its folder or, for a part of a multi-process job, the job's."""
+    journals: list[str]
+
+    @property
+    def folders(self) -> set[str]:
+        return {self.folder, *(name.rpartition("/")[0] for name in self.journals)}
+
+
+class ExpendableRun(NamedTuple):
+    order: int
+    size: int
     journals: list[str]
 
 
@@ -136,6 +150,22 @@ class Runs:
                     for place in {cache["directory"] for cache in process.caches}:
                         catch_up(FolderStore(place), copy, journal)
 
+    def unnoted_usage(self, place: str | None = None) -> Iterator[UsageNote]:
+        """What the processes with no end have used, in the cache at `place` if that is given. No note says."""
+        names = (name for listed in self._newest_first() for name in listed.journals)
+        return filter(None, (self._unnoted_usage(name, place) for name in names))
+
+    def _unnoted_usage(self, name: str, place: str | None = None) -> UsageNote | None:
+        with swallowing(OSError, JaxCacheError):
+            process = None if is_ended(journal := self._journal(name)) else read_journal(journal)
+            if process and (project := process.start.get("project")):
+                start = process.start
+                events = [event for event, cache, *_ in process.requests if place in (None, cache["directory"])]
+                hashes = frozenset(short_hash(event.get("served") or event["key"]) for event in events)
+                user = CacheUser(Project(*project), start.get("machine", ELSEWHERE), start.get("python"))
+                return UsageNote(user, hashes) if hashes else None
+        return None
+
     def note_on_newer(self) -> str | None:
         """What to tell the user if a later jaxcache has left something here that is passed by."""
         try:
@@ -197,10 +227,34 @@ class Runs:
                     surplus.append(name)
             if surplus and not self._must_stay(listed):
                 expiring += surplus
-        if expiring:
-            with locked(self._folder, _EXPIRY_LOCK, 0) as lock:
+        self.roll_up(expiring, timeout=0)
+
+    def size(self) -> int:
+        totals = self._folder.stat(_TOTALS)
+        return self._folder.bytes_under(RUNS) + (totals.size if totals else 0)
+
+    def expendable(self) -> Iterator[ExpendableRun]:
+        """All but the last run, and those that must stay."""
+        for listed in self._newest_first()[1:]:
+            if not self._must_stay(listed):
+                files = [file for name in listed.journals if (file := self._folder.stat(name))]
+                # The totals name each journal that is rolled up.
+                freed = sum(file.size for file in files) - sum(len(name) + _TOTALS_SLACK for name in listed.journals)
+                yield ExpendableRun(listed.order, freed, listed.journals)
+
+    def folders_in_use(self) -> set[str]:
+        return {folder for listed in self._newest_first() if self._must_stay(listed) for folder in listed.folders}
+
+    def only_of(self, place: str) -> list[tuple[Run, set[str]]]:
+        """The runs that used this cache and no other, each with its folders."""
+        runs = ((self._run(listed), listed.folders) for listed in self._newest_first())
+        return [each for each in runs if {c["directory"] for p in each[0].processes for c in p.caches} == {place}]
+
+    def roll_up(self, journals: list[str], timeout: float = _LOCK_SECONDS) -> None:
+        if journals:
+            with locked(self._folder, _EXPIRY_LOCK, timeout) as lock:
                 if lock is not None:
-                    self._roll_up(expiring)
+                    self._roll_up(journals)
 
     def _roll_up(self, names: list[str]) -> None:
         """Add journals to the totals, and delete them. The totals name them first, so none is counted twice."""
@@ -208,6 +262,9 @@ class Runs:
         done = [name for name in counted if name.startswith(RUNS) and ".." not in name and self._folder.stat(name)]
         for name in (name for name in names if name not in counted):
             counters.add(self._run(_ListedRun(0, "", [name])).requests)
+            if not self._folder.is_private and (usage := self._unnoted_usage(name)):
+                with swallowing(OSError):
+                    UsageNotes(self._folder).note_use(usage.user, usage.hashes)
             done.append(name)
         if done:
             self._folder.write(_TOTALS, to_json({"version": VERSION, "counters": asdict(counters), "journals": done}))

@@ -7,7 +7,9 @@ from typing import Any, Literal, NamedTuple, TypedDict, cast, get_args
 
 from ..errors import FormatError, NewerFormatError
 from ..keys.masking import masked
+from ..projects import Project, machine_id
 from ..schema import Versioned, fits, from_json
+from ..settings import user_folder
 from ..units import SECOND_NS, format_seconds
 from . import events
 from .commands import without_command_string
@@ -49,6 +51,14 @@ class Process:
     def commands(self) -> list[str]:
         """Its own command, and those that that was started inside."""
         return [self.start["command"], *(self.start.get("within") or ())]
+
+    @property
+    def project(self) -> Project | None:
+        """Its project, which an older journal does not say."""
+        if not (noted := self.start.get("project")):
+            return None
+        is_here = self.start.get("machine") == machine_id(user_folder())
+        return Project(*noted).named() if is_here else Project(*noted)
 
     def work(self) -> list[Work]:
         """Its work, with the parts of slow work joined. A line that does not fit costs only its own time."""
@@ -178,6 +188,12 @@ class Run:
     def program(self) -> str:
         roots = (process for process in self.processes if process.start["is_root"])
         return next(roots, self.processes[0]).start["program"]
+
+    @property
+    def project(self) -> Project | None:
+        """The project of the first process that made a request, or else of the first that has one."""
+        processes = sorted(self.processes, key=lambda process: not process.requests)
+        return next(filter(None, (process.project for process in processes)), None)
 
     @property
     def started_ns(self) -> int:

@@ -162,15 +162,19 @@ class Cap:
         return count._replace(total=total)
 
     def _choose(self, entries: list[Entry], total: int, size: int, insisting: str | None) -> list[Entry]:
-        """The entries to evict: least recently used first, but never what is in use for the sake of something new.
+        """The entries to evict: the reclaimable and then the least recently used, but nothing in use for something new.
 
         A program that loops over a little more than the cap would otherwise evict just what it needs next.
         """
+        from .reclaimable import first_to_evict
+
         this_run, last_run = self._in_use()
+        reclaimable = first_to_evict(self._cache, entries) - this_run
+        last_run = last_run - reclaimable
         if insisting and insisting not in last_run:
             last_run = set()  # Of two programs that take turns, one would otherwise never get in.
         ordered = least_recently_used_first(entry for entry in entries if not entry.pinned)
-        ordered.sort(key=lambda entry: (entry.key in this_run, entry.key in last_run))
+        ordered.sort(key=lambda entry: (entry.key in this_run, entry.key in last_run, entry.key not in reclaimable))
         idle = [entry for entry in ordered if entry.key not in this_run and entry.key not in last_run]
         if total - footprint(idle) + size > self.limit:
             size = 0  # The newcomer stays out, and evicts nothing.

@@ -19,6 +19,7 @@ from ..errors import (
     RefusedError,
     UnsupportedError,
 )
+from ..formats.options import AUTOTUNE_FOLDER, KERNEL_CACHE_FILE
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, entry_names, is_key, module_of
 from .backends.base import ALIASES, FORMAT_FILE, PINS, RECORDS, TEMPORARY, VERSION, FileInfo, Store
 from .backends.folder import FolderStore
@@ -99,6 +100,10 @@ class EntryStore:
         if self._format_mark is None:
             self.store.write_new(FORMAT_FILE, b"%d\n" % VERSION)
 
+    def is_writable(self) -> bool:
+        """Whether it may be. A bucket says no only when it is tried."""
+        return True
+
     def has_stock_cap(self) -> bool:
         """Whether a stock JAX with a size cap has been here."""
         return False
@@ -137,10 +142,20 @@ class EntryStore:
     def survey(self) -> SizedScan:
         """Scan the entries, and add each record's size to its entry's footprint."""
         entries = self.scan()
-        sizes = {} if self.newer_format else self.listing().record_sizes()
-        for entry in entries if sizes else ():
-            entry.companion_bytes += sizes.pop(entry.key, 0)
-        return SizedScan(entries, list(sizes))
+        return SizedScan(entries, self.match_records(entries))
+
+    def match_records(self, entries: Sequence[Entry]) -> list[str]:
+        """Stamp the entries and add their records' sizes, once. Return the names of the records that matched none."""
+        by_key, unmatched = {entry.key: entry for entry in entries}, []
+        for entry in entries:
+            entry.record_stamp = 0
+        for name, size, changed_ns in () if self.newer_format else self.listing().records():
+            if found := by_key.get(name):
+                found.companion_bytes += size
+                found.record_stamp = changed_ns + size
+            else:
+                unmatched.append(name)
+        return unmatched
 
     def find(self, key: str) -> Entry | None:
         entry = next(filter(None, (self._stat(key, name) for name in entry_names(key))), None)
@@ -313,8 +328,6 @@ class EntryStore:
 
     def xla_cache_bytes(self) -> int:
         """What XLA's own caches take, beside JAX's."""
-        from ..formats.options import AUTOTUNE_FOLDER, KERNEL_CACHE_FILE
-
         kernels = self.store.stat(KERNEL_CACHE_FILE)
         return (kernels.size if kernels else 0) + (self.total_bytes(AUTOTUNE_FOLDER) or 0)
 

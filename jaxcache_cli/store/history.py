@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..clock import time
@@ -26,10 +26,11 @@ MAX_BYTES = 128_000_000
 MAX_NOTES_PER_FUNCTION = 512
 MAX_REMOVED_BYTES = 4_000_000
 
-_FUNCTIONS = f"{OURS}/history/functions"
-_REMOVED = f"{OURS}/history/removed"
+_HISTORY = f"{OURS}/history"
+_FUNCTIONS = f"{_HISTORY}/functions"
+_REMOVED = f"{_HISTORY}/removed"
 # One byte stands for a block written since the last trim, so that deciding to trim takes no scan.
-_WRITTEN = f"{OURS}/history/written"
+_WRITTEN = f"{_HISTORY}/written"
 _MAX_REMOVED_FILE_BYTES = 128_000_000
 """One prune appends all its lines before the file is trimmed."""
 _BLOCK = 4096
@@ -50,7 +51,7 @@ class Removed(NamedTuple):
     time: float
 
 
-class _NoteFile(NamedTuple):
+class NoteFile(NamedTuple):
     asked_ns: int
     size: int
     name: str
@@ -132,6 +133,14 @@ class History:
                 newest = self._read_removed()[-int(MAX_REMOVED_BYTES * _TRIM_TO) :]
                 self._folder.write(_REMOVED, newest.partition(b"\n")[2])
 
+    def trim_removals(self, most: int, keys: Iterable[str]) -> None:
+        """Cut the log of removals to its latest `most` bytes, and the lines about these keys."""
+        if len(log := self._read_removed()) > most:
+            start, wanted = log.find(b"\n", len(log) - most) + 1, {hash_of(key)[:16].encode() for key in keys}
+            older = [line for line in log[:start].splitlines(keepends=True) if line[:16] in wanted]
+            with swallowing(OSError):
+                self._folder.write(_REMOVED, b"".join([*older, log[start:]]))
+
     def _read_removed(self) -> bytes:
         return read_or_empty(self._folder, _REMOVED, _MAX_REMOVED_FILE_BYTES)
 
@@ -146,12 +155,26 @@ class History:
                 return Removed(line[1].decode(), float(line[2]))
         return None
 
-    def _keep_latest(self, folder: str, number: int) -> list[_NoteFile]:
-        """Drop the notes that were asked for longest ago. Return those that are left."""
+    def size(self) -> int:
+        return self._folder.bytes_under(_HISTORY)
+
+    def _notes(self, folder: str) -> Iterator[NoteFile]:
         items = (item for item in self._folder.items(folder) if _NOTE_NAME.fullmatch(item.name))
-        notes = sorted(
-            (_NoteFile(item.modified_ns, item.size, f"{folder}/{item.name}") for item in items), reverse=True
-        )
+        return (NoteFile(item.modified_ns, item.size, f"{folder}/{item.name}") for item in items)
+
+    def notes_but(self, keys: Iterable[str]) -> list[NoteFile]:
+        kept = set(map(_name, keys))
+        return [
+            note for each in self._folder.folders(_FUNCTIONS) for note in self._notes(each) if note.name not in kept
+        ]
+
+    def remove(self, name: str) -> None:
+        self._folder.delete(name)
+        self._folder.remove_if_empty(name.rpartition("/")[0])
+
+    def _keep_latest(self, folder: str, number: int) -> list[NoteFile]:
+        """Drop the notes that were asked for longest ago. Return those that are left."""
+        notes = sorted(self._notes(folder), reverse=True)
         for _, _, name in notes[number:]:
             self._folder.delete(name)
         return notes[:number]
@@ -163,8 +186,7 @@ class History:
         for _, size, name in sorted(notes, reverse=True):
             total += (size // _BLOCK + 1) * _BLOCK
             if total > MAX_BYTES * _TRIM_TO:
-                self._folder.delete(name)
-                self._folder.remove_if_empty(name.rpartition("/")[0])
+                self.remove(name)
 
     def trim(self) -> None:
         """Bound the notes of each function that was added to. Call it when done, as others may have added too."""

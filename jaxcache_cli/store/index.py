@@ -1,23 +1,52 @@
-"""An index that saves opening entries twice. A row counts only while its file has the same size and times."""
+"""Indexes that save opening entries and records twice. A row counts only while its file has the same size and times."""
 
 from __future__ import annotations
 
 import contextlib
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import msgspec
 
 from ..clock import time
 from ..errors import MissingError, OversizeError
+from ..keys.variants import Kinship
+from ..projects import Project
 from ..units import SECOND_NS
 from .listing import Entry
 from .user import PerCacheStore
 
-_FILE = "index-3"
+T = TypeVar("T")
+
+_FILE, _RECORDS_FILE = "index-3", "records-1"
 _CHECKSUM_BYTES = 4
 _MAX_BYTES = 160_000_000
 """Room for over a million entries."""
+
+
+def _checksum(data: bytes | memoryview) -> bytes:
+    return zlib.crc32(data).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def _load(store: PerCacheStore, name: str, kind: type[T]) -> T | None:
+    with contextlib.suppress(MissingError, OversizeError, OSError, msgspec.DecodeError, MemoryError):
+        data = memoryview(store.read_within(name, _MAX_BYTES))
+        if _checksum(data[_CHECKSUM_BYTES:]) == data[:_CHECKSUM_BYTES]:
+            return msgspec.msgpack.decode(data[_CHECKSUM_BYTES:], type=kind)
+    return None
+
+
+def _save(store: PerCacheStore, name: str, value: object) -> None:
+    # msgpack cannot hold a path that is not UTF-8.
+    with contextlib.suppress(OSError, UnicodeEncodeError):
+        data = msgspec.msgpack.encode(value)
+        store.write(name, [_checksum(data), data])
+
+
+def _is_stable(changed_ns: int, now_ns: int) -> bool:
+    """Whether a file is too old to change again within the same tick of its clock, and look the same."""
+    return now_ns - changed_ns > (SECOND_NS // 20 if changed_ns % SECOND_NS else 2 * SECOND_NS)
 
 
 class _IndexRow(msgspec.Struct, array_like=True, gc=False):
@@ -30,24 +59,12 @@ class _IndexRow(msgspec.Struct, array_like=True, gc=False):
     """The platform's name, or empty if it was looked for and not found."""
 
 
-def _checksum(data: bytes | memoryview) -> bytes:
-    return zlib.crc32(data).to_bytes(_CHECKSUM_BYTES, "little")
-
-
-def _is_stable(entry: Entry, now_ns: int) -> bool:
-    """Whether its file is too old to change again within the same tick of its clock, and look the same."""
-    changed_ns = entry.changed_ns or entry.modified_ns
-    return now_ns - changed_ns > (SECOND_NS // 20 if changed_ns % SECOND_NS else 2 * SECOND_NS)
-
-
 class Index:
+    """What the first bytes of each entry say."""
+
     def __init__(self, cache_place: str) -> None:
         self._store, self._opened_ns = PerCacheStore(cache_place), time.time_ns()
-        self._rows: dict[str, _IndexRow] = {}
-        with contextlib.suppress(MissingError, OversizeError, OSError, msgspec.DecodeError, MemoryError):
-            data = memoryview(self._store.read_within(_FILE, _MAX_BYTES))
-            if _checksum(data[_CHECKSUM_BYTES:]) == data[:_CHECKSUM_BYTES]:
-                self._rows = msgspec.msgpack.decode(data[_CHECKSUM_BYTES:], type=dict[str, _IndexRow])
+        self._rows = _load(self._store, _FILE, dict[str, _IndexRow]) or {}
 
     def fill(self, entries: Iterable[Entry]) -> list[Entry]:
         """Fill in the entries' details, and return those that it does not know."""
@@ -73,9 +90,58 @@ class Index:
         rows = self._rows
         if rows and everything is not None:
             rows = {entry.name: rows[entry.name] for entry in everything if entry.name in rows}
-        # A name that is not UTF-8 is not printable either, and msgpack could not hold it.
-        for e in (e for e in learned if _is_stable(e, self._opened_ns) and e.name.isprintable()):
-            rows[e.name] = _IndexRow(e.size, e.modified_ns, e.changed_ns, e.compile_seconds, e.codec, e.platform)
-        data = msgspec.msgpack.encode(rows)
-        with contextlib.suppress(OSError):
-            self._store.write(_FILE, [_checksum(data), data])
+        for e in learned:
+            # A name that is not UTF-8 is not printable either.
+            if _is_stable(e.changed_ns or e.modified_ns, self._opened_ns) and e.name.isprintable():
+                rows[e.name] = _IndexRow(e.size, e.modified_ns, e.changed_ns, e.compile_seconds, e.codec, e.platform)
+        _save(self._store, _FILE, rows)
+
+
+class RecordOrigin(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """The part of a record's facts that many share."""
+
+    jaxlib: str
+    platform: str
+    function: str
+    source: str | None
+    is_jaxs_own: bool
+    """Whether it is one of JAX's small operations."""
+    project: Project | None
+    """The project that compiled it, which an earlier release did not note."""
+    users_file: str | None
+    """The program's file that defines or calls the function."""
+
+
+class RecordFacts(msgspec.Struct, gc=False):
+    """What listing and choosing need from an entry's record."""
+
+    origin: RecordOrigin
+    stamp: int
+    seconds: float | None
+    kinship: Kinship
+    code_version: bytes | None = None
+    """It takes the whole record, so it is None until somebody has needed it."""
+
+    @property
+    def jaxlib(self) -> str:
+        return self.origin.jaxlib
+
+
+_RecordRow = tuple[str, int, float | None, Kinship, bytes | None]
+
+
+def load_record_index(cache_place: str, stamps: Mapping[str, int]) -> dict[str, RecordFacts]:
+    """What each record says, by key, for those whose stamps are still the same."""
+    groups = _load(PerCacheStore(cache_place), _RECORDS_FILE, list[tuple[RecordOrigin, msgspec.Raw]])
+    known: dict[str, RecordFacts] = {}
+    decoder = msgspec.msgpack.Decoder(list[_RecordRow])
+    for origin, rows in groups or ():
+        known |= {row[0]: RecordFacts(origin, *row[1:]) for row in decoder.decode(rows) if stamps.get(row[0]) == row[1]}
+    return known
+
+
+def save_record_index(cache_place: str, recorded: Mapping[str, RecordFacts]) -> None:
+    groups: dict[RecordOrigin, list[_RecordRow]] = {}
+    for key, each in recorded.items():
+        groups.setdefault(each.origin, []).append((key, each.stamp, each.seconds, each.kinship, each.code_version))
+    _save(PerCacheStore(cache_place), _RECORDS_FILE, list(groups.items()))

@@ -12,10 +12,12 @@ from functools import cached_property
 from typing import Literal
 
 from ..clock import time
+from ..debug import swallowing
 from ..errors import MissingError
+from ..formats.options import AUTOTUNE_FOLDER, KERNEL_CACHE_FILE
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, entry_names, is_key, module_of
 from ..units import SECOND_NS
-from .backends.base import RECORDS, SETTLE_SECONDS, TEMPORARY, FileInfo, Store
+from .backends.base import OURS, RECORDS, SETTLE_SECONDS, TEMPORARY, FileInfo, Store
 from .backends.folder import FolderStore
 from .parallel import Progress, R, Work, over_connections, over_cores
 from .user import OwnReads
@@ -28,6 +30,7 @@ _ATIME_READ_BYTES = 64
 _COPY_SLACK_NS = SECOND_NS // 50
 _FUTURE_SLACK_NS = 86400 * SECOND_NS
 _TEMPORARY_NAME = re.compile(r"\d+-[0-9a-f]{16}\.tmp")
+_GSUTIL_SUFFIX, _RSYNC_NAME = "_.gstmp", re.compile(r"\.(?!_)(.+)\.[A-Za-z0-9]{6}")
 
 
 @dataclass(slots=True, eq=False)
@@ -44,6 +47,8 @@ class Entry:
     has_sound_atime: bool = False
     companion_bytes: int = 0
     """The size of its `-atime` file and, where they were asked for, its record."""
+    record_stamp: int | None = None
+    """A number that changes when its record does. It is 0 if it has none, and None if nobody has looked."""
     pinned: bool | None = False
     compile_seconds: int | None = None
     codec: str | None = None
@@ -65,6 +70,25 @@ def entry_of(key: str, file: FileInfo) -> Entry:
 
 def is_settled(modified_ns: int) -> bool:
     return abs(time.time_ns() - modified_ns) > SETTLE_SECONDS * SECOND_NS
+
+
+def _original_of(name: str) -> str | None:
+    """The name of the file that this is a partial copy of, as rsync and gsutil name those."""
+    if name.endswith(_GSUTIL_SUFFIX):
+        return name.removesuffix(_GSUTIL_SUFFIX)
+    return match[1] if name[0] == "." and (match := _RSYNC_NAME.fullmatch(name)) else None
+
+
+def _is_partial_copy_of_jaxs(name: str) -> bool:
+    original = _original_of(name)
+    return bool(
+        original
+        and (
+            entry_key(original)
+            or entry_key(original.replace(ATIME_SUFFIX, ENTRY_SUFFIX))
+            or original == KERNEL_CACHE_FILE
+        )
+    )
 
 
 class Listing:
@@ -90,8 +114,9 @@ class Listing:
     def map_entries(self, work: Work[Entry, R], progress: Progress) -> list[R]:
         return over_connections(work, self.entries(), progress)
 
-    def record_sizes(self) -> dict[str, int]:
-        return {file.name: file.size for file in self._store.items(RECORDS)}
+    def records(self) -> Iterator[tuple[str, int, int]]:
+        """Each record's name, size and the time of its last change."""
+        return iter(self._store.items(RECORDS))
 
     def has_atimes(self) -> bool:
         return False
@@ -104,6 +129,10 @@ class Listing:
 
     def abandoned_temporaries(self) -> Iterator[FileInfo]:
         return iter(())
+
+    def partial_copies(self, *, with_ours: bool) -> Iterator[str]:
+        """The files that rsync or gsutil has half copied, of JAX's and perhaps of ours."""
+        return filter(_is_partial_copy_of_jaxs, self.names())
 
 
 def _parse_atime(content: bytes, now_ns: int) -> int | None:
@@ -166,8 +195,9 @@ class FolderListing(Listing):
                     entry.last_used_ns = used_ns
                 entry.is_use_known = entry.has_sound_atime = True
 
-    def record_sizes(self) -> dict[str, int]:
-        return {name: status.st_size for name, status in self._folder.statuses(RECORDS, self._folder.names(RECORDS))}
+    def records(self) -> Iterator[tuple[str, int, int]]:
+        statuses = self._folder.statuses(RECORDS, self._folder.names(RECORDS))
+        return ((name, status.st_size, status.st_ctime_ns) for name, status in statuses)
 
     def has_atimes(self) -> bool:
         return bool(self._keys_with_atimes)
@@ -193,3 +223,12 @@ class FolderListing(Listing):
     def abandoned_temporaries(self) -> Iterator[FileInfo]:
         files = self._folder.items(TEMPORARY)
         return (file for file in files if _TEMPORARY_NAME.fullmatch(file.name) and is_settled(file.modified_ns))
+
+    def partial_copies(self, *, with_ours: bool) -> Iterator[str]:
+        yield from filter(self._folder.status, super().partial_copies(with_ours=with_ours))
+        pending = [OURS, AUTOTUNE_FOLDER] if with_ours else []
+        while pending:
+            with swallowing(PermissionError):
+                names, folders = self._folder.contents(folder := pending.pop())
+                pending += folders
+                yield from (f"{folder}/{name}" for name in names if _original_of(name))

@@ -124,12 +124,12 @@ def choose_destination(
     """What to rekey entries for, and the interpreter that was asked, if one was."""
     directory = location.spelled if for_path is None else locate(for_path, "--for").spelled
     if codec is not None:
-        return Destination(directory, LABELS[codec], codec), None
+        return Destination(directory, LABELS[codec], codec, for_path is not None), None
     python = choose_python(python)
     with Worker(python, plain_environment()) as worker:
         found = _ask(worker, python, {}, "rekeying", with_devices=False)
     assert found["label"] and found["codec"]
-    return Destination(directory, found["label"], found["codec"]), python
+    return Destination(directory, found["label"], found["codec"], for_path is not None), python
 
 
 def learn_from(python: str, is_wanted: Callable[[str], bool] = bool) -> str | None:

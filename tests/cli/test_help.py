@@ -31,7 +31,7 @@ def test_each_commands_help_fits_80_columns():
     ("words", "advice"),
     [
         (["clear"], "`jaxcache prune --all`"),
-        (["-dcache", "clean", "--all", "--help"], "`jaxcache prune`"),
+        (["-dcache", "clear", "--all", "--help"], "`jaxcache clean`"),
         (["--dir", "cache", "rm", "-rf", "f"], "`jaxcache prune KEY`"),
         (["du", "-sh"], "`jaxcache stats`"),
     ],

@@ -10,6 +10,8 @@ from datetime import datetime
 import pytest
 
 from jaxcache_cli.formats import entry
+from jaxcache_cli.ops import records
+from jaxcache_cli.store.local import LocalEntryStore
 
 from ..support import DATA, DAY, JAXCACHE, as_user, make_key, sample_bytes, snapshot
 
@@ -274,3 +276,22 @@ def test_json_is_ascii_whatever_the_names_with_the_index_too(project):
         done = project.cli("ls", "--json")
         rows = {(row["key"], row["module"], row["compile_seconds"]) for row in done.json["entries"]}
         assert done.stdout.isascii() and rows == {(key, key.rpartition("-")[0], 0) for key in (*keys, *odd)}
+
+
+def test_the_index_of_records_follows_each_change(project, monkeypatch):
+    shutil.copytree(DATA / "format-1/cache", project.cache)
+    monkeypatch.setattr(records, "_INDEXED_FROM", 1)
+    cache, opened = LocalEntryStore(str(project.cache)), []
+    first, second = project.stored()
+    read_header = cache.record_header
+    monkeypatch.setattr(cache, "record_header", lambda key: opened.append(key) or read_header(key))
+
+    def seconds():
+        opened.clear()
+        entries = cache.scan()
+        return {key: facts.seconds for key, facts in records.Records(cache, lambda: entries).of(entries).items()}
+
+    assert seconds() == seconds() != {} and opened == []
+    cache.store.write(f".jaxcache/records/{first}", cache.record(first).with_header(seconds=12345.678).encode())
+    cache.remove_record(second)
+    assert seconds() == {first: 12345.678} and opened == [first]

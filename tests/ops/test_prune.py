@@ -10,7 +10,7 @@ from jaxcache_cli.store.local import LocalEntryStore
 from jaxcache_cli.units import format_size
 
 from ..cli.test_ls import with_seconds
-from ..support import DAY, JAXCACHE, as_user, finish, footprint, make_key, sample_bytes, snapshot
+from ..support import DAY, JAXCACHE, as_user, backdate, finish, footprint, make_key, sample_bytes, snapshot
 
 SIZE = len(sample_bytes()) + 8
 
@@ -60,7 +60,7 @@ def test_the_total_is_unknown_if_a_folder_cannot_be_read(project):
     prefix = [as_user(0)[0], "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
     stats = project.execute([*prefix, *JAXCACHE, "stats", "--json"]).json
     assert (stats["counted_bytes"], stats["total_bytes"]) == (SIZE, None)
-    assert "Total     unknown" in project.execute([*prefix, *JAXCACHE, "stats"]).stdout
+    assert "Total        unknown" in project.execute([*prefix, *JAXCACHE, "stats"]).stdout
     (project.cache / "lost+found").rmdir()
 
 
@@ -153,3 +153,46 @@ def test_what_is_used_or_vanishes_after_the_plan_is_not_counted_as_freed(project
     (project.cache / f"{vanished}-cache").unlink()
     result = execute(cache, plan)
     assert (result.removed, result.freed_bytes, result.remaining_bytes, result.limit_met) == ([idle], SIZE, SIZE, False)
+
+
+def test_a_share_of_what_is_selected(project):
+    keys = [project.add(age=age * DAY) for age in (4, 3, 2, 1)]
+    others = [project.add("jit_other", age=age * DAY) for age in (9, 8)]
+    assert project.json("prune", "--max-size", "50%", "-n")["removed"] == [*others, keys[0]]
+    assert project.json("prune", "--max-size", " 50.0 %", "--module", "f", "-n")["removed"] == keys[:2]
+    assert project.json("prune", "--max-size", "100%")["removed"] == []
+    for bad in ("101%", "-5%", "%", "5G%", "nan%"):
+        assert "is not a share" in project.fails("prune", f"--max-size={bad}")
+
+
+@pytest.mark.jax
+def test_history_and_journals_are_cut_in_proportion_and_the_last_run_is_still_explained(project):
+    def uncounted():
+        paths = (path for name in ("history", "runs") for path in (project.cache / ".jaxcache" / name).rglob("*"))
+        return sum(path.stat().st_size for path in paths if path.is_file())
+
+    project.program("jax.jit(lambda x: x + 1)(np.ones(int(sys.argv[1]), 'f4'))")
+    for size in (4, 4, 5):
+        project.hooked("main.py", size)
+    first, second, last = sorted((project.cache / ".jaxcache/runs").iterdir(), key=lambda run: min(os.listdir(run)))
+    with open(min(first.iterdir()), "a") as journal:
+        journal.writelines(['{"event":"later"}' + " " * 1000 + "\n"] * 1000)
+    notes = [project.write(f"cache/.jaxcache/history/functions/{'a' * 16}/{n:064x}", "x" * 100_000) for n in range(40)]
+    for age, note in enumerate(notes):
+        backdate(project.root / note, -1 if age < 35 else age * DAY)
+    project.write("cache/.jaxcache/history/removed", f"{'0' * 16} prune 1.000\n" * 50_000)
+    misses, counters, before = (
+        project.json("why", "-d", "cache")["misses"],
+        project.json("stats")["misses"],
+        uncounted(),
+    )
+    project.cli("prune", "--max-size", "70M")
+    project.cli("prune", "--max-size", "1M", "-n")
+    assert uncounted() == before
+    project.cli("prune", "--max-size", "50M")
+    assert uncounted() <= 5_000_000 and second.exists() and not first.exists()
+    assert [(project.root / note).exists() for note in notes] == [True] * 35 + [False] * 5
+    project.cli("prune", "--max-size", "0")
+    assert 1_800_000 < uncounted() <= 2_000_000 and list((project.cache / ".jaxcache/runs").iterdir()) == [last]
+    assert project.json("why", "-d", "cache")["misses"] == misses and misses[0]["reason"] == "signature"
+    assert project.json("stats")["misses"] == counters

@@ -38,7 +38,7 @@ _TRACING_SETTINGS = (
 )
 _FROM_TRACING = (
     *("arguments", "committed", "statics", "fields", "closure", "constant_names"),
-    *("siblings", "sources", "bodies", "cells", "hash_seed", "settings", "callbacks"),
+    *("siblings", "sources", "bodies", "callers", "cells", "hash_seed", "settings", "callbacks"),
 )
 _SOURCE_FILE = re.compile(r'= loc\("([^"\n]+)":\d')
 _CALLED = re.compile(r'= loc\("(?:[\w.<>]+\.)?([\w<>]+)"\(')
@@ -82,6 +82,7 @@ def make_record(call: Call, key: str, seen: Provenance, replayed: Record | None 
         "siblings": siblings,
         "sources": {os.path.basename(file): found for file in files if (found := source_digest(file))},
         "bodies": {os.path.basename(file): body_digests(file, called) for file in files},
+        "callers": sorted({frame.f_code.co_name for frame in users_frames(call.frame)}),
         "cells": {file: cell for file in files if (cell := cell_of(file))},
         "hash_seed": seed if (seed := os.environ.get("PYTHONHASHSEED", "")).isdigit() else None,
         "constant_names": _constant_names(computed.module, text, traced, call.frame),
@@ -95,6 +96,7 @@ def make_record(call: Call, key: str, seen: Provenance, replayed: Record | None 
     if replayed:
         # Bytecode has no names or source lines, so those come from the record that it was taken from.
         header["function"], header["signature"] = replayed.header["function"], replayed.header["signature"]
+        del facts["callers"]
         facts |= cast(Observations, {name: value for name, value in replayed.facts.items() if name in _FROM_TRACING})
         text = replayed.text
     module = computed.bytecode() if sum(constant.size for constant in constants) <= MAX_CONSTANT_BYTES else None

@@ -36,6 +36,5 @@ class Recorder:
 
     def _seen_now(self) -> Provenance:
         now, run, process = time.time(), self._run.shared_id, self._run.journal.id
-        return Provenance(
-            time=now, first=now, run=run, process=process, rank=state.rank(), outcome="stored", detail=None
-        )
+        seen = Provenance(time=now, first=now, run=run, process=process, rank=state.rank())
+        return {**seen, "outcome": "stored", "detail": None, "project": self._run.project}

@@ -44,6 +44,10 @@ def is_library(path: str) -> bool:
     return re.search(r"(?:site|dist)-packages/|/lib/python3[^/]*/|/jax/_src/|^<frozen ", path) is not None
 
 
+def is_in_jax(path: str) -> bool:
+    return "/jax/_src/" in path
+
+
 def installed_path(path: str) -> str | None:
     """A file's path from its package down, if it is of an installed one."""
     installed = re.match(r".*(?:site|dist)-packages/(.*)", path)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import sys
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -45,6 +46,13 @@ class Versions(NamedTuple):
 def installed() -> Versions:
     jaxlib = importlib.import_module("jaxlib.version")
     return Versions(sys.modules["jax"].__version__, jaxlib.__version__, getattr(jaxlib, "_git_hash", None))
+
+
+def installation() -> tuple[str | None, str]:
+    """The interpreter, unless PYTHONPATH and not that has chosen jaxlib, and the folder that jaxlib is in."""
+    packages = os.path.abspath(os.path.join(sys.modules["jaxlib"].__path__[0], os.pardir))
+    is_given = packages in map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return None if is_given else sys.executable, packages
 
 
 @functools.cache

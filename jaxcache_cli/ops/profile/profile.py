@@ -30,6 +30,7 @@ class Profile(Sums):
 
     run: str
     program: str
+    project: str | None
     started: str
     state: State
     ranks: int | None
@@ -76,6 +77,7 @@ def build_profile(run: Run, user_place: str | None = None) -> Profile:
         **vars(sums.sums_of(work)),
         run=run.id,
         program=run.program,
+        project=project.label if (project := run.project) else None,
         started=iso_time(run.started_ns),
         state=run.state,
         ranks=run.ranks,

@@ -80,6 +80,7 @@ class RunSummary:
         report = self._report
         return [
             ("Run", describe_run(report.run, report.program, report.state, report.ranks)),
+            ("Project", report.project),
             ("Started", report.started),
             ("Cache", ", ".join(report.directories) or "none was used"),
             ("Result", self._result),

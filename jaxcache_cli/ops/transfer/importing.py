@@ -41,6 +41,8 @@ def plan_rekeying(key: str, record: Record | None, destination: Destination) -> 
         rekeyed = rekey(record, destination)
     except (UnsupportedError, FormatError) as error:
         return Rekeying(key, record, str(error))
+    if destination.is_elsewhere or rekeyed.header.get("made_for"):
+        rekeyed = rekeyed.with_header(made_for=destination.directory if destination.is_elsewhere else None)
     return Rekeying(rekeyed.key, rekeyed, None)
 
 

@@ -25,6 +25,7 @@ ProblemKind = Literal[
     AtimeFault,
     "orphan-atime",
     "abandoned-temporary",
+    "partial-copy",
     "load-error",
     "load-crash",
     "load-killed",

@@ -204,6 +204,8 @@ def _check_strays(cache: EntryStore, listing: Listing, problems: _ProblemLog) ->
         problems.add(file.name.removesuffix(ATIME_SUFFIX), file.name, fault)
     for file in () if cache.newer_format else listing.abandoned_temporaries():
         problems.add(None, f"{TEMPORARY}/{file.name}", Fault("abandoned-temporary", "a writer died and left this file"))
+    for name in listing.partial_copies(with_ours=not cache.newer_format):
+        problems.add(None, name, Fault("partial-copy", "rsync or gsutil began to copy this file, and has not finished"))
 
 
 def _seal(cache: EntryStore, folder: FolderStore, entry: Entry) -> bool:

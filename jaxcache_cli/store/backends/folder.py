@@ -26,7 +26,8 @@ class FolderStore:
         self.place = place
         self.on_access_time_moved: Callable[[str, int, int], None] | None = None
         """A callback for a file that could not be read unseen: its name, and its access times before and after."""
-        self._root_mode = 0o700 if private else 0o777
+        self.is_private = private
+        """Whether it is in the user's own folder."""
         self._real_folders = {""}
         self._sharing: tuple[int, int] | None = None
 
@@ -76,6 +77,16 @@ class FolderStore:
 
     def folders(self, folder: str) -> list[str]:
         return [f"{folder}/{item.name}" for item in self._scan(folder) if item.is_dir(follow_symlinks=False)]
+
+    def contents(self, folder: str) -> tuple[list[str], list[str]]:
+        """Its `names` and its `folders`, from one listing."""
+        names, folders = [], []
+        for item in self._scan(folder):
+            if item.is_file(follow_symlinks=False):
+                names.append(item.name)
+            elif item.is_dir(follow_symlinks=False):
+                folders.append(f"{folder}/{item.name}")
+        return names, folders
 
     def items(self, folder: str = "") -> list[FileInfo]:
         found = []
@@ -265,7 +276,7 @@ class FolderStore:
 
     def make_folder(self, folder: str = "") -> None:
         if not folder:
-            os.makedirs(self.place, self._root_mode, exist_ok=True)
+            os.makedirs(self.place, 0o700 if self.is_private else 0o777, exist_ok=True)
             return
         if self._is_real(folder):
             return

@@ -10,9 +10,10 @@ from typing import Any
 from .base import SidecarStore
 from .load_lists import LoadLists
 from .shortcuts import Shortcuts
+from .usage_notes import UsageNotes
 
 Kind = type[SidecarStore[Any, Any]]
 Sidecars = dict[Kind, dict[Any, Any]]
 """Sidecars on their way somewhere: for each kind, their contents by name."""
 
-KINDS: tuple[Kind, ...] = (LoadLists, Shortcuts)
+KINDS: tuple[Kind, ...] = (LoadLists, Shortcuts, UsageNotes)

@@ -232,3 +232,16 @@ def test_the_files_that_macos_puts_beside_a_copy_are_not_entries(project):
     assert project.cli("ls", "--quiet").stdout.split() == [key]
     project.cli("prune", "--max-size", "0")
     assert project.stored() == [] and all(path.exists() for path in beside)
+
+
+def test_half_copied_files_are_named_and_the_old_ones_removed(project):
+    key = project.add()
+    old = [f".{key}-cache.Xy12Ab", f"{key}-cache_.gstmp", f".{key}-atime.000000", f".jaxcache/records/.{key}.aB3dE6"]
+    old += [".jaxcache/runs/a/1-1.jsonl_.gstmp"]
+    fresh, others = f".{key}-cache.AAAAAA", [".notes.Xy12Ab", "data_.gstmp", f"._{key}-cache", f".{key}-cache.old"]
+    for name in [*old, fresh, *others]:
+        backdate(project.root / project.write(f"cache/{name}", "half"), 0 if name == fresh else DAY)
+    problems = project.json("verify", "--fix", status=1)["problems"]
+    found = {os.path.relpath(each["path"], project.cache): (each["kind"], each["fixed"]) for each in problems}
+    assert found == {name: ("partial-copy", name != fresh) for name in [*old, fresh]}
+    assert [name for name in [*old, fresh, *others] if (project.cache / name).exists()] == [fresh, *others]

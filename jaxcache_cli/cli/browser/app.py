@@ -1,0 +1,420 @@
+"""The browser's screen and keys. Whatever reads or writes the cache runs on a thread, and reports back."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+from rich.text import Text
+from textual import events
+from textual.app import App, ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
+from textual.message import Message
+from textual.screen import ModalScreen
+from textual.timer import Timer
+from textual.widgets import Input, Static
+from textual.worker import Worker
+
+from ...errors import JaxCacheError
+from ...keys.names import hash_of
+from ...ops.browse import EVERY_PROJECT, CacheTree, Node, PlannedRemoval, outline, plan_removal, whole_tree
+from ...ops.catalog import Catalog
+from ...ops.pin import set_pins
+from ...ops.prune import PruneResult, execute, preview
+from ...store.entries import EntryStore
+from ...units import format_seconds, format_size
+from ...words import count, printable
+from .pane import describe_entry, describe_pair, signatures_of
+from .rows import KEPT, RECLAIMABLE, RowList, column_titles
+
+T = TypeVar("T")
+
+_OUTLINED_FROM_ENTRIES = 2000
+_SETTLE_SECONDS = 0.08
+_ORDERS: dict[str, Callable[[Node], Any]] = {
+    "size": lambda node: -node.size,
+    "reclaimable": lambda node: (-node.reclaimable_size, -node.size),
+    "compile time": lambda node: -node.seconds,
+    "last use": lambda node: -node.last_used_ns,
+    "name": lambda node: node.name.lower(),
+}
+_HELP = f"""\
+↑ ↓  j k     Move. PgUp, PgDn, g and G go further.
+→  l  Enter  Open a project or a function
+←  h         Go back
+/            Filter as you type. Esc clears it.
+s            Sort by {", ".join(_ORDERS)}
+Tab          Go to the pane, to scroll it, and back
+Space        Mark a row. With two entries, the pane compares them.
+p            Pin or unpin the marked rows, or else this one
+d            Remove the same, after a confirmation
+r            Read the cache again
+q            Quit
+
+A size's bar has {KEPT} for what may hit, and {RECLAIMABLE} for what is reclaimable.
+An entry that several projects use counts for each. It is removed
+only under {EVERY_PROJECT}, or if it is marked in each of them."""
+
+
+class Dialog(ModalScreen[bool]):
+    """A text that any key closes. It answers whether that key was y."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__()
+        self._text = text
+
+    def compose(self) -> ComposeResult:
+        yield Static(Text(self._text), id="dialog")
+
+    def on_key(self, event: events.Key) -> None:
+        event.stop()
+        event.prevent_default()
+        self.dismiss(event.key in ("y", "Y"))
+
+
+class Pane(VerticalScroll):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("j", "scroll_down", show=False),
+        Binding("k", "scroll_up", show=False),
+    ]
+
+
+class _Reported(Message):
+    """What a thread has for the screen to do."""
+
+    def __init__(self, act: Callable[[], object]) -> None:
+        super().__init__()
+        self.act = act
+
+
+class Browser(App[None], inherit_bindings=False):
+    ENABLE_COMMAND_PALETTE = False
+    AUTO_FOCUS = "RowList"
+    # The terminal's own colours, which suit its background whether that is light or dark.
+    CSS = """
+    * { scrollbar-size-vertical: 1; scrollbar-background: ansi_default; scrollbar-color: ansi_blue; }
+    Screen > Static { height: 1; text-wrap: nowrap; text-overflow: ellipsis; }
+    RowList { height: 1fr; overflow-x: hidden; }
+    Pane { height: 55%; border-top: solid ansi_default; }
+    Pane:focus { border-top: heavy ansi_blue; }
+    Input, Input:focus { height: 1; border: none; padding: 0 1; background: ansi_default; }
+    Input > .input--cursor { background: ansi_default; color: ansi_default; text-style: reverse; }
+    Dialog { align: center middle; }
+    Dialog > #dialog {
+        width: 76; max-width: 100%; height: auto; padding: 1 2; border: round ansi_blue; text-wrap: wrap;
+    }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("q", "quit"),
+        Binding("ctrl+c", "quit", priority=True),
+        Binding("ctrl+z", "suspend_process"),
+        Binding("question_mark", "help"),
+        Binding("slash", "filter"),
+        Binding("escape", "clear"),
+        Binding("s", "sort"),
+        Binding("space", "mark"),
+        Binding("p", "pin"),
+        Binding("d,delete", "remove"),
+        Binding("r", "reload"),
+    ]
+
+    def __init__(self, cache: EntryStore) -> None:
+        super().__init__()
+        self.theme = "ansi-dark"
+        self._cache, self._tree = cache, CacheTree({}, {})
+        self._way = [self._tree.root]
+        """The nodes that are open, from the root down."""
+        self._marked: dict[tuple[str, ...], Node] = {}
+        self._order = next(iter(_ORDERS))
+        self._is_writable = self._is_changing = self._is_leaving = False
+        self._readings = 0
+        self._describing: Timer | None = None
+        self._pane_worker: Worker[None] | None = None
+        self._rows, self._filter = RowList(self._marked), Input(placeholder="Filter", select_on_focus=False)
+        self._place, self._titles, self._status, self._keys = (Static(markup=False) for _ in range(4))
+        self._pane = Pane(text := Static(markup=False))
+        self._pane_text = text
+
+    def compose(self) -> ComposeResult:
+        self._filter.display = self._pane.display = False
+        yield from (self._place, self._titles, self._rows, self._pane, self._filter, self._status, self._keys)
+
+    def on_mount(self) -> None:
+        self._rows.placeholder = "Reading the cache..."
+        self._show()
+        self._read(is_first=True)
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self._show)
+
+    def on_unmount(self) -> None:
+        self._is_leaving = True
+
+    # Work on threads.
+
+    def _start(self, work: Callable[[], T], then: Callable[[T], object]) -> Worker[None]:
+        def run() -> None:
+            with contextlib.suppress(KeyboardInterrupt):
+                try:
+                    result = work()
+                except (JaxCacheError, OSError) as error:
+                    problem = str(error)
+                    self.post_message(_Reported(lambda: self._fail(problem)))
+                else:
+                    self.post_message(_Reported(lambda: then(result)))
+
+        return self.run_worker(run, thread=True)
+
+    def on__reported(self, message: _Reported) -> None:
+        message.act()
+
+    def _check(self, done: int = 0, total: int = 0) -> None:
+        """Stop a thread's reading if nobody is waiting for it any more."""
+        if self._is_leaving:
+            raise KeyboardInterrupt
+
+    def _fail(self, problem: str) -> None:
+        self._is_changing = False
+        self._say(f"Error: {problem}", "bold red")
+
+    def _say(self, text: str, style: str = "") -> None:
+        self._status.update(Text(printable(text), style))
+
+    def _read(self, *, is_first: bool = False, afterwards: str = "") -> None:
+        self._readings = reading = self._readings + 1
+
+        def adopt(tree: CacheTree, status: str) -> None:
+            if reading == self._readings:
+                self._adopt(tree)
+                self._say(status)
+
+        def read() -> CacheTree:
+            self._is_writable = self._cache.is_writable() and not self._cache.newer_format
+            catalog = Catalog(self._cache, progress=self._check)
+            if is_first and len(catalog.everything) >= _OUTLINED_FROM_ENTRIES:
+                first = outline(catalog)
+                self.post_message(
+                    _Reported(lambda: adopt(first, "Reading the records, for times and what is reclaimable..."))
+                )
+            return whole_tree(catalog, self._check)
+
+        self._start(read, lambda tree: adopt(tree, afterwards))
+
+    def _adopt(self, tree: CacheTree) -> None:
+        """Show a new tree, as near as can be to where the old one was."""
+        depth, current = len(self._way), self._rows.current
+        way = tree.nearest(current.path if current else self._way[-1].path)
+        self._tree, self._way, self._rows.placeholder = tree, way[:depth], "Nothing here."
+        if len(self._way) < depth:
+            self._clear_filter()
+        self._show(way[depth] if len(way) > depth else None)
+        self._name_entries()
+
+    def _name_entries(self) -> None:
+        function = self._way[-1]
+
+        def show(signatures: dict[str, str]) -> None:
+            for row in function.children:
+                row.detail = signatures.get(row.path[-1], "")
+            if function is self._way[-1]:
+                self._show()
+
+        if len(function.path) == 2:
+            self._start(lambda: signatures_of(self._cache, function.entries, self._check), show)
+
+    # What is shown.
+
+    def _show(self, current: Node | None = None) -> None:
+        node, words, current = self._way[-1], self._filter.value.lower().split(), current or self._rows.current
+        rows = self._tree.children(node)
+        for word in words:
+            rows = [row for row in rows if word in _searched(row)]
+        rows = sorted(rows, key=_ORDERS[self._order])
+        rows.sort(key=lambda row: row.path != (EVERY_PROJECT,))
+        self._rows.show(rows, rows.index(current) if current in rows else 0)
+        self._pane.display = len(node.path) == 2
+        self._titles.update(column_titles(len(node.path), self.size.width - 1))
+        self._show_place()
+
+    def _show_place(self) -> None:
+        node, width = self._way[-1], self.size.width
+        free = f", {RECLAIMABLE} {format_size(node.reclaimable_size)} reclaimable" if node.reclaimable_size else ""
+        sums = f"  {count(len(node.entries), 'entry')}, {format_size(node.size)}{free}"
+        place = printable(" > ".join(each.name for each in self._way[1:]) or self._cache.place)
+        room = max(width - len(sums), 10)
+        self._place.update(Text.assemble((place if len(place) <= room else f"…{place[1 - room :]}", "bold"), sums))
+        changing = (
+            ["p pin", f"d remove{f' {len(self._marked)}' * bool(self._marked)}"] if self._is_writable else ["read-only"]
+        )
+        keys = ["? help", "q quit", "←→ open", "/ filter", "space mark", *changing, f"s {self._order}"]
+        self._keys.update(Text("  ".join(keys).ljust(width), "reverse"))
+
+    def on_row_list_moved(self) -> None:
+        """Fill the pane once the cursor has come to rest."""
+        if self._describing:
+            self._describing.stop()
+        self._pane_text.update("")
+        self._describing = self.set_timer(_SETTLE_SECONDS, self._describe)
+
+    def _subject(self) -> list[Node]:
+        marked, current = list(self._marked.values()), self._rows.current
+        is_pair = len(marked) == 2 and all(node.is_entry for node in marked)
+        return (marked if is_pair else [current]) if current and current.is_entry else []
+
+    def _describe(self) -> None:
+        if self._pane_worker and not self._pane_worker.is_finished:
+            self._describing = self.set_timer(_SETTLE_SECONDS, self._describe)  # One large entry at a time.
+            return
+        subject, columns = self._subject(), self.size.width - 2
+        entries = [node.entries[0] for node in subject]
+
+        def describe() -> str:
+            if len(entries) == 2:
+                return describe_pair(self._cache, entries, columns)
+            return describe_entry(self._cache, entries[0], columns)
+
+        def show(text: str) -> None:
+            if subject == self._subject():
+                self._pane_text.update(Text(text.rstrip()))
+                self._pane.scroll_home(animate=False)
+
+        if subject:
+            self._pane_worker = self._start(describe, show)
+
+    # Keys.
+
+    def _clear_filter(self) -> None:
+        with self.prevent(Input.Changed):
+            self._filter.value = ""
+        self._filter.display = False
+        self._rows.focus()
+
+    def action_open(self) -> None:
+        if (current := self._rows.current) and current.is_entry:
+            self._pane.focus()
+        elif current:
+            self._way.append(current)
+            self._clear_filter()
+            self._show()
+            self._name_entries()
+
+    def action_go_back(self) -> None:
+        if len(self._way) > 1:
+            self._clear_filter()
+            self._show(self._way.pop())
+
+    def action_help(self) -> None:
+        self.push_screen(Dialog(_HELP))
+
+    def action_filter(self) -> None:
+        self._filter.display = True
+        self.screen.set_focus(self._filter)
+
+    def on_input_changed(self) -> None:
+        self._show()
+
+    def on_input_submitted(self) -> None:
+        self._filter.display = bool(self._filter.value)
+        self.screen.set_focus(self._rows)
+
+    def action_clear(self) -> None:
+        """Leave the pane, or else drop the filter, or else the marks."""
+        if self._pane.has_focus:
+            self._rows.focus()
+            return
+        if not self._filter.display:
+            self._marked.clear()
+        self._clear_filter()
+        self._show()
+
+    def action_sort(self) -> None:
+        names = list(_ORDERS)
+        self._order = names[(names.index(self._order) + 1) % len(names)]
+        self._show()
+        self._say(f"Sorted by {self._order}.")
+
+    def action_mark(self) -> None:
+        if current := self._rows.current:
+            if self._marked.pop(current.path, None) is None:
+                self._marked[current.path] = current
+            self._rows.action_move(1)
+            self._show_place()
+
+    def action_reload(self) -> None:
+        self._say("Reading the cache...")
+        self._read()
+
+    # Changes.
+
+    def _begin_change(self, status: str) -> list[Node]:
+        """The rows to change, or none if nothing may be changed now."""
+        chosen = list(self._marked.values()) or list(filter(None, [self._rows.current]))
+        if not chosen or self._is_changing:
+            return []
+        if not self._is_writable:
+            self._say("This cache cannot be written, so nothing can be pinned or removed.", "bold")
+            return []
+        self._is_changing = True
+        self._say(status)
+        return chosen
+
+    def _end_change(self, status: str) -> None:
+        self._is_changing = False
+        self._marked.clear()
+        self._say(status)
+        self._read(afterwards=status)
+
+    def action_pin(self) -> None:
+        if entries := [entry for node in self._begin_change("Changing the pins...") for entry in node.entries]:
+            pinned = not all(entry.pinned for entry in entries)
+
+            def end(keys: list[str]) -> None:
+                for entry in entries:
+                    entry.pinned = pinned
+                self._end_change(f"{'Pinned' if pinned else 'Unpinned'} {count(len(keys), 'entry')}.")
+
+            self._start(lambda: set_pins(self._cache, [entry.key for entry in entries], pinned=pinned), end)
+
+    def action_remove(self) -> None:
+        if chosen := self._begin_change("Working out what would go..."):
+            self._start(lambda: plan_removal(self._cache, chosen, self._check), self._confirm)
+
+    def _confirm(self, planned: PlannedRemoval) -> None:
+        plan, result = planned.plan, preview(planned.plan)
+        stay = [f"{count(planned.shared, 'entry')} that another project has used will stay."] * bool(planned.shared)
+        stay += [f"{count(plan.pinned_matches, 'pinned entry')} will stay."] * bool(plan.pinned_matches)
+
+        def answered(is_wanted: bool | None) -> None:
+            if is_wanted:
+                self._say("Removing...")
+                self._start(lambda: execute(self._cache, plan), self._removed)
+            else:
+                self._is_changing = False
+                self._say(" ".join(["Nothing was removed.", *([] if result.removed else stay)]))
+
+        if not result.removed:
+            answered(False)
+            return
+        question = f"Remove {count(len(result.removed), 'entry')}?"
+        freed, seconds = format_size(result.freed_bytes), format_seconds(result.compile_seconds)
+        cost = f"That frees {freed}, and gives up {seconds} of compile time."
+        self.push_screen(
+            Dialog("\n".join([question, "", cost, *stay, "", "y removes. Any other key cancels."])), answered
+        )
+
+    def _removed(self, result: PruneResult) -> None:
+        stopped = f" It stopped short: {result.error}" if result.error else ""
+        self._end_change(
+            f"Removed {count(len(result.removed), 'entry')}, freeing {format_size(result.freed_bytes)}.{stopped}"
+        )
+
+
+def _searched(row: Node) -> str:
+    """The text of a row that the filter looks in."""
+    if not row.is_entry:
+        return f"{row.name} {row.detail}".lower()
+    return (
+        f"{hash_of(row.path[-1])} {row.detail} {'pinned' if row.entries[0].pinned else row.reclaimable or ''}".lower()
+    )
