@@ -20,7 +20,7 @@ from . import options, output
 if TYPE_CHECKING:
     from ..ops.verify.verify import VerifyResult
 
-_SHOWN_ENTRIES = 20
+_SHOWN_ENTRIES, _PLANNED_ENTRIES = 20, 400
 _COLOURS = {"error": "red", "warning": "yellow", "ok": "green"}
 
 
@@ -58,13 +58,15 @@ def prune(
     cache = options.cache_of(context)
     with output.progress("Reading", after_seconds=output.SOON_SECONDS) as progress:
         plan = make_plan(cache, criteria, progress)
-    # Beforehand, while they have records. A few more, in case some are spared.
-    show = None if as_json else entry_table(plan.catalog, plan.victims[: 2 * _SHOWN_ENTRIES])
+    # Beforehand, while they have records.
+    show = (
+        None if as_json else entry_table(plan.catalog, plan.victims[: _PLANNED_ENTRIES if dry_run else _SHOWN_ENTRIES])
+    )
     result = preview(plan) if dry_run else execute(cache, plan)
     if show is None:
         output.emit(result)
     else:
-        shown = show(result.entries[:_SHOWN_ENTRIES])
+        shown = show(result.entries)
         if len(result.entries) > shown:
             output.line(f"and {len(result.entries) - shown:,} more, which --json lists")
         removed = f"{'Would remove' if dry_run else 'Removed'} {count(len(result.removed), 'entry')}"

@@ -95,6 +95,8 @@ def _by_evidence(miss: MissEvent, run: str | None, note: Record | None, evidence
         return found
     if note is None:
         return Diagnosis(Cause.NO_NOTE, "unknown")
+    if evidence.learn_from_records(miss["key"]) and (found := _relative(miss, run, note, evidence)):
+        return found
     if evidence.has_unknown_namesakes(miss["key"], miss["time"]):
         return Diagnosis(Cause.UNRECORDED_NAMESAKES, "unknown")
     if evidence.has_lost_namesakes(miss["key"], miss["time"]):

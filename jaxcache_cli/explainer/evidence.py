@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
@@ -66,6 +66,7 @@ class Evidence:
         self._namesakes: dict[str, Namesakes] = {}
         self._notes: dict[str, Record | None] = {}
         self._types: dict[str, list[str]] = {}
+        self._learned: set[str] = set()
         self._unrecorded: dict[str, list[int]] = {}
 
     def note(self, key: str) -> Record | None:
@@ -96,16 +97,30 @@ class Evidence:
             functions.setdefault(function_of(module), []).extend(names)
         return functions
 
+    def _keys_without_notes(self, key: str) -> Iterator[str]:
+        namesakes = self.namesakes(key)
+        known = {each.header["key"] for each in (*namesakes.earlier, *namesakes.own)}
+        keys = filter(None, map(entry_key, self._names_by_function.get(function_of(module_of(key)), ())))
+        return islice((other for other in keys if other not in known), _NAMESAKES_TRIED)
+
+    def learn_from_records(self, key: str) -> bool:
+        """Add the namesakes whose notes have been pruned, and return whether there were any. It lists the cache."""
+        function = function_of(module_of(key))
+        if self._cache is None or function in self._learned:
+            return False
+        self._learned.add(function)
+        headers = filter(None, map(self._cache.record_header, self._keys_without_notes(key)))
+        found = [HistoryEntry(header, int(header["seen"]["time"] * SECOND_NS)) for header in headers]
+        self.namesakes(key).earlier.extend(found)
+        return bool(found)
+
     def has_unknown_namesakes(self, key: str, before: float) -> bool:
         """Whether the cache held entries of this name that nothing describes."""
         function = function_of(module_of(key))
         if self._cache is None:
             return False
         if function not in self._unrecorded:
-            namesakes = self.namesakes(key)
-            known = {each.header["key"] for each in (*namesakes.earlier, *namesakes.own)}
-            keys = filter(None, map(entry_key, self._names_by_function.get(function, ())))
-            others = islice((other for other in keys if other not in known), _NAMESAKES_TRIED)
+            others = self._keys_without_notes(key)
             found = (self._cache.find(other) for other in others if not self._cache.store.stat(f"{RECORDS}/{other}"))
             self._unrecorded[function] = [entry.modified_ns for entry in found if entry]
         return any(written_ns < before * SECOND_NS for written_ns in self._unrecorded[function])

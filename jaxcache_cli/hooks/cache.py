@@ -168,6 +168,8 @@ class FolderCache(HookedCache):
         self.paths = HashedPaths(self.entries)
         self.used: set[str] = set()
         """The keys that this process has compiled or hit."""
+        self.has_hit_anothers = False
+        """Whether it has hit an entry whose record names another project, or none."""
         self._remote: RemoteClient | None = None
         self._cap: Cap | None = None
         self._has_stored = self._is_announced = False
@@ -356,7 +358,9 @@ class FolderCache(HookedCache):
         user = CacheUser(self.run.project, machine_id(self.run.user_place), *versions.installation())
         own = PerCacheStore(self.location.place, self.run.user_place)
         notes = UsageNotes(own if self.is_read_only else self.entries.folder, self.entries.folder)
-        if (name := notes.note_use(user, map(short_hash, self.used))) and self._remote and not self.is_read_only:
+        name = notes.note_use(user, map(short_hash, self.used))
+        # The remote's records say who compiled each entry, so most runs have nothing to tell it.
+        if name and self.has_hit_anothers and self._remote and not self.is_read_only:
             self._remote.upload_sidecar(UsageNotes, name)
 
     def close(self) -> None:

@@ -6,6 +6,7 @@ from ..clock import time
 from ..debug import log, swallowing
 from ..keys.fields import Outcome, Provenance
 from ..keys.names import short_name
+from ..projects import Project
 from ..runs.events import NEVER_STORED, HitEvent, MissEvent
 from ..runs.journal import MAX_KEYS
 from ..store.opening import keeps_last_use
@@ -120,14 +121,23 @@ class NoteUsage(_FolderListener):
     """Gathers the keys that this process's project has used, which the cache writes down as it closes."""
 
     def hit(self, request: Request) -> None:
-        self.missed(request)
+        self._add(request.stored_as or request.key)
         # On a remote it is under that key. Here the run depends on it only if it has no copy of its own.
         if (borrowed := request.borrowed) and (borrowed.entry.found_in == "remote" or request.outcome != "stored"):
-            self._cache.used.add(borrowed.entry.key)
+            self._add(borrowed.entry.key)
+        header, own = request.served and request.served.entry.header, self._cache.run.project
+        compiler = header["seen"].get("project") if header else None
+        self._cache.has_hit_anothers |= not (own and compiler and Project(*compiler).id == own.id)
 
     def missed(self, request: Request) -> None:
-        if len(self._cache.used) < MAX_KEYS:
-            self._cache.used.add(request.stored_as or request.key)
+        self._add(request.stored_as or request.key)
+
+    def _add(self, key: str) -> None:
+        # No rank claims a key of a read-only cache, and a thousand may share the user's folder.
+        if len(self._cache.used) < MAX_KEYS and (
+            not self._cache.is_read_only or self._cache.claims_task_for_all("usage")
+        ):
+            self._cache.used.add(key)
 
 
 class TellRemote(_FolderListener):

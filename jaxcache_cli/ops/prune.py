@@ -105,20 +105,19 @@ def _over_limit(catalog: Catalog, entries: list[Entry], excess: int, policy: str
     return [entry for entry in victims if entry.name not in spared]
 
 
-def _matches(catalog: Catalog, scope: list[Entry], criteria: Criteria, project: str | None) -> tuple[list[Entry], int]:
-    """What goes whatever the limit, and how many more would but for other projects."""
+def _matches(cache: EntryStore, selected: list[Entry], criteria: Criteria) -> list[Entry] | None:
+    """What goes whatever the limit. None if the limit is all that is asked."""
     narrowing = Selector(older_than=criteria.selector.older_than, larger_than=criteria.selector.larger_than)
     if criteria.max_size is not None and narrowing.is_empty and not (criteria.names_entries or criteria.unused):
-        return [], 0
-    matched = select(catalog.cache, scope, narrowing).entries
-    named = {entry.key for entry in resolve_all(catalog.cache, criteria.keys)} if criteria.keys else criteria.among
-    if named is not None:
-        matched = [entry for entry in matched if entry.key in named]
-    if not criteria.unused:
-        return matched, 0
-    from .prune_unused import unused_entries
+        return None
+    matched = select(cache, selected, narrowing).entries
+    named = {entry.key for entry in resolve_all(cache, criteria.keys)} if criteria.keys else criteria.among
+    return matched if named is None else [entry for entry in matched if entry.key in named]
 
-    return unused_entries(catalog, matched, project, all_projects=criteria.all_projects, force=criteria.force)
+
+def _unshared(catalog: Catalog, entries: list[Entry], project: str | None) -> list[Entry]:
+    owned = zip(entries, catalog.owners(entries), strict=True) if project else ()
+    return [entry for entry, owners in owned if owners.is_only(project)] if project else entries
 
 
 def _check(criteria: Criteria) -> None:
@@ -139,14 +138,17 @@ def make_plan(cache: EntryStore, criteria: Criteria, progress: Progress = no_pro
     cache.require_known_format()
     scan = cache.survey()
     entries, catalog = scan.entries, Catalog(cache, scan.entries, progress)
-    scope, _, note = select(cache, entries, criteria.selector._replace(older_than=None, larger_than=None), catalog)
-    project, selected = (
-        None if criteria.selector.project is None else catalog.find(criteria.selector.project),
-        len(scope),
-    )
-    if project:
-        scope = [entry for entry, owners in zip(scope, catalog.owners(scope), strict=True) if owners.is_only(project)]
-    scope_bytes, (matched, spared) = footprint(scope), _matches(catalog, scope, criteria, project)
+    selected, _, note = select(cache, entries, criteria.selector._replace(older_than=None, larger_than=None), catalog)
+    project = None if criteria.selector.project is None else catalog.find(criteria.selector.project)
+    scope, asked = _unshared(catalog, selected, project), _matches(cache, selected, criteria)
+    scope_bytes, matched = footprint(scope), _unshared(catalog, asked or [], project)
+    shared = len(selected) - len(scope) if asked is None else len(asked) - len(matched)
+    if criteria.unused:
+        from .prune_unused import unused_entries
+
+        matched, shared = unused_entries(
+            catalog, matched, project, all_projects=criteria.all_projects, force=criteria.force
+        )
     victims = [entry for entry in matched if not entry.pinned]
     pinned_matches = len(matched) - len(victims)
     limit = criteria.max_size.of(scope_bytes) if isinstance(criteria.max_size, Share) else criteria.max_size
@@ -155,22 +157,21 @@ def make_plan(cache: EntryStore, criteria: Criteria, progress: Progress = no_pro
         victims += _over_limit(catalog, [entry for entry in scope if entry not in going], excess, criteria.policy)
     fill_details(cache, victims)
     is_by_age = limit is not None or criteria.selector.older_than is not None
+    is_precise = len(victims) <= _PRECISE_UP_TO_ENTRIES or catalog.records.is_indexed or criteria.among is not None
     return PrunePlan(
         criteria=criteria,
         limit=limit,
         catalog=catalog,
         victims=victims,
         orphan_records=cache.removable_records(scan),
-        recorded=catalog.records.of(victims)
-        if len(victims) <= _PRECISE_UP_TO_ENTRIES or catalog.records.is_indexed
-        else {},
+        recorded=catalog.records.of(victims) if is_precise else {},
         scope=scope,
         scope_bytes=scope_bytes,
         total_entries=len(entries),
         counted_bytes=scope_bytes if len(scope) == len(entries) else footprint(entries),
         xla_cache_bytes=cache.xla_cache_bytes(),
         pinned_matches=pinned_matches,
-        shared_matches=selected - len(scope) + spared,
+        shared_matches=shared,
         aged_by_write_time=sum(not entry.is_use_known for entry in victims) if is_by_age else 0,
         selection_note=note,
     )

@@ -132,7 +132,7 @@ class Listing:
 
     def partial_copies(self, *, with_ours: bool) -> Iterator[str]:
         """The files that rsync or gsutil has half copied, of JAX's and perhaps of ours."""
-        return filter(_is_partial_copy_of_jaxs, self.names())
+        return iter(())
 
 
 def _parse_atime(content: bytes, now_ns: int) -> int | None:
@@ -225,7 +225,7 @@ class FolderListing(Listing):
         return (file for file in files if _TEMPORARY_NAME.fullmatch(file.name) and is_settled(file.modified_ns))
 
     def partial_copies(self, *, with_ours: bool) -> Iterator[str]:
-        yield from filter(self._folder.status, super().partial_copies(with_ours=with_ours))
+        yield from filter(self._folder.status, filter(_is_partial_copy_of_jaxs, self._all_names))
         pending = [OURS, AUTOTUNE_FOLDER] if with_ours else []
         while pending:
             with swallowing(PermissionError):

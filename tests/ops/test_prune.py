@@ -1,6 +1,7 @@
 import fcntl
 import os
 import re
+import shutil
 import time
 
 import pytest
@@ -196,3 +197,10 @@ def test_history_and_journals_are_cut_in_proportion_and_the_last_run_is_still_ex
     assert 1_800_000 < uncounted() <= 2_000_000 and list((project.cache / ".jaxcache/runs").iterdir()) == [last]
     assert project.json("why", "-d", "cache")["misses"] == misses and misses[0]["reason"] == "signature"
     assert project.json("stats")["misses"] == counters
+
+
+@pytest.mark.jax
+def test_an_entry_whose_note_was_pruned_still_explains_the_next_miss(project):
+    project.hooked(project.program("jax.jit(lambda x: x + 1)(np.ones(int(sys.argv[1]), 'f4'))"), 4)
+    shutil.rmtree(project.cache / ".jaxcache/history")
+    assert [miss["reason"] for miss in project.hooked("main.py", 5).report["misses"]] == ["signature"]

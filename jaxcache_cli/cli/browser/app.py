@@ -111,6 +111,8 @@ class Browser(App[None], inherit_bindings=False):
         Binding("ctrl+c", "quit", priority=True),
         Binding("ctrl+z", "suspend_process"),
         Binding("question_mark", "help"),
+        Binding("down", "move(1)"),
+        Binding("up", "move(-1)"),
         Binding("slash", "filter"),
         Binding("escape", "clear"),
         Binding("s", "sort"),
@@ -159,8 +161,12 @@ class Browser(App[None], inherit_bindings=False):
             with contextlib.suppress(KeyboardInterrupt):
                 try:
                     result = work()
-                except (JaxCacheError, OSError) as error:
-                    problem = str(error)
+                except Exception as error:  # One odd entry must not cost the screen and its marks.
+                    problem = (
+                        str(error)
+                        if isinstance(error, (JaxCacheError, OSError))
+                        else f"{error!r}. This is a bug in jaxcache."
+                    )
                     self.post_message(_Reported(lambda: self._fail(problem)))
                 else:
                     self.post_message(_Reported(lambda: then(result)))
@@ -209,7 +215,7 @@ class Browser(App[None], inherit_bindings=False):
         self._tree, self._way, self._rows.placeholder = tree, way[:depth], "Nothing here."
         if len(self._way) < depth:
             self._clear_filter()
-        self._show(way[depth] if len(way) > depth else None)
+        self._show(way[depth] if len(way) > depth else None, self._rows.cursor if len(self._way) == depth else 0)
         self._name_entries()
 
     def _name_entries(self) -> None:
@@ -226,14 +232,15 @@ class Browser(App[None], inherit_bindings=False):
 
     # What is shown.
 
-    def _show(self, current: Node | None = None) -> None:
+    def _show(self, current: Node | None = None, otherwise: int = 0) -> None:
+        """Show the open node's rows. The cursor goes to `current`, or stays on its row, or else has that index."""
         node, words, current = self._way[-1], self._filter.value.lower().split(), current or self._rows.current
         rows = self._tree.children(node)
         for word in words:
             rows = [row for row in rows if word in _searched(row)]
         rows = sorted(rows, key=_ORDERS[self._order])
         rows.sort(key=lambda row: row.path != (EVERY_PROJECT,))
-        self._rows.show(rows, rows.index(current) if current in rows else 0)
+        self._rows.show(rows, rows.index(current) if current in rows else otherwise)
         self._pane.display = len(node.path) == 2
         self._titles.update(column_titles(len(node.path), self.size.width - 1))
         self._show_place()
@@ -304,6 +311,10 @@ class Browser(App[None], inherit_bindings=False):
         if len(self._way) > 1:
             self._clear_filter()
             self._show(self._way.pop())
+
+    def action_move(self, rows: int) -> None:
+        """Move in the list while the filter has the keys."""
+        self._rows.action_move(rows)
 
     def action_help(self) -> None:
         self.push_screen(Dialog(_HELP))

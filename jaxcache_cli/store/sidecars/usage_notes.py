@@ -98,6 +98,26 @@ def _from_afar(note: UsageNote, machine: str | None = ELSEWHERE) -> UsageNote:
     return note._replace(user=CacheUser(note.user.project, machine))
 
 
+def _bounded(users: dict[CacheUser, set[str]]) -> dict[CacheUser, set[str]]:
+    """Fewer users, if there are too many. The oldest, which come last, lose their machines and then their projects.
+
+    Their entries stay noted, so that none passes for another project's alone.
+    """
+    if len(users) < MAX_USERS:
+        return users
+    notes = [UsageNote(user, frozenset(hashes)) for user, hashes in users.items()]
+    latest, oldest = notes[: MAX_USERS // 2], notes[MAX_USERS // 2 :]
+    checkouts = {note.user.project.id: note.user.project for note in reversed(oldest) if note.user.project}
+    remembered = list(dict.fromkeys(note.user.project.id for note in oldest if note.user.project))[: MAX_USERS // 4]
+
+    def forgetting(note: UsageNote) -> UsageNote:
+        project = note.user.project
+        is_kept = project is not None and project.id in remembered
+        return note._replace(user=CacheUser(checkouts[project.id] if project and is_kept else None, ELSEWHERE))
+
+    return merged([*latest, *map(forgetting, oldest)])
+
+
 class UsageNotes(SidecarStore[UsageNoteName, UsageNote]):
     """The usage notes in a store."""
 
@@ -141,18 +161,18 @@ class UsageNotes(SidecarStore[UsageNoteName, UsageNote]):
         self._store.write(f"{self.folder}/{(name := note.name)}", self.encode(note))  # Over a damaged one, perhaps.
         return name
 
+    def read_each(self, names: list[UsageNoteName]) -> dict[UsageNoteName, UsageNote]:
+        if not isinstance(self._store, FolderStore):
+            return super().read_each(names)
+        # The hooks read them at exit, when no thread can start.
+        return {name: note for name in names if (note := self.read(name))}
+
     def read_all(self) -> list[UsageNote]:
         """Every note, even if another process is merging them: it adds the new one before it removes the old."""
         notes: dict[UsageNoteName, UsageNote | None] = {}
         for _ in range(_MOST_LISTINGS):
             unread = [name for name in self.every_name() if name not in notes]
-            # A thread pool cannot start at exit, which is when the cap reads them.
-            is_near = isinstance(self._store, FolderStore)
-            notes |= (
-                {name: self.read(name) for name in unread}
-                if is_near
-                else dict.fromkeys(unread) | self.read_each(unread)
-            )
+            notes |= dict.fromkeys(unread) | self.read_each(unread)
             if all(map(notes.get, unread)):
                 break
         return list(filter(None, notes.values()))
@@ -171,17 +191,12 @@ class UsageNotes(SidecarStore[UsageNoteName, UsageNote]):
         self._merge()
 
     def _merge(self) -> None:
-        """Give each user one note, less the entries that are gone. The oldest users beyond the bound become one."""
+        """Give each user one note, less the entries that are gone."""
         files = sorted(self._store.items(self.folder), key=lambda file: -file.modified_ns)
-        notes = {name: note for name in self.parse_names(file.name for file in files) if (note := self.read(name))}
+        notes = self.read_each(self.parse_names(file.name for file in files))
         # Listed after the notes, so that an entry which one names and is still there is seen.
         there = {short_hash(name.removesuffix(ENTRY_SUFFIX)) for name in self._entries.names()}
-        users = merged(notes.values())
-        for old in list(users)[MAX_USERS * 3 // 4 :] if len(users) >= MAX_USERS else ():
-            # An entry that some forgotten project uses must not pass for another's alone.
-            hashes = users.pop(old)
-            users.setdefault(CacheUser(None, ELSEWHERE), set()).update(hashes)
-        kept = _by_name({user: hashes & there for user, hashes in users.items()})
+        kept = _by_name({user: hashes & there for user, hashes in _bounded(merged(notes.values())).items()})
         with swallowing(OSError, RefusedError):  # Pruning has to work on a full disk.
             for name in reversed([name for name in kept if name not in notes]):
                 self._store.write(f"{self.folder}/{name}", self.encode(kept[name]))

@@ -289,6 +289,7 @@ def test_a_new_machine_loads_ahead_from_its_first_run(first, tmp_path, way):
 
 def test_a_remote_is_fetched_ahead_and_with_other_keys_only_read(s3, tmp_path):
     flags = ["--remote", s3.url]
+    (tmp_path / ".git").touch()
     cold = machine(tmp_path, "first").hooked(flags=flags)
     s3.proxy.requests.clear()
     alike, unlike = machine(tmp_path, "alike"), machine(tmp_path, "unlike")

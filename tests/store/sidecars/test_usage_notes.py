@@ -61,3 +61,10 @@ def test_a_damaged_note_is_passed_by_and_written_again(project, notes):
     assert [row["project"] for row in project.json("ls", "--by", "project")["projects"]] == [None]
     notes.note_use(user(0), [short_hash(key)])
     assert [row["project"] for row in project.json("ls", "--by", "project")["projects"]] == ["0"]
+
+
+def test_a_project_that_runs_on_many_machines_is_not_forgotten(project, notes, monkeypatch):
+    monkeypatch.setattr(usage_notes, "MAX_USERS", 8)
+    for number in range(30):
+        notes.note_use(CacheUser(Project("app", f"/job/{number}"), f"node {number}"), [short_hash(project.add())])
+    assert len(notes.every_name()) <= 9 and len(project.json("prune", "--project", "app")["removed"]) == 30
