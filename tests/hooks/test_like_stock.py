@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ..support import EMBED_CONSTANTS, JAXCACHE, ROOT, TWO_FUNCTIONS
+from ..support import EMBED_CONSTANTS, EVERY_RELEASE, JAXCACHE, QUICK_COMPILER, ROOT, TWO_FUNCTIONS
 
 PROGRAMS = Path(__file__).with_name("programs.py")
 
@@ -19,6 +19,7 @@ def by_program(done):
 @pytest.mark.real_start
 def test_the_table_of_programs(on_every_release):
     project = on_every_release
+    project.env |= {} if project.python is EVERY_RELEASE[-1] else QUICK_COMPILER
     stock = project.execute([project.python.path, PROGRAMS, "stock"], env={"JAX_COMPILATION_CACHE_DIR": None})
     expected = by_program(stock)
     assert "raised" not in stock.stdout and len(expected) == len(re.findall("^@", PROGRAMS.read_text(), re.MULTILINE))

@@ -100,7 +100,8 @@ class CallFingerprints:
 
     def scan_now(self) -> PatchScan:
         """A scan for patches, of the modules that were there before the trace."""
-        return self._scanner.of(self._modules)
+        self._latest_scan = self._scanner.of(self._modules)
+        return self._latest_scan
 
     first_scan = cached_property(scan_now)
 
@@ -118,8 +119,11 @@ class CallFingerprints:
 
     @_without_collections()
     def after(self, seen: Manifest, used: set[str]) -> tuple[Manifest, TraceFingerprint]:
-        """The fingerprint after the trace, with a manifest widened to those of the traces whose entries it may use."""
-        scan, manifest = self.scan_now(), seen
+        """The fingerprint after the trace, with a manifest widened to those of the traces whose entries it may use.
+
+        Call it just after `scan_now`, whose scan it goes by.
+        """
+        scan, manifest = self._latest_scan, seen
         while True:
             taken = take_fingerprint(self.roots, manifest, scan, self.arrays)
             taken.walk.is_lenient = True  # What this trace has put in an `lru_cache` is no part of any fingerprint.

@@ -12,7 +12,7 @@ import marshal
 import sys
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from operator import attrgetter, is_, methodcaller
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, ModuleType
@@ -29,6 +29,7 @@ _ALSO_SCANNED = ("numpy", "math", "builtins")
 """The other modules that JAX computes with."""
 _PLAIN = frozenset({bool, int, float, complex, str})
 _DEPTH, _KEPT_SCANS = 5, 2
+_END = object()
 _GENERATED = ("_ops_gen", "_gen_ops", "_enum_gen", "_gen_enums")
 """Modules that are passed over: the classes of MLIR's operations have as many members as all of JAX's."""
 _WRAPPERS = {"PjitFunction": ("_fun",), "custom_jvp": ("fun", "jvp"), "custom_vjp": ("fun", "fwd", "bwd")}
@@ -195,8 +196,9 @@ class PatchScan:
         self._named[id(function)] = name
         self.snapshot.functions.append(function)
         if name and (function.__defaults__ or function.__kwdefaults__):
-            self.snapshot.mappings.append(keyword := function.__kwdefaults__ or {})
-            defaults = *(function.__defaults__ or ()), *keyword.values()
+            if (keyword := function.__kwdefaults__) is not None:
+                self.snapshot.mappings.append(keyword)
+            defaults = *(function.__defaults__ or ()), *(keyword or {}).values()
             self._rows.append([name, *map(_plain, defaults)])
         return True
 
@@ -295,16 +297,17 @@ class _ScanSnapshot:
         """Cells, and whatever else only the collector can see into."""
         self._taken: list[object] = []
 
-    def _contents(self) -> list[object]:
-        return [
-            *chain.from_iterable(map(methodcaller("values"), self.mappings)),
-            *chain.from_iterable(map(attrgetter("__code__", "__defaults__", "__kwdefaults__"), self.functions)),
-            *gc.get_referents(*self.holders),
-        ]
+    def _contents(self) -> Iterator[object]:
+        return chain(
+            chain.from_iterable(map(methodcaller("values"), self.mappings)),
+            chain.from_iterable(map(attrgetter("__code__", "__defaults__", "__kwdefaults__"), self.functions)),
+            gc.get_referents(*self.holders),
+            [_END],
+        )
 
     def take(self) -> None:
-        self._taken = self._contents()
+        self._taken = list(self._contents())
 
     def is_current(self) -> bool:
-        now = self._contents()
-        return len(now) == len(self._taken) and all(map(is_, now, self._taken))
+        # In one pass, since the time goes to fetching 100,000 objects from memory.
+        return all(map(is_, self._contents(), self._taken))
