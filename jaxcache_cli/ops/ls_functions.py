@@ -15,7 +15,7 @@ from ..explainer.programs.stablehlo import RecordedProgram
 from ..formats import entry as entry_format
 from ..formats.executable import Executable, read_executable
 from ..formats.hlo import Array, SourceLine
-from ..hooks.jax.jax_patterns import CONTROL_FLOW, is_in_jax, is_library
+from ..hooks.jax.jax_patterns import CONTROL_FLOW, TRACELESS_OPERATIONS, is_in_jax, is_library
 from ..keys.fields import WEAK, Header
 from ..keys.names import function_of
 from ..keys.record import Record
@@ -265,6 +265,8 @@ def is_jaxs_own(cache: EntryStore, entry: Entry) -> bool:
     name = function_of(facts.module or entry.module)
     callers = [(each.file, each.function) for each in facts.sources or () if not is_in_jax(each.file)]
     names = {function.rpartition(".")[2].strip("_<>") for _, function in callers}
+    if not callers:
+        return name in TRACELESS_OPERATIONS
     return any(names) and len(set(callers)) == len(callers) and name not in (*names, *CONTROL_FLOW)
 
 

@@ -1,6 +1,7 @@
 """Three projects in one cache, two of which have a `train.py`."""
 
 import os
+import re
 import shutil
 import signal
 
@@ -233,8 +234,8 @@ def test_jaxs_small_operations_are_no_storm(project, hooked):
         def pad(x):
             return x + 1
         for size in range(1, 5):
-            jnp.sin(np.ones(size, "f4")), pad(np.ones(min(size, 3), "f4"))
+            jnp.sin(jnp.ones(size)), jnp.asarray(jnp.zeros(size, int), float), pad(np.ones(min(size, 3), "f4"))
         """)
     project.hooked() if hooked else project.stock()
     storm = project.cli("stats").stdout.partition("recompile storm")[2].partition("\n\n")[0]
-    assert "jit_pad" in storm and " 3 " in storm and "jit_sin" not in storm
+    assert re.findall(r"(jit_\w+)\D+(\d+)", storm) == [("jit_pad", "3")]

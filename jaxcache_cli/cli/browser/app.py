@@ -4,30 +4,27 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from rich.text import Text
 from textual import events
 from textual.app import App, ComposeResult
-from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.message import Message
-from textual.screen import ModalScreen
 from textual.timer import Timer
-from textual.widgets import Input, Static
+from textual.widgets import Static
 from textual.worker import Worker
 
 from ...errors import JaxCacheError
-from ...keys.names import hash_of
 from ...ops.browse import EVERY_PROJECT, CacheTree, Node, PlannedRemoval, outline, plan_removal, whole_tree
 from ...ops.catalog import Catalog
 from ...ops.pin import set_pins
 from ...ops.prune import PruneResult, execute, preview
 from ...store.entries import EntryStore
 from ...units import format_seconds, format_size
-from ...words import count, printable
+from ...words import clipped, count, printable
 from .pane import describe_entry, describe_pair, signatures_of
-from .rows import KEPT, RECLAIMABLE, RowList, column_titles
+from .rows import KEPT, RECLAIMABLE, RowList, searched_text
 
 T = TypeVar("T")
 
@@ -58,27 +55,18 @@ An entry that several projects use counts for each. It is removed
 only under {EVERY_PROJECT}, or if it is marked in each of them."""
 
 
-class Dialog(ModalScreen[bool]):
-    """A text that any key closes. It answers whether that key was y."""
-
-    def __init__(self, text: str) -> None:
-        super().__init__()
-        self._text = text
-
-    def compose(self) -> ComposeResult:
-        yield Static(Text(self._text), id="dialog")
-
-    def on_key(self, event: events.Key) -> None:
-        event.stop()
-        event.prevent_default()
-        self.dismiss(event.key in ("y", "Y"))
-
-
-class Pane(VerticalScroll):
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("j", "scroll_down", show=False),
-        Binding("k", "scroll_up", show=False),
-    ]
+_EVERYTHING = 1_000_000_000
+_STEPS = {
+    "down": 1,
+    "j": 1,
+    "up": -1,
+    "k": -1,
+    "end": _EVERYTHING,
+    "G": _EVERYTHING,
+    "home": -_EVERYTHING,
+    "g": -_EVERYTHING,
+}
+_PAGES = {"pagedown": 1, "ctrl+d": 1, "pageup": -1, "ctrl+u": -1}
 
 
 class _Reported(Message):
@@ -91,36 +79,19 @@ class _Reported(Message):
 
 class Browser(App[None], inherit_bindings=False):
     ENABLE_COMMAND_PALETTE = False
-    AUTO_FOCUS = "RowList"
+    AUTO_FOCUS = None
     # The terminal's own colours, which suit its background whether that is light or dark.
     CSS = """
     * { scrollbar-size-vertical: 1; scrollbar-background: ansi_default; scrollbar-color: ansi_blue; }
+    Screen { layers: rows dialog; align: center middle; }
     Screen > Static { height: 1; text-wrap: nowrap; text-overflow: ellipsis; }
-    RowList { height: 1fr; overflow-x: hidden; }
-    Pane { height: 55%; border-top: solid ansi_default; }
-    Pane:focus { border-top: heavy ansi_blue; }
-    Input, Input:focus { height: 1; border: none; padding: 0 1; background: ansi_default; }
-    Input > .input--cursor { background: ansi_default; color: ansi_default; text-style: reverse; }
-    Dialog { align: center middle; }
-    Dialog > #dialog {
-        width: 76; max-width: 100%; height: auto; padding: 1 2; border: round ansi_blue; text-wrap: wrap;
+    RowList { height: 1fr; overflow: hidden scroll; }
+    VerticalScroll { height: 55%; border-top: solid ansi_default; }
+    VerticalScroll.active { border-top: heavy ansi_blue; }
+    #dialog {
+        layer: dialog; width: 76; max-width: 100%; height: auto; padding: 1 2; border: round ansi_blue; text-wrap: wrap;
     }
     """
-    BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("q", "quit"),
-        Binding("ctrl+c", "quit", priority=True),
-        Binding("ctrl+z", "suspend_process"),
-        Binding("question_mark", "help"),
-        Binding("down", "move(1)"),
-        Binding("up", "move(-1)"),
-        Binding("slash", "filter"),
-        Binding("escape", "clear"),
-        Binding("s", "sort"),
-        Binding("space", "mark"),
-        Binding("p", "pin"),
-        Binding("d,delete", "remove"),
-        Binding("r", "reload"),
-    ]
 
     def __init__(self, cache: EntryStore) -> None:
         super().__init__()
@@ -134,14 +105,30 @@ class Browser(App[None], inherit_bindings=False):
         self._readings = 0
         self._describing: Timer | None = None
         self._pane_worker: Worker[None] | None = None
-        self._rows, self._filter = RowList(self._marked), Input(placeholder="Filter", select_on_focus=False)
-        self._place, self._titles, self._status, self._keys = (Static(markup=False) for _ in range(4))
-        self._pane = Pane(text := Static(markup=False))
-        self._pane_text = text
+        self._filter, self._is_typing = "", False
+        self._answer: Callable[[bool], object] | None = None
+        """What the open dialog calls, with whether the key was y."""
+        self._rows, self._dialog = RowList(self._marked), Static(id="dialog")
+        self._place, self._titles, self._status, self._keys, self._pane_text = (Static() for _ in range(5))
+        self._pane = VerticalScroll(self._pane_text, can_focus=False)
+        self._commands: dict[str, Callable[[], object]] = {
+            **dict.fromkeys(("right", "enter", "l"), self._open),
+            **dict.fromkeys(("left", "backspace", "h"), self._go_back),
+            **dict.fromkeys(("d", "delete"), self._remove),
+            "tab": lambda: self._pane.toggle_class("active"),
+            "question_mark": lambda: self._ask(_HELP, bool),
+            "slash": lambda: self._set_filter(self._filter, is_typing=True),
+            "escape": self._clear,
+            "space": self._mark,
+            "s": self._sort,
+            "p": self._pin,
+            "r": self._reload,
+            "q": self.exit,
+        }
 
     def compose(self) -> ComposeResult:
-        self._filter.display = self._pane.display = False
-        yield from (self._place, self._titles, self._rows, self._pane, self._filter, self._status, self._keys)
+        self._dialog.display = self._pane.display = False
+        yield from (self._place, self._titles, self._rows, self._pane, self._status, self._keys, self._dialog)
 
     def on_mount(self) -> None:
         self._rows.placeholder = "Reading the cache..."
@@ -214,7 +201,7 @@ class Browser(App[None], inherit_bindings=False):
         way = tree.nearest(current.path if current else self._way[-1].path)
         self._tree, self._way, self._rows.placeholder = tree, way[:depth], "Nothing here."
         if len(self._way) < depth:
-            self._clear_filter()
+            self._filter, self._is_typing = "", False
         self._show(way[depth] if len(way) > depth else None, self._rows.cursor if len(self._way) == depth else 0)
         self._name_entries()
 
@@ -234,15 +221,15 @@ class Browser(App[None], inherit_bindings=False):
 
     def _show(self, current: Node | None = None, otherwise: int = 0) -> None:
         """Show the open node's rows. The cursor goes to `current`, or stays on its row, or else has that index."""
-        node, words, current = self._way[-1], self._filter.value.lower().split(), current or self._rows.current
+        node, words, current = self._way[-1], self._filter.lower().split(), current or self._rows.current
         rows = self._tree.children(node)
         for word in words:
-            rows = [row for row in rows if word in _searched(row)]
+            rows = [row for row in rows if word in searched_text(row)]
         rows = sorted(rows, key=_ORDERS[self._order])
         rows.sort(key=lambda row: row.path != (EVERY_PROJECT,))
         self._rows.show(rows, rows.index(current) if current in rows else otherwise)
         self._pane.display = len(node.path) == 2
-        self._titles.update(column_titles(len(node.path), self.size.width - 1))
+        self._titles.update(self._rows.titles(len(node.path), self.size.width))
         self._show_place()
 
     def _show_place(self) -> None:
@@ -256,6 +243,10 @@ class Browser(App[None], inherit_bindings=False):
             ["p pin", f"d remove{f' {len(self._marked)}' * bool(self._marked)}"] if self._is_writable else ["read-only"]
         )
         keys = ["? help", "q quit", "←→ open", "/ filter", "space mark", *changing, f"s {self._order}"]
+        if self._is_typing:
+            keys = [f"/{printable(self._filter)}▏", "Enter keeps the filter, and Esc drops it"]
+        elif self._filter:
+            keys[3] = f"/{clipped(printable(self._filter), 10)}"
         self._keys.update(Text("  ".join(keys).ljust(width), "reverse"))
 
     def on_row_list_moved(self) -> None:
@@ -292,68 +283,83 @@ class Browser(App[None], inherit_bindings=False):
 
     # Keys.
 
-    def _clear_filter(self) -> None:
-        with self.prevent(Input.Changed):
-            self._filter.value = ""
-        self._filter.display = False
-        self._rows.focus()
+    async def on_event(self, event: events.Event) -> None:
+        """Act on each key at once. Textual's bindings lag, so a filter that is typed ahead would pass for commands."""
+        if isinstance(event, events.Key):
+            self._press(event)
+        elif isinstance(event, events.Paste) and self._is_typing:
+            self._set_filter(self._filter + " ".join(event.text.split()), is_typing=True)
+        else:
+            await super().on_event(event)
 
-    def action_open(self) -> None:
+    def _press(self, event: events.Key) -> None:
+        key, is_in_pane = event.key, self._pane.display and self._pane.has_class("active")
+        if key == "ctrl+c":
+            self.exit()
+        elif key == "ctrl+z":
+            self.action_suspend_process()
+        elif answer := self._answer:
+            self._answer, self._dialog.display = None, False
+            answer(key in ("y", "Y"))
+        elif self._is_typing and (event.is_printable or key in ("backspace", "enter")):
+            typed = self._filter + (event.character or "") if event.is_printable else self._filter
+            self._set_filter(typed[:-1] if key == "backspace" else typed, is_typing=key != "enter")
+        elif key in _STEPS or key in _PAGES:
+            rows = _STEPS.get(key) or _PAGES[key] * max((self._pane if is_in_pane else self._rows).size.height - 1, 1)
+            if is_in_pane:
+                self._pane.scroll_relative(y=rows, animate=False)
+            else:
+                self._rows.move(rows)
+        elif key in self._commands:
+            self._commands[key]()
+
+    def _ask(self, text: str, answer: Callable[[bool], object]) -> None:
+        """Show a text that any key closes."""
+        self._dialog.update(Text(text))
+        self._answer, self._dialog.display = answer, True
+
+    def _set_filter(self, text: str = "", *, is_typing: bool = False, current: Node | None = None) -> None:
+        self._filter, self._is_typing = text, is_typing
+        self._pane.remove_class("active")
+        self._show(current)
+
+    def _open(self) -> None:
         if (current := self._rows.current) and current.is_entry:
-            self._pane.focus()
+            self._pane.add_class("active")
         elif current:
             self._way.append(current)
-            self._clear_filter()
-            self._show()
+            self._set_filter()
             self._name_entries()
 
-    def action_go_back(self) -> None:
-        if len(self._way) > 1:
-            self._clear_filter()
-            self._show(self._way.pop())
+    def _go_back(self) -> None:
+        if self._pane.display and self._pane.has_class("active"):
+            self._pane.remove_class("active")
+        elif len(self._way) > 1:
+            self._set_filter(current=self._way.pop())
 
-    def action_move(self, rows: int) -> None:
-        """Move in the list while the filter has the keys."""
-        self._rows.action_move(rows)
-
-    def action_help(self) -> None:
-        self.push_screen(Dialog(_HELP))
-
-    def action_filter(self) -> None:
-        self._filter.display = True
-        self.screen.set_focus(self._filter)
-
-    def on_input_changed(self) -> None:
-        self._show()
-
-    def on_input_submitted(self) -> None:
-        self._filter.display = bool(self._filter.value)
-        self.screen.set_focus(self._rows)
-
-    def action_clear(self) -> None:
+    def _clear(self) -> None:
         """Leave the pane, or else drop the filter, or else the marks."""
-        if self._pane.has_focus:
-            self._rows.focus()
+        if self._pane.has_class("active"):
+            self._pane.remove_class("active")
             return
-        if not self._filter.display:
+        if not (self._filter or self._is_typing):
             self._marked.clear()
-        self._clear_filter()
-        self._show()
+        self._set_filter()
 
-    def action_sort(self) -> None:
+    def _sort(self) -> None:
         names = list(_ORDERS)
         self._order = names[(names.index(self._order) + 1) % len(names)]
         self._show()
         self._say(f"Sorted by {self._order}.")
 
-    def action_mark(self) -> None:
+    def _mark(self) -> None:
         if current := self._rows.current:
             if self._marked.pop(current.path, None) is None:
                 self._marked[current.path] = current
-            self._rows.action_move(1)
+            self._rows.move(1)
             self._show_place()
 
-    def action_reload(self) -> None:
+    def _reload(self) -> None:
         self._say("Reading the cache...")
         self._read()
 
@@ -377,7 +383,7 @@ class Browser(App[None], inherit_bindings=False):
         self._say(status)
         self._read(afterwards=status)
 
-    def action_pin(self) -> None:
+    def _pin(self) -> None:
         if entries := [entry for node in self._begin_change("Changing the pins...") for entry in node.entries]:
             pinned = not all(entry.pinned for entry in entries)
 
@@ -388,7 +394,7 @@ class Browser(App[None], inherit_bindings=False):
 
             self._start(lambda: set_pins(self._cache, [entry.key for entry in entries], pinned=pinned), end)
 
-    def action_remove(self) -> None:
+    def _remove(self) -> None:
         if chosen := self._begin_change("Working out what would go..."):
             self._start(lambda: plan_removal(self._cache, chosen, self._check), self._confirm)
 
@@ -397,7 +403,7 @@ class Browser(App[None], inherit_bindings=False):
         stay = [f"{count(planned.shared, 'entry')} that another project has used will stay."] * bool(planned.shared)
         stay += [f"{count(plan.pinned_matches, 'pinned entry')} will stay."] * bool(plan.pinned_matches)
 
-        def answered(is_wanted: bool | None) -> None:
+        def answered(is_wanted: bool) -> None:
             if is_wanted:
                 self._say("Removing...")
                 self._start(lambda: execute(self._cache, plan), self._removed)
@@ -411,21 +417,11 @@ class Browser(App[None], inherit_bindings=False):
         question = f"Remove {count(len(result.removed), 'entry')}?"
         freed, seconds = format_size(result.freed_bytes), format_seconds(result.compile_seconds)
         cost = f"That frees {freed}, and gives up {seconds} of compile time."
-        self.push_screen(
-            Dialog("\n".join([question, "", cost, *stay, "", "y removes. Any other key cancels."])), answered
-        )
+        self._say("")
+        self._ask("\n".join([question, "", cost, *stay, "", "y removes. Any other key cancels."]), answered)
 
     def _removed(self, result: PruneResult) -> None:
         stopped = f" It stopped short: {result.error}" if result.error else ""
         self._end_change(
             f"Removed {count(len(result.removed), 'entry')}, freeing {format_size(result.freed_bytes)}.{stopped}"
         )
-
-
-def _searched(row: Node) -> str:
-    """The text of a row that the filter looks in."""
-    if not row.is_entry:
-        return f"{row.name} {row.detail}".lower()
-    return (
-        f"{hash_of(row.path[-1])} {row.detail} {'pinned' if row.entries[0].pinned else row.reclaimable or ''}".lower()
-    )

@@ -28,6 +28,16 @@ MAPPING_FILES = ("/_src/tree_util.py", "/_src/interpreters/ad.py")
 """Where JAX runs an operation for each leaf of a tree, or for each step of a derivative."""
 CONTROL_FLOW = ("scan", "while", "cond")
 """The operations that take the program's functions, as JAX names them outside `jit`."""
+TRACELESS_OPERATIONS = (
+    "broadcast_in_dim",
+    "convert_element_type",
+    "copy",
+    "identity_fn",
+    "reshape",
+    "squeeze",
+    "stage",
+)
+"""The small operations that XLA can reduce to nothing, so that their executables have no source line."""
 EQUINOX_JIT, NNX_JIT = "/equinox/_jit.py", "/flax/nnx/transforms/compilation.py"
 """Where a library repacks a call for `jax.jit`."""
 NATIVE_LIBRARIES = ("libjax_common.*", "xla_extension.so")

@@ -8,10 +8,12 @@ import threading
 
 import pytest
 
+from jaxcache_cli import Cache
 from jaxcache_cli.cli.browser import app as browser
 from jaxcache_cli.projects import Project
 from jaxcache_cli.store.local import LocalEntryStore
 from jaxcache_cli.store.sidecars.usage_notes import CacheUser, UsageNotes, short_hash
+from jaxcache_cli.units import format_seconds, format_size
 
 from ...support import DATA, JAXCACHE, PATIENCE, snapshot, wait_for
 from ..test_ls import with_seconds
@@ -130,8 +132,8 @@ async def test_pinning_and_removing(filled):
     await screen.shows("Pinned 1 entry")
     assert LocalEntryStore(str(filled.cache)).pins() == {filled.large}
     await screen.press("h", "space", "d")
-    plan = await asyncio.to_thread(filled.cli, "prune", "--project", "big", "-n")
-    freed, seconds = plan.stdout.partition("freeing ")[2].partition(" of compile")[0].split(" counted and giving up ")
+    plan = Cache(filled.cache).prune(keys=filled.recorded, dry_run=True)
+    freed, seconds = format_size(plan.freed_bytes), format_seconds(plan.compile_seconds)
     await screen.shows(f"Remove 2 entries? That frees {freed}, and gives up {seconds} of compile time.")
     await screen.shows("1 entry that another project has used will stay. 1 pinned entry will stay.")
     await screen.press("enter")
@@ -202,15 +204,16 @@ def test_in_tmux(filled):
         return subprocess.run(command, env=filled.environment(), cwd=filled.root, capture_output=True, text=True).stdout
 
     def see(text, *keys):
-        for key in keys:
-            tmux("send-keys", key)
+        tmux("send-keys", *keys)  # All at once, as over a slow link.
         wait_for(lambda: text in tmux("capture-pane", "-p"))
 
     tmux("new-session", "-d", "-x", "80", "-y", "24", f"{shlex.join(JAXCACHE)} browse; echo status $?; sleep 600")
     try:
         see("6 entries")
         see("small  2 entries", "Down", "j", "Right")
-        see("Remove 1 entry?", "Left", "d")
+        see("small > add", "/", "a", "d", "d", "Enter", "l")
+        see("Filter as you type", "?", "x", "?")
+        see("Remove 1 entry?", "x", "Left", "Left", "d")
         see("5 entries", "y")
         see("status 0", "q")
     finally:
