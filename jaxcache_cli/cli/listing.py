@@ -70,7 +70,7 @@ def ls(
     if long or by:
         with output.progress("Reading", after_seconds=output.SOON_SECONDS) as progress:
             selection, counted, catalog = select_and_count(cache, selector, progress)
-            catalog.owners(selection.entries if ordering.limit is None or by else [])
+            catalog.records.of(selection.entries if ordering.limit is None or by else [])
         output.note(selection.note)
         lister = _list_long if long else _list_projects if by is ListGrouping.project else _list_functions
         lister(catalog, selection, counted, ordering, as_json)

@@ -143,7 +143,7 @@ def outline(catalog: Catalog) -> CacheTree:
     projects: dict[str | None, list[Entry]] = {}
     by_users: dict[int, list[Entry]] = {}
     for entry in catalog.everything:
-        by_users.setdefault(id(catalog.usage.users_of(entry.key)), []).append(entry)
+        by_users.setdefault(catalog.usage.mask_of(entry.key), []).append(entry)
     for alike in by_users.values():
         ids: set[str | None] = {user.project.id for user in catalog.usage.users_of(alike[0].key) if user.project}
         for project in ids or [None]:

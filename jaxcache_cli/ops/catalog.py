@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +17,6 @@ from ..store.index import RecordOrigin
 from ..store.listing import Entry
 from ..store.parallel import Progress, no_progress
 from ..store.reclaimable import Reclaimable, ReclaimableSearch
-from ..store.sidecars.usage_notes import CacheUser
 from ..store.usage import Usage
 from ..store.user import user_store
 from ..words import listing
@@ -101,16 +100,16 @@ class Catalog:
             self._project_of_folder(os.path.dirname(origin.users_file)) if origin.users_file else None
         )
 
-    def _find_owners(self, users: tuple[CacheUser, ...], origin: RecordOrigin | None) -> Owners:
-        projects = [user.project for user in users]
+    def _find_owners(self, mask: int, origin: RecordOrigin | None) -> Owners:
+        projects = [user.project for user in self.usage.users_in(mask)]
         compiler = self.compiler(origin) if origin else None
         return Owners(tuple(sorted({each.id for each in (*projects, compiler) if each})), None in projects)
 
     def owners(self, entries: Sequence[Entry]) -> list[Owners]:
         """The projects of each entry, in the same order."""
-        recorded, users_of = self.records.of(entries), self.usage.users_of
+        recorded, mask_of = self.records.of(entries), self.usage.mask_of
         return [
-            self._owners(users_of(entry.key), facts.origin if (facts := recorded.get(entry.key)) else None)
+            self._owners(mask_of(entry.key), facts.origin if (facts := recorded.get(entry.key)) else None)
             for entry in entries
         ]
 
@@ -198,21 +197,23 @@ class Catalog:
 
     # Sums.
 
-    def by_project(self, entries: Sequence[Entry]) -> dict[str | None, list[Entry]]:
-        groups: dict[str | None, list[Entry]] = {}
+    def _by_owners(self, entries: Sequence[Entry]) -> dict[Owners, list[Entry]]:
+        groups: dict[Owners, list[Entry]] = {}
         for entry, owners in zip(entries, self.owners(entries), strict=True):
-            for project in owners.ids or [None]:
-                groups.setdefault(project, []).append(entry)
+            groups.setdefault(owners._replace(has_others=False) if owners.has_others else owners, []).append(entry)
         return groups
+
+    def by_project(self, entries: Sequence[Entry]) -> dict[str | None, list[Entry]]:
+        return _by_project(self._by_owners(entries))
 
     def project_rows(self, entries: Sequence[Entry]) -> list[ProjectRow]:
         """A row for each project that has used some of the entries, the largest first."""
         reclaimable, recorded = self.reclaimable(entries), self.records.of(entries)
-        fill_details(
-            self.cache, [entry for entry in entries if best_seconds(entry, recorded) is None], progress=self._progress
-        )
+        untimed = [entry for entry in entries if best_seconds(entry, recorded) is None]
+        fill_details(self.cache, untimed, progress=self._progress)
+        groups = self._by_owners(entries)
         # Another project's use of a shared entry says nothing of this one.
-        alone = {entry for entry, owners in zip(entries, self.owners(entries), strict=True) if len(owners.ids) < 2}
+        alone = {owners.ids[0]: members for owners, members in groups.items() if len(owners.ids) == 1}
         rows = [
             ProjectRow(
                 id=project,
@@ -222,8 +223,16 @@ class Catalog:
                 size_bytes=sum(entry.size for entry in members),
                 reclaimable_bytes=sum(entry.size for entry in members if entry.key in reclaimable),
                 compile_seconds=round(sum(best_seconds(entry, recorded) or 0 for entry in members), 3),
-                last_used_ns=max(entry.last_used_ns for entry in [*filter(alone.__contains__, members)] or members),
+                last_used_ns=max(entry.last_used_ns for entry in alone.get(project or "", members)),
             )
-            for project, members in self.by_project(entries).items()
+            for project, members in _by_project(groups).items()
         ]
         return sorted(rows, key=lambda row: -row.size_bytes)
+
+
+def _by_project(groups: Mapping[Owners, list[Entry]]) -> dict[str | None, list[Entry]]:
+    projects: dict[str | None, list[Entry]] = {}
+    for owners, members in groups.items():
+        for project in owners.ids or [None]:
+            projects.setdefault(project, []).extend(members)
+    return projects

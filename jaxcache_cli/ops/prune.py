@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -57,7 +57,7 @@ class PrunePlan:
     catalog: Catalog
     victims: list[Entry]
     orphan_records: list[FileInfo]
-    recorded: dict[str, RecordFacts]
+    recorded: Mapping[str, RecordFacts]
     """What the victims' records say, unless they are too many."""
     scope: list[Entry]
     """The entries that the limit applies to."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from ..explainer.function_identity import display_name, display_source
@@ -72,17 +72,20 @@ class Records:
         # What was read before has no stamp, and is read again.
         self._known = load_record_index(self._cache.place, stamps)
 
-    def of(self, entries: Sequence[Entry]) -> dict[str, RecordFacts]:
+    def of(self, entries: Sequence[Entry]) -> Mapping[str, RecordFacts]:
         """The facts of each entry that has a record, by key."""
         if self._stamps is None and len(entries) >= _INDEXED_FROM:
             self._load_index()
-        unknown = [entry.key for entry in entries if entry.key not in self._known]
+        is_whole = self._stamps is not None and len(self._known) == len(self._stamps)
+        unknown = [] if is_whole else [entry.key for entry in entries if entry.key not in self._known]
         stamps = dict.fromkeys(unknown, 0) if self._stamps is None else self._stamps
         wanted = [(key, stamps[key]) for key in unknown if key in stamps]
         found = self._cache.spread(partial(_read, self._cache), wanted, self._progress) if wanted else []
         if learned := {key: facts for (key, _), facts in zip(wanted, found, strict=True) if facts}:
             self._known |= learned
             self._save()
+        if self.is_indexed and len(entries) == len(self._everything()):
+            return self._known
         return {entry.key: facts for entry in entries if (facts := self._known.get(entry.key))}
 
     def code_versions(self, keys: list[str]) -> dict[str, bytes]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..clock import time
 from ..projects import Project
@@ -98,21 +100,25 @@ def gather_stats(cache: EntryStore, selector: Selector, progress: Progress) -> S
     (entries, unjudged, selection_note), counted_bytes, catalog = select_and_count(cache, selector, progress)
     recorded, reclaimable = catalog.records.of(entries), catalog.reclaimable(entries)
     fill_platforms(cache, entries, recorded, progress)
-    now_ns = time.time_ns()
+    now_ns, ages, limits = time.time_ns(), [*_AGES, _OLDER], [limit * SECOND_NS for limit in _AGES.values()]
 
-    def summed(name: str | None, members: Sequence[Entry]) -> Group:
-        seconds = sum(entry.compile_seconds or 0 for entry in members)
-        precise = sum(best_seconds(entry, recorded) or 0 for entry in members)
-        return Group(name, len(members), sum(entry.size for entry in members), seconds, round(precise, 3))
+    seconds = [best_seconds(entry, recorded) or 0 for entry in entries]
 
     def grouped(name_of: Callable[[Entry], str | None]) -> list[Group]:
-        groups: dict[str | None, list[Entry]] = {}
-        for entry in entries:
-            groups.setdefault(name_of(entry), []).append(entry)
-        return sorted((summed(*group) for group in groups.items()), key=lambda group: -group.size_bytes)
+        sums: dict[str | None, list[Any]] = defaultdict(lambda: [0, 0, 0, 0])
+        for entry, precise in zip(entries, seconds, strict=True):
+            group = sums[name_of(entry)]
+            group[0] += 1
+            group[1] += entry.size
+            group[2] += entry.compile_seconds or 0
+            group[3] += precise
+        groups = (
+            Group(name, number, size, whole, round(precise, 3)) for name, (number, size, whole, precise) in sums.items()
+        )
+        return sorted(groups, key=lambda group: -group.size_bytes)
 
     def age_of(entry: Entry) -> str:
-        return next((name for name, limit in _AGES.items() if now_ns - entry.last_used_ns < limit * SECOND_NS), _OLDER)
+        return ages[bisect_right(limits, now_ns - entry.last_used_ns)]
 
     counters, runs, note = None, [], None
     if (folder := cache.own_folder()) and not cache.newer_format:
@@ -121,16 +127,16 @@ def gather_stats(cache: EntryStore, selector: Selector, progress: Progress) -> S
         for run in islice(journals.recent(), _LISTED_RUNS):
             runs.append(RunCounters(run.id, iso_time(run.started_ns), run.program, run.project, run.counters))
     return Stats(
-        total=summed(None, entries),
+        total=next(iter(grouped(lambda entry: None)), Group(None, 0, 0, 0, 0)),
         counted_bytes=counted_bytes,
-        total_bytes=cache.total_bytes(),
+        total_bytes=cache.total_beside(catalog.everything),
         unjudged=unjudged,
         pinned=sum(bool(entry.pinned) for entry in entries),
         recorded=len(recorded),
         counters=counters,
         modules=grouped(lambda entry: entry.module),
         platforms=grouped(lambda entry: entry.platform or None),
-        ages=sorted(grouped(age_of), key=lambda group: [*_AGES, _OLDER].index(group.name or _OLDER)),
+        ages=sorted(grouped(age_of), key=lambda group: ages.index(group.name or _OLDER)),
         projects=catalog.project_rows(entries),
         reclaimable=[group for group in grouped(lambda entry: reclaimable.get(entry.key)) if group.name],
         most_varied=_most_varied(catalog, entries, reclaimable),

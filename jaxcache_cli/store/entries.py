@@ -337,6 +337,10 @@ class EntryStore:
             return self.store.bytes_under(folder)
         return None
 
+    def total_beside(self, surveyed: Sequence[Entry]) -> int | None:
+        """The same for the whole cache, for a caller that has just surveyed it."""
+        return self.total_bytes()
+
     def probe_writing(self) -> bool:
         """Raise unless a file can be made. False if it cannot be deleted again."""
         name = f"{TEMPORARY}/{os.urandom(8).hex()}{_PROBE_SUFFIX}"

@@ -97,7 +97,7 @@ class Index:
         _save(self._store, _FILE, rows)
 
 
-class RecordOrigin(msgspec.Struct, array_like=True, frozen=True, gc=False):
+class RecordOrigin(msgspec.Struct, array_like=True, frozen=True, cache_hash=True, gc=False):
     """The part of a record's facts that many share."""
 
     jaxlib: str

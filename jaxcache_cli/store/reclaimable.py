@@ -96,7 +96,7 @@ class ReclaimableSearch:
         versions = self._read_versions(list({entry.key for group in (*families, *twins) for entry in group}))
         found: dict[Reclaimable, Iterable[Entry]] = {
             "edited": (entry for family in families for entry in self._edited(family, versions)),
-            "upgraded": filter(self._is_upgraded, self._entries),
+            "upgraded": self._upgraded(),
             "duplicate": (entry for group in twins for entry in self._duplicates(group, versions)),
             "project-gone": filter(self._is_abandoned, self._entries),
         }
@@ -170,6 +170,12 @@ class ReclaimableSearch:
         installed = _jaxlib_in(latest.packages) if latest.packages else None
         return installed._replace(since_ns=times[latest][0]) if installed and latest is not user else installed
 
+    def _upgraded(self) -> Iterator[Entry]:
+        ours = (self._installed(user) for user in self._usage.users if user.machine == self._usage.machine)
+        latest = max((now.jaxlib for now in ours if now), default=())
+        older = (entry for entry in self._entries if _version(self._recorded[entry.key].jaxlib) < latest)
+        return filter(self._is_upgraded, older)
+
     def _is_upgraded(self, entry: Entry) -> bool:
         users, jaxlib = self._users(entry), _version(self._recorded[entry.key].jaxlib)
         found = map(self._installed, users)
@@ -180,11 +186,13 @@ class ReclaimableSearch:
     def _duplicates(self, twins: list[Entry], encoded: Mapping[str, bytes]) -> Iterator[Entry]:
         known = (entry for entry in twins if entry.key in encoded)
         for equivalent in _groups(known, lambda entry: CodeVersion.decode(encoded[entry.key]).portable):
+            latest: dict[str | None, int] = {}
+            for entry in sorted(equivalent, key=lambda entry: entry.last_used_ns):
+                users = self._usage.users_of(entry.key)
+                latest |= {_project_id(user): entry.last_used_ns for user in users if user.machine}
             for entry in equivalent:
-                later = [each for each in equivalent if each.last_used_ns > entry.last_used_ns]
                 users = () if self._recorded[entry.key].kinship.is_for_elsewhere else self._users(entry)
-                moved = {_project_id(user) for each in later for user in self._usage.users_of(each.key) if user.machine}
-                if users and moved.issuperset(map(_project_id, users)):
+                if users and all(latest[_project_id(user)] > entry.last_used_ns for user in users):
                     yield entry
 
     # project-gone

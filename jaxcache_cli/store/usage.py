@@ -32,11 +32,15 @@ class Usage:
             for each in hashes:
                 self._masks[each] = self._masks.get(each, 0) | bit
         self.users = list(bits)
-        self._unpacked = functools.cache(lambda mask: tuple(user for user, bit in bits.items() if mask & bit))
+        self.users_in = functools.cache(lambda mask: tuple(user for user, bit in bits.items() if mask & bit))
 
     def _named(self, project: Project) -> Project:
         # On another machine the same path may be another project's.
         return project.named() if project.path in self._own_paths else project
 
+    def mask_of(self, key: str) -> int:
+        """A number for its users, which is far quicker to compare than they are. `users_in` gives them."""
+        return self._masks.get(short_hash(key), 0)
+
     def users_of(self, key: str) -> tuple[CacheUser, ...]:
-        return self._unpacked(self._masks.get(short_hash(key), 0))
+        return self.users_in(self.mask_of(key))

@@ -110,7 +110,10 @@ class RowList(ScrollView):
         free = _blocks(row.reclaimable_size, row.size, blocks)
         if blocks > 1 and row.reclaimable_size < row.size:
             free = min(free, blocks - 1)
-        name = Text.assemble((printable(row.name), "bold" if is_marked else ""), " ", (printable(row.detail), "dim"))
+        detail, room = printable(row.detail).removesuffix(", ..."), name_width - len(row.name) - 1
+        if len(detail) > room > 1:
+            detail = f"…{detail[1 - room :]}"  # A path, a source and a signature all say most at their end.
+        name = Text.assemble((printable(row.name), "bold" if is_marked else ""), " ", (detail, "dim"))
         start = Text.assemble("* " if is_marked else "  ", _cell(name, name_width))
         age = format_age((time.time_ns() - row.last_used_ns) / SECOND_NS)
         if is_current:
