@@ -65,21 +65,26 @@ def find_project(start: str) -> Project:
     return Project(_name_in(folder), folder)
 
 
-def running_project() -> Project | None:
-    """The project of this process's script or, if it has none of its own, of the working directory."""
+def running_project(known: Project | None = None) -> Project | None:
+    """The project of this process's script or, if it has none of its own, of the working directory.
+
+    `known` is one that `run` has read, and may be the same.
+    """
     # While a spawned child imports its parent's script, that has the first name.
     main = sys.modules.get("__mp_main__") or sys.modules.get("__main__")
     file = getattr(main, "__file__", None) if getattr(main, "__spec__", None) is None else None
     with swallowing(OSError):
-        script = os.path.realpath(file) if isinstance(file, str) and file.endswith(".py") else None
-        return find_project(os.path.dirname(script) if script and not _is_installed(script) else os.getcwd())
+        script = os.path.realpath(file) if isinstance(file, str) else None
+        found = find_project(os.path.dirname(script) if script and not _is_command(script) else os.getcwd())
+        return known if known and known.path == found.path else found
     return None
 
 
-def _is_installed(script: str) -> bool:
-    folders = os.path.dirname(sys.executable or __file__), os.path.dirname(__file__)
-    is_tool = os.path.dirname(script) == os.path.realpath(folders[0])
-    return is_tool or "-packages/" in script or script.startswith(os.path.realpath(folders[1]) + "/")
+def _is_command(script: str) -> bool:
+    """Whether it was installed, like `pytest` or a worker of Ray's or ours."""
+    folder, ours = os.path.dirname(script), os.path.dirname(os.path.realpath(__file__))
+    is_tool = folder.endswith("/bin") and (not script.endswith(".py") or os.path.exists(f"{folder}/python"))
+    return is_tool or "/site-packages/" in script or "/dist-packages/" in script or script.startswith(f"{ours}/")
 
 
 def machine_id(user_place: str) -> str:

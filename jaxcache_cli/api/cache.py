@@ -13,6 +13,7 @@ from .. import settings
 from ..errors import FormatError, JaxCacheError, UnsupportedError, from_os_error
 from ..formats import entry as entry_format
 from ..keys.names import check_key, is_key
+from ..runs.reader import unnoted_usage
 from ..store.cap import Cap
 from ..store.local import LocalEntryStore
 from ..units import SECOND_NS, parse_duration
@@ -56,7 +57,7 @@ class Cache:
         self._read_only = read_only or settings.read_only_by_default()
         open_cache(self._location, may_be_missing=True)
         self._cache = LocalEntryStore(self._location.place)
-        self._cap = None if self._limit is None else Cap(self._cache, self._limit)
+        self._cap = None if self._limit is None else Cap(self._cache, self._limit, unnoted=unnoted_usage)
         self._has_written = False
         self._damaged: set[str] = set()
 

@@ -20,6 +20,7 @@ from ..projects import machine_id
 from ..runs.context import RunContext
 from ..runs.crashes import Crashes
 from ..runs.events import CacheChosen
+from ..runs.reader import unnoted_usage
 from ..settings import Location, size_limit, size_limit_by_default
 from ..store.backends.base import RECORDS
 from ..store.backends.folder import FolderStore
@@ -342,7 +343,7 @@ class FolderCache(HookedCache):
     def _current_cap(self) -> Cap | None:
         limit = self._limit()
         if limit is not None and (self._cap is None or self._cap.limit != limit):
-            self._cap = Cap(self.entries, limit, lambda: self.run.keys_in_use(self.entries.folder))
+            self._cap = Cap(self.entries, limit, lambda: self.run.keys_in_use(self.entries.folder), unnoted_usage)
         return None if limit is None else self._cap
 
     def forked(self) -> None:

@@ -121,6 +121,8 @@ class NoteUsage(_FolderListener):
     """Gathers the keys that this process's project has used, which the cache writes down as it closes."""
 
     def hit(self, request: Request) -> None:
+        if request.replayed:
+            return
         self._add(request.stored_as or request.key)
         # On a remote it is under that key. Here the run depends on it only if it has no copy of its own.
         if (borrowed := request.borrowed) and (borrowed.entry.found_in == "remote" or request.outcome != "stored"):
@@ -130,7 +132,8 @@ class NoteUsage(_FolderListener):
         self._cache.has_hit_anothers |= not (own and compiler and Project(*compiler).id == own.id)
 
     def missed(self, request: Request) -> None:
-        self._add(request.stored_as or request.key)
+        if not request.replayed:  # That is for the project in its recipe, wherever `warm` is run.
+            self._add(request.stored_as or request.key)
 
     def _add(self, key: str) -> None:
         # No rank claims a key of a read-only cache, and a thousand may share the user's folder.

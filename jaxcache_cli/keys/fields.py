@@ -158,8 +158,8 @@ class Observations(_RequiredObservations, total=False):
     """The static fields of its arguments."""
     bodies: dict[str, dict[str, str]]
     """By file and name, a digest of each of the program's functions that its operations come from."""
-    callers: list[str]
-    """The names of the program's functions that led to the call."""
+    callees: dict[str, str]
+    """A digest of each of the program's definitions that it ran, by a digest of that one's file, scope and name."""
     closure: dict[str, str]
     """What the function reads from outside its arguments."""
     constant_names: dict[str, str]

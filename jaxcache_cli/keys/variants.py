@@ -10,6 +10,7 @@ from .fields import Header
 from .names import function_of, module_of
 from .record import Record
 from .rekey import portable_id
+from .signature import shared_differences
 
 _LEFT_OUT_OF_PORTABLE_ID = ("compile_options", "compression")
 
@@ -54,10 +55,8 @@ class CodeVersion(NamedTuple):
     constants: list[str | None]
     body: str | None
     siblings: list[str]
-    bodies: dict[str, str]
-    """The program's functions that its operations come from."""
-    callees: list[str]
-    """Those of them that did not call it. An older record does not say, and has none."""
+    callees: dict[str, str]
+    """An earlier release's record has none."""
 
     @classmethod
     def decode(cls, data: bytes) -> CodeVersion:
@@ -65,21 +64,19 @@ class CodeVersion(NamedTuple):
 
     def is_edit_of(self, old: CodeVersion) -> bool:
         """Whether the code differs, and nothing else that was noted. An edit may read more variables, or fewer."""
-        if self.call != old.call or any(self.closure.get(name, was) != was for name, was in old.closure.items()):
+        if self.call != old.call or shared_differences(old.closure, self.closure):
             return False
         if None in old.constants or not set(old.constants) <= set(self.constants):
             return False
         if self.body != old.body:
             return old.body not in self.siblings
-        return any(name in old.bodies and old.bodies[name] != self.bodies[name] for name in self.callees)
+        return bool(shared_differences(old.callees, self.callees))
 
 
 def code_version_of(record: Record) -> bytes:
     """A `CodeVersion`, encoded, since the index may hold 100,000."""
     facts, function = record.facts, record.header["function"]
-    bodies = {(file, name): body for file, named in facts.get("bodies", {}).items() for name, body in named.items()}
-    callers = facts.get("callers")
-    # An edit may begin to use an argument.
+    # Less whether each is used, which an edit may change.
     types = [(name, kind) for name, kind, _ in facts["arguments"] or ()]
     return to_json(
         CodeVersion(
@@ -89,7 +86,6 @@ def code_version_of(record: Record) -> bytes:
             constants=facts["large_constants"],
             body=function["body"] if function and function["kind"] != "library" else None,
             siblings=facts["siblings"],
-            bodies={short_digest(str(at)): body for at, body in bodies.items()},
-            callees=[short_digest(str(at)) for at in bodies if callers is not None and at[1] not in callers],
+            callees=facts.get("callees", {}),
         )
     )

@@ -11,14 +11,13 @@ from typing import NamedTuple
 from ..errors import JaxCacheError
 from ..keys.names import function_of
 from ..projects import Project, distinct_labels, find_project
-from ..runs.reader import Runs
+from ..runs.reader import unnoted_usage
 from ..store.entries import EntryStore
 from ..store.index import RecordOrigin
 from ..store.listing import Entry
 from ..store.parallel import Progress, no_progress
 from ..store.reclaimable import Reclaimable, ReclaimableSearch
 from ..store.usage import Usage
-from ..store.user import user_store
 from ..words import listing
 from .entry_details import best_seconds, fill_details
 from .records import Records
@@ -71,9 +70,7 @@ class Catalog:
     @functools.cached_property
     def usage(self) -> Usage:
         folder = None if self.cache.newer_format else self.cache.own_folder()
-        # A cache's copy of a journal lags behind the user's own.
-        unnoted = [*Runs(folder).unnoted_usage(), *Runs(user_store()).unnoted_usage(folder.place)] if folder else []
-        usage = Usage(self.cache, unnoted)
+        usage = Usage(self.cache, unnoted_usage(folder) if folder else ())
         for user in usage.users:
             self._add_checkout(user.project)
         return usage
@@ -136,6 +133,9 @@ class Catalog:
     def find(self, text: str) -> str:
         """The id of the project that `--project` names."""
         self.owners(self.everything)  # Only a record may know of it.
+        labelled = [project for project, label in self.labels().items() if label == text]
+        if "/" in text and labelled and not os.path.exists(text):
+            return labelled[0]
         if "/" in text or text in (".", "..", "~"):
             return self._find_by_path(text)
         named = [project for project in self._checkouts if self.name(project) == text]

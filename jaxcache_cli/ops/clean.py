@@ -1,44 +1,27 @@
-"""`clean`: removes all that JAX, XLA and jaxcache keep in a cache. A file goes only if its name is one of theirs."""
+"""`clean`: removes all that JAX, XLA and jaxcache keep in a cache. It leaves what it does not recognise."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Literal
 
 from ..errors import JaxCacheError, from_os_error
-from ..formats.options import AUTOTUNE_FOLDER, KERNEL_CACHE_FILE
-from ..keys.names import ATIME_SUFFIX, entry_key, is_key
+from ..formats.options import AUTOTUNE_FOLDER
+from ..keys.names import entry_key
 from ..runs.reader import Runs
-from ..store.backends.base import FORMAT_FILE, OURS, RECORDS
+from ..store.backends.base import FORMAT_FILE, RECORDS
 from ..store.backends.folder import FolderStore
+from ..store.layout import companion_key, is_known_folder, use_of
 from ..store.local import LocalEntryStore
 from ..store.locks import STOCK_LOCK, stock_lock
-from ..store.sidecars import KINDS
 from ..store.user import PerCacheStore, user_store
 from ..words import count
 
 _LOCK_SECONDS = 5.0
 """Longer than a capped JAX holds its lock to scan 100,000 entries."""
-
-_KEY = r"[^/]+-[0-9a-f]{64}"
-_OUR_FILES = re.compile(
-    rf"format|size|paths|totals(\.lock)?|(records|pins)/{_KEY}|aliases/[0-9a-f]+\.{_KEY}"
-    r"|history/(removed|written|functions/[0-9a-f]{16}/[0-9a-f]{64})|runs/[^/]+/(\d+-\d+\.jsonl|[^/]+\.marker)"
-    r"|crashes/[0-9a-f]{64}\.\w+\.v1|programs/[^/]+\.loading"
-)
-_OUR_FILES_IN_USE = re.compile(r"claims/[0-9a-f]{64}|tmp/(\d+-[0-9a-f]{16}\.tmp|[0-9a-f]{16}\.probe)")
-_OUR_FOLDERS = re.compile(
-    r"(/(records|pins|aliases|crashes|claims|tmp|history(/functions(/[0-9a-f]{16})?)?|runs(/[^/]+)?))?"
-)
-_SIDECARS = {kind.folder: kind for kind in KINDS}
-
-_FileUse = Literal["stored", "in-use"]
-"""Whether a file is only stored, or is one that a running program may depend on."""
 
 
 @dataclass
@@ -52,36 +35,12 @@ class CleanResult:
     error: str | None = None
 
 
-def _use_of(name: str) -> _FileUse | None:
-    folder, _, last = name.rpartition("/")
-    if name in (STOCK_LOCK, KERNEL_CACHE_FILE) or name.startswith(f"{AUTOTUNE_FOLDER}/"):
-        return "in-use"
-    if not folder:
-        return "stored" if entry_key(name) or (name.endswith(ATIME_SUFFIX) and is_key(_key_of(name))) else None
-    inner = name.removeprefix(f"{OURS}/")
-    if _OUR_FILES.fullmatch(inner) or (folder in _SIDECARS and _SIDECARS[folder].parse_name(last)):
-        return None if last.startswith("._") else "stored"
-    return "in-use" if _OUR_FILES_IN_USE.fullmatch(inner) else None
-
-
-def _key_of(name: str) -> str:
-    """The key whose entry a record or an `-atime` file belongs to. Empty for any other file."""
-    if name.startswith(f"{RECORDS}/"):
-        return name.rpartition("/")[2]
-    return name.removesuffix(ATIME_SUFFIX) if name.endswith(ATIME_SUFFIX) and "/" not in name else ""
-
-
-def _is_known_folder(name: str) -> bool:
-    is_ours = name.startswith(OURS) and _OUR_FOLDERS.fullmatch(name.removeprefix(OURS))
-    return bool(is_ours) or name in _SIDECARS or name.partition("/")[0] == AUTOTUNE_FOLDER
-
-
 def _walk(cache: FolderStore, folder: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
     """Everything, with each folder after its contents. It enters no link, and no folder that is not known."""
     with contextlib.suppress(FileNotFoundError), os.scandir(cache.path(folder)) as found:
         for item in list(found):
             name = f"{folder}/{item.name}".removeprefix("/")
-            if item.is_dir(follow_symlinks=False) and _is_known_folder(name):
+            if item.is_dir(follow_symlinks=False) and is_known_folder(name):
                 yield from _walk(cache, name)
             yield name, item
 
@@ -108,15 +67,15 @@ class _Cleaning:
         """Whether it belongs to a live run, or to an entry that has stayed or has just been written again."""
         if name.rpartition("/")[0] in self._live_folders:
             return True
-        return bool((key := _key_of(name)) and not self.result.dry_run and self._cache.has(key))
+        return bool((key := companion_key(name)) and not self.result.dry_run and self._cache.has(key))
 
     def clean_cache(self) -> None:
         stored, in_use, folders = list[str](), list[str](), list[str]()
         for name, item in _walk(self._folder):
-            use = _use_of(name) if item.is_file(follow_symlinks=False) else None
-            if item.is_dir(follow_symlinks=False) and _is_known_folder(name):
+            use = use_of(name) if item.is_file(follow_symlinks=False) else None
+            if item.is_dir(follow_symlinks=False) and is_known_folder(name):
                 folders.append(name)
-            elif use is None or (name.startswith(f"{RECORDS}/") and self._cache.has_newer_record(_key_of(name))):
+            elif use is None or (name.startswith(f"{RECORDS}/") and self._cache.has_newer_record(companion_key(name))):
                 self.result.left.append(self._folder.path(name))
             else:
                 (stored if use == "stored" else in_use).append(name)

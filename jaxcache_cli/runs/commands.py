@@ -44,6 +44,8 @@ class Command(_RequiredCommand, total=False):
     item: str
     location: tuple[str, str, str]
     max_size: int | None
+    project: tuple[str | None, str]
+    """That of the working directory, for a Python that cannot read its name."""
     test: str | None
     """The test that the command was started in, which is none of its own."""
     interpreter: Interpreter | None

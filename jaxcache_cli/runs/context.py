@@ -10,7 +10,7 @@ from types import FrameType
 
 from ..debug import log, log_swallowed, swallowing
 from ..errors import JaxCacheError, MissingError, OversizeError
-from ..projects import running_project
+from ..projects import Project, running_project
 from ..settings import PARENT_VARIABLE, TEST_VARIABLE
 from ..store.backends.folder import FolderStore
 from ..store.user import user_store
@@ -46,7 +46,8 @@ class RunContext:
         self.shared_id = self.id
         """What caches know the run by. The ranks of a multi-process job have the same."""
         self.user_place = self.command["reports"]
-        self.project = running_project()
+        known = self.command.get("project")
+        self.project = running_project(Project(*known) if known else None)
         self._user = user_store(self.user_place)
         self._journal: Journal | None = None
         self._noticed: set[str] = set()

@@ -18,6 +18,7 @@ from ..store.backends.base import CHUNK_BYTES, OURS
 from ..store.backends.folder import FolderStore
 from ..store.locks import locked
 from ..store.sidecars.usage_notes import ELSEWHERE, CacheUser, UsageNote, UsageNotes, short_hash
+from ..store.user import user_store
 from ..words import count
 from .events import VERSION
 from .journal import JOURNAL_NAME, RUNS, catch_up, job_folder, order_of, run_folder
@@ -276,3 +277,10 @@ class Runs:
                     if marker.endswith(".marker"):
                         self._folder.delete(f"{folder}/{marker}")
                 self._folder.remove_if_empty(folder)
+
+
+def unnoted_usage(cache: FolderStore) -> list[UsageNote]:
+    """What live and killed processes have used. The user's own journals count too, since a cache's copies lag."""
+    with swallowing(OSError):
+        return [*Runs(cache).unnoted_usage(), *Runs(user_store()).unnoted_usage(cache.place)]
+    return []

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..clock import time
 from ..debug import log
@@ -19,6 +19,10 @@ from .entries import SizedScan
 from .listing import Entry
 from .local import LocalEntryStore
 from .locks import locked
+
+if TYPE_CHECKING:
+    from .backends.folder import FolderStore
+    from .sidecars.usage_notes import UsageNote
 
 LEDGER = f"{OURS}/size"
 HEADROOM = 0.05
@@ -63,10 +67,17 @@ class _Total(NamedTuple):
 
 
 class Cap:
-    def __init__(self, cache: LocalEntryStore, limit: int, in_use: InUse = lambda: (set(), set())) -> None:
+    def __init__(
+        self,
+        cache: LocalEntryStore,
+        limit: int,
+        in_use: InUse = lambda: (set(), set()),
+        unnoted: Callable[[FolderStore], Iterable[UsageNote]] = lambda folder: (),
+    ) -> None:
+        """`unnoted` gives what live and killed processes have used, which only their journals say."""
         self.limit = limit
         self._cache = cache
-        self._in_use = in_use
+        self._in_use, self._unnoted = in_use, unnoted
         self._timeout = _PUT_TIMEOUT_SECONDS
         self._overshoot = 0
         self._unscanned_bytes = 0.0
@@ -169,7 +180,7 @@ class Cap:
         from .reclaimable import first_to_evict
 
         this_run, last_run = self._in_use()
-        reclaimable = first_to_evict(self._cache, entries) - this_run
+        reclaimable = first_to_evict(self._cache, entries, self._unnoted(self._cache.folder)) - this_run
         last_run = last_run - reclaimable
         if insisting and insisting not in last_run:
             last_run = set()  # Of two programs that take turns, one would otherwise never get in.

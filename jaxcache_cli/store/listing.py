@@ -12,12 +12,10 @@ from functools import cached_property
 from typing import Literal
 
 from ..clock import time
-from ..debug import swallowing
 from ..errors import MissingError
-from ..formats.options import AUTOTUNE_FOLDER, KERNEL_CACHE_FILE
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, entry_names, is_key, module_of
 from ..units import SECOND_NS
-from .backends.base import OURS, RECORDS, SETTLE_SECONDS, TEMPORARY, FileInfo, Store
+from .backends.base import RECORDS, SETTLE_SECONDS, TEMPORARY, FileInfo, Store
 from .backends.folder import FolderStore
 from .parallel import Progress, R, Work, over_connections, over_cores
 from .user import OwnReads
@@ -30,7 +28,6 @@ _ATIME_READ_BYTES = 64
 _COPY_SLACK_NS = SECOND_NS // 50
 _FUTURE_SLACK_NS = 86400 * SECOND_NS
 _TEMPORARY_NAME = re.compile(r"\d+-[0-9a-f]{16}\.tmp")
-_GSUTIL_SUFFIX, _RSYNC_NAME = "_.gstmp", re.compile(r"\.(?!_)(.+)\.[A-Za-z0-9]{6}")
 
 
 @dataclass(slots=True, eq=False)
@@ -72,25 +69,6 @@ def is_settled(modified_ns: int) -> bool:
     return abs(time.time_ns() - modified_ns) > SETTLE_SECONDS * SECOND_NS
 
 
-def _original_of(name: str) -> str | None:
-    """The name of the file that this is a partial copy of, as rsync and gsutil name those."""
-    if name.endswith(_GSUTIL_SUFFIX):
-        return name.removesuffix(_GSUTIL_SUFFIX)
-    return match[1] if name[0] == "." and (match := _RSYNC_NAME.fullmatch(name)) else None
-
-
-def _is_partial_copy_of_jaxs(name: str) -> bool:
-    original = _original_of(name)
-    return bool(
-        original
-        and (
-            entry_key(original)
-            or entry_key(original.replace(ATIME_SUFFIX, ENTRY_SUFFIX))
-            or original == KERNEL_CACHE_FILE
-        )
-    )
-
-
 class Listing:
     """One look at a store that keeps no times of use."""
 
@@ -128,10 +106,6 @@ class Listing:
         return iter(())
 
     def abandoned_temporaries(self) -> Iterator[FileInfo]:
-        return iter(())
-
-    def partial_copies(self, *, with_ours: bool) -> Iterator[str]:
-        """The files that rsync or gsutil has half copied, of JAX's and perhaps of ours."""
         return iter(())
 
 
@@ -223,12 +197,3 @@ class FolderListing(Listing):
     def abandoned_temporaries(self) -> Iterator[FileInfo]:
         files = self._folder.items(TEMPORARY)
         return (file for file in files if _TEMPORARY_NAME.fullmatch(file.name) and is_settled(file.modified_ns))
-
-    def partial_copies(self, *, with_ours: bool) -> Iterator[str]:
-        yield from filter(self._folder.status, filter(_is_partial_copy_of_jaxs, self._all_names))
-        pending = [OURS, AUTOTUNE_FOLDER] if with_ours else []
-        while pending:
-            with swallowing(PermissionError):
-                names, folders = self._folder.contents(folder := pending.pop())
-                pending += folders
-                yield from (f"{folder}/{name}" for name in names if _original_of(name))

@@ -17,7 +17,7 @@ from ..projects import Project
 from ..units import SECOND_NS, version_tuple
 from .entries import EntryStore
 from .listing import Entry
-from .sidecars.usage_notes import CacheUser
+from .sidecars.usage_notes import CacheUser, UsageNote
 from .usage import Usage
 
 Reclaimable = Literal["edited", "upgraded", "duplicate", "project-gone"]
@@ -85,7 +85,6 @@ class ReclaimableSearch:
         self._entries = [entry for entry in entries if entry.key in recorded]
         self._compiler_of, self._read_versions = compiler_of, read_versions
         self._is_gone = functools.cache(is_gone)
-        self._in_checkout = functools.cache(self._path_in_checkout)
         self._sure_users = functools.cache(self._users_if_ours)
         self._installed = functools.cache(self._installed_for)
 
@@ -125,17 +124,13 @@ class ReclaimableSearch:
 
     # edited
 
-    def _path_in_checkout(self, file: str) -> str:
-        checkouts = (user.project.path + "/" for user in self._usage.users if user.project)
-        return file.removeprefix(max(filter(file.startswith, checkouts), key=len, default=""))
-
     def _family(self, entry: Entry) -> Hashable:
-        kinship = self._recorded[entry.key].kinship
-        return (kinship.family, self._in_checkout(kinship.file)) if kinship.file else None
+        kinship, checkout = self._recorded[entry.key].kinship, self._compiler_of(entry.key)
+        return kinship.file and (kinship.family, kinship.file.removeprefix(f"{checkout.path}/" if checkout else ""))
 
     def _edited(self, family: list[Entry], encoded: Mapping[str, bytes]) -> Iterator[Entry]:
         versions = {entry: CodeVersion.decode(encoded[entry.key]) for entry in family if entry.key in encoded}
-        if len({(version.body, *version.bodies.items()) for version in versions.values()}) < 2:
+        if len({(version.body, *version.callees.items()) for version in versions.values()}) < 2:
             return
         compiled_ns = {entry: self._recorded[entry.key].kinship.compiled * SECOND_NS for entry in versions}
         latest = sorted(versions, key=compiled_ns.__getitem__, reverse=True)[:_LATEST_TRIED]
@@ -228,9 +223,9 @@ class _FromHeader(NamedTuple):
     kinship: Kinship
 
 
-def first_to_evict(cache: EntryStore, entries: Sequence[Entry]) -> set[str]:
+def first_to_evict(cache: EntryStore, entries: Sequence[Entry], unnoted: Iterable[UsageNote]) -> set[str]:
     """The reclaimable keys that the cap may take. A program waits, so only the largest functions are looked at."""
-    usage, functions = Usage(cache), dict[str, list[Entry]]()
+    usage, functions = Usage(cache, unnoted), dict[str, list[Entry]]()
     for entry in entries:
         if usage.users_of(entry.key):
             functions.setdefault(function_of(entry.module), []).append(entry)

@@ -107,6 +107,7 @@ def test_a_project_that_cannot_be_told_is_an_error(three):
     three.hooked(three.program(TRAIN.format(factor=7), "old/sim/simulate.py"))
     assert "several projects are called 'sim'" in three.fails("prune", "--project", "sim")
     assert any(line.startswith("old/sim ") for line in three.cli("ls", "--by", "project").printed)
+    assert three.json("ls", "train_step", "--project", "old/sim", cwd=three.root / "speech")["total_entries"] == 1
     shutil.rmtree(three.root / "old")
     assert len(three.json("prune", "--project", "old/sim")["removed"]) == 1
 
@@ -202,6 +203,18 @@ def test_a_script_gives_the_project_and_else_the_working_directory_does(on_relea
     for arguments in (["-m", "module"], ["-c", "import module"]):
         assert project.hooked(*arguments, cwd=project.root / "here/inner").report["project"] == "here"
     assert names(project) == ["here", "named"]
+    project.program("jax.jit(lambda x: x * 6)(np.float32(1))", "my-packages/tool/train")
+    assert project.hooked("my-packages/tool/train").report["project"] == "tool"
+    project.hooked("main.py", flags=["-d", project.root / "second"], cwd=project.root / "own/deep")
+    shutil.rmtree(project.root / "own")
+    assert names(project, "-d", "second") == ["named"]
+
+
+def test_a_program_whose_working_directory_is_gone_when_it_ends(three):
+    leaving = "import os, tempfile\nwith tempfile.TemporaryDirectory() as folder: os.chdir(folder)"
+    body = f"import jaxcache_cli; jaxcache_cli.install()\n{TRAIN.format(factor=3)}\n{leaving}"
+    three.stock(three.program(body, "leaver/train.py"), env={"PYTHONPATH": None})
+    assert (True, ["leaver", "speech"]) in owners(three)
 
 
 def test_an_earlier_releases_entries_go_by_their_source(project):
@@ -238,4 +251,4 @@ def test_jaxs_small_operations_are_no_storm(project, hooked):
         """)
     project.hooked() if hooked else project.stock()
     storm = project.cli("stats").stdout.partition("recompile storm")[2].partition("\n\n")[0]
-    assert re.findall(r"(jit_\w+)\D+(\d+)", storm) == [("jit_pad", "3")]
+    assert re.findall(r"(jit_\w+).* (\d+) ", storm) == [("jit_pad", "3")]

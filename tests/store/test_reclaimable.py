@@ -70,6 +70,27 @@ def embedding(table):
         return (x[0] * table).sum() + EDIT
     return jax.jit(other_constant)
 
+def power():
+    return EDIT
+
+class Net:
+    def __call__(self, x):
+        return x + EDIT
+
+@jax.jit
+def plain_helper(x):
+    return x ** power()
+
+@jax.jit
+def method_like_its_caller(x):
+    return Net()(x)
+
+class Trainer:
+    def __call__(self):
+        method_like_its_caller(X)
+
+plain_helper(X), Trainer()()
+
 if RATES[1:]:
     def namesake(x):
         return x + 100
@@ -115,12 +136,20 @@ def test_an_edit_and_not_a_sweep(on_release):
     project.hooked(project.program(EMBED_CONSTANTS + CASES.replace("EDIT", "2")), 3, 5)
     assert reclaimable(project) == []
     project.hooked(project.program(EMBED_CONSTANTS + CASES.replace("EDIT", "7")), 3)
-    edited = ["closure_sweep", "its_callee", "own_body", "shapes", "static_sweep"]
+    edited = [
+        "closure_sweep",
+        "its_callee",
+        "method_like_its_caller",
+        "own_body",
+        "plain_helper",
+        "shapes",
+        "static_sweep",
+    ]
     assert reclaimable(project) == [(function, "edited") for function in edited]
     project.cli("prune", "--reclaimable")
     assert project.hooked("main.py", 3).report["misses"] == []
     missed = project.hooked(project.program(EMBED_CONSTANTS + CASES.replace("EDIT", "2")), 5, 5).report["misses"]
-    assert sorted(miss["function"] for miss in missed) == ["its_callee", "own_body"]
+    assert sorted(miss["function"] for miss in missed) == edited[1:5]
 
 
 def test_not_what_is_pinned_was_used_since_or_has_no_record(project):
@@ -214,3 +243,43 @@ def test_the_cap_and_the_value_policy_take_it_first(project):
     assert project.json("prune", "--max-size", "90%", "--policy", "value", "-n")["removed"] == [old]
     run(project, 8, "third/main.py", flags=["--max-size", f"{footprint(project.cache) + 1500}B"])
     assert len(project.stored()) == 3 and old not in project.stored()
+
+
+def test_files_of_one_name_are_not_versions_of_each_other(project):
+    for factor, name in enumerate(("first", "second"), 2):
+        project.write(f"{name}/model.py", f"def forward(x):\n    return x * {factor}")
+        run(project, factor, f"{name}/train.py")
+    choosing = """
+        import importlib
+        model, train = (importlib.import_module(f"{sys.argv[1]}.{name}") for name in ("model", "train"))
+        @jax.jit
+        def step(x):
+            return model.forward(x)
+        step(np.ones(5, "f4")), train.step(np.ones(6, "f4"))
+    """
+    project.program(choosing)
+    project.hooked("main.py", "first"), project.hooked("main.py", "second")
+    assert len(project.stored()) == 6 and reclaimable(project) == []
+
+
+def test_a_replay_is_no_use_and_its_order_is_no_history(project):
+    for factor in (2, 5, 3):
+        run(project, factor)
+    project.cli("pack", "--recipes-only", "-o", "recipes")
+    project.cli("warm", "--from", "recipes")
+    assert len(project.json("prune", "--project", "app", "--dry-run")["removed"]) == 3
+    shutil.rmtree(project.cache)
+    project.cli("warm", "--from", "recipes")
+    assert [row["project"] for row in project.json("ls", "--by", "project")["projects"]] == ["app"]
+    assert reclaimable(project) == [] and run(project, 3).score == (1, 1) and reclaimable(project) == []
+
+
+def test_the_cap_knows_what_a_killed_run_used(project):
+    run(project, 9, "other/main.py")
+    [oldest] = project.stored()
+    run(project, 2)
+    killed = project.program(SIMPLE.format(2) + "import os; os.kill(os.getpid(), 9)", "killed/main.py")
+    project.execute(project.hooked_command(killed), status=-9)
+    run(project, 3)
+    run(project, 3, flags=["--max-size", f"{footprint(project.cache) - 1}B"])
+    assert len(project.stored()) == 2 and oldest not in project.stored()

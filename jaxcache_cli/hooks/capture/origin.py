@@ -7,7 +7,8 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -31,6 +32,8 @@ class _Defined(NamedTuple):
     line: int
     scope: str
     body: str
+    end: int
+    """Its last line."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -57,14 +60,15 @@ def _indent(line: str) -> int:
     return len(line) - len(line.lstrip())
 
 
-def _body(lines: tuple[str, ...], start: int) -> str:
+def _body(lines: tuple[str, ...], start: int) -> tuple[str, int]:
+    """A digest of the definition that starts at this index, and its last line."""
     end = start + 1
     while end < len(lines) and (
         _indent(lines[end]) > _indent(lines[start]) or lines[end].strip()[:1] in ("", "#", ")")
     ):
         end += 1
     code = (line.strip() for line in lines[start:end])
-    return short_digest("\n".join(line for line in code if line and not line.startswith("#")))
+    return short_digest("\n".join(line for line in code if line and not line.startswith("#"))), end
 
 
 @functools.lru_cache(maxsize=256)
@@ -80,10 +84,10 @@ def _index(file: str, version: object) -> dict[str, list[_Defined]]:
             enclosing.pop()
         if "lambda" in text:
             scope = ".".join(name for _, name in enclosing)
-            found.setdefault("<lambda>", []).append(_Defined(index + 1, scope, short_digest(text)))
+            found.setdefault("<lambda>", []).append(_Defined(index + 1, scope, short_digest(text), index + 1))
         if text.startswith(("def", "class", "async")) and (header := _HEADER.match(line)):
             scope = ".".join(name for _, name in enclosing)
-            found.setdefault(header[1], []).append(_Defined(index + 1, scope, _body(lines, index)))
+            found.setdefault(header[1], []).append(_Defined(index + 1, scope, *_body(lines, index)))
             enclosing.append((_indent(line), header[1]))
     return found
 
@@ -92,6 +96,29 @@ def body_digests(file: str, names: set[str]) -> dict[str, str]:
     """Digests of the file's functions that have those names. Namesakes share one."""
     index = _index(file, file_version(file))
     return {name: short_digest(" ".join(each.body for each in index[name])) for name in sorted(names & index.keys())}
+
+
+@functools.lru_cache(maxsize=256)
+def _by_line(file: str, version: object) -> dict[int, tuple[str, str]]:
+    """For each line, the innermost definition around it: a name that no namesake has, and its digest."""
+    named, seen = [], Counter[str]()
+    for name, namesakes in _index(file, version).items():
+        for each in namesakes:
+            seen[full := f"{each.scope}.{name}"] += 1
+            named.append((each.line, -each.end, f"{full} {seen[full]}", each.body))
+    return {line: (name, body) for first, last, name, body in sorted(named) for line in range(first, 1 - last)}
+
+
+def callee_digests(home: str, lines: Iterable[tuple[str, int]], frame: FrameType | None) -> dict[str, str]:
+    """Digests of the definitions around these lines, less those that led to the call. Paths start at `home`."""
+    callers = ((each.f_code.co_filename, each.f_lineno or 0) for each in users_frames(frame))
+    definitions = functools.cache(lambda file: _by_line(file, file_version(file)))
+    inside, outside = (
+        {(file, *found) for file, line in places if os.path.isabs(file) and (found := definitions(file).get(line))}
+        for places in (lines, callers)
+    )
+    relative = functools.cache(lambda file: os.path.relpath(os.path.realpath(file), os.path.dirname(home)))
+    return {short_digest(f"{relative(file)} {name}"): body for file, name, body in sorted(inside - outside)}
 
 
 def _code_digest(function: object, line: int) -> str | None:

@@ -10,11 +10,11 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, cast
 
 from ...debug import swallowing
-from ...keys.fields import Devices, Observations, Provenance, RecordDescription
+from ...keys.fields import Devices, Observations, Origin, Provenance, RecordDescription
 from ...keys.names import function_of, module_of
 from ...keys.record import Record, signature_of
 from ..jax import mlir, state, versions
@@ -24,7 +24,7 @@ from ..jax.jax_patterns import ANY_CALLBACK, is_library
 from ..jax.state import setting
 from ..xla_options import input_digests
 from .arguments import UsersCall, closed_over, describe_closure, describe_statics
-from .origin import body_digests, cell_of, describe_function, source_digest, users_frames
+from .origin import body_digests, callee_digests, cell_of, describe_function, source_digest, users_frames
 
 MAX_TEXT_CHARACTERS = 64_000_000
 MAX_CONSTANT_BYTES = 4_000_000
@@ -38,9 +38,9 @@ _TRACING_SETTINGS = (
 )
 _FROM_TRACING = (
     *("arguments", "committed", "statics", "fields", "closure", "constant_names"),
-    *("siblings", "sources", "bodies", "callers", "cells", "hash_seed", "settings", "callbacks"),
+    *("siblings", "sources", "bodies", "callees", "cells", "hash_seed", "settings", "callbacks"),
 )
-_SOURCE_FILE = re.compile(r'= loc\("([^"\n]+)":\d')
+_SOURCE_FILE = re.compile(r'= loc\("([^"\n]+)":(\d+)')
 _CALLED = re.compile(r'= loc\("(?:[\w.<>]+\.)?([\w<>]+)"\(')
 
 
@@ -53,7 +53,8 @@ def make_record(call: Call, key: str, seen: Provenance, replayed: Record | None 
     components, backend = computed.components, computed.backend
     function, siblings = describe_function(trace.source, function_of(module_of(key)), traced, call.frame)
     text = mlir.module_text(computed.module)
-    files = sorted(file for file in set(_SOURCE_FILE.findall(text)) if not is_library(file))
+    places = set(_SOURCE_FILE.findall(text))
+    files = sorted(file for file in {file for file, _ in places} if not is_library(file))
     called = set(_CALLED.findall(text))
     statics = describe_statics(jitted.statics) if jitted else None
     constants = mlir.large_constants(computed.module) if mlir.ELIDED in text else []
@@ -82,7 +83,7 @@ def make_record(call: Call, key: str, seen: Provenance, replayed: Record | None 
         "siblings": siblings,
         "sources": {os.path.basename(file): found for file in files if (found := source_digest(file))},
         "bodies": {os.path.basename(file): body_digests(file, called) for file in files},
-        "callers": sorted({frame.f_code.co_name for frame in users_frames(call.frame)}),
+        "callees": _callees(function, [each for each in places if each[0] in files], traced, call.frame),
         "cells": {file: cell for file in files if (cell := cell_of(file))},
         "hash_seed": seed if (seed := os.environ.get("PYTHONHASHSEED", "")).isdigit() else None,
         "constant_names": _constant_names(computed.module, text, traced, call.frame),
@@ -96,11 +97,23 @@ def make_record(call: Call, key: str, seen: Provenance, replayed: Record | None 
     if replayed:
         # Bytecode has no names or source lines, so those come from the record that it was taken from.
         header["function"], header["signature"] = replayed.header["function"], replayed.header["signature"]
-        del facts["callers"]
+        header["seen"] = {**seen, "project": replayed.header["seen"].get("project")}
+        del facts["callees"]
         facts |= cast(Observations, {name: value for name, value in replayed.facts.items() if name in _FROM_TRACING})
         text = replayed.text
     module = computed.bytecode() if sum(constant.size for constant in constants) <= MAX_CONSTANT_BYTES else None
     return Record.create(header, components, facts, text if len(text) <= MAX_TEXT_CHARACTERS else "", module)
+
+
+def _callees(
+    origin: Origin, places: list[tuple[str, str]], function: object, frame: FrameType | None
+) -> dict[str, str]:
+    if origin["kind"] != "file" or not os.path.isabs(origin["file"]):
+        return {}
+    # A helper that only works out a number has no operation.
+    named = (each.__code__ for each in closed_over(function).values() if type(each) is FunctionType)
+    helpers = [(code.co_filename, code.co_firstlineno) for code in named if not is_library(code.co_filename)]
+    return callee_digests(origin["file"], [*((file, int(line)) for file, line in places), *helpers], frame)
 
 
 def _by_origin(flags: Sequence[str]) -> dict[str, list[str]]:

@@ -50,8 +50,8 @@ def installed() -> Versions:
 
 def installation() -> tuple[str | None, str]:
     """The interpreter, unless PYTHONPATH and not that has chosen jaxlib, and the folder that jaxlib is in."""
-    packages = os.path.abspath(os.path.join(sys.modules["jaxlib"].__path__[0], os.pardir))
-    is_given = packages in map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    packages = os.path.dirname(os.path.normpath(sys.modules["jaxlib"].__path__[0]))
+    is_given = packages in map(os.path.normpath, os.environ.get("PYTHONPATH", "").split(os.pathsep))
     return None if is_given else sys.executable, packages
 
 

@@ -14,7 +14,7 @@ from ...keys.names import short_name
 from ...runs.context import close_journal
 from ...runs.crashes import Ending, judge_dead_loads
 from ...runs.journal import mark_as_part
-from ...runs.reader import Runs
+from ...runs.reader import Runs, unnoted_usage
 from ...runs.run import Process, Run
 from ...settings import RUN_ID_VARIABLE
 from ...store.backends.folder import FolderStore
@@ -94,7 +94,7 @@ class RunHandle:
                     if max_size is not None:
                         # For the sake of children that were killed before they could.
                         in_use = functools.partial(Runs(cache.folder).keys_in_use, self._command["run"], self._runs)
-                        Cap(cache, max_size, in_use).settle()
+                        Cap(cache, max_size, in_use, unnoted_usage).settle()
         close_journal(self._command, self._journal, status, left_out)
 
     def _report_to(self, cache: FolderStore, ours: list[Process]) -> None:

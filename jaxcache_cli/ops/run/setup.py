@@ -10,6 +10,7 @@ import sys
 
 from ...errors import MissingError
 from ...hooks.launcher import add_hooks, plain_environment
+from ...projects import find_project
 from ...runs.commands import Interpreter, open_journal, start_command
 from ...settings import (
     DIRECTORY_VARIABLE,
@@ -42,6 +43,8 @@ class RunSetup:
         test = os.environ.get(TEST_VARIABLE)
         self.command = start_command() | {"location": location, "max_size": max_size, "test": test}
         self.command["interpreter"] = _own_interpreter()
+        with contextlib.suppress(OSError):
+            self.command["project"] = find_project(os.getcwd())
         self.journal = open_journal(self.command, program, is_root=True, is_launcher=True)
 
     def environment(self, *, with_hooks: bool, item: str | None = None) -> dict[str, str]:

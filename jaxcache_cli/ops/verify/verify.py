@@ -14,6 +14,7 @@ from ...keys.names import ATIME_SUFFIX
 from ...store.backends.base import RECORDS, TEMPORARY
 from ...store.backends.folder import FolderStore
 from ...store.entries import EntryStore
+from ...store.layout import partial_copies
 from ...store.listing import ATIME_BYTES, AtimeFault, Entry, Listing, is_settled
 from ...store.local import LOCK_TIMEOUT_SECONDS
 from ...store.locks import stock_lock
@@ -204,7 +205,8 @@ def _check_strays(cache: EntryStore, listing: Listing, problems: _ProblemLog) ->
         problems.add(file.name.removesuffix(ATIME_SUFFIX), file.name, fault)
     for file in () if cache.newer_format else listing.abandoned_temporaries():
         problems.add(None, f"{TEMPORARY}/{file.name}", Fault("abandoned-temporary", "a writer died and left this file"))
-    for name in listing.partial_copies(with_ours=not cache.newer_format):
+    folder = cache.own_folder()
+    for name in partial_copies(folder, listing.names(), with_ours=not cache.newer_format) if folder else ():
         problems.add(None, name, Fault("partial-copy", "rsync or gsutil began to copy this file, and has not finished"))
 
 

@@ -239,6 +239,7 @@ def test_half_copied_files_are_named_and_the_old_ones_removed(project):
     old = [f".{key}-cache.Xy12Ab", f"{key}-cache_.gstmp", f".{key}-atime.000000", f".jaxcache/records/.{key}.aB3dE6"]
     old += [".jaxcache/runs/a/1-1.jsonl_.gstmp"]
     fresh, others = f".{key}-cache.AAAAAA", [".notes.Xy12Ab", "data_.gstmp", f"._{key}-cache", f".{key}-cache.old"]
+    others += [".jaxcache/.README.backup", "xla_gpu_per_fusion_autotune_cache_dir/.notes.oldver"]
     for name in [*old, fresh, *others]:
         backdate(project.root / project.write(f"cache/{name}", "half"), 0 if name == fresh else DAY)
     problems = project.json("verify", "--fix", status=1)["problems"]
