@@ -67,7 +67,7 @@ class Records:
     def _load_index(self) -> None:
         entries = self._everything()
         if entries and entries[0].record_stamp is None:
-            self._cache.match_records(entries)
+            self._cache.match_records(entries, self._cache.listing().records)
         self._stamps = stamps = {entry.key: entry.record_stamp for entry in entries if entry.record_stamp}
         # What was read before has no stamp, and is read again.
         self._known = load_record_index(self._cache.place, stamps)

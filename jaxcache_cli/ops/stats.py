@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -16,12 +16,12 @@ from ..runs.reader import Runs
 from ..runs.run import Counters
 from ..store.entries import EntryStore
 from ..store.listing import Entry
-from ..store.parallel import Progress
+from ..store.parallel import Progress, meanwhile
 from ..units import SECOND_NS, iso_time
 from .catalog import Catalog, ProjectRow
 from .entry_details import best_seconds, fill_platforms
 from .ls_functions import is_jaxs_own
-from .select import Selector, select_and_count
+from .select import Selection, Selector, select_and_count
 
 _AGES = {"under an hour": 3600, "under a day": 86400, "under a week": 604800, "under 30 days": 2592000}
 _OLDER = "older"
@@ -97,7 +97,13 @@ def _most_varied(catalog: Catalog, entries: Sequence[Entry], reclaimable: Collec
 
 
 def gather_stats(cache: EntryStore, selector: Selector, progress: Progress) -> Stats:
-    (entries, unjudged, selection_note), counted_bytes, catalog = select_and_count(cache, selector, progress)
+    selection, counted_bytes, catalog = select_and_count(cache, selector, progress)
+    with meanwhile(cache.total_bytes, len(catalog.everything)) as total_bytes:
+        return replace(_summed(catalog, selection, counted_bytes, progress), total_bytes=total_bytes())
+
+
+def _summed(catalog: Catalog, selection: Selection, counted_bytes: int, progress: Progress) -> Stats:
+    cache, (entries, unjudged, selection_note) = catalog.cache, selection
     recorded, reclaimable = catalog.records.of(entries), catalog.reclaimable(entries)
     fill_platforms(cache, entries, recorded, progress)
     now_ns, ages, limits = time.time_ns(), [*_AGES, _OLDER], [limit * SECOND_NS for limit in _AGES.values()]
@@ -129,7 +135,7 @@ def gather_stats(cache: EntryStore, selector: Selector, progress: Progress) -> S
     return Stats(
         total=next(iter(grouped(lambda entry: None)), Group(None, 0, 0, 0, 0)),
         counted_bytes=counted_bytes,
-        total_bytes=cache.total_beside(catalog.everything),
+        total_bytes=None,
         unjudged=unjudged,
         pinned=sum(bool(entry.pinned) for entry in entries),
         recorded=len(recorded),

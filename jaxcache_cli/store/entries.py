@@ -24,7 +24,7 @@ from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_key, entry_names, is_
 from .backends.base import ALIASES, FORMAT_FILE, PINS, RECORDS, TEMPORARY, VERSION, FileInfo, Store
 from .backends.folder import FolderStore
 from .listing import Entry, Listing, entry_of, is_settled
-from .parallel import Progress, R, T, Work, no_progress, over_connections
+from .parallel import Progress, R, T, Work, meanwhile, no_progress, over_connections
 
 if TYPE_CHECKING:
     from ..formats.entry import Reader
@@ -132,8 +132,8 @@ class EntryStore:
                 modules[module_of(name.removesuffix(ENTRY_SUFFIX))].append(name)
         return modules
 
-    def scan(self) -> list[Entry]:
-        entries, pins = self.listing().entries(), self.pins()
+    def scan(self, *, listing: Listing | None = None) -> list[Entry]:
+        entries, pins = (listing or self.listing()).entries(), self.pins()
         if pins or self.newer_format:
             for entry in entries:
                 entry.pinned = None if self.newer_format else entry.key in pins
@@ -141,15 +141,19 @@ class EntryStore:
 
     def survey(self) -> SizedScan:
         """Scan the entries, and add each record's size to its entry's footprint."""
-        entries = self.scan()
-        return SizedScan(entries, self.match_records(entries))
+        listing = self.listing()
+        with meanwhile(lambda: list(listing.records()), listing.known_size()) as records:
+            entries = self.scan(listing=listing)
+            return SizedScan(entries, self.match_records(entries, records))
 
-    def match_records(self, entries: Sequence[Entry]) -> list[str]:
+    def match_records(
+        self, entries: Sequence[Entry], records: Callable[[], Iterable[tuple[str, int, int]]]
+    ) -> list[str]:
         """Stamp the entries and add their records' sizes, once. Return the names of the records that matched none."""
         by_key, unmatched = {entry.key: entry for entry in entries}, []
         for entry in entries:
             entry.record_stamp = 0
-        for name, size, changed_ns in () if self.newer_format else self.listing().records():
+        for name, size, changed_ns in () if self.newer_format else records():
             if found := by_key.get(name):
                 found.companion_bytes += size
                 found.record_stamp = changed_ns + size
@@ -336,10 +340,6 @@ class EntryStore:
         with swallowing(OSError):
             return self.store.bytes_under(folder)
         return None
-
-    def total_beside(self, surveyed: Sequence[Entry]) -> int | None:
-        """The same for the whole cache, for a caller that has just surveyed it."""
-        return self.total_bytes()
 
     def probe_writing(self) -> bool:
         """Raise unless a file can be made. False if it cannot be deleted again."""

@@ -79,6 +79,10 @@ class Listing:
         """The file names that may be entries'."""
         return self._store.names()
 
+    def known_size(self) -> int:
+        """About how many entries there are, if that costs nothing to say, and otherwise 0."""
+        return 0
+
     def entries(self) -> list[Entry]:
         """The entries, with `pinned` not filled in."""
         files = self._store.items()
@@ -134,6 +138,9 @@ class FolderListing(Listing):
 
     def names(self) -> list[str]:
         return [name for name in self._all_names if not name.endswith(ATIME_SUFFIX)]
+
+    def known_size(self) -> int:
+        return len(self._all_names) - len(self._keys_with_atimes)
 
     def entries(self) -> list[Entry]:
         return self.describe(self.names(), self._keys_with_atimes)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..clock import time
-from ..debug import log_swallowed, swallowing
+from ..debug import log_swallowed
 from ..errors import from_os_error
 from ..keys.names import ATIME_SUFFIX, ENTRY_SUFFIX, entry_names
 from .backends.base import RECORDS, FileInfo
@@ -72,14 +72,6 @@ class LocalEntryStore(EntryStore):
 
     def _stat(self, key: str, name: str) -> Entry | None:
         return next(iter(self.listing().describe([name], {key})), None)
-
-    def total_beside(self, surveyed: Sequence[Entry]) -> int | None:
-        exact = [entry for entry in surveyed if entry.has_sound_atime and entry.name != entry.key]
-        names = {name for entry in exact for name in (entry.name, entry.key + ATIME_SUFFIX)}
-        known = {"": names, RECORDS: {entry.key for entry in exact if entry.record_stamp}}
-        with swallowing(OSError):
-            return sum(entry.footprint for entry in exact) + self.folder.bytes_under("", known)
-        return None
 
     def is_finished(self, entry: Entry) -> bool:
         """Whether it is too old to be still being written, which stock JAX does in place."""

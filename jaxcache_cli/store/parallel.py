@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from ..errors import JaxCacheError
 
@@ -24,6 +25,7 @@ CONNECTIONS = 32
 _MAX_PROCESSES = 8
 _MAX_THREADS = 4
 _FORK_FROM_ITEMS = 2000
+_MEANWHILE_FROM_ENTRIES = 10_000
 _ONE_BY_ONE_UP_TO = 40_000
 _LARGEST_BATCH = 500
 _QUICK_BATCHES = 32
@@ -74,6 +76,36 @@ def over_cores(
     from concurrent.futures import ThreadPoolExecutor
 
     return _collect(ThreadPoolExecutor(min(_cores(), _MAX_THREADS)), work_on, len(items), _batch_size(items), progress)
+
+
+@contextlib.contextmanager
+def meanwhile(work: Callable[[], R], entries: int) -> Iterator[Callable[[], R]]:
+    """Begin work on another core, if there are enough entries. Yield a function that waits for its result."""
+    if entries < _MEANWHILE_FROM_ENTRIES or not _can_fork():
+        yield work
+        return
+    import multiprocessing
+
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe(duplex=False)
+
+    def send() -> None:
+        with contextlib.suppress(BaseException):
+            theirs.send(work())
+
+    def receive() -> R:
+        with contextlib.suppress(EOFError):
+            return cast(R, ours.recv())
+        return work()  # Whatever stopped it is raised here.
+
+    with ours:
+        with theirs:
+            (child := context.Process(target=send)).start()
+        try:
+            yield receive
+        finally:
+            child.kill()
+            child.join()
 
 
 def _batch_size(items: Sequence[object]) -> int:

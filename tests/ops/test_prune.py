@@ -2,6 +2,7 @@ import fcntl
 import os
 import re
 import shutil
+import sys
 import time
 
 import pytest
@@ -204,3 +205,11 @@ def test_an_entry_whose_note_was_pruned_still_explains_the_next_miss(project):
     project.hooked(project.program("jax.jit(lambda x: x + 1)(np.ones(int(sys.argv[1]), 'f4'))"), 4)
     shutil.rmtree(project.cache / ".jaxcache/history")
     assert [miss["reason"] for miss in project.hooked("main.py", 5).report["misses"]] == ["signature"]
+
+
+def test_a_large_cache_is_summed_the_same_on_two_cores(project):
+    add_record(project, project.add(), 3000)
+    add_record(project, make_key("jit_gone", 0), 500)
+    forking = "from jaxcache_cli.store import parallel; parallel._MEANWHILE_FROM_ENTRIES = 0"
+    command = [sys.executable, "-c", f"{forking}\nfrom jaxcache_cli.cli.main import main; main()", "stats", "--json"]
+    assert project.execute(command).json == project.json("stats")

@@ -53,6 +53,7 @@ class EntryImporter:
         self._cache, self._destination, self._sidecars = cache, destination, sidecars
         self._history, self._paths = History(cache.folder), HashedPaths(cache)
         self._needs_new_keys = any(kind.holds_keys and files for kind, files in sidecars.items())
+        self._needs_portable_ids = any(kind.holds_portable_ids and files for kind, files in sidecars.items())
         self._new_keys: dict[str, str] = {}
         """The entries' keys here, by old key and by portable id: a remote may have one under another machine's key."""
 
@@ -88,7 +89,7 @@ class EntryImporter:
     def note_new_key(self, key: str, planned: Rekeying) -> None:
         if self._needs_new_keys:
             self._new_keys[key] = planned.key
-            if planned.record:
+            if planned.record and self._needs_portable_ids:
                 self._new_keys[alias_id(planned.record)] = planned.key
 
     def add_sidecars(self) -> None:

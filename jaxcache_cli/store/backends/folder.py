@@ -6,7 +6,7 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from ...debug import swallowing
@@ -99,14 +99,10 @@ class FolderStore:
                 found.append(FileInfo(item.name, status.st_size, status.st_mtime_ns))
         return found
 
-    def bytes_under(self, folder: str = "", but: Mapping[str, Container[str]] | None = None) -> int:
-        """`but` has, by folder, the files to leave out."""
+    def bytes_under(self, folder: str = "") -> int:
         total, pending = 0, [folder]
         while pending:
-            known = (but or {}).get(inner := pending.pop(), ())
-            for item in self._scan(inner):
-                if item.name in known:
-                    continue
+            for item in self._scan(inner := pending.pop()):
                 if item.is_dir(follow_symlinks=False):
                     pending.append(f"{inner}/{item.name}" if inner else item.name)
                 elif item.is_file(follow_symlinks=False):

@@ -47,6 +47,7 @@ class SidecarStore(ABC, Generic[Name, Value]):
     max_bundle_bytes: ClassVar[int]
     holds_keys: ClassVar[bool] = False
     """Whether its contents change with its entries' keys. If so, `add_imported` changes them."""
+    holds_portable_ids: ClassVar[bool] = False
 
     @staticmethod
     @abstractmethod

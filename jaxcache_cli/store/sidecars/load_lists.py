@@ -130,7 +130,7 @@ class LoadLists(SidecarStore[LoadListName, LoadList]):
     folder = f"{OURS}/programs"
     max_file_bytes = _MAX_PLAIN_BYTES
     max_bundle_bytes = 16 << 20
-    holds_keys = True
+    holds_keys = holds_portable_ids = True
 
     @staticmethod
     def parse_name(text: str) -> LoadListName | None:

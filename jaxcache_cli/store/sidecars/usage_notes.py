@@ -212,6 +212,6 @@ class UsageNotes(SidecarStore[UsageNoteName, UsageNote]):
     def add_imported(
         self, files: Mapping[UsageNoteName, UsageNote], new_keys: Mapping[str, str], destination: Destination
     ) -> None:
-        here = {short_hash(old): short_hash(new) for old, new in new_keys.items() if is_key(old)}
-        for user, hashes in merged(_from_afar(note, None) for note in files.values()).items():
-            self.note_use(user, (here[each] for each in hashes if each in here))
+        here = {short_hash(old): new for old, new in new_keys.items() if is_key(old)}
+        for user, hashes in (_from_afar(note, None) for note in files.values()):
+            self.note_use(user, (short_hash(here[each]) for each in hashes if each in here))
