@@ -158,7 +158,7 @@ def test_usage_notes_in_a_cache_and_in_a_bundle(project, monkeypatch):
     shutil.copytree(DATA / "format-1-projects/cache", project.cache)
     project.cli("unpack", DATA / "format-1-projects/bundle.tar", "--dir", "new", "--codec", "zlib")
     for place in ("cache", "new"):
-        rows = project.json("ls", "--by", "project", "--dir", place)["projects"]
+        rows = project.json("ls", "--by", "project", "--sort", "size", "--dir", place)["projects"]
         assert [(row["project"], row["path"], row["entries"], row["reclaimable_bytes"]) for row in rows] == [
             ("vision", "/srv/example/vision", 3, 0),
             ("speech", "/srv/example/speech", 2, 0),

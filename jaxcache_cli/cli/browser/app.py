@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from rich.text import Text
@@ -22,7 +23,7 @@ from ...ops.pin import set_pins
 from ...ops.prune import PruneResult, execute, preview
 from ...store.entries import EntryStore
 from ...units import format_seconds, format_size
-from ...words import clipped, count, printable
+from ...words import clipped, count, listing, printable
 from .pane import describe_entry, describe_pair, signatures_of
 from .rows import KEPT, RECLAIMABLE, RowList, searched_text
 
@@ -104,6 +105,7 @@ class Browser(App[None], inherit_bindings=False):
         self._is_writable = self._is_changing = self._is_leaving = False
         self._readings = 0
         self._describing: Timer | None = None
+        self._in_pane: object = None
         self._pane_worker: Worker[None] | None = None
         self._filter, self._is_typing = "", False
         self._answer: Callable[[bool], object] | None = None
@@ -250,7 +252,10 @@ class Browser(App[None], inherit_bindings=False):
         self._keys.update(Text("  ".join(keys).ljust(width), "reverse"))
 
     def on_row_list_moved(self) -> None:
-        """Fill the pane once the cursor has come to rest."""
+        """Fill the pane once the cursor has come to rest, unless it shows the same already."""
+        if (shown := ([node.path for node in self._subject()], self.size.width)) == self._in_pane:
+            return
+        self._in_pane = shown
         if self._describing:
             self._describing.stop()
         self._pane_text.update("")
@@ -274,7 +279,7 @@ class Browser(App[None], inherit_bindings=False):
             return describe_entry(self._cache, entries[0], columns)
 
         def show(text: str) -> None:
-            if subject == self._subject():
+            if [node.path for node in subject] == [node.path for node in self._subject()]:
                 self._pane_text.update(Text(text.rstrip()))
                 self._pane.scroll_home(animate=False)
 
@@ -361,6 +366,7 @@ class Browser(App[None], inherit_bindings=False):
 
     def _reload(self) -> None:
         self._say("Reading the cache...")
+        self._in_pane = None
         self._read()
 
     # Changes.
@@ -380,6 +386,7 @@ class Browser(App[None], inherit_bindings=False):
     def _end_change(self, status: str) -> None:
         self._is_changing = False
         self._marked.clear()
+        self._in_pane = None
         self._say(status)
         self._read(afterwards=status)
 
@@ -396,9 +403,9 @@ class Browser(App[None], inherit_bindings=False):
 
     def _remove(self) -> None:
         if chosen := self._begin_change("Working out what would go..."):
-            self._start(lambda: plan_removal(self._cache, chosen, self._check), self._confirm)
+            self._start(lambda: plan_removal(self._cache, chosen, self._check), partial(self._confirm, chosen))
 
-    def _confirm(self, planned: PlannedRemoval) -> None:
+    def _confirm(self, chosen: list[Node], planned: PlannedRemoval) -> None:
         plan, result = planned.plan, preview(planned.plan)
         stay = [f"{count(planned.shared, 'entry')} that another project has used will stay."] * bool(planned.shared)
         stay += [f"{count(plan.pinned_matches, 'pinned entry')} will stay."] * bool(plan.pinned_matches)
@@ -414,7 +421,8 @@ class Browser(App[None], inherit_bindings=False):
         if not result.removed:
             answered(False)
             return
-        question = f"Remove {count(len(result.removed), 'entry')}?"
+        names = listing([clipped(printable(node.name), 30) for node in chosen], ", ", 5)
+        question = f"Chosen: {names}\nRemove {count(len(result.removed), 'entry')}?"
         freed, seconds = format_size(result.freed_bytes), format_seconds(result.compile_seconds)
         cost = f"That frees {freed}, and gives up {seconds} of compile time."
         self._say("")

@@ -134,7 +134,7 @@ async def test_pinning_and_removing(filled):
     await screen.press("h", "space", "d")
     plan = Cache(filled.cache).prune(keys=filled.recorded, dry_run=True)
     freed, seconds = format_size(plan.freed_bytes), format_seconds(plan.compile_seconds)
-    await screen.shows(f"Remove 2 entries? That frees {freed}, and gives up {seconds} of compile time.")
+    await screen.shows(f"Chosen: big Remove 2 entries? That frees {freed}, and gives up {seconds} of compile time.")
     await screen.shows("1 entry that another project has used will stay. 1 pinned entry will stay.")
     await screen.press("enter")
     await screen.shows("Nothing was removed")
