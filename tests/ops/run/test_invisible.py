@@ -23,10 +23,13 @@ os.posix_spawn = lambda _, *rest, **named: spawn("/bin/bash", *rest, **named)
 main()
 """
 COUNTING_SIGNALS = """
-import signal, sys
+import select, signal, sys
 for number in sys.argv[1:]:
     signal.signal(int(number), lambda number, _: print(number, flush=True))
 print("ready", flush=True)
+# With a timeout, since Python may go to sleep on a signal that comes just before it does.
+while not select.select([sys.stdin], [], [], 0.05)[0]:
+    pass
 sys.exit(int(input()))
 """
 SIGNALS = ["TERM", "INT", "HUP", "QUIT", "USR1", "ALRM", "XCPU", "PIPE", "WINCH", "URG", "CONT", "TSTP", "RTMIN"]
@@ -43,8 +46,9 @@ def state_of(pid):
 @pytest.mark.parametrize("start", [RUN, [sys.executable, "-c", WITH_BASH_AS_SH, "run", "--"]], ids=["sh", "bash"])
 def test_each_signal_reaches_the_program_once_whether_sent_to_us_or_to_the_group(project, start):
     numbers = [int(getattr(signal, f"SIG{name}")) for name in SIGNALS]
+    last = max(numbers) + 1  # Pending signals are taken lowest first.
     process = project.start(
-        [*start, sys.executable, "-c", COUNTING_SIGNALS, *numbers, 12], stdin=-1, start_new_session=True
+        [*start, sys.executable, "-c", COUNTING_SIGNALS, *numbers, last], stdin=-1, start_new_session=True
     )
     assert process.stdout.readline() == "ready\n"
     # By turns, since two of a kind that are both on their way count as one.
@@ -52,8 +56,8 @@ def test_each_signal_reaches_the_program_once_whether_sent_to_us_or_to_the_group
         for number in numbers:
             send(process.pid, number)
             assert process.stdout.readline() == f"{number}\n"
-        os.kill(process.pid, 12)  # Once this has come through, `run` has dealt with the others.
-        assert process.stdout.readline() == "12\n"
+        os.kill(process.pid, last)  # Once this has come through, `run` has dealt with the others.
+        assert process.stdout.readline() == f"{last}\n"
     time.sleep(0.3)
     assert finish(process, 42, "42").stdout == ""
 
