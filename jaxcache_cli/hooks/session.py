@@ -240,6 +240,8 @@ class Session:
     def begin(self, call: Call) -> RequestFlow | None:
         with self._failing_open():
             signals.watch()
+            if versions.supports("pickles") and getattr(call.backend, "platform", "cpu") == "cpu":
+                executables.loaded.watch()
             executables.loaded.sweep()
             executables.survive_forks(call.backend)
             if (directory := self._directory()) is None:

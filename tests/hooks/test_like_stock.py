@@ -102,6 +102,27 @@ def test_an_executable_at_the_address_of_one_that_hit_serializes_as_itself(proje
     assert project.hooked(project.program(REUSED_ADDRESSES)).printed == ["{False}"]
 
 
+UNDER_WAY_AT_THE_FIRST_HIT = """
+import types
+executables = sys.modules["_jaxcache.hooks.jax.executables"]
+own = jax.jit(jnp.cos).lower(1.0).compile().runtime_executable()
+client, data = own.client, executables.serialize(own)
+# Another thread has looked the method up already.
+under_way = types.SimpleNamespace(deserialize_executable=client.deserialize_executable)
+def many(backend):
+    return [executables.load_executable(backend, data, jax.devices(), None) for _ in range(40)]
+addresses = {executables.loaded.add(each, None, lambda: b"of one that hit") or id(each) for each in many(client)}
+gc.collect()
+print({executables.serialize(each) == b"of one that hit" for each in many(under_way) if id(each) in addresses})
+"""
+
+
+@pytest.mark.jax
+def test_so_does_one_that_was_being_made_at_the_first_hit(project):
+    """Or it would be stored with that one's bytes."""
+    assert project.hooked(project.program(UNDER_WAY_AT_THE_FIRST_HIT)).printed == ["{False}"]
+
+
 SCRIPTED_CLOCKS = """
 import time, jaxcache_cli
 from unittest import mock

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import importlib
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -132,17 +133,31 @@ class _LoadedExecutables:
 
     def __init__(self) -> None:
         self._table: dict[int, _LoadedFrom] = {}
-        self._is_patched = False
+        self._patched: set[type] = set()
+        self._patching = threading.RLock()
         self._requests_since_sweep = 0
 
+    def watch(self) -> None:
+        """Follow what clients make. Call it before any request, since a compile that is under way would go unseen."""
+        if (client := names.XLA.get().Client) not in self._patched:
+            makers = (name for name in dir(client) if name.startswith(("compile", "deserialize", "load")))
+            self._patch_once(client, {"serialize_executable": self._serialize, **dict.fromkeys(makers, self._make)})
+
+    def _patch_once(self, owner: type, replacements: dict[str, Callable[..., Any]]) -> None:
+        if owner not in self._patched:
+            with self._patching:
+                for method, replacement in () if owner in self._patched else replacements.items():
+                    _patch(owner, method, replacement)
+                self._patched.add(owner)
+
     def add(self, executable: Any, options: Any, reread: Callable[[], bytes]) -> None:
-        if not self._is_patched:
-            self._is_patched, client = True, names.XLA.get().Client
-            _patch(client, "serialize_executable", self._serialize)
-            _patch(type(executable), "serialize", self._serialize)
-            for method in (name for name in dir(client) if name.startswith(("compile", "deserialize", "load"))):
-                _patch(client, method, self._make)
+        self.watch()
+        self._patch_once(type(executable), {"serialize": self._serialize})
         self._table[id(executable)] = _LoadedFrom(options, reread)
+
+    def forget(self, executable: Any) -> None:
+        """Note that an executable is new, whatever was at its address before."""
+        self._table.pop(id(executable), None)
 
     def _serialize(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
@@ -152,7 +167,7 @@ class _LoadedExecutables:
 
     def _make(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         executable = original(*args, **kwargs)
-        self._table.pop(id(executable), None)
+        self.forget(executable)
         return executable
 
     def sweep(self) -> None:

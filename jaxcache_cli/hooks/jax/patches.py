@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Protocol
 from ...debug import log
 from ...errors import JaxCacheError
 from ...formats import entry
-from . import names, state, versions
+from . import executables, names, state, versions
 from .call import Call, CallObserver, ComputedKey, HashedComponent, why_uncached, will_use_cache
 from .frames import mark_tracing_call
 from .names import Arguments, Name, UnrecognisedError
@@ -325,6 +325,8 @@ class Patches:
             target.put(key, value)
 
     def _write(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
+        # Its compile may have begun before the hooks did, and JAX is about to serialize it.
+        executables.loaded.forget(arguments["executable"])
         if (call := self._current.call) and call.observer:
             call.observer.compiled(arguments["compile_time_secs"], arguments["executable"])
         return proceed()

@@ -214,7 +214,10 @@ ballast = [mmap.mmap(-1, 4096) for _ in range(limit // 2 - used)]
 def test_it_stays_three_ahead_lets_go_when_told_and_leaves_the_last_mappings_to_the_program(project):
     project.program(PRELUDE + MANY_KERNELS)
     project.hooked()
-    done = project.hooked(env={"FIRST": "settle(); print(loaded()); jax.clear_caches(); settle(); print(loaded())"})
+    first = "settle(); print(loaded()); jax.clear_caches(); settle(); print(loaded())"
+    if not project.python.at_least("0.12.1"):  # There these kernels share an object file, and so count as small.
+        first = f"from _jaxcache.hooks.prefetch import guesses; guesses._FEW_MAPPINGS = 0; {first}"
+    done = project.hooked(env={"FIRST": first})
     assert done.printed == ["3", "0"] and done.score == (5, 5)
     if int(Path("/proc/sys/vm/max_map_count").read_text()) <= 1 << 20:
         done = project.hooked(env={"FIRST": f"{FEW_MAPPINGS_LEFT}settle(); print(loaded())"})

@@ -41,7 +41,7 @@ def _plain(value: object) -> object:
 
 
 def _is_native_or_ours(member: Any) -> bool:
-    """Whether a member is native, or the hooks' wrapper, which some get when the first entry is loaded."""
+    """Whether a member is native, or the hooks' wrapper, which some get at the first request."""
     if type(member) is FunctionType:
         return member.__code__.co_filename.startswith(OUR_FOLDER)
     return type(member).__module__ == "nanobind"
