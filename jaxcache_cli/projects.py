@@ -56,27 +56,26 @@ def _name_in(folder: str) -> str | None:
     return None
 
 
-def find_project(start: str) -> Project:
-    """The nearest folder at or above `start` that is marked as a project's, or else `start` itself."""
+def find_project(start: str, known: Project | None = None) -> Project:
+    """The nearest folder at or above `start` that is marked as a project's, or else `start` itself.
+
+    `known` is one that `run` has read already, and may be the same.
+    """
     folder = start = os.path.realpath(start)
     while not any(os.path.exists(os.path.join(folder, marker)) for marker in _MARKERS):
         if folder == (folder := os.path.dirname(folder)):
             return Project(None, start)
-    return Project(_name_in(folder), folder)
+    return known if known and known.path == folder else Project(_name_in(folder), folder)
 
 
 def running_project(known: Project | None = None) -> Project | None:
-    """The project of this process's script or, if it has none of its own, of the working directory.
-
-    `known` is one that `run` has read, and may be the same.
-    """
+    """The project of this process's script or, if it has none of its own, of the working directory."""
     # While a spawned child imports its parent's script, that has the first name.
     main = sys.modules.get("__mp_main__") or sys.modules.get("__main__")
     file = getattr(main, "__file__", None) if getattr(main, "__spec__", None) is None else None
     with swallowing(OSError):
         script = os.path.realpath(file) if isinstance(file, str) else None
-        found = find_project(os.path.dirname(script) if script and not _is_command(script) else os.getcwd())
-        return known if known and known.path == found.path else found
+        return find_project(os.path.dirname(script) if script and not _is_command(script) else os.getcwd(), known)
     return None
 
 
