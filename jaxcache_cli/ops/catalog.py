@@ -61,6 +61,7 @@ class Catalog:
         self.compiler = functools.cache(self._find_compiler)
         self._project_of_folder = functools.cache(self._find_project_of_folder)
         self._labels = functools.cache(lambda _known: self.labels())
+        self.find = functools.cache(self._find)
         self._verdicts: dict[str, Reclaimable] | None = None
 
     @functools.cached_property
@@ -130,7 +131,7 @@ class Catalog:
         named = [labels[project] for project in owners.ids]
         return (", ".join(named) or "unknown") if len(named) <= 2 else f"{len(named)} projects"
 
-    def find(self, text: str) -> str:
+    def _find(self, text: str) -> str:
         """The id of the project that `--project` names."""
         self.owners(self.everything)  # Only a record may know of it.
         labelled = [project for project, label in self.labels().items() if label == text]

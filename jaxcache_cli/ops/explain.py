@@ -54,9 +54,9 @@ class Explanation:
 class KeyInfo:
     """A key that was asked about: its record if it has one, and its executable if that is needed."""
 
-    def __init__(self, cache: EntryStore, text: str, python: str | None = None, catalog: Catalog | None = None) -> None:
+    def __init__(self, cache: EntryStore, text: str, python: str | None = None) -> None:
         self.evidence, self._cache, self.problem = Evidence(cache.place), cache, None
-        self._python, self._catalog = python, catalog or Catalog(cache)
+        self._python, self._catalog = python, Catalog(cache)
         self.entry: Entry | None = None
         try:
             self.entry = resolve_in(cache, text)

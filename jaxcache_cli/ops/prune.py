@@ -14,6 +14,7 @@ from ..store.entries import EntryStore
 from ..store.index import RecordFacts
 from ..store.listing import Entry
 from ..store.parallel import Progress, no_progress
+from ..store.reclaimable import taken_first
 from ..store.sidecars import KINDS
 from ..units import SECOND_NS, Share, format_size
 from ..words import count
@@ -93,7 +94,7 @@ def _over_limit(catalog: Catalog, entries: list[Entry], excess: int, policy: str
     if policy == "lru":
         return choose_victims(least_recently_used_first(entries), excess)
     ordered = _by_value(catalog, [entry for entry in entries if not entry.pinned])
-    first = {key for key, kind in catalog.reclaimable(ordered).items() if kind != "project-gone"}
+    first = taken_first(catalog.reclaimable(ordered))
     victims = choose_victims(sorted(ordered, key=lambda entry: entry.key not in first), excess)
     excess -= footprint(victims)
     # One large victim may have made room for smaller ones that were chosen before it.

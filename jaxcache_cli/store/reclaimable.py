@@ -211,6 +211,11 @@ def _project_id(user: CacheUser) -> str | None:
     return user.project.id if user.project else None
 
 
+def taken_first(reclaimable: Mapping[str, Reclaimable]) -> set[str]:
+    """The keys that go first for a size's sake. Only the user removes a project that is gone."""
+    return {key for key, kind in reclaimable.items() if kind != "project-gone"}
+
+
 def read_version(cache: EntryStore, key: str) -> bytes | None:
     with swallowing(FormatError, UnsupportedError, KeyError, ValueError):
         return code_version_of(record) if (record := cache.usable_record(key)) else None
@@ -242,4 +247,4 @@ def first_to_evict(cache: EntryStore, entries: Sequence[Entry], unnoted: Iterabl
         return {key: version for key in keys if (version := read_version(cache, key))}
 
     found = ReclaimableSearch(entries, usage, recorded, lambda key: recorded[key].project, read_versions).find()
-    return {key for key, kind in found.items() if kind != "project-gone"}
+    return taken_first(found)

@@ -100,8 +100,7 @@ class CallFingerprints:
 
     def scan_now(self) -> PatchScan:
         """A scan for patches, of the modules that were there before the trace."""
-        self._latest_scan = self._scanner.of(self._modules)
-        return self._latest_scan
+        return self._scanner.of(self._modules)
 
     first_scan = cached_property(scan_now)
 
@@ -118,12 +117,9 @@ class CallFingerprints:
         return found if isinstance(found, BeforeTrace) else None
 
     @_without_collections()
-    def after(self, seen: Manifest, used: set[str]) -> tuple[Manifest, TraceFingerprint]:
-        """The fingerprint after the trace, with a manifest widened to those of the traces whose entries it may use.
-
-        Call it just after `scan_now`, whose scan it goes by.
-        """
-        scan, manifest = self._latest_scan, seen
+    def after(self, seen: Manifest, used: set[str], scan: PatchScan) -> tuple[Manifest, TraceFingerprint]:
+        """The fingerprint after the trace, with a manifest widened to those of the traces whose entries it may use."""
+        manifest = seen
         while True:
             taken = take_fingerprint(self.roots, manifest, scan, self.arrays)
             taken.walk.is_lenient = True  # What this trace has put in an `lru_cache` is no part of any fingerprint.

@@ -26,6 +26,7 @@ from .fingerprint import TraceFingerprint, add_globals, differing_labels, read_g
 from .jax import executable
 from .jax.executable import Dispatch, FreshTrace
 from .jax.jit_call import code_of
+from .jax.patch_scan import PatchScan
 from .serialization import ValueEncoder
 from .serving import RealTrace
 from .shortcut import Fact, LoadSettings, Manifest, TraceOutcome, label_of
@@ -146,9 +147,9 @@ class Recording(Listener):
         if requested is None:
             return None
         call.memory.requested[dispatch.executable] = requested
-        afresh = self._trace_afresh()
+        afresh, scan = self._trace_afresh()
         seen, imported = self._findings.split()
-        self.manifest, after = self._fingerprints.after(seen, self._findings.used)
+        self.manifest, after = self._fingerprints.after(seen, self._findings.used, scan)
         if isinstance(before := self._fingerprints.befores.get(self.manifest), RefusalError):
             raise before
         if before and before.fingerprint.digest != after.digest:
@@ -168,18 +169,20 @@ class Recording(Listener):
             raise RefusalError(f"a hit would give {difference}")
         return RecordedTrace(after, before, outcome, requested.loading, traced)
 
-    def _check_for_effects(self) -> None:
+    def _check_for_effects(self) -> PatchScan:
+        """Raise if the trace has had a side effect. Return the scan for patches that this took."""
         if self._findings.objection:
             raise RefusalError(*self._findings.objection)
         if self._baseline.error:
             raise self._baseline.error
-        if label := self._baseline.change(self._fingerprints.scan_now()):
+        if label := self._baseline.change(scan := self._fingerprints.scan_now()):
             raise self._side_effect(label)
+        return scan
 
     def _side_effect(self, label: str) -> RefusalError:
         return RefusalError(f"it changes {label} while tracing", self._source_of(label, ""))
 
-    def _trace_afresh(self) -> FreshTrace:
+    def _trace_afresh(self) -> tuple[FreshTrace, PatchScan]:
         """Trace again, with no earlier trace reused. The program has its result, and must see nothing of this.
 
         Code that JAX had traced earlier runs here for the first time under watch. The trace is halted before that code
@@ -202,7 +205,7 @@ class Recording(Listener):
                 failure = type(error).__name__
         self._ran_only_afresh = [code for number, (code, _) in findings.ran.items() if number not in ran]
         try:
-            self._check_for_effects()
+            scan = self._check_for_effects()
         except RefusalError:
             # With another thread at work, a change might not be ours to take back.
             are_idle = not findings.have_others_run and None not in others.values() and others == _other_threads()
@@ -211,7 +214,7 @@ class Recording(Listener):
             raise
         if described is None:
             raise self._out_of_date(f"an error ({failure})")
-        return described
+        return described, scan
 
     def _out_of_date(self, difference: str) -> RefusalError:
         """The refusal for a fresh trace that differs. It names what the code reads, as the old values are unknown."""
