@@ -20,6 +20,7 @@ GROUPS = {
     "memory": commands.measure_memory,
     "inspect": commands.measure_inspect,
     "programs": programs.measure,
+    "enabled": programs.measure_enabled,
     "warm": programs.measure_warm,
     "edited": programs.measure_edited,
     "direct": direct.measure,

@@ -14,6 +14,7 @@ WORKLOADS = Path(__file__).with_name("workloads")
 # Every key then hashes source locations, as if every function had been edited.
 EDIT = {"JAX_COMPILATION_CACHE_INCLUDE_METADATA_IN_KEY": "1"}
 EDIT_ROUNDS = 5
+STARTS = 20
 NO_GUESSES = {"JAXCACHE_LOAD_AHEAD": "0"}
 
 # The worst case: nothing but compiling, and each function as small as can be.
@@ -88,6 +89,17 @@ def measure(bench):
         bench.compare(f"{name}, cold", "stock JAX", ours.cold, stock.cold, at_most=1.05)
         bench.compare(f"{name}, warm", "stock JAX", ours, stock, at_most=1.05)
         check_results(ours, stock)
+
+
+def measure_enabled(bench):
+    """What a process that never imports JAX pays. Each side starts many, since one is too short to time."""
+    sides = []
+    for name in ("enabled", "plain"):
+        subprocess.run([sys.executable, "-m", "venv", "--clear", "--without-pip", bench.root / name], check=True)
+        once = timed(bench.root / name / "bin/python", "-c", "pass")
+        sides.append(lambda once=once: sum(once() for _ in range(STARTS)) / STARTS)
+    timed(JAXCACHE, "enable", "--python", bench.root / "enabled/bin/python")()
+    bench.added_row("`python -c pass`, enabled", "the same, not enabled", *bench.best(*sides), under=0.003)
 
 
 def measure_warm(bench):

@@ -25,3 +25,19 @@ def __getattr__(name: str) -> object:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: object) -> None:
+    """What `%load_ext jaxcache_cli` calls."""
+    from .errors import require_posix
+
+    require_posix()
+    from .api import notebook
+
+    notebook.load(shell)
+
+
+def unload_ipython_extension(shell: object) -> None:
+    from .api import notebook
+
+    notebook.unload(shell)

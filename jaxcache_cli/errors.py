@@ -60,8 +60,8 @@ class BlockedError(JaxCacheError):
 
 
 _REMEDIES = {
-    errno.ENOSPC: "Free some space, for example with `jaxcache prune`.",
-    errno.EDQUOT: "Free some of your quota, for example with `jaxcache prune`.",
+    errno.ENOSPC: "Free some space, for example with `jaxcache prune --max-size 50%`.",
+    errno.EDQUOT: "Free some of your quota, for example with `jaxcache prune --max-size 50%`.",
     errno.EACCES: "Check its permissions, or choose another path.",
     errno.EPERM: "Check its owner and permissions.",
     errno.EROFS: "Choose a path that can be written.",

@@ -10,8 +10,10 @@ from typing import NamedTuple
 
 from .debug import swallowing
 from .encoding import digest, to_json
+from .errors import JaxCacheError
+from .settings_file import OWN_FILE, SHARED_FILE, read_toml
 
-_MARKERS = ("jaxcache.toml", "pyproject.toml", ".git")
+_MARKERS = (OWN_FILE, SHARED_FILE, ".git")
 _LONGEST_NAME = 200
 
 
@@ -46,11 +48,9 @@ def distinct_labels(projects: Iterable[Project]) -> dict[str, str]:
 
 
 def _name_in(folder: str) -> str | None:
-    if sys.version_info >= (3, 11) and os.path.isfile(path := os.path.join(folder, "pyproject.toml")):
-        import tomllib
-
-        with swallowing(OSError, ValueError, RecursionError), open(path, encoding="utf-8-sig") as file:
-            table = tomllib.loads(file.read()).get("project")
+    if os.path.isfile(path := os.path.join(folder, SHARED_FILE)):
+        with swallowing(JaxCacheError):
+            table = read_toml(path).get("project")
             name = table.get("name") if isinstance(table, dict) else None
             return name if isinstance(name, str) and 0 < len(name) <= _LONGEST_NAME else None
     return None

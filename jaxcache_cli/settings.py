@@ -1,4 +1,4 @@
-"""Where the cache is, and the settings that come from the environment."""
+"""The variables that jaxcache reads, how each kind of value is written, and the default places."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ LOAD_AHEAD_VARIABLE = "JAXCACHE_LOAD_AHEAD"
 DIRECT_VARIABLE = "JAXCACHE_DIRECT"
 DIRECT_CHECK_VARIABLE = "JAXCACHE_DIRECT_CHECK"
 REMOTE_VARIABLE = "JAXCACHE_REMOTE"
+DISABLE_VARIABLE = "JAXCACHE_DISABLE"
 TEST_VARIABLE = "PYTEST_CURRENT_TEST"
 STEP_SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"
 RUN_ID_VARIABLE = "JAXCACHE_RUN_ID"
@@ -50,14 +51,8 @@ def is_url(text: str) -> bool:
     return "://" in text and not text.startswith("file://")
 
 
-def locate(given: str | os.PathLike[str] | None, origin: str = "--dir") -> Location:
-    """The cache that was given, or else the one in JAX's variable, or else the default."""
-    if given is not None:
-        text = os.fspath(given)
-    elif os.environ.get(DIRECTORY_VARIABLE):
-        text, origin = os.environ[DIRECTORY_VARIABLE], DIRECTORY_VARIABLE
-    else:
-        text, origin = default_place(), FROM_DEFAULT
+def locate(given: str | os.PathLike[str], origin: str = "--dir") -> Location:
+    text = os.fspath(given)
     if not text or "\0" in text:
         raise JaxCacheError(f"the path from {origin} is {'not valid' if text else 'empty'}. Name a directory.")
     if is_url(text):
@@ -89,11 +84,10 @@ def split_bucket_url(url: str) -> tuple[str, str, str]:
     return scheme, bucket, "/".join(parts)
 
 
-def locate_remote(given: str | os.PathLike[str] | None) -> str | None:
-    remote = given if given is not None else os.environ.get(REMOTE_VARIABLE)
-    if not remote:
+def remote_at(given: str | os.PathLike[str]) -> str | None:
+    if not given:
         return None
-    location = locate(remote, "the remote")
+    location = locate(given, "the remote")
     if location.is_url:
         split_bucket_url(location.place)
     return location.place
@@ -147,21 +141,21 @@ def _spare_folder() -> str | None:
     return None
 
 
-def _switch(variable: str, default: bool) -> bool:
-    value = os.environ.get(variable, "").strip().lower() or str(int(default))
-    if value in ("0", "false", "no", "off"):
+def switch(variable: str, text: str | None = None) -> bool:
+    """Whether a variable says yes, with this text or else its own."""
+    value = (os.environ.get(variable, "") if text is None else text).strip().lower()
+    if value in ("", "0", "false", "no", "off"):
         return False
     if value in ("1", "true", "yes", "on"):
         return True
     raise JaxCacheError(f"{variable} is {value!r}. Set it to 1 or 0.")
 
 
-def read_only_by_default() -> bool:
-    return _switch(READ_ONLY_VARIABLE, False)
-
-
-def load_ahead_by_default() -> bool:
-    return _switch(LOAD_AHEAD_VARIABLE, True)
+def is_disabled() -> bool:
+    """Whether the hooks are to stay off. Any value but a clear no does that, since it is the way out."""
+    with contextlib.suppress(JaxCacheError):
+        return switch(DISABLE_VARIABLE)
+    return True
 
 
 def direct_patterns(given: str | Iterable[str]) -> tuple[str, ...]:
@@ -172,12 +166,8 @@ def direct_patterns(given: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(" ".join(texts).replace(",", " ").split()))
 
 
-def direct_by_default() -> tuple[str, ...]:
-    return direct_patterns(os.environ.get(DIRECT_VARIABLE, ""))
-
-
 def direct_check_by_default() -> bool:
-    return _switch(DIRECT_CHECK_VARIABLE, False)
+    return switch(DIRECT_CHECK_VARIABLE)
 
 
 def rank_wait_by_default() -> float:
@@ -190,7 +180,7 @@ def rank_wait_by_default() -> float:
     raise JaxCacheError(f"{RANK_WAIT_VARIABLE} is {text!r}. Give seconds, from 0 to {_LONGEST_RANK_WAIT_SECONDS}.")
 
 
-def size_limit(value: int | str | None) -> int | None:
+def size_limit(value: float | str | None) -> int | None:
     """Read a cap. As in JAX, -1 means none."""
     if value is None or str(value).strip() == "-1":
         return None
@@ -201,19 +191,18 @@ def size_limit(value: int | str | None) -> int | None:
     return int(value)
 
 
-def size_limit_by_default() -> int | None:
+def parse_size_variable(text: str) -> int | None:
     """The cap in JAX's variable. This takes a size with a unit too, but never advises one: JAX would refuse it."""
-    text = os.environ.get(JAX_MAX_SIZE_VARIABLE) or None
     try:
         return size_limit(text)
     except JaxCacheError:
-        raise _bad_size_variable(text or "") from None
+        raise _bad_size_variable(text) from None
 
 
 def check_programs_variables() -> None:
     """Raise for a bad variable before the program starts, since the hooks could only warn."""
     check_jax_size_variable()
-    load_ahead_by_default()
+    switch(LOAD_AHEAD_VARIABLE)
     direct_check_by_default()
     rank_wait_by_default()
 

@@ -72,6 +72,8 @@ def _imported_by(source):
 def _will_import_jax():
     """False too for a program that may change jaxlib before JAX sees it, or that looks at its parent."""
     first, *rest = sys.orig_argv[1:]
+    if '"config": {"' in os.environ.get("JAXCACHE_PARENT", ""):  # The hooks hide those variables from the import.
+        return False
     if first == "-m":
         return rest[0] == "pytest"
     if os.path.basename(first) == "sitecustomize.py":

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -28,6 +29,9 @@ _START_UP = f"""
 import atexit, gc; atexit.register(gc.freeze)
 import os, sys; "{TURNS}" not in os.environ or "fork_client" in sys.modules or __import__("fork_client").start()
 """
+
+
+_NEEDED_BY_JAX = ("jax", "jaxlib", "ml_dtypes", "numpy", "opt_einsum", "scipy")
 
 
 def _scratch():
@@ -78,6 +82,16 @@ class Python:
     @property
     def path(self):
         return str(self.prefix / "bin" / "python")
+
+    def bare(self, prefix, *packages):
+        """A new environment that has only JAX and these packages, and starts each program for real."""
+        subprocess.run([self._build, "-m", "venv", "--without-pip", prefix], check=True)
+        [site] = prefix.glob("lib/*/site-packages")
+        for path in self._packages.iterdir():
+            if re.split(r"[-.]", path.name)[0] in (*_NEEDED_BY_JAX, *packages):
+                (site / path.name).symlink_to(path)
+        (site / "quick-exit.pth").write_text("import atexit, gc; atexit.register(gc.freeze)")
+        return prefix / "bin" / "python"
 
     def at_least(self, version):
         return version_tuple(self.version) >= version_tuple(version)

@@ -13,6 +13,7 @@ import yaml
 from jaxcache_cli.explainer.profile.findings import Kind
 from jaxcache_cli.explainer.reasons import REASONS
 from jaxcache_cli.ops.warm.spec import read_spec
+from jaxcache_cli.settings_file import SettingsFile, find_settings
 from tools.command_reference import reference
 
 from .servers import moto_server, s3_client
@@ -53,7 +54,8 @@ def matches(shown, printed):
 
 def check_transcripts(project, text, env=None):
     """Run a page's commands in one shell. Each must succeed, and print what the page shows."""
-    steps = re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", "".join(blocks(text, "console")), re.MULTILINE)
+    steps = re.findall(r"^\$ (.*(?:\n> .*)*)\n((?:(?!\$ ).*\n)*)", "".join(blocks(text, "console")), re.MULTILINE)
+    steps = [(command.replace("\n> ", "\n"), shown) for command, shown in steps]
     script = "exec 2>&1\n" + f"\necho '{NEXT_COMMAND}'\n".join(command for command, _ in steps)
     # Unbuffered, the two streams interleave as on a terminal. XLA's own log lines depend on the machine.
     env = {"JAX_COMPILATION_CACHE_DIR": None, "PYTHONUNBUFFERED": 1, "TF_CPP_MIN_LOG_LEVEL": 3, **(env or {})}
@@ -82,6 +84,9 @@ def test_the_transcripts_on_a_page(checkout, page):
     text = page.read_text()
     if page.name == "direct.md" and not (sys.version_info >= (3, 12) and OWN_PYTHON.at_least("0.12.1")):
         pytest.skip("direct mode needs Python 3.12 and JAX 0.12.1")
+    if page.name == "README.md":
+        bin_folder = OWN_PYTHON.bare(checkout.root / ".venv").parent
+        checkout.env["PATH"] = f"{bin_folder}:{os.environ['PATH']}"
     if "s3://" not in "".join(blocks(text, "console")):
         check_transcripts(checkout, text)
         return
@@ -144,6 +149,13 @@ def test_the_spec_on_the_ci_page_is_valid(project):
     [text] = blocks((ROOT / "docs/ci.md").read_text(), "toml")
     spec = read_spec(str(project.root / project.write("spec.toml", text)))
     assert [len(item.cases) for item in spec.items] == [3, 1, 2, 1]
+
+
+def test_the_settings_on_their_page_are_all_that_there_are(project, monkeypatch):
+    project.write("pyproject.toml", *blocks((ROOT / "docs/settings.md").read_text(), "toml"))
+    monkeypatch.chdir(project.root)
+    file, mistakes, _ = find_settings()
+    assert not mistakes and file.keys() == SettingsFile.__annotations__.keys()
 
 
 def test_the_command_reference_is_current():

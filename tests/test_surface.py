@@ -16,7 +16,7 @@ from jaxcache_cli.formats.hlo import Constant
 from jaxcache_cli.ops.stats import Group
 from tools.command_reference import help_of
 
-from .support import DATA, DAY, ROOT, Project
+from .support import DATA, DAY, OWN_PYTHON, ROOT, Project
 
 PROMISED = set((DATA / "surface.txt").read_text().splitlines())
 # These are keyed by what was found, not by field names.
@@ -78,7 +78,7 @@ def outputs(project):
     first, second = project.stored()
     project.add("jit_damaged", b"junk", age=DAY)
     project.write("jaxcache.toml", SPEC)
-    cache = jaxcache_cli.Cache(project.cache)
+    cache, python = jaxcache_cli.Cache(project.cache), OWN_PYTHON.bare(project.root / "venv")
     yield "Cache.entries", cache.entries()
     yield "Cache.explain", [cache.explain(first), cache.explain(second)]
     yield "Cache.prune", cache.prune(0, dry_run=True)
@@ -96,6 +96,7 @@ def outputs(project):
         *(["pin", first], ["unpin", first], ["pack", "-o", "bundle"], ["unpack", "bundle", "--codec", "zlib"]),
         *(["push", "shared"], ["pull", "shared", "--codec", "zlib"], ["relocate", "--codec", "zlib", "--dry-run"]),
         ["why", "-d", DATA / "format-1-direct/cache"],
+        *(["config"], *([switch, "--python", python] for switch in ("enable", "disable"))),
         *(["warm", "--check"], ["warm"]),
         *(["why", "*", "-d", DATA / "format-1-work/cache"], ["profile", "-d", DATA / "format-1-work/cache"]),
     ):

@@ -10,8 +10,10 @@ from datetime import datetime, timedelta, timezone
 from typing import TYPE_CHECKING
 
 from .. import settings
+from ..configuration import Configuration, Limit
 from ..errors import FormatError, JaxCacheError, UnsupportedError, from_os_error
 from ..formats import entry as entry_format
+from ..hooks import start
 from ..keys.names import check_key, is_key
 from ..runs.reader import unnoted_usage
 from ..store.cap import Cap
@@ -50,14 +52,19 @@ class Cache:
     ) -> None:
         from ..ops.resolve import open_cache
 
-        self._location = settings.locate(directory, "Cache()")
+        # A directory that is given may be any, so the project's file has no say in it.
+        configuration = Configuration(start.in_charge().settings_file() if directory is None else {})
+        self._location = configuration.location(directory, "Cache()")
         if self._location.is_url:
-            raise JaxCacheError(f"Cache takes a local directory, and {directory} is a URL. See `jaxcache pull`.")
-        self._limit = settings.size_limit_by_default() if max_size is None else settings.size_limit(max_size)
-        self._read_only = read_only or settings.read_only_by_default()
+            raise JaxCacheError(
+                f"Cache takes a local directory, and {self._path} is a URL. `jaxcache pull URL --dir DIR` makes one."
+            )
+        whole = configuration.limit(self._path, None) if max_size is None else None
+        self._limit = whole.size if whole else settings.size_limit(max_size)
+        self._read_only = read_only or configuration.read_only
         open_cache(self._location, may_be_missing=True)
         self._cache = LocalEntryStore(self._location.place)
-        self._cap = None if self._limit is None else Cap(self._cache, self._limit, unnoted=unnoted_usage)
+        self._cap = None if self._limit is None else Cap(self._cache, Limit(self._limit), unnoted=unnoted_usage)
         self._has_written = False
         self._damaged: set[str] = set()
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from .. import settings
 from ..clock import time
+from ..configuration import Configuration
 from ..errors import JaxCacheError, from_os_error
 from ..hooks import start
 
@@ -25,6 +26,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _ONLY_NEW = "why(new=True) shows only what came since the last call."
+_DISABLED = f"{settings.DISABLE_VARIABLE} is set, so the hooks are off."
 _bookmarks: dict[str, Bookmark] = {}
 
 
@@ -45,7 +47,14 @@ def interruptible(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-        result: T = start.in_charge().shielded(functools.partial(function, *args, **kwargs))
+        try:
+            result: T = start.in_charge().shielded(functools.partial(function, *args, **kwargs))
+        except ModuleNotFoundError as error:  # Under `run` or `enable`, this package comes without its dependencies.
+            if error.name not in ("msgspec", "cramjam", "flatbuffers", "zstandard"):
+                raise
+            raise JaxCacheError(
+                f"{function.__qualname__} needs jaxcache to be installed in this environment, which lacks {error.name}."
+            ) from error
         return result
 
     return wrapper
@@ -67,9 +76,11 @@ def install(
     settings.direct_check_by_default()
     if directory is not None:
         directory = settings.locate(directory, settings.FROM_INSTALL).spelled
-    read_only = read_only or settings.read_only_by_default()
     limit = -1 if str(max_size) == "-1" else settings.size_limit(max_size)
-    start.in_charge().install(directory, limit, read_only, settings.locate_remote(remote))
+    # Checked here, since the hooks may be another copy of this package, with error classes of its own.
+    given = Configuration({})
+    read_only, place = read_only or given.read_only, given.remote(remote)
+    start.in_charge().install(directory, limit, read_only, None if remote is None else place or "")
     start.in_charge().ask_for_direct(patterns)
 
 
@@ -101,7 +112,8 @@ def lookup(lowered: object) -> Lookup:
             found["key"], True, None, "It is cached." if found["exact"] else "It is cached under an equivalent key."
         )
     if found["directory"] is None:
-        return Lookup(found["key"], False, "unknown", "JAX has no cache directory. Call jaxcache_cli.install().")
+        remedy = _DISABLED if settings.is_disabled() else "Call jaxcache_cli.install()."
+        return Lookup(found["key"], False, "unknown", f"JAX has no cache directory. {remedy}")
     run = start.in_charge().current_run()
     note = Record.decode(found["record"])
     event = MissEvent(
@@ -114,16 +126,31 @@ def lookup(lowered: object) -> Lookup:
     return Lookup(miss.key, False, miss.reason, miss.message, miss.nearest, miss.changes)
 
 
-def _this_run() -> tuple[Run, str]:
+def this_run() -> tuple[Run, str]:
     """This process's run, and the folder that holds its journals."""
+    from ..runs.commands import start_command
+    from ..runs.journal import Journal
     from ..runs.reader import Runs
+    from ..runs.run import Process, Run
     from ..store.user import user_store
 
     start.in_charge().flush()
     current = start.in_charge().current_run()
+    if not current and settings.is_disabled():  # The way out must not break a program that prints its report.
+        new = start_command()
+        own = Journal(
+            new["run"], {"command": new["command"], "root": new["root"], "is_root": True, "program": "python"}
+        )
+        off = Process(own.start, notices=[{"event": "notice", "kind": "cache-off", "message": _DISABLED}])
+        return Run(new["run"], [off]), new["reports"]
     run = current and Runs(user_store(current[1])).get(current[0])
     if not run:
-        raise JaxCacheError("this process is in no run yet. Call jaxcache_cli.install() and import JAX first.")
+        remedy = (
+            "Import JAX first."
+            if start.in_charge().is_coming()
+            else "Call jaxcache_cli.install() and import JAX first."
+        )
+        raise JaxCacheError(f"this process is in no run yet. {remedy}")
     return run, current[1]
 
 
@@ -133,7 +160,7 @@ def why(function: str | None = None, *, new: bool = False) -> RunReport:
     from ..ops import find_run
     from ..ops.why import build_report
 
-    now, (run, place) = time.time(), _this_run()
+    now, (run, place) = time.time(), this_run()
     mark = _bookmarks.get(run.id)
     part = find_run.part_since(run, mark) if new and mark else find_run.whole_run(run)
     report = build_report(run, place, part if function is None else find_run.part_of_function(run, part, function))
@@ -147,4 +174,4 @@ def profile() -> Profile:
     """This run's profile so far. A notebook shows it as a table."""
     from ..ops.profile.profile import build_profile
 
-    return build_profile(*_this_run())
+    return build_profile(*this_run())

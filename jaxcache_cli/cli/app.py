@@ -14,6 +14,7 @@ from ..errors import JaxCacheError
 from . import options, output
 
 TASKS = {
+    "Turn it on once": ("setup.enable", "setup.disable", "setup.config"),
     "Run a program, and see why it compiles": (
         "run.run",
         "explain.why",

@@ -17,7 +17,7 @@ from ..settings import Location
 from ..units import iso_time
 from ..words import printable, wrapped
 from ..workers.interpreter import choose_python
-from . import options, output
+from . import options, output, project
 
 if TYPE_CHECKING:
     from ..ops.diff import Comparison
@@ -64,6 +64,7 @@ def why(
     if as_json:
         output.emit(report)
     else:
+        project.refer_to(report.directory)
         _show_report(report, everything)
 
 
@@ -221,7 +222,7 @@ def _highlighted(text: str, changes: Iterable[Change], *, indent: int = 0) -> No
     from rich.console import Console
     from rich.text import Text
 
-    shown = Text(wrapped(text, " " * indent, " " * (indent + 2), output.width()))
+    shown = Text(wrapped(output.with_cache(text), " " * indent, " " * (indent + 2), output.width()))
     for mark in (mark for change in changes for mark in change.marks if mark.phrase in text):
         shown.highlight_regex(_pattern(mark))
     console = Console(force_terminal=True, color_system="standard", soft_wrap=True)

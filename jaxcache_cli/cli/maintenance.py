@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..configuration import Configuration
 from ..errors import JaxCacheError
 from ..keys.names import short_name
 from ..ops.pin import set_pins
 from ..ops.resolve import open_local, resolve_all
 from ..ops.select import Selector
-from ..settings import locate_remote, size_limit_by_default, split_bucket_url
+from ..settings import split_bucket_url
 from ..units import format_seconds, format_size, parse_size_or_share
 from ..words import count, listing
-from . import options, output
+from . import options, output, project
 
 if TYPE_CHECKING:
     from ..ops.verify.verify import VerifyResult
@@ -96,7 +97,7 @@ def clean(
     location = options.location_of(context)
     if location.is_url:
         raise JaxCacheError(
-            f"clean needs a local directory, and {location.place} is a URL. See `jaxcache prune --all`."
+            f"clean needs a local directory, and {location.place} is a URL. `jaxcache prune --all` empties that."
         )
     result = clean(open_local(location, "clean", may_be_missing=True), dry_run=dry_run, force=force)
     if as_json:
@@ -160,8 +161,10 @@ def verify(
     if load:
         from ..workers.interpreter import choose_python
 
+        project.adopt_variables()
         python = choose_python(python)
-    wanted = VerifyOptions(deep, fix, seal, size_limit_by_default() is not None, python if load else None, timeout)
+    is_capped = Configuration({}).setting("max_size").value is not None  # Stock JAX goes by its variable alone.
+    wanted = VerifyOptions(deep, fix, seal, is_capped, python if load else None, timeout)
     output.note(cache.newer_format)
     chosen, unjudged = None, 0
     if keys or not selector.is_empty:
@@ -218,10 +221,12 @@ def doctor(
     from ..ops.doctor import examine
     from ..workers.interpreter import choose_python
 
-    location, python = options.location_of(context), choose_python(python)
+    location, chosen = options.location_of(context), project.configuration()
+    project.adopt_variables()
+    python = choose_python(python)
     if location.is_url:
         split_bucket_url(location.place)
-    findings = examine(location, options.given_directory(context), locate_remote(remote), python)
+    findings = examine(chosen, location, options.given_directory(context), chosen.remote(remote), python)
     if as_json:
         output.emit(findings=findings, python=python)
     else:

@@ -7,11 +7,11 @@ import typer
 from ..errors import JaxCacheError
 from ..ops.resolve import completions, open_cache, open_local
 from ..ops.select import Selection, Selector, catalog_of, select
-from ..settings import Location, locate
+from ..settings import Location
 from ..store.entries import EntryStore
 from ..store.listing import Entry
 from ..units import parse_duration, parse_size
-from . import output
+from . import output, project
 
 SELECTORS = Selector()
 """A command's parameter with this default stands for the options of `selector_of`, and gets what that returns."""
@@ -60,7 +60,10 @@ def given_directory(context: typer.Context) -> str | None:
 
 
 def location_of(context: typer.Context) -> Location:
-    return locate(given_directory(context))
+    location = project.locate_cache(given_directory(context))
+    if location.is_url and location.place == project.configuration().remote():
+        project.adopt_variables()
+    return location
 
 
 def given_location(context: typer.Context) -> Location | None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import IO, TYPE_CHECKING, Any
 
+from ..advice import for_cache
 from ..settings import STEP_SUMMARY_VARIABLE
 from ..tables import Table
 from ..words import printable, wrapped
@@ -26,7 +27,18 @@ _MAX_WIDTH = 120
 _RICH_ROWS = 50
 """The most that Rich draws, since it is slow for each row."""
 _width_in_logs: int | None = None
+_unusual_cache: str | None = None
 _capture: ContextVar[tuple[io.StringIO, int] | None] = ContextVar("capture", default=None)
+
+
+def refer_to(place: str | None) -> None:
+    """From now on, the commands that a message advises name this cache."""
+    global _unusual_cache
+    _unusual_cache = place
+
+
+def with_cache(text: str) -> str:
+    return for_cache(text, _unusual_cache)
 
 
 def prepare() -> None:
@@ -113,6 +125,7 @@ def style(text: str, colour: str | None = None, *, bold: bool | None = None, dim
 def line(
     text: str = "", colour: str | None = None, *, indent: int = 0, hang: int = 0, bold: bool | None = None
 ) -> None:
+    text = with_cache(text)
     write(style(wrapped(text, " " * indent, " " * (indent + hang), width()), colour, bold=bold) + "\n")
 
 
@@ -123,7 +136,7 @@ def heading(text: str) -> None:
 
 def labelled(rows: Iterable[tuple[str, str | None]]) -> None:
     """Print each value beside its label. Rows with no value are left out."""
-    shown = [(printable(label), value) for label, value in rows if value]
+    shown = [(printable(label), with_cache(value)) for label, value in rows if value]
     gutter = max((len(label) for label, _ in shown), default=0) + 2
     for label, value in shown:
         write(style(label, dim=True) + wrapped(value, " " * gutter, " " * gutter, width())[len(label) :] + "\n")
@@ -133,7 +146,7 @@ def note(text: str | Exception | None) -> None:
     """Print to stderr, if there is anything to say."""
     if text:
         with contextlib.suppress(OSError):
-            print(wrapped(str(text), "", "  ", width(sys.stderr)), file=sys.stderr, flush=True)
+            print(wrapped(with_cache(str(text)), "", "  ", width(sys.stderr)), file=sys.stderr, flush=True)
 
 
 def table(rows: Sequence[Sequence[str]], align: str, *, header: Sequence[str] | None = None, indent: int = 0) -> None:

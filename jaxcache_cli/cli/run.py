@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 from .. import settings
 from ..debug import swallowing
 from ..errors import JaxCacheError, from_os_error
+from ..hooks.launcher import add_hooks, plain_environment
 from ..ops.output_files import check_writable, replacing
 from ..ops.run.setup import RunSetup, set_up_program
 from ..ops.run.supervise import run_program, take_signal
 from ..runs.commands import program_name
 from ..units import parse_size
-from . import output
+from . import output, project
 
 if TYPE_CHECKING:
     from ..ops.run.handle import RunHandle
@@ -61,6 +62,8 @@ class RunOptions(NamedTuple):
     allow_module: Annotated[tuple[str, ...], Help("Let these modules pass every gate. Repeatable.", "GLOB")] = ()
     allow_reason: Annotated[tuple[str, ...], Help("Accept misses with this reason. Repeatable.", "REASON")] = ()
     report: Annotated[str | None, Help("Write the run report here, as JSON.", "FILE")] = None
+    quiet: Annotated[bool, Help("Print only warnings, and why a gate fails.")] = False
+    verbose: Annotated[bool, Help("Print the whole summary, even after a warm run.")] = False
 
     @property
     def needs_report(self) -> bool:
@@ -107,7 +110,7 @@ def parse_plain(arguments: list[str]) -> RunOptions | None:
 def run(options: RunOptions) -> int:
     """Run an unmodified program with the hooks."""
     try:
-        status = _run(_with_direct_variables(options))
+        status = _run_without_hooks(options) if settings.is_disabled() else _run(_with_direct_variables(options))
     except KeyboardInterrupt:  # It came before the program, or after.
         status = -signal.SIGINT
     if status < 0:
@@ -122,13 +125,15 @@ def _as_in_a_shell(status: int) -> int:
 def _with_direct_variables(options: RunOptions) -> RunOptions:
     if not all(map(settings.direct_patterns, options.direct)):
         raise JaxCacheError("--direct is empty. Give a function's name, or a pattern like 'train_*'.")
-    patterns = settings.direct_patterns([*options.direct, *settings.direct_by_default()])
+    patterns = project.configuration().direct_asked(options.direct)
     return options._replace(direct=patterns, direct_check=options.direct_check or settings.direct_check_by_default())
 
 
 def _set_up(options: RunOptions) -> RunSetup:
     """Begin the run, unless an option is wrong."""
-    location = settings.locate(options.dir)
+    if options.quiet and options.verbose:
+        raise JaxCacheError("give --quiet or --verbose, not both.")
+    location = project.locate_cache(options.dir)
     limit = None if options.max_size is None else parse_size(options.max_size, refuse_small_bare=True)
     if options.allow_reason:
         from ..ops.run.gates import check_allowed_reasons
@@ -136,7 +141,8 @@ def _set_up(options: RunOptions) -> RunSetup:
         check_allowed_reasons(options.allow_reason)
     if options.report is not None:
         check_writable(options.report, "the report")
-    return set_up_program(location, program_name(options.command), limit, options.read_only, options.remote)
+    name = program_name(options.command)
+    return set_up_program(project.configuration(), location, name, limit, options.read_only, options.remote)
 
 
 def _variables(options: RunOptions) -> dict[str, str]:
@@ -147,6 +153,13 @@ def _variables(options: RunOptions) -> dict[str, str]:
         settings.DIRECT_CHECK_VARIABLE: "1" * options.direct_check,
     }
     return {name: value for name, value in variables.items() if value}
+
+
+def _run_without_hooks(options: RunOptions) -> int:
+    """Run the program as it is, but for `import jaxcache_cli`, which it may count on."""
+    if options._replace(direct_check=options.direct_check or settings.direct_check_by_default()).needs_report:
+        raise JaxCacheError(f"a gate or a report needs the hooks, and {settings.DISABLE_VARIABLE} is set. Unset it.")
+    return run_program(options.command, add_hooks(plain_environment()), lambda: None)[0]
 
 
 def _run(options: RunOptions) -> int:
@@ -178,6 +191,8 @@ def _run(options: RunOptions) -> int:
     if not is_report_due and handle().is_alone():
         output.note(_NOTHING_REPORTED)
         return status
+    if not is_report_due and options.quiet and not options.direct:
+        return status
     return _conclude(handle(), status, options)
 
 
@@ -196,7 +211,13 @@ def _conclude(handle: "RunHandle", status: int, options: RunOptions) -> int:
         summary = RunSummary(report := build_report(part, handle.reports))
         if not report.processes:
             output.note(_NOTHING_REPORTED)
-        for line in filter(None, [*(summary.for_run(part, options.direct) if report.processes else ()), *handle.notes]):
+        project.refer_to(report.directory)
+        lines = (
+            []
+            if options.quiet or not report.processes
+            else summary.for_run(part, options.direct, is_verbose=options.verbose)
+        )
+        for line in filter(None, [*lines, summary.warning(part, options.direct), *handle.notes]):
             output.note(f"jaxcache: {line}")
         output.add_to_step_summary(summary.for_step)
         if options.report is not None:
@@ -232,7 +253,7 @@ def _judge(report: "RunReport", part: "Run", options: RunOptions) -> int:
             output.note(line)
     if failures:
         return 1
-    if options.direct_check and (gap := gates.direct_gap(part, report, options.direct)):
+    if options.direct_check and (gap := gates.direct_gap(part, report, project.configuration().direct(options.direct))):
         raise JaxCacheError(f"--direct-check had nothing to check, because {gap}.")
     for flag in verdicts:
         if gap := gates.blind_spot(part, report) or (

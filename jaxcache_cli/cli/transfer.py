@@ -16,11 +16,11 @@ from ..keys.rekey import Destination
 from ..ops.resolve import open_cache, open_local
 from ..ops.select import Selector
 from ..ops.transfer.importing import Skipped, describe_destination
-from ..settings import locate, locate_remote
+from ..settings import Location, locate, remote_at
 from ..units import format_size
 from ..words import count, listing
 from ..workers.interpreter import choose_destination
-from . import options, output
+from . import options, output, project
 
 if TYPE_CHECKING:
     from ..ops.transfer.pack_unpack import BundleResult
@@ -34,7 +34,10 @@ class Codec(str, enum.Enum):
 
 ForCodec = Annotated[Codec | None, typer.Option("--codec", help="Rekey for this codec, not the interpreter's.")]
 ForPath = Annotated[str | None, typer.Option("--for", metavar="PATH", help="Rekey for this path, not the directory's.")]
-Url = Annotated[str, typer.Argument(metavar="URL", help="s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or a shared folder.")]
+Url = Annotated[
+    str | None,
+    typer.Argument(metavar="[URL]", help="s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or a folder. Default: the remote."),
+]
 
 
 def pack(
@@ -108,21 +111,21 @@ def relocate(
 
 
 def push(
-    context: typer.Context, url: Url, selector: Selector = options.SELECTORS, as_json: options.Json = False
+    context: typer.Context, url: Url = None, selector: Selector = options.SELECTORS, as_json: options.Json = False
 ) -> None:
     """Copy the entries that another store lacks to it."""
     from ..ops.transfer.push_pull import push
 
-    place = locate_remote(locate(url, "the URL").spelled)
+    place = _other_store(url).place
     cache = open_local(options.location_of(context), "push")
     with output.progress("Pushing") as progress:
-        result = push(cache, options.selected(cache, selector).entries, place or url, progress)
+        result = push(cache, options.selected(cache, selector).entries, place, progress)
     _show_sync(result, as_json)
 
 
 def pull(
     context: typer.Context,
-    url: Url,
+    url: Url = None,
     for_path: ForPath = None,
     codec: ForCodec = None,
     python: options.Python = None,
@@ -133,12 +136,21 @@ def pull(
     from ..ops.transfer.push_pull import pull
 
     cache = open_local(options.location_of(context), "pull", may_be_missing=True)
-    remote = open_cache(locate(url, "the URL"))
+    remote = open_cache(_other_store(url))
     entries = options.selected(remote, selector).entries
     destination, python = _destination(context, for_path, codec, python)
     with output.progress("Pulling") as progress:
         result = pull(remote, entries, cache, destination, progress)
     _show_sync(result, as_json, python=python)
+
+
+def _other_store(url: str | None) -> Location:
+    given = project.configuration().remote() if url is None else url
+    if given is None:
+        raise JaxCacheError("no remote is set. Give its URL, or set `remote` in the project's settings.")
+    remote_at((location := locate(given, "the URL")).place)
+    project.adopt_variables()
+    return location
 
 
 def _destination(

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ..errors import JaxCacheError
-from ..ops.warm.spec import DEFAULT_PATH, read_spec
-from ..settings import locate
+from ..ops.warm.spec import find_spec, read_spec
+from ..settings import DISABLE_VARIABLE, is_disabled
 from ..tables import Table, markdown_section
 from ..units import format_seconds
 from ..workers.interpreter import choose_python
-from . import options, output
+from . import options, output, project
 
 if TYPE_CHECKING:
     from ..ops.warm.jobs import WarmResult
@@ -33,7 +33,7 @@ class Platform(str, enum.Enum):
 def warm(
     context: typer.Context,
     spec: Annotated[
-        str | None, typer.Argument(metavar="[SPEC]", help=f"The warm spec. Default: {DEFAULT_PATH}.")
+        str | None, typer.Argument(metavar="[SPEC]", help="The warm spec. Default: the nearest jaxcache.toml.")
     ] = None,
     source: Annotated[
         str | None, typer.Option("--from", metavar="BUNDLE|DIR", help="Replay recorded programs instead.")
@@ -49,15 +49,17 @@ def warm(
     as_json: options.Json = False,
 ) -> None:
     """Compile ahead of time, from a spec or from recorded programs."""
-    from ..ops.warm.warm import WarmOptions, directory_in, warm
+    from ..ops.warm.warm import WarmOptions, warm
 
     if spec is not None and source is not None:
         raise JaxCacheError("give a SPEC or --from, not both.")
-    parsed = None if source is not None else read_spec(spec or DEFAULT_PATH)
-    location = options.location_of(context)
-    if parsed and options.given_directory(context) is None and (own := directory_in(parsed)):
-        location = locate(own, parsed.path)
-    settings = WarmOptions(choose_python(python), check, require_platform and require_platform.value, jobs)
+    if is_disabled():
+        raise JaxCacheError(f"warm needs the hooks, and {DISABLE_VARIABLE} is set. Unset it.")
+    parsed = None if source is not None else read_spec(spec or find_spec())
+    chosen = project.with_spec(parsed.settings) if parsed else project.configuration()
+    location = project.locate_cache(options.given_directory(context), chosen)
+    project.adopt_variables(chosen)
+    settings = WarmOptions(choose_python(python), chosen, check, require_platform and require_platform.value, jobs)
     output.note(f"Using {settings.python}.")
     with output.progress("Checking" if check else "Warming") as progress:
         if parsed:
@@ -107,7 +109,7 @@ def _markdown(result: WarmResult, summary: str) -> str:
 
 def fingerprint(
     spec: Annotated[
-        str | None, typer.Argument(metavar="[SPEC]", help="A warm spec whose [env] and [config] apply.")
+        str | None, typer.Argument(metavar="[SPEC]", help="A warm spec whose [env] and [config] apply too.")
     ] = None,
     python: options.Python = None,
     as_json: options.Json = False,
@@ -115,8 +117,9 @@ def fingerprint(
     """Print a short string for a CI cache key, which changes when the environment's part of JAX's key does."""
     from ..ops.fingerprint import fingerprint
 
-    parsed = None if spec is None else read_spec(spec)
-    found = fingerprint(choose_python(python), parsed.environment if parsed else {}, parsed.config if parsed else {})
+    chosen = project.configuration() if spec is None else project.with_spec(read_spec(spec).settings)
+    project.adopt_variables(chosen)
+    found = fingerprint(choose_python(python), chosen.unset_config())
     output.note(f"Using {found.python}.")
     if as_json:
         output.emit(found)

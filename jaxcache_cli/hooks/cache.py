@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ..configuration import Configuration, Limit
 from ..debug import log_swallowed, swallowing
 from ..encoding import digest, to_json
 from ..errors import JaxCacheError
@@ -21,7 +22,7 @@ from ..runs.context import RunContext
 from ..runs.crashes import Crashes
 from ..runs.events import CacheChosen
 from ..runs.reader import unnoted_usage
-from ..settings import Location, size_limit, size_limit_by_default
+from ..settings import Location
 from ..store.backends.base import RECORDS
 from ..store.backends.folder import FolderStore
 from ..store.cap import Cap
@@ -51,10 +52,11 @@ _LONGEST_FILE_NAME = 255
 
 class CacheSettings(NamedTuple):
     max_size: int | None = None
-    """The cap from `run` or `install`. None leaves it to JAX's own setting, and -1 is no cap."""
+    """The cap from `run` or `install`. None leaves it to JAX's own setting or the file, and -1 is no cap."""
     read_only: bool = False
     remote: str | None = None
     load_ahead: bool = True
+    configuration: Configuration = Configuration({})
 
 
 class HookedCache(abc.ABC):
@@ -334,17 +336,18 @@ class FolderCache(HookedCache):
         ):
             self.damaged.discard(key)
 
-    def _limit(self) -> int | None:
-        if self.settings.max_size is not None:
-            return size_limit(self.settings.max_size)
-        configured = state.setting(state.MAX_SIZE, -1)
-        return int(configured) if configured >= 0 else size_limit_by_default()
+    def _limit(self) -> Limit | None:
+        if (given := self.settings.max_size) is not None:
+            return None if given < 0 else Limit(given)
+        if (configured := state.setting(state.MAX_SIZE, -1)) >= 0:
+            return Limit(int(configured))
+        return self.settings.configuration.limit(self.location.place, self.run.project)
 
     def _current_cap(self) -> Cap | None:
         limit = self._limit()
-        if limit is not None and (self._cap is None or self._cap.limit != limit):
+        if limit and (self._cap is None or (self._cap.limit, self._cap.project) != limit):
             self._cap = Cap(self.entries, limit, lambda: self.run.keys_in_use(self.entries.folder), unnoted_usage)
-        return None if limit is None else self._cap
+        return limit and self._cap
 
     def forked(self) -> None:
         if self._remote:
@@ -371,7 +374,10 @@ class FolderCache(HookedCache):
             self._remote.close()
             self._remote = None
         # Under its own setting, JAX evicts only to make room for something that fits.
-        is_due = self._has_stored or (self._is_announced and self.settings.max_size is not None)
+        is_ours = self.settings.max_size is not None or (
+            "max_size" in self.settings.configuration.file and state.setting(state.MAX_SIZE, -1) < 0
+        )
+        is_due = self._has_stored or (self._is_announced and is_ours)
         if is_due and not self.is_read_only and os.path.isdir(self.location.place) and (cap := self._current_cap()):
             cap.settle()
         if self._has_stored and not self.is_read_only:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import shlex
 from collections.abc import Callable
 
 from ..debug import log, log_swallowed
@@ -81,7 +82,7 @@ def deal_with_damage(cache: HookedCache, request: Request | None, damage: Damage
     elif damage.found_in == "remote" and request.outcome == "stored" and not request.is_hit:
         sequel = "A new one is being uploaded in its place."
     elif damage.found_in == "remote":
-        sequel = f"`jaxcache verify --fix --dir {cache.settings.remote}` removes it."
+        sequel = f"`jaxcache verify --fix --dir {shlex.quote(cache.settings.remote or '')}` removes it."
     elif cache.discard_damaged(damage.key):  # Or it would be found again on every run.
         sequel = "It was removed."
     else:

@@ -15,8 +15,9 @@ from typing import Any
 from .. import settings
 from ..debug import log
 from ..keys.record import Record
+from ..runs.commands import Enabled
 from ..runs.context import RunContext
-from ..settings import DIRECTORY_VARIABLE, FROM_INSTALL, FROM_PROGRAM, Location
+from ..settings import DIRECTORY_VARIABLE, FROM_DEFAULT, FROM_INSTALL, FROM_PROGRAM, Location
 from . import checks
 from .cache import CacheSettings, HookedCache
 from .direct.switch import DirectSwitch
@@ -27,6 +28,7 @@ from .jax.call import Call, uncacheable, will_use_cache
 from .jax.patches import patches
 from .jax.state import DIRECTORY, ENABLED, TIME_THRESHOLD, set_setting, setting
 from .profiler import Profiler
+from .program_settings import ProgramSettings
 from .request import Listener
 from .request_flow import Pipeline, RequestFlow, open_pipeline
 
@@ -36,8 +38,9 @@ _STOCK_TIME_THRESHOLD = 1.0
 class Session:
     """Holds the open caches, and answers the wrappers around JAX's functions."""
 
-    def __init__(self) -> None:
-        self.run = RunContext()
+    def __init__(self, program: ProgramSettings, enabled: Enabled | None) -> None:
+        self._program, self._configuration = program, program.configuration
+        self.run = RunContext(self._configuration.file, enabled)
         self.stopwatch = Profiler(self.run)
         self._jobs = JobContext(self.run)
         self._direct = DirectSwitch(self)
@@ -66,9 +69,10 @@ class Session:
     def configure(self, directory: str | None, max_size: int | None, read_only: bool, remote: str | None) -> None:
         wanted = CacheSettings(
             self.run.command.get("max_size") if max_size is None else max_size,
-            read_only or settings.read_only_by_default(),
-            settings.locate_remote(remote),
-            settings.load_ahead_by_default(),
+            read_only or self._configuration.read_only,
+            self._configuration.remote(remote),
+            self._configuration.load_ahead,
+            self._configuration,
         )
         self._explicit = None if directory is None else settings.locate(directory, FROM_INSTALL)
         if self._explicit:
@@ -77,18 +81,25 @@ class Session:
             self._close_caches()
             self._wanted = wanted
 
+    def _tell_of_settings(self, *, is_last: bool = False) -> None:
+        # pytest drops what is logged as a passing test's module is imported.
+        if is_last or not (self.run.command.get("is_enabled") and "_pytest" in sys.modules):
+            with self._failing_open():
+                self._program.tell(self.run)
+
     def ask_for_direct(self, patterns: tuple[str, ...]) -> None:
         self._asked_direct = patterns
         if self._is_hooked:
             self._apply_direct()
 
     def _apply_direct(self) -> None:
-        patterns = (*self._asked_direct, *settings.direct_by_default())
+        patterns = self._configuration.direct(self._asked_direct)
         self._direct.apply(patterns, is_checking=settings.direct_check_by_default())
 
     def hook(self) -> None:
         """Put the hooks on JAX, which has been imported, and give it our settings."""
         self._variable_at_hook = os.environ.get(DIRECTORY_VARIABLE)
+        self._program.after_jax()
         if not self._is_hooked:
             patches.start(self)
             self._is_hooked = True
@@ -98,6 +109,7 @@ class Session:
             self._change(TIME_THRESHOLD, 0.0)
         self._choose_directory()
         self.run.journal  # noqa: B018 (opening it is what reports this process)
+        self._tell_of_settings()
         self.joined_job()
         if lost := versions.losses():
             report_losses(self.run, lost)
@@ -117,7 +129,7 @@ class Session:
         configured = setting(DIRECTORY)
         location = self._explicit
         if location is None and (not configured or configured == self._variable_at_hook):
-            location = settings.locate(None)
+            location = self._configuration.location()
         if location:
             self._locations.setdefault(location.spelled, location)
             if configured != location.spelled:
@@ -274,7 +286,9 @@ class Session:
         with self._lock:
             if pipeline.cache is not self._announced:
                 pipeline.cache.announce()
-                self._announced = pipeline.cache
+                self._announced, location = pipeline.cache, pipeline.cache.location
+                is_usual = location.origin in (FROM_DEFAULT, DIRECTORY_VARIABLE, self._configuration.file.get("path"))
+                self.run.unusual_cache = None if is_usual else location.place
                 for other in self._pipelines.values():
                     if other is not pipeline and other.prefetcher:
                         other.prefetcher.stop()
@@ -305,7 +319,8 @@ class Session:
         self._enrol()
         self.stopwatch.flush()
         if self.run.is_root:  # `run` does it for its own patterns, once it has heard from every process.
-            self._direct.warn_of_unmatched((*self._asked_direct, *settings.direct_by_default()))
+            self._direct.warn_of_unmatched(self._configuration.direct_asked(self._asked_direct))
+        self._tell_of_settings(is_last=True)
         self._announce_if_blind()
         self._close_caches()
         # An uncaught exception is the only failure that a process can see in itself.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 
 TYPE_CHECKING = False
@@ -11,7 +12,10 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any, TypeVar
 
+    from ..runs.commands import Enabled
+    from ..settings_file import SettingsFile
     from .lookup import Preview
+    from .program_settings import ProgramSettings
     from .session import Session
 
     T = TypeVar("T")
@@ -19,7 +23,11 @@ if TYPE_CHECKING:
 # Not imported, since the top of the package names the whole library, which is a layer above this one.
 __version__: str = sys.modules[__name__.removesuffix(".hooks.start")].__version__
 
+_PUBLIC_NAME = "jaxcache_cli"
+
 _session: Session | None = None
+_settings: ProgramSettings | None = None
+_enabled: Enabled | None = None
 _last_run: tuple[str, str] | None = None
 _stands_aside = False
 """Whether another version of jaxcache has the hooks of this process."""
@@ -34,13 +42,36 @@ def in_charge() -> Any:
     first = vars(sys).setdefault("_jaxcache_hooks", sys.modules[__name__])
     if getattr(first, "__version__", None) == __version__:
         return first
-    if not _stands_aside:
-        _stands_aside = True
-        sys.stderr.write(
-            f"jaxcache: warning: another version of jaxcache has the hooks of this process, so {__version__} leaves "
-            "them as they are: its install() and uninstall() do nothing. Use one version for both.\n"
-        )
+    _stands_aside = True
+    _warn_of_versions(getattr(first, "__version__", "unknown"), __version__)
     return sys.modules[__name__]
+
+
+def _warn_of_versions(hooked: str, imported: str) -> None:
+    if "_jaxcache_has_warned" not in vars(sys):
+        vars(sys)["_jaxcache_has_warned"] = True
+        sys.stderr.write(
+            f"jaxcache: warning: another version of jaxcache, {hooked}, has the hooks of this process, and the program "
+            f"imports {imported}, whose install() and uninstall() then do nothing. Use one version for both.\n"
+        )
+
+
+def _check_imported_copy() -> None:
+    """Warn of another version that has not done so itself, since the program has called nothing that would."""
+    if (imported := getattr(sys.modules.get(_PUBLIC_NAME), "__version__", __version__)) != __version__:
+        _warn_of_versions(__version__, imported)
+
+
+class _Library:
+    """An import hook that gives `jaxcache_cli`, but none of its dependencies. It comes last, after an installed one."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != _PUBLIC_NAME:
+            return None
+        import importlib.util
+
+        return importlib.util.spec_from_file_location(name, f"{os.path.dirname(os.path.dirname(__file__))}/__init__.py")
 
 
 class _AfterImportingJax:
@@ -66,6 +97,8 @@ class _AfterImportingJax:
 
         def execute_and_hook(module: ModuleType) -> None:
             del loader.exec_module
+            if self in sys.meta_path:
+                _or_warn(_prepare)
             execute(module)
             if self in sys.meta_path:
                 sys.meta_path.remove(self)
@@ -78,24 +111,44 @@ class _AfterImportingJax:
 _finder = _AfterImportingJax()
 
 
+def _is_off() -> bool:
+    from ..settings import is_disabled
+
+    return _stands_aside or is_disabled()
+
+
+def _program_settings() -> ProgramSettings:
+    global _settings
+    from .program_settings import ProgramSettings
+
+    _settings = _settings or ProgramSettings(_enabled)
+    return _settings
+
+
+def _prepare() -> None:
+    if not _is_off():
+        _program_settings().before_jax()
+
+
 def _hook() -> None:
-    from .jax import signals
+    if _session is not None or not _is_off():
+        from .jax import signals
 
-    signals.watch()
-    signals.shielded(_hook_or_warn)
+        signals.watch()
+        _or_warn(_session.hook if _session else install)
 
 
-def _hook_or_warn() -> None:
-    try:
-        if _session is None:
-            install()
-        else:
-            _session.hook()
-    except Exception as error:
-        from ..debug import log_swallowed
+def _or_warn(step: Callable[[], object]) -> None:
+    def attempt() -> None:
+        try:
+            step()
+        except Exception as error:
+            from ..debug import log_swallowed
 
-        log_swallowed(error)
-        sys.stderr.write(f"jaxcache: warning: the hooks could not start, so JAX runs without them: {error}\n")
+            log_swallowed(error)
+            sys.stderr.write(f"jaxcache: warning: the hooks could not start, so JAX runs without them: {error}\n")
+
+    shielded(attempt)
 
 
 def shielded(function: Callable[..., T], /, *args: Any) -> T:
@@ -110,8 +163,15 @@ def _hook_when_imported() -> None:
         sys.meta_path.insert(0, _finder)
 
 
-def install_from_environment() -> None:
-    if in_charge() is sys.modules[__name__] and not _stands_aside:
+def install_from_environment(enabled: Enabled | None = None) -> None:
+    """Turn the hooks on for `run`, or for an enabled environment."""
+    global _enabled
+    if in_charge() is sys.modules[__name__] and not _stands_aside and _Library not in sys.meta_path:
+        import atexit
+
+        _enabled = enabled
+        sys.meta_path.append(_Library)
+        atexit.register(_check_imported_copy)
         if "jax" in sys.modules:
             _hook()
         else:
@@ -123,7 +183,7 @@ def install(
 ) -> Session | None:
     from .jax import signals
 
-    if _stands_aside:
+    if _is_off():
         return None
     signals.watch()
     return signals.shielded(_install, directory, max_size, read_only, remote)
@@ -133,7 +193,7 @@ def _install(directory: str | None, max_size: int | None, read_only: bool, remot
     global _session, _last_run
     from .session import Session
 
-    _session = _session or Session()
+    _session = _session or Session(_program_settings(), _enabled)
     _last_run = _session.run.id, _session.run.user_place
     _session.configure(directory, max_size, read_only, remote)
     if "jax" in sys.modules:
@@ -150,7 +210,8 @@ def ask_for_direct(patterns: tuple[str, ...]) -> None:
 
 
 def uninstall() -> None:
-    global _session
+    global _session, _settings
+    _settings = None
     if _finder in sys.meta_path:
         sys.meta_path.remove(_finder)
     if _session is not None:
@@ -159,6 +220,31 @@ def uninstall() -> None:
         session, _session = _session, None
         signals.shielded(session.unhook)
         signals.unwatch()
+
+
+def leave_enabled_run() -> None:
+    """End the run that this process has only because its environment is enabled, so that it can start a proper one."""
+    if _session is not None and _session.run.is_root and _session.run.command.get("is_enabled"):
+        uninstall()
+
+
+def settings_file() -> SettingsFile:
+    """The project's settings, as they count in this process."""
+    from .program_settings import ProgramSettings
+
+    settings = _settings or ProgramSettings(_enabled)
+    if _settings is None and not is_coming():  # No run will.
+        settings.tell(None)
+    return settings.configuration.file
+
+
+def seconds_compiling() -> float:
+    return _session.run.journal.seconds_compiling if _session is not None and "jax" in sys.modules else 0.0
+
+
+def is_coming() -> bool:
+    """Whether the hooks will be on once JAX is imported."""
+    return _finder in sys.meta_path
 
 
 def is_on() -> bool:

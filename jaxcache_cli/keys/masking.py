@@ -39,6 +39,11 @@ def masked(name: str, text: str) -> str:
     return text[: TAG_DIGITS - 8] if _CHECKSUM_OF_CLIPPED.search(text) else text
 
 
+def masked_by_name(name: str, value: object) -> object:
+    """A variable's value for its own user's terminal, which may be a CI job's log. Long ones are usual, and shown."""
+    return _tag(str(value)) if _suggests_secret(name) else value
+
+
 def _tag(text: str) -> str:
     return text if is_hidden(text) else f"#{short_digest(text)[:TAG_DIGITS]}"
 

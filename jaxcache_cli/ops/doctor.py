@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ..advice import to_install
+from ..configuration import Configuration
 from ..errors import JaxCacheError, MissingError, from_os_error
 from ..formats import entry as entry_format
 from ..formats import options, releases
@@ -23,20 +25,22 @@ from ..formats.container import compile_options
 from ..hooks.jax.state import ENABLED, MAX_SIZE, SIZE_THRESHOLD, TIME_THRESHOLD
 from ..hooks.jax.versions import DESCRIPTIONS
 from ..hooks.launcher import add_hooks, plain_environment, python_path
+from ..hooks.program_settings import untrusted_in
 from ..keys.names import ENTRY_SUFFIX, function_of
 from ..keys.record import Record
 from ..runs.reader import Runs
 from ..settings import (
     DIRECT_VARIABLE,
     DIRECTORY_VARIABLE,
+    DISABLE_VARIABLE,
     FROM_DEFAULT,
     FROM_PROGRAM,
     JAX_MAX_SIZE_VARIABLE,
     RUN_ID_VARIABLE,
     Location,
-    direct_by_default,
-    read_only_by_default,
+    is_disabled,
 )
+from ..settings_file import OWN_FILE
 from ..store.backends.base import TEMPORARY
 from ..store.claims import CLAIMS
 from ..store.entries import EntryStore
@@ -49,6 +53,7 @@ from ..words import count
 from ..workers.interpreter import JaxRuntime, probe
 from ..workers.protocol import LOAD, REPLAY, LoadArguments, ReplayArguments
 from ..workers.worker import Worker, run_program
+from .enable_disable import Environment
 from .entry_details import fill_details
 from .find_run import recent_runs
 from .inspect import open_entry
@@ -143,6 +148,7 @@ class _Trial:
 
     def run(self) -> None:
         (self._scratch / "trial.py").write_text(_TRIAL_PROGRAM)
+        (self._scratch / OWN_FILE).write_text("load_ahead = true")  # It hides the settings of any folder above.
         self._run("cold")
         os.truncate(self._cache.folder.path(self._entry("cut").name), 20)
         self._run("warm")
@@ -248,11 +254,30 @@ def _check_spelling(spelled: str, whose: str) -> Iterator[DoctorFinding]:
         yield DoctorFinding("unexpanded-variable", "error", message, "Take away the quotes, or use os.path.expandvars.")
 
 
-def _check_setting(location: Location, given: str | None) -> Iterator[DoctorFinding]:
-    if location.origin == FROM_DEFAULT:
+def _check_enabled(python: str, configuration: Configuration) -> Iterator[DoctorFinding]:
+    environment, file = Environment(python), configuration.file
+    enabling = f"Run {environment.advise('enable')}."
+    if is_disabled():
+        message = f"{DISABLE_VARIABLE} is set, so no program gets the hooks."
+        yield DoctorFinding("disabled", "warning", message, f"unset {DISABLE_VARIABLE}")
+    if active := environment.active:
+        yield DoctorFinding("enabled", "ok", f"The environment of {python} is enabled: its programs have the hooks.")
+        if untrusted_in(file, active):
+            message = f"It was not enabled in this project, so its programs pass by some of {file['path']}."
+            yield DoctorFinding("project-untrusted", "warning", message, enabling)
+    elif os.path.lexists(environment.file):
+        message = f"The environment of {python} was enabled by a jaxcache that has been moved or removed since."
+        yield DoctorFinding("enable-broken", "warning", message, enabling)
+    else:
+        message = f"The environment of {python} is not enabled, so a program has the hooks only if it asks for them."
+        yield DoctorFinding("not-enabled", "ok", message, enabling if environment.can_be_enabled else None)
+
+
+def _check_setting(location: Location, given: str | None, is_enabled: bool) -> Iterator[DoctorFinding]:
+    if location.origin == FROM_DEFAULT and not is_enabled:
         message = f"{DIRECTORY_VARIABLE} is not set, so JAX has no cache outside `jaxcache run` and install()."
         yield DoctorFinding("directory-unset", "warning", message, f"export {DIRECTORY_VARIABLE}={location.spelled}")
-    yield from _check_spelling(given or os.environ.get(DIRECTORY_VARIABLE, ""), location.origin)
+    yield from _check_spelling(given or os.environ.get(DIRECTORY_VARIABLE) or location.spelled, location.origin)
     if os.path.isdir("./~"):
         message = "This directory holds a folder literally named ~, as JAX makes of a path like ~/cache."
         remedy = "Use os.path.expanduser. Mind the shell: it is ./~, not ~."
@@ -266,15 +291,15 @@ def _check_setting(location: Location, given: str | None) -> Iterator[DoctorFind
                 yield DoctorFinding(notice["kind"], "warning", message, _NOTICE_REMEDIES[notice["kind"]])
 
 
-def _check_directory(cache: LocalEntryStore) -> Iterator[DoctorFinding]:
-    if not cache.is_writable() and not read_only_by_default():
+def _check_directory(cache: LocalEntryStore, read_only: bool) -> Iterator[DoctorFinding]:
+    if not cache.is_writable() and not read_only:
         message = f"{cache.place} is not writable, so nothing new is stored."
         yield DoctorFinding(
             "directory-unwritable", "error", message, "Fix its permissions, or set JAXCACHE_READ_ONLY=1."
         )
     elif (
         os.path.isdir(ours := cache.folder.path(TEMPORARY))
-        and not read_only_by_default()
+        and not read_only
         and not LocalEntryStore(ours).is_writable()
     ):
         message = f"{ours} is not writable, so nothing new is stored. It was made before the directory was shared."
@@ -288,7 +313,7 @@ def _check_directory(cache: LocalEntryStore) -> Iterator[DoctorFinding]:
         yield DoctorFinding("disk-space", "warning", message, "Run `jaxcache prune --max-size SIZE`.")
 
 
-def _check_capabilities(python: str, here: JaxRuntime) -> Iterator[DoctorFinding]:
+def _check_capabilities(python: str, here: JaxRuntime, wants_direct: bool) -> Iterator[DoctorFinding]:
     if uncacheable := here.backend["uncacheable"]:
         yield DoctorFinding("backend", "error", f"{uncacheable}.", "It caches only for CPUs, GPUs, TPUs and Neuron.")
         return
@@ -310,7 +335,7 @@ def _check_capabilities(python: str, here: JaxRuntime) -> Iterator[DoctorFinding
             yield DoctorFinding(f"capability-{name}", "error" if name in _ESSENTIAL else "warning", message, _UPGRADE)
     if direct_problem is None:
         yield DoctorFinding("capability-direct", "ok", "Working: direct mode.")
-    elif trial.is_direct_offered or direct_by_default():
+    elif trial.is_direct_offered or wants_direct:
         message = f"Not working: direct mode ({direct_problem})."
         yield DoctorFinding("capability-direct", "warning", message, "Functions are traced.")
     else:  # On most releases it is not offered, which is no fault unless it is asked for.
@@ -393,14 +418,16 @@ def _check_entries(
         message = (
             f"The jaxlib of {versions.total()} {of} is not {here.jax['jaxlib']} but {', '.join(list(versions)[:4])}."
         )
-        remedy = "They cannot hit here. `jaxcache prune --jaxlib` or --older-than removes them."
+        remedy = (
+            "They cannot hit here. `jaxcache prune --jaxlib VERSION` or `jaxcache prune --older-than 30d` removes them."
+        )
         yield DoctorFinding("jaxlib", "warning", message, remedy)
 
 
-def _check_remote(place: str) -> Iterator[DoctorFinding]:
+def _check_remote(place: str, read_only: bool) -> Iterator[DoctorFinding]:
     if (package := required_package(place)) and not importlib.util.find_spec(package):
         message = f"{sys.executable} lacks {package}, so jaxcache cannot use {place}."
-        yield DoctorFinding("remote-client", "error", message, f"pip install {package}")
+        yield DoctorFinding("remote-client", "error", message, f"Run {to_install(package)}.")
     step = "reachable"
     try:
         remote = Remote(place)
@@ -411,19 +438,23 @@ def _check_remote(place: str) -> Iterator[DoctorFinding]:
             with contextlib.suppress(MissingError):
                 store.read(keys[0] + ENTRY_SUFFIX, 32)
         yield DoctorFinding("remote-readable", "ok", f"It is readable, and holds {count(len(keys), 'entry')}.")
-        if not read_only_by_default():
+        if not read_only:
             step = "writable"
             limit = "" if remote.entries.probe_writing() else " Nothing can be deleted, as `prune` and `unpin` need."
             yield DoctorFinding("remote-writable", "ok", f"It is writable.{limit}")
     except (JaxCacheError, OSError) as error:
         message = str(from_os_error(error, f"use {place}") if isinstance(error, OSError) else error)
         remedy = (
-            "Set JAXCACHE_READ_ONLY=1 if it is meant only to be read." if step == "writable" else "See docs/remote.md."
+            "Set JAXCACHE_READ_ONLY=1 if it is meant only to be read."
+            if step == "writable"
+            else "Check its URL and your credentials."
         )
         yield DoctorFinding(f"remote-{step}", "error", f"The remote is not {step}: {message}", remedy)
 
 
-def _check_cache(cache: LocalEntryStore, location: Location, here: JaxRuntime | None) -> Iterator[DoctorFinding]:
+def _check_cache(
+    cache: LocalEntryStore, location: Location, here: JaxRuntime | None, read_only: bool
+) -> Iterator[DoctorFinding]:
     try:
         cache.store.check()
     except MissingError:
@@ -439,22 +470,26 @@ def _check_cache(cache: LocalEntryStore, location: Location, here: JaxRuntime | 
     yield DoctorFinding("directory", "ok", f"{location.spelled} holds {count(len(entries), 'entry')}.")
     if cache.newer_format:
         yield DoctorFinding("format", "error", str(cache.newer_format), _UPGRADE)
-    yield from _check_directory(cache)
+    yield from _check_directory(cache, read_only)
     yield from _check_cap(cache, entries, here is not None and here.jax["settings"][MAX_SIZE] not in (None, -1))
     if here and here.backend["record"]:
         yield from _check_entries(cache, entries, location, here)
 
 
-def examine(location: Location, given: str | None, remote: str | None, python: str) -> list[DoctorFinding]:
+def examine(
+    configuration: Configuration, location: Location, given: str | None, remote: str | None, python: str
+) -> list[DoctorFinding]:
     """All the findings, the worst first. `given` is the directory as it was typed, if it was."""
-    findings, here = list(_check_setting(location, given)), None
+    findings, here, read_only = list[DoctorFinding](), None, configuration.read_only
     try:
-        here = probe(python)
-        findings += [*_check_jax(here), *_check_capabilities(python, here)]
+        here = probe(python, config=configuration.unset_config())
+        findings += _check_enabled(python, configuration)
+        findings += [*_check_jax(here), *_check_capabilities(python, here, bool(configuration.direct()))]
     except JaxCacheError as error:
         remedy = "Check the JAX_* and XLA_FLAGS variables, or pass --python."
         findings.append(DoctorFinding("jax-starts", "error", str(error), remedy))
+    findings[:0] = _check_setting(location, given, any(finding.check == "enabled" for finding in findings))
     local = local_entries(location.place)
-    findings += _check_cache(local, location, here) if local else _check_remote(location.place)
-    findings += _check_remote(remote) if remote else ()
+    findings += _check_cache(local, location, here, read_only) if local else _check_remote(location.place, read_only)
+    findings += _check_remote(remote, read_only) if remote else ()
     return sorted(dict.fromkeys(findings), key=lambda finding: ("error", "warning", "ok").index(finding.severity))

@@ -85,7 +85,9 @@ def find_run(location: Location | None, run_id: str | None) -> Run:
     where = f" in {location.spelled}" if location else ""
     if run_id is not None:
         raise MissingError(f"there is no run {run_id!r}{where}. `jaxcache why --list` shows those that are kept.")
-    raise MissingError(f"no run has been recorded{where}. Run your program with `jaxcache run -- CMD` first.")
+    raise MissingError(
+        f"no run has been recorded{where}. Run your program with `jaxcache run -- CMD`, or after `jaxcache enable`."
+    )
 
 
 class Bookmark(NamedTuple):

@@ -19,8 +19,8 @@ class EnvironmentFingerprint:
     python: str
 
 
-def fingerprint(python: str, environment: dict[str, str], config: JaxConfig) -> EnvironmentFingerprint:
-    here = probe(python, environment=environment, config=config, needing="previews")
+def fingerprint(python: str, config: JaxConfig) -> EnvironmentFingerprint:
+    here = probe(python, config=config, needing="previews")
     jaxlib, codec, devices = here.jax["jaxlib"], here.jax["codec"], here.backend["devices"]
     record = here.trivial_record()
     # The path is left out because `unpack` and the hooks see past it.

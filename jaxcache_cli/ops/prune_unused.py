@@ -41,6 +41,8 @@ def _objection(run: Run | None) -> str | None:
         return f"in the last run, {run.id}, {gap}"
     if run.state in _STATES:
         return f"the last run, {run.id}, {_STATES[run.state]}"
+    if any(process.start.get("is_enabled") for process in run.processes):
+        return f"the last run, {run.id}, was not started by `jaxcache run`, and may be any script of yours"
     if run.left_out:
         return f"the last run, {run.id}, was only a part of its test suite: {run.left_out}"
     if unreached := run.unreached_ranks:

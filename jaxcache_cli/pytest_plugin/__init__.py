@@ -14,9 +14,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="Cache what JAX compiles, and say where its time went. Each option below turns this on too.",
     )
-    group.addoption(
-        "--jaxcache-dir", metavar="DIR", help="The cache. Default: JAX_COMPILATION_CACHE_DIR, or ~/.cache/jaxcache."
-    )
+    group.addoption("--jaxcache-dir", metavar="DIR", help="The cache. Default: as `jaxcache config` shows.")
     group.addoption(
         "--jaxcache-durations",
         metavar="N",

@@ -11,6 +11,7 @@ from typing import Any
 import pytest
 
 from ..clock import time
+from ..configuration import Configuration
 from ..debug import log_swallowed, swallowing
 from ..errors import JaxCacheError
 from ..hooks import start
@@ -24,7 +25,8 @@ from ..runs.commands import outer_command
 from ..runs.journal import this_process
 from ..runs.reader import Runs
 from ..runs.run import LoggedRequest, Run
-from ..settings import Location, locate
+from ..settings import DISABLE_VARIABLE, Location, is_disabled
+from ..settings_file import FoundSettings, find_settings
 from ..store.user import user_store
 from ..words import count, wrapped
 from .completeness import Completeness
@@ -37,6 +39,10 @@ _SHOWN_CAUSES = 3
 
 
 def register(config: pytest.Config) -> None:
+    if is_disabled():
+        if config.known_args_namespace.jaxcache_fail_on_miss:
+            raise pytest.UsageError(f"jaxcache: {_GATE} needs the hooks, and {DISABLE_VARIABLE} is set. Unset it.")
+        return
     # A pytest that one of the worker's tests starts is a session of its own.
     is_worker = os.environ.pop(_WORKER_VARIABLE, None)
     completeness = Completeness(config)
@@ -93,6 +99,7 @@ class ControllerPlugin:
             report = build_report(run, self._run.reports, part, explains=False)
             columns = shutil.get_terminal_size().columns
             self._summary = RunSummary(report).for_pytest(part.requests, self._shown or None, columns)
+            self._summary += [_fitted(f"warning: {self._run.warning}")] if self._run.warning else []
             self._failure = _gate_failure(run, part, report, self._run.reports) if self._is_gate else []
         except Exception as error:
             # The tests' own result matters more than our account of it.
@@ -123,11 +130,17 @@ class InProcessRun:
     """A run whose program is this very process. It and its children have the hooks until `finish`."""
 
     def __init__(self, directory: str | None) -> None:
-        outer, self._hooks = outer_command(), start.in_charge()
-        location = locate(directory, "--jaxcache-dir")
+        self._hooks = start.in_charge()
+        self._hooks.leave_enabled_run()
+        outer = outer_command()
+        file, mistakes, warnings = FoundSettings(outer.get("settings", {})) if outer else find_settings()
+        self.warning = " ".join([*mistakes, *warnings])
+        configuration = Configuration(file)
+        location = configuration.location(directory, "--jaxcache-dir")
         if directory is None and outer and (chosen := outer.get("location")) and chosen[0] == location.spelled:
             location = Location(*chosen)  # Its path may be relative to another directory.
-        self._handle = RunHandle(set_up_program(location, "pytest", outer.get("max_size") if outer else None))
+        max_size = outer.get("max_size") if outer else None
+        self._handle = RunHandle(set_up_program(configuration, location, "pytest", max_size, is_wrapper=False))
         self.reports = self._handle.reports
         self._is_nested = outer is not None
         self._mark: Bookmark | None = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.machinery
 import itertools
 import os
 import re
@@ -9,13 +10,16 @@ import sys
 from collections.abc import Sequence
 from typing import TypedDict
 
+from ..clock import time
 from ..debug import swallowing
+from ..encoding import digest
 from ..projects import Project, machine_id
 from ..schema import from_json
 from ..settings import PARENT_VARIABLE, RUN_ID_VARIABLE, user_folder
+from ..settings_file import SettingsFile
 from ..store.user import user_store
 from .events import ProcessId, Role
-from .journal import Journal, is_alive, new_run_id, this_process
+from .journal import Journal, is_alive, new_run_id, process_id, this_process
 
 _SHELL = re.compile(r"(?:a|ba|c|da|fi|k|mk|pw|s|tc|z)?sh|su")
 _CODE_OPTION = re.compile(r"-[A-Za-z]*c.*", re.DOTALL)
@@ -37,6 +41,21 @@ class Interpreter(TypedDict):
     path: list[str]
 
 
+class _RequiredEnabled(TypedDict):
+    version: int
+    package: str
+    projects: list[str]
+    """The folders whose settings are trusted."""
+    interpreter: Interpreter
+
+
+class Enabled(_RequiredEnabled, total=False):
+    """What `jaxcache enable` has written into an environment."""
+
+    top: str
+    """Added by `hooks/site_hook.py`: the pid, the group and the start of the top-level process."""
+
+
 class Command(_RequiredCommand, total=False):
     """What the first process of a `run`, a `warm` or an `install()` hands down to the rest, in a variable."""
 
@@ -46,6 +65,11 @@ class Command(_RequiredCommand, total=False):
     max_size: int | None
     project: tuple[str | None, str]
     """That of the working directory, for a Python that cannot read its name."""
+    settings: SettingsFile
+    has_variables: bool
+    """Whether its processes start with the variables of [env] and [config]."""
+    is_enabled: bool
+    """Whether it is only a process of an enabled environment, which nobody has started as a run."""
     test: str | None
     """The test that the command was started in, which is none of its own."""
     interpreter: Interpreter | None
@@ -65,7 +89,27 @@ def start_command() -> Command:
     if outer := outer_command():
         within = [*outer.get("within", ()), outer["command"]]
         return Command(run=run_id or outer["run"], command=command, root=root, reports=outer["reports"], within=within)
-    return Command(run=run_id or new_run_id(), command=command, root=root, reports=user_folder())
+    return Command(run=run_id or new_run_id(time.time_ns(), command), command=command, root=root, reports=user_folder())
+
+
+def enabled_command(enabled: Enabled) -> Command:
+    """The command of an enabled environment's top-level process. That may never import JAX, so each child makes it."""
+    pid, _, started_ns = map(int, enabled["top"].split())
+    name = digest(enabled["top"].encode())[:12]
+    run_id = os.environ.get(RUN_ID_VARIABLE) or new_run_id(started_ns, name)
+    command = Command(run=run_id, command=name, root=process_id(pid), reports=user_folder(), is_enabled=True)
+    return command | {"interpreter": with_obstore(enabled["interpreter"])}
+
+
+def own_interpreter() -> Interpreter:
+    # The first is the script's folder or the working directory, where a file of the user's could hide a module.
+    path = sys.path[not getattr(sys.flags, "safe_path", False) :]
+    return {"python": sys.executable, "path": [folder for folder in path if isinstance(folder, str)]}
+
+
+def with_obstore(ours: Interpreter) -> Interpreter | None:
+    """Our Python, if it has obstore. The hooks reach a bucket through it, so that the program's need not."""
+    return ours if importlib.machinery.PathFinder.find_spec("obstore", ours["path"]) else None
 
 
 def open_journal(
@@ -83,7 +127,7 @@ def open_journal(
         project=project,
         machine=machine_id(command["reports"]),
     )
-    journal = Journal(command["run"], role)
+    journal = Journal(command["run"], {**role, "is_enabled": True} if command.get("is_enabled") else role)
     with swallowing(OSError):
         journal.keep_in(user_store(command["reports"]))
     return journal
@@ -91,6 +135,12 @@ def open_journal(
 
 def inherited_command() -> Command | None:
     return from_json(os.environ.get(PARENT_VARIABLE, ""), Command)
+
+
+def joined_command() -> Command | None:
+    """The command that this process reports to. A shell may outlive a plain process, and is then no part of its run."""
+    inherited = inherited_command()
+    return outer_command() if inherited and inherited.get("is_enabled") else inherited
 
 
 def _file_name(word: str) -> str | None:

@@ -8,13 +8,16 @@ import os
 import sys
 from types import FrameType
 
+from ..advice import for_cache
 from ..debug import log, log_swallowed, swallowing
 from ..errors import JaxCacheError, MissingError, OversizeError
 from ..projects import Project, running_project
 from ..settings import PARENT_VARIABLE, TEST_VARIABLE
+from ..settings_file import SettingsFile
 from ..store.backends.folder import FolderStore
 from ..store.user import user_store
-from .commands import Command, inherited_command, open_journal, program_name, start_command
+from ..words import printable
+from .commands import Command, Enabled, enabled_command, joined_command, open_journal, program_name, start_command
 from .events import End, Joined, Notice, NoticeKind
 from .journal import Journal, run_folder
 from .reader import Runs
@@ -37,11 +40,19 @@ def close_journal(command: Command, journal: Journal, status: int, left_out: str
             Runs(folder).expire()
 
 
+def log_warning(message: str) -> None:
+    """Warn through logging, since `-W error` makes a warning fatal."""
+    import logging  # Only now, since `run` has no other use for it.
+
+    logging.getLogger("jaxcache").warning("jaxcache: warning: %s", printable(message))
+
+
 class RunContext:
-    def __init__(self) -> None:
-        inherited = inherited_command()
-        self.is_root = inherited is None
-        self.command = inherited or start_command()
+    def __init__(self, settings: SettingsFile, enabled: Enabled | None) -> None:
+        inherited = joined_command()
+        self._hands_down = inherited is None
+        self.command = inherited or (enabled_command(enabled) if enabled else start_command()) | {"settings": settings}
+        self.is_root = self._hands_down and self.command["root"]["pid"] == os.getpid()
         self.id = self.command["run"]
         self.shared_id = self.id
         """What caches know the run by. The ranks of a multi-process job have the same."""
@@ -51,7 +62,9 @@ class RunContext:
         self._user = user_store(self.user_place)
         self._journal: Journal | None = None
         self._noticed: set[str] = set()
-        if self.is_root:
+        self.unusual_cache: str | None = None
+        """The cache in use, if a command would not find it without --dir."""
+        if self._hands_down:
             os.environ[PARENT_VARIABLE] = json.dumps(self.command)
 
     @property
@@ -85,12 +98,12 @@ class RunContext:
         return Runs(cache).keys_in_use(self.id, Runs(self._user))
 
     def forked(self) -> None:
-        self._journal, self.is_root, self.shared_id = None, False, self.id
+        self._journal, self.is_root, self._hands_down, self.shared_id = None, False, False, self.id
 
     def leave(self, status: int) -> None:
         if self._journal:
             close_journal(self.command, self._journal, status)
-        if self.is_root:
+        if self._hands_down:
             os.environ.pop(PARENT_VARIABLE, None)
 
     def add_notice(self, notice: Notice) -> bool:
@@ -112,7 +125,7 @@ class RunContext:
         self.warn_of({"event": "notice", "kind": kind, "message": message})
 
     def warn_of(self, notice: Notice) -> None:
-        """Warn, once for each kind in a whole command. It uses logging, since `-W error` makes a warning fatal."""
+        """Warn, once for each kind in a whole command."""
         if not self.add_notice(notice):
             return
         try:
@@ -121,9 +134,7 @@ class RunContext:
             return
         except OSError as error:
             log_swallowed(error)
-        import logging  # Only now, since `run` has no other use for it.
-
-        logging.getLogger("jaxcache").warning("jaxcache: warning: %s", notice["message"])
+        log_warning(for_cache(notice["message"], self.unusual_cache))
 
     def add_seconds_lost(self, seconds: float) -> None:
         with swallowing(OSError):

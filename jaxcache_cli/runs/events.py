@@ -26,6 +26,8 @@ class _RequiredRole(TypedDict):
 class Role(_RequiredRole, total=False):
     is_launcher: bool
     """Whether it is `jaxcache run` or `warm` itself, which asks JAX for nothing."""
+    is_enabled: bool
+    """Whether its hooks came from an enabled environment, with no `run` around it."""
     item: str | None
     """The item of a warm spec that started it."""
     within: list[str] | None
@@ -219,6 +221,8 @@ NoticeKind = Literal[
     "fell-back",
     "direct-unmatched",
     "stale",
+    "settings",
+    "overridden",
 ]
 
 

@@ -16,6 +16,7 @@ from ..errors import MissingError, OversizeError
 from ..schema import from_json
 from ..store.backends.base import OURS
 from ..store.backends.folder import SAFE_OPEN, FolderStore
+from ..units import SECOND_NS
 from . import events
 from .events import CacheChosen, Event, HitEvent, MissEvent, ProcessId, Work
 
@@ -48,8 +49,8 @@ def order_of(names: Iterable[str]) -> int:
     return max((int(match[1]) for match in map(_ORDER_NAME.fullmatch, names) if match), default=0)
 
 
-def new_run_id() -> str:
-    return time.strftime("%Y%m%d-%H%M%S-", time.gmtime()) + os.urandom(3).hex()
+def new_run_id(started_ns: int, command: str) -> str:
+    return time.strftime("%Y%m%d-%H%M%S-", time.gmtime(started_ns // SECOND_NS)) + command[:6]
 
 
 def run_folder(run_id: str) -> str:
@@ -91,8 +92,12 @@ def _host() -> str:
     return short_digest(os.uname().nodename)
 
 
+def process_id(pid: int) -> ProcessId:
+    return {"host": _host(), "pid": pid, "birth": _birth(pid)}
+
+
 def this_process() -> ProcessId:
-    return {"host": _host(), "pid": os.getpid(), "birth": _birth(os.getpid())}
+    return process_id(os.getpid())
 
 
 def is_alive(process: ProcessId) -> bool | None:
@@ -125,6 +130,7 @@ class Journal:
         self._lines = bytearray(to_json(self.start) + b"\n")
         self._copies = JournalCopies(lambda: bytes(self._lines))
         self._repeats = Repeats()
+        self.seconds_compiling = 0.0
 
     def keep_in(self, own: FolderStore) -> None:
         own.append(self._name, bytes(self._lines))
@@ -168,6 +174,7 @@ class Journal:
         self.write(cache)
 
     def add_request(self, request: HitEvent | MissEvent) -> None:
+        self.seconds_compiling += request["seconds"] * (request["event"] == "miss")
         for event in self._repeats.add_request(request):
             self.write(event)
 

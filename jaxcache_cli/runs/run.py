@@ -227,6 +227,11 @@ class Run:
                 return "live"
             if end := ends.get(process.start["command"]):
                 states.add("failed" if end["status"] and not end.get("left_out") else "done")
+            elif process.start.get("is_enabled") and process.start["command"] not in ends:
+                # Its first process never imported JAX, so that leaves no journal.
+                if is_alive(process.start["root"]):
+                    return "live"
+                states.add("failed" if process.end and process.end["status"] else "done")
             else:
                 states.add(_WITHOUT_END[is_alive(process.start["root"])])
         return min(states, key=get_args(State).index)

@@ -7,13 +7,16 @@ again when the writer closes.
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..clock import time
+from ..configuration import Limit
 from ..debug import log
+from ..encoding import digest, to_json
 from .backends.base import OURS
 from .entries import SizedScan
 from .listing import Entry
@@ -70,12 +73,13 @@ class Cap:
     def __init__(
         self,
         cache: LocalEntryStore,
-        limit: int,
+        limit: Limit,
         in_use: InUse = lambda: (set(), set()),
         unnoted: Callable[[FolderStore], Iterable[UsageNote]] = lambda folder: (),
     ) -> None:
         """`unnoted` gives what live and killed processes have used, which only their journals say."""
-        self.limit = limit
+        self.limit, self.project = limit
+        self._ledger = f"{LEDGER}.{digest(to_json(self.project.id))[:16]}" if self.project else LEDGER
         self._cache = cache
         self._in_use, self._unnoted = in_use, unnoted
         self._timeout = _PUT_TIMEOUT_SECONDS
@@ -90,7 +94,7 @@ class Cap:
         """Publish `size` more bytes if room can be made for them. `insisting` is their key, if it was once refused."""
         if size > self.limit:
             return False
-        with locked(self._cache.folder, LEDGER, self._timeout) as ledger:
+        with locked(self._cache.folder, self._ledger, self._timeout) as ledger:
             if ledger is None:
                 self._timeout = 0
                 return self._overshoot_by(size, publish)
@@ -125,7 +129,7 @@ class Cap:
         """Make the cap hold. Call this when done. A cap of 0 turns storing off, as in JAX, and evicts nothing."""
         if self.limit == 0:
             return
-        with locked(self._cache.folder, LEDGER, _CLOSE_TIMEOUT_SECONDS) as ledger:
+        with locked(self._cache.folder, self._ledger, _CLOSE_TIMEOUT_SECONDS) as ledger:
             if ledger is None and not self._overshoot:
                 return  # Whoever holds it is counting.
             count = None if ledger is None else self._read(ledger)
@@ -152,19 +156,32 @@ class Cap:
     def _directory_ns(self) -> int:
         return os.stat(self._cache.place).st_mtime_ns
 
-    def _count(self) -> tuple[SizedScan, _Total]:
+    def _counted(self, entries: list[Entry]) -> list[Entry]:
+        """Those that the cap is on. What another project has used too, or no known one, is not a project's own."""
+        if self.project is None:
+            return entries
+        from .usage import Usage
+
+        usage = Usage(self._cache, self._unnoted(self._cache.folder))
+        own = {usage.named(self.project).id}
+        is_own = functools.cache(
+            lambda mask: {each.project and each.project.id for each in usage.users_in(mask)} == own
+        )
+        return [entry for entry in entries if is_own(usage.mask_of(entry.key))]
+
+    def _count(self) -> tuple[SizedScan, _Total, list[Entry]]:
         before_ns = self._directory_ns()
         scan = self._cache.survey()
-        is_exact = self._directory_ns() == before_ns
-        return scan, _Total(footprint(scan.entries), int(is_exact), int(time.time()))
+        is_exact, counted = self._directory_ns() == before_ns, self._counted(scan.entries)
+        return scan, _Total(footprint(counted), int(is_exact), int(time.time())), counted
 
     def _make_room(self, size: int, timeout: float, insisting: str | None = None) -> _Total:
-        scan, count = self._count()
+        scan, count, counted = self._count()
         total = count.total
         for record in self._cache.orphan_records(scan):
             self._cache.remove_record(record.name)
         self._is_eviction_blocked = False
-        if total + size > self.limit and (victims := self._choose(scan.entries, total, size, insisting)):
+        if total + size > self.limit and (victims := self._choose(scan, counted, size, insisting)):
             pins = self._cache.is_pinned
             removal = self._cache.remove(victims, "cap", spare=lambda entry: pins(entry.key), timeout=timeout)
             log(f"the cap evicted {len(removal.removed)} of the {len(victims)} entries that it chose")
@@ -172,15 +189,15 @@ class Cap:
             total -= removal.freed_bytes if removal.blocked else sum(v.footprint for v in victims if not pins(v.key))
         return count._replace(total=total)
 
-    def _choose(self, entries: list[Entry], total: int, size: int, insisting: str | None) -> list[Entry]:
+    def _choose(self, scan: SizedScan, entries: list[Entry], size: int, insisting: str | None) -> list[Entry]:
         """The entries to evict: the reclaimable and then the least recently used, but nothing in use for something new.
 
         A program that loops over a little more than the cap would otherwise evict just what it needs next.
         """
         from .reclaimable import first_to_evict
 
-        this_run, last_run = self._in_use()
-        reclaimable = first_to_evict(self._cache, entries, self._unnoted(self._cache.folder)) - this_run
+        total, (this_run, last_run) = footprint(entries), self._in_use()
+        reclaimable = first_to_evict(self._cache, scan.entries, self._unnoted(self._cache.folder)) - this_run
         last_run = last_run - reclaimable
         if insisting and insisting not in last_run:
             last_run = set()  # Of two programs that take turns, one would otherwise never get in.

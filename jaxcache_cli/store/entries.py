@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from ..advice import for_cache
 from ..debug import swallowing
 from ..errors import (
     BlockedError,
@@ -36,7 +37,6 @@ RemovalCause = Literal["prune", "cap", "corrupt", "replaced", "moved"]
 
 
 _PROBE_SUFFIX = ".probe"
-_MAY_NOT_DELETE = "and these credentials may not delete. With some that may, run"
 
 
 def _build_of(record: Record | None) -> object:
@@ -93,7 +93,9 @@ class EntryStore:
 
     def require_folder(self, what: str) -> FolderStore:
         if (folder := self.own_folder()) is None:
-            raise JaxCacheError(f"{what} needs a local directory, and {self.place} is a URL. See `jaxcache pull`.")
+            raise JaxCacheError(
+                f"{what} needs a local directory, and {self.place} is a URL. `jaxcache pull URL --dir DIR` makes one."
+            )
         return folder
 
     def mark_format(self) -> None:
@@ -271,7 +273,7 @@ class EntryStore:
             # Their entry may come yet, and a record that names no build is true of either.
             self.store.write(name, (ours or theirs).unvouched().encode())
         except RefusedError:
-            raise BlockedError(f"another build's record is in its place, {_MAY_NOT_DELETE} `jaxcache prune`") from None
+            raise self._blocked_by("another build's record", "prune --max-size 100%") from None
 
     def make_way(self, key: str, record: Record | None) -> None:
         """Remove a damaged entry, for the one that `record` describes."""
@@ -280,7 +282,11 @@ class EntryStore:
             if _build_of(self.usable_record(key)) != _build_of(record):
                 self.remove_record(key)
         except RefusedError:
-            raise BlockedError(f"a damaged entry is in its place, {_MAY_NOT_DELETE} `jaxcache verify --fix`") from None
+            raise self._blocked_by("a damaged entry", "verify --fix") from None
+
+    def _blocked_by(self, what: str, command: str) -> BlockedError:
+        advice = for_cache(f"With some that may, run `jaxcache {command}`", self.place)
+        return BlockedError(f"{what} is in its place, and these credentials may not delete. {advice}")
 
     def remove(
         self, entries: Sequence[Entry], cause: RemovalCause, *, spare: Callable[[Entry], bool] | None = None

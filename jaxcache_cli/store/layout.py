@@ -17,7 +17,7 @@ from .sidecars import KINDS
 _GSUTIL_SUFFIX, _RSYNC_NAME = "_.gstmp", re.compile(r"\.(?!_)(.+)\.[A-Za-z0-9]{6}")
 _KEY = r"[^/]+-[0-9a-f]{64}"
 _OUR_FILES = re.compile(
-    rf"format|size|paths|totals(\.lock)?|(records|pins)/{_KEY}|aliases/[0-9a-f]+\.{_KEY}"
+    rf"format|size(\.[0-9a-f]{{16}})?|paths|totals(\.lock)?|(records|pins)/{_KEY}|aliases/[0-9a-f]+\.{_KEY}"
     r"|history/(removed|written|functions/[0-9a-f]{16}/[0-9a-f]{64})|runs/[^/]+/(\d+-\d+\.jsonl|[^/]+\.marker)"
     r"|crashes/[0-9a-f]{64}\.\w+\.v1|programs/[^/]+\.loading"
 )

@@ -96,7 +96,6 @@ def _shares_devices(second: Worker, python: str, config: JaxConfig, first: Backe
 def probe(
     python: str,
     *,
-    environment: dict[str, str] | None = None,
     config: JaxConfig | None = None,
     needing: Capability | None = None,
     processes: int = 1,
@@ -105,7 +104,7 @@ def probe(
 
     `needing` is what the caller cannot do without, and `processes` how many it would like to have at once.
     """
-    environment, started = plain_environment() | (environment or {}), time.monotonic()
+    environment, started = plain_environment(), time.monotonic()
     with Worker(python, environment) as worker:
         found = _ask(worker, python, config or {}, needing)
         assert found["backend"]

@@ -7,7 +7,7 @@ import importlib
 import inspect
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..errors import JaxCacheError
@@ -106,11 +106,33 @@ class _Bound:
 
 
 def _unbound(target: Any) -> Any:
-    if inspect.ismethod(target) and hasattr(target.__func__, "lower"):
-        return _Bound(target, target.__func__, (target.__self__,), {})
-    if isinstance(target, functools.partial) and hasattr(target.func, "lower"):
-        return _Bound(target, target.func, target.args, target.keywords)
+    # Equinox has classes of its own for both.
+    if hasattr(function := getattr(target, "__func__", None), "lower") and hasattr(target, "__self__"):
+        return _Bound(target, function, (target.__self__,), {})
+    if hasattr(function := getattr(target, "func", None), "lower") and hasattr(target, "keywords"):
+        return _Bound(target, function, target.args, target.keywords)
     return target
+
+
+def _stand_in(value: Any) -> Any:
+    """An array for a shape, with no memory of its own unless it needs a device's."""
+    jax, numpy = sys.modules["jax"], sys.modules["numpy"]
+    if not isinstance(value, jax.ShapeDtypeStruct):
+        return value
+    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        array = jax.numpy.zeros(value.shape, value.dtype)
+    elif getattr(value, "weak_type", False):
+        array = jax.numpy.broadcast_to(numpy.zeros((), value.dtype).item(), value.shape)
+    else:
+        array = numpy.broadcast_to(numpy.zeros((), value.dtype), value.shape)
+    return array if value.sharding is None else jax.device_put(array, value.sharding)
+
+
+def lower(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    jitted = function.function if isinstance(function, _Bound) else function
+    if type(jitted).__module__.partition(".")[0] == "equinox":  # It takes all but arrays as static, shapes too.
+        args, kwargs = sys.modules["jax"].tree_util.tree_map(_stand_in, (args, kwargs))
+    return function.lower(*args, **kwargs)
 
 
 def _jitted(item: FunctionItem) -> Any:
@@ -148,7 +170,7 @@ def _written_case(function: Any, case: MatrixCase) -> _Call:
     args, kwargs = case["args"], case["kwargs"]
     _check_binding(function, args, kwargs)
     jitted, skipped = (function.function, function.skipped) if isinstance(function, _Bound) else (function, 0)
-    statics = static_parameters(jitted)
+    statics = static_parameters(getattr(jitted, "jitted_fn", jitted))  # Flax's NNX wraps JAX's own.
 
     def positional(index: int) -> Any:
         is_static = statics and (index + skipped in statics[0] or index - len(args) in statics[0])

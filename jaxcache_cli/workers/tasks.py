@@ -34,7 +34,7 @@ from ..schema import fits
 from ..store.backends.folder import FolderStore
 from . import protocol
 from .protocol import BackendInfo, JaxConfig, JaxInfo, TaskReply, TaskRequest, WarmOutcome
-from .targets import SpecError, prepare
+from .targets import SpecError, lower, prepare
 
 _HAS_CALLBACK = WarmOutcome(status="skipped", reason="this JAX never stores a program with a host callback")
 
@@ -232,7 +232,7 @@ def warm(asked: protocol.WarmArguments) -> Iterator[WarmOutcome]:
         try:
             if not (isinstance(pair, (tuple, list)) and len(pair) == 2 and isinstance(pair[1], dict)):
                 raise JaxCacheError(f"{asked['item']['inputs']} must yield (args, kwargs) pairs.")
-            lowered = function.lower(*pair[0], **pair[1])
+            lowered = lower(function, *pair)
             found = start.in_charge().preview(lowered)
             if found["not_stored"] == "host-callback":
                 yield _HAS_CALLBACK

@@ -132,8 +132,9 @@ def test_no_command_needs_two_processes_on_an_exclusive_device(project):
 def test_a_worker_that_waits_for_its_backend_says_so_and_gives_up(project, monkeypatch, caplog):
     with_backend(project, "print('waiting for the other hosts', file=sys.stderr, flush=True), time.sleep(600)")
     monkeypatch.setattr(worker, "SLOW_BACKEND_SECONDS", 0), monkeypatch.setattr(worker, "BACKEND_SECONDS", 3)
+    monkeypatch.setattr(os, "environ", project.environment())
     with pytest.raises(worker.NoBackendError, match="did not start in 3 s: waiting for the other hosts"):
-        probe(OWN_PYTHON.path, environment=project.environment())
+        probe(OWN_PYTHON.path)
     assert caplog.text.count("waiting for JAX's backend") == 1
 
 

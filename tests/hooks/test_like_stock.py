@@ -419,7 +419,7 @@ def test_profile_optimised_keys_are_warmed_checked_and_fetched(on_release):
         pytest.skip("this JAX has no jax_compilation_cache_expect_pgle")
     project.write("model.py", "def double(x):\n    return x * 2")
     spec = '[config]\njax_enable_pgle = true\n[[function]]\ntarget = "model:double"\nargs = ["f32[4]"]'
-    warm = ["warm", project.write("jaxcache.toml", spec), "--python", project.python.path]
+    warm = ["warm", project.write("spec.toml", spec), "--python", project.python.path]
     project.cli(*warm), project.cli(*warm, "--check")
     project.program(OPTIMISING)
     project.hooked("main.py", "optimise", env={"JAX_ENABLE_PGLE": 1}, flags=["--dir", "a", "--remote", "remote"])

@@ -77,4 +77,6 @@ def test_a_nearly_full_disk(project, monkeypatch):
     for free, expected in ((10**8, ["disk-space"]), (10**11, [])):
         usage = collections.namedtuple("usage", "total free")(10**12, free)
         monkeypatch.setattr(shutil, "disk_usage", lambda _, usage=usage: usage)
-        assert [finding.check for finding in doctor._check_directory(LocalEntryStore(str(project.cache)))] == expected
+        assert [
+            finding.check for finding in doctor._check_directory(LocalEntryStore(str(project.cache)), False)
+        ] == expected

@@ -44,6 +44,8 @@ def _start() -> None:
 
 
 sys.path[:] = [folder for folder in sys.path if os.path.realpath(folder) != os.path.realpath(_HERE)]
+if "_jaxcache_enabled" in vars(sys):  # A command is in charge here, and may be of another installation.
+    vars(sys)["_jaxcache_enabled"].stand_down()
 if __name__ == "__main__":
     _load(sys.argv.pop(1)).main()
 else:

@@ -27,7 +27,8 @@ class _NoProfiler:
 def compile_afresh(lowered: Any) -> Callable[[], object]:
     """A way to compile `lowered` that passes JAX's in-memory caches by, and leaves it as it was."""
     versions.require("previews")
-    lowering = copy.copy(getattr(lowered, "_lowering", None))
+    # Flax's NNX and Equinox wrap JAX's own.
+    lowering = copy.copy(getattr(getattr(lowered, "lowered", lowered), "_lowering", None))
     if lowering is None or not hasattr(lowering, "compile_args"):
         raise JaxCacheError(f"expected the result of jax.jit(f).lower(...), not a {type(lowered).__name__}.")
     lowering._executable = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 import shutil
 import tempfile
 import threading
@@ -140,7 +141,7 @@ class RemoteClient:
         self._run.warn(
             "remote",
             f"going on without the remote {self.place}: {self.failure}. "
-            "`jaxcache push` can upload what this run compiles.",
+            f"`jaxcache push {shlex.quote(self.place)}` can upload what this run compiles.",
         )
 
     def candidates(self, portable: str | None, keys: list[str]) -> Iterator[Candidate]:
@@ -263,7 +264,7 @@ class RemoteClient:
             shutil.rmtree(self._overflow, ignore_errors=True)
 
     def _left_behind(self, number: int) -> str:
-        return f"{count(number, 'entry')} not uploaded: `jaxcache push {self.place}` finishes the job"
+        return f"{count(number, 'entry')} not uploaded: `jaxcache push {shlex.quote(self.place)}` finishes the job"
 
     def abandon(self) -> None:
         """Let go of the helper in a forked child, where it is the parent's."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -53,8 +54,9 @@ class Profile(Sums):
         lines += [f"  {format_seconds(row.seconds):>8}  {row.named}" for row in self.functions[:SHOWN_ROWS]]
         return "\n".join(map(printable, [*lines, *self.notices, *(finding.message for finding in self.findings)]))
 
-    def _repr_html_(self) -> str:
-        return render("notebook.html", profile=self, rows=SHOWN_ROWS)
+    def _repr_html_(self) -> str | None:
+        """A table or, in a kernel that lacks Jinja, None. The notebook then shows the text."""
+        return render("notebook.html", profile=self, rows=SHOWN_ROWS) if importlib.util.find_spec("jinja2") else None
 
 
 def _gaps(run: Run, work: list[TimedWork]) -> list[str]:

@@ -9,6 +9,7 @@ import signal
 from dataclasses import replace
 from itertools import takewhile
 
+from ...configuration import Limit
 from ...errors import JaxCacheError
 from ...keys.names import short_name
 from ...runs.context import close_journal
@@ -94,7 +95,7 @@ class RunHandle:
                     if max_size is not None:
                         # For the sake of children that were killed before they could.
                         in_use = functools.partial(Runs(cache.folder).keys_in_use, self._command["run"], self._runs)
-                        Cap(cache, max_size, in_use, unnoted_usage).settle()
+                        Cap(cache, Limit(max_size), in_use, unnoted_usage).settle()
         close_journal(self._command, self._journal, status, left_out)
 
     def _report_to(self, cache: FolderStore, ours: list[Process]) -> None:

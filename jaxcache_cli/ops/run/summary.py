@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import shlex
 from collections.abc import Iterator, Sequence
 
+from ...debug import swallowing
+from ...encoding import digest, to_json
+from ...errors import MissingError, OversizeError
 from ...explainer.profile.sums import PHASE_NAMES, by_function, by_test, describe_hidden
+from ...explainer.profile.wording import Finding
 from ...runs.direct import unmatched
 from ...runs.run import LoggedRequest, Run
 from ...settings import FROM_INSTALL, FROM_PROGRAM
+from ...store.user import PerCacheStore
 from ...tables import Table, markdown_section, seconds_cell
 from ...units import format_seconds
 from ...words import count, wrapped
@@ -25,8 +32,37 @@ from .gates import is_direct_off
 
 _SHOWN_FUNCTIONS = 10
 _SHOWN_FINDINGS = 5
+_SEEN_FILE, _REMEMBERED_FINDINGS = "findings.v1", 2000
 # The hooks have warned of the rest themselves.
-_SHOWN_NOTICES = ("cache-off", "uncacheable", "off-ignored", "late-variable", "dump", "custom-pass", "uncounted")
+_SHOWN_NOTICES = (
+    "cache-off",
+    "uncacheable",
+    "off-ignored",
+    "late-variable",
+    "dump",
+    "custom-pass",
+    "uncounted",
+    "overridden",
+)
+
+
+def _take_unseen(findings: list[Finding], cache: str | None, limit: int) -> list[Finding]:
+    """The first findings that this user has not been given for that cache, which from now on they have."""
+    if not findings:
+        return []
+    own, seen = PerCacheStore(cache or ""), list[bytes]()
+    with swallowing(OSError, OversizeError), contextlib.suppress(MissingError):
+        seen = own.read_within(_SEEN_FILE, 32 * _REMEMBERED_FINDINGS).split()
+
+    def mark(finding: Finding) -> bytes:
+        # Its seconds differ in each run, and its line with each edit above it.
+        file = finding.place and finding.place.file
+        return digest(to_json([finding.kind, finding.function, file, finding.count, finding.remedy]))[:16].encode()
+
+    if news := [each for each in findings if mark(each) not in seen][:limit]:
+        with swallowing(OSError):
+            own.write(_SEEN_FILE, b"\n".join([*seen, *map(mark, news)][-_REMEMBERED_FINDINGS:]))
+    return news
 
 
 class RunSummary:
@@ -53,27 +89,41 @@ class RunSummary:
         more = len(self._report.findings[shown:])
         return f"`jaxcache profile` has {count(more, 'more finding')}" if more else None
 
-    def for_run(self, run: Run, direct_patterns: Sequence[str]) -> Iterator[str | None]:
+    def for_run(self, run: Run, direct_patterns: Sequence[str], *, is_verbose: bool) -> list[str | None]:
         """The lines that `run` prints after its program. None stands for one that has nothing to say."""
-        report, notices = self._report, run.notices
-        yield self._result
-        if report.seconds:
-            yield f"waited {self._waited}"
-        yield from self._cache_lines(run.requests)
-        if left := [notice for notice in notices if notice["kind"] == "uploads-left"]:
+        report = self._report
+        # A project's own direct functions hit day after day, which is no news.
+        direct = [each for each in report.direct if is_verbose or direct_patterns or each.state != "hit"]
+        if is_verbose:
+            first, findings = self._result, [*(each.message for each in report.findings[:1]), self._more_findings(1)]
+        else:
+            first, findings = self._with_news(counts_direct=direct != report.direct)
+        lines: list[str | None] = [first]
+        if is_verbose or report.misses:
+            lines += [f"waited {self._waited}" if report.seconds else None, *self._cache_lines(run.requests)]
+        if left := [notice for notice in run.notices if notice["kind"] == "uploads-left"]:
             number = count(sum(notice["count"] for notice in left), "entry")
-            yield f"{number} not uploaded; `jaxcache push {left[0]['remote']}` finishes the job"
-        yield from dict.fromkeys(notice["message"] for notice in notices if notice["kind"] in _SHOWN_NOTICES)
+            lines.append(f"{number} not uploaded; `jaxcache push {shlex.quote(left[0]['remote'])}` finishes the job")
+        lines += dict.fromkeys(notice["message"] for notice in run.notices if notice["kind"] in _SHOWN_NOTICES)
         if any(miss.reason != "new" or miss.not_stored for miss in report.misses):
-            yield "`jaxcache why` explains the misses"
-        yield from (finding.message for finding in report.findings[:1])
-        yield self._more_findings(1)
-        yield from (f"direct {each.describe()}" for each in report.direct[:_SHOWN_FUNCTIONS])
-        if more := len(report.direct[_SHOWN_FUNCTIONS:]):
-            yield f"`jaxcache why` has {count(more, 'more direct function')}"
-        message = unmatched(direct_patterns, [each.function for each in report.direct])
-        if message and not is_direct_off(run):
-            yield f"warning: {message}"
+            lines.append("`jaxcache why` explains the misses")
+        lines += [*findings, *(f"direct {each.describe()}" for each in direct[:_SHOWN_FUNCTIONS])]
+        if more := len(direct[_SHOWN_FUNCTIONS:]):
+            lines.append(f"`jaxcache why` has {count(more, 'more direct function')}")
+        return lines
+
+    def _with_news(self, *, counts_direct: bool) -> tuple[str, list[str | None]]:
+        """The first line, which counts what needs no line of its own, and the findings that were not given before."""
+        report = self._report
+        news = _take_unseen(report.findings, report.directory, _SHOWN_FINDINGS)
+        parts = [self._result, *([f"{count(report.direct_hits, 'trace')} skipped"] if counts_direct else [])]
+        if rest := len(report.findings) - len(news):
+            parts.append(f"`jaxcache profile` has {count(rest, 'more finding' if news else 'finding')}")
+        return "; ".join(parts), [each.message for each in news]
+
+    def warning(self, run: Run, direct_patterns: Sequence[str]) -> str | None:
+        message = unmatched(direct_patterns, [each.function for each in self._report.direct])
+        return f"warning: {message}" if message and self._report.processes and not is_direct_off(run) else None
 
     def for_why(self) -> list[tuple[str, str | None]]:
         """The labels and values that `why` begins with."""

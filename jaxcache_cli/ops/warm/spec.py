@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import itertools
 import math
 import os
@@ -12,25 +11,26 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import msgspec
-import tomllib
 from msgspec import Meta
 
-from ...errors import JaxCacheError, from_os_error
+from ...errors import JaxCacheError
 from ...runs.commands import program_name
-from ...settings import DIRECTORY_VARIABLE
-from ...workers.protocol import Compilable, ExportedItem, FunctionItem, JaxConfig, MatrixCase
+from ...settings_file import (
+    OWN_FILE,
+    SettingsFile,
+    check_encodable,
+    check_settings,
+    distrust,
+    folders_upward,
+    read_toml,
+    unknown_key,
+)
+from ...workers.protocol import Compilable, ExportedItem, FunctionItem, MatrixCase
 
-DEFAULT_PATH = "jaxcache.toml"
 MAX_CASES = 10_000
 
 _REFERENCE = re.compile(r"[^\W\d][\w-]*(\.[\w-]+)*:[^\W\d]\w*(\.\w+)*")
 _PLACEHOLDER = re.compile(r"\{\s*(\w+)\s*\}")
-_HINTS = {
-    "\0": "NUL bytes, as UTF-16 does. Save it as UTF-8",
-    "\xa0": "a no-break space, as pasted text often does",
-    "\u201c": "curly quotes, as pasted text often does",
-    "```": "a Markdown fence, as pasted text often does",
-}
 
 _Table = dict[str, Any]
 _Text = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]
@@ -46,10 +46,6 @@ _COMMAND: _Rule = (
     Annotated[list[_Text], Meta(min_length=1)],
     'must be an array of strings, like ["python", "train.py"].',
 )
-_SETTING: _Rule = (
-    tuple[Annotated[str, Meta(pattern=r"\A\w+\Z")], _Text | int | float | bool],
-    "must be a plain name with a string, a number or a boolean.",
-)
 _CALL = {"inputs": _STRING, "args": (list[Any], "must be an array, not {!r}."), "kwargs": _TABLE, "matrix": _TABLE}
 _JIT = {"donate_argnums": _NUMBERS, "donate_argnames": _NAMES, "static_argnums": _NUMBERS, "static_argnames": _NAMES}
 _ITEMS: dict[str, dict[str, _Rule]] = {
@@ -58,9 +54,7 @@ _ITEMS: dict[str, dict[str, _Rule]] = {
     "command": {"run": _COMMAND},
 }
 """The keys of each kind of item. The first is required."""
-_DOCUMENT: dict[str, _Rule] = {"env": _TABLE, "config": _TABLE} | {
-    kind: (list[_Table], f"write each as [[{kind}]], with two brackets.") for kind in _ITEMS
-}
+_LISTS: dict[str, _Rule] = {kind: (list[_Table], f"write each as [[{kind}]], with two brackets.") for kind in _ITEMS}
 
 
 class CommandItem(TypedDict):
@@ -79,38 +73,33 @@ class SpecItem(NamedTuple):
 class Spec:
     path: str
     folder: str
-    environment: dict[str, str]
-    config: JaxConfig
+    settings: SettingsFile
     items: list[SpecItem]
 
 
+def find_spec() -> str:
+    """The nearest jaxcache.toml at or above the working directory."""
+    if os.path.lexists(OWN_FILE):
+        return OWN_FILE
+    path = next(filter(os.path.isfile, (os.path.join(folder, OWN_FILE) for folder in folders_upward())), OWN_FILE)
+    if path != OWN_FILE and (problem := distrust(path)):
+        raise JaxCacheError(problem)
+    return path
+
+
 def read_spec(path: str) -> Spec:
-    document = _parse(path)
+    if not os.path.exists(path):
+        raise JaxCacheError(f"there is no spec at {path}. Write one, or give its path.")
+    document, folder = read_toml(path), os.path.dirname(os.path.abspath(path))
+    settings, mistakes, _ = check_settings(path, document, _ITEMS)
+    if mistakes:
+        raise JaxCacheError(" ".join(mistakes))
     try:
-        return _spec(path, document)
+        _check_table(lists := {kind: document.get(kind, []) for kind in _ITEMS}, _LISTS)
+        items = [_item(kind, number, each, folder) for kind in lists for number, each in enumerate(lists[kind], 1)]
     except JaxCacheError as error:
         raise JaxCacheError(f"{path}: {error}") from None
-
-
-def as_variable(value: object) -> str:
-    """A TOML value as the text of an environment variable."""
-    return str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def _parse(path: str) -> _Table:
-    try:
-        text = Path(path).read_text(encoding="utf-8-sig")
-        return tomllib.loads(text)
-    except FileNotFoundError:
-        raise JaxCacheError(f"there is no spec at {path}. Write one, or give its path.") from None
-    except OSError as error:
-        raise from_os_error(error, f"read {path}") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise JaxCacheError(f"{path} is not UTF-8 at line {line}. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        hint = next((f" It holds {what}." for mark, what in _HINTS.items() if mark in text), "")
-        raise JaxCacheError(f"{path} is not valid TOML: {error}.{hint}") from None
+    return Spec(path, folder, settings, items)
 
 
 def _check_value(field: str, value: object, rule: _Rule) -> None:
@@ -123,36 +112,8 @@ def _check_value(field: str, value: object, rule: _Rule) -> None:
 def _check_table(table: _Table, rules: dict[str, _Rule]) -> None:
     for name, value in table.items():
         if name not in rules:
-            near = difflib.get_close_matches(name.lower(), rules, 1)
-            advice = f"Did you mean {near[0]}?" if near else f"Use {', '.join(rules)}."
-            raise JaxCacheError(f"{name}: unknown key. {advice}")
+            raise unknown_key(name, rules)
         _check_value(name, value, rules[name])
-
-
-def _check_encodable(field: str, text: str) -> None:
-    """Raise unless it can go into a child's environment or arguments."""
-    try:
-        os.fsencode(text)
-    except UnicodeEncodeError as error:
-        raise JaxCacheError(
-            f"{field}: this locale is {error.encoding}, and cannot pass U+{ord(text[error.start]):04X} to a program. "
-            "Set LC_ALL=C.UTF-8."
-        ) from None
-
-
-def _spec(path: str, document: _Table) -> Spec:
-    _check_table(document, _DOCUMENT)
-    for section in ("env", "config"):
-        for name, value in document.get(section, {}).items():
-            _check_value(f"[{section}], {name}", (name, value), _SETTING)
-            if section == "env" or "command" in document or name.upper() == DIRECTORY_VARIABLE:
-                _check_encodable(f"[{section}], {name}", f"{name}={value}")
-    folder = os.path.dirname(os.path.abspath(path))
-    items = [
-        _item(kind, number, table, folder) for kind in _ITEMS for number, table in enumerate(document.get(kind, []), 1)
-    ]
-    environment = {name: as_variable(value) for name, value in document.get("env", {}).items()}
-    return Spec(path, folder, environment, document.get("config", {}), items)
 
 
 def _item(kind: str, number: int, table: _Table, folder: str) -> SpecItem:
@@ -170,7 +131,7 @@ def _item(kind: str, number: int, table: _Table, folder: str) -> SpecItem:
 
 def _definition(kind: str, table: _Table, folder: str) -> Compilable | CommandItem:
     if kind == "command":
-        _check_encodable("run", " ".join(table["run"]))
+        check_encodable("run", " ".join(table["run"]))
         return CommandItem(kind="command", run=table["run"])
     if "inputs" in table and (clash := table.keys() & {"args", "kwargs", "matrix"}):
         raise JaxCacheError(f"{min(clash)}: cannot be given together with inputs.")

@@ -9,17 +9,18 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from ...configuration import Configuration
 from ...errors import JaxCacheError
 from ...explainer.components import describe_devices
 from ...formats.wire import Message
 from ...hooks.jax.jax_patterns import CUSTOM_PARTITIONING
 from ...hooks.jax.versions import Capability
-from ...hooks.launcher import add_hooks, plain_environment
+from ...hooks.launcher import plain_environment
 from ...keys.names import module_of, short_name
 from ...keys.record import Record
 from ...keys.rekey import portable_id
 from ...runs.events import HitEvent, MissEvent
-from ...settings import DIRECTORY_VARIABLE, Location, locate
+from ...settings import Location, locate
 from ...store.bundle import open_bundle
 from ...store.parallel import Progress, no_progress
 from ...units import version_tuple
@@ -40,9 +41,8 @@ from ..resolve import open_cache, open_local
 from ..run.handle import RunHandle
 from ..run.setup import RunSetup
 from .jobs import WarmJob, WarmResult, run_jobs
-from .spec import Spec, as_variable
+from .spec import Spec
 
-_DIRECTORY_SETTING = DIRECTORY_VARIABLE.lower()
 _CALLBACKS_REPLAY_FROM = (0, 11, 2)
 _NO_RECORD = "it has no record: run it once under the hooks first"
 _UNCHECKED = WarmOutcome(status="skipped", reason="a command cannot be checked without running it")
@@ -51,6 +51,8 @@ _UNCHECKED = WarmOutcome(status="skipped", reason="a command cannot be checked w
 @dataclass(frozen=True)
 class WarmOptions:
     python: str
+    configuration: Configuration
+    """Its [env] is in our own environment by now."""
     check: bool = False
     required_platform: str | None = None
     processes: int = 1
@@ -66,6 +68,7 @@ def _begin(options: WarmOptions, here: JaxRuntime) -> tuple[WarmOptions, WarmRes
             "Nothing was compiled. Warm on the hardware that will run the program."
         )
     result = WarmResult(options.python, platform, devices)
+    result.warnings += filter(None, [options.configuration.describe_overrides()])
     if here.processes < options.processes:
         result.warnings.append(f"-j {options.processes} was not used, since the device serves one process at a time.")
     return replace(options, processes=here.processes), result
@@ -91,13 +94,8 @@ def _carry_out(
         status = int(bool(result.failed))
     finally:
         handle.finish(status)
-    result.warnings += dict.fromkeys(notice["message"] for notice in handle.own_part().notices)
-
-
-def directory_in(spec: Spec) -> str | None:
-    """The cache directory that the spec sets, if any."""
-    directory = spec.config.get(_DIRECTORY_SETTING) or spec.environment.get(DIRECTORY_VARIABLE)
-    return str(directory) if directory else None
+    notices = (notice["message"] for notice in handle.own_part().notices)
+    result.warnings = list(dict.fromkeys([*result.warnings, *notices]))
 
 
 def warm(spec: Spec, location: Location, options: WarmOptions, progress: Progress) -> WarmResult:
@@ -105,7 +103,7 @@ def warm(spec: Spec, location: Location, options: WarmOptions, progress: Progres
     if not spec.items:
         raise JaxCacheError(f"{spec.path} has no [[function]], [[exported]] or [[command]] to warm.")
     open_local(location, "warm", may_be_missing=True)
-    config = {name: value for name, value in spec.config.items() if name != _DIRECTORY_SETTING}
+    config = options.configuration.unset_config()
     has_only_commands = all(item.definition["kind"] == "command" for item in spec.items)
     if options.check and has_only_commands:
         raise JaxCacheError(
@@ -114,17 +112,13 @@ def warm(spec: Spec, location: Location, options: WarmOptions, progress: Progres
         )
     needed: Capability = "counting" if has_only_commands else "previews"
     try:
-        here = probe(
-            options.python, environment=spec.environment, config=config, needing=needed, processes=options.processes
-        )
+        here = probe(options.python, config=config, needing=needed, processes=options.processes)
     except JaxCacheError as error:
-        raise JaxCacheError(f"{spec.path}: {error}") from None
+        raise JaxCacheError(f"{options.configuration.file.get('path', spec.path)}: {error}") from None
     options, result = _begin(options, here)
     _validate(spec, config, options)
-    handle = RunHandle(RunSetup(location, "jaxcache warm", read_only=options.check))
-    _carry_out(
-        list(_spec_jobs(spec, config, options, handle, location)), handle, result, options, spec.folder, progress
-    )
+    handle = RunHandle(RunSetup(options.configuration, location, "jaxcache warm", read_only=options.check))
+    _carry_out(list(_spec_jobs(spec, config, options, handle)), handle, result, options, spec.folder, progress)
     return result
 
 
@@ -140,27 +134,24 @@ def _validate(spec: Spec, config: JaxConfig, options: WarmOptions) -> None:
         if item["kind"] != "command":
             asked = ValidateArguments(folder=spec.folder, config=config, item=item, cases=cases)
             perform = partial(Worker.run, task=VALIDATE, arguments=asked)
-            jobs.append(WarmJob(label, _module_of_item(item), plain_environment() | spec.environment, perform))
+            jobs.append(WarmJob(label, _module_of_item(item), plain_environment(), perform))
     pairs = zip(jobs, run_jobs(jobs, options.python, spec.folder, options.processes, no_progress), strict=True)
     if mistakes := [f"{job.label}, {mistake}" for job, done in pairs for mistake in done.results]:
         raise JaxCacheError(f"{spec.path}: {' '.join(mistakes)}")
 
 
 def _spec_jobs(
-    spec: Spec, config: JaxConfig, options: WarmOptions, handle: RunHandle, location: Location
+    spec: Spec, config: JaxConfig, options: WarmOptions, handle: RunHandle
 ) -> Iterator[WarmJob[WarmOutcome]]:
-    own = spec.environment | {DIRECTORY_VARIABLE: location.spelled}
-    # JAX reads each setting's default from the variable of the same name.
-    settings = {name.upper(): as_variable(value) for name, value in config.items()}
     for label, item, cases in spec.items:
         if item["kind"] == "command":
-            environment = add_hooks(handle.environment(with_hooks=False, item=label) | own | settings)
+            environment = handle.environment(with_hooks=True, item=label)
             program, *arguments = item["run"]
             command = [options.python if program == "python" else program, *arguments]
             run = partial(_run_command, label, command, environment, spec.folder, handle)
             yield WarmJob(label, None, environment, (lambda _: [_UNCHECKED]) if options.check else run)
             continue
-        environment = handle.environment(with_hooks=False) | own
+        environment = handle.environment(with_hooks=False)
         for case in cases:
             asked = WarmArguments(folder=spec.folder, config=config, item=item, case=case, check=options.check)
             name = f"{label} with {case['label']}" if case["label"] else label
@@ -206,7 +197,7 @@ def replay(source: str, location: Location, options: WarmOptions, progress: Prog
                 chosen[path] = key, _recorded_variables(record), tuple(record.facts["flags"].get("argv", ()))
         if not chosen and not result.skipped:
             raise JaxCacheError(f"{source} holds nothing to replay.")
-        handle = RunHandle(RunSetup(location, "jaxcache warm", read_only=options.check))
+        handle = RunHandle(RunSetup(options.configuration, location, "jaxcache warm", read_only=options.check))
         base, jobs = handle.environment(with_hooks=False), []
         base.pop("JAX_NUM_CPU_DEVICES", None)
         for path, (key, variables, arguments) in chosen.items():

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
 from typing import IO, Any, NamedTuple, TypeVar
 
+from ...advice import to_install
 from ...clock import time
 from ...errors import JaxCacheError, MissingError, OversizeError, RefusedError, RemoteError
 from ...settings import split_bucket_url
@@ -204,7 +205,7 @@ class _BucketClients:
             from obstore.store import GCSStore, S3Store
         except ImportError:
             raise JaxCacheError(
-                f"{self._scheme}:// needs obstore, which {sys.executable} lacks. Run `pip install obstore` there."
+                f"{self._scheme}:// needs obstore, which {sys.executable} lacks. Run {to_install('obstore')}."
             ) from None
         self._class: Any = S3Store if self._scheme == "s3" else GCSStore
         self._access = credentials.aws_access() if self._scheme == "s3" else credentials.gcp_access()

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NamedTuple
 
+from ...advice import to_install
 from ...debug import swallowing
 from ...errors import JaxCacheError, RemoteError
 
@@ -79,9 +80,9 @@ def aws_access() -> Access:
     except ImportError:
         if named:
             raise JaxCacheError(
-                f"the AWS profile {named} needs boto3, which {sys.executable} lacks. Run `pip install boto3`."
+                f"the AWS profile {named} needs boto3, which {sys.executable} lacks. Run {to_install('boto3')}."
             ) from None
-        return plain._replace(source=f"{_AWS_VARIABLES} (~/.aws is read only after `pip install boto3`)")
+        return plain._replace(source=f"{_AWS_VARIABLES} (~/.aws is read only after {to_install('boto3')})")
     except JaxCacheError:
         raise
     except Exception as error:
@@ -171,7 +172,7 @@ def gcp_access() -> Access:
     except ImportError:
         raise JaxCacheError(
             f"the credentials in {path} need packages that {sys.executable} lacks. "
-            "Run `pip install google-auth requests`."
+            f"Run {to_install('google-auth requests')}."
         ) from None
     except Exception as error:
         raise RemoteError(_describe_gcp_error(path, error)) from None

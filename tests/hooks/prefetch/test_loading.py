@@ -77,7 +77,7 @@ def test_a_second_run_loads_ahead_once_for_each_key_and_hits_as_ever(on_release)
 
 
 def test_the_hidden_load_is_shown(warm):
-    done = warm.hooked()
+    done = warm.hooked(flags=["--verbose"])
     assert re.search(r"jaxcache: hid 0\.\d+ s of loading, for 2 hits loaded ahead", done.stderr)
     profile = warm.json("profile")
     assert [(row["loaded_ahead"], row["hidden_seconds"] > 0) for row in profile["functions"]] == [(1, True)] * 2

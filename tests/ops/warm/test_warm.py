@@ -421,3 +421,70 @@ def test_text_that_the_locale_cannot_pass_to_a_program_is_named(project, text, f
     (project.root / "jaxcache.toml").write_text(spec, encoding="utf-8")
     message = project.fails("warm", env={"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0})
     assert f"{field}: this locale is ascii, and cannot pass U+00FC" in message
+
+
+WRAPPED = """
+import equinox as eqx, jax, numpy as np
+from flax import nnx
+
+@nnx.jit(static_argnames="axes")
+def plain_nnx(x, axes):
+    return x.sum(axes)
+
+@nnx.jit
+def update(model, x):
+    model.bias[...] += 1
+    return model(x)
+
+def update_inputs():
+    yield (nnx.eval_shape(lambda: nnx.Linear(2, 2, rngs=nnx.Rngs(0))), jax.ShapeDtypeStruct((3, 2), "f4")), {}
+
+@eqx.filter_jit(donate="all-except-first")
+def noisy(key, x, mode, times):
+    return x * times + jax.random.normal(key, x.shape, x.dtype)
+
+class Scale(eqx.Module):
+    w: jax.Array
+
+    @eqx.filter_jit
+    def apply(self, x):
+        return self.w * x
+
+scale = Scale(np.ones(3, "f4"))
+
+@eqx.filter_jit
+def forward(model, x):
+    return model(x)
+
+def forward_inputs():
+    yield (eqx.filter_eval_shape(eqx.nn.MLP, 2, 2, 4, 1, key=jax.random.key(0)), jax.ShapeDtypeStruct((2,), "f4")), {}
+"""
+WRAPPED_SPEC = """
+function = [
+    { target = "model:plain_nnx", args = ["f32[3,2]"], kwargs = { axes = [0, 1] } },
+    { target = "model:update", inputs = "model:update_inputs" },
+    { target = "model:noisy", args = ["key[]", "bf16[3]", "train", 2] },
+    { target = "model:scale.apply", args = ["f32[3]"] },
+    { target = "model:forward", inputs = "model:forward_inputs" },
+]
+"""
+WRAPPED_CALLS = """
+import jaxcache_cli
+from model import *
+linear, mlp = nnx.Linear(2, 2, rngs=nnx.Rngs(1)), eqx.nn.MLP(2, 2, 4, 1, key=jax.random.key(1))
+lowered = update.lower(linear, jnp.ones((3, 2))), forward.lower(mlp, jnp.ones(2))
+print([jaxcache_cli.lookup(each).cached for each in lowered])
+plain_nnx(jnp.ones((3, 2)), axes=(0, 1)), update(linear, jnp.ones((3, 2))), forward(mlp, jnp.ones(2))
+noisy(jax.random.key(2), jnp.ones(3, "bfloat16"), "train", 2), scale.apply(jnp.ones(3))
+"""
+
+
+@pytest.mark.jax
+def test_functions_of_nnx_and_equinox_are_warmed_and_looked_up(with_models):
+    project = with_models
+    project.write("model.py", WRAPPED), project.write("jaxcache.toml", WRAPPED_SPEC), project.program(WRAPPED_CALLS)
+    python = project.python_with({"PYTHONPATH": project.env["PYTHONPATH"]})
+    assert project.json("warm", "--python", python, env={"PYTHONPATH": None})["compiled"] == 5
+    done = project.hooked()
+    missed = {miss["module"].removeprefix("jit_") for miss in done.report["misses"]}
+    assert done.printed == ["[True, True]"] and not missed & {"plain_nnx", "update", "noisy", "apply", "forward"}
