@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from .words import printable
 
-_MIN_CELL = 12
+_MIN_CELL, _MIN_PLACE = 12, 9
+_NAMED = re.compile(r"(\S+) \((.+(?::|, line )\d+)\)")
 _MARKDOWN_ROWS = 50
 
 
@@ -30,6 +31,11 @@ class Table:
         self.align, self.widths = self.align[:-1], self.widths[:-1]
         return [row.pop() for row in self.cells][self.has_header :]
 
+    def spare(self) -> int:
+        """By how much its first column can be cut, and keep each function's name and some of its place."""
+        named = (_NAMED.fullmatch(row[0]) for row in self.cells)
+        return max(self.widths[0] - max((len(each[1]) + 3 + _MIN_CELL for each in named if each), default=_MIN_CELL), 0)
+
     def shorten(self, columns: int) -> None:
         """Cut the middle out of the widest cells, until it fits or they would say nothing."""
         flexible = [index for index, how in enumerate(self.align) if how == "f"]
@@ -39,8 +45,7 @@ class Table:
         for index in flexible:
             room = self.widths[index]
             for row in self.cells:
-                if len(cell := row[index]) > room:
-                    row[index] = f"{cell[: room - 2 - room // 2]}..{cell[-(room // 2) :]}"
+                row[index] = _cut(row[index], room)
 
     def lines(self) -> list[str]:
         columns = enumerate(zip(self.align, self.widths, strict=True))
@@ -55,6 +60,15 @@ class Table:
         lines = [f"| {' | '.join(map(_escaped, row))} |\n" for row in [header, ["---"] * len(header), *rows[:limit]]]
         rest = f"\nAnd {len(rows) - limit} more.\n" if len(rows) > limit else ""
         return f"\n{''.join(lines)}{rest}" if rows else ""
+
+
+def _cut(cell: str, room: int) -> str:
+    """A cell less its middle. A function's place gives way before its name does."""
+    if len(cell) > room and (named := _NAMED.fullmatch(cell)):
+        name, place = named.groups()
+        left = room - len(name) - 3
+        return f"{name} ({_cut(place, left)})" if left >= _MIN_PLACE else _cut(name, room)
+    return cell if len(cell) <= room else f"{cell[: room - 2 - room // 2]}..{cell[-(room // 2) :]}"
 
 
 def seconds_cell(seconds: float) -> str:

@@ -21,9 +21,12 @@ def printable(text: str) -> str:
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def listing(items: Sequence[str], separator: str = "; ", limit: int = _LISTED) -> str:
-    shown = separator.join(items[:limit])
-    return shown if len(items) <= limit else f"{shown}{separator}and {len(items) - limit} more"
+def listing(items: Sequence[str], separator: str = "; ", limit: int = _LISTED, *, more: int | None = 0) -> str:
+    """The first items, and a count of the rest. `more` is how many are not among `items`, or None if unknown."""
+    shown, rest = separator.join(items[:limit]), len(items[limit:]) + (more or 0)
+    if more is None:
+        return f"{shown}{separator}and {'more' if rest else 'perhaps more'}"
+    return f"{shown}{separator}and {rest:,} more" if rest else shown
 
 
 def ranks_named(ranks: Iterable[int]) -> str:

@@ -47,8 +47,8 @@ class _CellWatcher:
         self._started, self._compiled = time.time(), start.in_charge().seconds_compiling()
 
     def after_cell(self, *_: object) -> None:
-        # Most cells compile nothing, and must not wait for the journal to be read.
-        if start.in_charge().seconds_compiling() - self._compiled > _WORTH_A_LINE_SECONDS:
+        # Most cells compile nothing, and must not wait for the journal to be read. This is the compiler's part alone.
+        if start.in_charge().seconds_compiling() - self._compiled > _WORTH_A_LINE_SECONDS / 2:
             with swallowing(JaxCacheError, OSError):
                 if line := _what_changed(self._started):
                     print(printable(line), file=sys.stderr)

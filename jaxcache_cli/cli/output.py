@@ -73,15 +73,18 @@ def _write_all(data: memoryview) -> None:
         data = data[sys.stdout.buffer.write(data[: 1 << 24]) :]
 
 
-def width(stream: IO[str] | None = None) -> int | None:
+def width(stream: IO[str] | None = None, *, most: int = _MAX_WIDTH) -> int | None:
     """The columns to fill: None unless it is a terminal, or we are inside `width_in_logs`."""
     if capture := _capture.get():
         return capture[1]
     try:
         columns = os.get_terminal_size((stream or sys.stdout).fileno()).columns
     except (OSError, ValueError):
-        return _width_in_logs
-    return max(_MIN_WIDTH, min(columns or 80, _MAX_WIDTH))
+        given = os.environ.get("COLUMNS", "")
+        if not (_width_in_logs and given.isdecimal()):
+            return _width_in_logs
+        columns = int(given)
+    return max(_MIN_WIDTH, min(columns or 80, most))
 
 
 @contextlib.contextmanager
@@ -150,12 +153,17 @@ def note(text: str | Exception | None) -> None:
 
 
 def table(rows: Sequence[Sequence[str]], align: str, *, header: Sequence[str] | None = None, indent: int = 0) -> None:
-    """Print a `Table` that fits the terminal. A last column of b goes below its row if there is no room for it."""
-    laid_out, columns, below = Table(rows, align, header=header, indent=indent), width(), []
+    """Print a `Table` that fits the terminal. If there is no room, a last column of b goes below its row.
+
+    One of o is left out, sooner than a function's name is cut.
+    """
+    laid_out, columns, below = Table(rows, align, header=header, indent=indent), width(most=sys.maxsize), []
     if not laid_out.cells:
         return
     if align.endswith("b") and columns and laid_out.excess(columns) > 0:
         below = laid_out.pop_column()
+    if align.endswith("o") and columns and laid_out.excess(columns) > laid_out.spare():
+        laid_out.pop_column()
     if columns:
         laid_out.shorten(columns)
     # Rich may fold a row that is too wide, and what goes below would then lose its place.

@@ -79,7 +79,7 @@ def _limited(result: Profile, limit: int | None) -> Profile:
 
 
 def _show(result: Profile, by: ProfileGrouping, limit: int, *, is_narrowed: bool) -> None:
-    waited = f"{format_seconds(result.seconds)} for {count(result.requests, 'request')}"
+    waited = f"{format_seconds(result.seconds)} for {count(result.requests, 'request')}{result.overlap}"
     output.labelled(
         [
             ("Run", describe_run(result.run, result.program, result.state, result.ranks)),
@@ -125,7 +125,7 @@ def _show_groups(result: Profile, by: ProfileGrouping, limit: int) -> None:
         _show_sums("FILE", [(_relative(row.file) if row.file else "unknown", row) for row in result.files], limit)
     elif by is ProfileGrouping.process:
         ranks = {row.index: f", rank {row.rank}" for row in result.processes if any(p.rank for p in result.processes)}
-        labels = (f"{row.pid} {row.program}{ranks.get(row.index, '')}" for row in result.processes)
+        labels = (f"{row.pid} {row.name}{ranks.get(row.index, '')}" for row in result.processes)
         _show_sums("PROCESS", list(zip(labels, result.processes, strict=True)), limit)
     elif result.tests:
         _show_sums("TEST", [(row.test, row) for row in result.tests], limit)
@@ -152,12 +152,12 @@ def _show_function(row: FunctionSums, limit: int) -> None:
     output.labelled([("Hidden", describe_hidden(row))])
     if row.keys:
         output.line()
-        _show_sums(
-            "VARIANT", [(f"{hash_of(each.key)[:SHORT_HASH]} {each.signature}", each) for each in row.keys], limit
-        )
+        variants = [(hash_of(each.key)[:SHORT_HASH], each) for each in row.keys]
+        _show_sums("VARIANT", variants, limit, [each.signature for each in row.keys])
 
 
-def _show_sums(title: str, rows: Sequence[tuple[str, Sums]], limit: int) -> None:
+def _show_sums(title: str, rows: Sequence[tuple[str, Sums]], limit: int, inputs: Sequence[str] = ()) -> None:
+    """The last column has bars or else `inputs`, which are never cut."""
     longest = max(sums.seconds for _, sums in rows) or 1
     hidden = ["HIDDEN"] * any(sums.hidden_seconds for _, sums in rows)
     cells = [
@@ -166,13 +166,12 @@ def _show_sums(title: str, rows: Sequence[tuple[str, Sums]], limit: int) -> None
             f"{sums.hits:,}/{sums.requests:,}",
             *map(seconds_cell, sums.by_phase.values()),
             *(seconds_cell(sums.hidden_seconds) for _ in hidden),
-            output.bar(sums.seconds / longest, _BAR),
+            inputs[place] if inputs else output.bar(sums.seconds / longest, _BAR),
         ]
-        for label, sums in rows[:limit]
+        for place, (label, sums) in enumerate(rows[:limit])
     ]
-    output.table(
-        cells, f"frrrrr{'r' * len(hidden)}l", header=(title, "HITS", *map(str.upper, PHASE_NAMES), *hidden, "")
-    )
+    header = title, "HITS", *map(str.upper, PHASE_NAMES), *hidden, "INPUTS" * bool(inputs)
+    output.table(cells, f"frrrrr{'r' * len(hidden)}{'b' if inputs else 'o'}", header=header)
     _say_what_is_left([sums for _, sums in rows[limit:]])
 
 

@@ -110,7 +110,7 @@ def _show_stats(found: Stats, place: str) -> None:
             ("Counted", f"{format_size(found.counted_bytes)} (with records and -atime files: what a cap counts)"),
             ("Total", f"{whole} (every file in the directory)" if whole else "unknown: a folder cannot be read"),
             ("Reclaimable", _reclaimable(found)),
-            ("Holds", f"{bound}{format_seconds(total.precise_compile_seconds)} of compile time"),
+            ("Holds", f"{bound}{format_seconds(total.precise_compile_seconds)} of the compiler's own time"),
             ("Requests", _counters(counters) if counters else "unknown: only the hooks count them"),
             ("Time", counters.describe_time() if counters else None),
         ]

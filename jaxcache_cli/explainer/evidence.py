@@ -19,6 +19,7 @@ from ..store.history import MAX_NOTES_PER_FUNCTION, History, HistoryEntry, Remov
 from ..store.opening import local_entries
 from ..store.user import PerCacheStore
 from ..units import SECOND_NS
+from .pairing import Inputs, Votes, inputs_of
 from .programs.stablehlo import RecordedProgram
 
 _NAMESAKES_TRIED = 200
@@ -66,6 +67,8 @@ class Evidence:
         self._namesakes: dict[str, Namesakes] = {}
         self._notes: dict[str, Record | None] = {}
         self._types: dict[str, list[str]] = {}
+        self._inputs: dict[str, Inputs] = {}
+        self._votes: dict[object, Votes] = {}
         self._learned: set[str] = set()
         self._unrecorded: dict[str, list[int]] = {}
 
@@ -83,6 +86,16 @@ class Evidence:
         if key not in self._types:
             self._types[key] = RecordedProgram(note).types if (note := self.note(key)) else []
         return self._types[key]
+
+    def inputs(self, key: str) -> Inputs:
+        if key not in self._inputs:
+            self._inputs[key] = inputs_of(note) if (note := self.note(key)) else frozenset()
+        return self._inputs[key]
+
+    def votes(self, missed: Sequence[str], earlier: Sequence[str]) -> Votes:
+        if (name := (tuple(missed), frozenset(earlier))) not in self._votes:
+            self._votes[name] = Votes(*([*map(self.inputs, keys)] for keys in (missed, earlier)))
+        return self._votes[name]
 
     def removal(self, key: str, before: float) -> Removed | None:
         return self._histories[-1].removal(key, before)

@@ -30,6 +30,7 @@ Reason = Literal[
     "constant",
     "program",
     "source-locations",
+    "kernel-location",
     "evicted",
     "corrupt",
     "remote-unavailable",
@@ -161,6 +162,9 @@ class What(Enum):
     CALLERS = Words(
         f"the path or the callers of {{after}} changed, and {_LOCATIONS} hashes that", _UNHASH_LOCATIONS, "its code"
     )
+    KERNEL_CODE = Words("the code of the Pallas kernel{at} changed")
+    KERNEL_MOVED = Words("only the source locations inside the Pallas kernel{at} moved, and JAX hashes those")
+    KERNEL = Words("the Pallas kernel{at} changed, and the records do not show whether only its source locations did")
     MODULE = Words("the module changed, but the records do not show where")
 
     # Between two executables with no records
@@ -256,6 +260,10 @@ Value = str | tuple[str, ...] | None
 """A value as a user would write it. None where there was none."""
 
 
+ConstantUser = Literal["own", "below-own", "learning-rate", "library"]
+"""Whose code uses a constant: a line of the user's function, a library that such a line calls, or one alone."""
+
+
 class Delta(NamedTuple):
     """One thing that differs."""
 
@@ -268,6 +276,7 @@ class Delta(NamedTuple):
     element: int | None = None
     variable: str | None = None
     """The program's name for a constant."""
+    user: ConstantUser | None = None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import islice, starmap
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from ..units import SECOND_NS
 from .compare import compare
 from .evidence import Evidence, first_seen
 from .function_identity import is_same_call, library_call, same_function
+from .pairing import Blame, blame_of, inputs_of
 from .programs.stablehlo import RecordedProgram
 from .reasons import Difference, Reason, What, root_causes
 
@@ -25,6 +26,7 @@ _SHORTLIST = 6
 _LATEST = 3
 _OPERATIONS = 48
 _COUNTED = 1024
+_VOTERS = 16
 # A recompile storm makes thousands of keys of one function. Each is compared with a bounded number of those before it.
 _OWN_RUN_SEARCHED = 512
 _OWN_RUN_CANDIDATES = 32
@@ -61,6 +63,10 @@ class Relative(NamedTuple):
     @property
     def weight(self) -> float:
         return sum(cause.weight for cause in root_causes(self.differences))
+
+    @property
+    def blame(self) -> Blame:
+        return blame_of(self.differences)
 
     @property
     def reasons(self) -> set[Reason]:
@@ -143,7 +149,23 @@ class RelativeSearch:
         if self._is_operation and (likest := self._likest()):
             return [*likest, *twins[:1], *latest_first[:1]]
         from_here = [earlier for earlier in self._unused if is_same_call(now, earlier.header)]
-        return [*closest[:_SHORTLIST], *twins[:_LATEST], *from_here[:_LATEST], *latest_first[:_LATEST]]
+        return [*closest[:_SHORTLIST], *twins[:_LATEST], *from_here[:_LATEST], *latest_first[:_LATEST], *self._alike()]
+
+    def _alike(self) -> list[_Candidate]:
+        """The unused keys whose inputs differ least, and the one whose change explains most of this run's misses."""
+        if len(self._unused) < 2:
+            return self._unused
+        inputs, now = self._evidence.inputs, inputs_of(self._record)
+        ordered = sorted(self._unused, key=lambda earlier: len(inputs(earlier.header["key"]) ^ now))
+        return [*ordered[:_LATEST], max(ordered, key=self._votes_for)]
+
+    @cached_property
+    def _votes_for(self) -> Callable[[_Candidate], int]:
+        if len(self._unused) < 2 or self._is_operation or len(self._compiled_now) < 2:
+            return lambda _: 0
+        votes = self._evidence.votes(self._compiled_now[:_VOTERS], [each.header["key"] for each in self._unused])
+        inputs, now = self._evidence.inputs, inputs_of(self._record)
+        return lambda earlier: 0 if earlier.is_in_use else votes.of(inputs(earlier.header["key"]), now)
 
     def _is_like(self, earlier: _Candidate) -> bool:
         """Whether its dtypes and ranks stayed. If this run has no use for it, its shapes will do, or being alone."""
@@ -187,7 +209,10 @@ class RelativeSearch:
         if same_call := [relative for relative in from_before if "signature" not in relative.reasons]:
             explained = {reason for relative in same_call for reason in relative.reasons}
             relatives = [each for each in relatives if each in from_before or each.reasons <= explained]
-        return relatives
+        # A value that was cached before is not what changed, though this run has just used another.
+        unused = {each.header["key"] for each in self._unused}
+        past = [each.blame for each in relatives if each.key in unused]
+        return [each for each in relatives if each.key in unused or not any(map(each.blame.isdisjoint, past))]
 
     def nearest(self) -> Relative | None:
         latest_first = self._latest_first
@@ -199,16 +224,22 @@ class RelativeSearch:
         counterpart = self._counterpart()
         tried = {earlier.header["key"]: earlier for earlier in filter(None, [counterpart, *self._shortlist()])}
 
-        def distance(relative: Relative) -> tuple[float, bool, bool, float]:
+        relatives = self._plausible([*filter(None, map(self._compared, tried.values()))])
+        blames = {each.key: each.blame for each in relatives if not tried[each.key].is_in_use}
+
+        def distance(relative: Relative) -> tuple[float, bool, int, bool, bool, float]:
             earlier = tried[relative.key]
             return (
                 relative.weight,
                 not (earlier is counterpart if counterpart else is_same_call(self._record.header, earlier.header)),
+                -self._votes_for(earlier),
+                # One new length on two axes weighs no more than on one.
+                relative.key in blames and any(other < blames[relative.key] for other in blames.values()),
                 earlier.is_in_use and _is_recast(relative),
                 -earlier.time,
             )
 
-        return min(self._plausible([*filter(None, map(self._compared, tried.values()))]), key=distance, default=None)
+        return min(relatives, key=distance, default=None)
 
 
 def _is_recast(relative: Relative) -> bool:

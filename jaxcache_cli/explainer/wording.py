@@ -6,22 +6,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..keys.fields import Header
+from ..keys.fields import Header, LibraryCall
 from ..keys.masking import is_hidden
 from ..keys.names import module_of
 from ..keys.signature import is_scalar, retyping
 from ..runs import events
 from ..units import format_seconds
 from ..words import clipped, listing
-from . import reasons
+from . import libraries, reasons
 from .function_identity import display_name, display_source, library_call
 from .reasons import RETYPING, Cause, Delta, Diagnosis, Difference, Reason, Value, What, Words, root_causes
 
 _LISTED_CHANGES = 6
 _MARKED = 512
 _SAME_KIND = "A Python scalar has a weak type and an array does not: always pass the same kind."
-_BAKED_IN = "The library bakes it into the program, so each new value is compiled again."
-_NUMPYROS_WAY = " MCMC(..., jit_model_args=True) keeps a model's arguments out of it."
+_BAKED_IN = "into the program, so each new value is compiled again."
+_JIT_THE_CALLER = "If it changes often, jit the caller and pass it as an ordinary argument."
+_OF_ARGUMENTS = (What.ARGUMENT_WEAKNESS, What.COMMITTED, What.UNCOMMITTED, What.DEVICES_USED)
 _LEAVES = (What.ARGUMENT_COUNT, What.ARGUMENT_ADDED, What.ARGUMENT_REMOVED)
 
 
@@ -148,12 +149,30 @@ def _remedy(difference: Difference, header: Header | None) -> str | None:
         return None
     if first.what is What.CODEC and first.after == "zlib":
         return reasons.GET_A_DECODER
+    call = library_call(header) if header else None
+    if call and call.get("entry") and any(delta.what in _OF_ARGUMENTS for delta in difference.deltas):
+        return None  # Those arguments are the library's.
     if any(delta.what is What.ARGUMENT_WEAKNESS for delta in difference.deltas):
         return _SAME_KIND
-    if first.what in reasons.CONSTANTS and header and (call := library_call(header)) and call["file"]:
-        is_data = call["file"] == "numpyro/util.py" and not is_scalar(f"{first.name or first.after}")
-        return _BAKED_IN + _NUMPYROS_WAY * is_data
-    return first.what.value.remedy
+    return _for_constants(difference.deltas, call) if first.what in reasons.CONSTANTS else first.what.value.remedy
+
+
+def _for_constants(deltas: Sequence[Delta], call: LibraryCall | None) -> str | None:
+    first = deltas[0]
+    is_array = not is_scalar(f"{first.name or first.after}")
+    if call is None:
+        if any(delta.user == "learning-rate" for delta in deltas):
+            return libraries.INJECT_RATE
+        # A number that a library is given, such as a dropout rate, may have to be known while tracing.
+        is_traceable = first.user in ("own", None) or (is_array and first.variable)
+        return first.what.value.remedy if is_traceable else f"A library that is called there bakes it {_BAKED_IN}"
+    entry = call.get("entry")
+    if first.user == "own" and not entry:
+        return _JIT_THE_CALLER
+    is_librarys = entry and first.user == "library" and not first.variable
+    lead = f"The call of {libraries.describe_entry(entry)} there bakes it" if entry and is_librarys else "It is baked"
+    cure = libraries.cure_for_data(entry, call["name"]) if is_array else None
+    return " ".join(filter(None, [lead, _BAKED_IN, cure]))
 
 
 def as_changes(differences: Sequence[Difference], header: Header | None = None) -> list[Change]:
@@ -214,7 +233,11 @@ def as_miss(
     cause = _clause(diagnosis) + (f"; {_clause(next_time)}" if next_time else "")
     remedy = (_cure(next_time, header) if next_time else None) or _cure(diagnosis, header)
     function, source, seconds = display_name(header, key), display_source(header), miss["seconds"]
-    subject = function + (f" ({source})" if source else "") + (f", {format_seconds(seconds)}" if seconds else "")
+    entry = call.get("entry") if header and (call := library_call(header)) else None
+    subject = (
+        function + (f" ({source})" if source else "") + (f" in {libraries.describe_entry(entry)}" if entry else "")
+    )
+    subject += f", {format_seconds(seconds)}" if seconds else ""
     return ExplainedMiss(
         key=key,
         module=module_of(key),

@@ -235,6 +235,7 @@ class FolderCache(HookedCache):
         record = None
         if request and request.record:
             record = request.record.with_header(seconds=round(request.compile_seconds or 0, 4))
+            record = record.with_header(share=round(request.share, 4)) if request.share < 1 else record
         result = self._write(request, key, value, record)
         is_fit = result.outcome not in ("kept", "failed") and not (request and request.stored_as)
         if is_fit and (remote := self.remote(request.call if request else None)) and _is_uploader(remote, key, record):
@@ -256,6 +257,8 @@ class FolderCache(HookedCache):
         """The record for an entry that we did not compile. Its build and compile time are `theirs`, or unknown."""
         record = self.recorder.record(request)
         build, seconds = (theirs["build"], theirs["seconds"]) if theirs else (None, None)
+        if record and theirs and "share" in theirs:
+            record = record.with_header(share=theirs["share"])
         return record and record.with_header(build=build, seconds=seconds)
 
     def _write(self, request: Request | None, key: str, value: bytes, record: Record | None) -> StoreResult:

@@ -30,6 +30,7 @@ class WriteJournal(_CacheListener):
         if request.served:
             found, contents = request.served
             seconds = (found.header["seconds"] if found.header else None) or contents.compile_seconds
+            seconds *= found.header.get("share", 1) if found.header else 1
             event["seconds"] = round(max(seconds - request.load_seconds, 0), 4)
             if prepared := found.prepared:
                 event["ahead"] = "read" if prepared.executable is None else "loaded"

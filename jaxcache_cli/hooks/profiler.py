@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from .capture.call_inputs import CallInputs, StepFunction
 from .capture.introspection import is_elsewhere, source_of
 from .capture.origin import split_source
 from .faults import failing_open
+from .import_timer import imports
 from .jax import state
 from .jax.frames import JaxFrames
 from .jax.jax_patterns import CONTROL_FLOW
@@ -33,6 +35,12 @@ def _is_as_written(function: object) -> bool:
     return not is_elsewhere(split_source(source_of(function), "")[1])
 
 
+def _thread_name() -> str | None:
+    """Not by `current_thread`, which would add a native thread to those that the program sees."""
+    is_main = (ident := threading.get_ident()) == threading.main_thread().ident
+    return None if is_main else next((each.name for each in threading.enumerate() if each.ident == ident), None)
+
+
 class _OngoingWork:
     """One call's way to an executable: which function it is for, and the time that it has taken so far."""
 
@@ -48,7 +56,9 @@ class _OngoingWork:
         self.is_hit = False
         self.part_of: int | None = None
         self._test = test
-        self._thread = threading.get_native_id()
+        self._thread, self._thread_name = threading.get_native_id(), _thread_name()
+        self.importing = 0.0
+        self.direct_name: str | None = None
         self.inputs = CallInputs()
         self._has_own_body = False
         self._name(subject, frames)
@@ -56,6 +66,7 @@ class _OngoingWork:
     def _name(self, subject: StepFunction, frames: JaxFrames) -> None:
         self._definition, self.is_body = subject.definition, subject.is_body
         self.function = subject.located(frames)
+        self.inputs.add_given(subject.given)
         if self._is_around_own():
             self.function["kind"] = "control-flow"
 
@@ -110,6 +121,12 @@ class _OngoingWork:
             event["part_of"] = self.part_of
         if self._test:
             event["test"] = self._test
+        if self._thread_name:
+            event["thread_name"] = self._thread_name
+        if self.importing:
+            event["importing"] = round(self.importing, 6)
+        if self.direct_name:
+            event["direct_name"] = self.direct_name
         return event
 
 
@@ -120,6 +137,8 @@ class _RunningStep:
     since: float
     outer: _RunningStep | None
     """The step that it is inside. That waits meanwhile, so that nothing is counted twice."""
+    imported: float
+    """The thread's seconds of importing, as of `since`."""
 
 
 class _ThreadState(threading.local):
@@ -151,6 +170,7 @@ class Profiler(Listener):
             work = self._work_for(phase, name, users, call)
             if outer:
                 outer.work.add_span(outer.phase, outer.since, now)
+                outer.work.importing += imports.seconds - outer.imported
             elif work.call is call and work.ended is not None:
                 # JAX times neither what it does to a trace before lowering it, nor to a module before compiling it.
                 work.add_span("trace" if phase == "trace" else "lower", work.ended, now)
@@ -159,7 +179,7 @@ class Profiler(Listener):
             work.call, work.phase = call, phase
             if phase == "compile":
                 work.inputs.add_arguments(users.compiling())
-            step = self._thread.step = _RunningStep(work, phase, now, outer)
+            step = self._thread.step = _RunningStep(work, phase, now, outer, imports.seconds)
             return step
         return None
 
@@ -194,14 +214,19 @@ class Profiler(Listener):
         now, work = time.perf_counter(), started.work
         with failing_open(self._run):
             work.add_span("load" if work.is_hit else started.phase, started.since, now)
+            work.importing += (imports.seconds - started.imported) * (started.phase != "compile")
             if started.outer:
-                started.outer.since = now
+                started.outer.since, started.outer.imported = now, imports.seconds
             if started.phase == "compile":
                 interrupted, work.interrupted = work.interrupted, None
                 self._write(work)
                 self._keep(interrupted)
                 return
             if now - started.since >= _SLOW_SECONDS:
+                if work.function["kind"] in ("own", "library") and not started.outer:
+                    from .direct.jax.jit_call import name_if_eligible
+
+                    work.direct_name = work.direct_name or name_if_eligible(JaxFrames(sys._getframe()))
                 self._write_part(work)
             self._keep(work)
 
@@ -242,6 +267,10 @@ class Profiler(Listener):
             while len(self._remembered) > _REMEMBERED:
                 del self._remembered[next(iter(self._remembered))]
         if (last or first) is not work.inputs:
-            event["changes"] = work.inputs.changes_since(last or first)
+            event["changes"], more = work.inputs.few_changes(last or first)
+            if more:
+                event["more_changes"] = more
         if last is None:
-            event["inputs"], event["likeness"] = work.inputs.first_few(), work.inputs.likeness()
+            (event["inputs"], more), event["likeness"] = work.inputs.first_few(), work.inputs.likeness()
+            if more:
+                event["more_inputs"] = more

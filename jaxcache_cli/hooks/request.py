@@ -106,6 +106,8 @@ class Request:
     """None until somebody has needed it: see `record_once`."""
     has_tried_recording: bool = False
     compile_seconds: float | None = None
+    share: float = 1.0
+    """The part of that time which is its own, with other threads compiling meanwhile."""
     compiled: bytes | None = None
     """The entry that came of compiling it."""
     ban: StoreResult | None = None

@@ -26,6 +26,7 @@ from .faults import failing_open
 from .jax import distributed, executables, state, versions
 from .jax.call import Call
 from .listeners import ByOneRank, NoteUsage, TellRemote, TouchEntry, UpdateHistory, WriteJournal
+from .overlap import compiling
 from .prefetch.prefetcher import Prefetcher, PrefetchListener, PrefetchSource
 from .request import Candidate, KeyClaim, LastSeen, Listener, Request, Served, Source, StoreResult
 from .sources import AnotherProcess, EquivalentKeys, FromRemote, OwnKey
@@ -106,6 +107,7 @@ class RequestFlow:
         self._clock = time.perf_counter()
         self._probed: dict[str, tuple[Served | None, Agreement | None]] = {}
         self._agreement: Agreement | None = None
+        self._share: Callable[[], float] = lambda: 1.0
         self.may_hit = True
 
     # 1. JAX has the key.
@@ -329,6 +331,7 @@ class RequestFlow:
                 log(f"{short_name(request.key)}: not waiting for other ranks")
                 distributed.compile_alone(request.call, self._held)
         self._clock = time.perf_counter()
+        self._share = self._held.enter_context(compiling.sharing())
 
     def _note_miss(self, request: Request, error: Exception | None) -> None:
         cache, call = self._cache, request.call
@@ -346,7 +349,7 @@ class RequestFlow:
         log(f"{short_name(request.key)}: compiling" + (f" ({request.unserved['reason']})" if request.unserved else ""))
 
     def compiled(self, seconds: float, executable: Any) -> None:
-        self._request.compile_seconds = seconds
+        self._request.compile_seconds, self._request.share = seconds, self._share()
         if self._agreement and self._agreement.compiles_with_all:
             with self._failing_open():
                 # A rank that has helped to compile it has by now said if its cache is off.

@@ -18,7 +18,7 @@ from ..keys.record import Record
 from ..runs.commands import Enabled
 from ..runs.context import RunContext
 from ..settings import DIRECTORY_VARIABLE, FROM_DEFAULT, FROM_INSTALL, FROM_PROGRAM, Location
-from . import checks
+from . import checks, import_timer
 from .cache import CacheSettings, HookedCache
 from .direct.switch import DirectSwitch
 from .distributed.job import JobContext
@@ -102,6 +102,7 @@ class Session:
         self._program.after_jax()
         if not self._is_hooked:
             patches.start(self)
+            import_timer.start()
             self._is_hooked = True
             log(f"hooked JAX {versions.installed().jax} in run {self.run.id}")
         is_untouched = setting(TIME_THRESHOLD) == _STOCK_TIME_THRESHOLD and TIME_THRESHOLD.upper() not in os.environ
@@ -149,6 +150,7 @@ class Session:
         if self._is_hooked:
             self._is_hooked = False
             patches.stop()
+            import_timer.stop()
         self._direct.turn_off()
         self._jobs.leave(goes_on=True)
         self._restore(TIME_THRESHOLD)

@@ -33,6 +33,15 @@ class InCell(TypedDict, total=False):
     """Like "In[4]", if the user's line is in a notebook's cell."""
 
 
+LibraryEntry = tuple[str, str | None]
+"""The package that the user's line called, and the name of the function if that is known."""
+
+
+class Entered(TypedDict, total=False):
+    entry: LibraryEntry | None
+    """Set if a library stands between the user's line and JAX."""
+
+
 class _Placed(InCell):
     name: str
     file: str
@@ -64,7 +73,7 @@ class Definition(_Placed, _Called):
     python: str
 
 
-class LibraryCall(_Placed, _Called):
+class LibraryCall(_Placed, _Called, Entered):
     """A library's function, which is known by the call in the user's code that led to it."""
 
     kind: Literal["library"]
@@ -76,12 +85,14 @@ class LibraryCall(_Placed, _Called):
 Origin = Definition | LibraryCall
 
 
-class _Inputs(TypedDict, total=False):
+class _Circumstances(TypedDict, total=False):
+    share: float
+    """The part of `seconds` that is its own, if other threads were compiling meanwhile."""
     inputs: dict[str, str]
     """By XLA's flag, a digest of the files that it named."""
 
 
-class RecordDescription(_Inputs):
+class RecordDescription(_Circumstances):
     """The part of a header that its writer supplies."""
 
     key: str
@@ -112,6 +123,7 @@ class HeaderChanges(TypedDict, total=False):
     build: str | None
     inputs: dict[str, str]
     seconds: float | None
+    share: float
     seen: Provenance
     made_for: str | None
 
@@ -166,6 +178,8 @@ class Observations(_RequiredObservations, total=False):
     """The program's variables that equal a constant, by its place among the module's."""
     cells: dict[str, str]
     """By file, the notebook's cell that it stands for."""
+    kernels: dict[str, str]
+    """By a digest of each Pallas kernel's bytecode, one of its code without source locations."""
     hash_seed: str | None
     """PYTHONHASHSEED, if it fixes the order of a set."""
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from ..explainer.components import describe_call
 from ..explainer.diagnosis import diagnose
 from ..explainer.evidence import Evidence
-from ..explainer.profile.findings import find_waste
+from ..explainer.profile.findings import NoteOf, find_waste
 from ..explainer.profile.sums import PHASE_NAMES, Ahead, FunctionSums, Times, Variant, ahead_of, by_function, times_of
 from ..explainer.profile.wording import Finding, as_finding
 from ..explainer.profile.work import TimedWork
@@ -17,7 +17,9 @@ from ..explainer.wording import ExplainedMiss, as_miss
 from ..formats import releases
 from ..runs import events
 from ..runs.direct import worst_of_each
+from ..runs.reader import Runs
 from ..runs.run import Counters, LoggedRequest, Run, State
+from ..store.user import user_store
 from ..units import format_seconds, iso_time
 from ..words import count, listing, printable, ranks_named
 from ..workers.interpreter import learn_release
@@ -97,12 +99,16 @@ def _explain_misses(requests: Iterable[LoggedRequest], evidence: dict[str, Evide
     return misses
 
 
+def notes_of(run: Run, user_place: str | None) -> NoteOf:
+    places = {request.event["key"]: request.cache["directory"] for request in run.requests}
+    evidence = {place: Evidence(place, user_place) for place in set(places.values())}
+    return lambda key: evidence[places[key]].note(key) if key in places else None
+
+
 def findings_of(
     run: Run, work: list[TimedWork], user_place: str | None, among: list[TimedWork] | None = None
 ) -> list[Finding]:
-    places = {request.event["key"]: request.cache["directory"] for request in run.requests}
-    evidence = {place: Evidence(place, user_place) for place in set(places.values())}
-    found = find_waste(work, run, lambda key: evidence[places[key]].note(key) if key in places else None)
+    found = find_waste(work, run, notes_of(run, user_place), Runs(user_store(user_place)).was_refused)
     wanted = set(work if among is None else among)
     return [as_finding(each) for each in found if not wanted.isdisjoint(each.work)]
 
@@ -135,7 +141,7 @@ def build_report(
     notices += ["part of its journal is damaged, so some requests may be missing."] * run.is_damaged
     notices += unreached_ranks(run)
     work = part.work
-    functions = by_function(work) if part.is_one_function else []
+    functions = by_function(work, notes_of(run, user_place)) if part.is_one_function else []
     return RunReport(
         **vars(times_of(work)),
         **vars(ahead_of(event for event, *_ in part.requests if event["event"] == "hit")),

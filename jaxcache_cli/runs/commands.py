@@ -112,6 +112,18 @@ def with_obstore(ours: Interpreter) -> Interpreter | None:
     return ours if importlib.machinery.PathFinder.find_spec("obstore", ours["path"]) else None
 
 
+def _worker_name() -> str | None:
+    multiprocessing = sys.modules.get("multiprocessing")
+    child = (
+        str(multiprocessing.current_process().name)
+        if multiprocessing and hasattr(multiprocessing, "current_process")
+        else None
+    )
+    # A worker's own children inherit the variable.
+    tester = os.environ.get("PYTEST_XDIST_WORKER") if "xdist" in sys.modules else None
+    return " ".join(each for each in (tester, child) if each and each != "MainProcess") or None
+
+
 def open_journal(
     command: Command, program: str, *, is_root: bool, is_launcher: bool = False, project: Project | None = None
 ) -> Journal:
@@ -127,7 +139,11 @@ def open_journal(
         project=project,
         machine=machine_id(command["reports"]),
     )
-    journal = Journal(command["run"], {**role, "is_enabled": True} if command.get("is_enabled") else role)
+    if command.get("is_enabled"):
+        role["is_enabled"] = True
+    if worker := _worker_name():
+        role["worker"] = worker
+    journal = Journal(command["run"], role)
     with swallowing(OSError):
         journal.keep_in(user_store(command["reports"]))
     return journal

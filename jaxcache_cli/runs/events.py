@@ -2,7 +2,7 @@
 
 from typing import Literal, TypedDict, get_args
 
-from ..keys.fields import InCell, NeverStored, Outcome, Provenance
+from ..keys.fields import Entered, InCell, NeverStored, Outcome, Provenance
 
 VERSION = 1
 NEVER_STORED: tuple[NeverStored, ...] = get_args(NeverStored)
@@ -33,6 +33,8 @@ class Role(_RequiredRole, total=False):
     within: list[str] | None
     """The commands that its own was started inside."""
     python: str | None
+    worker: str
+    """What pytest-xdist or `multiprocessing` calls it."""
     project: tuple[str | None, str] | None
     """Its project's name and folder."""
     machine: str
@@ -135,6 +137,7 @@ class _RequiredMiss(TypedDict):
     key: str
     time: float
     seconds: float
+    """As written, the compiler's own. `read_journal` makes it the wait, from the line for its work."""
     stored: bool
     not_stored: NeverStored | None
 
@@ -159,7 +162,7 @@ FunctionKind = Literal["own", "control-flow", "library", "eager", "unknown"]
 """Whose function it is: the program's; `scan` or the like around that, outside `jit`; a package's; JAX's own."""
 
 
-class TimedFunction(InCell):
+class TimedFunction(InCell, Entered):
     name: str
     kind: FunctionKind
     file: str | None
@@ -167,8 +170,13 @@ class TimedFunction(InCell):
     """Where the program defines it or, if it is not its own, where the program's call led to it."""
 
 
-InputKind = Literal["function", "closure", "argument", "placement", "static", "field", "keywords", "mesh", "setting"]
-"""What JAX's memory cache goes by. A field is the static part of a pytree."""
+InputKind = Literal[
+    "function", "given", "closure", "argument", "placement", "static", "field", "keywords", "mesh", "setting"
+]
+"""What JAX's memory cache goes by. A field is the static part of a pytree.
+
+What is `given` is an object in the user's call of a library, which the library has made a new function for.
+"""
 Input = tuple[InputKind, str, str]
 """Kind, name and value."""
 InputChange = tuple[InputKind, str, str | None, str | None]
@@ -197,8 +205,16 @@ class Work(_RequiredWork, total=False):
     rank: int
     inputs: list[Input]
     """The first few inputs."""
+    more_inputs: int
+    """How many that leaves out."""
+    thread_name: str
+    importing: float
+    """The seconds of its spans that went to importing modules."""
+    direct_name: str
+    """The name by which direct mode would take it, if it is slow, and nothing in how it was called rules that out."""
     changes: list[InputChange]
     """What differs since the process last asked for this key or, for a new key, since the function's first."""
+    more_changes: int
     likeness: str
     """A digest of the inputs that leaves out weak types and placements."""
 

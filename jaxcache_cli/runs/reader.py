@@ -167,6 +167,17 @@ class Runs:
                 return UsageNote(user, hashes) if hashes else None
         return None
 
+    def was_refused(self, function: str, file: str) -> bool:
+        """Whether direct mode refused that function the last time that it was given it."""
+        mark = to_json({"event": "direct", "function": function})[:-1]
+        for name in (name for listed in self._newest_first() for name in listed.journals):
+            with swallowing(OSError, JaxCacheError):
+                process = read_journal(journal) if mark in (journal := self._journal(name)) else None
+                named = (each for each in (process.direct if process else ()) if each["function"] == function)
+                if states := {each["state"] for each in named if (each["source"] or "").rpartition(":")[0] == file}:
+                    return bool(states & {"refused", "stale"})
+        return False
+
     def note_on_newer(self) -> str | None:
         """What to tell the user if a later jaxcache has left something here that is passed by."""
         try:

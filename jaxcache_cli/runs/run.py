@@ -142,7 +142,28 @@ def read_journal(data: bytes) -> Process | None:
             process.direct.append(event)
         elif event["event"] == "end":
             process.end = event
+    _give_misses_their_wait(process)
     return process
+
+
+def _give_misses_their_wait(process: Process) -> None:
+    """A miss's line has the compiler's own time. People read the whole wait, which is known only once it is over."""
+    misses: dict[str, list[events.MissEvent]] = {}
+    for event, *_ in process.requests:
+        if event["event"] == "miss":
+            misses.setdefault(event["key"], []).append(event)
+    waits: dict[str, list[float]] = {}
+    for line in process.work_lines if misses else ():
+        if isinstance(line, dict) and line.get("outcome") == "miss" and fits(line, Work):
+            spans = (length for phase, _, length in line["spans"] if phase == "compile")
+            waits.setdefault(line.get("key", ""), []).append(sum(spans))
+    for key in misses.keys() & waits.keys():
+        own, seconds = misses[key], waits[key]
+        if len(own) != len(seconds):  # Repeats were summed, or one is under way.
+            times = sum(miss.get("count", 1) for miss in own)
+            seconds = [sum(seconds) * miss.get("count", 1) / times for miss in own]
+        for miss, wait in zip(own, seconds, strict=True):
+            miss["seconds"] = round(wait, 6)
 
 
 @dataclass

@@ -132,7 +132,6 @@ class WarmOutcome(_WarmStatus, total=False):
     """What became of one program that was to be warmed."""
 
     key: str
-    seconds: float | None
     reason: str
 
 

@@ -213,9 +213,7 @@ def _compile_once(session: Session, compile_now: Callable[[], object], replayed:
         compile_now()
     if (request := last.request) is None:
         raise JaxCacheError(f"{why_uncached(state.get_backend())}.")
-    found = WarmOutcome(
-        status="cached" if request.is_hit else "compiled", key=request.key, seconds=request.compile_seconds
-    )
+    found = WarmOutcome(status="cached" if request.is_hit else "compiled", key=request.key)
     if request.is_hit or request.outcome == "stored":
         return found
     if request.outcome == "host-callback":

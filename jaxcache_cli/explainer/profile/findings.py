@@ -9,26 +9,42 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from ...hooks.capture.origin import source_digest
-from ...hooks.jax.jax_patterns import is_library
+from ...hooks.jax.jax_patterns import has_only_jaxs_own_calls, is_library
 from ...hooks.jax.mlir import ELIDED
 from ...keys.names import module_of
 from ...keys.record import Record
 from ...keys.signature import dtype_of, is_weak, shape_of, shared_differences
 from ...runs.events import InputChange
 from ...runs.run import Run
+from ...settings import is_url
 from ..programs.stablehlo import TENSOR, Frame, RecordedProgram, short_type
 from .source import EnclosingBlock, enclosing_blocks
-from .work import CodeLine, FunctionId, InputValues, TimedWork, VaryingInput, grouped, known_inputs, total, varying
+from .work import (
+    CodeLine,
+    FunctionId,
+    InputValues,
+    TimedWork,
+    VaryingInput,
+    grouped,
+    known_inputs,
+    lacks_inputs,
+    total,
+    varying,
+)
 
 Kind = Literal[
     "retrace", "variants", "double-compile", "large-constant", "unrolled-loop", "slow-trace", "eager-operations"
 ]
 NoteOf = Callable[[str | None], Record | None]
+WasRefused = Callable[[str, str], bool]
+"""Whether an earlier run has had direct mode refuse the function of that name and file."""
 
 _MANY_VARIANTS = 10
+_FEW_LENGTHS, _MOST_BUCKETS, _ROUND_LENGTH, _BUCKET_RATIO = 4, 32, 8, 1.25
 _MANY_PROGRAMS = 20
 _LARGE_CONSTANTS = 1_000_000
 _NOISE_SECONDS = 0.05
@@ -56,10 +72,12 @@ class Retraced(NamedTuple):
     around: EnclosingBlock | None
     twin: FunctionId | None
     """Another definition, which made the same program first."""
+    more_changes: int = 0
 
 
 class Varied(NamedTuple):
     inputs: list[VaryingInput]
+    is_complete: bool = True
 
 
 class DoubleCompile(NamedTuple):
@@ -87,8 +105,8 @@ class UnrolledLoop(NamedTuple):
 class SlowTrace(NamedTuple):
     processes: int
     has_callbacks: bool
-    may_go_direct: bool
-    """It is a jitted function that direct mode has not been given."""
+    direct_name: str | None
+    """The name to give direct mode, if that is offered and nothing that is known rules it out."""
 
 
 class EagerOperations(NamedTuple):
@@ -171,6 +189,7 @@ def _retraces(work: Sequence[TimedWork], run: Run) -> Iterator[Waste]:
         detail = Retraced(
             programs=len({group[0].key for group in groups}),
             changes=_causes(typical),
+            more_changes=typical.event.get("more_changes", 0),
             around=_around_definition(typical, run),
             twin=groups[0][0].function if is_twin else None,
         )
@@ -208,7 +227,33 @@ def variants(work: Sequence[TimedWork]) -> Waste:
     known = {key: known[key] for each in work if (key := each.key or "") in known}
     processes = grouped(_firsts(work), lambda each: each.process).values()
     seconds = sum(total(lines) - max(each.total for each in lines) for lines in processes)
-    return Waste("variants", work, _count_keys(work), seconds, Varied(varying(work, known)))
+    return Waste("variants", work, _count_keys(work), seconds, Varied(varying(work, known), not lacks_inputs(work)))
+
+
+def are_buckets(types: Sequence[str | None]) -> bool:
+    """Whether an argument's lengths look chosen: on each axis a few, round ones, or each well above the last."""
+    shapes = [shape_of(kind) for kind in types if kind]
+    if len(shapes) < len(types) or len({len(shape) for shape in shapes}) > 1:
+        return False
+
+    def is_chosen(lengths: list[int]) -> bool:
+        steps = lengths[:-1]  # The last may be a limit.
+        is_round = all(length % _ROUND_LENGTH == 0 or length in (1, 2, 4) for length in steps)
+        is_sparse = all(later >= _BUCKET_RATIO * length for length, later in pairwise(steps))
+        return (
+            len(lengths) <= _FEW_LENGTHS
+            or is_sparse
+            or (len(lengths) <= _MOST_BUCKETS and (is_round or math.gcd(*steps) >= _ROUND_LENGTH))
+        )
+
+    axes = [sorted(set(lengths)) for lengths in zip(*shapes, strict=True)]
+    return len(set(shapes)) > 1 and all(map(is_chosen, axes))
+
+
+def _is_padded(found: Waste) -> bool:
+    """Whether the variants are only the cure at work."""
+    inputs = found.detail.inputs if isinstance(found.detail, Varied) else []
+    return bool(inputs) and all(each.kind == "argument" and are_buckets(each.values) for each in inputs)
 
 
 def _slight_changes(before: InputValues, after: InputValues) -> list[InputChange]:
@@ -348,11 +393,15 @@ def _large_programs(work: Sequence[TimedWork], note_of: NoteOf) -> Iterator[Wast
 
 
 def _slow_trace(
-    work: Sequence[TimedWork], by_process: dict[int, list[TimedWork]], run: Run, note_of: NoteOf
+    work: Sequence[TimedWork],
+    by_process: dict[int, list[TimedWork]],
+    run: Run,
+    note_of: NoteOf,
+    was_refused: WasRefused,
 ) -> Iterator[Waste]:
     slow, seconds, name = list[TimedWork](), 0.0, work[0].function.name
     for process, lines in grouped(work, lambda each: None if each.repeats else each.process).items():
-        spent = sum(each.seconds["trace"] + each.seconds["lower"] for each in lines)
+        spent = sum(each.seconds["trace"] + each.seconds["lower"] - each.event.get("importing", 0) for each in lines)
         if spent >= _SLOW_TRACE_SECONDS:
             ready = max(lines, key=lambda each: each.total - each.seconds["compile"]).end
             compiling = sum(each.seconds["compile"] for each in by_process[process] if each.end <= ready)
@@ -360,9 +409,14 @@ def _slow_trace(
                 slow, seconds = slow + lines, seconds + spent
     states = {each["state"] for process in run.processes for each in process.direct if each["function"] == name}
     if slow and (not states or "refused" in states):  # Otherwise direct mode is about to skip it.
-        note = note_of(max(slow, key=lambda each: each.total).key)
-        may_go_direct = slow[0].kind in ("own", "library") and not states
-        detail = SlowTrace(len({each.process for each in slow}), bool(note and note.facts["callbacks"]), may_go_direct)
+        slowest = max(slow, key=lambda each: each.total)
+        note, own = note_of(slowest.key), run.processes[slowest.process]
+        is_out = states or slowest.entry or own.job or any(is_url(cache["directory"]) for cache in own.caches)
+        is_known = note and note.text and not note.facts["callbacks"] and has_only_jaxs_own_calls(note.text)
+        direct_name = slowest.event.get("direct_name") if is_known and not is_out else None
+        if direct_name and slowest.function.place and was_refused(direct_name, slowest.function.place.file):
+            direct_name = None
+        detail = SlowTrace(len({each.process for each in slow}), bool(note and note.facts["callbacks"]), direct_name)
         yield Waste("slow-trace", slow, sum(each.traces for each in slow), seconds, detail)
 
 
@@ -382,17 +436,20 @@ def jitted_functions(work: Sequence[TimedWork]) -> list[list[TimedWork]]:
     return [lines for lines in functions if any(each.kind not in ("eager", "unknown") for each in lines)]
 
 
-def find_waste(work: Sequence[TimedWork], run: Run, note_of: NoteOf) -> list[Waste]:
+def find_waste(
+    work: Sequence[TimedWork], run: Run, note_of: NoteOf, was_refused: WasRefused = lambda name, file: False
+) -> list[Waste]:
     """All the waste that is worth telling of, the costliest first."""
     functions = jitted_functions(work)
     found = [*_retraces(work, run), *_large_programs(work, note_of), *_eager_operations(work)]
     for lines in functions:
-        found += [variants(lines)] if count_variants(lines) >= _MANY_VARIANTS else []
+        if count_variants(lines) >= _MANY_VARIANTS and not _is_padded(varied := variants(lines)):
+            found.append(varied)
         found += _double_compile(lines)
     found = list(filter(_is_worth_telling, found))
     # These say why the tracing is slow.
     explained = {each.function for each in found if each.kind in ("variants", "unrolled-loop", "large-constant")}
     by_process = grouped(work, lambda each: each.process)
     for lines in functions:
-        found += () if lines[0].function in explained else _slow_trace(lines, by_process, run, note_of)
+        found += () if lines[0].function in explained else _slow_trace(lines, by_process, run, note_of, was_refused)
     return sorted(found, key=lambda each: -each.seconds)

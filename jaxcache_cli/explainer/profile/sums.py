@@ -9,9 +9,11 @@ from ...runs.events import PHASES, HitEvent, Phase
 from ...runs.run import Run
 from ...units import format_seconds
 from ...words import count
+from .findings import NoteOf
 from .wording import describe_variant
-from .work import FunctionId, K, TimedWork, grouped, known_inputs, total, varying
+from .work import FunctionId, K, TimedWork, grouped, known_inputs, lacks_inputs, recorded_inputs, total, varying
 
+_FUNCTIONS_READ, _NOTES_READ = 20, 64
 PHASE_NAMES: dict[Phase, str] = {"trace": "tracing", "lower": "lowering", "compile": "compiling", "load": "loading"}
 
 
@@ -87,9 +89,14 @@ class TestSums(Sums):
 class ProcessSums(Sums):
     pid: int
     program: str
+    worker: str | None
     rank: int
     index: int = field(repr=False)
     """Its index among the run's processes."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.program} ({self.worker})" if self.worker else self.program
 
 
 def times_of(work: Sequence[TimedWork]) -> Times:
@@ -109,6 +116,23 @@ def describe_hidden(ahead: Ahead) -> str | None:
     return f"{format_seconds(ahead.hidden_seconds)} of loading, for {listed} ahead" if listed else None
 
 
+def describe_overlap(work: Sequence[TimedWork]) -> str:
+    """Words to follow the work's time, if that is more than the clock showed."""
+    latest = 0.0, (0, 0)
+    for each in sorted((each for each in work if each.total), key=lambda each: each.event["time"]):
+        lane = each.process, each.event["thread"]
+        if latest[0] > each.event["time"] + 0.001 and latest[1] != lane:
+            break
+        latest = max(latest, (each.end, lane))
+    else:
+        return ""
+    processes, threads = (
+        len({each.process for each in work}),
+        len({(each.process, each.event["thread"]) for each in work}),
+    )
+    return f", added up over {count(processes, 'process', 'processes') if processes > 1 else count(threads, 'thread')}"
+
+
 def sums_of(work: Sequence[TimedWork]) -> Sums:
     requests, hits = sum(each.requests for each in work), sum(each.hits for each in work)
     ahead = ahead_of(each.prepared for each in work)
@@ -119,16 +143,28 @@ def _costliest_first(groups: dict[K, list[TimedWork]]) -> list[tuple[K, list[Tim
     return sorted(groups.items(), key=lambda group: -total(group[1]))
 
 
-def _variants(work: list[TimedWork]) -> list[Variant]:
-    known = known_inputs(work)
+def _variants(work: list[TimedWork], note_of: NoteOf | None) -> list[Variant]:
+    known, is_complete = known_inputs(work), not lacks_inputs(work)
+    if note_of and not is_complete and len(known) <= _NOTES_READ and all(notes := [*map(note_of, known)]):
+        recorded = map(recorded_inputs, filter(None, notes))
+        known, is_complete = {key: known[key] | each for key, each in zip(known, recorded, strict=True)}, True
     varied = varying(work, known)
+
+    def label(key: str, lines: list[TimedWork]) -> str:
+        first = lines[0].event
+        whole = len(first.get("inputs", ())) + first.get("more_inputs", 0)
+        return describe_variant(
+            values := known.get(key, {}), varied, max(whole - len(values), 0), is_complete=is_complete
+        )
+
     return [
-        Variant(**vars(sums_of(lines)), key=key, signature=describe_variant(known.get(key, {}), varied))
+        Variant(**vars(sums_of(lines)), key=key, signature=label(key, lines))
         for key, lines in _costliest_first(grouped(work, lambda each: each.key))
     ]
 
 
-def by_function(work: Sequence[TimedWork]) -> list[FunctionSums]:
+def by_function(work: Sequence[TimedWork], note_of: NoteOf | None = None) -> list[FunctionSums]:
+    """`note_of` gives the inputs that a journal leaves out, for the costliest functions."""
     return [
         FunctionSums(
             **vars(sums_of(lines)),
@@ -142,8 +178,8 @@ def by_function(work: Sequence[TimedWork]) -> list[FunctionSums]:
             keys=keys,
             named=named,
         )
-        for named, lines in _costliest_first(grouped(work, lambda each: each.function))
-        for keys in [_variants(lines)]
+        for place, (named, lines) in enumerate(_costliest_first(grouped(work, lambda each: each.function)))
+        for keys in [_variants(lines, note_of if place < _FUNCTIONS_READ else None)]
     ]
 
 
@@ -163,6 +199,7 @@ def by_process(work: Sequence[TimedWork], run: Run) -> list[ProcessSums]:
             **vars(sums_of(lines)),
             pid=run.processes[index].start["process"]["pid"],
             program=run.processes[index].start["program"],
+            worker=run.processes[index].start.get("worker"),
             rank=max(each.event.get("rank", 0) for each in lines),
             index=index,
         )

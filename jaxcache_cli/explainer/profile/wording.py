@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
+from ...keys.fields import LibraryEntry
 from ...keys.masking import is_hidden
-from ...keys.signature import dtype_of, is_weak, shape_of
+from ...keys.signature import dtype_of, is_weak, shape_of, tree_of
 from ...runs.events import InputChange, InputKind
 from ...units import format_seconds, format_size
 from ...words import count, listing
+from .. import libraries
 from .findings import (
     DoubleCompile,
     EagerOperations,
@@ -24,6 +27,7 @@ from .findings import (
     UnrolledLoop,
     Varied,
     Waste,
+    are_buckets,
 )
 from .work import CodeLine, InputValues, VaryingInput
 
@@ -79,6 +83,7 @@ _FOR_ANY: dict[InputKind, str] = {
     "placement": "Each placement is a program, so keep to one, or shard one array over the devices.",
     "closure": "Keep to a few values. If it is a decorator's wrapper, functools.wraps tells its functions apart.",
 }
+_PAD, _BUCKETED = "Pad to a few lengths.", "Those lengths are few or round already."
 _VALUES = ("static", "field", "setting", "closure")
 _UNKNOWN = _Advice(
     "why JAX's memory cache missed is unknown",
@@ -86,9 +91,10 @@ _UNKNOWN = _Advice(
 )
 
 
-def _joined(reasons: Iterable[_Advice]) -> _Advice:
+def _joined(reasons: Iterable[_Advice], more: int | None = 0) -> _Advice:
+    """`more` is how many the journal has left out, or None if it does not say."""
     first, *rest = reasons
-    return first._replace(cause=listing([each.cause for each in (first, *rest)], limit=2))
+    return first._replace(cause=listing([each.cause for each in (first, *rest)], limit=2, more=more))
 
 
 def subject_of(kind: InputKind, name: str) -> str:
@@ -168,7 +174,29 @@ def _renewal(waste: Waste, how: str, scope: str | None, detail: Retraced) -> _Ad
     return _Advice(cause, "Define and jit it once, outside.")
 
 
+def _renewal_in_library(entry: LibraryEntry, changes: Sequence[InputChange]) -> _Advice:
+    called = f"the call of {libraries.describe_entry(entry)} there makes a new function each time"
+    given = {name: (text or "").removeprefix("a ") for kind, name, _, text in changes if kind == "given"}
+    if "self" in given:
+        return _Advice(f"{called}, and is on a new {given['self']} each time", libraries.cure_for_new_self(entry))
+    news = listing([f"a new {kind} as {name}" for name, kind in given.items()], ", ")
+    return _Advice(called + (f", and is given {news}" if news else ""), libraries.NO_CURE)
+
+
 def _why_retraced(waste: Waste, detail: Retraced) -> _Advice:
+    if (entry := waste.work[0].entry) and detail.changes[:1] and detail.changes[0][0] == "function":
+        return _renewal_in_library(entry, detail.changes)
+    return _inside_library(waste, _why_traced_again(waste, detail))
+
+
+def _inside_library(waste: Waste, advice: _Advice, cure: str = libraries.NO_CURE) -> _Advice:
+    """The advice, unless it is about a library's own calls, which the user cannot change."""
+    if not (entry := waste.work[0].entry):
+        return advice
+    return _Advice(f"inside the call of {libraries.describe_entry(entry)} there, {advice.cause}", cure)
+
+
+def _why_traced_again(waste: Waste, detail: Retraced) -> _Advice:
     if detail.twin:
         return _Advice(
             f"it is another function than {detail.twin}, but does the same", "Define and jit it once, and share that."
@@ -179,7 +207,7 @@ def _why_retraced(waste: Waste, detail: Retraced) -> _Advice:
     kind, how, _, scope = detail.changes[0]
     if kind == "function":
         return _renewal(waste, how, scope, detail)
-    return _joined(map(_change, detail.changes))
+    return _joined(map(_change, detail.changes), detail.more_changes)
 
 
 def _variation(varying: VaryingInput) -> _Advice:
@@ -194,20 +222,23 @@ def _variation(varying: VaryingInput) -> _Advice:
         return _change((kind, name, values[0], values[0]))
     if kind == "argument" and None not in values and len({(dtype_of(each), is_weak(each)) for each in shown}) == 1:
         least, most = (pick(shown, key=lambda each: math.prod(shape_of(each))) for pick in (min, max))
-        return _Advice(f"{name} was {least} to {most}", "Pad to a few lengths.", keeps_case=True)
+        return _Advice(f"{name} was {least} to {most}", _BUCKETED if are_buckets(values) else _PAD, keeps_case=True)
     cause = f"{subject} was {shown[0]}, then {listing(shown[1:], ', ', 2)}"
     is_traceable = kind in _FOR_NUMBERS and all(re.fullmatch(r"-?[\d.]+(e[-+]\d+)?", text) for text in values if text)
     remedy = _FOR_NUMBERS[kind] if is_traceable else _FOR_ANY.get(kind, "Keep to a few values.")
     return _Advice(cause, remedy, keeps_case=kind not in _SUBJECTS)
 
 
-def _why_varied(inputs: Sequence[VaryingInput]) -> _Advice:
-    if not inputs:
+def _why_varied(detail: Varied) -> _Advice:
+    if not (inputs := detail.inputs):
         return _Advice(
             "what varies is unknown", "`jaxcache why --all` after a cold run compares the programs themselves."
         )
     most = [each for each in inputs if len(each.values) * 2 > len(inputs[0].values)]
-    return _joined(map(_variation, most if len(inputs[0].values) > 1 else inputs[:1]))
+    advice = sorted(
+        map(_variation, most if len(inputs[0].values) > 1 else inputs[:1]), key=lambda each: each.remedy == _BUCKETED
+    )
+    return _joined(advice, 0 if detail.is_complete else None)
 
 
 def _why_constants(detail: LargeConstants) -> _Advice:
@@ -226,19 +257,24 @@ def _why_unrolled(detail: UnrolledLoop) -> _Advice:
 
 
 def _why_slow(waste: Waste, detail: SlowTrace) -> _Advice:
-    obstacle = ", once its host callbacks are gone" if detail.has_callbacks else ""
-    if detail.may_go_direct:
-        remedy = f"Skip the trace with `jaxcache run --direct {shlex.quote(waste.function.name)}`{obstacle}."
-        remedy += " Or move Python work out of it, and scan what repeats." * waste.is_own
-    else:
-        lead = "Move Python work out of it, scan what repeats, or save" if waste.is_own else "Save"
-        remedy = f"{lead} the traced program with jax.export{obstacle}."
-    return _Advice("every start does that again, and the cache cannot skip it", remedy)
+    cures = ["Move Python work out of it, and scan what repeats."] * waste.is_own
+    if detail.direct_name:
+        command = f"`jaxcache run --direct {shlex.quote(detail.direct_name)} -- CMD`"
+        cures.insert(0, f"{command} skips the trace from its third run on, if it finds that safe.")
+    elif not detail.has_callbacks:  # Those cannot be exported.
+        cures.append("Or save" if cures else "Save")
+        cures.append("the traced program with jax.export.")
+    advice = _Advice("every start does that again, and the cache cannot skip it", " ".join(cures) or libraries.NO_CURE)
+    return _inside_library(waste, advice)
 
 
-def _why_eager(detail: EagerOperations) -> _Advice:
+def _why_eager(waste: Waste, detail: EagerOperations) -> _Advice:
+    cause = f"runs {listing(detail.names, ', ')} outside jit, where each operation and shape is a program"
+    if entry := Counter(each.entry and tuple(each.entry) for each in waste.work).most_common(1)[0][0]:
+        called = cast(LibraryEntry, entry)
+        return _Advice(f"its call of {libraries.describe_entry(called)} {cause}", libraries.cure_for_eager(called))
     return _Advice(
-        f"it runs {listing(detail.names, ', ')} outside jit, where each operation and shape is a program",
+        f"it {cause}",
         "To save up to that much, put what it calls under jax.jit or, if its shapes keep changing, use NumPy.",
     )
 
@@ -251,17 +287,23 @@ def _describe(waste: Waste) -> tuple[str, _Advice]:
         programs = "one program" if detail.programs == 1 else f"{detail.programs:,} programs"
         return f"traced {times} to {programs}", _why_retraced(waste, detail)
     if isinstance(detail, Varied):
-        return count(waste.count, "variant"), _why_varied(detail.inputs)
+        varied = _why_varied(detail)
+        # The lengths inside a library follow from those that it is given.
+        cure = {_PAD: "Pad what you give it to a few lengths.", _BUCKETED: _BUCKETED}.get(
+            varied.remedy, libraries.NO_CURE
+        )
+        return count(waste.count, "variant"), _inside_library(waste, varied, cure)
     if isinstance(detail, DoubleCompile):
-        return f"compiled {times} for the same shapes", _joined(map(_change, detail.changes))
+        return f"compiled {times} for the same shapes", _inside_library(waste, _joined(map(_change, detail.changes)))
     if isinstance(detail, LargeConstants):
-        return f"{format_size(detail.size)} of constants", _why_constants(detail)
+        cure = libraries.cure_for_data(waste.work[0].entry, waste.function.name) or libraries.NO_CURE
+        return f"{format_size(detail.size)} of constants", _inside_library(waste, _why_constants(detail), cure)
     if isinstance(detail, UnrolledLoop):
         return "an unrolled loop", _why_unrolled(detail)
     if isinstance(detail, SlowTrace):
         where = f" in {detail.processes} processes" if detail.processes > 1 else ""
         return f"slow to trace and lower{where}", _why_slow(waste, detail)
-    return f"{waste.count:,} small programs", _why_eager(detail)
+    return f"{waste.count:,} small programs", _why_eager(waste, detail)
 
 
 def as_finding(waste: Waste) -> Finding:
@@ -284,11 +326,14 @@ def as_finding(waste: Waste) -> Finding:
     )
 
 
-def describe_variant(values: InputValues, varying: Sequence[VaryingInput]) -> str:
-    """What sets one variant apart or, if nothing is known to, its first few inputs."""
-    names = [(kind, name) for kind, name, seen in varying if len(seen) > 1 and (kind, name) in values]
-    names = [name for name in names or values if name[0] != "argument" or values[name]]
+def describe_variant(values: InputValues, varying: Sequence[VaryingInput], unlisted: int, *, is_complete: bool) -> str:
+    """What sets one variant apart or, if nothing is known to, its first few inputs. It has `unlisted` more of those."""
+    apart = [(kind, name) for kind, name, seen in varying if len(seen) > 1 and (kind, name) in values]
+    names = [name for name in apart or values if name[0] != "argument" or values[name]]
+    # One of each parameter first, since a model's arrays all change together.
+    firsts = {tree_of(name): (kind, name) for kind, name in reversed(names)}
+    names = sorted(names, key=lambda name: firsts[tree_of(name[1])] != name)
     shown = (
         f"{name or kind}{'=' if kind in _VALUES else ': '}{_shown(kind, values[kind, name])}" for kind, name in names
     )
-    return listing(list(shown), ", ", 4)
+    return listing(list(shown), ", ", 4, more=(0 if is_complete else None) if apart else unlisted)

@@ -7,7 +7,10 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from ...keys.fields import LibraryEntry
 from ...keys.names import function_of, module_of
+from ...keys.record import Record
+from ...keys.signature import Argument, types_by_name
 from ...runs.events import (
     LISTED_CHANGES,
     PHASES,
@@ -75,6 +78,11 @@ class TimedWork:
     @property
     def kind(self) -> FunctionKind:
         return self.event["function"]["kind"]
+
+    @property
+    def entry(self) -> LibraryEntry | None:
+        """The user's call of a library that led to it."""
+        return self.event["function"].get("entry")
 
     @property
     def key(self) -> str | None:
@@ -158,6 +166,7 @@ def timed_work(run: Run) -> list[TimedWork]:
     return found
 
 
+_OF_THE_FUNCTION = ("function", "given")
 InputValues = dict[tuple[InputKind, str], str | None]
 """One variant's inputs, by kind and name. None is for an input that this variant lacks."""
 
@@ -175,15 +184,33 @@ def known_inputs(work: Sequence[TimedWork]) -> dict[str, InputValues]:
     """The inputs of each key of one function. A journal gives only a few, and what differs from the first variant."""
     known: dict[str, InputValues] = {}
     for lines in grouped(work, lambda each: each.process if "inputs" in each.event else None).values():
-        changes = [change for each in lines for change in each.event.get("changes", ()) if change[0] != "function"]
+        changes = [
+            change for each in lines for change in each.event.get("changes", ()) if change[0] not in _OF_THE_FUNCTION
+        ]
         first: InputValues = {(kind, name): before for kind, name, before, _ in changes}
         for each in lines:
             own = each.event.get("changes", [])
             values = dict(first) if len(own) < LISTED_CHANGES else {}
             values |= {(kind, name): value for kind, name, value in each.event["inputs"]}
-            values |= {(kind, name): after for kind, name, _, after in own if kind != "function"}
+            values |= {(kind, name): after for kind, name, _, after in own if kind not in _OF_THE_FUNCTION}
             known.setdefault(each.key or "", values)
     return known
+
+
+def lacks_inputs(work: Sequence[TimedWork]) -> bool:
+    """Whether the journal may leave out something in which a function's variants differ."""
+    firsts = [each for each in work if "inputs" in each.event]
+    is_cut = any(len(each.event.get("changes", ())) >= LISTED_CHANGES for each in firsts)
+    return is_cut or (
+        len({each.process for each in firsts}) > 1 and any("more_inputs" in each.event for each in firsts)
+    )
+
+
+def recorded_inputs(note: Record) -> InputValues:
+    """All the arguments in a key's record, under the names that a journal has for them."""
+    arguments = [Argument(name or "a closed-over array", kind) for name, kind, _ in note.facts["arguments"] or ()]
+    statics: InputValues = {("static", name): text for name, text in (note.facts["statics"] or {}).items()}
+    return statics | {("argument", name): kind for name, kind in types_by_name(arguments).items()}
 
 
 def varying(work: Sequence[TimedWork], known: dict[str, InputValues]) -> list[VaryingInput]:
@@ -194,6 +221,10 @@ def varying(work: Sequence[TimedWork], known: dict[str, InputValues]) -> list[Va
             values.setdefault(name, {})[value] = None
     found = [VaryingInput(*name, list(seen)) for name, seen in values.items() if len(seen) > 1]
     changes = (change for each in work if "inputs" in each.event for change in each.event.get("changes", ()))
-    unequal = {(kind, name): after for kind, name, _, after in changes if len(values.get((kind, name), ())) < 2}
+    unequal = {
+        (kind, name): after
+        for kind, name, _, after in changes
+        if len(values.get((kind, name), ())) < 2 and kind != "given"
+    }
     found += [VaryingInput(*name, [value]) for name, value in unequal.items()]
     return sorted(found, key=lambda each: -len(each.values))

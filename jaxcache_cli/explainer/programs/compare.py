@@ -48,6 +48,7 @@ def compare_programs(old: Record, new: Record) -> list[Difference]:
         changes += bodies.changes() + _pointer_changes(old, new, second, bodies.operations.pairs)
         unmoved = bodies.operations.pairs if bodies.operations.is_same_outline else []
         changes += _location_changes(old, first, new, second, unmoved)
+        changes += _kernel_changes(old, new, second, bodies.operations.pairs, is_explained=bool(changes))
         changes = changes or _renamed_results(before, after) or _renumbered_helpers(before, after)
     return changes or [Difference("computation", "unknown", [Delta(What.MODULE)])]
 
@@ -113,6 +114,33 @@ def _pointer_changes(old: Record, new: Record, after: Outline, pairs: Sequence[t
         if not is_removed:
             return in_program("unstable-pointer", [Delta(What.PARTITIONING_ADDRESS, source=after.source(now))])
     return []
+
+
+def _kernel_changes(
+    old: Record, new: Record, after: Outline, pairs: Sequence[tuple[Step, Step]], *, is_explained: bool
+) -> list[Difference]:
+    """How Pallas kernels differ. `is_explained` if something else has changed, which may have led to that."""
+    found: dict[What, dict[str | None, Delta]] = {}
+    for was, now in (steps for steps in pairs if steps[0].operation.kernel != steps[1].operation.kernel):
+        code = [
+            record.facts.get("kernels", {}).get(step.operation.kernel or "")
+            for record, step in ((old, was), (new, now))
+        ]
+        what = What.KERNEL if None in code else What.KERNEL_MOVED if code[0] == code[1] else What.KERNEL_CODE
+        found.setdefault(what, {})[after.source(now)] = Delta(what, source=after.source(now))
+    was_edited = body_of(old.header) != body_of(new.header) or any(
+        shared_differences(old.facts.get("callees", {}), new.facts.get("callees", {}))
+    )
+    reasons: dict[What, tuple[Reason, bool]] = {
+        What.KERNEL_CODE: ("program", is_explained and not was_edited),
+        What.KERNEL: ("unknown", is_explained or What.KERNEL_CODE in found),
+        What.KERNEL_MOVED: ("kernel-location", is_explained or len(found) > 1),
+    }
+    return [
+        Difference("computation", reason, list(found[what].values()), side_effect)
+        for what, (reason, side_effect) in reasons.items()
+        if what in found
+    ]
 
 
 def _location_changes(

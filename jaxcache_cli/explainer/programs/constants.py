@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ...keys.signature import dtype_of
-from ..reasons import Delta, What
+from ..reasons import ConstantUser, Delta, What
 from .outline import Outline, Step
 from .stablehlo import ConstantValue, short_values
 
@@ -110,13 +110,26 @@ def follows_from_types(changed: ChangedConstant, lengths: Lengths, *, is_edited:
     return was == now or _number_follows(was, now, lengths)
 
 
+def _user(uses: Sequence[Step], outline: Outline, caller: str | None) -> ConstantUser:
+    if (step := next((each for each in uses if outline.users_source(each) not in (None, caller)), None)) is None:
+        return "library" if caller else "below-own"
+    if not (frames := outline.frames_in_libraries(step)):
+        return "own"
+    # Flax only ever runs an optimizer that the user has built. One that is also set up in here keeps its rate in here.
+    is_direct = {frame.file.partition("/")[0] for frame in frames} <= {"optax", "flax"}
+    is_scaling = frames[0].file == "optax/_src/transform.py" and frames[0].function.startswith("scale.")
+    return "learning-rate" if is_direct and is_scaling and not outline.program.has_frame("init_fn") else "below-own"
+
+
 def constant_delta(changed: ChangedConstant, outline: Outline, caller: str | None, name: str | None = None) -> Delta:
     """What to say of a constant. `caller` is the user's line that led to a library's function."""
     old, new, uses = changed
     # A call or a loop only hands it on.
     direct = sorted(uses, key=lambda step: step.operation.name.partition(" ")[0] in ("call", "while"))
     source = next(filter(None, map(outline.users_source, direct)), None) or caller or outline.source(direct[0])
-    delta = Delta(What.CONSTANT, new.type, source=source, variable=name or new.name)
+    delta = Delta(
+        What.CONSTANT, new.type, source=source, variable=name or new.name, user=_user(direct, outline, caller)
+    )
     if old.type != new.type and not new.is_scalar:
         return delta._replace(what=What.CONSTANT_TYPE, name=None, before=old.type, after=new.type)
     if "#" in (old.value[:1], new.value[:1]):

@@ -8,13 +8,12 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
-from ...keys.signature import dtype_of, labels, resizing, shape_of
-from ...words import clipped
+from ...keys.signature import dtype_of, resizing, shape_of
 from ..reasons import Delta, What
 from .alignment import Alignment
 from .constants import Lengths, count_follows
+from .operation_names import in_words
 from .outline import Outline, Step, fractions_of
-from .stablehlo import TENSOR, short_type, short_values
 
 _SHAPED_BY_JAX = ("broadcast_in_dim", "pad", "custom_call", "call", "while", "return")
 
@@ -26,18 +25,6 @@ class Edit(NamedTuple):
     after: Sequence[Step]
     is_sure: bool = False
     """No change of a type accounts for it."""
-
-
-def _text(steps: Sequence[Step], outline: Outline) -> str | None:
-    if not steps:
-        return None
-    step = next((step for step in steps if not step.is_arranging), steps[0])
-    names = [] if step.call else labels(outline.program.arguments)
-    values = (clipped(short_values(constant), 20) for constant in step.constants)
-    text = re.sub(r"stablehlo\.|(?<=\w)\"|\"(?=stablehlo)", "", step.text)
-    text = re.sub(r"%const\b", lambda _: next(values, "const"), text)
-    text = re.sub(r"%arg(\d+)\b", lambda found: names[int(found[1])] if int(found[1]) < len(names) else found[0], text)
-    return f"`{clipped(TENSOR.sub(lambda tensor: short_type(tensor[0]), ' '.join(text.split())))}`"
 
 
 def _ranks(step: Step) -> list[int]:
@@ -154,7 +141,5 @@ class OperationComparison:
         for before, after, _ in edits:
             source = self._after.source(after[0]) if after else self._before.source(before[0])
             if source not in found:
-                found[source] = Delta(
-                    What.OPERATION, None, _text(before, self._before), _text(after, self._after), source
-                )
+                found[source] = Delta(What.OPERATION, None, *in_words(before, self._before, after, self._after), source)
         return list(found.values())

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ...hooks.jax.jax_patterns import CUSTOM_PARTITIONING
-from .stablehlo import TENSOR, VALUE_NAME, ConstantValue, Operation, RecordedProgram, short_type
+from .stablehlo import TENSOR, VALUE_NAME, ConstantValue, Frame, Operation, RecordedProgram, short_type
 
 ADDRESS = re.compile(r'backend_config = "[^"]*"')
 
@@ -143,6 +143,13 @@ class Outline:
         while step and not (found := self.program.users_source(step.operation)):
             step = step.call
         return found if step else None
+
+    def frames_in_libraries(self, step: Step | None) -> list[Frame]:
+        frames: list[Frame] = []
+        while step:
+            frames += self.program.frames_in_libraries(step.operation)
+            step = None if self.program.users_frames(step.operation) else step.call
+        return frames
 
     def home(self, step: Step | None) -> tuple[str, str] | None:
         """The file and the name of the user's function that made it."""

@@ -7,22 +7,33 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from itertools import count, islice
+from itertools import count, islice, takewhile
 from typing import NamedTuple
 
+from ...encoding import short_digest
 from ...formats.hlo import partition_spec
-from ...hooks.jax.jax_patterns import CALLBACK_NAMES, DONATION_MARKS, HOST_CALLBACK, is_library
-from ...hooks.jax.mlir import ELIDED
+from ...hooks.jax.jax_patterns import (
+    BESIDE_A_KERNEL,
+    CALLBACK_NAMES,
+    DONATION_MARKS,
+    HOST_CALLBACK,
+    KERNEL,
+    installed_path,
+    is_generated,
+    is_in_jax,
+    is_library,
+)
+from ...hooks.jax.mlir import ELIDED, unescaped
 from ...keys.record import Record
 from ...keys.signature import Argument, Signature, dtype_of, is_scalar
-from ..function_identity import short_source
+from ..function_identity import display_source, short_source
 
 VALUE_NAME = re.compile(r"%[\w.]+")
 TENSOR = re.compile(r"tensor<(?:[^<>]|<[^<>]*>)*>")
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
-# An operation's is an alias, but a block argument's is spelled out, as in `loc("add"(#loc4))` or `loc("f.py":1:2)`.
-_LOCATION = re.compile(rf' loc\(((?:{_STRING}|[^()"]|\((?:{_STRING}|[^()"])*\))+)\)')
+_LAST_LOCATION = re.compile(r" loc\((#loc\d*)\)$")
+_AROUND_LOCATIONS = re.compile(rf"{_STRING}| loc\(|[()]")
 _LOCATION_ALIAS = re.compile(r"(#loc\d*) = loc\((.*)\)$")
 _ALIAS = re.compile(r"#loc\d*")
 _FILE_LOCATION = re.compile(rf"({_STRING}):(\d+)(.*)")
@@ -54,6 +65,8 @@ class Operation(NamedTuple):
     """Its line without the location, and with each constant operand masked."""
     constants: tuple[ConstantValue, ...]
     location: str
+    kernel: str | None = None
+    """A digest of its Pallas kernel's bytecode, which `text` lacks."""
 
 
 class Frame(NamedTuple):
@@ -74,10 +87,22 @@ def short_type(tensor: str) -> str:
 
 
 def _unquote(string: str) -> str:
-    def unescape(match: re.Match[bytes]) -> bytes:
-        return bytes.fromhex(match[1].decode()) if len(match[1]) == 2 else match[1]
+    return unescaped(string[1:-1]).decode(errors="replace")
 
-    return re.sub(rb"\\([0-9A-F]{2}|.)", unescape, string[1:-1].encode()).decode(errors="replace")
+
+def _without_locations(line: str) -> tuple[str, str]:
+    """The line less its locations, and the last of those. A block argument's is spelled out, to any depth."""
+    if line.count(" loc(") == 1 and (alias := _LAST_LOCATION.search(line)):
+        return line[: alias.start()], alias[1]
+    kept, last, begin, depth = [], "", 0, 0
+    for token in _AROUND_LOCATIONS.finditer(line):
+        if depth:
+            if not (depth := depth + token[0].endswith("(") - (token[0] == ")")):
+                last, begin = line[begin : token.start()], token.end()
+        elif token[0] == " loc(":
+            kept.append(line[begin : token.start()])
+            begin, depth = token.end(), 1
+    return "".join(kept) + ("" if depth else line[begin:]), last
 
 
 def _items(text: str, start: int) -> tuple[list[str], int]:
@@ -137,7 +162,9 @@ class RecordedProgram:
     """The module in a record: its main function's arguments and results, its operations, and where they came from."""
 
     def __init__(self, record: Record) -> None:
-        self._facts = record.facts
+        self._facts, function = record.facts, record.header["function"]
+        self._home = function and (function["caller"] or [function["file"]])[0]
+        self._caller = display_source(record.header)
         self._aliases: dict[str, str] = {}
         self._frames: dict[str, tuple[Frame, ...]] = {}
         self._lines: list[str] = []
@@ -188,8 +215,8 @@ class RecordedProgram:
         names = self._facts.get("constant_names", {})
         operations = []
         for line in self._lines:
-            parts = _LOCATION.split(line)
-            text, locations = "".join(parts[::2]), parts[1::2]
+            kernel = KERNEL.search(line) if "custom_call" in line else None
+            text, location = _without_locations(BESIDE_A_KERNEL.sub("", KERNEL.sub("", line)) if kernel else line)
             if text.startswith("func.func"):
                 constants.clear()
             if constant := _CONSTANT.match(text):
@@ -201,7 +228,7 @@ class RecordedProgram:
                 text = VALUE_NAME.sub(lambda name: "%const" if name[0] in constants else name[0], text)
             name = _OPERATION_NAME.match(text)
             words = " ".join(filter(None, name.groups())) if name else ""
-            operations.append(Operation(words, text, used, locations[-1] if locations else ""))
+            operations.append(Operation(words, text, used, location, kernel and short_digest(kernel[0])))
         return operations
 
     def _walk(self, location: str) -> list[str]:
@@ -231,15 +258,31 @@ class RecordedProgram:
         cells = self._facts.get("cells", {})
         return next((short_source(frame.file, frame.line, cells.get(frame.file)) for frame in frames), None)
 
+    def _is_generated(self, frame: Frame) -> bool:
+        return is_generated(frame.file) and frame.file != self._home
+
     def users_frames(self, operation: Operation) -> list[Frame]:
-        return [frame for frame in self.frames(operation.location) if not is_library(frame.file)]
+        frames = self.frames(operation.location)
+        return [frame for frame in frames if not (is_library(frame.file) or self._is_generated(frame))]
+
+    def frames_in_libraries(self, operation: Operation) -> list[Frame]:
+        """The frames up to the user's line, the innermost first, with paths from the package down."""
+        inside = takewhile(lambda frame: is_library(frame.file), self.frames(operation.location))
+        placed = ((frame, installed_path(frame.file)) for frame in inside if not is_in_jax(frame.file))
+        return [frame._replace(file=path) for frame, path in placed if path and not path.startswith("jax/")]
+
+    def has_frame(self, function: str) -> bool:
+        return any(f'{function}"(' in text for text in self._aliases.values())
 
     def users_source(self, operation: Operation) -> str | None:
         """The innermost line of the user's own code behind an operation."""
         return self._source(self.users_frames(operation))
 
     def source_of(self, operation: Operation) -> str | None:
-        return self.users_source(operation) or self._source(self.frames(operation.location))
+        frames = self.frames(operation.location)
+        if found := self.users_source(operation):
+            return found
+        return self._caller if any(map(self._is_generated, frames)) else self._source(frames)
 
     def locations(self, operation: Operation) -> list[str]:
         return [_ALIAS.sub("", text) for text in self._walk(operation.location)]

@@ -15,13 +15,13 @@ import weakref
 from collections.abc import Iterator, Sized
 from functools import cached_property
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType, WrapperDescriptorType
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, WrapperDescriptorType
 from typing import Any, NamedTuple, cast
 
 from ...debug import swallowing
 from ...encoding import short_digest
 from ...keys.masking import masked
-from ..jax.frames import CompileInputs, JaxFrames, JittedCall
+from ..jax.frames import CompileInputs, JaxFrames, JittedCall, frame_variables
 from .introspection import (
     attribute,
     bytecode_digest,
@@ -255,6 +255,24 @@ def describe_closure(function: object) -> dict[str, str]:
         return {}
     read = _uses(_own_layers(function)[-1].__code__).read
     return dict(islice((part for part in _texts(values) if read.issuperset(part[0].split(".")[1:])), _LISTED_VARIABLES))
+
+
+@functools.lru_cache(maxsize=256)
+def _unchanged_parameters(code: CodeType) -> tuple[str, ...]:
+    """Those that still hold what they were given. None are if reading them would change the function's `locals()`."""
+    if sys.version_info < (3, 13) and {"locals", "vars"} & {*code.co_names}:
+        return ()
+    steps = (step for inner in nested_code(code) for step in dis.get_instructions(inner))
+    written = (step.argval for step in steps if step.opname.startswith(("STORE_FAST", "STORE_DEREF")))
+    names = {name for each in written for name in (each if isinstance(each, tuple) else [each])}
+    return tuple(name for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if name not in names)
+
+
+def given_objects(entered: FrameType) -> dict[str, object]:
+    """The functions and objects that a library's function was called with. Arrays are new each time anyway."""
+    names = _unchanged_parameters(entered.f_code)
+    values = frame_variables(entered) if names else {}
+    return {name: values[name] for name in names if name in values and not hasattr(type(values[name]), "__array__")}
 
 
 # The call.

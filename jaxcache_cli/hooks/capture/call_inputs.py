@@ -6,19 +6,21 @@ import contextlib
 import functools
 import re
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from ...encoding import short_digest
 from ...keys.fields import WEAK
-from ...keys.signature import by_name, differences
+from ...keys.signature import by_name, differences, tree_of
 from ...runs.events import LISTED_CHANGES, FunctionKind, Input, InputChange, InputKind, Phase, TimedFunction
 from ..jax.frames import CompileInputs, JaxFrames, JittedCall, TraceContext, trace_context
 from ..jax.jax_patterns import CONTROL_FLOW, jax_folder
-from .arguments import UsersCall, describe_enclosed, identities, static_fields, static_parts
+from .arguments import UsersCall, describe_enclosed, given_objects, identities, static_fields, static_parts
 from .introspection import defining_scope, is_elsewhere, layers, source_of
-from .origin import calling_frame, cell_of, split_source, starting_frame
+from .origin import calling_frame, cell_of, describe_entry_frame, entry_frame, split_source, starting_frame
+
+T = TypeVar("T")
 
 _LISTED = 8
 _STATIC_PARTS = 512
@@ -48,6 +50,8 @@ class StepFunction:
         self.definition = _definition(source, label)
         if not self.definition[2]:
             self.definition = _definition(source_of(self.callable), label)
+        self.given: dict[str, object] = {}
+        """The objects in the user's call of a library, once `located` has found one."""
         self.is_body = label is None and not self.jitted
         """JAX traces it for the sake of something else, such as `scan`."""
 
@@ -61,6 +65,10 @@ class StepFunction:
             caller = starting_frame(frames.outside) if is_operation else calling_frame(frames.outside)
             function["file"] = caller.f_code.co_filename if caller else None
             function["line"] = caller.f_lineno if caller else None
+            entered = entry_frame(caller, frames.outside, is_operation=is_operation)
+            if entry := describe_entry_frame(entered, caller):
+                function["entry"] = entry
+                self.given = given_objects(entered) if entered and not is_operation else {}
         if cell := cell_of(function["file"]):
             function["cell"] = cell
         return function
@@ -74,6 +82,7 @@ class CallInputs:
         """Each function as JAX was given it, and unwrapped."""
         self._values: dict[tuple[InputKind, str], _Value] = {}
         self._context: TraceContext | None = None
+        self._given: dict[str, tuple[str, weakref.ref[Any]]] = {}
 
     @property
     def has_call(self) -> bool:
@@ -85,6 +94,11 @@ class CallInputs:
             with contextlib.suppress(TypeError):  # It takes no weak reference.
                 self._functions.append((weakref.ref(function), weakref.ref(innermost)))
             self._values |= {("closure", name): (text, None) for name, text in describe_enclosed(function).items()}
+
+    def add_given(self, objects: dict[str, object]) -> None:
+        for name, value in objects.items():
+            with contextlib.suppress(TypeError):
+                self._given[name] = f"a {type(value).__name__}", weakref.ref(value)
 
     def add_call(self, call: JittedCall) -> None:
         self._context = trace_context()
@@ -106,8 +120,10 @@ class CallInputs:
     def _texts(self) -> Iterator[Input]:
         return ((kind, name, text) for (kind, name), (text, _) in self._values.items())
 
-    def first_few(self) -> list[Input]:
-        return list(islice((each for each in self._texts() if each[0] in ("static", "argument")), _LISTED))
+    def first_few(self) -> tuple[list[Input], int]:
+        """Some inputs, and how many are left. Each parameter has its turn, so that a model does not hide the batch."""
+        inputs = [each for each in self._texts() if each[0] in ("static", "argument")]
+        return _varied_first(inputs, lambda each: tree_of(each[1]), _LISTED), max(len(inputs) - _LISTED, 0)
 
     def likeness(self) -> str:
         """A digest of the inputs that leaves out weak types and placements."""
@@ -115,7 +131,13 @@ class CallInputs:
         return short_digest("\n".join(texts).replace(WEAK, "") + (self._context.digest if self._context else ""))
 
     def changes_since(self, earlier: CallInputs) -> list[InputChange]:
-        return list(islice(self._changes(earlier), LISTED_CHANGES))
+        return list(self._changes(earlier))
+
+    def few_changes(self, earlier: CallInputs) -> tuple[list[InputChange], int]:
+        """Some of those, and how many are left."""
+        changes = self.changes_since(earlier)
+        chosen = _varied_first(changes, lambda each: (each[0], tree_of(each[1])), LISTED_CHANGES)
+        return chosen, len(changes) - len(chosen)
 
     def _changes(self, earlier: CallInputs) -> Iterator[InputChange]:
         pairs = list(zip(self._functions, earlier._functions, strict=False))
@@ -124,6 +146,9 @@ class CallInputs:
             yield "function", "defined", None, defining_scope(renewed[0])
         elif is_another:
             yield "function", "wrapped", None, None
+        for name, (text, reference) in self._given.items() if renewed or is_another else ():
+            if name in earlier._given and _is_another(reference, earlier._given[name][1]):
+                yield "given", name, text, text
         if self._context and earlier._context and self._context is not earlier._context:
             yield from self._context.changes_since(earlier._context)
         for (kind, name), was, now in differences(earlier._values, self._values):
@@ -140,3 +165,12 @@ class CallInputs:
 
 def _is_another(now: weakref.ref[Any], then: weakref.ref[Any]) -> bool:
     return then() is None or then() is not now()
+
+
+def _varied_first(items: list[T], group_of: Callable[[T], object], limit: int) -> list[T]:
+    """So many items, in their order, with the first of each group among them as far as there is room."""
+    if len(items) <= limit:
+        return items
+    firsts = {group_of(item): place for place, item in reversed([*enumerate(items)])}
+    chosen = list(dict.fromkeys([*sorted(firsts.values()), *range(limit)]))[:limit]
+    return [items[place] for place in sorted(chosen)]

@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from ...debug import swallowing
 from ...encoding import short_digest
-from ..jax.jax_patterns import jax_folder
+from ..jax.jax_patterns import is_generated, jax_folder
 
 # Whose code it is. That goes by where the file is, since a program's module may have any name.
 
@@ -51,14 +51,21 @@ def owner_of_file(file: str) -> Owner:
 
 def is_elsewhere(file: str) -> bool:
     """Whether a function of this file is not the program's own."""
-    return not file or owner_of_file(file) != "own"
+    return not file or owner_of_file(file) != "own" or is_from_a_program(file)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_from_a_program(file: str) -> bool:
+    """Whether it is generated code. `python -c` and a script in a temporary file are the user's all the same."""
+    script = (module_named("__main__") or {}).get("__file__")
+    return is_generated(file) and file not in ("<string>", script) and not file.startswith("<frozen ")
 
 
 @functools.lru_cache(maxsize=1024)
 def is_users_file(file: str) -> bool:
     """Whether the user wrote it. Generated code and console scripts only lead to the program, as pytest's do."""
     is_launcher = file == "<string>" or (os.path.dirname(file) == _SCRIPTS_FOLDER and not file.endswith(".py"))
-    return not is_launcher and owner_of_file(file) == "own"
+    return not is_launcher and not is_elsewhere(file)
 
 
 def owner_of_namespace(namespace: dict[str, Any]) -> Owner:

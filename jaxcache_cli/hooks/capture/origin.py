@@ -14,11 +14,20 @@ from typing import NamedTuple
 
 from ...debug import log_swallowed, swallowing
 from ...encoding import short_digest
-from ...keys.fields import Definition, LibraryCall, Origin
-from ..jax.jax_patterns import MAPPING_FILES, installed_path, jax_folder
-from .introspection import attribute, bytecode_digest, file_version, is_elsewhere, is_users_file, layers, owner_of_file
+from ...keys.fields import Definition, LibraryCall, LibraryEntry, Origin
+from ..jax.jax_patterns import CELL, MAPPING_FILES, RELAYS, installed_path, jax_folder
+from .introspection import (
+    attribute,
+    bytecode_digest,
+    file_version,
+    is_elsewhere,
+    is_from_a_program,
+    is_users_file,
+    layers,
+    owner_of_file,
+    package_of,
+)
 
-_CELL = re.compile(r"<ipython-input-|ipykernel_\d+/|<stdin>|<python-input-|__marimo__cell_|<console>")
 _HEADER = re.compile(r"\s*(?:async\s+)?(?:def|class)\s+(\w+)")
 _LISTED_SIBLINGS = 256
 
@@ -152,7 +161,7 @@ def users_frames(frame: FrameType | None) -> Iterator[FrameType]:
 
 def cell_of(file: str | None) -> str | None:
     """What IPython calls the cell that it keeps in this file, such as "In[4]"."""
-    if file and _CELL.search(file) and (ipython := sys.modules.get("IPython")):
+    if file and CELL.search(file) and (ipython := sys.modules.get("IPython")):
         with swallowing(AttributeError, TypeError):
             return str(ipython.get_ipython().compile.format_code_name(file)[1])
     return None
@@ -180,19 +189,53 @@ def starting_frame(frame: FrameType | None) -> FrameType | None:
     return chosen
 
 
+def entry_frame(caller: FrameType | None, frame: FrameType | None, *, is_operation: bool = False) -> FrameType | None:
+    """The frame of the library's function that `caller` has called, if the way to `frame` leads through one.
+
+    A library's `jit` or `vmap` is as JAX's own, but for an operation, where it says which `jit` would help.
+    """
+    way: list[FrameType] = []
+    while frame and frame is not caller:
+        file = frame.f_code.co_filename
+        if is_users_file(file):
+            way.clear()
+        elif owner_of_file(file) == "library" and (is_operation or not RELAYS.search(file)):
+            way.append(frame)
+        frame = frame.f_back
+    if not (frame and way):
+        return None
+    # Decorators come first, and the user's code does not mention those.
+    return next((each for each in reversed(way) if _name_as_called(each, frame)), way[-1])
+
+
+def _name_as_called(entered: FrameType, caller: FrameType) -> str | None:
+    """Its name, with its class's, as far as the caller's code mentions them."""
+    code, mentioned = entered.f_code, caller.f_code.co_names
+    return (
+        ".".join(part for part in getattr(code, "co_qualname", code.co_name).split(".")[-2:] if part in mentioned)
+        or None
+    )
+
+
+def describe_entry_frame(entered: FrameType | None, caller: FrameType | None) -> LibraryEntry | None:
+    package = package_of(entered.f_code.co_filename) if entered else None
+    return (package[1], _name_as_called(entered, caller)) if entered and caller and package else None
+
+
 def _call_digest(caller: FrameType) -> str:
     """A digest of the calling line's text and the call's place in it, which survives edits elsewhere in the file."""
     file, number = caller.f_code.co_filename, caller.f_lineno or 0
     source = _read(file, file_version(file))
     line = source.lines[number - 1] if source and 0 < number <= len(source.lines) else str(number)
     begins = next((start for start, _, line_number in caller.f_code.co_lines() if line_number == number), 0)
-    name = "" if _CELL.search(file) else os.path.basename(file)
+    name = "" if CELL.search(file) else os.path.basename(file)
     return short_digest(f"{name} {caller.f_lasti - begins} {line.strip()}")
 
 
 def _library_origin(name: str, file: str, line: int, frame: FrameType | None) -> LibraryCall:
     inside = "jax/" + file.removeprefix(jax_folder()) if file.startswith(jax_folder()) else file
     inside = re.sub(r".*(?:site|dist)-packages/|.*/lib/python3[^/]*/", "", inside)
+    inside = "(generated)" if is_from_a_program(file) else inside  # Its own name may be new each time.
     package = inside.partition("/")[0] or "jax"
     caller, way = calling_frame(frame), _way_from_user(frame)[1]
     steps = " ".join(f"{frame.f_code.co_name} {frame.f_lasti}" for frame in way)
@@ -209,6 +252,7 @@ def _library_origin(name: str, file: str, line: int, frame: FrameType | None) ->
         "caller": (caller.f_code.co_filename, caller.f_lineno) if caller else None,
         "cell": cell_of(caller.f_code.co_filename) if caller else None,
         "call_digest": short_digest(_call_digest(caller) + steps) if caller else None,
+        "entry": describe_entry_frame(entry_frame(caller, frame), caller),
         "one_of_many": package == "jax" and (is_relayed or is_mapped),
     }
 
@@ -230,7 +274,7 @@ def describe_function(
     text = source.lines[line - 1] if source and line <= len(source.lines) else ""
     lead = text.partition("lambda")[0].strip()
     in_scope = [item for item in namesakes if own and item.scope == own.scope]
-    is_cell = _CELL.search(file) is not None
+    is_cell = CELL.search(file) is not None
     origin: Definition = {
         "kind": "cell" if is_cell else "file" if own else "no-source",
         "name": name,

@@ -24,6 +24,7 @@ from ..jax.jax_patterns import ANY_CALLBACK, is_library
 from ..jax.state import setting
 from ..xla_options import input_digests
 from .arguments import UsersCall, closed_over, describe_closure, describe_statics
+from .introspection import is_from_a_program
 from .origin import body_digests, callee_digests, cell_of, describe_function, source_digest, users_frames
 
 MAX_TEXT_CHARACTERS = 64_000_000
@@ -38,7 +39,7 @@ _TRACING_SETTINGS = (
 )
 _FROM_TRACING = (
     *("arguments", "committed", "statics", "fields", "closure", "constant_names"),
-    *("siblings", "sources", "bodies", "callees", "cells", "hash_seed", "settings", "callbacks"),
+    *("siblings", "sources", "bodies", "callees", "cells", "kernels", "hash_seed", "settings", "callbacks"),
 )
 _SOURCE_FILE = re.compile(r'= loc\("([^"\n]+)":(\d+)')
 _CALLED = re.compile(r'= loc\("(?:[\w.<>]+\.)?([\w<>]+)"\(')
@@ -54,7 +55,7 @@ def make_record(call: Call, key: str, seen: Provenance, replayed: Record | None 
     function, siblings = describe_function(trace.source, function_of(module_of(key)), traced, call.frame)
     text = mlir.module_text(computed.module)
     places = set(_SOURCE_FILE.findall(text))
-    files = sorted(file for file in {file for file, _ in places} if not is_library(file))
+    files = sorted(file for file in {file for file, _ in places} if not (is_library(file) or is_from_a_program(file)))
     called = set(_CALLED.findall(text))
     statics = describe_statics(jitted.statics) if jitted else None
     constants = mlir.large_constants(computed.module) if mlir.ELIDED in text else []
@@ -94,6 +95,8 @@ def make_record(call: Call, key: str, seen: Provenance, replayed: Record | None 
         "locations_hashed": bool(setting("jax_compilation_cache_include_metadata_in_key")),
         "pointers_removed": bool(setting(state.REMOVES_POINTERS)),
     }
+    if kernels := mlir.kernel_digests(text):
+        facts["kernels"] = kernels
     if replayed:
         # Bytecode has no names or source lines, so those come from the record that it was taken from.
         header["function"], header["signature"] = replayed.header["function"], replayed.header["signature"]

@@ -69,7 +69,7 @@ class LibraryJitCall(NamedTuple):
     hides_function: bool
 
 
-def _locals(frame: FrameType | None) -> _Locals:
+def frame_variables(frame: FrameType | None) -> _Locals:
     """A copy of a frame's variables, with the time at which we first saw it under `_MARK`."""
     if frame is None or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return {}
@@ -86,7 +86,7 @@ def mark_tracing_call(frame: FrameType | None) -> None:
     """Note when a call began. JAX works on its arguments for a while, before it starts to time the trace."""
     while frame and frame.f_code.co_name.startswith(_TRACING):
         if frame.f_code.co_name == _TRACING:
-            _locals(frame)
+            frame_variables(frame)
         frame = frame.f_back
 
 
@@ -104,23 +104,32 @@ class JaxFrames:
 
     def call(self) -> object:
         """A value that is the same object for as long as that one call into JAX lasts."""
-        return _locals(self._outermost).get(_MARK) or object()
+        return frame_variables(self._outermost).get(_MARK) or object()
 
     def tracing_since(self) -> float | None:
-        return _locals(self._found.get(_TRACING)).get(_MARK)
+        return frame_variables(self._found.get(_TRACING)).get(_MARK)
 
     def jitted(self) -> JittedCall | None:
-        call = _locals(self._found.get(_CALLING) or self._found.get(_TRACING))
+        call = frame_variables(self._found.get(_CALLING) or self._found.get(_TRACING))
         info, args, kwargs = call.get("jit_info", call.get("ji")), call.get("args"), call.get("kwargs")
         if args is None or kwargs is None:
             return None
         return jitted_call(info, call["fun"] if "fun" in call else getattr(info, "fun", None), args, kwargs)
 
+    def plain_call(self) -> tuple[object, list[object]] | None:
+        """The function and its arguments, if the program called a jitted one with nothing of JAX's around it."""
+        calling = self._found.get(_CALLING)
+        frame = calling and calling.f_back
+        while frame and frame is not self.outside and frame.f_code.co_filename.endswith("/traceback_util.py"):
+            frame = frame.f_back
+        call = frame_variables(calling) if frame is self.outside else {}
+        return (call["fun"], [call["args"], call["kwargs"]]) if {"fun", "args", "kwargs"} <= call.keys() else None
+
     def relay(self) -> LibraryJitCall | None:
         frame = self.outside
         while frame and (file := frame.f_code.co_filename).endswith((EQUINOX_JIT, NNX_JIT)):
             if frame.f_code.co_name in ("__call__", "lower") and {"self", "args", "kwargs"} <= {
-                *(call := _locals(frame))
+                *(call := frame_variables(frame))
             }:
                 return LibraryJitCall(call["self"], call["args"], call["kwargs"], file.endswith(EQUINOX_JIT))
             frame = frame.f_back
@@ -131,17 +140,17 @@ class JaxFrames:
 
         On JAX 0.4.38 a backward pass has no source, so it is listed at the call of `grad`.
         """
-        found = _locals(self._innermost)
+        found = frame_variables(self._innermost)
         function, jaxpr = found.get("fun"), found.get("closed_jaxpr")
         holder = getattr(jaxpr, "jaxpr", jaxpr) if _unwrapped(function) is function else function
         debug = found.get("debug_info") or getattr(holder, "debug_info", None)
         return getattr(debug, "func_src_info", None), _unwrapped(function)
 
     def compiling(self) -> CompileInputs:
-        return compile_inputs(_locals(self._found.get(_COMPILING)) if versions.supports("names") else {})
+        return compile_inputs(frame_variables(self._found.get(_COMPILING)) if versions.supports("names") else {})
 
     def module(self) -> Any:
-        return _locals(self._found.get(_COMPILING)).get("hlo")
+        return frame_variables(self._found.get(_COMPILING)).get("hlo")
 
 
 def jitted_call(info: Any, function: Any, args: Sequence[object], kwargs: dict[str, object]) -> JittedCall | None:

@@ -7,6 +7,7 @@ import importlib.util
 import os
 import re
 
+CELL = re.compile(r"<ipython-input-|ipykernel_\d+/|<stdin>|<python-input-|__marimo__cell_|<console>")
 CUSTOM_PARTITIONING = "CustomSPMDPartitioning"
 INSPECT_SHARDING = "InspectSharding"
 ANY_CALLBACK = re.compile(r"custom_call @\w*callback")
@@ -40,6 +41,13 @@ TRACELESS_OPERATIONS = (
 """The small operations that XLA can reduce to nothing, so that their executables have no source line."""
 EQUINOX_JIT, NNX_JIT = "/equinox/_jit.py", "/flax/nnx/transforms/compilation.py"
 """Where a library repacks a call for `jax.jit`."""
+RELAYS = re.compile(r"/flax/nnx/transforms/|/equinox/_|/jaxtyping/")
+"""The parts of libraries that only pass a call on to JAX, as its own transformations do."""
+KERNEL = re.compile(r'(?<=")ML\\EFR[^"]*|(?<=\\22body\\22: \\22)TUzvU[\w+/=]*')
+"""A Pallas kernel's bytecode in a module's text: escaped for a GPU, and in base64 for a TPU."""
+BESIDE_A_KERNEL = re.compile(r'kernel_hash = "[^"]*"|, \\22debug_locations\\22: \\22[\w+/=]*\\22')
+"""What follows from that bytecode, or is in no key."""
+KERNEL_DIALECTS = ("jaxlib.mosaic.python.tpu", "jaxlib.mosaic.python.mosaic_gpu", "jaxlib.triton.dialect")
 NATIVE_LIBRARIES = ("libjax_common.*", "xla_extension.so")
 """The patterns of the native libraries in jaxlib's folder."""
 
@@ -52,6 +60,12 @@ def jax_folder() -> str:
 
 def is_library(path: str) -> bool:
     return re.search(r"(?:site|dist)-packages/|/lib/python3[^/]*/|/jax/_src/|^<frozen ", path) is not None
+
+
+def is_generated(path: str) -> bool:
+    """Whether a program wrote that code, to a string or a temporary file. A cell is a person's."""
+    is_temporary = re.search(r"/(?:tmp[a-z0-9_]{8}(?:\.py)?|__autograph_generated_\w+\.py)$", path)
+    return bool(is_temporary or (re.fullmatch(r"<.*>", path) and not CELL.search(path)))
 
 
 def is_in_jax(path: str) -> bool:

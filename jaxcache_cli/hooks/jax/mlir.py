@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
+import re
+import sys
 import zlib
 from importlib import import_module
 from typing import Any, NamedTuple
 
 from ...debug import log_swallowed, swallowing
 from ...encoding import short_digest
+from . import names
+from .jax_patterns import KERNEL, KERNEL_DIALECTS
 from .versions import DIALECT_REGISTRY_MODULES, HLO_PARSER_MODULES
 
 ELIDED = "dense_resource<__elided__>"
@@ -62,6 +67,34 @@ def large_constants(module: Any) -> list[ConstantDigest]:
             _digest(each) for each in constants(module) if len(each) > _LARGEST_PRINTED_CONSTANT and not each.is_splat
         ]
     return []
+
+
+def unescaped(text: str) -> bytes:
+    """The bytes of a string as MLIR prints it, less its quotes."""
+
+    def unescape(match: re.Match[bytes]) -> bytes:
+        return bytes.fromhex(match[1].decode()) if len(match[1]) == 2 else match[1]
+
+    return re.sub(rb"\\([0-9A-F]{2}|.)", unescape, text.encode())
+
+
+def _kernel_digest(printed: str) -> str | None:
+    with swallowing(Exception):
+        bytecode = unescaped(printed) if printed.startswith("ML") else base64.b64decode(printed)
+        context = names.call(names.IR_CONTEXT)
+        for dialect in filter(None, map(sys.modules.get, KERNEL_DIALECTS)):
+            dialect.register_dialect(context)
+        # In later versions of bytecode, an operation that is not known would be misread.
+        context.allow_unregistered_dialects = bytecode[4] == 1
+        module = import_module("jaxlib.mlir.ir").Module.parse(bytecode, context)
+        return short_digest(module.operation.get_asm(print_generic_op_form=True, assume_verified=True))
+    return None
+
+
+def kernel_digests(text: str) -> dict[str, str]:
+    """For each Pallas kernel in a module's text, a digest of its code alone, by one of all its bytecode."""
+    kernels = set(KERNEL.findall(text)) if "ML\\EFR" in text or "TUzvU" in text else ()
+    return {short_digest(each): digest for each in sorted(kernels) if (digest := _kernel_digest(each))}
 
 
 def contents(module: Any) -> tuple[str, list[ConstantDigest]]:

@@ -12,7 +12,7 @@ from ...explainer.profile.sums import FunctionSums, ProcessSums, Variant
 from ...explainer.profile.work import CodeLine, TimedWork, grouped
 from ...explainer.wording import ExplainedMiss
 from ...keys.names import SHORT_HASH, hash_of
-from ...runs.events import PHASES
+from ...runs.events import PHASES, Phase
 from ...runs.run import Run
 from ...units import SECOND_NS
 from ...words import clipped, printable
@@ -22,6 +22,7 @@ from .timeline import SUMMED, Span, timeline
 
 _LINES_BEFORE, _LINES_AFTER = 2, 3
 _LINE_LENGTH = 200
+_HEADLINES = 5
 
 
 class _MissCell(NamedTuple):
@@ -34,6 +35,15 @@ class _VariantRow(NamedTuple):
     variant: Variant
     short_key: str
     missed: list[_MissCell]
+
+
+class _Headline(NamedTuple):
+    function: FunctionSums
+    phase: Phase
+    """The one that took longest."""
+    miss: ExplainedMiss | None
+    """The costliest, of those with the reason that cost most."""
+    other_misses: int
 
 
 class _Lane(NamedTuple):
@@ -61,6 +71,16 @@ def _rows(profile: Profile, report: RunReport) -> Iterator[FunctionSums | _Varia
             yield _VariantRow(variant, _short(variant.key), _miss_cells(misses))
 
 
+def _costliest(profile: Profile, report: RunReport) -> Iterator[_Headline]:
+    missed = grouped(report.misses, lambda miss: miss.key)
+    for function in profile.functions[:_HEADLINES]:
+        misses = [miss for each in function.keys if each.misses for miss in missed.get(each.key, ())]
+        by_reason = grouped(misses, lambda miss: miss.reason).values()
+        main = max(by_reason, key=lambda group: sum(miss.seconds for miss in group), default=[])
+        phase = max(function.by_phase, key=function.by_phase.__getitem__)
+        yield _Headline(function, phase, main[0] if main else None, count_misses(misses) - count_misses(main[:1]))
+
+
 def _excerpt(place: CodeLine, as_of: float) -> list[tuple[int, str]]:
     """The numbered lines around one. Empty if the file cannot be trusted to be what ran."""
     lines = lines_of(place.file, as_of)
@@ -73,7 +93,8 @@ def _excerpt(place: CodeLine, as_of: float) -> list[tuple[int, str]]:
 def _lanes(spans: list[Span]) -> list[_Lane]:
     threads = grouped(spans, lambda span: span.thread)
     summed = threads.pop(SUMMED, [])
-    lanes = [_Lane(f"thread {thread}", threads[thread]) for thread in sorted(threads)]
+    names = {thread: own[0].work.event.get("thread_name", f"thread {thread}") for thread, own in threads.items()}
+    lanes = [_Lane(names[thread], threads[thread]) for thread in sorted(threads)]
     # An older release noted no threads, so its work is in that lane too.
     label = "repeats, summed" if any(span.work.count > 1 for span in summed) else "any thread"
     return [*lanes, _Lane(label, summed)] if summed else lanes
@@ -110,6 +131,7 @@ def render_page(profile: Profile, run: Run, report: RunReport) -> bytes:
         seconds_saved=report.seconds_saved,
         is_narrowed=len(profile.work) < len(report.work),
         excerpts={place: _excerpt(place, run.started_ns / SECOND_NS) for place in places},
+        costliest=list(_costliest(profile, report)),
         processes=processes,
         drawing=_drawing(processes),
         rows=_rows(profile, report),

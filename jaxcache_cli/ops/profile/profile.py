@@ -16,7 +16,7 @@ from ...runs.run import Run, State
 from ...units import format_seconds, iso_time
 from ...words import count, printable
 from ..find_run import work_of_function
-from ..why import describe_run, describe_split, findings_of, unreached_ranks
+from ..why import describe_run, describe_split, findings_of, notes_of, unreached_ranks
 
 SHOWN_ROWS = 10
 TEMPLATES = Path(__file__).with_name("templates")
@@ -44,11 +44,13 @@ class Profile(Sums):
     notices: list[str]
     """What the profile lacks."""
     work: list[TimedWork] = field(repr=False)
+    overlap: str = field(repr=False)
+    """Words to follow its time, if that is a sum over threads or processes."""
 
     def __repr__(self) -> str:
         lines = [
             f"Run {describe_run(self.run, self.program, self.state, self.ranks)}",
-            f"Waited {describe_split(self)}",
+            f"Waited {describe_split(self)}{self.overlap}",
             *([f"Hid {hidden}"] if (hidden := describe_hidden(self)) else []),
         ]
         lines += [f"  {format_seconds(row.seconds):>8}  {row.named}" for row in self.functions[:SHOWN_ROWS]]
@@ -84,12 +86,13 @@ def build_profile(run: Run, user_place: str | None = None) -> Profile:
         state=run.state,
         ranks=run.ranks,
         retraces=sum(each.repeats for each in work),
-        functions=sums.by_function(work),
+        functions=sums.by_function(work, notes_of(run, user_place)),
         files=sums.by_file(work),
         tests=sums.by_test(work),
         processes=sums.by_process(work, run),
         findings=findings_of(run, work, user_place),
         notices=_gaps(run, work),
+        overlap=sums.describe_overlap(work),
         work=work,
     )
 
@@ -97,7 +100,7 @@ def build_profile(run: Run, user_place: str | None = None) -> Profile:
 def narrowed(profile: Profile, run: Run, pattern: str) -> Profile:
     """The profile with only the functions of that name, or at that `file:line`. The run's own times stay."""
     work = work_of_function(run, profile.work, pattern)
-    functions = sums.by_function(work)
+    functions = sums.by_function(work, notes_of(run, None))
     shown = {(row.function, row.source) for row in functions}
     return replace(
         profile,
@@ -132,6 +135,7 @@ def render(template: str, **values: object) -> str:
         lstrip_blocks=True,
     )
     environment.filters |= {"seconds": format_seconds, "counted": count, "cell": _cell, "number": "{:,}".format}
+    environment.filters["pieces"] = lambda text: text.split("`") if text.count("`") % 2 == 0 else [text]
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.globals |= {"phase_names": PHASE_NAMES, "colours": _COLOURS, "describe_run": describe_run}
     environment.globals["describe_hidden"] = describe_hidden

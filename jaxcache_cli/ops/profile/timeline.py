@@ -69,8 +69,8 @@ def _complete(span: Span, pid: int) -> dict[str, object]:
     }
 
 
-def _label(kind: str, name: str, pid: int) -> dict[str, object]:
-    return {"ph": "M", "name": f"{kind}_name", "pid": pid, "tid": SUMMED, "args": {"name": name}}
+def _label(kind: str, name: str, pid: int, thread: int = SUMMED) -> dict[str, object]:
+    return {"ph": "M", "name": f"{kind}_name", "pid": pid, "tid": thread, "args": {"name": name}}
 
 
 def chrome_trace(profile: Profile, run: Run) -> bytes:
@@ -80,7 +80,11 @@ def chrome_trace(profile: Profile, run: Run) -> bytes:
     for process in profile.processes:
         # Processes in containers, or on other machines, can have the same pid.
         pid = process.pid if max(pids.values()) == 1 else process.index
-        events.append(_label("process", process.program + (f", rank {process.rank}" if process.rank else ""), pid))
+        events.append(_label("process", process.name + (f", rank {process.rank}" if process.rank else ""), pid))
         events += [_label("thread", "repeats, summed", pid)] * any(s.thread == SUMMED for s in lanes[process.index])
+        named = {
+            span.thread: span.work.event.get("thread_name") for span in lanes[process.index] if span.thread != SUMMED
+        }
+        events += [_label("thread", name, pid, thread) for thread, name in named.items() if name]
         events += [_complete(span, pid) for span in lanes[process.index]]
     return to_json({"traceEvents": events, "displayTimeUnit": "ms"})

@@ -35,8 +35,15 @@ def describe_misses(misses: list[ExplainedMiss]) -> GateFailure:
     return GateFailure(f"{count(count_misses(misses), 'compilation')} missed the cache", causes)
 
 
+def _is_excused(miss: ExplainedMiss, reasons: set[str]) -> bool:
+    """Whether all that changed is allowed. A new shape must not let an edit through beside it."""
+    changed = {change.reason for change in miss.changes if not change.side_effect}
+    is_by_change = miss.reason in changed
+    return miss.not_stored in reasons or (miss.reason in reasons and (changed <= reasons or not is_by_change))
+
+
 def judge_misses(report: RunReport, modules: Sequence[str], reasons: Sequence[str]) -> GateFailure | None:
-    unexcused = (miss for miss in report.misses if not {miss.reason, miss.not_stored} & set(reasons))
+    unexcused = (miss for miss in report.misses if not _is_excused(miss, set(reasons)))
     misses = [miss for miss in unexcused if not _is_allowed([miss.module], modules)]
     return describe_misses(misses) if misses else None
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from ...debug import swallowing
 from ...encoding import digest, to_json
 from ...errors import MissingError, OversizeError
-from ...explainer.profile.sums import PHASE_NAMES, by_function, by_test, describe_hidden
+from ...explainer.profile.sums import PHASE_NAMES, by_function, by_test, describe_hidden, describe_overlap
 from ...explainer.profile.wording import Finding
 from ...runs.direct import unmatched
 from ...runs.run import LoggedRequest, Run
@@ -71,6 +71,7 @@ class RunSummary:
     def __init__(self, report: RunReport) -> None:
         self._report = report
         self._result, self._waited, self._hidden = tally(report), describe_split(report), describe_hidden(report)
+        self._waited += describe_overlap(report.work)
 
     def _cache_lines(self, requests: list[LoggedRequest]) -> Iterator[str]:
         """What loading ahead hid, which cache was used, and what was kept out of it."""

@@ -54,7 +54,6 @@ class WarmResult:
     def add(self, label: str, outcome: WarmOutcome) -> None:
         self.compiled += outcome["status"] == "compiled"
         self.cached += outcome["status"] == "cached"
-        self.seconds_compiling += outcome.get("seconds") or 0
         if outcome["status"] in ("skipped", "failed", "missing"):
             unwarmed = Unwarmed(label, outcome.get("reason", "not in the cache"), outcome.get("key"))
             getattr(self, outcome["status"]).append(unwarmed)

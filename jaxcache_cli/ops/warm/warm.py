@@ -94,7 +94,9 @@ def _carry_out(
         status = int(bool(result.failed))
     finally:
         handle.finish(status)
-    notices = (notice["message"] for notice in handle.own_part().notices)
+    part = handle.own_part()
+    result.seconds_compiling = round(part.counters.seconds_compiling, 4)
+    notices = (notice["message"] for notice in part.notices)
     result.warnings = list(dict.fromkeys([*result.warnings, *notices]))
 
 
@@ -175,7 +177,7 @@ def _request_outcome(request: HitEvent | MissEvent) -> WarmOutcome:
     if request["event"] == "hit":
         return {"status": "cached"}
     if request["stored"]:
-        return {"status": "compiled", "seconds": request["seconds"]}
+        return {"status": "compiled"}
     reason = f"{module_of(request['key'])} was not stored: {request.get('outcome')}"
     return {"status": "skipped" if request["not_stored"] else "failed", "reason": reason, "key": request["key"]}
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,8 +13,9 @@ from typing import Any, NamedTuple, Protocol
 
 from ....formats.releases import tested_releases
 from ....units import version_tuple
-from ...capture.introspection import OUR_FOLDER, closure_of, unwrapped
+from ...capture.introspection import OUR_FOLDER, attribute, closure_of, source_of, unwrapped
 from ...jax import names, signals, state, versions
+from ...jax.frames import JaxFrames
 from ...jax.jax_patterns import jax_folder
 from ...jax.names import DirectNames, Name
 from ...jax.signals import shielded
@@ -57,6 +59,16 @@ def setting_against() -> str | None:
     if sys.gettrace() or monitoring.get_tool(monitoring.DEBUGGER_ID) or monitoring.get_tool(monitoring.COVERAGE_ID):
         return "a debugger or a coverage tool is following the program"
     return next((f"{name} is on" for name in _NEEDING_THE_TRACE if state.setting(name)), None)
+
+
+def name_if_eligible(frames: JaxFrames) -> str | None:
+    """The name by which direct mode would take the call in these frames, unless something rules that out."""
+    if why_not_offered() or why_broken() or setting_against() or not (call := frames.plain_call()):
+        return None
+    jax, name = sys.modules["jax"], attribute(call[0], "__name__")
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree_util.tree_leaves(call[1]))
+    is_plain = not is_traced and DirectNames.IS_OUTERMOST.get()() and not (source_of(call[0]) or "").count(jax_folder())
+    return name if is_plain and isinstance(name, str) and re.fullmatch(r"[\w<>]+", name) else None
 
 
 # One call.

@@ -12,6 +12,7 @@ function setUpTable() {
   const table = document.querySelector("table");
   const headers = [...table.querySelectorAll("th")];
   const collator = new Intl.Collator("en", { numeric: true });
+  const [filter, onlyMisses] = ["filter", "only-misses"].map(byId);
   const functions = [];
   for (const row of table.querySelectorAll("tbody tr")) {
     if (row.className === "variant") functions.at(-1).variants.push({ row });
@@ -25,12 +26,15 @@ function setUpTable() {
     return each.text.includes(wanted);
   }
 
+  const hasMissed = (variant) => (variant.hasMissed ??= variant.row.querySelector(".miss") !== null);
+
   // A function that matches keeps all its variants.
   function variantsOf(each, wanted) {
-    return !wanted || matches(each, wanted) ? each.variants : each.variants.filter((variant) => matches(variant, wanted));
+    const variants = onlyMisses.checked ? each.variants.filter(hasMissed) : each.variants;
+    return !wanted || matches(each, wanted) ? variants : variants.filter((variant) => matches(variant, wanted));
   }
 
-  const wantedText = () => byId("filter").value.trim().toLowerCase();
+  const wantedText = () => filter.value.trim().toLowerCase();
 
   function bodiesOf(rows) {
     const bodies = [];
@@ -43,17 +47,40 @@ function setUpTable() {
 
   function show() {
     const wanted = wantedText();
-    const shown = functions.filter((each) => !wanted || matches(each, wanted) || variantsOf(each, wanted).length);
+    const isNamed = (each) => !onlyMisses.checked && (!wanted || matches(each, wanted));
+    const shown = functions.filter((each) => isNamed(each) || variantsOf(each, wanted).length);
     const rows = shown.flatMap((each) => [each, ...(isOpen(each) ? variantsOf(each, wanted) : [])]);
     for (const body of [...table.tBodies]) body.remove();
     table.append(...bodiesOf(rows.map((each) => each.row)));
     const all = `${functions.length.toLocaleString("en")} function${functions.length === 1 ? "" : "s"}`;
-    byId("shown").textContent = wanted ? `${shown.length.toLocaleString("en")} of ${all}` : all;
+    byId("shown").textContent = wanted || onlyMisses.checked ? `${shown.length.toLocaleString("en")} of ${all}` : all;
+  }
+
+  // A filter opens what it has matched. Without one, the functions are as the reader left them.
+  function applyFilter() {
+    const wanted = wantedText();
+    for (const each of functions) {
+      const isFound = onlyMisses.checked || (wanted !== "" && variantsOf(each, wanted).length > 0);
+      each.button?.setAttribute("aria-expanded", isFound || (each.isChosen ?? functions.length === 1));
+    }
+    show();
+  }
+
+  // The state of the history's entry outlasts going elsewhere and Back, where a field's own value comes too late.
+  function filterChanged() {
+    history.replaceState({ filter: filter.value, onlyMisses: onlyMisses.checked }, "");
+    applyFilter();
+  }
+
+  function restoreFilter() {
+    if (history.state) [filter.value, onlyMisses.checked] = [history.state.filter, history.state.onlyMisses];
+    applyFilter();
   }
 
   // This leaves the other rows in their bodies, so that the page does not move under the pointer.
   function toggle(each) {
-    each.button.setAttribute("aria-expanded", !isOpen(each));
+    each.isChosen = !isOpen(each);
+    each.button.setAttribute("aria-expanded", each.isChosen);
     if (!isOpen(each)) {
       for (const { row } of each.variants) row.remove();
       for (const body of [...table.tBodies]) if (!body.firstElementChild) body.remove();
@@ -90,9 +117,10 @@ function setUpTable() {
     if (header) sortBy(header);
     else if (each?.button && (target === each.button || getSelection().isCollapsed)) toggle(each);
   });
-  byId("filter").addEventListener("input", show);
-  if (functions.length > 1) for (const each of functions) each.button?.setAttribute("aria-expanded", false);
-  show();
+  for (const field of [filter, onlyMisses]) field.addEventListener("input", filterChanged);
+  addEventListener("pageshow", ({ persisted }) => persisted || restoreFilter());
+  addEventListener("popstate", restoreFilter);
+  restoreFilter();
 }
 
 // Times are in microseconds since the run began.
@@ -111,6 +139,7 @@ function setUpTimeline() {
   const visible = new Set();
   let [from, length] = [0, whole];
   let drag = null;
+  let chosen = null; // The span that the keyboard is at.
 
   function duration(time) {
     if (time < 1e3) return `${time} µs`;
@@ -134,23 +163,30 @@ function setUpTimeline() {
     }
   }
 
+  // By measuring, since a letter of Chinese is twice as wide as one of English.
+  function fitted(pen, name, room) {
+    if (pen.measureText(name).width <= room) return name;
+    const letters = [...name].slice(0, room / 5);
+    while (letters.length && pen.measureText(`${letters.join("")}…`).width > room) letters.pop();
+    return `${letters.join("")}…`;
+  }
+
   function drawLane(canvas, width, height) {
     [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
     const pen = canvas.getContext("2d");
     const scale = width / length;
     pen.scale(devicePixelRatio, devicePixelRatio);
     Object.assign(pen, { font: "11px monospace", textBaseline: "middle" });
-    const letter = pen.measureText("m").width;
-    for (const [start, span, phase, caption] of spansOf.get(canvas)) {
+    for (const own of spansOf.get(canvas)) {
+      const [start, span, phase, caption] = own;
       if (start + span < from || start > from + length) continue;
       const left = Math.max((start - from) * scale, 0);
       const size = Math.min((start + span - from) * scale, width) - left;
       pen.fillStyle = phases[phase].colour;
       pen.fillRect(left, 0, size > 4 ? size - 1 : Math.max(size, 0.5), height);
-      const [name, room] = [captions[caption][0], Math.floor((size - 8) / letter)];
-      if (room < 4) continue;
       pen.fillStyle = "#000";
-      pen.fillText(name.length > room ? `${name.slice(0, room - 1)}…` : name, left + 4, height / 2 + 1);
+      if (own === chosen && canvas === document.activeElement) pen.strokeRect(left + 0.5, 1.5, Math.max(size - 2, 1), height - 3);
+      if (size > 36) pen.fillText(fitted(pen, captions[caption][0], size - 8), left + 4, height / 2 + 1);
     }
     if (drag) {
       pen.fillStyle = "#8888";
@@ -168,11 +204,11 @@ function setUpTimeline() {
   function view(start, span) {
     length = clamp(span, NARROWEST, whole);
     from = clamp(start, 0, whole - length);
-    tooltip.hidden = true;
+    describeChosen();
     draw();
   }
 
-  function zoom(factor, around = from + length / 2) {
+  function zoom(factor, around = chosen ? chosen[0] + chosen[1] / 2 : from + length / 2) {
     const span = clamp(length * factor, NARROWEST, whole);
     view(around - ((around - from) * span) / length, span);
   }
@@ -185,8 +221,24 @@ function setUpTimeline() {
       if (away < distance) [nearest, distance] = [span, away];
     }
     tooltip.hidden = !nearest;
-    if (!nearest) return;
-    const [start, span, phase, caption] = nearest;
+    if (nearest) showTooltip(nearest, clientX, clientY);
+  }
+
+  function describeChosen() {
+    const canvas = document.activeElement;
+    tooltip.hidden = !spansOf.get(canvas)?.includes(chosen);
+    if (tooltip.hidden) return;
+    const { left, top, width, height } = canvas.getBoundingClientRect();
+    showTooltip(chosen, left + clamp((chosen[0] - from) / length, 0, 1) * width, top + height / 2);
+  }
+
+  function choose(span) {
+    chosen = span;
+    const isInSight = span[0] + span[1] > from && span[0] < from + length;
+    view(isInSight ? from : span[0] - length / 4, length);
+  }
+
+  function showTooltip([start, span, phase, caption], clientX, clientY) {
     const [name, ...details] = captions[caption];
     const what = `${phases[phase].name} for ${duration(span)}, at ${(start / 1e6).toFixed(3)} s`;
     tooltip.replaceChildren(...[name, what, ...details].map((line) => element("p", line)));
@@ -206,7 +258,22 @@ function setUpTimeline() {
   };
   for (const button of document.querySelectorAll("[data-key]")) button.addEventListener("click", keys[button.dataset.key]);
   box.addEventListener("keydown", (event) => {
-    if (!(event.ctrlKey || event.metaKey || event.altKey)) keys[event.key]?.();
+    if (event.ctrlKey || event.metaKey || event.altKey) return;
+    const spans = spansOf.get(event.target);
+    const at = spans?.indexOf(chosen);
+    const place = spans && { ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: spans.length }[event.key];
+    if (event.key === "Escape") tooltip.hidden = true;
+    if (place === undefined) return keys[event.key]?.();
+    event.preventDefault();
+    choose(spans[clamp(place, 0, spans.length - 1)]);
+  });
+  box.addEventListener("focusin", ({ target }) => {
+    const spans = target.matches(":focus-visible") && spansOf.get(target);
+    if (spans) choose(spans.find(([start, span]) => start + span > from) ?? spans[0]);
+  });
+  box.addEventListener("focusout", () => {
+    [chosen, tooltip.hidden] = [null, true];
+    draw();
   });
   box.addEventListener("wheel", (event) => {
     if (event.ctrlKey || event.metaKey) zoom(Math.exp(clamp(event.deltaY, -50, 50) / 100), timeAt(event.clientX));
@@ -234,7 +301,7 @@ function setUpTimeline() {
   box.addEventListener("pointercancel", () => (drag = null));
   // A finger leaves as soon as it has tapped.
   box.addEventListener("pointerleave", (event) => (tooltip.hidden ||= event.pointerType !== "touch"));
-  addEventListener("scroll", () => (tooltip.hidden = true), true);
+  addEventListener("scroll", describeChosen, true);
 
   // Only lanes in sight hold pixels, since a run can have thousands of threads.
   const watcher = new IntersectionObserver((entries) => {
