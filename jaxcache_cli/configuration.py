@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 from . import settings
@@ -108,9 +109,9 @@ class Configuration:
         """All that the file would set. JAX reads each setting's default from the variable of the same name."""
         return self.env | {name.upper(): as_variable(value) for name, value in self.config.items()}
 
-    def unset_config(self) -> dict[str, Any]:
+    def unset_config(self, ignoring: Container[str] = ()) -> dict[str, Any]:
         """The part of [config] that no variable overrides."""
-        given = {name for name in os.environ if os.environ[name] != self.env.get(name)}
+        given = {name for name in os.environ if os.environ[name] != self.env.get(name) and name not in ignoring}
         return {name: value for name, value in self.config.items() if name.upper() not in given}
 
     def describe_overrides(self) -> str | None:
@@ -124,6 +125,10 @@ class Configuration:
 
 
 def _differs(text: str | None, value: object) -> bool:
-    if text is not None and isinstance(value, bool):
-        return (text.lower() in ("1", "y", "yes", "t", "true", "on")) != value
-    return text is not None and text != as_variable(value)
+    """A program may well have added a flag of its own to the file's, which is no difference."""
+    if text is None:
+        return False
+    given, wanted = (
+        re.sub(r"(?i)^(yes|true|on)$", "1", re.sub(r"(?i)^(no|false|off)$", "0", each)) for each in (text, str(value))
+    )
+    return f" {wanted} " not in f" {given} " if wanted.startswith("--") else wanted != given

@@ -103,6 +103,8 @@ def _place(value: object, folder: str) -> str:
     if not isinstance(value, str):
         raise _wrong_type("a string", value)
     check_encodable("the path", value)
+    if variable := re.search(r"\$\{?\w+\}?", value):
+        raise JaxCacheError(f"{variable[0]} is not expanded here. Write ~ for your home, or set a variable instead.")
     location = locate(value, "this file")
     return location.place if location.is_url else os.path.normpath(os.path.join(folder, location.spelled))
 
@@ -225,29 +227,31 @@ def _settings_in(path: str) -> FoundSettings | None:
     return None
 
 
-def folders_upward() -> Iterator[str]:
-    """The working directory and those above it. There are none if it has been removed."""
+def folders_upward(start: str | None = None) -> Iterator[str]:
+    """A folder, by default the working directory, and those above it. There are none if that has been removed."""
     with contextlib.suppress(OSError):
-        yield (folder := os.getcwd())
+        yield (folder := start or os.getcwd())
         while folder != (folder := os.path.dirname(folder)):
             yield folder
 
 
-def distrust(path: str) -> str | None:
+def distrust(path: str, start: str | None = None) -> str | None:
     """Why a file that was found above the working directory is not obeyed. Anybody may put one in /tmp."""
     with contextlib.suppress(OSError):
-        if os.path.dirname(path) == os.getcwd() or {os.lstat(path).st_uid, os.stat(path).st_uid} == {os.geteuid()}:
+        if os.path.dirname(path) == (start or os.getcwd()) or {os.lstat(path).st_uid, os.stat(path).st_uid} == {
+            os.geteuid()
+        }:
             return None
     return f"{path} belongs to another user, so it is not obeyed. If you trust it, start from its folder."
 
 
-def find_settings() -> FoundSettings:
-    """Those of the nearest file that has any, at or above the working directory."""
-    for folder in folders_upward():
+def find_settings(start: str | None = None) -> FoundSettings:
+    """Those of the nearest file that has any, at or above a folder that is by default the working directory."""
+    for folder in folders_upward(start):
         own, shared = (_settings_in(os.path.join(folder, name)) for name in (OWN_FILE, SHARED_FILE))
         if not (found := own or shared):
             continue
-        if warning := distrust(found.file["path"]):
+        if warning := distrust(found.file["path"], start):
             return FoundSettings({}, (), (warning,))
         if own and shared and (hidden := [name for name in shared.file if name not in own.file]):
             advice = (

@@ -42,6 +42,8 @@ def main() -> None:
             traceback.print_exc()
         if isinstance(error, OSError):
             error = from_os_error(error, f"use {error.filename}" if error.filename else "write")
+        elif isinstance(error, ModuleNotFoundError) and error.name == "typer":
+            error = JaxCacheError("this Python has only jaxcache's library. Run the `jaxcache` command instead.")
         elif isinstance(error, MemoryError):
             error = JaxCacheError("there is too little memory for this. Free some, or raise the limit.")
         elif not isinstance(error, JaxCacheError):

@@ -9,13 +9,13 @@ import os
 from ..configuration import Configuration
 from ..errors import JaxCacheError
 from ..settings import Location
-from ..settings_file import SettingsFile, find_settings
+from ..settings_file import SettingsFile, find_settings, folders_upward
 from . import output
 
 
 @functools.cache
-def configuration() -> Configuration:
-    file, mistakes, warnings = find_settings()
+def configuration(start: str | None = None) -> Configuration:
+    file, mistakes, warnings = find_settings(start)
     if mistakes:
         raise JaxCacheError(" ".join(mistakes))
     for warning in warnings:
@@ -24,8 +24,10 @@ def configuration() -> Configuration:
 
 
 def with_spec(spec: SettingsFile) -> Configuration:
-    """The project's settings, under those of a spec that has its own."""
-    file = configuration().file
+    """The settings, under a spec's own. The project is the spec's or, if that has no settings, the caller's."""
+    file, folder = configuration().file, os.path.realpath(os.path.dirname(spec["path"]))
+    if folder not in folders_upward() and (theirs := configuration(folder).file).get("path") != spec["path"]:
+        file = theirs or file
     if len(spec) == 1:
         return Configuration(file)
     merged = file | spec

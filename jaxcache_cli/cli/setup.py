@@ -60,6 +60,6 @@ def config(context: typer.Context, as_json: options.Json = False) -> None:
             return ", ".join(setting.value or ["none"])
         return setting.value if isinstance(setting.value, str) else json.dumps(setting.value)
 
-    output.line(f"From {path}:" if path else "No pyproject.toml or jaxcache.toml here or above has settings.")
+    output.line(f"From {path}:" if path else "No file's settings apply here.")
     rows = [(each.name, os.path.basename(each.origin), value_of(each)) for each in settings]
     output.table(rows, "lll", header=("SETTING", "FROM", "VALUE"))

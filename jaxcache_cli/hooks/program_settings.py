@@ -9,10 +9,11 @@ import sys
 from typing import cast
 
 from ..configuration import Configuration
+from ..errors import JaxCacheError
 from ..runs.commands import Enabled, joined_command
 from ..runs.context import RunContext, log_warning
-from ..settings_file import SettingsFile, as_variable, find_settings, unknown_key
-from .jax.state import set_setting, setting
+from ..settings_file import SettingsFile, as_variable, find_settings
+from .jax.state import set_from_file, setting
 
 _READ_AT_START = re.compile(r"(?:LD|DYLD|MALLOC|GLIBC)_\w+|PYTHON\w+|XDG_CACHE_HOME")
 """Read as the process starts. The last would hide our own journals from `why`."""
@@ -31,67 +32,70 @@ class ProgramSettings:
 
     def __init__(self, enabled: Enabled | None) -> None:
         self._problems: list[str] = []
-        self._late: list[str] = []
-        self._is_applied = self._was_in_time = False
+        self._is_applied = self.was_in_time = False
+        self._hidden: dict[str, str] = {}
+        self._at_start = enabled.get("variables") if enabled else None
         inherited = joined_command()
         self._has_variables = bool(inherited and inherited.get("has_variables"))
         self.configuration = Configuration(inherited.get("settings", {}) if inherited else self._read(enabled))
 
     def _read(self, enabled: Enabled | None) -> SettingsFile:
-        file, mistakes, warnings = find_settings()
+        # A launcher that never imports JAX has read no file, and has only left word of where it worked.
+        pid, _, _, folder = enabled["top"].split(" ", 3) if enabled else (os.getpid(), "", "", "")
+        launchers = find_settings(folder) if int(pid) != os.getpid() and folder else None
+        file, mistakes, warnings = launchers if launchers and launchers.file else find_settings()
         self._problems += [*mistakes, *warnings]
         if enabled and (ignored := untrusted_in(file, enabled)):
             self._problems.append(
-                f"{file['path']} sets {', '.join(ignored)}, which apply only where jaxcache was enabled. "
+                f"{file['path']} sets {', '.join(ignored)}, and that applies only where jaxcache was enabled. "
                 f"If you trust that project, run `jaxcache enable --python {shlex.quote(sys.executable)}` in it."
             )
             return cast(SettingsFile, {name: value for name, value in file.items() if name not in _NEEDS_TRUST})
         return file
 
+    def _note_late(self, names: list[str], remedy: str = "") -> None:
+        if names:
+            late = f"it was too late to set {', '.join(names)} from {self.configuration.file['path']}."
+            self._problems.append(f"{late} {f'{remedy}, or start' if remedy else 'Start'} with `jaxcache run -- CMD`.")
+
     def before_jax(self) -> None:
-        """Set [env]. Call this just before JAX is imported."""
-        self._was_in_time = True
-        for name, text in () if self._has_variables else self.configuration.env.items():
-            is_late = _READ_AT_START.fullmatch(name) or ("numpy" in sys.modules and _READ_BY_NUMPY.fullmatch(name))
-            if not is_late:
-                os.environ.setdefault(name, text)
+        """Set [env]. Call this just before JAX is imported, and `restore` however that ends."""
+        env = {} if self._has_variables or self.was_in_time else self.configuration.env
+        self.was_in_time, unset = True, [name for name in env if name not in os.environ]
+        own = [name for name in env if self._at_start and name not in self._at_start and name not in unset]
+        self._note_late([name for name in own if env[name] not in os.environ[name]], "Let the program leave it alone")
+        self._note_late(at_start := [name for name in unset if _READ_AT_START.fullmatch(name)])
+        by_numpy = [name for name in unset if "numpy" in sys.modules and _READ_BY_NUMPY.fullmatch(name)]
+        self._note_late(by_numpy, "Import JAX before NumPy")
+        os.environ.update({name: env[name] for name in unset if name not in at_start + by_numpy})
         for name, value in self.configuration.config.items():
             # `import jax` dies of a bad value, so JAX gets these afterwards.
             if os.environ.get(name.upper()) == as_variable(value):
-                del os.environ[name.upper()]
+                self._hidden[name.upper()] = os.environ.pop(name.upper())
+
+    def restore(self) -> None:
+        os.environ.update(self._hidden)
 
     def after_jax(self) -> None:
         """Set [config]. If JAX was there first, nothing is set: a key would hash flags that XLA had never read."""
         if self._is_applied:
             return
         self._is_applied, configuration = True, self.configuration
-        self._late = [name for name in configuration.env if name not in os.environ and not self._has_variables]
-        for name, value in configuration.unset_config().items():
-            if self._was_in_time:
-                self._set_config(name, value)
-            elif setting(name) != value:
-                self._late.append(name)
-
-    def _set_config(self, name: str, value: object) -> None:
-        known, path = sys.modules["jax"].config.values, self.configuration.file["path"]
-        if name not in known:
-            self._problems.append(f"{path}: [config], {unknown_key(name, known)}")
+        config = configuration.unset_config(ignoring=self._hidden)
+        if not self.was_in_time:
+            late = [name for name in configuration.env if name not in os.environ and not self._has_variables]
+            late += [name for name, value in config.items() if setting(name) != value]
+            self._note_late(late, "Turn the hooks on before JAX is imported")
             return
-        try:
-            set_setting(name, value)
-            os.environ[name.upper()] = as_variable(value)
-        except (TypeError, ValueError) as error:
-            self._problems.append(f"{path}: [config], {name}: {str(error).rstrip('.')}.")
+        for name, value in config.items():
+            try:
+                set_from_file(name, value)
+            except JaxCacheError as error:
+                self._problems.append(f"{configuration.file['path']}: [config], {error}")
 
     def tell(self, run: RunContext | None) -> None:
         """Give the warnings that have come up, as one."""
         problems, self._problems = self._problems, []
-        if late := self._late:
-            self._late = []
-            problems.append(
-                f"it was too late to set {', '.join(late)} from {self.configuration.file['path']}. Turn the hooks "
-                "on before anything else is imported, or start the program with `jaxcache run -- CMD`."
-            )
         if problems and run:
             run.warn("settings", " ".join(problems))
         elif problems:

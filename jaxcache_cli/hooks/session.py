@@ -100,6 +100,8 @@ class Session:
         """Put the hooks on JAX, which has been imported, and give it our settings."""
         self._variable_at_hook = os.environ.get(DIRECTORY_VARIABLE)
         self._program.after_jax()
+        if self._program.was_in_time:
+            self.run.hand_down(has_variables=True)
         if not self._is_hooked:
             patches.start(self)
             import_timer.start()

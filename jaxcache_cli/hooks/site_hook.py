@@ -1,6 +1,6 @@
 """What each Python of an enabled environment runs as it starts. It waits for JAX, and until then does next to nothing.
 
-The file that `jaxcache enable` writes executes this text, and calls `start`. Those files outlive an upgrade, so this
+The file that `jaxcache enable` writes executes this one, and calls `start`. Those files outlive an upgrade, so this
 one keeps its path and that function. It must import nothing that Python has not loaded by then.
 """
 
@@ -16,18 +16,22 @@ _TOP_VARIABLE = "JAXCACHE_TOP"
 
 
 def _top_process() -> str:
-    """The process that this one's run is named for, as its pid, its group and a time.
+    """The process that this one's run is named for, as its pid, its group, a time and its folder.
 
     That is the first Python in our process group, if it is still there. A shell's job and a notebook's kernel have
     groups of their own, so they are no part of the server that they descend from.
     """
     try:
-        pid, group, _ = map(int, os.environ[_TOP_VARIABLE].split())
+        pid, group, _ = map(int, os.environ[_TOP_VARIABLE].split()[:3])
         if os.getpgid(pid) == group == os.getpgrp():
             return os.environ[_TOP_VARIABLE]
     except (KeyError, ValueError, OSError):
         pass
-    os.environ[_TOP_VARIABLE] = f"{os.getpid()} {os.getpgrp()} {time_ns()}"
+    try:
+        folder = os.getcwd()
+    except OSError:
+        folder = ""
+    os.environ[_TOP_VARIABLE] = f"{os.getpid()} {os.getpgrp()} {time_ns()} {folder}"
     return os.environ[_TOP_VARIABLE]
 
 
@@ -35,7 +39,7 @@ class _Waiting:
     """An import hook that loads the rest of jaxcache when JAX or the library is looked for."""
 
     def __init__(self, enabled: "Any") -> None:
-        self.enabled = enabled
+        self.enabled, self._variables = enabled, list(os.environ)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> "Any":
         if name not in ("jax", "jaxcache_cli") or self not in sys.meta_path:
@@ -54,7 +58,7 @@ class _Waiting:
             package = importlib.util.module_from_spec(spec)
             spec.loader.exec_module(sys.modules.setdefault(spec.name, package))
             hooks = importlib.import_module(f"{spec.name}.hooks.start")
-            hooks.install_from_environment({**self.enabled, "top": _top_process()})
+            hooks.install_from_environment({**self.enabled, "top": _top_process(), "variables": self._variables})
         except Exception as error:
             if os.path.isdir(self.enabled["package"]):  # Or it has been uninstalled since this process started.
                 sys.stderr.write(f"jaxcache: warning: the hooks could not start, so JAX runs without them: {error}\n")

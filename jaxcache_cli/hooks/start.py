@@ -99,7 +99,11 @@ class _AfterImportingJax:
             del loader.exec_module
             if self in sys.meta_path:
                 _or_warn(_prepare)
-            execute(module)
+            try:
+                execute(module)
+            finally:
+                if _settings:
+                    _settings.restore()
             if self in sys.meta_path:
                 sys.meta_path.remove(self)
                 _hook()
@@ -135,6 +139,8 @@ def _hook() -> None:
         from .jax import signals
 
         signals.watch()
+        if _settings:  # First, so that the program computes the same even if the hooks cannot start.
+            _or_warn(_settings.after_jax)
         _or_warn(_session.hook if _session else install)
 
 
@@ -265,6 +271,8 @@ def flush() -> None:
     """Bring this process's journal up to date."""
     if _session is not None:
         _session.stopwatch.flush()
+        if "jax" in sys.modules:
+            _session.run.journal.write_out()
 
 
 def preview(lowered: object) -> Preview:

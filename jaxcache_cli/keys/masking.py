@@ -41,7 +41,7 @@ def masked(name: str, text: str) -> str:
 
 def masked_by_name(name: str, value: object) -> object:
     """A variable's value for its own user's terminal, which may be a CI job's log. Long ones are usual, and shown."""
-    return _tag(str(value)) if _suggests_secret(name) else value
+    return _tag(str(value)) if _suggests_secret(name) else re.sub(r"(?<=://)[^/\s]*@", "...@", str(value))
 
 
 def _tag(text: str) -> str:

@@ -26,8 +26,8 @@ _HEADING = "# `jaxcache enable` wrote this, and `jaxcache disable` removes it.\n
 # Python executes a line that starts with `import`. If jaxcache has gone, nothing may show.
 _LOADER = """\
 try:
-    with open(enabled["package"] + "/hooks/site_hook.py", "rb") as file:
-        exec(file.read())
+    from _frozen_importlib_external import SourceFileLoader
+    exec(SourceFileLoader("hook", enabled["package"] + "/hooks/site_hook.py").get_code("hook"))
     start(enabled)
 except Exception:
     pass
@@ -151,7 +151,8 @@ def _ask(python: str) -> _Answers:
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         printed = subprocess.check_output(
             [python, "-c", _QUESTIONS],
-            env=plain_environment(),
+            # Starting leaves the hook's bytecode with jaxcache, which halves what each later start pays.
+            env=plain_environment() | {"PYTHONDONTWRITEBYTECODE": ""},
             cwd="/",
             stdin=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

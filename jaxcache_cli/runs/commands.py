@@ -53,7 +53,9 @@ class Enabled(_RequiredEnabled, total=False):
     """What `jaxcache enable` has written into an environment."""
 
     top: str
-    """Added by `hooks/site_hook.py`: the pid, the group and the start of the top-level process."""
+    """Added by `hooks/site_hook.py`: the pid, the group, the start and the folder of the top-level process."""
+    variables: list[str]
+    """Added likewise: the names of those that this process started with."""
 
 
 class Command(_RequiredCommand, total=False):
@@ -94,8 +96,8 @@ def start_command() -> Command:
 
 def enabled_command(enabled: Enabled) -> Command:
     """The command of an enabled environment's top-level process. That may never import JAX, so each child makes it."""
-    pid, _, started_ns = map(int, enabled["top"].split())
-    name = digest(enabled["top"].encode())[:12]
+    pid, _, started_ns = map(int, enabled["top"].split()[:3])
+    name = digest(os.fsencode(enabled["top"]))[:12]
     run_id = os.environ.get(RUN_ID_VARIABLE) or new_run_id(started_ns, name)
     command = Command(run=run_id, command=name, root=process_id(pid), reports=user_folder(), is_enabled=True)
     return command | {"interpreter": with_obstore(enabled["interpreter"])}
@@ -145,7 +147,8 @@ def open_journal(
         role["worker"] = worker
     journal = Journal(command["run"], role)
     with swallowing(OSError):
-        journal.keep_in(user_store(command["reports"]))
+        # A plain process that only imports JAX, to print its version say, must not pass for the last run.
+        journal.keep_in(user_store(command["reports"]), is_lazy=command.get("is_enabled", False))
     return journal
 
 
@@ -175,6 +178,8 @@ def program_name(arguments: Sequence[str]) -> str:
             return without_command_string(f"{command} -m {argument}")
         if argument.endswith(".py") and not argument.startswith("-") and (script := _file_name(argument)):
             return without_command_string(f"{command} {script}")
+        if not place and command.startswith("python") and "/bin/" in argument and os.path.isfile(argument):
+            return os.path.basename(argument)  # An installed command, such as pytest.
     return command
 
 

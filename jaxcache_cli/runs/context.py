@@ -19,7 +19,7 @@ from ..store.user import user_store
 from ..words import printable
 from .commands import Command, Enabled, enabled_command, joined_command, open_journal, program_name, start_command
 from .events import End, Joined, Notice, NoticeKind
-from .journal import Journal, run_folder
+from .journal import Journal, is_alive, run_folder
 from .reader import Runs
 
 COLLECTION = "(collection)"
@@ -64,16 +64,28 @@ class RunContext:
         self._noticed: set[str] = set()
         self.unusual_cache: str | None = None
         """The cache in use, if a command would not find it without --dir."""
+        self.hand_down(has_variables=False)
+
+    def hand_down(self, *, has_variables: bool) -> None:
+        """Tell this process's children of its command, if no parent has."""
         if self._hands_down:
-            os.environ[PARENT_VARIABLE] = json.dumps(self.command)
+            os.environ[PARENT_VARIABLE] = json.dumps({**self.command, "has_variables": has_variables})
 
     @property
     def journal(self) -> Journal:
         if self._journal is None:
-            self._journal = open_journal(
-                self.command, program_name(sys.orig_argv), is_root=self.is_root, project=self.project
-            )
+            self._journal = open_journal(self.command, self._program(), is_root=self.is_root, project=self.project)
         return self._journal
+
+    def _program(self) -> str:
+        """Its own name or, for a worker that `-c` started, its launcher's, which may have no journal to say it."""
+        name = program_name(sys.orig_argv)
+        if self.command.get("is_enabled") and not self.is_root and "-c" in sys.orig_argv:
+            with contextlib.suppress(OSError), open(f"/proc/{self.command['root']['pid']}/cmdline", "rb") as file:
+                return (
+                    program_name(os.fsdecode(file.read()).split("\0")[:-1]) if is_alive(self.command["root"]) else name
+                )
+        return name
 
     def current_test(self) -> str:
         """The node id of the pytest test that this process is in, or nothing. It needs no plugin."""

@@ -127,15 +127,30 @@ class Journal:
         """The folders in which this process sees to it that old runs go."""
         self._name = f"{run_folder(run_id)}/{self.id}.jsonl"
         self._own: FolderStore | None = None
+        self._unwritten: FolderStore | None = None
+        self._opening = threading.RLock()
         self._lines = bytearray(to_json(self.start) + b"\n")
         self._copies = JournalCopies(lambda: bytes(self._lines))
         self._repeats = Repeats()
         self.seconds_compiling = 0.0
 
-    def keep_in(self, own: FolderStore) -> None:
+    def keep_in(self, own: FolderStore, *, is_lazy: bool = False) -> None:
+        """With `is_lazy`, nothing is written until there is something to say."""
+        if is_lazy:
+            self._unwritten = own
+            return
         own.append(self._name, bytes(self._lines))
         self._own = own
         self._tidy(own, self.start["run"])
+
+    def write_out(self) -> None:
+        if self._unwritten:
+            with self._opening, swallowing(OSError):
+                try:
+                    if self._unwritten:
+                        self.keep_in(self._unwritten)
+                finally:
+                    self._unwritten = None
 
     def copy_to(self, cache: FolderStore, run_id: str, *, tidies: bool) -> None:
         """Keep a copy in a cache, under the job's run if there is one. Tidying lists every run, so one rank does it."""
@@ -156,6 +171,7 @@ class Journal:
             mark_as_part(self._own, self.start["run"], job["run"])
 
     def write(self, event: Event) -> None:
+        self.write_out()
         line = to_json(event) + b"\n"
         self._lines += line
         if self._own:
@@ -188,6 +204,8 @@ class Journal:
 
     def close(self, end: events.End) -> None:
         self.flush()
+        if self._unwritten and not os.path.isdir(self._unwritten.path(run_folder(self.start["run"]))):
+            return  # Nor have its children had anything to say.
         self.write(end)
         self._copies.close()
 

@@ -111,6 +111,8 @@ def _unbound(target: Any) -> Any:
         return _Bound(target, function, (target.__self__,), {})
     if hasattr(function := getattr(target, "func", None), "lower") and hasattr(target, "keywords"):
         return _Bound(target, function, target.args, target.keywords)
+    if hasattr(function := inspect.getattr_static(type(target), "__call__", None), "lower"):
+        return _Bound(target.__call__, function, (target,), {})
     return target
 
 
@@ -168,7 +170,8 @@ def _check_binding(function: Any, args: list[Any], kwargs: Mapping[str, Any]) ->
 
 def _written_case(function: Any, case: MatrixCase) -> _Call:
     args, kwargs = case["args"], case["kwargs"]
-    _check_binding(function, args, kwargs)
+    if "Partial" not in type(function).__name__:  # That of `nnx.jit_partial` has the whole function's signature.
+        _check_binding(function, args, kwargs)
     jitted, skipped = (function.function, function.skipped) if isinstance(function, _Bound) else (function, 0)
     statics = static_parameters(getattr(jitted, "jitted_fn", jitted))  # Flax's NNX wraps JAX's own.
 

@@ -75,9 +75,9 @@ def _apply_config(config: JaxConfig) -> None:
     _import_jax()
     for name, value in config.items():
         try:
-            set_setting(name, value)
-        except (AttributeError, TypeError, ValueError) as error:
-            raise _SettingError(f"[config], {name}: {error}") from None
+            state.set_from_file(name, value)
+        except JaxCacheError as error:
+            raise _SettingError(f"[config], {error}") from None
 
 
 def _describe_error(error: BaseException) -> str:

@@ -6,15 +6,18 @@ import copy
 import functools
 import hashlib
 import importlib
+import inspect
 import os
 import threading
 import weakref
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from ...errors import JaxCacheError
 from ...formats.options import assigned_devices, with_devices
 from . import names, versions
+from .frames import compile_with_source
 
 
 class _NoProfiler:
@@ -35,7 +38,17 @@ def compile_afresh(lowered: Any) -> Callable[[], object]:
     # This argument is part of the in-memory key.
     lowering.compile_args = {**lowering.compile_args, "pgle_profiler": _NoProfiler()}
     compile_now: Callable[[], object] = lowering.compile
-    return compile_now
+    source = _source_under_equinox(lowered)
+    return functools.partial(compile_with_source, compile_now, source) if source else compile_now
+
+
+def _source_under_equinox(lowered: object) -> str | None:
+    """The user's function as JAX would word it, where JAX knows only that of `filter_jit`."""
+    match getattr(lowered, "info", None):
+        case (_, _, ((FunctionType() as function,), tree), *_) if getattr(tree, "num_nodes", None) == 1:
+            code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+            return f"{function.__name__} at {code.co_filename}:{code.co_firstlineno}"
+    return None
 
 
 def hash_as_recorded(custom_hook: str, flag_prefixes: list[str]) -> None:

@@ -8,7 +8,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -90,16 +90,24 @@ def mark_tracing_call(frame: FrameType | None) -> None:
         frame = frame.f_back
 
 
+def compile_with_source(compile_now: Callable[[], object], source: str) -> object:
+    """Compile a lowered program whose function JAX does not know. `JaxFrames` finds `source` in this frame."""
+    return compile_now()
+
+
 class JaxFrames:
     """JAX's own frames, from one of them out to the code that called JAX. Do not keep it: it holds their arrays."""
 
     def __init__(self, innermost: FrameType | None) -> None:
         self._innermost = self._outermost = self.outside = innermost
         self._found: dict[str, FrameType] = {}
+        self._source: str | None = None
         inside = jax_folder() + "_src", *_PASSED_OVER
         while (frame := self.outside) and (code := frame.f_code).co_filename.startswith(inside):
             if code.co_name in (_COMPILING, _CALLING, _TRACING) and _CALLING not in self._found:
                 self._found.setdefault(code.co_name, frame)
+            elif code is compile_with_source.__code__:
+                self._source = frame_variables(frame)["source"]
             self._outermost, self.outside = frame, frame.f_back
 
     def call(self) -> object:
@@ -147,7 +155,8 @@ class JaxFrames:
         return getattr(debug, "func_src_info", None), _unwrapped(function)
 
     def compiling(self) -> CompileInputs:
-        return compile_inputs(frame_variables(self._found.get(_COMPILING)) if versions.supports("names") else {})
+        found = compile_inputs(frame_variables(self._found.get(_COMPILING)) if versions.supports("names") else {})
+        return found._replace(source=self._source) if self._source else found
 
     def module(self) -> Any:
         return frame_variables(self._found.get(_COMPILING)).get("hlo")

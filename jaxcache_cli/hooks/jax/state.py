@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import os
 import pathlib
 import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
+from ...errors import JaxCacheError
+from ...settings_file import as_variable, unknown_key
 from . import names
 from .versions import slot_problem
 
@@ -22,6 +25,10 @@ REMOVES_POINTERS = "jax_remove_custom_partitioning_ptr_from_cache_key"
 TIME_THRESHOLD = "jax_persistent_cache_min_compile_time_secs"
 SIZE_THRESHOLD = "jax_persistent_cache_min_entry_size_bytes"
 
+_DEFINED_LATER = ("jax_pallas_", "jax_mosaic_", "jax2tf_")
+"""How the options begin that exist only once a part of JAX has been imported."""
+_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+
 PUBLIC_MODULE = "jax.experimental.compilation_cache.compilation_cache"
 
 
@@ -31,6 +38,25 @@ def setting(name: str, default: Any = None) -> Any:
 
 def set_setting(name: str, value: Any) -> None:
     sys.modules["jax"].config.update(name, value)
+
+
+def set_from_file(name: str, value: object) -> None:
+    """Set an option of [config]. JAX would take the string "false" for true, so text is read as its variable is."""
+    known = sys.modules["jax"].config.values
+    if name not in known and not name.startswith(_DEFINED_LATER):
+        raise unknown_key(name, known)
+    try:
+        if isinstance(known.get(name), bool) and not isinstance(value, bool):
+            value = _TRUTH[str(value).lower()]
+        elif type(known.get(name)) in (int, float) and isinstance(value, str):
+            value = type(known[name])(value)
+        if name in known:
+            set_setting(name, value)
+    except KeyError:
+        raise JaxCacheError(f"{name}: must be true or false, not {value!r}.") from None
+    except (TypeError, ValueError) as error:
+        raise JaxCacheError(f"{name}: {str(error).rstrip('.')}.") from None
+    os.environ[name.upper()] = as_variable(value)  # For children, and for an option that is yet to be defined.
 
 
 def uses_pgle() -> bool:
