@@ -70,6 +70,11 @@ def test_config_has_each_value_from_any_subfolder(project, name):
     assert ["max_size", name, "5.0", "GB"] in map(str.split, project.cli("config").printed)
 
 
+def test_config_hides_a_urls_password(project):
+    project.write("jaxcache.toml", '[env]\nINDEX = "https://me:hunter2@example.org/x"')
+    assert shown(project)["env.INDEX"][0] == "https://...@example.org/x"
+
+
 def test_an_option_wins_over_a_variable_that_over_the_file_and_that_over_the_default(project):
     assert {origin for _, origin in shown(project).values()} == {"the default"}
     project.write("jaxcache.toml", EVERYTHING.replace("x/..", "~"))
@@ -107,6 +112,7 @@ def test_jaxcache_toml_wins_and_what_it_hides_is_named(project):
         ('read_only = "yes"', "read_only: must be true or false, not 'yes'"),
         ("dir = true", "dir: must be a string, not true"),
         ('dir = ""', "dir: the path from this file is empty"),
+        ('dir = "$HOME/c"', "dir: $HOME is not expanded here"),
         ("max_size = 5", "max_size: the size 5 has no unit"),
         ('max_size = "lots"', "max_size: 'lots' is not a size"),
         ("max_size = inf", "max_size: inf is not a size"),
@@ -235,6 +241,20 @@ def test_in_a_program_mistakes_are_one_warning_and_the_rest_holds(project):
     project.write("jaxcache.toml", FOR_PROGRAMS + wrong)
     wrapped = project.hooked()  # Only JAX knows its options, so `run` leaves them to the program.
     assert len(wrapped.warnings) == 1 and wrapped.report["hits"] == 1
+
+
+@pytest.mark.jax
+@pytest.mark.real_start
+def test_a_quoted_option_and_one_that_jax_defines_later_mean_the_same_to_warm_and_to_a_program(project):
+    config = 'jax_enable_x64 = "false"\njax_mosaic_allow_hlo = true\njax_default_prng_impl = "rbg"'
+    project.write("a/model.py", "def double(x):\n    return x * 2.5")
+    project.write("a/jaxcache.toml", '[[function]]\ntarget = "model:double"\nargs = ["s32[4]"]')
+    project.write("jaxcache.toml", f'dir = "cache"\n[config]\n{config}')
+    # From outside, the spec's own project still counts.
+    assert project.json("warm", project.root / "a/jaxcache.toml", cwd=project.root.parent)["compiled"] == 1
+    main = "import jax, model, numpy, os; print(jax.jit(model.double)(numpy.ones(4, 'i4')).dtype)"
+    done = project.hooked("-c", main, flags=["--fail-on-miss"], cwd=project.root / "a")
+    assert done.printed == ["float32"] and not done.warnings and len(project.stored()) == 1
 
 
 @pytest.mark.jax

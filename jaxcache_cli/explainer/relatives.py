@@ -135,9 +135,9 @@ class RelativeSearch:
         return [each.header["key"] for each in sorted(own, key=first_seen)] if len(namesakes) <= _COUNTED else []
 
     def _counterpart(self) -> _Candidate | None:
-        """The key that this one replaced, if an operation has as many new keys as it lost since the last run."""
+        """The key that this one replaced, if the function has as many new keys as it lost since the last run."""
         last = [each for each in self._unused if each.header["seen"]["run"] == self._unused[0].header["seen"]["run"]]
-        if not (self._is_operation and last and len(self._compiled_now) == len(last)):
+        if not last or len(self._compiled_now) != len(last):
             return None
         last.sort(key=lambda each: each.header["seen"]["first"])
         return dict(zip(self._compiled_now, last, strict=True)).get(self._record.key)
@@ -227,14 +227,21 @@ class RelativeSearch:
         relatives = self._plausible([*filter(None, map(self._compared, tried.values()))])
         blames = {each.key: each.blame for each in relatives if not tried[each.key].is_in_use}
 
-        def distance(relative: Relative) -> tuple[float, bool, int, bool, bool, float]:
+        def is_its_past(earlier: _Candidate) -> bool:
+            if counterpart and (self._is_operation or earlier.is_in_use):
+                return earlier is counterpart
+            return is_same_call(self._record.header, earlier.header)
+
+        def distance(relative: Relative) -> tuple[float, ...]:
             earlier = tried[relative.key]
             return (
                 relative.weight,
-                not (earlier is counterpart if counterpart else is_same_call(self._record.header, earlier.header)),
+                sum(len(each.deltas) - 1 for each in root_causes(relative.differences) if each.reason == "program"),
+                not is_its_past(earlier),
                 -self._votes_for(earlier),
                 # One new length on two axes weighs no more than on one.
                 relative.key in blames and any(other < blames[relative.key] for other in blames.values()),
+                earlier is not counterpart,
                 earlier.is_in_use and _is_recast(relative),
                 -earlier.time,
             )

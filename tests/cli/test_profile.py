@@ -1,6 +1,7 @@
 """`profile` as it is read, and its files."""
 
 import json
+import re
 
 import pytest
 
@@ -16,8 +17,8 @@ def profiled(project):
     return write_run(project, first, second)
 
 
-def labels(project, *arguments):
-    lines = project.cli("profile", *arguments).printed
+def labels(project, *arguments, **options):
+    lines = project.cli("profile", *arguments, **options).printed
     header = next(index for index, line in enumerate(lines) if "HITS" in line)
     return [line.split("  ")[0] for line in lines[header + 1 : lines.index("", header)]]
 
@@ -25,7 +26,7 @@ def labels(project, *arguments):
 def test_the_split_the_rows_and_their_bars(profiled):
     assert profiled.cli("profile", "--limit", "1", env={"PYTHONIOENCODING": "ascii"}).printed == [
         "Run     run: train.py",
-        "Waited  5.2 s for 5 requests: 1 hit, 4 misses",
+        "Waited  5.2 s for 5 requests, added up over 2 processes: 1 hit, 4 misses",
         "",
         "tracing     0.0 s   0%",
         "lowering   0.25 s   5%  ##",
@@ -49,6 +50,13 @@ def test_it_fits_80_columns_in_a_log_and_on_a_terminal(project):
         assert all(len(line) <= 80 or len(line.split()) == 1 for line in findings.splitlines())
 
 
+def test_a_name_stays_whole_before_its_file_and_a_wide_terminal_is_used(project):
+    name, file = "integrate_the_stiff_system", "a_file_with_a_rather_long_name_too.py"
+    write_run(project, [request(name, 1, file=f"/gone/{file}")])
+    [narrow], [wide] = labels(project), labels(project, env={"COLUMNS": 160})
+    assert narrow.startswith(f"{name} (") and narrow.endswith(":1)") and wide == f"{name} ({file}:1)" != narrow
+
+
 def test_grouping(profiled):
     assert labels(profiled, "--by", "file") == ["/gone/model.py", "/gone/other.py"]
     assert labels(profiled, "--by", "process") == ["1 train.py", "2 train.py"]
@@ -59,7 +67,7 @@ def test_grouping(profiled):
 
 
 def test_one_function_with_its_variants(profiled):
-    assert [label.split()[1] for label in labels(profiled, "step")] == ["size=8", "size=16"]
+    assert re.findall(r"size=\d+", profiled.cli("profile", "step").stdout) == ["size=8", "size=16"]
     assert "0 traces, 3 requests, 2 variants, 0 retraces" in profiled.cli("profile", "step").printed
     for pattern, name in {
         "st*": "step",

@@ -35,20 +35,18 @@ EDITS = {
     "remeshed": {"sharding": [Delta(What.MESH, "x", "data=2, model=2", "data=4, model=1")]},
     "donating": {"donation": [Delta(What.DONATED, "state")]},
     "keeping": {"donation": [Delta(What.UNDONATED, "state")]},
-    "closing": {"constant": [Delta(What.CONSTANT, "f32[]", "0.1", "0.2", "main.py:31")]},
-    "tabled": {"constant": [Delta(What.CONSTANT_ELEMENT, "f32[10]", "9.0", "10.0", "main.py:138", 9)]},
-    "lengthened": {"constant": [Delta(What.CONSTANT_TYPE, None, "f32[3]", "f32[4]", "main.py:142")]},
-    "embedding": {"constant": [Delta(What.LARGE_CONSTANT, "f32[120]", source="main.py:35")]},
+    "closing": {"constant": [Delta(What.CONSTANT, "f32[]", "0.1", "0.2", "main.py:31", user="own")]},
+    "tabled": {"constant": [Delta(What.CONSTANT_ELEMENT, "f32[10]", "9.0", "10.0", "main.py:138", 9, user="own")]},
+    "lengthened": {"constant": [Delta(What.CONSTANT_TYPE, None, "f32[3]", "f32[4]", "main.py:142", user="own")]},
+    "embedding": {"constant": [Delta(What.LARGE_CONSTANT, "f32[120]", source="main.py:35", user="own")]},
     "moded": {"constant": [Delta(What.STATIC, "mode", "'train'", "'eval'")]},
     "configured": {
         "constant": [Delta(What.STATIC, "activation", "sin", "silu"), Delta(What.STATIC, "config.depth", "2", "3")]
     },
     "precise": {"program": [Delta(What.SETTING, "jax_default_matmul_precision", "bfloat16", "highest")]},
-    "edited": {
-        "program": [Delta(What.OPERATION, None, "`sine %0 : f32[4,4]`", "`cosine %0 : f32[4,4]`", "main.py:65")]
-    },
+    "edited": {"program": [Delta(What.OPERATION, None, "`sine`", "`cosine`", "main.py:65")]},
     "partitioned": {"unstable-pointer": [Delta(What.PARTITIONING_ADDRESS, source="main.py:94")]},
-    "both": {"signature": [BATCH], "constant": [Delta(What.CONSTANT, "f32[]", "0.1", "0.2", "main.py:51")]},
+    "both": {"signature": [BATCH], "constant": [Delta(What.CONSTANT, "f32[]", "0.1", "0.2", "main.py:51", user="own")]},
     "twice": {"signature": [BATCH], "donation": [Delta(What.DONATED, "state")]},
 }
 UPGRADE = {

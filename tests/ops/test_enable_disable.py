@@ -144,6 +144,30 @@ def test_children_are_one_run_though_their_parent_has_no_jax_but_a_shells_job_is
     assert enabled.runs() == [(1, 0, "done"), (1, 1, "done")] and len(done.warnings) == 2
 
 
+LAUNCHER = """
+import os, subprocess, sys
+subprocess.run([sys.executable, "-c", f"import sys; sys.path.append({os.path.abspath('src')!r}); import train"], cwd="/")
+"""
+
+
+@pytest.mark.jax
+def test_a_launchers_settings_and_name_hold_for_its_workers_and_importing_jax_is_no_run(enabled):
+    enabled.plain(enabled.write("launch.py", LAUNCHER))
+    enabled.plain("-c", "import jax; print(jax.__version__)")
+    [run] = enabled.json("why", "--list")["runs"]
+    assert (run["program"], run["misses"], len(enabled.stored())) == ("python launch.py", 1, 1)
+
+
+@pytest.mark.jax
+def test_a_variable_that_the_program_sets_itself_is_said_to_hide_the_files(enabled):
+    enabled.write("pyproject.toml", SETTINGS + '[tool.jaxcache.env]\nXLA_FLAGS = "--xla_cpu_enable_fast_math=false"')
+    setting = "import os; {}os.environ['XLA_FLAGS'] {}= ' --xla_cpu_max_isa=AVX'\n" + TRAIN
+    [warning] = enabled.plain("-c", setting.format("", "")).warnings
+    assert "too late to set XLA_FLAGS" in warning and "Let the program leave it alone" in warning
+    done = enabled.cli("run", "--", "python", "-c", setting.format("", "+"))
+    assert "XLA_FLAGS" not in done.stderr
+
+
 @pytest.mark.jax
 def test_another_projects_directory_remote_and_variables_wait_for_enable(enabled, tmp_path):
     cloned = enabled.root / "vendor/cloned"
@@ -152,7 +176,7 @@ def test_another_projects_directory_remote_and_variables_wait_for_enable(enabled
     showing = TRAIN + "import os; print(*map(os.environ.get, ['MARK', 'PYTHONHASHSEED', 'LD_PRELOAD']))"
     done = enabled.plain("-c", showing, cwd=cloned)
     [warning] = done.warnings
-    assert "sets dir, remote, [env], which apply only" in warning and done.printed[1] == "None None None"
+    assert "sets dir, remote, [env], and that applies only" in warning and done.printed[1] == "None None None"
     assert os.listdir(cloned) == ["jaxcache.toml"] and len(enabled.stored(tmp_path / "xdg/jaxcache")) == 1
     enabled.execute(["sh", "-c", f"{sys.executable} -m jaxcache_cli {warning.split('`')[1][9:]}"], cwd=cloned)
     done = enabled.plain("-c", showing, cwd=cloned)
@@ -171,7 +195,7 @@ def test_run_and_the_plugin_work_on_top_and_hook_once(tmp_path, early):
     assert checkout.json("prune", "--unused")["removed"] == []
     done = checkout.cli("run", "--fail-on-miss", "--", "python", *(["-I"] if early else []), "src/train.py")
     assert done.stderr.startswith("jaxcache: 1 hit, 0 misses") and checkout.json("prune", "--unused")["removed"] == []
-    assert checkout.runs() == [(1, 0, "done"), (0, 1, "done"), *[(0, 0, "done")] * bool(early)]
+    assert checkout.runs() == [(1, 0, "done"), (0, 1, "done")]
 
 
 LIBRARY = """
@@ -216,6 +240,7 @@ def test_the_library_in_an_enabled_environment_and_with_the_hooks_disabled(enabl
     assert json.loads(done.printed[0]) == WITH_HOOKS and not done.stderr and enabled.runs() == [(0, 2, "done")]
     pruning = enabled.plain("-c", "import jaxcache_cli as j; j.Cache().prune(1, policy='value')", status=1)
     assert "JaxCacheError: Cache.prune needs jaxcache to be installed" in pruning.stderr
+    assert "Run the `jaxcache` command" in enabled.plain("-m", "jaxcache_cli", "ls", status=2).stderr
 
 
 @pytest.mark.jax

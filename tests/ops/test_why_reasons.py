@@ -171,7 +171,7 @@ def test_an_edit_shows_its_operation_and_line(changed):
     assert miss["reason"] == "program" and miss["message"].startswith(
         f"edited (main.py:{line_of(changed, 'def edited')}), "
     )
-    assert f"at main.py:{line_of(changed, 'EDIT')}: `sine " in miss["message"] and "became `cosine " in miss["message"]
+    assert f"at main.py:{line_of(changed, 'EDIT')}: `sine` became `cosine`" in miss["message"]
     assert "source did not change" not in miss["message"]
     assert changed.json("diff", miss["nearest"], miss["key"])["changes"] == miss["changes"]
     explained = changed.json("explain", miss["key"])
@@ -264,7 +264,7 @@ def test_a_repeated_flag_reads_as_a_flag_and_its_order_is_named(ran_once):
 def test_two_changes_give_the_cause_first_and_list_both(ran_once):
     done = small(ran_once, growth=10, env={"XLA_FLAGS": "--xla_cpu_enable_fast_math=true"})
     miss = next(miss for miss in done.report["misses"] if "to f32[12]" in miss["message"])
-    assert miss["reason"] == "xla-flags" and "from f32[3] to f32[12]" in miss["message"]
+    assert miss["reason"] == "xla-flags" and "from f32[2] to f32[12]" in miss["message"]
     assert [change["reason"] for change in miss["changes"]][:3] == ["xla-flags", "signature", "compile-options"]
 
 

@@ -1,7 +1,7 @@
 """Whatever one or two things a run changes, `why` names each of them and nothing else.
 
 Each function is a sweep of its own, so that a few processes try many. No value is ever used twice, since a return to
-an old one makes an earlier run the nearer.
+an old one makes an earlier run the nearer. Some functions have several shapes, and each run calls from another depth.
 """
 
 import os
@@ -26,20 +26,27 @@ def make_{n}(act, rate):
         for extra in tree["more"]:
             y = y * extra
         y = y.astype("f4").{reduction}
+        z = z + jnp.zeros(4, z.dtype).at[np.arange(2)].{scatter}(z).sum() + jnp.sort(state * np.arange(3))[0]
+        z = jax.lax.cond(state > 0, lambda v: jax.lax.{branch}(v), jax.lax.neg, z)
         return state + y.mean() * gain + (state * table).sum() + z
     return jax.jit(step_{n}, static_argnames="gain", donate_argnums={donation})
 tree = dict(w=np.ones((5, {width}), jnp.{dtype}), more=[np.ones((), jnp.{dtype})] * {leaves})
-make_{n}({closed}, {rate})(np.float32(1), tree, np.ones(({batch}, 5), jnp.{dtype}), gain={static})
+step = make_{n}({closed}, {rate})
+for more in {lengths}:
+    below({depth}, lambda: step(np.float32(1), tree, np.ones(({batch} + more, 5), jnp.{dtype}), gain={static}))
 """
+BELOW = "def below(depth, call):\n    return below(depth - 1, call) if depth else call()\n"
 # For each thing that can change: its values in turn, and what `why` says of it.
 KNOBS = {
-    "batch": ([16, 32, 7, 48], r"x changed from \w+\[{before},5\] to \w+\[{after},5\]"),
+    "batch": ([16, 32, 17, 48], r"x changed from \w+\[(?P<more>|1|2){before},5\] to \w+\[(?P=more){after},5\]"),
     "width": ([3, 6, 11, 24], r"tree\['w'\] changed from \w+\[5,{before}\] to \w+\[5,{after}\]"),
     "dtype": (["float32", "bfloat16", "float16"], r"changed from (f32\S* to bf16|bf16\S* to f16)"),
     "precision": (["float32", "float16", "bfloat16"], r"computes in changed at main.py:{lines[8]} from"),
     "leaves": ([1, 2, 3, 4], r"it now takes tree\['more'\]\[{before}\]"),
     "edit": (["sin", "exp", "square", "floor"], r"the program changed at main.py:{lines[4]}: "),
     "reduction": (["max(0)", "max(1)", "min(1)"], r"the program changed at main.py:{lines[11]}: "),
+    "scatter": (["add", "max", "min"], r"the program changed at main.py:{lines[12]}: `\w+` became `\w+`$"),
+    "branch": (["sin", "cos", "tanh"], r"the program changed at main.py:{lines[13]}: `\w+` became `\w+`$"),
     "closed": (["jnp.tanh", "jax.nn.relu", "jax.nn.silu", "jnp.cos"], r"the closed-over act changed from"),
     "rate": ([0.125, 0.25, 0.75, 1.5], r"the constant rate .*main.py:{lines[6]} changed from {before} to {after}"),
     "literal": ([0.375, 0.1875, 2.5, 9.25], r"a constant .*main.py:{lines[7]} changed from {before} to {after}"),
@@ -49,6 +56,11 @@ KNOBS = {
 }
 # What comes with a change, and is no other change.
 ECHOES = {"closed": r"the program changed at main.py:{lines[5]}: ", "dtype": r"\d+ more changed too"}
+
+
+def lengths_of(n):
+    """What each call of a function adds to the batch."""
+    return [0, 100, 200] if n % 4 == 0 else [0]
 
 
 def clauses_of(miss):
@@ -78,11 +90,17 @@ def test_why_names_each_change_of_the_last_run_and_no_other(on_release):
             changes.append(chance.sample(left, chance.choice([1, 2, 2])) if run else [])
             turns.update({knob: turns[knob] + 1 for knob in changes[-1]})
         settings = ({knob: KNOBS[knob][0][turn] for knob, turn in turns.items()} for turns in sweeps)
-        on_release.program("".join(FUNCTION.format(n=n, **values) for n, values in enumerate(settings)))
+        functions = (
+            FUNCTION.format(n=n, lengths=lengths_of(n), depth=chance.randrange(3), **values)
+            for n, values in enumerate(settings)
+        )
+        on_release.program(BELOW + "".join(functions))
         done = on_release.hooked()
         for n, changed in enumerate(changes if run else ()):
-            miss = done.miss(f"step_{n}")
-            lines = range(int(miss["source"].rpartition(":")[2]) - 3, 10_000)
-            if found := wrong(miss, changed, sweeps[n], list(lines[:12])):
-                faults.append(f"{changed}: {found} in {miss['cause']}")
+            misses = [miss for miss in done.report["misses"] if miss["function"] == f"step_{n}"]
+            assert len(misses) == len(lengths_of(n))
+            for miss in misses:
+                lines = range(int(miss["source"].rpartition(":")[2]) - 3, 10_000)
+                if found := wrong(miss, changed, sweeps[n], list(lines[:14])):
+                    faults.append(f"{changed}: {found} in {miss['cause']}")
     assert not faults, "\n".join(faults)

@@ -42,6 +42,45 @@ def evaluate(v):
 evaluate(np.ones(48 if LATER else 32, "f4"))
 evaluate(np.ones(23 if LATER else 15, "f4"))
 
+@jax.jit
+def bucketed(w, v):
+    return v @ w
+RATE = 0.2 if LATER else 0.1
+@jax.jit
+def rescaled(v):
+    return v * RATE
+for length in (10, 20, 30, 40):
+    bucketed(np.ones((3, 16 if LATER else 8), "f4"), np.ones((length, 3), "f4"))
+    rescaled(np.ones(length, "f4"))
+
+@jax.jit
+def scattered(v, places):
+    return v.at[places].set(0.0) * RATE
+(lambda: scattered(x, np.arange(2)))() if LATER else scattered(x, np.arange(2))
+
+@jax.jit
+def accumulated(v, places):
+    return v.at[places].add(v[:2]) if LATER else v.at[places].max(v[:2])
+accumulated(x, np.arange(2))
+
+@jax.jit
+def first_to_select(v):
+    return jnp.where(v > 0, v, 0.5)
+@jax.jit
+def selecting(v):
+    return jnp.where(v > 0, v, RATE)  # SELECTING
+first_to_select(x), selecting(x)
+
+def own_body(carry, item):
+    return carry * RATE + item, None
+jax.lax.scan(own_body, np.float32(0), x)  # SCAN
+
+generated = {"RATE": RATE}
+exec(compile("def made(v):\\n    return v * RATE", "<generated>", "exec"), generated)
+def through_generated(v):
+    return generated["made"](v)  # GENERATED
+jax.jit(through_generated)(x)
+
 def layered(weights, v):
     for weight in weights:
         v = jnp.tanh(v @ weight)
@@ -197,6 +236,25 @@ def test_each_call_is_compared_with_its_own_past(twice):
     assert causes == ["v changed from f32[15] to f32[23]", "v changed from f32[32] to f32[48]"]
 
 
+def test_one_change_explains_every_shapes_miss_and_no_cached_shape_is_blamed(twice):
+    assert [miss["cause"] for miss in changed(twice.later, "bucketed")] == ["w changed from f32[3,8] to f32[3,16]"] * 4
+    assert [miss["reason"] for miss in changed(twice.later, "rescaled")] == ["constant"] * 4
+
+
+def test_locations_are_no_change_and_operations_go_by_their_names(twice):
+    assert f"used at main.py:{line_of(twice, 'SELECTING')} changed" in twice.later.miss("selecting")["cause"]
+    assert re.fullmatch(r"the constant RATE .* changed from 0.1 to 0.2", twice.later.miss("scattered")["cause"])
+    assert twice.later.miss("accumulated")["cause"].endswith(": `maximum` became `add`")
+    messages = [change["message"] for miss in twice.later.report["misses"] for change in miss["changes"]]
+    assert [message for message in messages if re.search(r"#loc|%\w|tensor<|stablehlo", message)] == []
+
+
+def test_the_users_own_value_is_no_librarys_and_generated_code_gives_way(twice):
+    [scan] = [miss for miss in twice.later.report["misses"] if miss["source"] == f"main.py:{line_of(twice, 'SCAN')}"]
+    assert "library" not in scan["message"] and "jit the caller and pass it" in scan["remedy"]
+    assert f"used at main.py:{line_of(twice, 'GENERATED')} changed" in twice.later.miss("through_generated")["cause"]
+
+
 def test_the_operations_of_one_line_are_paired_by_what_stayed(twice):
     assert set(causes_at(twice, twice.first, "TREE")) == {"not seen before"}
     assert causes_at(twice, twice.later, "TREE") == [
@@ -267,7 +325,39 @@ def test_nnxs_paths_and_numpyros_data(with_models):
     [miss] = [miss for miss in done.report["misses"] if miss["reason"] == "constant"]
     line = line_of(with_models, "DATA")
     assert re.findall(rf"the constant (\w) \S+ used at main.py:{line} changed", miss["cause"]) == ["X", "y"]
-    assert "jit_model_args=True" in miss["remedy"]
+    assert "MCMC" not in miss["remedy"], "this program has none"
+
+
+KERNELS = """
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu
+from jaxlib.cpu import _lapack
+# Each is lowered for its device, and never runs. A stand-in lets the CPU compile it.
+for name, version in [("mosaic_gpu_v2", 1), ("tpu_custom_call", 0)]:
+    jax.ffi.register_ffi_target(name, _lapack.registrations()["lapack_sgetrf_ffi"], "cpu", version)
+def kernel(x, out):
+    out[...] = x[...] + 1.0
+def on_gpu(x):
+    return mosaic_gpu.kernel(kernel, out_type=x)(x)
+def on_tpu(x):
+    return pl.pallas_call(kernel, out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+for step, platform in [(on_gpu, "cuda"), (on_tpu, "tpu")]:
+    jax.jit(step).trace(jax.ShapeDtypeStruct((128, 128), "float32")).lower(lowering_platforms=(platform,)).compile()
+"""
+
+
+def test_a_kernel_that_moved_is_told_from_one_that_changed(on_release):
+    if not on_release.python.at_least("0.12.2"):
+        pytest.skip("the kernels are written for a later Pallas")
+    found = []
+    for text in (KERNELS, "# moved" + KERNELS.replace("\n", "\n\n"), KERNELS.replace("+ 1.0", "* 3.0")):
+        misses = on_release.hooked(on_release.write("main.py", text)).report["misses"]
+        found.append({miss["function"]: (miss["reason"], re.sub(r"\d+", "N", miss["cause"])) for miss in misses})
+    moved = "only the source locations inside the Pallas kernel at main.py:N moved, and JAX hashes those"
+    assert found[1]["on_gpu"] == ("kernel-location", moved) == found[1].get("on_tpu", found[1]["on_gpu"])
+    assert set(found[2].values()) == {("program", "the code of the Pallas kernel at main.py:N changed")}
+    assert found[2].keys() == {"on_gpu", "on_tpu"}
 
 
 def test_a_notebook_has_cells_and_can_see_only_what_is_new(project):

@@ -116,8 +116,9 @@ def _user(uses: Sequence[Step], outline: Outline, caller: str | None) -> Constan
     if not (frames := outline.frames_in_libraries(step)):
         return "own"
     # Flax only ever runs an optimizer that the user has built. One that is also set up in here keeps its rate in here.
-    is_direct = {frame.file.partition("/")[0] for frame in frames} <= {"optax", "flax"}
-    is_scaling = frames[0].file == "optax/_src/transform.py" and frames[0].function.startswith("scale.")
+    packages = [frame.file.partition("/")[0] for frame in frames]
+    is_direct = packages[0] == "optax" and {*packages} <= {"optax", "flax"}
+    is_scaling = frames[0].file.endswith("/transform.py") and frames[0].function.startswith("scale.")
     return "learning-rate" if is_direct and is_scaling and not outline.program.has_frame("init_fn") else "below-own"
 
 

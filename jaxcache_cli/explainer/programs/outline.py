@@ -139,10 +139,22 @@ class Outline:
         is_followed = verb == "call" and len(self.steps) < _MOST_STEPS and step.path.count("/") < 64
         return self._functions.get(name) if is_followed else None
 
-    def users_source(self, step: Step | None) -> str | None:
-        while step and not (found := self.program.users_source(step.operation)):
+    def _has_own_line(self, step: Step) -> bool:
+        """Older releases trace a helper like `jnp.where` once, and keep in it the line that called it first."""
+        inner = self.program.users_frames(step.operation)
+        if not (inner and step.call and (outer := self.program.users_frames(step.call.operation))):
+            return bool(inner)
+        callee = step.call.kind.partition("@")[2].strip("_")
+        is_users = any(frame.function.rpartition(".")[2].strip("<>_") == callee for frame in inner)
+        return is_users or outer[0] in inner or inner[-1].function != outer[-1].function
+
+    def _at_users_line(self, step: Step | None) -> Step | None:
+        while step and not self._has_own_line(step):
             step = step.call
-        return found if step else None
+        return step
+
+    def users_source(self, step: Step | None) -> str | None:
+        return self.program.users_source(step.operation) if (step := self._at_users_line(step)) else None
 
     def frames_in_libraries(self, step: Step | None) -> list[Frame]:
         frames: list[Frame] = []
@@ -153,9 +165,8 @@ class Outline:
 
     def home(self, step: Step | None) -> tuple[str, str] | None:
         """The file and the name of the user's function that made it."""
-        while step and not (frames := self.program.users_frames(step.operation)):
-            step = step.call
-        return (os.path.basename(frames[0].file), frames[0].function.rpartition(".")[2]) if step else None
+        frames = self.program.users_frames(step.operation) if (step := self._at_users_line(step)) else []
+        return (os.path.basename(frames[0].file), frames[0].function.rpartition(".")[2]) if frames else None
 
     def source(self, step: Step) -> str | None:
         return self.users_source(step) or self.program.source_of(step.operation)

@@ -213,7 +213,7 @@ class RecordedProgram:
         constants: dict[str, ConstantValue] = {}
         digests, places = iter(self._facts["large_constants"]), map(str, count())
         names = self._facts.get("constant_names", {})
-        operations = []
+        operations, opened = list[Operation](), list[int]()
         for line in self._lines:
             kernel = KERNEL.search(line) if "custom_call" in line else None
             text, location = _without_locations(BESIDE_A_KERNEL.sub("", KERNEL.sub("", line)) if kernel else line)
@@ -229,6 +229,11 @@ class RecordedProgram:
             name = _OPERATION_NAME.match(text)
             words = " ".join(filter(None, name.groups())) if name else ""
             operations.append(Operation(words, text, used, location, kernel and short_digest(kernel[0])))
+            if text.endswith("({"):
+                opened.append(len(operations) - 1)
+            elif text.startswith("})") and opened and operations[(first := opened.pop())].name != "case":
+                # JAX traces a scatter's or a sort's region once, and keeps the location of whoever was first.
+                operations[first:] = [each._replace(location=location) for each in operations[first:]]
         return operations
 
     def _walk(self, location: str) -> list[str]:

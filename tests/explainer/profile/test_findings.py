@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from ...interpreters import DIRECT_RELEASES
 from ...support import Project
 from .programs import EVERY_KIND, HEALTHY, OTHER_CAUSES, REPACKED, TRANSFORMED, TWO_DEVICES
 
@@ -146,3 +147,74 @@ def test_a_healthy_program_gets_none(on_release):
     # Only on a slow machine, where it is true.
     assert [finding for finding in by_function(done).values() if finding["kind"] != "slow-trace"] == []
     assert "mapped" in [row["function"] for row in on_release.json("profile")["functions"]]
+
+
+SLOW = """
+import time
+from jax.experimental import io_callback
+@jax.jit
+def lazy(v):
+    import heavy
+    return v + 1
+def slow(v):
+    time.sleep(1.05)
+    return v
+@jax.jit
+def plain(v):
+    return slow(v) + 2
+@jax.jit
+def calling_back(v):
+    return io_callback(lambda: None, None), slow(v)
+@jax.jit
+def mapped(v):
+    return slow(v) + 3
+x = np.ones(4, "f4")
+plain(x), lazy(x), *([calling_back(x), jax.vmap(mapped)(x)] if "all" in sys.argv else ())
+"""
+
+
+def test_direct_mode_is_named_only_where_it_could_work_and_an_import_is_no_slow_trace(on_release):
+    on_release.write("heavy.py", "import sys, time; time.sleep(1.1 * ('importing' in sys.argv))")
+    found = by_function(on_release.hooked(on_release.program(SLOW), "importing"))
+    is_offered = on_release.python in DIRECT_RELEASES
+    assert found.keys() == {"plain"} and ("--direct plain " in found["plain"]["remedy"]) == is_offered
+    if is_offered:
+        on_release.program(SLOW.replace("plain(x), lazy(x), ", "_ = 0, "))
+        remedies = [each["remedy"] for each in by_function(on_release.hooked("main.py", "all")).values()]
+        assert remedies and not any("--direct" in remedy for remedy in remedies)
+        on_release.program(SLOW)
+        assert on_release.hooked(flags=["--direct", "plain"]).report["direct"][0]["state"] == "refused"
+        assert "--direct" not in by_function(on_release.hooked())["plain"]["remedy"]
+
+
+FIGURES = """
+from concurrent.futures import ThreadPoolExecutor
+import time
+@jax.jit
+def step(params, batch):
+    return sum(params.values()).sum() + batch.sum()
+for size in (3, 4):
+    step({f"w{n:02}": np.ones(2, "f4") for n in range(30)}, np.ones(size, "f4"))
+jax.jit(lambda params: sum(params))([np.ones(2, "f4")] * 31)
+
+# Four compilations that take half a second together.
+from jax._src import compiler
+name = next(name for name in ("backend_compile_and_load", "backend_compile") if hasattr(compiler, name))
+setattr(compiler, name, lambda *given, real=getattr(compiler, name), **more: (time.sleep(0.5), real(*given, **more))[1])
+lowered = [jax.jit(jnp.sin).lower(np.ones(size, "f4")) for size in range(1, 5)]
+began = time.monotonic()
+list(ThreadPoolExecutor(4).map(lambda each: each.compile(), lowered))
+print(time.monotonic() - began)
+"""
+
+
+def test_counts_are_true_and_a_compile_has_one_time(project):
+    done = project.hooked(project.program(FIGURES))
+    profile, waited = project.json("profile"), done.report["compile_seconds"]
+    labels = {row["function"]: sorted(each["signature"] for each in row["keys"]) for row in profile["functions"]}
+    assert labels["step"] == ["batch: f32[3]", "batch: f32[4]"] and labels["<lambda>"][0].endswith("and 27 more")
+    figures = [done.report["seconds_compiling"], project.json("stats")["seconds_compiling"], profile["compile_seconds"]]
+    assert [*figures, sum(miss["seconds"] for miss in done.report["misses"])] == pytest.approx([waited] * 4, abs=0.002)
+    assert "added up over 5 threads" in project.cli("profile").stdout
+    alone = sum(miss["seconds"] for miss in done.report["misses"] if miss["function"] != "sin")
+    assert 0.3 < project.hooked().report["seconds_saved"] <= alone + float(done.printed[0])

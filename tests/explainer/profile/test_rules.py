@@ -19,6 +19,10 @@ def pair(changes, likeness="same"):
     return [request("f", 1, inputs=inputs, likeness="same"), second]
 
 
+def lengths(*numbers):
+    return [request("f", 1, variant=each, inputs=[["argument", "x", f"f32[{each},3]"]]) for each in numbers]
+
+
 COMMITTED = ["placement", "x", None, "device 0"]
 
 CASES = {
@@ -28,6 +32,11 @@ CASES = {
     "a key for each rank": ([[request("f", 1, variant=rank, rank=rank)] for rank in range(12)], []),
     "a library's cheap variants": ([sizes(10, 0.01, kind="library")], []),
     "a library's costly variants": ([sizes(10, 1, kind="library")], [("variants", 10, 9)]),
+    "ten ragged lengths": ([lengths(*range(100, 110))], [("variants", 10, 9)]),
+    "powers of two": ([lengths(*(2**power for power in range(12)))], []),
+    "multiples of 64 up to a limit": ([lengths(*range(64, 1000, 64), 1000)], []),
+    "a hundred multiples of 8": ([lengths(*range(8, 808, 8))], [("variants", 100, 99)]),
+    "a lazy import": ([[traced("f", 2, importing=1.5)]], []),
     "nineteen operations": ([sizes(19, 1, kind="eager")], []),
     "twenty operations": ([sizes(20, 1, kind="eager")], [("eager-operations", 20, 20)]),
     "twenty that cost nothing": ([sizes(20, 0.001, kind="eager")], []),
@@ -56,20 +65,11 @@ def test_a_rule(project, processes, expected):
     assert [(finding["kind"], finding["count"], finding["seconds"]) for finding in findings] == expected
 
 
-@pytest.mark.parametrize(
-    ("kind", "state", "remedy"),
-    [
-        ("own", None, "`jaxcache run --direct '<lambda>'`"),
-        ("library", None, "`jaxcache run --direct '<lambda>'`"),
-        ("own", "refused", "jax.export"),
-        ("own", "recording", None),
-    ],
-)
-def test_a_slow_trace_is_offered_direct_mode_unless_it_has_been_tried(project, kind, state, remedy):
-    said = {"event": "direct", "function": "<lambda>", "source": None, "state": state, "message": "why"}
-    lines = traced("<lambda>", 2, kind=kind) + [said] * bool(state)
-    findings = write_run(project, [lines]).json("profile")["findings"]
-    assert [remedy in finding["message"] for finding in findings] == [True] * bool(remedy)
+@pytest.mark.parametrize(("state", "remedy"), [(None, "jax.export"), ("refused", "jax.export"), ("recording", None)])
+def test_a_slow_trace_of_an_unknown_program_is_not_offered_direct_mode(project, state, remedy):
+    said = {"event": "direct", "function": "f", "source": None, "state": state, "message": "why"}
+    findings = write_run(project, [traced("f", 2, direct_name="f") + [said] * bool(state)]).json("profile")["findings"]
+    assert [remedy in each["remedy"] and "--direct" not in each["remedy"] for each in findings] == [True] * bool(remedy)
 
 
 def test_what_varies_is_unknown_rather_than_guessed(project):

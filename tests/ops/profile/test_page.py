@@ -177,8 +177,38 @@ def test_the_filter_finds_functions_and_variants(small_page, visit):
         assert names(page) == found
     page.fill("#filter", "size=128")
     expect(page.locator("#shown")).to_have_text("1 of 3 functions")
-    page.get_by_role("button", name="step9").click()
     expect(page.locator(".variant")).to_have_count(1)
+    page.fill("#filter", "")
+    page.check("#only-misses")
+    assert names(page) == ["step10", "step9"]
+    expect(page.locator(".miss")).to_have_count(3)
+
+
+def test_the_filter_survives_back(small_page, visit):
+    page = visit(small_page)
+    page.fill("#filter", "size=128")
+    page.goto("about:blank")
+    page.go_back()
+    expect(page.locator("#filter")).to_have_value("size=128")
+    expect(page.locator(".variant")).to_have_count(1)
+
+
+def test_the_first_screen_has_the_costliest_functions_and_says_that_time_is_added_up(small_page, visit):
+    page = visit(small_page)
+    rows = page.locator("#costliest li")
+    expect(rows).to_contain_text(["step10", "step9", "embed"])
+    expect(rows.locator(".spent")).to_contain_text(["10.0 s 100% compiling", "9.0 s", "100% loading"])
+    expect(rows.first.locator(".reason .tag")).to_have_text("unknown")
+    expect(rows.last).to_be_in_viewport(ratio=1)
+    expect(page.locator("#split")).to_contain_text("added up over 2 processes")
+
+
+def test_a_span_is_read_by_keyboard(small_page, visit):
+    page = visit(small_page)
+    page.locator(".process summary").first.focus()
+    for key, text in [("Tab", "10.00 s, at 0.000 s"), ("ArrowRight", "2.00 s, at 10.000 s"), ("End", "7.00 s")]:
+        page.keyboard.press(key)
+        expect(page.locator("#tooltip:visible")).to_contain_text(text)
 
 
 def test_the_timeline_describes_and_zooms(small_page, visit):
@@ -220,6 +250,32 @@ def test_light_dark_and_a_phone(small_page, visit):
         )
         assert (text - background if scheme == "dark" else background - text) > 180
         expect(page.locator("#split .bar .compile")).to_have_css("background-color", "rgb(230, 159, 0)")
+
+
+OVERLAPS = """() => [...document.querySelectorAll("body *")].filter(each => {
+    const scrolls = each.closest("pre, #ticks") || getComputedStyle(each).overflowX !== "visible";
+    return !scrolls && each.clientWidth && each.scrollWidth > each.clientWidth + 1;
+}).map(each => each.outerHTML.slice(0, 80))"""
+IS_UNCOVERED = """() => {
+    const { left, top } = document.activeElement.getBoundingClientRect();
+    return document.activeElement.contains(document.elementFromPoint(left + 2, top + 2));
+}"""
+
+
+def test_nothing_overlaps_on_a_small_phone_and_focus_stays_in_sight(project, visit):
+    name = "訓練ステップを一回だけ実行する関数" * 2
+    ragged = [request(name, 100, variant=n, file=f"/gone/{name}.py", inputs=[]) for n in range(10)]
+    write_run(project, ragged + [request(f"f{n}", 1) for n in range(40)], program=name)
+    page = visit(page_of(project), width=320)
+    expect(page.locator(".remedy code")).to_have_text("jaxcache why --all")
+    page.fill("#filter", "訓練")
+    assert page.evaluate("document.documentElement.scrollWidth") == 320 and page.evaluate(OVERLAPS) == []
+    page = visit(page_of(project))
+    page.fill("#filter", "")
+    page.locator(".function button").last.focus()
+    for _ in range(35):
+        page.keyboard.press("Shift+Tab")
+        assert page.evaluate(IS_UNCOVERED)
 
 
 def test_the_users_text_stays_text(project, visit):

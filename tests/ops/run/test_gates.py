@@ -44,6 +44,23 @@ def test_each_gate_prints_its_finding_and_takes_exceptions(project):
     project.hooked(flags=["--fail-on-miss", "--fail-on-retrace", "--allow-module", "again", "--max-variants", "3"])
 
 
+SHAPES = """
+@jax.jit
+def forward(v):
+    return v * float(sys.argv[1])
+for size in sys.argv[2:]:
+    forward(np.ones(int(size), "f4"))
+"""
+
+
+def test_an_allowed_reason_lets_no_other_change_through(project):
+    flags = ["--fail-on-miss", "--allow-reason", "signature"]
+    project.hooked(project.program(SHAPES), 0.5, 10, 20)
+    project.hooked("main.py", 0.5, 10, 20, 30, flags=flags)
+    assert "3 compilations missed" in project.hooked("main.py", 0.7, 10, 20, 30, flags=flags, status=1).stderr
+    project.hooked("main.py", 0.9, 40, flags=flags, status=1)
+
+
 def test_a_gate_that_saw_nothing_does_not_pass(project):
     for flag in (["--fail-on-retrace"], ["--max-variants", "5"]):
         assert f"{flag[0]} has nothing to judge by" in project.fails("run", *flag, "--", "true")

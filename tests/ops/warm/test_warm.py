@@ -450,6 +450,10 @@ class Scale(eqx.Module):
     def apply(self, x):
         return self.w * x
 
+    @eqx.filter_jit
+    def __call__(self, x):
+        return self.w + x
+
 scale = Scale(np.ones(3, "f4"))
 
 @eqx.filter_jit
@@ -465,6 +469,7 @@ function = [
     { target = "model:update", inputs = "model:update_inputs" },
     { target = "model:noisy", args = ["key[]", "bf16[3]", "train", 2] },
     { target = "model:scale.apply", args = ["f32[3]"] },
+    { target = "model:scale", args = ["f32[3]"] },
     { target = "model:forward", inputs = "model:forward_inputs" },
 ]
 """
@@ -475,7 +480,7 @@ linear, mlp = nnx.Linear(2, 2, rngs=nnx.Rngs(1)), eqx.nn.MLP(2, 2, 4, 1, key=jax
 lowered = update.lower(linear, jnp.ones((3, 2))), forward.lower(mlp, jnp.ones(2))
 print([jaxcache_cli.lookup(each).cached for each in lowered])
 plain_nnx(jnp.ones((3, 2)), axes=(0, 1)), update(linear, jnp.ones((3, 2))), forward(mlp, jnp.ones(2))
-noisy(jax.random.key(2), jnp.ones(3, "bfloat16"), "train", 2), scale.apply(jnp.ones(3))
+noisy(jax.random.key(2), jnp.ones(3, "bfloat16"), "train", 2), scale.apply(jnp.ones(3)), scale(jnp.ones(3))
 """
 
 
@@ -484,7 +489,10 @@ def test_functions_of_nnx_and_equinox_are_warmed_and_looked_up(with_models):
     project = with_models
     project.write("model.py", WRAPPED), project.write("jaxcache.toml", WRAPPED_SPEC), project.program(WRAPPED_CALLS)
     python = project.python_with({"PYTHONPATH": project.env["PYTHONPATH"]})
-    assert project.json("warm", "--python", python, env={"PYTHONPATH": None})["compiled"] == 5
+    assert project.json("warm", "--python", python, env={"PYTHONPATH": None})["compiled"] == 6
+    sources = {miss["function"]: miss["source"] for miss in project.json("why")["misses"]}
+    assert all(sources[name].startswith("model.py:") for name in ("update", "noisy", "forward"))
     done = project.hooked()
     missed = {miss["module"].removeprefix("jit_") for miss in done.report["misses"]}
-    assert done.printed == ["[True, True]"] and not missed & {"plain_nnx", "update", "noisy", "apply", "forward"}
+    assert done.printed == ["[True, True]"]
+    assert not missed & {"plain_nnx", "update", "noisy", "apply", "__call__", "forward"}
