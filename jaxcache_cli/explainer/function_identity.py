@@ -59,6 +59,18 @@ def _same_library_call(now: Header, earlier: Header) -> bool:
     return has_moved and now["signature"] == earlier["signature"]
 
 
+def may_be_edited_call(now: Header, earlier: Header) -> bool:
+    """Whether both are of one function of a library, and one call of the user's may have become the other.
+
+    An edit to the calling line hides that it is the same call. And two calls share a key, which has only the first's.
+    """
+    new, old = library_call(now), library_call(earlier)
+    if not (new and old and new["caller"] and old["caller"]) or new["caller"][0] != old["caller"][0]:
+        return False
+    is_near = new["caller"][1] == old["caller"][1] or (new["package"] != "jax" and bool(new.get("entry")))
+    return is_near and (new["file"], new["line"]) == (old["file"], old["line"])
+
+
 def _same_binding(new: Definition, old: Definition) -> bool:
     # A `def` has its name. A lambda has only the text before it, such as `loss = jax.jit(`, if that names it.
     return bool(new["name"] != "<lambda>" or _same_text(new, old) or (new["lead"] and new["lead"] == old["lead"]))

@@ -45,5 +45,8 @@ def cure_for_data(entry: LibraryEntry | None, function: str) -> str | None:
     """For an array that is baked into the library's function of that name."""
     is_sampling = entry and entry[0] == "numpyro" and (entry[1] or "").rpartition(".")[2] in ("run", "warmup")
     if is_sampling and function in ("_fori_collect_loop", "_body_fn", "loop_fn"):
-        return "Give the data to MCMC.run as the model's arguments, with MCMC(..., jit_model_args=True)."
+        return (
+            "Give the data to MCMC.run as the model's arguments, with MCMC(..., jit_model_args=True). All of those "
+            "are then traced, so bind any that is no array, such as a size, with functools.partial(model, ...)."
+        )
     return None

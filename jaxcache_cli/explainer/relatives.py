@@ -17,7 +17,7 @@ from ..store.history import HistoryEntry
 from ..units import SECOND_NS
 from .compare import compare
 from .evidence import Evidence, first_seen
-from .function_identity import is_same_call, library_call, same_function
+from .function_identity import is_same_call, library_call, may_be_edited_call, same_function
 from .pairing import Blame, blame_of, inputs_of
 from .programs.stablehlo import RecordedProgram
 from .reasons import Difference, Reason, What, root_causes
@@ -119,7 +119,8 @@ class RelativeSearch:
             is_in_use = seen["run"] == self._run or header["key"] in self._evidence.asked
             # Initializing a model runs one operation on many shapes from one line. None is a change of another.
             is_sibling = is_in_use and self._call and self._call["one_of_many"]
-            if is_eligible and not is_sibling and self._is_same_function(header):
+            is_edited = not (is_in_use or self._is_operation) and may_be_edited_call(self._record.header, header)
+            if is_eligible and not is_sibling and (is_edited or self._is_same_function(header)):
                 times = (last_seen_ns / SECOND_NS, seen["time"], seen["first"])
                 yield _Candidate(header, next(time for time in times if time < requester.time), is_in_use)
 
@@ -134,13 +135,17 @@ class RelativeSearch:
         )
         return [each.header["key"] for each in sorted(own, key=first_seen)] if len(namesakes) <= _COUNTED else []
 
+    @cached_property
+    def _lost(self) -> list[_Candidate]:
+        """The keys that the last run to have any compiled, and this one has no use for, in order."""
+        last = (each for each in self._unused if each.header["seen"]["run"] == self._unused[0].header["seen"]["run"])
+        return sorted(last, key=lambda each: each.header["seen"]["first"])
+
     def _counterpart(self) -> _Candidate | None:
-        """The key that this one replaced, if the function has as many new keys as it lost since the last run."""
-        last = [each for each in self._unused if each.header["seen"]["run"] == self._unused[0].header["seen"]["run"]]
-        if not last or len(self._compiled_now) != len(last):
+        """The key that this one replaced, if the function has as many new keys as it lost."""
+        if not self._lost or len(self._compiled_now) != len(self._lost):
             return None
-        last.sort(key=lambda each: each.header["seen"]["first"])
-        return dict(zip(self._compiled_now, last, strict=True)).get(self._record.key)
+        return dict(zip(self._compiled_now, self._lost, strict=True)).get(self._record.key)
 
     def _shortlist(self) -> list[_Candidate]:
         now, latest_first = self._record.header, self._latest_first
@@ -225,10 +230,16 @@ class RelativeSearch:
         tried = {earlier.header["key"]: earlier for earlier in filter(None, [counterpart, *self._shortlist()])}
 
         relatives = self._plausible([*filter(None, map(self._compared, tried.values()))])
+        if counterpart and any(each.header is counterpart.header for each in relatives) and not self._is_operation:
+            # Each has a past of its own. Another of this run's misses may be nearer, but would hide what they share.
+            relatives = [each for each in relatives if each.key not in self._compiled_now]
         blames = {each.key: each.blame for each in relatives if not tried[each.key].is_in_use}
+        is_by_order = self._is_operation or not any(
+            is_same_call(self._record.header, each.header) for each in self._lost
+        )
 
         def is_its_past(earlier: _Candidate) -> bool:
-            if counterpart and (self._is_operation or earlier.is_in_use):
+            if counterpart and is_by_order:
                 return earlier is counterpart
             return is_same_call(self._record.header, earlier.header)
 

@@ -57,18 +57,20 @@ if "eager" in sys.argv:
 """
 
 NUMPYRO = """
-import numpyro
+import functools, numpyro
 from numpyro.distributions import Normal
 from numpyro.infer import HMC, MCMC
-def model(data):
-    numpyro.sample("seen", Normal(numpyro.sample("mean", Normal())), obs=data)
-kernel = HMC(model, num_steps=1, trajectory_length=None, adapt_step_size=False, adapt_mass_matrix=False)
-mcmc = MCMC(kernel, num_warmup=0, num_samples=1, progress_bar=False, jit_model_args="cured" in sys.argv)
+def model(data, size):
+    numpyro.sample("seen", Normal(numpyro.sample("mean", Normal(jnp.zeros(size)))), obs=data)
+CURED, data = "cured" in sys.argv, np.arange(100, dtype="f4") + float(sys.argv[1])
+kernel = HMC(functools.partial(model, size=1) if CURED else model,
+             num_steps=1, trajectory_length=None, adapt_step_size=False, adapt_mass_matrix=False)
+mcmc = MCMC(kernel, num_warmup=0, num_samples=1, progress_bar=False, jit_model_args=CURED)
 if "wrapped" in sys.argv:
     import wrapper
-    wrapper.sample(mcmc, jax.random.key(0), np.arange(100, dtype="f4") + float(sys.argv[1]))  # WRAPPED
+    wrapper.sample(mcmc, jax.random.key(0), data, 1)  # WRAPPED
 else:
-    mcmc.run(jax.random.key(0), np.arange(100, dtype="f4") + float(sys.argv[1]))
+    mcmc.run(jax.random.key(0), data, *[1] * (not CURED))
 """
 
 
@@ -87,6 +89,8 @@ def test_keras_is_told_to_reuse_one_model(with_models):
     assert "keras's fit there makes a new function each time, and is on a new Sequential" in finding["message"]
     cured = project.hooked("main.py", "cured")
     assert cured.printed == done.printed and "retrace" not in {each["kind"] for each in cured.report["findings"]}
+    project.program(KERAS.replace("epochs=2", "epochs=2, batch_size=2"))
+    assert "changed from f32[4,6] to f32[2,6]" in project.hooked("main.py", "cured").miss("train_step")["cause"]
 
 
 def test_optaxs_rate_is_injected_and_each_librarys_operations_are_jitted(with_models):
@@ -100,8 +104,9 @@ def test_optaxs_rate_is_injected_and_each_librarys_operations_are_jitted(with_mo
     ]
     changed = project.hooked("main.py", 0.2)
     assert all("optax.inject_hyperparams" in changed.miss(name)["remedy"] for name in ("step", "nnx_step"))
-    findings = project.hooked("main.py", 0.3, "cured", "eager").report["findings"]
-    assert "eager-operations" not in {each["kind"] for each in findings}
+    cured = project.hooked("main.py", 0.3, "cured", "eager")
+    assert "eager-operations" not in {each["kind"] for each in cured.report["findings"]}
+    assert "a constant" not in cured.miss("step")["cause"]
     assert project.hooked("main.py", 0.4, "cured").report["misses"] == []
 
 
@@ -115,9 +120,8 @@ def test_numpyros_cure_is_only_for_those_who_call_it(with_models):
 
     project.hooked(project.program(NUMPYRO), 1)
     assert any("jit_model_args=True" in miss["remedy"] for miss in baked(2))
-    baked(3, "cured")
-    assert not any("jit_model_args" in miss["remedy"] for miss in baked(4, "cured"))
-    baked(5, "wrapped")
-    messages = [miss["message"] for miss in baked(6, "wrapped")]
+    messages = [miss["message"] for miss in baked(3, "wrapped")]
     place = f"(main.py:{line_of(project, 'WRAPPED')}) in wrapper's sample"
     assert messages and all(place in message and "jit_model_args" not in message for message in messages)
+    baked(4, "cured")
+    assert project.hooked("main.py", 5, "cured").report["misses"] == []

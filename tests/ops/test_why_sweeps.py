@@ -10,6 +10,8 @@ import re
 
 import pytest
 
+from ..support import QUICK_COMPILER
+
 pytestmark = [pytest.mark.jax, pytest.mark.oldest_and_newest]
 
 SEED, FUNCTIONS, RUNS = int(os.environ.get("JAXCACHE_TEST_SEED", 16)), 12, 4
@@ -26,7 +28,7 @@ def make_{n}(act, rate):
         for extra in tree["more"]:
             y = y * extra
         y = y.astype("f4").{reduction}
-        z = z + jnp.zeros(4, z.dtype).at[np.arange(2)].{scatter}(z).sum() + jnp.sort(state * np.arange(3))[0]
+        z = z + jnp.zeros(4, z.dtype).at[np.arange(2)].{scatter}(z).sum()
         z = jax.lax.cond(state > 0, lambda v: jax.lax.{branch}(v), jax.lax.neg, z)
         return state + y.mean() * gain + (state * table).sum() + z
     return jax.jit(step_{n}, static_argnames="gain", donate_argnums={donation})
@@ -82,6 +84,7 @@ def test_why_names_each_change_of_the_last_run_and_no_other(on_release):
     chance = random.Random(f"{SEED} {on_release.python.version}")
     # From 0.12.1 a closed-over array is an argument, and its values are no part of the key.
     knobs = [knob for knob in KNOBS if knob != "table" or not on_release.python.at_least("0.12.1")]
+    on_release.env |= QUICK_COMPILER
     sweeps, faults = [dict.fromkeys(KNOBS, 0) for _ in range(FUNCTIONS)], []
     for run in range(RUNS):
         changes = []

@@ -258,6 +258,13 @@ class _BodyComparison:
             return True
         return not (is_reshaped and follows_from_types(changed, lengths, is_edited=is_edited))
 
+    def _are_of_one_place(self, pair: tuple[Step, Step]) -> bool:
+        """Not if they come from two functions of a library, and only look alike, as an optimizer's products do."""
+        if pair[0].constants == pair[1].constants:
+            return True
+        was, now = self._before.frames_in_libraries(pair[0]), self._after.frames_in_libraries(pair[1])
+        return not (was and now) or (was[0].file, was[0].function) == (now[0].file, now[0].function)
+
     def _resized_closures(self) -> list[Delta]:
         # Recent JAX passes large closed-over arrays as arguments with no name.
         records = self._old, self._new
@@ -288,7 +295,7 @@ class _BodyComparison:
 
     def changes(self) -> list[Difference]:
         pairs, edits = self.operations.pairs, self.operations.edits()
-        changed = changed_constants(pairs)
+        changed = changed_constants([*filter(self._are_of_one_place, pairs)] if edits else pairs)
         if changed and not edits and self._is_same_source and not self._closure and self.operations.is_reordered:
             edits, changed = [next(Edit([a], [b]) for a, b in pairs if a.constants != b.constants)], []
         inner = {types for a, b in pairs if a.text != b.text for types in zip(a.types, b.types, strict=False)}
