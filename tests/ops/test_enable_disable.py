@@ -146,7 +146,8 @@ def test_children_are_one_run_though_their_parent_has_no_jax_but_a_shells_job_is
 
 LAUNCHER = """
 import os, subprocess, sys
-subprocess.run([sys.executable, "-c", f"import sys; sys.path.append({os.path.abspath('src')!r}); import train"], cwd="/")
+work = f"import sys; sys.path.append({os.path.abspath('src')!r}); import train"
+subprocess.run([sys.executable, "-c", work], cwd="/")
 """
 
 
