@@ -26,6 +26,7 @@ from typing import (
 
 T = TypeVar("T")
 _Test = Callable[[Any], bool]
+_hints = functools.cache(get_type_hints)
 
 
 class Versioned(TypedDict):
@@ -73,23 +74,37 @@ def _test(kind: Any) -> _Test:
     return lambda value: isinstance(value, accepted)
 
 
+def _plain_types(kind: Any) -> set[type]:
+    """Types that fit whatever their value, which spares most fields a call."""
+    if get_origin(kind) in (Union, UnionType):
+        return set[type]().union(*map(_plain_types, get_args(kind)))
+    return {str} if get_origin(kind) is Literal else {kind} if kind in (str, int, bool, type(None)) else set()
+
+
 def _fields_test(kind: Any) -> _Test:
-    tests = {name: _test(hint) for name, hint in get_type_hints(kind).items()}
-    return lambda value: (
-        isinstance(value, dict)
-        and value.keys() >= kind.__required_keys__
-        and all(tests[name](field) for name, field in value.items() if name in tests)
-    )
+    hints, required = _hints(kind), kind.__required_keys__
+    tests = {name: (_plain_types(hint), _test(hint)) for name, hint in hints.items()}
+
+    def test(value: Any) -> bool:
+        if not (isinstance(value, dict) and value.keys() >= required):
+            return False
+        for name, field in value.items():
+            if (known := tests.get(name)) and type(field) not in known[0] and not known[1](field):
+                return False
+        return True
+
+    return test
 
 
 def _union_test(members: tuple[Any, ...]) -> _Test:
     """A test that tells TypedDicts apart by their `kind`. A kind that is not known must fit the first."""
     shaped = list(filter(is_typeddict, members))
-    by_kind = {name: _test(each) for each in shaped for name in get_args(get_type_hints(each).get("kind"))}
+    by_kind = {name: _test(each) for each in shaped for name in get_args(_hints(each).get("kind"))}
     others = [_test(each) for each in members if each not in shaped[1:]]
+    plain = set[type]().union(*map(_plain_types, members))
 
     def test(value: Any) -> bool:
         chosen = by_kind.get(str(value.get("kind"))) if isinstance(value, dict) else None
-        return chosen(value) if chosen else any(other(value) for other in others)
+        return chosen(value) if chosen else type(value) in plain or any(other(value) for other in others)
 
     return test

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from .. import settings
 from ..clock import time
@@ -108,6 +108,7 @@ class RequestFlow:
         self._probed: dict[str, tuple[Served | None, Agreement | None]] = {}
         self._agreement: Agreement | None = None
         self._share: Callable[[], float] = lambda: 1.0
+        self._failing_open = failing_open(pipeline.cache.run, pipeline.cache.location.place)
         self.may_hit = True
 
     # 1. JAX has the key.
@@ -118,9 +119,9 @@ class RequestFlow:
             log(f"{short_name(key)}: requested from {self._cache.location.place}")
             request = self._request = self._request_for(key)
             self._clock = time.perf_counter()
-            self._held.callback(self._tell, lambda listener: listener.closed(request))
-            self._tell(lambda listener: listener.began(request))
-            with self._failing_open():
+            self._held.callback(self._tell, "closed", request)
+            self._tell("began", request)
+            with self._failing_open:
                 # A cache object that is not ours would serve a key that holds an address.
                 is_unsafe = request.call.compile_callback and not request.call.takes_executable
                 self.may_hit = not self._cannot_agree(request) and not is_unsafe
@@ -136,7 +137,7 @@ class RequestFlow:
     def get(self, key: str) -> bytes | None:
         request, served = self._request, None
         request.has_reached_store = True
-        with self._failing_open():
+        with self._failing_open:
             if self._is_looking_up:
                 served = request.served = self._look_up(request)
                 if served and not self.already_loaded():
@@ -178,7 +179,7 @@ class RequestFlow:
     def _find(self, request: Request, agreement: Agreement | None) -> Served | None:
         """The entry to load. Other ranks may be waiting to hear from this one, whatever goes wrong with its cache."""
         found = None
-        with self._failing_open():
+        with self._failing_open:
             if agreement:
                 request.ban = agreement.check_ranks()
             try:
@@ -292,11 +293,11 @@ class RequestFlow:
         self._request.is_hit, self._is_looking_up = True, False
         self._request.load_seconds = time.perf_counter() - self._clock
         if self._agreement and self._request.served:
-            with self._failing_open():
+            with self._failing_open:
                 self._agreement.after_hit(self._request.served)
 
     def end_lookup(self, executable: Any, error: Exception | None) -> None:
-        with self._failing_open():
+        with self._failing_open:
             if executable is None:
                 self._prepare_to_compile(self._request, error)
                 return
@@ -351,7 +352,7 @@ class RequestFlow:
     def compiled(self, seconds: float, executable: Any) -> None:
         self._request.compile_seconds, self._request.share = seconds, self._share()
         if self._agreement and self._agreement.compiles_with_all:
-            with self._failing_open():
+            with self._failing_open:
                 # A rank that has helped to compile it has by now said if its cache is off.
                 self._request.ban = self._agreement.check_ranks()
         if self._cache.job and self._cache.job.rank != 0:
@@ -368,7 +369,7 @@ class RequestFlow:
 
     def put(self, key: str, value: bytes) -> None:
         request = self._request
-        with self._failing_open():
+        with self._failing_open:
             if key != request.key:
                 self._cache.put(None, key, value)
                 return
@@ -398,7 +399,7 @@ class RequestFlow:
     def _put_in_jaxs_place(self, serialize: Callable[[], bytes]) -> None:
         """Store what a later rank has, since JAX puts only what process 0 has compiled."""
         request = self._request
-        with self._failing_open():
+        with self._failing_open:
             if store_policy.may_put_for_jax(self._cache, request) and self._is_keeper(request):
                 header = int(request.compile_seconds or 0).to_bytes(entry.HEADER_BYTES, "big")
                 value = versions.compress_as_stock(header + serialize())
@@ -410,11 +411,11 @@ class RequestFlow:
     def finish(self) -> None:
         request = self._request
         self._loading.close()
-        with self._failing_open(), self._held:
+        with self._failing_open, self._held:
             if request.key and request.is_hit:
                 log(f"{short_name(request.key)}: hit, loaded in {request.load_seconds:.3f} s")
                 self._keep_copy(request)  # First, since the journal says which entry the run depends on.
-                self._tell(lambda listener: listener.hit(request))
+                self._tell("hit", request)
             elif (
                 request.key and not request.call.shortcut_key and (request.call.has_compiled or not self._is_looking_up)
             ):
@@ -422,24 +423,23 @@ class RequestFlow:
                 self._close_lookup(request)
                 request.store_result = request.store_result or store_policy.why_not_put(self._cache, request)
                 log(f"{short_name(request.key)}: miss, {': '.join(filter(None, request.store_result))}")
-                self._tell(lambda listener: listener.missed(request))
+                self._tell("missed", request)
             for damage in request.damage:
                 checks.deal_with_damage(self._cache, request, damage)
 
     def _keep_copy(self, request: Request) -> None:
         """Store a borrowed entry under its own key, so that stock JAX hits too, and the remote is not asked twice."""
         if (borrowed := request.borrowed) and isinstance(cache := self._cache, FolderCache):
-            with self._failing_open():
+            with self._failing_open:
                 if cache.claims_task("note-hit", request) and not (
                     request.ban or store_policy.never_stored(cache, request)
                 ):
                     request.store_result = StoreResult(cache.copy(request, borrowed).outcome)
                     log(f"{short_name(request.key)}: a copy under its own key: {request.outcome}")
 
-    def _tell(self, news: Callable[[Listener], None]) -> None:
+    def _tell(self, news: Literal["began", "hit", "missed", "closed"], request: Request) -> None:
         for listener in self._listeners:
-            with self._failing_open():
-                news(listener)
-
-    def _failing_open(self) -> contextlib.AbstractContextManager[None]:
-        return failing_open(self._cache.run, self._cache.location.place)
+            try:
+                getattr(listener, news)(request)
+            except Exception as error:
+                self._failing_open.report(error)

@@ -171,7 +171,7 @@ class Session:
             self._guests.remove(listener)
             self._replayed = None
 
-    def _failing_open(self) -> contextlib.AbstractContextManager[None]:
+    def _failing_open(self) -> failing_open:
         return failing_open(self.run, self._announced.location.place if self._announced else "the cache")
 
     def pipeline_for(self, spelled: str) -> Pipeline:

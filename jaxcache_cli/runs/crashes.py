@@ -13,7 +13,7 @@ import re
 import signal
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Literal, TypedDict
 
@@ -32,7 +32,7 @@ from .journal import is_alive, this_process
 
 _LOADING, _VERDICTS = "loading", f"{OURS}/crashes"
 _CRASHED, _AVOIDED, _SUSPECTED = ".crashed.v1", ".avoided.v1", ".suspected.v1"
-_MAX_BYTES = 1 << 20
+_FIRST_BYTES, _MAX_BYTES = 1024, 1 << 20
 _FORGOTTEN_SECONDS = 7 * 86400
 _DEATHS_TO_AVOID = 3
 """The number of deaths in a row, all in one entry's load, after which it is avoided."""
@@ -86,6 +86,7 @@ class _CurrentLoads:
         self._file: tuple[str, int] | None = None
         self._watch: weakref.ref[_Descriptor] | None = None
         self._handlers: list[object] = []
+        self._size = 0
         self._lock = threading.RLock()
 
     @cached_property
@@ -94,10 +95,11 @@ class _CurrentLoads:
 
     def add(self, user: FolderStore, load: _Load) -> None:
         with self._lock, swallowing(OSError, RuntimeError):
-            self._loads.append(load)
+            self._loads = [*(each for each in self._loads if each is not load), load]
             if self._file is None:
                 name = f"{_LOADING}/{os.urandom(8).hex()}.v1"
-                self._file = user.path(name), user.create(name, os.O_WRONLY | os.O_APPEND)
+                self._file = user.path(name), user.create(name, os.O_WRONLY)
+                self._size = 0
                 if not _is_enabled():
                     self._watch = weakref.ref(descriptor := _Descriptor(self._file[1]))
                     self._handlers = list(map(signal.getsignal, _FAULTS))
@@ -106,8 +108,11 @@ class _CurrentLoads:
             self._write(self._file[1])
 
     def _write(self, descriptor: int) -> None:
-        os.ftruncate(descriptor, 0)
-        os.write(descriptor, to_json(_Loading(process=self._process, loads=self._loads)))
+        """Write over what is there. ext4 would send a file that was truncated to the disk as it is closed."""
+        line = to_json(_Loading(process=self._process, loads=self._loads)).ljust(self._size or _FIRST_BYTES)
+        os.pwrite(descriptor, line, 0)
+        if len(line) > self._size:
+            self._size = os.lseek(descriptor, len(line), os.SEEK_SET)  # That is where faulthandler will write.
 
     @property
     def _is_ours(self) -> bool:
@@ -215,6 +220,8 @@ class Crashes:
         return names
 
     def has_killed(self, key: str) -> bool:
+        if not self._verdicts:
+            return False
         if (name := hash_of(key) + _AVOIDED) in self._verdicts:
             with swallowing(OSError):
                 mark = os.stat(_stores(self._cache, self._user_place)[0].path(f"{_VERDICTS}/{name}"))
@@ -224,26 +231,44 @@ class Crashes:
 
     def forgive(self, key: str) -> None:
         """Drop the verdicts on a key, whose entry has loaded after all, or is a new one."""
+        if not self._verdicts:
+            return
         for name in {hash_of(key) + each for each in (_CRASHED, _AVOIDED, _SUSPECTED)} & self._verdicts:
             self._verdicts.discard(name)
             for store in _stores(self._cache, self._user_place)[: 1 + self.is_cache_writable]:
                 with swallowing(OSError):
                     store.delete(f"{_VERDICTS}/{name}")
 
-    @contextlib.contextmanager
-    def loading(self, key: str, *, is_ahead: bool = False) -> Iterator[None]:
-        loads, thread = _current_loads, threading.get_ident()
-        load = _Load(
+    def _load(self, key: str, *, is_ahead: bool) -> _Load:
+        return _Load(
             key=key,
             cache=self._cache,
             is_cache_writable=self.is_cache_writable,
             command=self._command,
-            thread=thread,
+            thread=threading.get_ident(),
             is_ahead=is_ahead,
         )
+
+    @contextlib.contextmanager
+    def loading(self, key: str) -> Iterator[None]:
+        loads, load = _current_loads, self._load(key, is_ahead=False)
         try:
             loads.add(self._user, load)
             yield
         finally:
             loads.remove(load)
         self.forgive(key)
+
+    @contextlib.contextmanager
+    def loading_ahead(self) -> Iterator[Callable[[str], None]]:
+        """Yield a function that says which key this thread loads from then on, at the cost of one write."""
+        loads, load = _current_loads, self._load("", is_ahead=True)
+
+        def begin(key: str) -> None:
+            load["key"] = key
+            loads.add(self._user, load)
+
+        try:
+            yield begin
+        finally:
+            loads.remove(load)

@@ -287,7 +287,11 @@ class UsersCall:
     """
 
     def __init__(self, frames: JaxFrames) -> None:
-        self.frames, self._for_jax, self._relay = frames, frames.jitted(), frames.relay()
+        self.frames, self._relay = frames, frames.relay()
+
+    @cached_property
+    def _for_jax(self) -> JittedCall | None:
+        return self.frames.jitted()
 
     @cached_property
     def _given(self) -> dict[str, object]:
@@ -346,7 +350,7 @@ class UsersCall:
 
     def compiling(self) -> CompileInputs:
         found = self.frames.compiling()
-        if not (self._given and self.jitted and found.arguments):
+        if not (self._relay and self._given and self.jitted and found.arguments):
             return found
         paths: dict[int, list[str]] = {}
         for path, leaf in self._given_leaves:

@@ -8,7 +8,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -21,12 +21,13 @@ from ...words import count
 from . import names, versions
 from .jax_patterns import EQUINOX_JIT, NNX_JIT, jax_folder
 
-_Locals = dict[str, Any]
+_Locals = Mapping[str, Any]
 
 _PASSED_OVER = (os.path.abspath(os.path.join(__file__, "../..")), contextlib.__file__)
 _PMAP_WRAPPER = re.compile(r"_fun at .*/_src/pmap\.py:")
 _MARK = "<jaxcache>"
 _COMPILING, _CALLING, _TRACING = "from_hlo", "cache_miss", names.TRACING_CALL.path
+_SOUGHT = {_COMPILING, _CALLING, _TRACING}
 
 
 class JittedCall(NamedTuple):
@@ -70,12 +71,12 @@ class LibraryJitCall(NamedTuple):
 
 
 def frame_variables(frame: FrameType | None) -> _Locals:
-    """A copy of a frame's variables, with the time at which we first saw it under `_MARK`."""
+    """A frame's variables, with the time at which we first saw it under `_MARK`. Do not keep them."""
     if frame is None or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return {}
-    view = frame.f_locals
-    found = dict(view)
+    found = view = frame.f_locals
     if type(view) is dict:
+        found = view.copy()
         view.clear()  # Before Python 3.13 the frame keeps this copy, and JAX's leak checker would find tracers there.
     # The time also tells frames apart: an id is soon reused, and holding one would hold its arrays.
     found[_MARK] = view[_MARK] = found.get(_MARK) or time.perf_counter()
@@ -95,20 +96,24 @@ def compile_with_source(compile_now: Callable[[], object], source: str) -> objec
     return compile_now()
 
 
+_WITH_SOURCE = compile_with_source.__code__
+
+
 class JaxFrames:
     """JAX's own frames, from one of them out to the code that called JAX. Do not keep it: it holds their arrays."""
 
     def __init__(self, innermost: FrameType | None) -> None:
-        self._innermost = self._outermost = self.outside = innermost
+        self._innermost = self._outermost = innermost
         self._found: dict[str, FrameType] = {}
         self._source: str | None = None
-        inside = jax_folder() + "_src", *_PASSED_OVER
-        while (frame := self.outside) and (code := frame.f_code).co_filename.startswith(inside):
-            if code.co_name in (_COMPILING, _CALLING, _TRACING) and _CALLING not in self._found:
+        inside, frame = (jax_folder() + "_src", *_PASSED_OVER), innermost
+        while frame and (code := frame.f_code).co_filename.startswith(inside):
+            if code.co_name in _SOUGHT and _CALLING not in self._found:
                 self._found.setdefault(code.co_name, frame)
-            elif code is compile_with_source.__code__:
+            elif code is _WITH_SOURCE:
                 self._source = frame_variables(frame)["source"]
-            self._outermost, self.outside = frame, frame.f_back
+            self._outermost, frame = frame, frame.f_back
+        self.outside = frame
 
     def call(self) -> object:
         """A value that is the same object for as long as that one call into JAX lasts."""
@@ -131,7 +136,7 @@ class JaxFrames:
         while frame and frame is not self.outside and frame.f_code.co_filename.endswith("/traceback_util.py"):
             frame = frame.f_back
         call = frame_variables(calling) if frame is self.outside else {}
-        return (call["fun"], [call["args"], call["kwargs"]]) if {"fun", "args", "kwargs"} <= call.keys() else None
+        return (call["fun"], [call["args"], call["kwargs"]]) if {"fun", "args", "kwargs"} <= {*call} else None
 
     def relay(self) -> LibraryJitCall | None:
         frame = self.outside

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from ...clock import time
@@ -155,7 +156,7 @@ class Loader:
                 planned.remove(name)
 
     def _start_next(self) -> Guess | None:
-        if self._guesses and self._unmeasured_bytes >= _MEASURE_AFTER_BYTES:
+        if self._guesses and self._unmeasured_bytes >= max(_MEASURE_AFTER_BYTES, self._guesses.budget // 8):
             self._guesses.budget, self._unmeasured_bytes = budget_bytes(), 0
         with self._changed:
             self._current = self._guesses.start_next() if self._guesses and not self._is_stopped else None
@@ -172,8 +173,9 @@ class Loader:
 
     def _prepare_all(self, mark: contextlib.ExitStack) -> None:
         mark.enter_context(self._lists.marked())
+        begin_loading = mark.enter_context(self._cache.crashes.loading_ahead())
         while guess := self._current:
-            self._prepare(guess)
+            self._prepare(guess, begin_loading)
             size = guess.item.size
             self._unmeasured_bytes += guess.cost
             del guess  # It may have been given up, and this would hold its executable.
@@ -185,7 +187,7 @@ class Loader:
         with self._changed:
             return [guess.item for guess in self._guesses.upcoming()] if self._guesses else []
 
-    def _prepare(self, guess: Guess) -> None:
+    def _prepare(self, guess: Guess, begin_loading: Callable[[str], None]) -> None:
         started, spent = time.perf_counter(), _processor_seconds()
         found = self.reader.read(guess.item, self._upcoming)
         served = found and checks.examine(found)
@@ -195,9 +197,11 @@ class Loader:
         contents, executable = served.contents, None
         mappings = MAPPINGS_PER_KERNEL * max(versions.kernels_in(served.plain), 1) if guess.is_to_load else 0
         if mappings and self._take_mappings(mappings):
-            with swallowing(Exception), self._cache.crashes.loading(found.key, is_ahead=True):
+            with swallowing(Exception):
+                begin_loading(found.key)
                 executable, contents = self._load(guess.item, served.plain), contents._replace(plain=None)
                 guess.mappings = mappings
+                self._cache.crashes.forgive(found.key)
         seconds = max(min(time.perf_counter() - started, _processor_seconds() - spent), 0.0)
         log(f"{short_name(found.key)}: {'read' if executable is None else 'loaded'} ahead in {seconds:.3f} s")
         guess.found = found._replace(prepared=Prepared(contents, executable, seconds))
