@@ -9,7 +9,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from . import commands, direct, programs, puts, remote, suite
+from . import commands, direct, programs, puts, remote, stock
 from .measuring import Bench
 
 GROUPS = {
@@ -21,11 +21,10 @@ GROUPS = {
     "inspect": commands.measure_inspect,
     "programs": programs.measure,
     "enabled": programs.measure_enabled,
-    "warm": programs.measure_warm,
-    "edited": programs.measure_edited,
+    "stock": stock.measure,
+    "suite": stock.measure_suite,
     "direct": direct.measure,
     "baseline": programs.measure_against_baseline,
-    "suite": suite.measure,
     "puts": puts.measure,
     "remote": remote.measure,
     "new-machine": remote.measure_new_machine,
@@ -34,7 +33,7 @@ GROUPS = {
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
 parser.add_argument("--entries", type=int, default=100_000)
-parser.add_argument("--rounds", type=int, default=9)
+parser.add_argument("--rounds", type=int, default=9, help="`stock` and `suite` scale their own numbers by this over 9")
 parser.add_argument("--keep", type=Path, help="build the caches here and leave them, to use again")
 parser.add_argument("--models-python", help="an interpreter with Flax, Optax, MJX, NumPyro and Diffrax")
 parser.add_argument("--suite-python", help="an interpreter with Chex, pytest-xdist and jaxcache, to time that suite")
@@ -50,6 +49,7 @@ with tempfile.TemporaryDirectory() as scratch:
     bench = Bench(
         root, arguments.entries, arguments.rounds, arguments.models_python, arguments.suite_python, arguments.baseline
     )
-    print("| Work | Against | Best times | Ratio | Target | Holds |\n|---|---|---|---|---|---|", flush=True)
     for group in arguments.only:
+        if group not in ("stock", "suite"):
+            bench.heading()
         GROUPS[group](bench)

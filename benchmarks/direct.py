@@ -19,7 +19,8 @@ PROGRAMS = [
 class _Program:
     def __init__(self, bench, function, arguments, settings):
         command = [bench.models_python, *arguments]
-        self._ours, self._stock = Side(bench, command, hooked=True), Side(bench, command, hooked=False)
+        self._ours = Side(bench, [JAXCACHE, "run", "--", *command], name="run")
+        self._stock = Side(bench, command, name="stock")
         self._settings, self._function, self._root = settings, function, bench.root
         self._ours(settings)
 

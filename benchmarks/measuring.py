@@ -29,7 +29,7 @@ def _time(seconds):
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
 
 
-def _print(*cells):
+def print_row(*cells):
     print(f"| {' | '.join(cells)} |", flush=True)
 
 
@@ -41,6 +41,13 @@ class Bench:
     models_python: str | None
     suite_python: str | None
     baseline: str | None
+    _columns: tuple[str, ...] = ()
+
+    def heading(self, columns=("Work", "Against", "Best times", "Ratio", "Target", "Holds")):
+        """Begin a table, unless the last one has these columns."""
+        if columns != self._columns:
+            self._columns = columns
+            print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
 
     def best(self, *sides):
         """The first round reads the files, and does not count."""
@@ -53,16 +60,11 @@ class Bench:
         if faster or at_most:
             holds = theirs / ours >= faster if faster else ours / theirs <= at_most
             cells[-2:] = f"at least {faster:,}x" if faster else f"at most {at_most}x", "yes" if holds else "NO"
-        _print(*cells)
+        print_row(*cells)
 
     def added_row(self, work, against, ours, theirs, *, under):
         times, holds = f"{_time(ours)}, {_time(theirs)}", "yes" if ours - theirs < under else "NO"
-        _print(work, against, times, f"{_time(ours - theirs)} more", f"under {_time(under)} more", holds)
-
-    def memory_row(self, work, against, ours, theirs, *, at_most):
-        """In kB, as Linux gives them."""
-        sizes, holds = f"{ours * 1024 / 1e6:.0f} MB, {theirs * 1024 / 1e6:.0f} MB", ours / theirs <= at_most
-        _print(work, against, sizes, f"{ours / theirs:.2f}x", f"at most {at_most}x", "yes" if holds else "NO")
+        print_row(work, against, times, f"{_time(ours - theirs)} more", f"under {_time(under)} more", holds)
 
     def compare(self, work, against, ours, theirs, **target):
         self.row(work, against, *self.best(ours, theirs), **target)

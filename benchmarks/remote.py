@@ -16,7 +16,7 @@ from tests.servers import s3_client, wait_until_listening
 
 from .caches import build
 from .measuring import JAXCACHE, timed
-from .programs import NO_GUESSES, TINY_FUNCTIONS, Side
+from .programs import TINY_FUNCTIONS, Side
 
 LATENCY = 0.02
 ENTRIES = 1000
@@ -91,11 +91,11 @@ def measure_new_machine(bench):
     if not _has_minio():
         return
     (tiny := bench.root / "tiny.py").write_text(TINY_FUNCTIONS)
-    program, remote = Side(bench, [sys.executable, tiny], hooked=True), {"JAXCACHE_REMOTE": URL}
+    program, remote = Side(bench, [JAXCACHE, "run", "--", sys.executable, tiny], name="run"), {"JAXCACHE_REMOTE": URL}
     with _slow_minio(bench) as (direct, slow):
         s3_client(direct).create_bucket(Bucket="bench")
         os.environ["AWS_ENDPOINT_URL"] = slow
-        sides = lambda: program.cold(remote), lambda: program.cold(remote | NO_GUESSES)
+        sides = [lambda way=way: program.cold(remote | {"JAXCACHE_LOAD_AHEAD": way}).seconds for way in "10"]
         bench.compare("100 one-line functions, all from a remote 20 ms away", "`--no-load-ahead`", *sides)
     assert len(program.results) == 1
 

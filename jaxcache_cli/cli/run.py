@@ -5,6 +5,7 @@ The program waits for all that is imported at the top, so that is little, and no
 
 import functools
 import importlib
+import math
 import os
 import signal
 import threading
@@ -31,6 +32,7 @@ _NOTHING_REPORTED = (
     "or its Python ignores PYTHONPATH (-I, -E, or a cleared environment)."
 )
 _SHOWN_CAUSES = 10
+_LONGEST_EXPLAINING = 1.0
 _IMPORT_AFTER_SECONDS = 0.15
 """When the summary's modules are imported. A program that ends sooner has had no time for JAX, and needs none."""
 
@@ -198,7 +200,7 @@ def _run(options: RunOptions) -> int:
 
 def _import_summary() -> None:
     with swallowing(Exception):  # It will show again at the end.
-        importlib.import_module("..ops.run.summary", __package__)
+        importlib.import_module("..ops.run.summary", __package__).prepare()
 
 
 def _conclude(handle: "RunHandle", status: int, options: RunOptions) -> int:
@@ -208,7 +210,9 @@ def _conclude(handle: "RunHandle", status: int, options: RunOptions) -> int:
 
     try:
         part = handle.own_part()
-        summary = RunSummary(report := build_report(part, handle.reports))
+        is_whole = options.needs_report or options.verbose or os.environ.get(settings.STEP_SUMMARY_VARIABLE)
+        seconds = math.inf if is_whole else min(0.01 + part.counters.seconds_compiling / 400, _LONGEST_EXPLAINING)
+        summary = RunSummary(report := build_report(part, handle.reports, seconds=seconds))
         if not report.processes:
             output.note(_NOTHING_REPORTED)
         project.refer_to(report.directory)

@@ -16,7 +16,7 @@ from ..hooks.capture.introspection import attribute, defining_scope, layers
 from ..hooks.jax import mlir
 from ..hooks.jax.frames import JaxFrames, kept_context
 from ..hooks.jax.jax_patterns import CONTROL_FLOW
-from ..hooks.jax.memory_cache import CachedLowering, CachedTrace, lowerings
+from ..hooks.jax.memory_cache import CachedLowering, CachedTrace, lowerings_like
 from ..keys.signature import differences, is_weak, resizing, type_differences, types_by_name, unsized
 from ..runs.events import InputChange
 from ..words import listing
@@ -79,7 +79,7 @@ class UnexpectedCompile:
     def _changes(self) -> list[InputChange] | None:
         """What differs from the nearest earlier call. None if no such call is known, and empty if no difference is."""
         with swallowing(Exception):
-            known, module = lowerings(), self._frames.module()
+            known = lowerings_like(module := self._frames.module())
             if now := next((each for each in known if each.module is module), None):
                 earlier = [each for each in known if each.has_executable and self._is_same_function(each, now)]
                 earlier.sort(key=lambda each: _distance(_type_changes(each, now)))

@@ -14,7 +14,7 @@ from ..keys.record import Record
 from ..runs.events import Obstacle
 from ..store.history import History
 from ..store.local import LocalEntryStore
-from .capture.record import make_record
+from .capture.record import begin_record
 from .jax import state, versions
 from .jax.call import Call
 from .jax.executables import compile_afresh
@@ -46,7 +46,7 @@ def preview(lowered: object, session: Session | None) -> Preview:
 
 def _look(call: Call, key: str, session: Session | None) -> Preview:
     now, process = time.time(), session.run.journal.id if session else None
-    record = make_record(call, key, Provenance(time=now, first=now, run=None, process=process, rank=0))
+    record = begin_record(call, key, Provenance(time=now, first=now, run=None, process=process, rank=0))()
     found = Preview(
         key=key,
         time=now,

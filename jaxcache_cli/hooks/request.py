@@ -1,6 +1,7 @@
 """One request for an executable, and the interfaces of those that serve it and hear of it.
 
-Only `request_flow` assigns to a `Request`. Sources, checks, caches and listeners read it, and return what they find.
+Only `request_flow` assigns to a `Request`, its record aside.
+Sources, checks, caches and listeners read it, and return what they find.
 """
 
 from __future__ import annotations
@@ -102,9 +103,8 @@ class Request:
     is_hit: bool = False
     load_seconds: float = 0.0
 
-    record: Record | None = None
-    """None until somebody has needed it: see `record_once`."""
-    has_tried_recording: bool = False
+    get_record: Callable[[], Record | None] | None = None
+    """None until somebody has needed its record, which is costly. The `Recorder` sets it."""
     compile_seconds: float | None = None
     share: float = 1.0
     """The part of that time which is its own, with other threads compiling meanwhile."""
@@ -116,11 +116,9 @@ class Request:
     """Whether this rank, and not another, is to store it. None until it has something to store."""
     store_result: StoreResult | None = None
 
-    def record_once(self, make: Callable[[], Record]) -> None:
-        """Work out `record`, unless that has been tried. Like `inputs` it follows from the call, and it is costly."""
-        if not self.has_tried_recording:
-            self.has_tried_recording = True
-            self.record = make()
+    @property
+    def record(self) -> Record | None:
+        return self.get_record() if self.get_record else None
 
     @cached_property
     def inputs(self) -> dict[str, str]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from .. import settings
 from ..clock import time
@@ -20,7 +20,6 @@ from ..runs.context import RunContext
 from ..runs.events import Obstacle, UnservedReason
 from . import checks, store_policy, xla_options
 from .cache import LEFT_TO_ANOTHER, CacheSettings, FolderCache, HookedCache, UrlCache
-from .distributed.agreement import Agreement, report_no_agreement
 from .distributed.job import JobContext
 from .faults import failing_open
 from .jax import distributed, executables, state, versions
@@ -30,6 +29,9 @@ from .overlap import compiling
 from .prefetch.prefetcher import Prefetcher, PrefetchListener, PrefetchSource
 from .request import Candidate, KeyClaim, LastSeen, Listener, Request, Served, Source, StoreResult
 from .sources import AnotherProcess, EquivalentKeys, FromRemote, OwnKey
+
+if TYPE_CHECKING:
+    from .distributed.agreement import Agreement
 
 _DUMP_NOTICE = "XLA was asked for a dump, so the cache was passed by. A hit would leave most of the dump out."
 _PASS_NOTICE = "the program registered a compiler pass, which no key shows, so the cache was passed by from then on."
@@ -242,7 +244,7 @@ class RequestFlow:
     def preview(self, key: str, record: Record) -> Request:
         """Take this step alone, for `lookup()`, with the sources that neither wait nor download."""
         request = self._request_for(key)
-        request.record = record
+        request.get_record = lambda: record
         request.served = self._ask([source for source in self._sources if source.is_at_hand], request)
         return request
 
@@ -255,6 +257,8 @@ class RequestFlow:
 
     def _agreement_on(self, request: Request, *, is_probe: bool = False) -> Agreement | None:
         if (job := self._cache.job) and (dependence := self._dependence(request, is_probe)):
+            from .distributed.agreement import Agreement
+
             return Agreement(job, self._cache.recorder, request, dependence)
         return None
 
@@ -262,6 +266,8 @@ class RequestFlow:
         """Whether the ranks need an agreement and can have none. Each then compiles, as if there were no cache."""
         if self._cache.job or not self._dependence(request, is_probe):
             return False
+        from .distributed.agreement import report_no_agreement
+
         report_no_agreement(self._cache.run, request.call)
         request.unserved = {"reason": "other-ranks", "detail": "they cannot agree on what hits"}
         return True
@@ -320,7 +326,7 @@ class RequestFlow:
         message = f"this process could not load {short_name(key)} ({problem}), and compiles it. The entry stays."
         self._cache.run.warn("load-failed", message)
 
-    # 4. Failing that it compiles, which may change the module. So the record is made first.
+    # 4. Failing that it compiles, which may change the module. So the record is begun first.
 
     def _prepare_to_compile(self, request: Request, error: Exception | None) -> None:
         self._is_looking_up = False
@@ -341,12 +347,14 @@ class RequestFlow:
         request.served = None
         if not request.has_reached_store:
             request.earlier = cache.recall(request.key)
-        cache.recorder.record(request)
         if callback := cache.recorder.compile_callback(request):
             request.unserved = {"reason": "unstable-pointer", "detail": callback}
-        if call.options is not None:
-            is_gpu = call.backend is not None and call.backend.platform == "gpu"
-            xla_options.arrange_caches(call.options, cache.xla_folder(), is_read_only=cache.is_read_only, is_gpu=is_gpu)
+        cache.recorder.components(request)  # Now, since they are of the options as JAX hashed them.
+        with self._failing_open:
+            if call.options is not None:
+                is_gpu, folder = call.backend is not None and call.backend.platform == "gpu", cache.xla_folder()
+                xla_options.arrange_caches(call.options, folder, is_read_only=cache.is_read_only, is_gpu=is_gpu)
+        cache.recorder.begin(request)
         log(f"{short_name(request.key)}: compiling" + (f" ({request.unserved['reason']})" if request.unserved else ""))
 
     def compiled(self, seconds: float, executable: Any) -> None:

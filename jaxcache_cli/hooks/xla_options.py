@@ -122,7 +122,8 @@ def arrange_caches(options: Any, folder: FolderStore | None, *, is_read_only: bo
         if name in users:
             setattr(debug, name, users[name])
             continue
-        if folder and os.path.realpath(getattr(debug, name)) != os.path.realpath(folder.path(name)):
+        paths = {getattr(debug, name), folder.path(name)} if folder else set()
+        if folder and len(paths) > 1 and len({*map(os.path.realpath, paths)}) > 1:
             setattr(debug, name, folder.path(name))
         if is_read_only or (folder and not _can_be_written(folder, name, is_gpu)):
             is_readable = not folder or _allows(folder.path(name), os.R_OK | os.X_OK)

@@ -156,7 +156,7 @@ class Record:
             },
         )
         # Unchecked, so that a value of a type that JAX has never given before cannot cost a request its safeguards.
-        record.__dict__["facts"] = json.loads(encoded_facts)
+        record.__dict__.update(facts=json.loads(encoded_facts), text=text)
         return record
 
     @classmethod

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from ..clock import time
 from ..explainer.components import describe_call
 from ..explainer.diagnosis import diagnose
 from ..explainer.evidence import Evidence
@@ -26,6 +28,9 @@ from ..workers.interpreter import learn_release
 from .find_run import RunPart, whole_run
 
 _FOLDED_CAUSES = 4
+_FREE_MISSES, _FREE_SECONDS = 10, 0.05
+_SECONDS_PER_TEXT_BYTE = 3e-6
+"""About what comparing two programs takes, for each compressed byte of one."""
 _STATES = {
     "live": ", still going",
     "failed": ", which failed",
@@ -89,13 +94,21 @@ class RunReport(Ahead, Times):
         return "\n".join(map(printable, filter(None, [*lines, self.hint])))
 
 
-def _explain_misses(requests: Iterable[LoggedRequest], evidence: dict[str, Evidence]) -> list[ExplainedMiss]:
-    misses = []
-    for event, cache, run_id, rank in requests:
+def _explain_misses(
+    requests: Iterable[LoggedRequest], evidence: dict[str, Evidence], seconds: float
+) -> list[ExplainedMiss]:
+    """As many as take about so much of the processor's time, the costliest first. The first few small ones are free."""
+    misses, deadline = list[ExplainedMiss](), time.thread_time() + seconds
+    for event, cache, run_id, rank in sorted(requests, key=lambda request: -request.event["seconds"]):
         if event["event"] == "miss":
-            known = evidence[cache["directory"]]
+            known, left = evidence[cache["directory"]], deadline - time.thread_time()
+            if left < 0 and len(misses) >= _FREE_MISSES:
+                break
             note = known.note(event["key"])
-            misses.append(as_miss(event, diagnose(event, run_id, note, known), note.header if note else None, rank))
+            cost = note.header["sections"][1] * _SECONDS_PER_TEXT_BYTE if note else 0
+            if cost <= max(left, _FREE_SECONDS) or sum(map(len, known.namesakes(event["key"])[:2])) < 2:
+                diagnosis = diagnose(event, run_id, note, known)
+                misses.append(as_miss(event, diagnosis, note.header if note else None, rank))
     return misses
 
 
@@ -122,9 +135,9 @@ def _with_signature(row: FunctionSums, evidence: Iterable[Evidence]) -> Function
 
 
 def build_report(
-    run: Run, user_place: str | None = None, part: RunPart | None = None, *, explains: bool = True
+    run: Run, user_place: str | None = None, part: RunPart | None = None, *, seconds: float = math.inf
 ) -> RunReport:
-    """The report of a run, or of a part of it. Without `explains` it lists no misses, and is much quicker."""
+    """The report of a run, or of a part of it. It lists only the misses that it can explain in about `seconds`."""
     part, requests, counters = part or whole_run(run), run.requests, Counters()
     counters.add(part.requests)
     caches = {cache["directory"]: cache for process in run.processes for cache in process.caches}
@@ -134,9 +147,9 @@ def build_report(
         place: Evidence(place, user_place, [each.event for each in requests if each.cache["directory"] == place])
         for place in directories
     }
-    misses = _explain_misses(part.requests, evidence) if explains else []
-    if _learns_options(misses, evidence.values()):
-        misses = _explain_misses(part.requests, evidence)
+    misses = _explain_misses(part.requests, evidence, seconds) if seconds else []
+    if seconds == math.inf and _learns_options(misses, evidence.values()):
+        misses = _explain_misses(part.requests, evidence, seconds)
     notices = [notice["message"] for notice in run.notices]
     notices += ["part of its journal is damaged, so some requests may be missing."] * run.is_damaged
     notices += unreached_ranks(run)
@@ -159,7 +172,7 @@ def build_report(
         hits=counters.hits,
         seconds_saved=round(counters.seconds_saved, 4),
         seconds_compiling=round(counters.seconds_compiling, 4),
-        misses=sorted(misses, key=lambda miss: -miss.seconds),
+        misses=misses,
         notices=list(dict.fromkeys(notices)),
         retraces=sum(each.repeats for each in work),
         findings=findings_of(run, part.all_work, user_place, work),
@@ -202,12 +215,16 @@ def count_misses(misses: Iterable[ExplainedMiss]) -> int:
     return sum(miss.count for miss in misses)
 
 
-def _by_reason(misses: list[ExplainedMiss]) -> str:
+def _by_reason(misses: list[ExplainedMiss], unlisted: int = 0) -> str:
     reasons = Counter[str]()
     for miss in misses:
         reasons[miss.reason] += miss.count
-    listed = ", ".join(f"{number} {reason}" for reason, number in reasons.most_common())
-    return count(reasons.total(), "miss", "misses") + (f" ({listed})" if reasons else "")
+    listed = [f"{number} {reason}" for reason, number in reasons.most_common()] + [f"{unlisted} more"] * bool(unlisted)
+    return count(reasons.total() + unlisted, "miss", "misses") + (f" ({', '.join(listed)})" if reasons else "")
+
+
+def unlisted_misses(report: RunReport) -> int:
+    return report.requests - report.hits - count_misses(report.misses)
 
 
 def describe_saving(report: RunReport) -> str:
@@ -215,7 +232,8 @@ def describe_saving(report: RunReport) -> str:
 
 
 def tally(report: RunReport) -> str:
-    return f"{count(report.hits, 'hit')}, {_by_reason(report.misses)}; {describe_saving(report)}"
+    misses = _by_reason(report.misses, unlisted_misses(report))
+    return f"{count(report.hits, 'hit')}, {misses}; {describe_saving(report)}"
 
 
 def describe_split(times: Times) -> str:

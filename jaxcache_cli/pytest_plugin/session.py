@@ -96,7 +96,7 @@ class ControllerPlugin:
         try:
             run, part = self._run.so_far()
             # To explain each miss of a large suite would take long, and only a few are shown.
-            report = build_report(run, self._run.reports, part, explains=False)
+            report = build_report(run, self._run.reports, part, seconds=0)
             columns = shutil.get_terminal_size().columns
             self._summary = RunSummary(report).for_pytest(part.requests, self._shown or None, columns)
             self._summary += [_fitted(f"warning: {self._run.warning}")] if self._run.warning else []

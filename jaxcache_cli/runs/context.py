@@ -20,7 +20,6 @@ from ..words import printable
 from .commands import Command, Enabled, enabled_command, joined_command, open_journal, program_name, start_command
 from .events import End, Joined, Notice, NoticeKind
 from .journal import Journal, is_alive, run_folder
-from .reader import Runs
 
 COLLECTION = "(collection)"
 """Stands for a test while pytest imports the `conftest.py` files and the test modules."""
@@ -29,11 +28,16 @@ _COLLECTING = ("perform_collect", "_importconftest")
 
 
 def close_journal(command: Command, journal: Journal, status: int, left_out: str | None = None) -> None:
+    end = End(event="end", status=status)
+    if not journal.start["is_root"] and "location" in command and not journal.is_of_a_job:
+        journal.close(end)  # The command that started it sees to the rest, for each cache that it has used.
+        return
+    from .reader import Runs
+
     if journal.start["is_root"]:
         # First, since a run that has ended is one that `prune --unused` goes by.
         with swallowing(OSError):
             Runs(user_store(command["reports"])).complete_copies(command["run"], command["command"])
-    end = End(event="end", status=status)
     journal.close({**end, "left_out": left_out} if left_out and not status else end)
     for folder in journal.folders:
         with swallowing(OSError, JaxCacheError):
@@ -107,6 +111,8 @@ class RunContext:
         self.journal.join(job)
 
     def keys_in_use(self, cache: FolderStore) -> tuple[set[str], set[str]]:
+        from .reader import Runs
+
         return Runs(cache).keys_in_use(self.id, Runs(self._user))
 
     def forked(self) -> None:

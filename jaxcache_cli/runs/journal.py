@@ -133,6 +133,7 @@ class Journal:
         self._copies = JournalCopies(lambda: bytes(self._lines))
         self._repeats = Repeats()
         self.seconds_compiling = 0.0
+        self.is_of_a_job = False
 
     def keep_in(self, own: FolderStore, *, is_lazy: bool = False) -> None:
         """With `is_lazy`, nothing is written until there is something to say."""
@@ -166,6 +167,7 @@ class Journal:
                 folder.append(f"{run_folder(run_id)}/{latest + 1}.order.marker", b"")
 
     def join(self, job: events.Joined) -> None:
+        self.is_of_a_job = True
         self.write(job)
         if self._own:
             mark_as_part(self._own, self.start["run"], job["run"])

@@ -115,7 +115,8 @@ FAULTS = {
     "a file in its place": "import shutil; jax.jit(jnp.cos)(1.0); shutil.rmtree('cache'); open('cache', 'w')",
     "permission": "import os\ndef deny(*_): raise PermissionError(13, 'Permission denied')\nos.replace = deny",
     "bug in get": "sys.modules['_jaxcache.store.local'].LocalEntryStore.load = lambda *_: 1 / 0",
-    "bug in record": "import _jaxcache.hooks.capture.record as capture; capture.make_record = lambda *_: 1 / 0",
+    "bug in record": "import _jaxcache.hooks.capture.record as capture; capture.begin_record = lambda *_: 1 / 0",
+    "bug on the record's thread": "import _jaxcache.hooks.capture.record as capture; capture.signature_of = None",
 }
 
 

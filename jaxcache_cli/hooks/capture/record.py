@@ -8,13 +8,13 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from types import FrameType, FunctionType
 from typing import Any, cast
 
 from ...debug import swallowing
-from ...keys.fields import Devices, Observations, Origin, Provenance, RecordDescription
+from ...keys.fields import Devices, Observations, Origin, Provenance, RecordDescription, UsedDevices
 from ...keys.names import function_of, module_of
 from ...keys.record import Record, signature_of
 from ..jax import mlir, state, versions
@@ -37,6 +37,7 @@ _TRACING_SETTINGS = (
     "jax_default_prng_impl",
     "jax_threefry_partitionable",
 )
+_HASHES_LOCATIONS = "jax_compilation_cache_include_metadata_in_key"
 _FROM_TRACING = (
     *("arguments", "committed", "statics", "fields", "closure", "constant_names"),
     *("siblings", "sources", "bodies", "callees", "cells", "kernels", "hash_seed", "settings", "callbacks"),
@@ -45,67 +46,84 @@ _SOURCE_FILE = re.compile(r'= loc\("([^"\n]+)":(\d+)')
 _CALLED = re.compile(r'= loc\("(?:[\w.<>]+\.)?([\w<>]+)"\(')
 
 
-def make_record(call: Call, key: str, seen: Provenance, replayed: Record | None = None) -> Record:
-    """The record of a key that JAX has computed. Call it before compiling, which may change the module in place."""
-    computed, installed = call.keys[key], versions.installed()
-    users = UsersCall(JaxFrames(call.frame if versions.supports("names") else None))
+def begin_record(call: Call, key: str, seen: Provenance, replayed: Record | None = None) -> Callable[[], Record]:
+    """Take what a key's record needs of JAX and of the program. Call it before compiling, which may change the module.
+
+    The function that it returns makes the record. Any thread may call that, for as long as the request lasts.
+    """
+    computed, installed, frame = call.keys[key], versions.installed(), call.frame
+    users = UsersCall(JaxFrames(frame if versions.supports("names") else None))
     trace, jitted = users.compiling(), users.jitted
     traced = jitted.function if jitted else None
     components, backend = computed.components, computed.backend
-    function, siblings = describe_function(trace.source, function_of(module_of(key)), traced, call.frame)
     text = mlir.module_text(computed.module)
-    places = set(_SOURCE_FILE.findall(text))
-    files = sorted(file for file in {file for file, _ in places} if not (is_library(file) or is_from_a_program(file)))
-    called = set(_CALLED.findall(text))
     statics = describe_statics(jitted.statics) if jitted else None
     constants = mlir.large_constants(computed.module) if mlir.ELIDED in text else []
-    header: RecordDescription = {
-        "key": key,
-        "jaxlib": installed.jaxlib,
-        "build": installed.build,
-        "platform": platform_name(backend),
-        "seconds": None,
-        "signature": signature_of(text, statics),
-        "function": function,
-        "seen": seen,
-    }
-    if inputs := input_digests(computed.options):
-        header["inputs"] = inputs
-    facts: Observations = {
-        "jax": installed.jax,
-        "backend": (backend.platform, backend.platform_version),
-        "devices": {**describe_devices(backend), "used": [device.id for device in computed.devices]},
-        "flags": _by_origin(components.flags),
-        "arguments": trace.arguments,
-        "committed": users.committed(trace),
-        "statics": statics,
-        "fields": users.fields(),
-        "closure": describe_closure(traced),
-        "siblings": siblings,
-        "sources": {os.path.basename(file): found for file in files if (found := source_digest(file))},
-        "bodies": {os.path.basename(file): body_digests(file, called) for file in files},
-        "callees": _callees(function, [each for each in places if each[0] in files], traced, call.frame),
-        "cells": {file: cell for file in files if (cell := cell_of(file))},
-        "hash_seed": seed if (seed := os.environ.get("PYTHONHASHSEED", "")).isdigit() else None,
-        "constant_names": _constant_names(computed.module, text, traced, call.frame),
-        "large_constants": [constant.digest for constant in constants],
-        "settings": {name: str(setting(name)) for name in _TRACING_SETTINGS},
-        "callbacks": len(ANY_CALLBACK.findall(text)) if call.callbacks is None else call.callbacks,
-        "compile_callback": compile_callback(lambda target: f"custom_call @{target}(" in text),
-        "locations_hashed": bool(setting("jax_compilation_cache_include_metadata_in_key")),
-        "pointers_removed": bool(setting(state.REMOVES_POINTERS)),
-    }
-    if kernels := mlir.kernel_digests(text):
-        facts["kernels"] = kernels
-    if replayed:
-        # Bytecode has no names or source lines, so those come from the record that it was taken from.
-        header["function"], header["signature"] = replayed.header["function"], replayed.header["signature"]
-        header["seen"] = {**seen, "project": replayed.header["seen"].get("project")}
-        del facts["callees"]
-        facts |= cast(Observations, {name: value for name, value in replayed.facts.items() if name in _FROM_TRACING})
-        text = replayed.text
     module = computed.bytecode() if sum(constant.size for constant in constants) <= MAX_CONSTANT_BYTES else None
-    return Record.create(header, components, facts, text if len(text) <= MAX_TEXT_CHARACTERS else "", module)
+    platform, inputs, kernels = platform_name(backend), input_digests(computed.options), mlir.kernel_digests(text)
+    devices: UsedDevices = {**describe_devices(backend), "used": [device.id for device in computed.devices]}
+    version, committed, fields = (backend.platform, backend.platform_version), users.committed(trace), users.fields()
+    closure, names = describe_closure(traced), _constant_names(computed.module, text, traced, frame)
+    # A setting may hold for this thread alone.
+    settings = {name: setting(name) for name in (*_TRACING_SETTINGS, _HASHES_LOCATIONS, state.REMOVES_POINTERS)}
+    callback = call.compile_callback
+    if not call.has_bytecode:
+        callback = compile_callback(lambda target: f"custom_call @{target}(" in text)
+
+    def finish() -> Record:
+        function, siblings = describe_function(trace.source, function_of(module_of(key)), traced, frame)
+        places, called = set(_SOURCE_FILE.findall(text)), set(_CALLED.findall(text))
+        files = sorted(
+            file for file in {file for file, _ in places} if not (is_library(file) or is_from_a_program(file))
+        )
+        header: RecordDescription = {
+            "key": key,
+            "jaxlib": installed.jaxlib,
+            "build": installed.build,
+            "platform": platform,
+            "seconds": None,
+            "signature": signature_of(text, statics),
+            "function": function,
+            "seen": seen,
+        }
+        if inputs:
+            header["inputs"] = inputs
+        facts: Observations = {
+            "jax": installed.jax,
+            "backend": version,
+            "devices": devices,
+            "flags": _by_origin(components.flags),
+            "arguments": trace.arguments,
+            "committed": committed,
+            "statics": statics,
+            "fields": fields,
+            "closure": closure,
+            "siblings": siblings,
+            "sources": {os.path.basename(file): found for file in files if (found := source_digest(file))},
+            "bodies": {os.path.basename(file): body_digests(file, called) for file in files},
+            "callees": _callees(function, [each for each in places if each[0] in files], traced, frame),
+            "cells": {file: cell for file in files if (cell := cell_of(file))},
+            "hash_seed": seed if (seed := os.environ.get("PYTHONHASHSEED", "")).isdigit() else None,
+            "constant_names": names,
+            "large_constants": [constant.digest for constant in constants],
+            "settings": {name: str(settings[name]) for name in _TRACING_SETTINGS},
+            "callbacks": len(ANY_CALLBACK.findall(text)) if call.callbacks is None else call.callbacks,
+            "compile_callback": callback,
+            "locations_hashed": bool(settings[_HASHES_LOCATIONS]),
+            "pointers_removed": bool(settings[state.REMOVES_POINTERS]),
+        }
+        if kernels:
+            facts["kernels"] = kernels
+        if replayed:
+            # Bytecode has no names or source lines, so those come from the record that it was taken from.
+            header["function"], header["signature"] = replayed.header["function"], replayed.header["signature"]
+            header["seen"] = {**seen, "project": replayed.header["seen"].get("project")}
+            del facts["callees"]
+            facts |= cast(Observations, {name: fact for name, fact in replayed.facts.items() if name in _FROM_TRACING})
+        kept = replayed.text if replayed else text
+        return Record.create(header, components, facts, kept if len(kept) <= MAX_TEXT_CHARACTERS else "", module)
+
+    return finish
 
 
 def _callees(

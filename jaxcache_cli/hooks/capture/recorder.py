@@ -2,13 +2,48 @@
 
 from __future__ import annotations
 
+from _thread import allocate_lock, start_new_thread
+from collections.abc import Callable
+
 from ...clock import time
+from ...debug import swallowing
 from ...keys.fields import Provenance
 from ...keys.record import Components, Record
 from ...runs.context import RunContext
 from ..faults import failing_open
 from ..jax import state, versions
 from ..request import Request
+
+
+class _Pending:
+    """A record that another thread may still be making."""
+
+    def __init__(self, make: Callable[[], Record], guard: failing_open, *, is_waiting: bool) -> None:
+        self._guard, self._making = guard, allocate_lock()
+        self._record: Record | None = None
+        self._error: Exception | None = None
+        self._making.acquire()
+        if not is_waiting:
+            with swallowing(RuntimeError):  # No thread can start.
+                # A `Thread` would run at once, and keep the GIL from the compilation that it is to overlap.
+                start_new_thread(self._make, (make,))
+                return
+        self._make(make)
+
+    def _make(self, make: Callable[[], Record]) -> None:
+        try:
+            self._record = make()
+        except Exception as error:
+            self._error = error
+        finally:
+            self._making.release()
+
+    def get(self) -> Record | None:
+        with self._making:
+            error, self._error = self._error, None
+        if error:
+            self._guard.report(error)
+        return self._record
 
 
 class Recorder:
@@ -22,12 +57,18 @@ class Recorder:
         return None
 
     def record(self, request: Request) -> Record | None:
-        if not request.has_tried_recording and self.components(request):
-            with failing_open(self._run, self._place):
-                from .record import make_record
-
-                request.record_once(lambda: make_record(request.call, request.key, self._seen_now(), request.replayed))
+        self.begin(request, is_waiting=True)
         return request.record
+
+    def begin(self, request: Request, *, is_waiting: bool = False) -> None:
+        """Start on its record. Another thread finishes that while XLA compiles, unless the caller `is_waiting`."""
+        if request.get_record is None and self.components(request):
+            request.get_record = lambda: None
+            with (guard := failing_open(self._run, self._place)):
+                from .record import begin_record
+
+                finish = begin_record(request.call, request.key, self._seen_now(), request.replayed)
+                request.get_record = _Pending(finish, guard, is_waiting=is_waiting).get
 
     def compile_callback(self, request: Request) -> str | None:
         if request.call.has_bytecode:

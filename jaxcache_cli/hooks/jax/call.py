@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from functools import cached_property
 from types import FrameType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from ...encoding import digest
 from ...keys.names import hash_of
@@ -15,6 +15,8 @@ from . import names, state
 from .jax_patterns import CUSTOM_PARTITIONING, INSPECT_SHARDING
 from .names import Arguments, UnrecognisedError
 from .versions import CACHED_PLATFORMS, COMPONENT_NAMES, REPEATED_FLAG_MARK
+
+_KEPT_BYTECODE = 8 << 20
 
 
 class CallObserver(Protocol):
@@ -68,6 +70,10 @@ class Call:
         """Whether JAX has turned to its cache, which it decides in its own way on each release."""
         self.has_looked_up = self.has_compiled = False
         self.has_bytecode = False
+        self.bytecode = b""
+        """What JAX has last hashed for the module, unless that is large."""
+        self.plain_size: int | None = None
+        """The size of its entry before JAX compressed it."""
         self.compile_callback: str | None = None
         self.has_custom_pass = False
         """Whether the program has added a pass of its own to the compiler."""
@@ -85,6 +91,7 @@ class Call:
     def note_bytecode(self, bytecode: bytes) -> None:
         """Look for compile-time callbacks in what JAX hashes, which costs far less than printing the module."""
         self.has_bytecode, self.compile_callback = True, compile_callback(lambda target: target.encode() in bytecode)
+        self.bytecode = bytecode if len(bytecode) <= _KEPT_BYTECODE else b""
 
 
 def compile_callback(has_custom_call: Callable[[str], bool]) -> str | None:
@@ -136,8 +143,10 @@ def _chunks(component: HashedComponent) -> list[bytes]:
 class ComputedKey:
     """A key that JAX has computed, and the bytes that it hashed to get it."""
 
-    def __init__(self, key: str, arguments: Arguments, hashed: list[HashedComponent]) -> None:
-        self.key = key
+    _last: ClassVar[Components | None] = None
+
+    def __init__(self, key: str, arguments: Arguments, hashed: list[HashedComponent], bytecode: bytes) -> None:
+        self.key, self._bytecode = key, bytecode
         self.module, self.backend = arguments["module"], arguments["backend"]
         self.options, self._devices = arguments["compile_options"], arguments["devices"]
         self._hashed = hashed
@@ -152,6 +161,11 @@ class ComputedKey:
         """The components that were hashed. Raises UnrecognisedError unless they hash to the key."""
         if not self._hashed or self._hashed[0].name != "computation":
             raise UnrecognisedError("its keys do not start with the computation")
+        # Most keys differ from the last only in the computation, which the hash proves sooner than asking JAX again.
+        if (last := self._last) and (like := last._replace(module_hash=self._hashed[0].so_far)).hash() == hash_of(
+            self.key
+        ):
+            return like
         chunks = {COMPONENT_NAMES.get(each.name, each.name): _chunks(each) for each in self._hashed[1:]}
         if not chunks.keys() >= {"compile_options", "compression"}:
             raise UnrecognisedError("its keys have other components")
@@ -159,10 +173,13 @@ class ComputedKey:
         components = Components(self._hashed[0].so_far, {name: b"".join(each) for name, each in chunks.items()}, flags)
         if components.hash() != hash_of(self.key):
             raise UnrecognisedError("the components of a key do not hash to it")
+        ComputedKey._last = components
         return components
 
     def bytecode(self) -> bytes:
-        """The computation component. This serializes the module again, so call it before the compiler changes that."""
+        """The computation component. It may serialize the module again, so call it before the compiler changes that."""
+        if digest(self._bytecode) == self.components.module_digest:
+            return self._bytecode
         found = b"".join(_chunks(self._hashed[0]))
         if digest(found) != self.components.module_digest:
             raise UnrecognisedError("the components of a key do not hash to it")

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Iterator
 from functools import cached_property
+from itertools import compress, count
 from typing import Any, NamedTuple
 
 from ...keys.signature import Argument, Signature
@@ -70,15 +70,20 @@ class CachedLowering:
         return self.compiling.signature._replace(results=tuple(Argument(None, kind) for kind in types))
 
 
-def _results(cache: object, key_type: str, result_type: str) -> Iterator[tuple[Any, Any]]:
-    """The keys and results in one of JAX's caches. The collector lists a result after the parts of its key."""
-    key = None
-    for referent in gc.get_referents(cache):
-        for part in referent if type(referent) is tuple else [referent]:
-            if type(part).__name__ == key_type:
-                key = part
-        if type(referent).__name__ == result_type:
-            yield key, referent
+class _Contents:
+    """One of JAX's caches, as the collector lists it: each result after the parts of its key."""
+
+    def __init__(self, cache: object, result_type: str) -> None:
+        self._parts = gc.get_referents(cache)
+        # There are tens of thousands, so no loop of ours goes through them.
+        kinds = list(map(type, self._parts))
+        wanted = {kind for kind in set(kinds) if kind.__name__ == result_type}
+        self.results = {place: self._parts[place] for place in compress(count(), map(wanted.__contains__, kinds))}
+
+    def key(self, place: int, key_type: str) -> Any:
+        before = map(self._parts.__getitem__, reversed(range(place)))
+        parts = (part for each in before for part in (reversed(each) if type(each) is tuple else [each]))
+        return next((part for part in parts if type(part).__name__ == key_type), None)
 
 
 def _mark(jaxpr: Any) -> int:
@@ -86,25 +91,34 @@ def _mark(jaxpr: Any) -> int:
     return id(next(iter(getattr(jaxpr, "jaxpr", jaxpr).outvars), jaxpr))
 
 
-def _traces() -> dict[int, CachedTrace]:
-    cache = names.TRACES.get()
-    keys = {
-        id(rest[1]): CachedTrace(function(), context, *rest[:3]) for function, context, rest, _ in cache.cache_keys()
+def _traces(marks: set[int]) -> dict[int, CachedTrace]:
+    cache = _Contents(names.TRACES.get(), names.NEW_SIGNATURE.path)
+    traced = ((place, entry.pjit_params) for place, entry in cache.results.items() if entry.pjit_params)
+    wanted = {
+        id(cache.key(place, "ArgumentSignature")): mark
+        for place, params in traced
+        if (mark := _mark(params.params["jaxpr"])) in marks
     }
-    entries = _results(cache, "ArgumentSignature", names.NEW_SIGNATURE.path)
     return {
-        _mark(entry.pjit_params.params["jaxpr"]): keys[id(signature)]
-        for signature, entry in entries
-        if entry.pjit_params and id(signature) in keys
+        wanted[id(rest[1])]: CachedTrace(function(), context, *rest[:3])
+        for function, context, rest, _ in names.TRACES.get().cache_keys()
+        if id(rest[1]) in wanted
     }
 
 
-def lowerings() -> list[CachedLowering]:
-    """Every lowering that JAX has in memory. Releases before 0.6.2 keep none.
+def lowerings_like(module: object) -> list[CachedLowering]:
+    """The lowerings in JAX's memory that have the name of this module's. Releases before 0.6.2 keep none.
 
     JAX forgets a program at `clear_caches`, with its function object, and beyond its last 2,048.
     """
-    caches = [name.get() for name in (names.LOWERINGS, names.OLD_LOWERINGS) if not name.problem]
-    found = [each for cache in caches for each in _results(cache, weakref.ref.__name__, "MeshComputation")]
-    traces = _traces() if found and not names.TRACES.problem else {}
-    return [CachedLowering(result, traces.get(_mark(jaxpr))) for key, result in found if (jaxpr := key()) is not None]
+    listed = (name for name in (names.LOWERINGS, names.OLD_LOWERINGS) if not name.problem)
+    caches = [_Contents(name.get(), "MeshComputation") for name in listed]
+    name = next((each._name for cache in caches for each in cache.results.values() if each._hlo is module), None)
+    found = [
+        (result, _mark(jaxpr))
+        for cache in caches
+        for place, result in cache.results.items()
+        if result._name == name and (jaxpr := cache.key(place, weakref.ref.__name__)()) is not None
+    ]
+    traces = _traces({mark for _, mark in found}) if found and not names.TRACES.problem else {}
+    return [CachedLowering(result, traces.get(mark)) for result, mark in found]

@@ -253,7 +253,7 @@ class Patches:
             return proceed()
         call.hashed = []
         key = proceed()
-        call.keys[key] = computed = ComputedKey(key, arguments, call.hashed)
+        call.keys[key] = computed = ComputedKey(key, arguments, call.hashed, call.bytecode)
         call.backend, call.options = computed.backend, computed.options
         if state.uses_pgle():
             # The key that counts is known only at the lookup, but some releases put a profile in the options only for
@@ -391,6 +391,8 @@ class Patches:
             self._current.is_hidden = False
 
     def _compress(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
+        if call := self._current.call:
+            call.plain_size = len(arguments["executable"])
         if self.handler and versions.stock_codec() == entry.ZSTD:
             return entry.compress(arguments["executable"], entry.ZSTD)
         return proceed()

@@ -115,7 +115,7 @@ def _size(request: Request) -> int:
     """The entry's size when decompressed. Zero where another rank stores it, which may not have happened yet."""
     if request.served:
         return request.served.contents.size
-    return _plain_size(request.compiled) if request.compiled else 0
+    return (request.call.plain_size or _plain_size(request.compiled)) if request.compiled else 0
 
 
 def _is_loadable(request: Request) -> bool:

@@ -27,6 +27,10 @@ from .setup import RunSetup
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
 
 
+def _has_only_launchers(run: Run) -> bool:
+    return all(process.start.get("is_launcher") for process in run.processes)
+
+
 class RunHandle:
     """One `run`, `warm` or session of pytest: the first process of a run, or of a part of one."""
 
@@ -51,7 +55,9 @@ class RunHandle:
     def is_alone(self) -> bool:
         """Whether it is known that no process has reported."""
         with contextlib.suppress(JaxCacheError, OSError):
-            return all(process.start.get("is_launcher") for process in self.own_part().processes)
+            own = self._own_run().of_command(self._command["command"])
+            # Only the second lists the other runs.
+            return _has_only_launchers(own) and _has_only_launchers(self.own_part())
         return False
 
     def _part_of(self, run: Run) -> Run:

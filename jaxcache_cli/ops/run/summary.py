@@ -5,14 +5,18 @@ from __future__ import annotations
 import contextlib
 import shlex
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ...debug import swallowing
 from ...encoding import digest, to_json
 from ...errors import MissingError, OversizeError
 from ...explainer.profile.sums import PHASE_NAMES, by_function, by_test, describe_hidden, describe_overlap
 from ...explainer.profile.wording import Finding
+from ...keys.fields import Facts, Header
 from ...runs.direct import unmatched
+from ...runs.events import BY_NAME, Work
 from ...runs.run import LoggedRequest, Run
+from ...schema import fits
 from ...settings import FROM_INSTALL, FROM_PROGRAM
 from ...store.user import PerCacheStore
 from ...tables import Table, markdown_section, seconds_cell
@@ -22,11 +26,11 @@ from ..why import (
     RunReport,
     describe_group,
     describe_run,
-    describe_saving,
     describe_split,
     group_misses,
     tally,
     typical_miss,
+    unlisted_misses,
 )
 from .gates import is_direct_off
 
@@ -44,6 +48,13 @@ _SHOWN_NOTICES = (
     "uncounted",
     "overridden",
 )
+
+
+def prepare() -> None:
+    """Do what a first summary would have to, while the program still runs."""
+    kind: Any
+    for kind in (*BY_NAME.values(), Work, Header, Facts):
+        fits(None, kind)
 
 
 def _take_unseen(findings: list[Finding], cache: str | None, limit: int) -> list[Finding]:
@@ -100,13 +111,13 @@ class RunSummary:
         else:
             first, findings = self._with_news(counts_direct=direct != report.direct)
         lines: list[str | None] = [first]
-        if is_verbose or report.misses:
+        if is_verbose or report.hits < report.requests:
             lines += [f"waited {self._waited}" if report.seconds else None, *self._cache_lines(run.requests)]
         if left := [notice for notice in run.notices if notice["kind"] == "uploads-left"]:
             number = count(sum(notice["count"] for notice in left), "entry")
             lines.append(f"{number} not uploaded; `jaxcache push {shlex.quote(left[0]['remote'])}` finishes the job")
         lines += dict.fromkeys(notice["message"] for notice in run.notices if notice["kind"] in _SHOWN_NOTICES)
-        if any(miss.reason != "new" or miss.not_stored for miss in report.misses):
+        if unlisted_misses(report) or any(miss.reason != "new" or miss.not_stored for miss in report.misses):
             lines.append("`jaxcache why` explains the misses")
         lines += [*findings, *(f"direct {each.describe()}" for each in direct[:_SHOWN_FUNCTIONS])]
         if more := len(direct[_SHOWN_FUNCTIONS:]):
@@ -150,9 +161,8 @@ class RunSummary:
 
         if not report.work:
             return fitted("Nothing was traced, compiled or loaded.", *report.notices)
-        misses = count(report.requests - report.hits, "miss", "misses")  # Its report has no reasons.
         lines = fitted(
-            f"{count(report.hits, 'hit')}, {misses}; {describe_saving(report)}",
+            self._result,
             f"Waited {self._waited}",
             *(line[0].upper() + line[1:] for line in self._cache_lines(requests)),
             *(f"Note: {notice}" for notice in report.notices),

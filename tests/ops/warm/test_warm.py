@@ -338,7 +338,7 @@ def test_what_cannot_be_replayed_is_skipped_with_its_reason(project):
         def foreign(x):
             return jax.ffi.ffi_call("not_registered", x)(x)
         def describe(call, key):
-            return capture.make_record(call, key, dict(time=0, first=0, run=None, process=None, rank=0))
+            return capture.begin_record(call, key, dict(time=0, first=0, run=None, process=None, rank=0))()
         for function in (partitioned, foreign, jnp.sin):
             ask = executables.compile_afresh(jax.jit(function).lower(1.0))
             record = patches.patches.preview(ask, describe)
