@@ -9,6 +9,7 @@ import math
 import os
 import signal
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from .. import settings
@@ -72,6 +73,11 @@ class RunOptions(NamedTuple):
         """Whether a gate or a file depends on the run's report."""
         is_gated = self.fail_on_miss or self.fail_on_retrace or self.max_variants or self.direct_check
         return bool(is_gated) or self.report is not None
+
+    @property
+    def needs_reasons(self) -> bool:
+        """Whether each miss is to be explained, however long that takes."""
+        return self.needs_report or self.verbose or bool(os.environ.get(settings.STEP_SUMMARY_VARIABLE))
 
 
 OWN_OPTIONS: dict[str, tuple[Any, Help]] = {
@@ -161,13 +167,47 @@ def _run_without_hooks(options: RunOptions) -> int:
     """Run the program as it is, but for `import jaxcache_cli`, which it may count on."""
     if options._replace(direct_check=options.direct_check or settings.direct_check_by_default()).needs_report:
         raise JaxCacheError(f"a gate or a report needs the hooks, and {settings.DISABLE_VARIABLE} is set. Unset it.")
-    return run_program(options.command, add_hooks(plain_environment()), lambda: None)[0]
+    return run_program(options.command, add_hooks(plain_environment()), lambda: None, lambda: None)[0]
+
+
+class _Helper:
+    """Gets the summary ready while the program runs, and then while its Python shuts down, which takes a while."""
+
+    def __init__(self, handle: Callable[[], "RunHandle"], options: RunOptions) -> None:
+        self.thread = threading.Thread(target=self._work)
+        self._handle, self._options = handle, options
+        self._has_ended, self.is_ending = threading.Event(), threading.Event()
+        self._early: tuple[Run, RunReport] | None = None
+
+    def _work(self) -> None:
+        with swallowing(Exception):  # It will show again at the end.
+            if not self._has_ended.wait(_IMPORT_AFTER_SECONDS):
+                importlib.import_module("..ops.run.summary", __package__).prepare()
+                if self.is_ending.wait() and not self._has_ended.is_set():
+                    if not (self._options.needs_reasons or self._options.quiet):
+                        self._early = (part := self._handle().own_part()), self.report(part)
+                    self._handle().expire_old_runs()
+
+    def finish(self) -> None:
+        self._has_ended.set()
+        self.is_ending.set()
+        if self.thread.is_alive():
+            self.thread.join()
+
+    def report(self, part: "Run") -> "RunReport":
+        from dataclasses import replace
+
+        from ..ops.why import build_report
+
+        if self._early and (self._early[0].hooked, self._early[0].is_damaged) == (part.hooked, part.is_damaged):
+            return replace(self._early[1], state=part.state)
+        seconds = min(0.02 + part.counters.seconds_compiling / 200, _LONGEST_EXPLAINING)
+        return build_report(part, self._handle().reports, seconds=math.inf if self._options.needs_reasons else seconds)
 
 
 def _run(options: RunOptions) -> int:
     """Return the exit status, or minus the signal that ended the program."""
     setup, status, signals = _set_up(options), 2, set[int]()
-    importer = threading.Timer(_IMPORT_AFTER_SECONDS, _import_summary)
 
     @functools.cache
     def handle() -> "RunHandle":
@@ -175,44 +215,37 @@ def _run(options: RunOptions) -> int:
 
         return RunHandle(setup)
 
+    helper = _Helper(handle, options)
+
     def meanwhile() -> None:
         handle()
-        with swallowing(RuntimeError):  # With no thread, all is imported at the end.
-            importer.start()
+        with swallowing(RuntimeError):  # With no thread, all is done at the end.
+            helper.thread.start()
 
     try:
         environment = setup.environment(with_hooks=True) | _variables(options)
-        status, signals = run_program(options.command, environment, meanwhile)
+        status, signals = run_program(options.command, environment, meanwhile, helper.is_ending.set)
     finally:
-        importer.cancel()
+        helper.finish()
         handle().blame_entries(_as_in_a_shell(status), signals)
         handle().finish(_as_in_a_shell(status))
-    if importer.is_alive():
-        importer.join()
     is_report_due = options.needs_report or os.environ.get(settings.STEP_SUMMARY_VARIABLE) or handle().notes
     if not is_report_due and handle().is_alone():
         output.note(_NOTHING_REPORTED)
         return status
     if not is_report_due and options.quiet and not options.direct:
         return status
-    return _conclude(handle(), status, options)
+    return _conclude(handle(), helper, status, options)
 
 
-def _import_summary() -> None:
-    with swallowing(Exception):  # It will show again at the end.
-        importlib.import_module("..ops.run.summary", __package__).prepare()
-
-
-def _conclude(handle: "RunHandle", status: int, options: RunOptions) -> int:
+def _conclude(handle: "RunHandle", helper: _Helper, status: int, options: RunOptions) -> int:
     """Give the summary and the report, and return the exit status."""
     from ..ops.run.summary import RunSummary
     from ..ops.why import build_report
 
     try:
         part = handle.own_part()
-        is_whole = options.needs_report or options.verbose or os.environ.get(settings.STEP_SUMMARY_VARIABLE)
-        seconds = math.inf if is_whole else min(0.01 + part.counters.seconds_compiling / 400, _LONGEST_EXPLAINING)
-        summary = RunSummary(report := build_report(part, handle.reports, seconds=seconds))
+        summary = RunSummary(report := helper.report(part))
         if not report.processes:
             output.note(_NOTHING_REPORTED)
         project.refer_to(report.directory)

@@ -166,7 +166,7 @@ def build_report(
         directory=directories[0] if directories else None,
         directories=directories,
         directory_origin=caches[directories[0]]["origin"] if directories else None,
-        processes=sum(not process.start.get("is_launcher") for process in run.processes),
+        processes=len(run.hooked),
         ranks=run.ranks,
         requests=counters.hits + counters.misses,
         hits=counters.hits,

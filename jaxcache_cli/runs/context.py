@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import signal
 import sys
 from types import FrameType
 
@@ -31,6 +32,9 @@ def close_journal(command: Command, journal: Journal, status: int, left_out: str
     end = End(event="end", status=status)
     if not journal.start["is_root"] and "location" in command and not journal.is_of_a_job:
         journal.close(end)  # The command that started it sees to the rest, for each cache that it has used.
+        if command.get("has_variables") and os.getppid() == command["root"]["pid"] and is_alive(command["root"]):
+            with swallowing(OSError):
+                os.kill(os.getppid(), signal.SIGCHLD)  # `run` can now sum up, while this Python shuts down.
         return
     from .reader import Runs
 

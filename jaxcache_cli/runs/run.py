@@ -206,6 +206,11 @@ class Run:
         return self.has_damaged_journal or any(process.is_damaged for process in self.processes)
 
     @property
+    def hooked(self) -> list[Process]:
+        """Its processes, less the commands that only started others."""
+        return [process for process in self.processes if not process.start.get("is_launcher")]
+
+    @property
     def program(self) -> str:
         roots = (process for process in self.processes if process.start["is_root"])
         return next(roots, self.processes[0]).start["program"]

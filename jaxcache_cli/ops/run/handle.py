@@ -20,15 +20,12 @@ from ...runs.run import Process, Run
 from ...settings import RUN_ID_VARIABLE
 from ...store.backends.folder import FolderStore
 from ...store.cap import Cap
+from ...store.local import LocalEntryStore
 from ...store.opening import local_entries
 from ...store.user import user_store
 from .setup import RunSetup
 
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
-
-
-def _has_only_launchers(run: Run) -> bool:
-    return all(process.start.get("is_launcher") for process in run.processes)
 
 
 class RunHandle:
@@ -57,7 +54,7 @@ class RunHandle:
         with contextlib.suppress(JaxCacheError, OSError):
             own = self._own_run().of_command(self._command["command"])
             # Only the second lists the other runs.
-            return _has_only_launchers(own) and _has_only_launchers(self.own_part())
+            return not (own.hooked or self.own_part().hooked)
         return False
 
     def _part_of(self, run: Run) -> Run:
@@ -85,23 +82,35 @@ class RunHandle:
         for key in judge_dead_loads(self.reports, self._command["command"], ending):
             self.notes.append(f"loading {short_name(key)} crashed the program, so it is compiled instead")
 
-    def finish(self, status: int, left_out: str | None = None) -> None:
-        """Close the run. The caches that were used learn how it ended, which `prune --unused` needs to know."""
-        given, max_size = self._setup.location.place, self._setup.max_size
-        used = {given: not self._setup.read_only and os.path.isdir(f"{given}/.jaxcache")}
-        ours: list[Process] = []
+    def _own_processes(self) -> list[Process]:
         with contextlib.suppress(JaxCacheError):
             # A command inside this one may have used another cache, to which our cap does not apply.
-            ours = [each for each in self._own_run().processes if each.start["command"] == self._command["command"]]
-        used = {cache["directory"]: not cache["read_only"] for process in ours for cache in process.caches} or used
-        for cache in filter(None, (local_entries(place) for place, is_writable in used.items() if is_writable)):
-            if os.path.isdir(cache.place) and not cache.newer_format:
-                with contextlib.suppress(OSError):
-                    self._report_to(cache.folder, ours)
-                    if max_size is not None:
-                        # For the sake of children that were killed before they could.
-                        in_use = functools.partial(Runs(cache.folder).keys_in_use, self._command["run"], self._runs)
-                        Cap(cache, Limit(max_size), in_use, unnoted_usage).settle()
+            return [each for each in self._own_run().processes if each.start["command"] == self._command["command"]]
+        return []
+
+    def _written_caches(self, ours: list[Process]) -> list[LocalEntryStore]:
+        given = self._setup.location.place
+        used = {cache["directory"]: not cache["read_only"] for process in ours for cache in process.caches}
+        used = used or {given: not self._setup.read_only and os.path.isdir(f"{given}/.jaxcache")}
+        caches = (local_entries(place) for place, is_writable in used.items() if is_writable)
+        return [cache for cache in caches if cache and os.path.isdir(cache.place) and not cache.newer_format]
+
+    def expire_old_runs(self) -> None:
+        """Do early what `finish` would. In a job, that is one rank's task."""
+        ours = self._own_processes()
+        if not any(process.job for process in ours):
+            for folder in [*self._journal.folders, *(cache.folder for cache in self._written_caches(ours))]:
+                Runs(folder).expire()
+
+    def finish(self, status: int, left_out: str | None = None) -> None:
+        """Close the run. The caches that were used learn how it ended, which `prune --unused` needs to know."""
+        for cache in self._written_caches(ours := self._own_processes()):
+            with contextlib.suppress(OSError):
+                self._report_to(cache.folder, ours)
+                if self._setup.max_size is not None:
+                    # For the sake of children that were killed before they could.
+                    in_use = functools.partial(Runs(cache.folder).keys_in_use, self._command["run"], self._runs)
+                    Cap(cache, Limit(self._setup.max_size), in_use, unnoted_usage).settle()
         close_journal(self._command, self._journal, status, left_out)
 
     def _report_to(self, cache: FolderStore, ours: list[Process]) -> None:

@@ -170,12 +170,16 @@ def take_signal(number: int) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _await_end(child: int, witness: _Witness, arrivals: _Arrivals, received: set[int]) -> int:
+def _await_end(
+    child: int, witness: _Witness, arrivals: _Arrivals, received: set[int], on_news: Callable[[], None]
+) -> int:
     asked_to_stop, is_stopped = 0, False
     while True:
         has_changed, status = os.waitpid(child, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
         if has_changed and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
             return os.waitstatus_to_exitcode(status)
+        if signal.SIGCHLD in received and not (has_changed or is_stopped):
+            on_news()
         is_stopped = os.WIFSTOPPED(status) if has_changed else is_stopped
         # Not if it alone was told to stop, since then it alone will be told to go on.
         if is_stopped and asked_to_stop:
@@ -193,11 +197,12 @@ def _await_end(child: int, witness: _Witness, arrivals: _Arrivals, received: set
 
 
 def run_program(
-    arguments: Sequence[str], environment: dict[str, str], meanwhile: Callable[[], None]
+    arguments: Sequence[str], environment: dict[str, str], meanwhile: Callable[[], None], on_news: Callable[[], None]
 ) -> tuple[int, set[int]]:
     """Run the program, and return its exit status, or minus the signal that ended it, and the signals that we got.
 
-    `meanwhile` is called once it has started, and must be brief, since signals wait for it.
+    `meanwhile` is called once it has started, and must be brief, since signals wait for it. So must
+    `on_news`, which follows a SIGCHLD from a program that goes on.
     """
     with contextlib.ExitStack() as stack:
         # Some systems drop an ignored signal even while it is blocked.
@@ -208,6 +213,6 @@ def run_program(
             witness = stack.enter_context(contextlib.closing(_Witness(child)))
         meanwhile()
         arrivals, received = _Arrivals(), set[int]()
-        status = _await_end(child, witness, arrivals, received)
+        status = _await_end(child, witness, arrivals, received, on_news)
         arrivals.collect()
     return status, received | {number for number, _ in arrivals}
