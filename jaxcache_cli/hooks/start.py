@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 
@@ -75,26 +74,6 @@ class _Library:
         return importlib.util.spec_from_file_location(name, f"{os.path.dirname(os.path.dirname(__file__))}/__init__.py")
 
 
-class _PausedCollector:
-    """Spares an import the collections of what it makes, nearly all of which stays for good."""
-
-    def __init__(self, *, is_wanted: bool) -> None:
-        self._is_paused = is_wanted and gc.isenabled() and gc.get_threshold()[0] > 0 and not _is_off()
-
-    def __enter__(self) -> None:
-        if self._is_paused:
-            gc.collect(1)  # Or the program's own young garbage would count as old, and wait for a full collection.
-            gc.disable()
-
-    def __exit__(self, *_: object) -> None:
-        if self._is_paused:
-            if not gc.get_freeze_count():
-                # This leaves nothing frozen. It moves all to the oldest generation, without looking at it.
-                gc.freeze()
-                gc.unfreeze()
-            gc.enable()
-
-
 class _AfterImportingJax:
     """An import hook that waits for JAX. Importing it ourselves would freeze settings that are yet to be made."""
 
@@ -118,17 +97,16 @@ class _AfterImportingJax:
 
         def execute_and_hook(module: ModuleType) -> None:
             del loader.exec_module
-            with _PausedCollector(is_wanted=self in sys.meta_path):
-                if self in sys.meta_path:
-                    _or_warn(_prepare)
-                try:
-                    execute(module)
-                finally:
-                    if _settings:
-                        _settings.restore()
-                if self in sys.meta_path:
-                    sys.meta_path.remove(self)
-                    _hook()
+            if self in sys.meta_path:
+                _or_warn(_prepare)
+            try:
+                execute(module)
+            finally:
+                if _settings:
+                    _settings.restore()
+            if self in sys.meta_path:
+                sys.meta_path.remove(self)
+                _hook()
 
         loader.exec_module = execute_and_hook
         return spec
