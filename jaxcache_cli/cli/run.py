@@ -170,7 +170,7 @@ def _run_without_hooks(options: RunOptions) -> int:
     return run_program(options.command, add_hooks(plain_environment()), lambda: None, lambda: None)[0]
 
 
-class _Helper:
+class _Summarizer:
     """Gets the summary ready while the program runs, and then while its Python shuts down, which takes a while."""
 
     def __init__(self, handle: Callable[[], "RunHandle"], options: RunOptions) -> None:
@@ -215,18 +215,18 @@ def _run(options: RunOptions) -> int:
 
         return RunHandle(setup)
 
-    helper = _Helper(handle, options)
+    summarizer = _Summarizer(handle, options)
 
     def meanwhile() -> None:
         handle()
         with swallowing(RuntimeError):  # With no thread, all is done at the end.
-            helper.thread.start()
+            summarizer.thread.start()
 
     try:
         environment = setup.environment(with_hooks=True) | _variables(options)
-        status, signals = run_program(options.command, environment, meanwhile, helper.is_ending.set)
+        status, signals = run_program(options.command, environment, meanwhile, summarizer.is_ending.set)
     finally:
-        helper.finish()
+        summarizer.finish()
         handle().blame_entries(_as_in_a_shell(status), signals)
         handle().finish(_as_in_a_shell(status))
     is_report_due = options.needs_report or os.environ.get(settings.STEP_SUMMARY_VARIABLE) or handle().notes
@@ -235,17 +235,17 @@ def _run(options: RunOptions) -> int:
         return status
     if not is_report_due and options.quiet and not options.direct:
         return status
-    return _conclude(handle(), helper, status, options)
+    return _conclude(handle(), summarizer, status, options)
 
 
-def _conclude(handle: "RunHandle", helper: _Helper, status: int, options: RunOptions) -> int:
+def _conclude(handle: "RunHandle", summarizer: _Summarizer, status: int, options: RunOptions) -> int:
     """Give the summary and the report, and return the exit status."""
     from ..ops.run.summary import RunSummary
     from ..ops.why import build_report
 
     try:
         part = handle.own_part()
-        summary = RunSummary(report := helper.report(part))
+        summary = RunSummary(report := summarizer.report(part))
         if not report.processes:
             output.note(_NOTHING_REPORTED)
         project.refer_to(report.directory)

@@ -1,7 +1,6 @@
 """One request for an executable, and the interfaces of those that serve it and hear of it.
 
-Only `request_flow` assigns to a `Request`, its record aside.
-Sources, checks, caches and listeners read it, and return what they find.
+Only `request_flow` assigns to a `Request`. Sources, checks, caches and listeners read it, and return what they find.
 """
 
 from __future__ import annotations
@@ -104,7 +103,7 @@ class Request:
     load_seconds: float = 0.0
 
     get_record: Callable[[], Record | None] | None = None
-    """None until somebody has needed its record, which is costly. The `Recorder` sets it."""
+    """None until somebody has needed its record, which is costly: see `record_once`."""
     compile_seconds: float | None = None
     share: float = 1.0
     """The part of that time which is its own, with other threads compiling meanwhile."""
@@ -115,6 +114,11 @@ class Request:
     is_keeper: bool | None = None
     """Whether this rank, and not another, is to store it. None until it has something to store."""
     store_result: StoreResult | None = None
+
+    def record_once(self, begin: Callable[[], Callable[[], Record | None]]) -> None:
+        """Begin its record, and never again, even if this fails. Like `inputs` it follows from the call."""
+        self.get_record = lambda: None
+        self.get_record = begin()
 
     @property
     def record(self) -> Record | None:

@@ -332,3 +332,26 @@ with forbid_compiles():
         "apply x changed from f32[3,2] to f32[4,2].",
         "the structure of its arguments changed, or a static field in them.",
     ]
+
+
+CROWD = """
+import jaxcache_cli
+from jaxcache_cli.hooks.jax import memory_cache
+others = [jax.jit(getattr(jax.lax, name)) for name in "sin cos tan exp log tanh sqrt ceil floor neg".split()]
+@jax.jit
+def step(v):
+    return v * 2
+[each(np.ones(2, "f4")) for each in (*others, step)]
+read = []
+memory_cache.CachedLowering = lambda *given, real=memory_cache.CachedLowering: read.append(1) or real(*given)
+try:
+    with jaxcache_cli.forbid_compiles():
+        step(np.ones(3, "f4"))
+except jaxcache_cli.JaxCacheError as error:
+    print(len(read), error)
+"""
+
+
+def test_only_the_functions_own_programs_are_read(project):
+    [printed] = project.stock(project.program(CROWD)).printed
+    assert printed.startswith("2 step") and "v changed from f32[2] to f32[3]" in printed

@@ -63,12 +63,16 @@ class Recorder:
     def begin(self, request: Request, *, is_waiting: bool = False) -> None:
         """Start on its record. Another thread finishes that while XLA compiles, unless the caller `is_waiting`."""
         if request.get_record is None and self.components(request):
-            request.get_record = lambda: None
-            with (guard := failing_open(self._run, self._place)):
+            guard = failing_open(self._run, self._place)
+
+            def begin() -> Callable[[], Record | None]:
                 from .record import begin_record
 
                 finish = begin_record(request.call, request.key, self._seen_now(), request.replayed)
-                request.get_record = _Pending(finish, guard, is_waiting=is_waiting).get
+                return _Pending(finish, guard, is_waiting=is_waiting).get
+
+            with guard:
+                request.record_once(begin)
 
     def compile_callback(self, request: Request) -> str | None:
         if request.call.has_bytecode:
