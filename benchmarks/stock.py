@@ -10,7 +10,7 @@ from .programs import TINY_FUNCTIONS, WORKLOADS, Side, check_results
 
 # Every key then hashes source locations, as if every function had been edited.
 EDIT = {"JAX_COMPILATION_CACHE_INCLUDE_METADATA_IN_KEY": "1"}
-MOST_COLD, MOST_MEMORY = 1.03, 1.1
+MOST_COLD, MOST_DIRECT, MOST_MEMORY = 1.03, 0.55, 1.1
 COLUMNS = "Work", "Stock JAX", "Ratio", "Spread", "CPU time", "Peak memory", "Target", "Holds"
 
 
@@ -42,8 +42,8 @@ def _compare(bench, work, rounds, stock, sides, at_most):
             f"{wall[len(wall) // 4]:.2f} to {wall[-1 - len(wall) // 4]:.2f}",
             f"{statistics.median(cpu):.2f}x",
             f"{memory:.2f}x",
-            f"{at_most:.2f}x",
-            "yes" if round(ratio, 2) <= at_most and memory <= MOST_MEMORY else "NO",
+            f"{(target := MOST_DIRECT if '--direct' in name else at_most):.2f}x",
+            "yes" if round(ratio, 2) <= target and memory <= MOST_MEMORY else "NO",
         )
 
 

@@ -21,9 +21,11 @@ from ..projects import machine_id
 from ..runs.context import RunContext
 from ..runs.crashes import Crashes
 from ..runs.events import CacheChosen
+from ..runs.reader import unnoted_usage
 from ..settings import Location
 from ..store.backends.base import RECORDS
 from ..store.backends.folder import FolderStore
+from ..store.cap import Cap
 from ..store.hashed_paths import HashedPaths
 from ..store.history import History
 from ..store.listing import ATIME_BYTES, Entry
@@ -40,7 +42,6 @@ from .jax.call import Call
 from .request import Candidate, Request, Served, StoreResult
 
 if TYPE_CHECKING:
-    from ..store.cap import Cap
     from .remote.client import RemoteClient
 
 LEFT_TO_ANOTHER = StoreResult("kept", "another rank stores it")
@@ -348,9 +349,6 @@ class FolderCache(HookedCache):
     def _current_cap(self) -> Cap | None:
         limit = self._limit()
         if limit and (self._cap is None or (self._cap.limit, self._cap.project) != limit):
-            from ..runs.reader import unnoted_usage
-            from ..store.cap import Cap
-
             self._cap = Cap(self.entries, limit, lambda: self.run.keys_in_use(self.entries.folder), unnoted_usage)
         return limit and self._cap
 

@@ -21,6 +21,7 @@ from ..words import printable
 from .commands import Command, Enabled, enabled_command, joined_command, open_journal, program_name, start_command
 from .events import End, Joined, Notice, NoticeKind
 from .journal import Journal, is_alive, run_folder
+from .reader import Runs
 
 COLLECTION = "(collection)"
 """Stands for a test while pytest imports the `conftest.py` files and the test modules."""
@@ -36,8 +37,6 @@ def close_journal(command: Command, journal: Journal, status: int, left_out: str
             with swallowing(OSError):
                 os.kill(os.getppid(), signal.SIGCHLD)  # `run` can now sum up, while this Python shuts down.
         return
-    from .reader import Runs
-
     if journal.start["is_root"]:
         # First, since a run that has ended is one that `prune --unused` goes by.
         with swallowing(OSError):
@@ -115,8 +114,6 @@ class RunContext:
         self.journal.join(job)
 
     def keys_in_use(self, cache: FolderStore) -> tuple[set[str], set[str]]:
-        from .reader import Runs
-
         return Runs(cache).keys_in_use(self.id, Runs(self._user))
 
     def forked(self) -> None:
