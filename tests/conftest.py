@@ -67,6 +67,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def user_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    # Or a pytest that a test starts would spend a minute deleting the folders of this suite's earlier runs.
+    monkeypatch.setenv("PYTEST_DEBUG_TEMPROOT", str(tmp_path.parent))
 
 
 @pytest.fixture(autouse=True)

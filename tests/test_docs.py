@@ -236,7 +236,7 @@ def test_the_dockerfiles_steps(checkout):
         re.findall(r"^ENV (\w+)=(.*)", text, re.MULTILINE),
         re.findall(r"^WORKDIR (.*)", text, re.MULTILINE),
     )
-    [warm] = [command for command in re.findall(r"^RUN (.*)", text, re.MULTILINE) if "pip" not in command]
+    [warm] = [command for command in re.findall(r"^RUN (.*)", text, re.MULTILINE) if "pip install" not in command]
     checkout.execute(["sh", "-ec", warm], env={name: value}, cwd=folder)
     command = yaml.safe_load(re.findall(r"^CMD (.*)", text, re.MULTILINE)[0])
     logged = checkout.execute(command, env={name: value, "JAX_LOG_COMPILES": 1}, cwd=folder).stderr
