@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
@@ -128,7 +127,6 @@ def _differs(text: str | None, value: object) -> bool:
     """A program may well have added a flag of its own to the file's, which is no difference."""
     if text is None:
         return False
-    given, wanted = (
-        re.sub(r"(?i)^(yes|true|on)$", "1", re.sub(r"(?i)^(no|false|off)$", "0", each)) for each in (text, str(value))
-    )
-    return f" {wanted} " not in f" {given} " if wanted.startswith("--") else wanted != given
+    if (wanted := str(value)).startswith("--"):
+        return f" {wanted} " not in f" {text} "
+    return settings.TRUTH.get(text.lower(), text) != settings.TRUTH.get(wanted.lower(), wanted)

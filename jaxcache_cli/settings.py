@@ -21,6 +21,8 @@ REMOTE_VARIABLE = "JAXCACHE_REMOTE"
 DISABLE_VARIABLE = "JAXCACHE_DISABLE"
 TEST_VARIABLE = "PYTEST_CURRENT_TEST"
 STEP_SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"
+TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+"""The words for yes and no, in lower case."""
 RUN_ID_VARIABLE = "JAXCACHE_RUN_ID"
 RANK_WAIT_VARIABLE = "JAXCACHE_RANK_WAIT"
 # How a run's first process tells its children where to report and what it has decided. JSON; not for users.
@@ -144,10 +146,8 @@ def _spare_folder() -> str | None:
 def switch(variable: str, text: str | None = None) -> bool:
     """Whether a variable says yes, with this text or else its own."""
     value = (os.environ.get(variable, "") if text is None else text).strip().lower()
-    if value in ("", "0", "false", "no", "off"):
-        return False
-    if value in ("1", "true", "yes", "on"):
-        return True
+    if not value or value in TRUTH:
+        return TRUTH.get(value, False)
     raise JaxCacheError(f"{variable} is {value!r}. Set it to 1 or 0.")
 
 

@@ -21,6 +21,8 @@ from ..store.user import user_store
 from .events import ProcessId, Role
 from .journal import Journal, is_alive, new_run_id, process_id, this_process
 
+MAIN_PROCESS = "MainProcess"
+
 _SHELL = re.compile(r"(?:a|ba|c|da|fi|k|mk|pw|s|tc|z)?sh|su")
 _CODE_OPTION = re.compile(r"-[A-Za-z]*c.*", re.DOTALL)
 _OPTIONS = re.compile(r"(?:-[A-Zabd-ln-z]*[WX] ?\S+ ?|-[A-Zabd-ln-z]+ ?)*")
@@ -114,16 +116,13 @@ def with_obstore(ours: Interpreter) -> Interpreter | None:
     return ours if importlib.machinery.PathFinder.find_spec("obstore", ours["path"]) else None
 
 
-def _worker_name() -> str | None:
-    multiprocessing = sys.modules.get("multiprocessing")
-    child = (
-        str(multiprocessing.current_process().name)
-        if multiprocessing and hasattr(multiprocessing, "current_process")
-        else None
-    )
+def worker_names() -> tuple[str | None, str | None]:
+    """What pytest-xdist and `multiprocessing` call this process. Each is None unless it is a worker of theirs."""
     # A worker's own children inherit the variable.
     tester = os.environ.get("PYTEST_XDIST_WORKER") if "xdist" in sys.modules else None
-    return " ".join(each for each in (tester, child) if each and each != "MainProcess") or None
+    current = getattr(sys.modules.get("multiprocessing"), "current_process", None)
+    child = str(current().name) if current else MAIN_PROCESS
+    return tester, None if child == MAIN_PROCESS else child
 
 
 def open_journal(
@@ -143,7 +142,7 @@ def open_journal(
     )
     if command.get("is_enabled"):
         role["is_enabled"] = True
-    if worker := _worker_name():
+    if worker := " ".join(filter(None, worker_names())):
         role["worker"] = worker
     journal = Journal(command["run"], role)
     with swallowing(OSError):

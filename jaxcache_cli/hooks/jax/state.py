@@ -13,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...errors import JaxCacheError
+from ...settings import TRUTH
 from ...settings_file import as_variable, unknown_key
 from . import names
 from .versions import slot_problem
@@ -27,7 +28,6 @@ SIZE_THRESHOLD = "jax_persistent_cache_min_entry_size_bytes"
 
 _DEFINED_LATER = ("jax_pallas_", "jax_mosaic_", "jax2tf_")
 """How the options begin that exist only once a part of JAX has been imported."""
-_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 
 PUBLIC_MODULE = "jax.experimental.compilation_cache.compilation_cache"
 
@@ -47,7 +47,7 @@ def set_from_file(name: str, value: object) -> None:
         raise unknown_key(name, known)
     try:
         if isinstance(known.get(name), bool) and not isinstance(value, bool):
-            value = _TRUTH[str(value).lower()]
+            value = TRUTH[str(value).lower()]
         elif type(known.get(name)) in (int, float) and isinstance(value, str):
             value = type(known[name])(value)
         if name in known:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from ...clock import time
 from ...debug import log, swallowing
 from ...encoding import digest, short_digest, to_json
+from ...runs.commands import MAIN_PROCESS, worker_names
 from ...runs.journal import is_alive, this_process
 from ...store.backends.folder import FolderStore
 from ...store.sidecars.load_lists import LoadList, LoadListName, LoadLists, most_apt
@@ -68,14 +69,11 @@ def _name_and_home() -> tuple[list[object], str]:
     home = os.getcwd()
     if kind == "script":
         home, subject = os.path.split(getattr(sys.modules["__main__"], "__file__", None) or subject)
-    multiprocessing = sys.modules.get("multiprocessing")
-    child = multiprocessing.current_process().name if multiprocessing else "MainProcess"
-    if child != "MainProcess" and kind == "c":
+    worker, child = worker_names()
+    if child is not None and kind == "c":
         subject = os.path.basename(sys.argv[0])  # The code that starts a child differs each time.
-    # A worker's own children inherit the variable.
-    worker = os.environ.get("PYTEST_XDIST_WORKER") if "xdist" in sys.modules else None
     notebook = os.path.basename(os.environ.get("JPY_SESSION_NAME", ""))
-    return [kind, subject, child, worker, notebook, _forks[:-1]], home
+    return [kind, subject, MAIN_PROCESS if child is None else child, worker, notebook, _forks[:-1]], home
 
 
 def identify_program(backend: Any) -> ProgramId:

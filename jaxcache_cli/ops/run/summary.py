@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...debug import swallowing
 from ...encoding import digest, to_json
-from ...errors import MissingError, OversizeError
 from ...explainer.profile.sums import PHASE_NAMES, by_function, by_test, describe_hidden, describe_overlap
 from ...explainer.profile.wording import Finding
 from ...keys.fields import Facts, Header
@@ -18,6 +16,7 @@ from ...runs.events import BY_NAME, Work
 from ...runs.run import LoggedRequest, Run
 from ...schema import fits
 from ...settings import FROM_INSTALL, FROM_PROGRAM
+from ...store.backends.base import read_or_empty
 from ...store.user import PerCacheStore
 from ...tables import Table, markdown_section, seconds_cell
 from ...units import format_seconds
@@ -61,9 +60,8 @@ def _take_unseen(findings: list[Finding], cache: str | None, limit: int) -> list
     """The first findings that this user has not been given for that cache, which from now on they have."""
     if not findings:
         return []
-    own, seen = PerCacheStore(cache or ""), list[bytes]()
-    with swallowing(OSError, OversizeError), contextlib.suppress(MissingError):
-        seen = own.read_within(_SEEN_FILE, 32 * _REMEMBERED_FINDINGS).split()
+    own = PerCacheStore(cache or "")
+    seen = read_or_empty(own, _SEEN_FILE, 32 * _REMEMBERED_FINDINGS).split()
 
     def mark(finding: Finding) -> bytes:
         # Its seconds differ in each run, and its line with each edit above it.

@@ -43,6 +43,9 @@ def test_pytest_xdist(project):
     cold, warm = project.hooked(*arguments).report, project.hooked(*arguments).report
     assert (cold["processes"], cold["hits"], warm["hits"], warm["requests"]) == (2, 0, 4, 4)
     assert warm["program"] == "python -m pytest"
+    assert sorted(each["worker"] for each in project.json("profile")["processes"]) == ["gw0", "gw1"]
+    project.cli("profile", "--html", "page.html")
+    assert "python (gw1)" in (project.root / "page.html").read_text()
     assert len({path.name.partition(".")[0] for path in project.cache.glob(".jaxcache/programs/*")}) == 2
 
 
