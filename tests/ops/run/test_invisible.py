@@ -23,10 +23,11 @@ os.posix_spawn = lambda _, *rest, **named: spawn("/bin/bash", *rest, **named)
 main()
 """
 COUNTING_SIGNALS = """
-import select, signal, sys
+import os, select, signal, sys
+# Not by `print`, which raises if the next signal comes while it is still flushing.
 for number in sys.argv[1:]:
-    signal.signal(int(number), lambda number, _: print(number, flush=True))
-print("ready", flush=True)
+    signal.signal(int(number), lambda number, _: os.write(1, b"%d\\n" % number))
+os.write(1, b"ready\\n")
 # With a timeout, since Python may go to sleep on a signal that comes just before it does.
 while not select.select([sys.stdin], [], [], 0.05)[0]:
     pass
