@@ -72,8 +72,11 @@ class UpdateHistory(_CacheListener):
             return
         # The program has its executable, so a failure here, on a full disk say, is worth no warning.
         with swallowing(OSError):
-            is_here = request.served or self._cache.has(request.key)
-            if is_here and (not self._cache.history.touch(request.key) or request.borrowed):
+            history = self._cache.history
+            if not (request.served or self._cache.has(request.key)):
+                return
+            # With more keys than notes, each hit would push out the note that a later one wants.
+            if request.borrowed or not (history.touch(request.key) or history.is_full(request.key)):
                 self._add_note(request, "stored")
 
     def missed(self, request: Request) -> None:

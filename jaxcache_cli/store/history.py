@@ -7,6 +7,7 @@ file's time is when the key was last asked for.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -58,7 +59,12 @@ class NoteFile(NamedTuple):
 
 
 def _folder(key: str) -> str:
-    return f"{_FUNCTIONS}/{digest(function_of(module_of(key)).encode(errors='replace'))[:16]}"
+    return _folder_of_module(module_of(key))
+
+
+@functools.lru_cache(maxsize=1024)
+def _folder_of_module(module: str) -> str:
+    return f"{_FUNCTIONS}/{digest(function_of(module).encode(errors='replace'))[:16]}"
 
 
 def _name(key: str) -> str:
@@ -82,6 +88,12 @@ class History:
             # Now, since a program that is killed trims nothing. With room to spare, so that it is not done each time.
             self._counts[folder] = len(self._keep_latest(folder, int(MAX_NOTES_PER_FUNCTION * _SPARING_TRIM_TO)))
         self._count_written(len(note) // _BLOCK + 1)
+
+    def is_full(self, key: str) -> bool:
+        """Whether another note for that function would push one out."""
+        if (folder := _folder(key)) not in self._counts:
+            self._counts[folder] = len(self._folder.names(folder))
+        return self._counts[folder] >= MAX_NOTES_PER_FUNCTION
 
     def _count_written(self, blocks: int) -> None:
         """Count blocks towards a trim, further ahead each time: on a mounted bucket an append uploads the file."""

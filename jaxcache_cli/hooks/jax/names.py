@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import importlib
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -44,7 +45,7 @@ class Name(NamedTuple):
         return functools.reduce(getattr, self.path.split(".")[:-1], module)
 
     def get(self) -> Any:
-        return getattr(self.owner(), self.attribute)
+        return _getter(self)()
 
     def set(self, value: object) -> None:
         setattr(self.owner(), self.attribute, value)
@@ -140,6 +141,11 @@ class DirectNames:
 
 
 @functools.cache
+def _getter(name: Name) -> Callable[[], Any]:
+    return functools.partial(operator.attrgetter(name.path), importlib.import_module(f"jax._src.{name.module}"))
+
+
+@functools.cache
 def _problem(name: Name) -> str | None:
     try:
         found = name.get()
@@ -178,7 +184,13 @@ def binder(name: Name) -> Callable[[tuple[Any, ...], Arguments], Arguments]:
     parameters = parameters_of(name).values()
     positional = [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY]
     defaults = {each.name: None if each.default is each.empty else each.default for each in parameters}
-    return lambda args, kwargs: {**defaults, **dict(zip(positional, args, strict=False)), **kwargs}
+
+    def bind(args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
+        arguments = defaults.copy()
+        arguments.update(zip(positional, args), **kwargs)  # noqa: B905 (the keyword makes it twice as slow)
+        return arguments
+
+    return bind
 
 
 def call(name: Name, *, unwrapped: bool = False, **offered: Any) -> Any:
