@@ -17,7 +17,7 @@ from ..formats.executable import Executable
 from ..formats.hlo import Array
 from ..hooks.jax.jax_patterns import is_library
 from ..keys.names import hash_of
-from ..ops.inspect import Artifact, open_artifact, read_facts
+from ..ops.inspect import Artifact, open_artifact, read_facts, read_lines
 from ..ops.output_files import replacing
 from ..units import format_seconds, format_size, iso_time
 from ..words import count, listing, printable
@@ -34,15 +34,22 @@ def inspect(
     context: typer.Context,
     subject: options.KeyOrFile,
     everything: Annotated[
-        bool, typer.Option("--all", "-a", help="List every parameter, result and CPU feature.")
+        bool, typer.Option("--all", "-a", help="List every parameter, result, CPU feature or line.")
     ] = False,
+    lines: Annotated[bool, typer.Option("--lines", help="Count its program's operations by your source line.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Show what an entry, an Exported or an AOT pickle holds."""
     artifact = open_artifact(options.location_of(context), subject)
+    counted = read_lines(artifact) if lines else None
+    if counted and not as_json:
+        from .compile_cost import show_lines
+
+        show_lines(counted, everything)
+        return
     facts = read_facts(artifact)
     if as_json:
-        output.emit(**_data(artifact, facts))
+        output.emit(**_data(artifact, facts), **({"lines": counted.lines} if counted else {}))
     elif isinstance(facts, Executable):
         show_executable(artifact, facts, everything)
     else:

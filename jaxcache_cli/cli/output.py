@@ -152,6 +152,17 @@ def note(text: str | Exception | None) -> None:
             print(wrapped(with_cache(str(text)), "", "  ", width(sys.stderr)), file=sys.stderr, flush=True)
 
 
+def interject(text: str) -> None:
+    """Print a line on the terminal that a program is using, unless that has taken over the screen."""
+    import termios
+
+    with contextlib.suppress(OSError, termios.error):
+        if termios.tcgetattr(sys.stderr)[3] & termios.ICANON:
+            # Spaces that fill a line wrap only if the cursor is not at its start, so a progress bar stays whole.
+            fresh_line = " " * os.get_terminal_size(sys.stderr.fileno()).columns + "\r"
+            print(fresh_line + printable(text), file=sys.stderr, flush=True)
+
+
 def table(rows: Sequence[Sequence[str]], align: str, *, header: Sequence[str] | None = None, indent: int = 0) -> None:
     """Print a `Table` that fits the terminal. If there is no room, a last column of b goes below its row.
 

@@ -9,17 +9,21 @@ from typing import Annotated
 import typer
 
 from ..errors import JaxCacheError
+from ..explainer.profile.comparison import compare
 from ..explainer.profile.sums import PHASE_NAMES, FunctionSums, Sums, describe_hidden
 from ..keys.names import SHORT_HASH, hash_of
 from ..ops.find_run import find_run
 from ..ops.output_files import check_writable, replacing
 from ..ops.profile.profile import SHOWN_ROWS, Profile, build_profile, narrowed
+from ..ops.profile.saved import earlier_functions
 from ..ops.profile.timeline import chrome_trace
+from ..ops.steps import describe_steps
 from ..ops.why import build_report, describe_run
 from ..tables import seconds_cell
 from ..units import format_seconds
 from ..words import count, ranks_named
 from . import options, output
+from .compile_cost import show_comparison, show_memory
 
 _COLUMNS = 80
 _BAR = 8
@@ -43,6 +47,10 @@ def profile(
         int | None,
         typer.Option(metavar="N", min=0, help=f"Show this many rows. Default: {SHOWN_ROWS}, or all with --json."),
     ] = None,
+    memory: Annotated[bool, typer.Option("--memory", help="Show what executables hold, and compiles take.")] = False,
+    against: Annotated[
+        str | None, typer.Option(metavar="RUN|FILE", help="Show what changed since that run, or that saved --json.")
+    ] = None,
     html: Annotated[str | None, typer.Option(metavar="FILE", help="Write the profile as one web page.")] = None,
     trace: Annotated[str | None, typer.Option(metavar="FILE", help="Write a Chrome trace, for Perfetto.")] = None,
     as_json: options.Json = False,
@@ -53,9 +61,16 @@ def profile(
     for path, what in ((html, "the page"), (trace, "the trace")):
         if path is not None:
             check_writable(path, what)
+    if by is not ProfileGrouping.function and (memory or against is not None):
+        raise JaxCacheError(f"{'--memory' if memory else '--against'} goes by function, and takes no --by {by.value}.")
     found = find_run(options.given_location(context), run)
-    result = build_profile(found)
-    result = result if function is None else narrowed(result, found, function)
+    earlier = None if against is None else earlier_functions(options.given_location(context), against)
+    whole = build_profile(found, is_counted=as_json or html is not None or earlier is not None)
+    result = whole if function is None else narrowed(whole, found, function)
+    changes = None if earlier is None else compare(earlier, whole.functions)
+    if changes and function is not None:
+        shown = {row.named for row in result.functions}
+        changes = [each for each in changes if each.after and each.after.named in shown]
     if html is not None:
         from ..ops.profile.page import render_page
 
@@ -65,10 +80,17 @@ def profile(
         with replacing(trace) as file:
             file.write(chrome_trace(result, found))
     if as_json:
-        output.emit(_limited(result, limit))
+        output.emit(_limited(result, limit), **({} if changes is None else {"comparison": changes[:limit]}))
     else:
         with output.width_in_logs(_COLUMNS):
-            _show(result, by, SHOWN_ROWS if limit is None else limit, is_narrowed=function is not None)
+            _show_head(result)
+            rows = SHOWN_ROWS if limit is None else limit
+            if changes is not None:
+                show_comparison(changes, rows)
+            if memory:
+                show_memory(result, rows)
+            if changes is None and not memory:
+                _show(result, by, rows, is_narrowed=function is not None)
     for path in filter(None, (html, trace)):
         output.note(f"Wrote {path}.")
 
@@ -78,7 +100,7 @@ def _limited(result: Profile, limit: int | None) -> Profile:
     return replace(result, **lists)
 
 
-def _show(result: Profile, by: ProfileGrouping, limit: int, *, is_narrowed: bool) -> None:
+def _show_head(result: Profile) -> None:
     waited = f"{format_seconds(result.seconds)} for {count(result.requests, 'request')}{result.overlap}"
     output.labelled(
         [
@@ -86,9 +108,13 @@ def _show(result: Profile, by: ProfileGrouping, limit: int, *, is_narrowed: bool
             ("Project", result.project),
             ("Waited", f"{waited}: {count(result.hits, 'hit')}, {count(result.misses, 'miss', 'misses')}"),
             ("Hidden", describe_hidden(result)),
+            *describe_steps(result.interrupted, result.under_way),
             *(("Note", notice) for notice in result.notices),
         ]
     )
+
+
+def _show(result: Profile, by: ProfileGrouping, limit: int, *, is_narrowed: bool) -> None:
     if not result.functions:
         output.line("Nothing was traced, compiled or loaded.")
         return
@@ -147,7 +173,8 @@ def _relative(path: str) -> str:
 def _show_function(row: FunctionSums, limit: int) -> None:
     output.heading(str(row.named))
     counts = count(row.traces, "trace"), count(row.requests, "request"), count(row.variants, "variant")
-    output.line(", ".join([*counts, count(row.retraces, "retrace")]))
+    size = [] if row.operations is None else [count(row.operations, "operation")]
+    output.line(", ".join([*counts, count(row.retraces, "retrace"), *size]))
     _show_split(row)
     output.labelled([("Hidden", describe_hidden(row))])
     if row.keys:

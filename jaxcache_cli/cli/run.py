@@ -8,6 +8,7 @@ import importlib
 import math
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -18,12 +19,13 @@ from ..errors import JaxCacheError, from_os_error
 from ..hooks.launcher import add_hooks, plain_environment
 from ..ops.output_files import check_writable, replacing
 from ..ops.run.setup import RunSetup, set_up_program
-from ..ops.run.supervise import run_program, take_signal
+from ..ops.run.supervise import Ended, run_program, take_signal
 from ..runs.commands import program_name
 from ..units import parse_size
 from . import output, project
 
 if TYPE_CHECKING:
+    from ..ops.run.baseline import Baseline
     from ..ops.run.handle import RunHandle
     from ..ops.why import RunReport
     from ..runs.run import Run
@@ -34,6 +36,7 @@ _NOTHING_REPORTED = (
 )
 _SHOWN_CAUSES = 10
 _LONGEST_EXPLAINING = 1.0
+_LOOK_EVERY_SECONDS = 0.5
 _IMPORT_AFTER_SECONDS = 0.15
 """When the summary's modules are imported. A program that ends sooner has had no time for JAX, and needs none."""
 
@@ -62,6 +65,8 @@ class RunOptions(NamedTuple):
     fail_on_miss: Annotated[bool, Help("Exit 1 if anything had to be compiled.")] = False
     fail_on_retrace: Annotated[bool, Help("Exit 1 if a function was traced again to the same program.")] = False
     max_variants: Annotated[int | None, Help("Exit 1 if a function has more keys than this.", "N", minimum=1)] = None
+    baseline: Annotated[str | None, Help("Exit 1 if a function has grown since this profile.", "FILE")] = None
+    max_growth: Annotated[str | None, Help("What --baseline allows. Default: 10.", "PERCENT")] = None
     allow_module: Annotated[tuple[str, ...], Help("Let these modules pass every gate. Repeatable.", "GLOB")] = ()
     allow_reason: Annotated[tuple[str, ...], Help("Accept misses with this reason. Repeatable.", "REASON")] = ()
     report: Annotated[str | None, Help("Write the run report here, as JSON.", "FILE")] = None
@@ -72,7 +77,7 @@ class RunOptions(NamedTuple):
     def needs_report(self) -> bool:
         """Whether a gate or a file depends on the run's report."""
         is_gated = self.fail_on_miss or self.fail_on_retrace or self.max_variants or self.direct_check
-        return bool(is_gated) or self.report is not None
+        return bool(is_gated) or self.report is not None or self.baseline is not None
 
     @property
     def needs_reasons(self) -> bool:
@@ -137,6 +142,17 @@ def _with_direct_variables(options: RunOptions) -> RunOptions:
     return options._replace(direct=patterns, direct_check=options.direct_check or settings.direct_check_by_default())
 
 
+def _read_baseline(options: RunOptions) -> "Baseline | None":
+    """Read it first, so that a mistake costs no run."""
+    if options.baseline is None:
+        if options.max_growth is not None:
+            raise JaxCacheError("--max-growth goes with --baseline FILE.")
+        return None
+    from ..ops.run.baseline import Baseline
+
+    return Baseline(options.baseline, options.max_growth)
+
+
 def _set_up(options: RunOptions) -> RunSetup:
     """Begin the run, unless an option is wrong."""
     if options.quiet and options.verbose:
@@ -167,7 +183,7 @@ def _run_without_hooks(options: RunOptions) -> int:
     """Run the program as it is, but for `import jaxcache_cli`, which it may count on."""
     if options._replace(direct_check=options.direct_check or settings.direct_check_by_default()).needs_report:
         raise JaxCacheError(f"a gate or a report needs the hooks, and {settings.DISABLE_VARIABLE} is set. Unset it.")
-    return run_program(options.command, add_hooks(plain_environment()), lambda: None, lambda: None)[0]
+    return run_program(options.command, add_hooks(plain_environment()), lambda: None, lambda: None).status
 
 
 class _Summarizer:
@@ -183,10 +199,21 @@ class _Summarizer:
         with swallowing(Exception):  # It will show again at the end.
             if not self._has_ended.wait(_IMPORT_AFTER_SECONDS):
                 importlib.import_module("..ops.run.summary", __package__).prepare()
-                if self.is_ending.wait() and not self._has_ended.is_set():
+                if self._await_ending() and not self._has_ended.is_set():
                     if not (self._options.needs_reasons or self._options.quiet):
                         self._early = (part := self._handle().own_part()), self.report(part)
                     self._handle().expire_old_runs()
+
+    def _await_ending(self) -> bool:
+        """Wait and meanwhile, on a terminal, tell of each slow step."""
+        if self._options.quiet or not sys.stderr.isatty():
+            return self.is_ending.wait()
+        slow = self._handle().slow_steps()
+        while not self.is_ending.wait(_LOOK_EVERY_SECONDS):
+            with swallowing(Exception):
+                for line in slow.news():
+                    output.interject(f"jaxcache: {line}")
+        return True
 
     def finish(self) -> None:
         self._has_ended.set()
@@ -207,7 +234,8 @@ class _Summarizer:
 
 def _run(options: RunOptions) -> int:
     """Return the exit status, or minus the signal that ended the program."""
-    setup, status, signals = _set_up(options), 2, set[int]()
+    baseline = _read_baseline(options)
+    setup, ended = _set_up(options), Ended(2)
 
     @functools.cache
     def handle() -> "RunHandle":
@@ -224,21 +252,23 @@ def _run(options: RunOptions) -> int:
 
     try:
         environment = setup.environment(with_hooks=True) | _variables(options)
-        status, signals = run_program(options.command, environment, meanwhile, summarizer.is_ending.set)
+        ended = run_program(options.command, environment, meanwhile, summarizer.is_ending.set)
     finally:
         summarizer.finish()
-        handle().blame_entries(_as_in_a_shell(status), signals)
-        handle().finish(_as_in_a_shell(status))
+        handle().note_ending(ended)
+        handle().finish(_as_in_a_shell(status := ended.status))
     is_report_due = options.needs_report or os.environ.get(settings.STEP_SUMMARY_VARIABLE) or handle().notes
     if not is_report_due and handle().is_alone():
         output.note(_NOTHING_REPORTED)
         return status
     if not is_report_due and options.quiet and not options.direct:
         return status
-    return _conclude(handle(), summarizer, status, options)
+    return _conclude(handle(), summarizer, status, options, baseline)
 
 
-def _conclude(handle: "RunHandle", summarizer: _Summarizer, status: int, options: RunOptions) -> int:
+def _conclude(
+    handle: "RunHandle", summarizer: _Summarizer, status: int, options: RunOptions, baseline: "Baseline | None"
+) -> int:
     """Give the summary and the report, and return the exit status."""
     from ..ops.run.summary import RunSummary
     from ..ops.why import build_report
@@ -269,10 +299,10 @@ def _conclude(handle: "RunHandle", summarizer: _Summarizer, status: int, options
         cause = from_os_error(error, "read it") if isinstance(error, OSError) else error
         output.note(f"jaxcache: warning: no report: {cause}")
         return status
-    return status or _judge(report, part, options)
+    return status or _judge(report, part, options, baseline, handle.reports)
 
 
-def _judge(report: "RunReport", part: "Run", options: RunOptions) -> int:
+def _judge(report: "RunReport", part: "Run", options: RunOptions, baseline: "Baseline | None", reports: str) -> int:
     """Return 1 if a gate fails. One that passes with nothing to judge by is an error."""
     from ..ops.run import gates
 
@@ -283,6 +313,10 @@ def _judge(report: "RunReport", part: "Run", options: RunOptions) -> int:
         verdicts["--fail-on-retrace"] = gates.judge_retraces(report, options.allow_module)
     if options.max_variants:
         verdicts["--max-variants"] = gates.judge_variants(report, options.allow_module, options.max_variants)
+    growth = baseline.judge(part, report, options.allow_module, reports) if baseline else None
+    if growth:
+        verdicts["--baseline"] = growth.failure
+        output.add_to_step_summary(growth.for_step)
     stale = gates.judge_shortcuts(report) if options.direct_check else None
     failures = {flag: failure for flag, failure in (verdicts | {"--direct-check": stale}).items() if failure}
     for flag, failure in failures.items():
@@ -297,4 +331,6 @@ def _judge(report: "RunReport", part: "Run", options: RunOptions) -> int:
             gates.timing_gap(part, report) if flag != "--fail-on-miss" else None
         ):
             raise JaxCacheError(f"{flag} has nothing to judge by, because {gap}.")
+    if growth and growth.gap:
+        raise JaxCacheError(f"--baseline has nothing to judge by, because {growth.gap}.")
     return 0

@@ -31,6 +31,8 @@ _REPLICATED, _MAXIMAL, _TUPLE_SHARDING, _TILED, _MANUAL = range(5)
 class Constant:
     type: str
     size_bytes: int
+    values: bytes | memoryview = field(default=b"", repr=False, compare=False)
+    """As its literal packs them."""
 
 
 @dataclass(frozen=True)
@@ -161,7 +163,9 @@ def scan_instructions(hlo: Message) -> Instructions:
                 constant = Message(instruction)
                 if (size := constant.size(8)) >= LARGE_CONSTANT_BYTES:
                     found.constant_bytes += size
-                    found.constants.append(Constant(_read_array(None, constant.child(3)).type, size))
+                    parts = (part for _, part, _ in fields(constant.blob(8)) if not isinstance(part, int))
+                    kind, values = _read_array(None, constant.child(3)).type, max(parts, key=len, default=b"")
+                    found.constants.append(Constant(kind, size, values))
     found.operations.update({decode_text(opcode): number for opcode, number in opcodes.items()})
     found.constants.sort(key=lambda constant: -constant.size_bytes)
     return found

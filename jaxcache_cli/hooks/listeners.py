@@ -44,24 +44,26 @@ class WriteJournal(_CacheListener):
         self._cache.run.journal.add_request(event)
 
     def missed(self, request: Request) -> None:
-        self._cache.run.journal.add_request(
-            MissEvent(
-                event="miss",
-                key=request.key,
-                served=request.stored_as,
-                time=request.started,
-                seconds=round(request.compile_seconds or 0, 4),
-                stored=request.outcome == "stored",
-                not_stored=next((reason for reason in NEVER_STORED if reason == request.outcome), None),
-                outcome=request.outcome,
-                detail=request.detail,
-                obstacle=request.obstacle,
-                unserved=request.unserved,
-                earlier=request.earlier,
-                rank=state.rank(),
-                test=self._cache.run.current_test() or None,
-            )
-        )
+        self._cache.run.journal.add_request(miss_event(request, self._cache.run.current_test()))
+
+
+def miss_event(request: Request, test: str) -> MissEvent:
+    return MissEvent(
+        event="miss",
+        key=request.key,
+        served=request.stored_as,
+        time=request.started,
+        seconds=round(request.compile_seconds or 0, 4),
+        stored=request.outcome == "stored",
+        not_stored=next((reason for reason in NEVER_STORED if reason == request.outcome), None),
+        outcome=request.outcome,
+        detail=request.detail,
+        obstacle=request.obstacle,
+        unserved=request.unserved,
+        earlier=request.earlier,
+        rank=state.rank(),
+        test=test or None,
+    )
 
 
 class UpdateHistory(_CacheListener):

@@ -6,22 +6,24 @@ import itertools
 import sys
 import threading
 from collections.abc import Hashable
-from dataclasses import dataclass
 from types import FrameType
 
 from ..clock import time
 from ..runs.context import RunContext
-from ..runs.events import Phase, Work
+from ..runs.events import Held, Phase, Step, Work
 from .capture.arguments import UsersCall
 from .capture.call_inputs import CallInputs, StepFunction
 from .capture.introspection import is_elsewhere, source_of
 from .capture.origin import split_source
 from .faults import failing_open
 from .import_timer import imports
-from .jax import state
+from .jax import executables, state
 from .jax.frames import JaxFrames
 from .jax.jax_patterns import CONTROL_FLOW
+from .listeners import miss_event
+from .memory import Measurement, MemoryMeter, busy
 from .request import Listener, Request
+from .steps import NotedStep, StepFile
 
 _SPANS = 200
 _SLOW_SECONDS = 0.05
@@ -49,11 +51,15 @@ class _OngoingWork:
         self.spans: list[tuple[Phase, float, float]] = []
         """Each has its phase, its start and its end."""
         self.phase: Phase = "trace"
+        self.began = time.perf_counter()
         self.ended: float | None = None
         self.interrupted: _OngoingWork | None = None
         """Work to go back to. `cond` traces its branches, and may need a program for its predicate before its own."""
         self.key: str | None = None
         self.is_hit = False
+        self.measurement: Measurement | None = None
+        self.held: Held | None = None
+        self.peak: int | None = None
         self.part_of: int | None = None
         self._test = test
         self._thread, self._thread_name = threading.get_native_id(), _thread_name()
@@ -69,6 +75,16 @@ class _OngoingWork:
         self.inputs.add_given(subject.given)
         if self._is_around_own():
             self.function["kind"] = "control-flow"
+
+    @property
+    def function_id(self) -> Hashable:
+        return self.function["name"], self.function["file"], self.function["line"]
+
+    def as_step(self, phase: Phase) -> Step:
+        step = Step(function=self.function, phase=phase, time=time.time(), thread=self._thread)
+        if self._test:
+            step["test"] = self._test
+        return step
 
     def _is_around_own(self) -> bool:
         return self._has_own_body and self._definition[1] == "eager"
@@ -127,18 +143,21 @@ class _OngoingWork:
             event["importing"] = round(self.importing, 6)
         if self.direct_name:
             event["direct_name"] = self.direct_name
+        if self.held:
+            event["held"] = self.held
+        if self.peak is not None:
+            event["peak"] = self.peak
         return event
 
 
-@dataclass
 class _RunningStep:
-    work: _OngoingWork
-    phase: Phase
-    since: float
-    outer: _RunningStep | None
-    """The step that it is inside. That waits meanwhile, so that nothing is counted twice."""
-    imported: float
-    """The thread's seconds of importing, as of `since`."""
+    def __init__(self, work: _OngoingWork, since: float, outer: _RunningStep | None, opened: NotedStep) -> None:
+        self.work, self.phase, self.since, self.opened = work, work.phase, since, opened
+        self.outer = outer
+        """The step that it is inside. That waits meanwhile, so that nothing is counted twice."""
+        self.imported = imports.seconds
+        """The thread's seconds of importing, as of `since`."""
+        self.executable: int | None = None
 
 
 class _ThreadState(threading.local):
@@ -157,6 +176,10 @@ class Profiler(Listener):
         self._remembered: dict[Hashable, CallInputs] = {}
         """The inputs of each key's latest call, and of each function's first."""
         self._lock = threading.RLock()
+        self._meter = MemoryMeter()
+        self.steps = StepFile(run, self._meter)
+        self.cache = ""
+        """The one that requests go to."""
 
     @property
     def is_running(self) -> bool:
@@ -176,10 +199,15 @@ class Profiler(Listener):
                 work.add_span("trace" if phase == "trace" else "lower", work.ended, now)
             elif phase == "trace":
                 now = min(now, frames.tracing_since() or now)
-            work.call, work.phase = call, phase
+            is_same_call, work.call, work.phase = work.call is call, call, phase
             if phase == "compile":
                 work.inputs.add_arguments(users.compiling())
-            step = self._thread.step = _RunningStep(work, phase, now, outer, imports.seconds)
+            opened = self.steps.begin(work.as_step(phase), is_outermost=not outer)
+            goes_on = busy.begin() and is_same_call and phase == "compile" and work.measurement
+            if not goes_on:
+                work.measurement = self._meter.measure(now - work.began) if phase != "trace" and busy.is_alone else None
+            opened.measurement = work.measurement
+            step = self._thread.step = _RunningStep(work, now, outer, opened)
             return step
         return None
 
@@ -197,15 +225,42 @@ class Profiler(Listener):
         work.add(subject, frames)
         return work
 
+    def _requesting(self) -> _RunningStep | None:
+        step = self._thread.step
+        return step if step and step.phase == "compile" else None
+
+    def began(self, request: Request) -> None:
+        if step := self._requesting():
+            step.opened.step["phase"] = "load"
+            self.steps.write()
+
+    def compiling(self, request: Request) -> None:
+        if step := self._requesting():
+            miss = miss_event(request, step.opened.step.get("test", ""))
+            step.opened.step.update({"phase": "compile", "miss": miss, "cache": self.cache})
+            step.opened.get_record = lambda: request.record
+            self.steps.begin_compile(step.opened)
+
     def hit(self, request: Request) -> None:
-        self._note(request.key, is_hit=True)
+        if step := self._requesting():
+            step.work.key, step.work.is_hit, self._meter.is_cold = request.key, True, False
+            if request.served and request.served.entry.prepared:
+                step.opened.measurement = None  # Another thread has taken the memory.
 
     def missed(self, request: Request) -> None:
-        self._note(request.key, is_hit=False)
+        if step := self._requesting():
+            step.work.key, step.work.is_hit, self._meter.is_cold = request.key, False, True
 
-    def _note(self, key: str, *, is_hit: bool) -> None:
-        if (step := self._thread.step) and step.phase == "compile":
-            step.work.key, step.work.is_hit = key, is_hit
+    def made(self, executable: object) -> None:
+        if step := self._requesting():
+            step.executable = id(executable)
+
+    def _note_memory(self, step: _RunningStep, executable: int) -> None:
+        work, size = step.work, None
+        if (measurement := step.opened.measurement) and busy.is_alone:
+            size, peak = self._meter.growth(measurement), measurement.peak()
+            work.peak = None if peak is None else max(peak, size or 0)
+        work.held = self._meter.add(executable, work.function_id, size)
 
     def stop(self, started: _RunningStep | None) -> None:
         if started is None:
@@ -213,6 +268,11 @@ class Profiler(Listener):
         self._thread.step = started.outer
         now, work = time.perf_counter(), started.work
         with failing_open(self._run):
+            self.steps.end(started.opened)
+            if started.executable:
+                self._note_memory(started, started.executable)
+            if not started.outer:
+                busy.end()
             work.add_span("load" if work.is_hit else started.phase, started.since, now)
             work.importing += (imports.seconds - started.imported) * (started.phase != "compile")
             if started.outer:
@@ -246,6 +306,15 @@ class Profiler(Listener):
                 self._write(self._unfinished.pop(thread, None))
             self._run.flush()
 
+    def close(self) -> None:
+        self.flush()
+        with failing_open(self._run):
+            self.steps.close()
+            executables.sweep_soon()
+            executables.sweep()
+            if sample := self._meter.sample(is_last=True):
+                self._run.journal.write(sample)
+
     def _write(self, work: _OngoingWork | None) -> None:
         if work is None:
             return
@@ -259,7 +328,7 @@ class Profiler(Listener):
         self._run.journal.add_work(event)
 
     def _compare(self, work: _OngoingWork, event: Work) -> None:
-        function = work.function["name"], work.function["file"], work.function["line"]
+        function = work.function_id
         with self._lock:
             last = self._remembered.pop((function, work.key), None)
             first = self._remembered.pop(function, work.inputs)

@@ -177,6 +177,9 @@ class Listener:
     def began(self, request: Request) -> None:
         """Called when it has a key, and nothing has been looked up."""
 
+    def compiling(self, request: Request) -> None:
+        """Called when nothing was found, and JAX is about to compile."""
+
     def hit(self, request: Request) -> None:
         pass
 

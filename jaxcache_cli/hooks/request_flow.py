@@ -354,6 +354,8 @@ class RequestFlow:
             if call.options is not None:
                 is_gpu, folder = call.backend is not None and call.backend.platform == "gpu", cache.xla_folder()
                 xla_options.arrange_caches(call.options, folder, is_read_only=cache.is_read_only, is_gpu=is_gpu)
+        if not call.shortcut_key:
+            self._tell("compiling", request)
         cache.recorder.begin(request)
         log(f"{short_name(request.key)}: compiling" + (f" ({request.unserved['reason']})" if request.unserved else ""))
 
@@ -445,7 +447,7 @@ class RequestFlow:
                     request.store_result = StoreResult(cache.copy(request, borrowed).outcome)
                     log(f"{short_name(request.key)}: a copy under its own key: {request.outcome}")
 
-    def _tell(self, news: Literal["began", "hit", "missed", "closed"], request: Request) -> None:
+    def _tell(self, news: Literal["began", "compiling", "hit", "missed", "closed"], request: Request) -> None:
         for listener in self._listeners:
             try:
                 getattr(listener, news)(request)

@@ -207,6 +207,7 @@ class Session:
         self._used_directory = None
 
     def cleared_caches(self) -> None:
+        executables.sweep_soon()
         with self._failing_open():
             for pipeline in list(self._pipelines.values()):
                 if pipeline.prefetcher:
@@ -218,6 +219,7 @@ class Session:
             if backend in self._backends:
                 return
             self._backends.add(backend)
+            self.stopwatch.steps.may_watch = True
             executables.survive_forks(backend)
             directory = self._directory() if self._wanted.load_ahead and setting(ENABLED, True) else None
             is_due = directory and not self._jobs.job and self._may_open_early(directory)
@@ -258,7 +260,7 @@ class Session:
             signals.watch()
             if versions.supports("pickles") and getattr(call.backend, "platform", "cpu") == "cpu":
                 executables.loaded.watch()
-            executables.loaded.sweep()
+            executables.sweep()
             executables.survive_forks(call.backend)
             if (directory := self._directory()) is None:
                 return None
@@ -268,12 +270,14 @@ class Session:
                 self.run.notice("late-variable", f"{DIRECTORY_VARIABLE} was set after `import jax`, and ignored.")
             self._enrol()
             pipeline = self._switch_to(directory)
+            self.stopwatch.cache = pipeline.cache.location.place
             return RequestFlow(call, pipeline, [self.stopwatch, *self._guests], self._replayed)
         return None
 
     def passed_by(self, call: Call) -> None:
         with self._failing_open():
             executables.survive_forks(call.backend)
+            executables.sweep()
             if call.has_asked and self._directory():
                 self.run.notice("uncounted", "some compilations could not be counted.")
             elif problem := uncacheable(call.backend):
@@ -303,6 +307,7 @@ class Session:
         self._announced = None
         self.run.forked()
         self._jobs.forked()
+        self.stopwatch.steps.abandon()
         self.stopwatch = Profiler(self.run)
         for pipeline in self._pipelines.values():
             pipeline.forked()
@@ -321,7 +326,7 @@ class Session:
     def _close(self) -> None:
         self._wanted = self._wanted._replace(load_ahead=False)  # Nothing would stop a thread that started now.
         self._enrol()
-        self.stopwatch.flush()
+        self.stopwatch.close()
         if self.run.is_root:  # `run` does it for its own patterns, once it has heard from every process.
             self._direct.warn_of_unmatched(self._configuration.direct_asked(self._asked_direct))
         self._tell_of_settings(is_last=True)

@@ -7,9 +7,9 @@ import mmap
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from ..errors import FormatError, JaxCacheError, UnsupportedError
+from ..errors import FormatError, JaxCacheError, MissingError, UnsupportedError
 from ..formats import entry as entry_format
 from ..formats.executable import Executable, read_executable
 from ..formats.hlo import Array
@@ -22,6 +22,7 @@ from ..store.local import LocalEntryStore
 from .resolve import cache_of, resolve_in
 
 if TYPE_CHECKING:
+    from ..explainer.profile.lines import Line
     from ..formats.exported import Exported
 
 
@@ -117,6 +118,33 @@ def read_facts(artifact: Artifact) -> Executable | Exported:
         facts.parameters = _named(facts.parameters, [slot.name for slot in program.arguments])
         facts.results = _named(facts.results, [slot.name for slot in program.results])
     return facts
+
+
+class CountedLines(NamedTuple):
+    function: str
+    lines: list[Line]
+    changed: list[str]
+    """The files that have been edited since, so that their lines may have moved."""
+
+
+def read_lines(artifact: Artifact) -> CountedLines:
+    from ..explainer.evidence import Evidence
+    from ..explainer.function_identity import display_name
+    from ..explainer.profile.lines import ProgramSource, lines_of_program
+    from ..explainer.programs.counts import OperationCounts
+
+    note = artifact.record
+    if artifact.entry and not (note and note.text):
+        note = Evidence(artifact.path.rpartition("/")[0]).note(artifact.entry.key)
+    if note is None:
+        cure = "Run its program once under `jaxcache run`." if artifact.entry else "Give a key of a cache."
+        raise MissingError(f"--lines reads an entry's record, and {artifact.path} has none. {cure}")
+    if not note.text:
+        raise MissingError(f"the record of {artifact.path} lacks its program, which was too large to keep.")
+    with naming(artifact.path):
+        lines, source = lines_of_program(OperationCounts(note)), ProgramSource(note)
+    changed = sorted({line.place.file for line in lines if line.place and source.has_changed(line.place.file)})
+    return CountedLines(display_name(note.header, note.key), lines, changed)
 
 
 def _named(arrays: list[Array] | None, names: list[str | None]) -> list[Array] | None:

@@ -2,30 +2,46 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from ..clock import time
+from ..debug import swallowing
+from ..errors import JaxCacheError
 from ..explainer.components import describe_call
 from ..explainer.diagnosis import diagnose
 from ..explainer.evidence import Evidence
 from ..explainer.profile.findings import NoteOf, find_waste
-from ..explainer.profile.sums import PHASE_NAMES, Ahead, FunctionSums, Times, Variant, ahead_of, by_function, times_of
+from ..explainer.profile.sums import (
+    PHASE_NAMES,
+    Ahead,
+    FunctionSums,
+    Times,
+    Variant,
+    ahead_of,
+    by_function,
+    times_of,
+    with_operations,
+)
 from ..explainer.profile.wording import Finding, as_finding
 from ..explainer.profile.work import TimedWork
 from ..explainer.wording import ExplainedMiss, as_miss
 from ..formats import releases
+from ..formats.executable import Executable, read_executable
 from ..runs import events
 from ..runs.direct import worst_of_each
 from ..runs.reader import Runs
 from ..runs.run import Counters, LoggedRequest, Run, State
+from ..store.opening import local_entries
 from ..store.user import user_store
 from ..units import format_seconds, iso_time
 from ..words import count, listing, printable, ranks_named
 from ..workers.interpreter import learn_release
 from .find_run import RunPart, whole_run
+from .steps import OpenStep, steps_of
 
 _FOLDED_CAUSES = 4
 _FREE_MISSES, _FREE_SECONDS = 10, 0.05
@@ -82,11 +98,15 @@ class RunReport(Ahead, Times):
     """Only where one was asked about."""
     direct_hits: int
     direct: list[DirectFunction]
+    interrupted: list[OpenStep]
+    """The steps in which a process died."""
+    under_way: list[OpenStep]
     work: list[TimedWork] = field(repr=False)
     hint: str | None = field(default=None, repr=False)
 
     def __repr__(self) -> str:
         lines = [f"Run {self.run} of {self.program}, cache {self.directory or 'unused'}", tally(self)]
+        lines += [each.message for each in (*self.interrupted, *self.under_way)]
         lines += [describe_group(group) for group in group_misses(self.misses, folds=not self.functions)]
         lines += [f"{row.named}: {describe_hit(each)}" for row in self.functions for each in row.keys if each.hits]
         lines += [f"direct {each.describe()}" for each in self.direct]
@@ -118,12 +138,31 @@ def notes_of(run: Run, user_place: str | None) -> NoteOf:
     return lambda key: evidence[places[key]].note(key) if key in places else None
 
 
+def _executable_of(run: Run, key: str | None) -> Executable | None:
+    from .inspect import open_entry
+
+    for event, cache, *_ in (request for request in run.requests if request.event["key"] == key):
+        with swallowing(JaxCacheError, OSError):
+            if (entries := local_entries(cache["directory"])) and (
+                entry := entries.find(event.get("served") or event["key"])
+            ):
+                return read_executable(open_entry(entries, entry).content)
+    return None
+
+
 def findings_of(
     run: Run, work: list[TimedWork], user_place: str | None, among: list[TimedWork] | None = None
 ) -> list[Finding]:
-    found = find_waste(work, run, notes_of(run, user_place), Runs(user_store(user_place)).was_refused)
+    was_refused = Runs(user_store(user_place)).was_refused
+    found = find_waste(work, run, notes_of(run, user_place), was_refused, functools.partial(_executable_of, run))
     wanted = set(work if among is None else among)
     return [as_finding(each) for each in found if not wanted.isdisjoint(each.work)]
+
+
+def counted_functions(run: Run, work: list[TimedWork], user_place: str | None) -> list[FunctionSums]:
+    """Each function's sums, with its operations, for which every variant's program is read."""
+    note_of = notes_of(run, user_place)
+    return [with_operations(row, note_of) for row in by_function(work, note_of)]
 
 
 def _with_signature(row: FunctionSums, evidence: Iterable[Evidence]) -> FunctionSums:
@@ -154,7 +193,8 @@ def build_report(
     notices += ["part of its journal is damaged, so some requests may be missing."] * run.is_damaged
     notices += unreached_ranks(run)
     work = part.work
-    functions = by_function(work, notes_of(run, user_place)) if part.is_one_function else []
+    functions = counted_functions(run, work, user_place) if part.is_one_function else []
+    interrupted, under_way = steps_of(run, user_place)
     return RunReport(
         **vars(times_of(work)),
         **vars(ahead_of(event for event, *_ in part.requests if event["event"] == "hit")),
@@ -179,6 +219,8 @@ def build_report(
         functions=[_with_signature(row, evidence.values()) for row in functions],
         direct_hits=sum(bool(event.get("direct")) for event, *_ in part.requests),
         direct=_direct_functions(run, part),
+        interrupted=interrupted,
+        under_way=under_way,
         work=work,
     )
 

@@ -184,6 +184,10 @@ InputChange = tuple[InputKind, str, str | None, str | None]
 LISTED_CHANGES = 16
 
 
+Held = tuple[int, int, int]
+"""A function's live executables, how many of them were measured, and the bytes that those hold."""
+
+
 class _RequiredWork(TypedDict):
     event: Literal["work"]
     function: TimedFunction
@@ -217,6 +221,50 @@ class Work(_RequiredWork, total=False):
     more_changes: int
     likeness: str
     """A digest of the inputs that leaves out weak types and placements."""
+    held: Held
+    """What its function holds, now that it has this executable."""
+    peak: int
+    """The most bytes that its compile added to the process."""
+
+
+class MemorySample(TypedDict):
+    event: Literal["memory"]
+    time: float
+    executables: int
+    mappings: int | None
+    most_mappings: int | None
+    resident: int | None
+    free: int
+
+
+class _RequiredStep(TypedDict):
+    function: TimedFunction
+    phase: Phase
+    time: float
+    thread: int
+
+
+class Step(_RequiredStep, total=False):
+    """A step that has begun and not ended."""
+
+    test: str
+    miss: MissEvent
+    cache: str
+
+
+class _RequiredSteps(TypedDict):
+    event: Literal["steps"]
+    time: float
+    """When the process was last seen in them."""
+    steps: list[Step]
+    """A thread's inner ones follow its outer ones."""
+    resident: int | None
+
+
+class Steps(_RequiredSteps, total=False):
+    """What a process is in the middle of. It is kept beside the journal, and `run` adds it there after a death."""
+
+    signal: int | None
 
 
 NoticeKind = Literal[
@@ -298,8 +346,8 @@ class End(_RequiredEnd, total=False):
     """How tests that passed fell short of their suite. An older journal has the status 1 beside it."""
 
 
-Event = Start | Joined | CacheChosen | HitEvent | MissEvent | Work | DirectEvent | Notice | End
+Event = Start | Joined | CacheChosen | HitEvent | MissEvent | Work | MemorySample | Steps | DirectEvent | Notice | End
 BY_NAME = {
     **{"start": Start, "job": Joined, "cache": CacheChosen, "hit": HitEvent, "miss": MissEvent},
-    **{"direct": DirectEvent, "notice": Notice, "end": End},
+    **{"direct": DirectEvent, "notice": Notice, "end": End, "memory": MemorySample, "steps": Steps},
 }

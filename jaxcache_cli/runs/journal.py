@@ -13,6 +13,7 @@ from ..clock import time
 from ..debug import log_swallowed, swallowing
 from ..encoding import short_digest, to_json
 from ..errors import MissingError, OversizeError
+from ..keys.names import hash_of
 from ..schema import from_json
 from ..store.backends.base import OURS
 from ..store.backends.folder import SAFE_OPEN, FolderStore
@@ -59,6 +60,16 @@ def run_folder(run_id: str) -> str:
         return f"{RUNS}/{run_id}"
     readable = re.sub(r"[^\w.-]", "_", run_id, flags=re.ASCII)[:80]
     return f"{RUNS}/_{readable}-{short_digest(run_id)}"
+
+
+def steps_beside(journal: str) -> str:
+    """The file that has the steps which that journal's process is in."""
+    return f"{journal.removesuffix('.jsonl')}.steps.marker"
+
+
+def note_under_way(run_id: str, key: str) -> str:
+    """The file that describes a key whose compile is taking a while. The history has none until that is over."""
+    return f"{run_folder(run_id)}/{hash_of(key)}.note.marker"
 
 
 def mark_as_part(folder: FolderStore, run_id: str, job_run_id: str) -> None:
@@ -126,6 +137,7 @@ class Journal:
         self.folders: list[FolderStore] = []
         """The folders in which this process sees to it that old runs go."""
         self._name = f"{run_folder(run_id)}/{self.id}.jsonl"
+        self.steps_name = steps_beside(self._name)
         self._own: FolderStore | None = None
         self._unwritten: FolderStore | None = None
         self._opening = threading.RLock()
@@ -152,6 +164,11 @@ class Journal:
                         self.keep_in(self._unwritten)
                 finally:
                     self._unwritten = None
+
+    def own_folder(self) -> FolderStore | None:
+        """The user's folder, if the journal could be written there."""
+        self.write_out()
+        return self._own
 
     def copy_to(self, cache: FolderStore, run_id: str, *, tidies: bool) -> None:
         """Keep a copy in a cache, under the job's run if there is one. Tidying lists every run, so one rank does it."""
@@ -220,7 +237,10 @@ def _sum_work(held: Work, work: Work) -> Work:
     for phase, length in seconds.items():
         spans.append((phase, round(start, 6), round(length, 6)))
         start += length
-    return {**work, "time": held["time"], "spans": spans}
+    summed: Work = {**work, "time": held["time"], "spans": spans}
+    if "peak" in held:
+        summed["peak"] = max(held["peak"], work.get("peak", 0))
+    return summed
 
 
 class Repeats:

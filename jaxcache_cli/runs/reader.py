@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Iterable, Iterator
@@ -20,9 +21,9 @@ from ..store.locks import locked
 from ..store.sidecars.usage_notes import ELSEWHERE, CacheUser, UsageNote, UsageNotes, short_hash
 from ..store.user import user_store
 from ..words import count
-from .events import VERSION
-from .journal import JOURNAL_NAME, RUNS, catch_up, job_folder, order_of, run_folder
-from .run import Counters, Run, is_ended, read_journal
+from .events import VERSION, Step, Steps
+from .journal import JOURNAL_NAME, RUNS, catch_up, job_folder, order_of, run_folder, steps_beside
+from .run import Counters, Process, Run, is_ended, read_journal
 
 KEPT_RUNS = 100
 MAX_BYTES = 32_000_000
@@ -30,6 +31,7 @@ MAX_BYTES = 32_000_000
 _MAX_JOURNAL_BYTES = 512_000_000
 """More than `journal.Repeats` lets one process write."""
 _MAX_TOTALS_BYTES = 64_000_000
+_MAX_STEPS_BYTES = 1_000_000
 _UNFINISHED_SECONDS = 7 * 86400
 _TOTALS = f"{OURS}/totals"
 _EXPIRY_LOCK = f"{OURS}/totals.lock"
@@ -105,11 +107,30 @@ class Runs:
             chunks.append(chunk)
         return b"".join(chunks)
 
+    def _steps(self, journal: str) -> Steps | None:
+        with swallowing(OSError), contextlib.suppress(MissingError):
+            return from_json(self._folder.read(steps_beside(journal), _MAX_STEPS_BYTES).partition(b"\n")[0], Steps)
+        return None
+
+    def open_steps(self, run_id: str) -> list[Step]:
+        """The steps that a run's processes are in, at little cost, since it reads no journal."""
+        found = filter(None, map(self._steps, self._list(run_folder(run_id)).journals))
+        return [step for each in found for step in each["steps"]]
+
+    def add_death(self, process: Process, steps: Steps) -> None:
+        """Put what a dead process was doing at the end of its journal, so that a cache's copy has it too."""
+        ending = f"-{process.start['process']['pid']}.jsonl"
+        names = (name for name in self._list(run_folder(process.start["run"])).journals if name.endswith(ending))
+        if (name := max(names, default=None)) and self._journal(name).endswith(b"\n"):
+            self._folder.append(name, to_json(steps) + b"\n")
+
     def _run(self, listed: _ListedRun, *, only_newer: bool = False) -> Run:
         run = Run(listed.folder.rpartition("/")[2], [], listed.order)
         for name in sorted(listed.journals, key=os.path.basename):
             try:
-                run.processes += filter(None, [self._parse(self._journal(name, only_newer))])
+                if process := self._parse(self._journal(name, only_newer)):
+                    is_open = not (process.end or process.steps) and self._folder.is_private
+                    run.processes.append(replace(process, steps=self._steps(name)) if is_open else process)
             except MissingError:
                 continue
             except NewerFormatError as error:

@@ -40,6 +40,9 @@ class Process:
     caches: list[CacheChosen] = field(default_factory=list)
     notices: list[Notice] = field(default_factory=list)
     direct: list[events.DirectEvent] = field(default_factory=list)
+    memory: list[events.MemorySample] = field(default_factory=list)
+    steps: events.Steps | None = None
+    """What it is in the middle of, or was when it died."""
     job: events.Joined | None = None
     end: events.End | None = None
     is_damaged: bool = False
@@ -140,6 +143,10 @@ def read_journal(data: bytes) -> Process | None:
             process.notices.append(event)
         elif event["event"] == "direct":
             process.direct.append(event)
+        elif event["event"] == "memory":
+            process.memory.append(event)
+        elif event["event"] == "steps":
+            process.steps = event
         elif event["event"] == "end":
             process.end = event
     _give_misses_their_wait(process)

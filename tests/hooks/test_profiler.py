@@ -242,3 +242,9 @@ def test_the_librarys_profile_in_a_notebook(project):
     assert summary == "2 retrace"
     assert "<table" in json.loads(shown)["text/html"] and "&lt;lambda&gt;" in json.loads(shown)["text/html"]
     assert "It is defined anew in each turn of the loop" in json.loads(shown)["text/plain"]
+
+
+def test_an_operation_that_is_traced_late_does_not_take_its_functions_name(on_release):
+    on_release.program("@jax.jit\ndef binned(v):\n  return jnp.digitize(v, np.arange(3.0))\nbinned(1.0)")
+    on_release.hooked()
+    assert [(row["function"], row["requests"]) for row in on_release.json("profile")["functions"]] == [("binned", 1)]

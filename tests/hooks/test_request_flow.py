@@ -7,7 +7,7 @@ import pytest
 
 from jaxcache_cli.hooks.request import Request
 
-from ..support import ROOT
+from ..support import COUNT_WRITES, ROOT, writes_of
 
 SOURCE = ROOT / "jaxcache_cli"
 FIELDS = {field.name for field in dataclasses.fields(Request)}
@@ -60,3 +60,10 @@ for interrupts in (True, False):
 def test_a_listener_hears_the_close_of_each_request_even_an_interrupted_one(project):
     project.program(INTERRUPTED)
     assert project.hooked().printed == ["began", "closed", "interrupted", "began", "missed", "closed"]
+
+
+def test_hits_of_more_keys_than_notes_write_no_note(project):
+    few = "from _jaxcache.store import history; history.MAX_NOTES_PER_FUNCTION = 10\n"
+    project.program(COUNT_WRITES + few + "[jax.jit(lambda v: v + n)(1.0) for n in range(14)]")
+    project.hooked(), project.hooked()
+    assert not [path for path in writes_of(project.hooked()) if "/history/" in path]

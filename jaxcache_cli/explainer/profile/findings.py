@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from ...hooks.capture.origin import source_digest
-from ...hooks.jax.jax_patterns import has_only_jaxs_own_calls, is_library
-from ...hooks.jax.mlir import ELIDED
+from ...formats.executable import Executable
+from ...hooks.jax.jax_patterns import has_only_jaxs_own_calls
 from ...keys.names import module_of
 from ...keys.record import Record
-from ...keys.signature import dtype_of, is_weak, shape_of, shared_differences
-from ...runs.events import InputChange
+from ...keys.signature import is_weak, shape_of, shared_differences
+from ...runs.events import PHASES, InputChange
 from ...runs.run import Run
 from ...settings import is_url
-from ..programs.stablehlo import TENSOR, Frame, RecordedProgram, short_type
+from .contents import FoldedConstants, LargeConstants, LargeProgram, ProgramContents, UnrolledLoop
+from .memory import HeldExecutables, running_out
 from .source import EnclosingBlock, enclosing_blocks
 from .work import (
-    CodeLine,
     FunctionId,
     InputValues,
     TimedWork,
@@ -37,8 +33,18 @@ from .work import (
 )
 
 Kind = Literal[
-    "retrace", "variants", "double-compile", "large-constant", "unrolled-loop", "slow-trace", "eager-operations"
+    "retrace",
+    "variants",
+    "double-compile",
+    "large-constant",
+    "unrolled-loop",
+    "large-program",
+    "constant-folding",
+    "executables-held",
+    "slow-trace",
+    "eager-operations",
 ]
+ExecutableOf = Callable[[str | None], Executable | None]
 NoteOf = Callable[[str | None], Record | None]
 WasRefused = Callable[[str, str], bool]
 """Whether an earlier run has had direct mode refuse the function of that name and file."""
@@ -53,16 +59,10 @@ _LIBRARY_NOISE_SECONDS = 0.5
 _SLOW_TRACE_SECONDS = 1.0
 _SLOW_TRACE_SHARE = 0.25
 _PROGRAMS_READ = 20
-_MANY_OPERATIONS = 500
-_MANY_REPEATS = 10
-_BYTES_PER_OPERATION = 30_000
-"""A constant of this size takes about as long to lower and load as an operation does."""
-
-# Most constants and broadcasts are scalars that an operator was given, and nobody would count those.
-_OPERATION = re.compile(
-    r'^ *%\S+ = "?(?!\w+\.(?:constant|broadcast_in_dim)\b)([\w.]+)[^\n]*?(\S+) loc\((#loc\d*)\)$', re.M
-)
-_LARGE_CONSTANT = re.compile(re.escape(ELIDED) + f" : ({TENSOR.pattern})")
+_SLOW_COMPILE_SECONDS, _VERY_SLOW_COMPILE_SECONDS = 1.0, 20.0
+_LARGE_PROGRAM, _SOME_REPEATS = 1000, 5
+_LEAST_COMPILE_SECONDS, _COMPILE_SECONDS_PER_OPERATION = 0.05, 0.001
+_FOLDING_SECONDS = 0.2
 
 
 class Retraced(NamedTuple):
@@ -84,24 +84,6 @@ class DoubleCompile(NamedTuple):
     changes: list[InputChange]
 
 
-class LargeConstants(NamedTuple):
-    size: int
-    types: list[str]
-    """The largest first."""
-    share: float
-
-
-class UnrolledLoop(NamedTuple):
-    place: CodeLine
-    """The line in it that made the most."""
-    is_current: bool
-    """False if the file has changed since this program was recorded, or cannot be read."""
-    repeats: int
-    operations: int
-    """Of the whole program."""
-    share: float
-
-
 class SlowTrace(NamedTuple):
     processes: int
     has_callbacks: bool
@@ -114,7 +96,9 @@ class EagerOperations(NamedTuple):
     """The one with the most programs first."""
 
 
-Detail = Retraced | Varied | DoubleCompile | LargeConstants | UnrolledLoop | SlowTrace | EagerOperations
+Detail = (Retraced | Varied | DoubleCompile | SlowTrace | EagerOperations | HeldExecutables) | (
+    LargeConstants | UnrolledLoop | LargeProgram | FoldedConstants
+)
 
 
 @dataclass(frozen=True)
@@ -283,99 +267,7 @@ def _double_compile(work: Sequence[TimedWork]) -> Iterator[Waste]:
         yield Waste("double-compile", work, len(keys), seconds, DoubleCompile(changes))
 
 
-def _size(kind: str) -> int:
-    bits = re.search(r"\d+", dtype_of(kind))
-    return math.prod(shape_of(kind)) * max(int(bits[0]) // 8 if bits else 1, 1)
-
-
-class _ProgramContents:
-    """What makes one program large: arrays that are baked in, or a Python loop that was unrolled."""
-
-    def __init__(self, note: Record) -> None:
-        self._note = note
-        self._operations = Counter[tuple[str, str, str]](_OPERATION.findall(note.text))
-        """By name, type and location. Turns that differ in shape cannot be scanned, and so are no repeats."""
-        self._loop_of = functools.cache(self._find_loop)
-        self._is_current = functools.cache(self._check_current)
-
-    def constants(self) -> LargeConstants | None:
-        types = sorted(map(short_type, _LARGE_CONSTANT.findall(self._note.text)), key=_size, reverse=True)
-        size = sum(map(_size, types))
-        return (
-            LargeConstants(size, types, size / (size + self._operations.total() * _BYTES_PER_OPERATION))
-            if size
-            else None
-        )
-
-    def _check_current(self, file: str) -> bool:
-        recorded = self._note.facts["sources"].get(os.path.basename(file))
-        return (
-            recorded is not None
-            and (os.path.isfile(file) or not os.path.exists(file))
-            and source_digest(file) == recorded
-        )
-
-    def _place(self, file: str, line: int) -> CodeLine:
-        return CodeLine(file, line, self._note.facts.get("cells", {}).get(file))
-
-    def _find_loop(self, file: str, line: int) -> CodeLine | None:
-        """The loop around a line. One that is outside the line's own function did not run while that was traced."""
-        blocks = enclosing_blocks(self._place(file, line), math.inf) if self._is_current(file) else None
-        return blocks[0].place if blocks and blocks[0].function is None else None
-
-    def _inside(self, frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
-        """The stack without the function's callers, whose loops call the program and are no part of it."""
-        function = self._note.header["function"]
-        name, file = (function["name"], os.path.basename(function["file"])) if function else ("", "")
-        own = [
-            i for i, each in enumerate(frames) if each.function.rpartition(".")[2] == name and each.file.endswith(file)
-        ]
-        if own:
-            return frames[: own[-1] + 1]
-        places = [(each.file, each.line) for each in frames]
-        if function and function["caller"] and (caller := tuple(function["caller"])) in places:
-            return frames[: places.index(caller)]
-        # JAX keeps ten frames, and new releases only those inside an inner `jit` or a body. A whole stack that lacks
-        # the function is of a trace that JAX kept from another call.
-        return () if any(each.function == "<module>" for each in frames) else frames
-
-    def _repeating(self, frames: tuple[Frame, ...]) -> tuple[CodeLine, CodeLine] | None:
-        """The loop that an operation is in, and its line there."""
-        for frame in frames:
-            if loop := self._loop_of(frame.file, frame.line):
-                return loop, self._place(frame.file, frame.line)
-        # With no source to go by, only an operation that the program itself wrote shows that its line ran again.
-        if frames and not is_library(frames[0].file) and not self._is_current(frames[0].file):
-            return (place := self._place(frames[0].file, frames[0].line)), place
-        return None
-
-    def loop(self) -> UnrolledLoop | None:
-        if (size := self._operations.total()) < _MANY_OPERATIONS:
-            return None
-        program, made = RecordedProgram(self._note), Counter[tuple[str, str, tuple[Frame, ...]]]()
-        for (name, kind, location), number in self._operations.items():
-            made[name, kind, program.frames(location)] += number
-        loops: dict[CodeLine, list[tuple[CodeLine, int]]] = {}
-        for (_, _, frames), number in made.items():
-            if found := self._repeating(self._inside(frames)):
-                loops.setdefault(found[0], []).append((found[1], number))
-        largest = max(loops.values(), key=lambda parts: sum(number for _, number in parts), default=[])
-        lines = Counter[CodeLine]()
-        for line, number in largest:
-            lines[line] += number
-        if lines.total() * 2 <= size or (turns := _turns([number for _, number in largest])) < _MANY_REPEATS:
-            return None
-        [(line, _)] = lines.most_common(1)
-        return UnrolledLoop(line, self._is_current(line.file), turns, size, lines.total() / size)
-
-
-def _turns(counts: list[int]) -> int:
-    """A loop's turns, from how often it made each operation. A turn may make one twice, and the first a few more."""
-    fitting = (each for each in set(counts) if sum(number % each == 0 for number in counts) * 3 >= len(counts) * 2)
-    return max(fitting, default=1)
-
-
-def _large_programs(work: Sequence[TimedWork], note_of: NoteOf) -> Iterator[Waste]:
+def _large_programs(work: Sequence[TimedWork], note_of: NoteOf, executable_of: ExecutableOf) -> Iterator[Waste]:
     # Reading a program takes a while, so only the costliest functions' are read, and one of each.
     firsts = grouped(_firsts(work), lambda each: each.function if each.kind != "eager" else None).values()
     for lines in sorted(firsts, key=total, reverse=True)[:_PROGRAMS_READ]:
@@ -383,13 +275,45 @@ def _large_programs(work: Sequence[TimedWork], note_of: NoteOf) -> Iterator[Wast
         same = [each for each in lines if each.key == key]
         if total(same) < _NOISE_SECONDS or (note := note_of(key)) is None:
             continue
-        contents = _ProgramContents(note)
+        contents = ProgramContents(note)
         if (constants := contents.constants()) and constants.size >= _LARGE_CONSTANTS:
             after_tracing = total(same) - sum(each.seconds["trace"] for each in same)
             yield Waste("large-constant", same, constants.size, after_tracing * constants.share, constants)
         if loop := contents.loop():
             share = loop.share * (1 - 1 / loop.repeats) * (1 - constants.share if constants else 1)
             yield Waste("unrolled-loop", same, loop.repeats, total(same) * share, loop)
+        else:
+            yield from _large_program(same, contents)
+        yield from _constant_folding(same, contents, executable_of)
+
+
+def _large_program(work: list[TimedWork], contents: ProgramContents) -> Iterator[Waste]:
+    longest = max(each.seconds["compile"] / each.count for each in work)
+    is_slow = longest >= _SLOW_COMPILE_SECONDS and contents.operations >= _LARGE_PROGRAM
+    if is_slow and (found := contents.large_program(2 if longest >= _VERY_SLOW_COMPILE_SECONDS else _SOME_REPEATS)):
+        # XLA inlines a jitted function, so that spares no compiling.
+        phases = ("trace", "lower") if found.cure == "jit" else PHASES
+        seconds = sum(each.seconds[phase] for each in work for phase in phases)
+        yield Waste("large-program", work, found.operations, seconds * found.share, found)
+
+
+def _constant_folding(work: list[TimedWork], contents: ProgramContents, executable_of: ExecutableOf) -> Iterator[Waste]:
+    usual = _LEAST_COMPILE_SECONDS + contents.operations * _COMPILE_SECONDS_PER_OPERATION
+    excess = [each.seconds["compile"] / each.count - usual for each in work]
+    found = contents.folded(lambda: executable_of(work[0].key)) if max(excess) >= _FOLDING_SECONDS else None
+    if found and found.most_seconds >= _FOLDING_SECONDS:
+        seconds = sum(min(max(each, 0), found.most_seconds) for each in excess)
+        yield Waste("constant-folding", work, found.size, seconds, found)
+
+
+def _executables_held(by_process: dict[int, list[TimedWork]], run: Run) -> Iterator[Waste]:
+    """The worst of each function's processes, since workers that do the same need one finding."""
+    found = [(held, lines) for at, lines in by_process.items() if (held := running_out(run.processes[at], lines))]
+    for function, own in grouped(found, lambda each: each[0].holders[0].function).items():
+        held, lines = max(own, key=lambda each: each[0].used / each[0].room)
+        yield Waste(
+            "executables-held", [each for each in lines if each.function == function], held.executables, 0, held
+        )
 
 
 def _slow_trace(
@@ -437,11 +361,15 @@ def jitted_functions(work: Sequence[TimedWork]) -> list[list[TimedWork]]:
 
 
 def find_waste(
-    work: Sequence[TimedWork], run: Run, note_of: NoteOf, was_refused: WasRefused = lambda name, file: False
+    work: Sequence[TimedWork],
+    run: Run,
+    note_of: NoteOf,
+    was_refused: WasRefused = lambda name, file: False,
+    executable_of: ExecutableOf = lambda key: None,
 ) -> list[Waste]:
-    """All the waste that is worth telling of, the costliest first."""
+    """All the waste that is worth telling of, the costliest first, after any that may end the program."""
     functions = jitted_functions(work)
-    found = [*_retraces(work, run), *_large_programs(work, note_of), *_eager_operations(work)]
+    found = [*_retraces(work, run), *_large_programs(work, note_of, executable_of), *_eager_operations(work)]
     for lines in functions:
         if count_variants(lines) >= _MANY_VARIANTS and not _is_padded(varied := variants(lines)):
             found.append(varied)
@@ -452,4 +380,4 @@ def find_waste(
     by_process = grouped(work, lambda each: each.process)
     for lines in functions:
         found += () if lines[0].function in explained else _slow_trace(lines, by_process, run, note_of, was_refused)
-    return sorted(found, key=lambda each: -each.seconds)
+    return [*_executables_held(by_process, run), *sorted(found, key=lambda each: -each.seconds)]

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...runs.events import PHASES, HitEvent, Phase
 from ...runs.run import Run
 from ...units import format_seconds
 from ...words import count
+from ..programs.counts import OperationCounts
 from .findings import NoteOf
+from .lines import Line, lines_of_program
+from .memory import Sample, most_held, samples_of
 from .wording import describe_variant
 from .work import FunctionId, K, TimedWork, grouped, known_inputs, lacks_inputs, recorded_inputs, total, varying
 
@@ -72,7 +75,14 @@ class FunctionSums(Sums):
     """Empty outside a multi-process job."""
     keys: list[Variant]
     """The costliest first."""
+    executables: int | None
+    """The most that one process had alive."""
+    held_bytes: int | None
+    peak_compile_bytes: int | None
     named: FunctionId = field(repr=False)
+    operations: int | None = None
+    """Of its largest variant, as `lines` are. None if no record has its program."""
+    lines: list[Line] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -91,6 +101,8 @@ class ProcessSums(Sums):
     program: str
     worker: str | None
     rank: int
+    memory: list[Sample]
+    most_mappings: int | None
     index: int = field(repr=False)
     """Its index among the run's processes."""
 
@@ -176,11 +188,25 @@ def by_function(work: Sequence[TimedWork], note_of: NoteOf | None = None) -> lis
             direct_hits=sum(each.direct_hits for each in lines),
             missed_on_ranks=sorted(grouped(lines, lambda each: each.rank if each.requests > each.hits else None)),
             keys=keys,
+            executables=held[0],
+            held_bytes=held[1],
+            peak_compile_bytes=max((each.event["peak"] for each in lines if "peak" in each.event), default=None),
             named=named,
         )
         for place, (named, lines) in enumerate(_costliest_first(grouped(work, lambda each: each.function)))
-        for keys in [_variants(lines, note_of if place < _FUNCTIONS_READ else None)]
+        for keys, held in [(_variants(lines, note_of if place < _FUNCTIONS_READ else None), most_held(lines))]
     ]
+
+
+def with_operations(row: FunctionSums, note_of: NoteOf) -> FunctionSums:
+    """The row with its operations, which are unknown unless those of each variant are."""
+    largest = None
+    for variant in sorted(row.keys, key=lambda each: each.key):  # Not by time, so that a tie always goes one way.
+        if (note := note_of(variant.key)) is None or not note.text:
+            return row
+        if (counts := OperationCounts(note)).total > (largest.total if largest else -1):
+            largest = counts
+    return replace(row, operations=largest.total, lines=lines_of_program(largest, row.named.place)) if largest else row
 
 
 def by_file(work: Sequence[TimedWork]) -> list[FileSums]:
@@ -201,6 +227,8 @@ def by_process(work: Sequence[TimedWork], run: Run) -> list[ProcessSums]:
             program=run.processes[index].start["program"],
             worker=run.processes[index].start.get("worker"),
             rank=max(each.event.get("rank", 0) for each in lines),
+            memory=samples_of(run.processes[index]),
+            most_mappings=next((each["most_mappings"] for each in run.processes[index].memory), None),
             index=index,
         )
         for index, lines in _costliest_first(grouped(work, lambda each: each.process))

@@ -17,18 +17,18 @@ from ...runs.events import InputChange, InputKind
 from ...units import format_seconds, format_size
 from ...words import count, listing
 from .. import libraries
+from .contents import FoldedConstants, LargeConstants, LargeProgram, Repeat, UnrolledLoop
 from .findings import (
     DoubleCompile,
     EagerOperations,
     Kind,
-    LargeConstants,
     Retraced,
     SlowTrace,
-    UnrolledLoop,
     Varied,
     Waste,
     are_buckets,
 )
+from .memory import HeldExecutables
 from .work import CodeLine, InputValues, VaryingInput
 
 
@@ -256,6 +256,65 @@ def _why_unrolled(detail: UnrolledLoop) -> _Advice:
     )
 
 
+def _repeat(repeat: Repeat, operations: int) -> str:
+    name, times = repeat.function.replace(".<locals>", ""), f"{repeat.times:,}"
+    if repeat.how == "loop":
+        cause = f"the {times} turns of the loop at {repeat.place}"
+    else:
+        cause = f"{times} {'calls' if repeat.how == 'calls' else 'runs'} of {name} ({repeat.place})"
+    return f"{cause} make {repeat.operations / operations:.0%}"
+
+
+def _why_large(detail: LargeProgram) -> _Advice:
+    causes, first = [_repeat(each, detail.operations) for each in detail.repeats], detail.repeats[0]
+    remedy = {
+        "scan": "Each needs the last one's result, so use jax.lax.scan.",
+        "vmap": "They are independent, so stack their inputs and use jax.vmap.",
+        "either": "Use jax.lax.scan, or vmap if they are independent.",
+        "jit": f"Put {listing([each.function.rpartition('.')[2] for each in detail.repeats], ' and ')} under jax.jit, "
+        "to be traced and lowered once.",
+    }[detail.cure]
+    if detail.follower:
+        place, made = detail.follower
+        causes.append(
+            f"{place}, which repeats at least {first.times:,} times too, makes {made / detail.operations:.0%}"
+        )
+        remedy += " If that line goes over each turn's arrays, as an optimizer does, stacking them shrinks it too."
+    return _Advice("; ".join(causes), remedy)
+
+
+def _why_folded(detail: FoldedConstants) -> _Advice:
+    arrays = listing(detail.types, ", ", 2)
+    return _Advice(
+        f"{detail.place or 'it'} has operations that need no argument, so XLA worked out {arrays} as it compiled",
+        "Pass the arrays that it starts from as arguments, or give jit "
+        'compiler_options={"xla_disable_hlo_passes": "constant_folding"}.',
+        keeps_case=bool(detail.place),
+    )
+
+
+def _why_held(detail: HeldExecutables) -> tuple[str, _Advice]:
+    if detail.resource == "mappings":
+        taken = f"{detail.used:,} of the {detail.room:,} memory mappings that Linux leaves for them"
+    else:
+        taken = f"{format_size(detail.used)} of the {format_size(detail.room)} that is left for them"
+    holders = [
+        f"{each.function if place else 'It'} has {each.executables:,}" for place, each in enumerate(detail.holders)
+    ]
+    end = detail.executables * detail.room // detail.used
+    if detail.is_in_tests:
+        remedy = "Call jax.clear_caches() in a fixture after each module."
+    elif detail.holders[0].executables * 2 > detail.executables:
+        remedy = "Keep to fewer variants, or call its clear_cache() or jax.clear_caches() now and then."
+    else:
+        remedy = "Call jax.clear_caches() now and then."
+    advice = _Advice(
+        f"at about {end:,} the process runs out. {listing(holders, ', ')}",
+        f"{remedy} One that is needed again is loaded.",
+    )
+    return f"{detail.executables:,} executables are alive, and take {taken}", advice
+
+
 def _why_slow(waste: Waste, detail: SlowTrace) -> _Advice:
     cures = ["Move Python work out of it, and scan what repeats."] * waste.is_own
     if detail.direct_name:
@@ -300,17 +359,32 @@ def _describe(waste: Waste) -> tuple[str, _Advice]:
         return f"{format_size(detail.size)} of constants", _inside_library(waste, _why_constants(detail), cure)
     if isinstance(detail, UnrolledLoop):
         return "an unrolled loop", _why_unrolled(detail)
+    if isinstance(detail, LargeProgram):
+        return count(detail.operations, "operation"), _why_large(detail)
+    if isinstance(detail, FoldedConstants):
+        return f"{format_size(detail.size)} of constants folded", _why_folded(detail)
+    if isinstance(detail, HeldExecutables):
+        return _why_held(detail)
     if isinstance(detail, SlowTrace):
         where = f" in {detail.processes} processes" if detail.processes > 1 else ""
         return f"slow to trace and lower{where}", _why_slow(waste, detail)
     return f"{waste.count:,} small programs", _why_eager(waste, detail)
 
 
+def _place_to_look(waste: Waste) -> CodeLine | None:
+    if isinstance(detail := waste.detail, UnrolledLoop):
+        return detail.place if detail.is_current else None
+    if isinstance(detail, LargeProgram):
+        return detail.repeats[0].place
+    return detail.place if isinstance(detail, FoldedConstants) else None
+
+
 def as_finding(waste: Waste) -> Finding:
     what, (cause, remedy, keeps_case) = _describe(waste)
     function, detail = waste.function, waste.detail
     subject = function.place if isinstance(detail, EagerOperations) else function
-    account = f"{what}, {format_seconds(waste.seconds)}. {cause if keeps_case else cause[0].upper() + cause[1:]}."
+    what += "" if isinstance(detail, HeldExecutables) else f", {format_seconds(waste.seconds)}"
+    account = f"{what}. {cause if keeps_case else cause[0].upper() + cause[1:]}."
     return Finding(
         kind=waste.kind,
         function=function.name,
@@ -321,7 +395,7 @@ def as_finding(waste: Waste) -> Finding:
         remedy=remedy,
         subject=str(subject),
         account=account,
-        place=detail.place if isinstance(detail, UnrolledLoop) and detail.is_current else function.place,
+        place=_place_to_look(waste) or function.place,
         modules=waste.modules,
     )
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
+from ...clock import time
 from ...keys.fields import LibraryEntry
 from ...keys.names import function_of, module_of
 from ...keys.record import Record
@@ -19,10 +20,11 @@ from ...runs.events import (
     InputKind,
     MissEvent,
     Phase,
+    Step,
     TimedFunction,
     Work,
 )
-from ...runs.journal import THE_REST
+from ...runs.journal import THE_REST, is_alive
 from ...runs.run import Process, Run
 from ..function_identity import short_source
 
@@ -136,8 +138,22 @@ def _untimed(request: HitEvent | MissEvent, process: Process) -> Work:
     return work
 
 
+def open_steps(process: Process) -> list[tuple[Step, float]]:
+    """Each thread's innermost step that had not ended, with its seconds until now, or until it was last seen."""
+    if process.end or not (found := process.steps):
+        return []
+    until = time.time() if "signal" not in found and is_alive(process.start["process"]) else found["time"]
+    return [(step, max(until - step["time"], 0.0)) for step in {s["thread"]: s for s in found["steps"]}.values()]
+
+
+def _unended(step: Step, seconds: float) -> Work:
+    spans = [(step["phase"], 0.0, seconds)]
+    work = Work(event="work", function=step["function"], time=step["time"], thread=step["thread"], spans=spans)
+    return {**work, "test": step["test"]} if "test" in step else work
+
+
 def _work_of(process: Process) -> list[Work]:
-    work = process.work()
+    work = process.work() + [_unended(*each) for each in open_steps(process)]
     if any(each["function"] == THE_REST for each in work):
         return work
     keys = {each.get("key") for each in work}

@@ -7,17 +7,20 @@ import functools
 import hashlib
 import importlib
 import inspect
+import math
 import os
 import threading
 import weakref
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from ...errors import JaxCacheError
 from ...formats.options import assigned_devices, with_devices
 from . import names, versions
 from .frames import compile_with_source
+
+T = TypeVar("T")
 
 
 class _NoProfiler:
@@ -133,23 +136,59 @@ def _leak_thread_owners() -> None:
             leak(owner)
 
 
+class ByExecutable(Generic[T]):
+    """A row for each of some executables, which goes soon after its executable does.
+
+    An executable takes no weak reference and no attribute, and holding it would keep the program's callbacks alive.
+    So each is known by its id.
+    """
+
+    def __init__(self) -> None:
+        self.rows: dict[int, T] = {}
+        _tables.add(self)
+
+    def forget(self, identity: int) -> None:
+        self.rows.pop(identity, None)
+
+
+_tables: weakref.WeakSet[ByExecutable[Any]] = weakref.WeakSet()
+_requests_since_sweep = 0.0
+
+
+def sweep_soon() -> None:
+    global _requests_since_sweep
+    _requests_since_sweep = math.inf
+
+
+def sweep() -> None:
+    """Forget dead executables. Call it at each request, for which it looks at about eight."""
+    global _requests_since_sweep
+    _requests_since_sweep += 1
+    tables = [table for table in _tables if table.rows]
+    if tables and _requests_since_sweep * 8 >= max(len(table.rows) for table in tables):
+        _requests_since_sweep, copies = 0, [table.rows.copy() for table in tables]
+        live = {id(each) for client in list(_clients) for each in client.live_executables()}
+        for table, rows in zip(tables, copies, strict=True):
+            for identity in rows.keys() - live:
+                if table.rows.get(identity) is rows[identity]:
+                    table.forget(identity)
+
+
 class _LoadedFrom(NamedTuple):
     options: Any
     reread: Callable[[], bytes]
 
 
-class _LoadedExecutables:
+class _LoadedExecutables(ByExecutable[_LoadedFrom]):
     """Makes a loaded executable serialize to its entry's bytes. On CPU it would leave out its code.
 
-    An executable takes no weak reference and no attribute, and holding it would keep the program's callbacks alive.
-    So each is known by its id, which is forgotten when a client makes another executable at the same address.
+    A row is forgotten as soon as a client makes another executable at the same address.
     """
 
     def __init__(self) -> None:
-        self._table: dict[int, _LoadedFrom] = {}
+        super().__init__()
         self._patched: set[type] = set()
         self._patching = threading.RLock()
-        self._requests_since_sweep = 0
 
     def watch(self) -> None:
         """Follow what clients make. Call it before any request, since a compile that is under way would go unseen."""
@@ -167,32 +206,18 @@ class _LoadedExecutables:
     def add(self, executable: Any, options: Any, reread: Callable[[], bytes]) -> None:
         self.watch()
         self._patch_once(type(executable), {"serialize": self._serialize})
-        self._table[id(executable)] = _LoadedFrom(options, reread)
-
-    def forget(self, executable: Any) -> None:
-        """Note that an executable is new, whatever was at its address before."""
-        self._table.pop(id(executable), None)
+        self.rows[id(executable)] = _LoadedFrom(options, reread)
 
     def _serialize(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         for value in (*args, *kwargs.values()):
-            if (row := self._table.get(id(value))) and hasattr(value, "client"):
+            if (row := self.rows.get(id(value))) and hasattr(value, "client"):
                 return _as_loaded(value.client, *row)
         return original(*args, **kwargs)
 
     def _make(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         executable = original(*args, **kwargs)
-        self.forget(executable)
+        self.forget(id(executable))
         return executable
-
-    def sweep(self) -> None:
-        """Forget dead executables, whose rows may hold an entry's bytes. At each request it looks at about eight."""
-        self._requests_since_sweep += 1
-        if self._table and self._requests_since_sweep * 8 >= len(self._table):
-            self._requests_since_sweep, rows = 0, self._table.copy()
-            live = {id(each) for client in list(_clients) for each in client.live_executables()}
-            for identity in rows.keys() - live:
-                if self._table.get(identity) is rows[identity]:
-                    self._table.pop(identity, None)
 
 
 def _patch(owner: type, method: str, replacement: Callable[..., Any]) -> None:

@@ -192,6 +192,8 @@ class Patches:
                 self.handler.requested(call)
             self._begin(call)
             executable = proceed()
+            if self.handler:
+                self.handler.stopwatch.made(executable)
             return executable
         finally:
             self._current.call = outer
@@ -203,7 +205,10 @@ class Patches:
         try:
             self._begin(call)
             placed = {"backend": call.backend, "executable_devices": call.load_devices}
-            return names.call(names.LOOKUP, cache_key=key, compile_options=call.options, **placed)[0]
+            executable = names.call(names.LOOKUP, cache_key=key, compile_options=call.options, **placed)[0]
+            if self.handler and executable is not None:
+                self.handler.stopwatch.made(executable)
+            return executable
         finally:
             self._current.call = outer
             self._end(call, has_compiled=False)
@@ -326,7 +331,7 @@ class Patches:
 
     def _write(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
         # Its compile may have begun before the hooks did, and JAX is about to serialize it.
-        executables.loaded.forget(arguments["executable"])
+        executables.loaded.forget(id(arguments["executable"]))
         if (call := self._current.call) and call.observer:
             call.observer.compiled(arguments["compile_time_secs"], arguments["executable"])
         return proceed()

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from ...runs.events import Phase
 from . import names, versions
+from .frames import JaxFrames
 from .signals import shielded
 
 REQUEST_EVENT = "/jax/core/compile/backend_compile_duration"
@@ -33,6 +34,9 @@ class Stopwatch(Protocol):
 
     def start(self, phase: Phase, name: str | None, frame: FrameType) -> Any:
         """Begin a step, and return what `stop` takes. A trace that `jit` did not start has no name."""
+
+    def made(self, executable: object) -> None:
+        """Note the executable that this thread's step has come to."""
 
     def stop(self, started: Any) -> None: ...
 
@@ -69,7 +73,8 @@ def time_trace(scope: AbstractContextManager[Any], caller: FrameType, stopwatch:
     """Time a trace that JAX has no event for: a `scan`'s body outside `jit`, or a jitted function under `grad`."""
     if stopwatch.is_running or not caller.f_code.co_name.startswith("trace_to_") or not versions.supports("timing"):
         return scope
-    return _TimedStep(scope, stopwatch, "trace", None)
+    # From 0.12, JAX traces some operations, like `searchsorted`, only as it lowers the function that has them.
+    return scope if JaxFrames(caller).is_inside_a_call else _TimedStep(scope, stopwatch, "trace", None)
 
 
 @functools.cache  # A decorated function sets an interceptor at each call.

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from ...keys.names import module_of
 from ...store.sidecars.load_lists import LoadListItem
+from ..memory_limits import LOADED_PER_BYTE
 from ..request import Candidate
-from .memory_budget import LOADED_PER_BYTE
 
 UNLISTED_TO_GIVE_UP = 8
 MOST_LARGE_AHEAD = 3

@@ -17,10 +17,11 @@ from ...store.sidecars.load_lists import LoadList, LoadListItem
 from .. import checks
 from ..cache import HookedCache
 from ..jax import executables, versions
+from ..memory import busy
+from ..memory_limits import MAPPINGS_PER_KERNEL, budget_bytes, give_back_freed_memory, spare_mappings
 from ..request import Prepared, Served
 from .guesses import Guess, GuessQueue
 from .load_list_store import LoadListStore
-from .memory_budget import MAPPINGS_PER_KERNEL, budget_bytes, give_back_freed_memory, spare_mappings
 from .readers import AheadReader
 
 LOADING_PLATFORMS = {"cpu"}
@@ -172,6 +173,7 @@ class Loader:
         return True
 
     def _prepare_all(self, mark: contextlib.ExitStack) -> None:
+        mark.enter_context(busy.working())
         mark.enter_context(self._lists.marked())
         begin_loading = mark.enter_context(self._cache.crashes.loading_ahead())
         while guess := self._current:

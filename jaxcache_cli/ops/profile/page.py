@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from itertools import starmap
 from typing import NamedTuple
 
+from ...explainer.profile.lines import CallTree, Line
 from ...explainer.profile.source import lines_of
 from ...explainer.profile.sums import FunctionSums, ProcessSums, Variant
 from ...explainer.profile.work import CodeLine, TimedWork, grouped
@@ -23,6 +26,7 @@ from .timeline import SUMMED, Span, timeline
 _LINES_BEFORE, _LINES_AFTER = 2, 3
 _LINE_LENGTH = 200
 _HEADLINES = 5
+_FLAMES, _NARROWEST_CALL, _DEEPEST_CALL = 30, 0.002, 40
 
 
 class _MissCell(NamedTuple):
@@ -119,11 +123,45 @@ def _drawing(processes: list[tuple[ProcessSums, list[_Lane]]]) -> dict[str, obje
     return {"lanes": lanes, "captions": list(map(_caption, works))}
 
 
+_Box = tuple[str, int, list["_Box"]]
+"""One box of a flame graph: its label, its operations, and the boxes on it."""
+
+
+def _calls(tree: CallTree, least: float, depth: int = 0) -> list[_Box]:
+    inner = (each for each in tree.children() if each[0].operations >= least and depth < _DEEPEST_CALL)
+    return [
+        (printable(f"{call.function} ({call.source})"), call.operations, _calls(node, least, depth + 1))
+        for call, node in inner
+    ]
+
+
+def _box(label: str, boxes: Iterable[_Box]) -> _Box:
+    inner = sorted(boxes, key=lambda box: -box[1])
+    return printable(label), sum(box[1] for box in inner), inner
+
+
+def _flame(row: FunctionSums) -> _Box:
+    """A function's operations by file, function and line, and then by the library's calls."""
+    least = (row.operations or 0) * _NARROWEST_CALL
+
+    def function(name: str, lines: list[Line]) -> _Box:
+        return _box(
+            name, ((printable(each.source or "unknown"), each.operations, _calls(each.tree, least)) for each in lines)
+        )
+
+    def file(name: str, lines: list[Line]) -> _Box:
+        return _box(name, starmap(function, grouped(lines, lambda line: line.function).items()))
+
+    files = grouped(row.lines, lambda line: re.sub(r"(:|, line )\d+$", "", line.source or "unknown"))
+    return _box(str(row.named), starmap(file, files.items()))
+
+
 def render_page(profile: Profile, run: Run, report: RunReport) -> bytes:
     spans = timeline(profile, run)
     in_order = sorted(profile.processes, key=lambda process: process.index)
     processes = [(process, _lanes(spans[process.index])) for process in in_order]
     places = {finding.place for finding in profile.findings if finding.place}
+    largest = sorted(profile.functions, key=lambda row: -(row.operations or 0))
     script = (TEMPLATES / "page.js").read_text(encoding="utf-8")
     return render(
         "page.html",
@@ -134,6 +172,7 @@ def render_page(profile: Profile, run: Run, report: RunReport) -> bytes:
         costliest=list(_costliest(profile, report)),
         processes=processes,
         drawing=_drawing(processes),
+        flames=[_flame(row) for row in largest[:_FLAMES] if row.operations],
         rows=_rows(profile, report),
         script=script,
         script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

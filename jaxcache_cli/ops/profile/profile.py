@@ -16,7 +16,8 @@ from ...runs.run import Run, State
 from ...units import format_seconds, iso_time
 from ...words import count, printable
 from ..find_run import work_of_function
-from ..why import describe_run, describe_split, findings_of, notes_of, unreached_ranks
+from ..steps import OpenStep, steps_of
+from ..why import counted_functions, describe_run, describe_split, findings_of, notes_of, unreached_ranks
 
 SHOWN_ROWS = 10
 TEMPLATES = Path(__file__).with_name("templates")
@@ -43,6 +44,8 @@ class Profile(Sums):
     findings: list[Finding]
     notices: list[str]
     """What the profile lacks."""
+    interrupted: list[OpenStep]
+    under_way: list[OpenStep]
     work: list[TimedWork] = field(repr=False)
     overlap: str = field(repr=False)
     """Words to follow its time, if that is a sum over threads or processes."""
@@ -53,6 +56,7 @@ class Profile(Sums):
             f"Waited {describe_split(self)}{self.overlap}",
             *([f"Hid {hidden}"] if (hidden := describe_hidden(self)) else []),
         ]
+        lines += [each.message for each in (*self.interrupted, *self.under_way)]
         lines += [f"  {format_seconds(row.seconds):>8}  {row.named}" for row in self.functions[:SHOWN_ROWS]]
         return "\n".join(map(printable, [*lines, *self.notices, *(finding.message for finding in self.findings)]))
 
@@ -75,8 +79,13 @@ def _gaps(run: Run, work: list[TimedWork]) -> list[str]:
     return [gap for gap, is_there in gaps.items() if is_there] + unreached_ranks(run)
 
 
-def build_profile(run: Run, user_place: str | None = None) -> Profile:
-    work = timed_work(run)
+def _functions(run: Run, work: list[TimedWork], user_place: str | None, is_counted: bool) -> list[FunctionSums]:
+    return counted_functions(run, work, user_place) if is_counted else sums.by_function(work, notes_of(run, user_place))
+
+
+def build_profile(run: Run, user_place: str | None = None, *, is_counted: bool = True) -> Profile:
+    """Without `is_counted` it lacks the functions' operations, which take most of the time."""
+    work, (interrupted, under_way) = timed_work(run), steps_of(run, user_place)
     return Profile(
         **vars(sums.sums_of(work)),
         run=run.id,
@@ -86,12 +95,14 @@ def build_profile(run: Run, user_place: str | None = None) -> Profile:
         state=run.state,
         ranks=run.ranks,
         retraces=sum(each.repeats for each in work),
-        functions=sums.by_function(work, notes_of(run, user_place)),
+        functions=_functions(run, work, user_place, is_counted),
         files=sums.by_file(work),
         tests=sums.by_test(work),
         processes=sums.by_process(work, run),
         findings=findings_of(run, work, user_place),
         notices=_gaps(run, work),
+        interrupted=interrupted,
+        under_way=under_way,
         overlap=sums.describe_overlap(work),
         work=work,
     )
@@ -100,7 +111,7 @@ def build_profile(run: Run, user_place: str | None = None) -> Profile:
 def narrowed(profile: Profile, run: Run, pattern: str) -> Profile:
     """The profile with only the functions of that name, or at that `file:line`. The run's own times stay."""
     work = work_of_function(run, profile.work, pattern)
-    functions = sums.by_function(work, notes_of(run, None))
+    functions = counted_functions(run, work, None)
     shown = {(row.function, row.source) for row in functions}
     return replace(
         profile,

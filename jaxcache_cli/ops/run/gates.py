@@ -44,7 +44,7 @@ def _is_excused(miss: ExplainedMiss, reasons: set[str]) -> bool:
 
 def judge_misses(report: RunReport, modules: Sequence[str], reasons: Sequence[str]) -> GateFailure | None:
     unexcused = (miss for miss in report.misses if not _is_excused(miss, set(reasons)))
-    misses = [miss for miss in unexcused if not _is_allowed([miss.module], modules)]
+    misses = [miss for miss in unexcused if not is_allowed([miss.module], modules)]
     return describe_misses(misses) if misses else None
 
 
@@ -66,11 +66,11 @@ def judge_shortcuts(report: RunReport) -> GateFailure | None:
 
 
 def _judge_findings(findings: Iterable[Finding], allowed: Sequence[str], what: str) -> GateFailure | None:
-    causes = [f"[{each.kind}] {each.message}" for each in findings if not _is_allowed(each.modules, allowed)]
+    causes = [f"[{each.kind}] {each.message}" for each in findings if not is_allowed(each.modules, allowed)]
     return GateFailure(f"{count(len(causes), 'function')} {what}", causes) if causes else None
 
 
-def _is_allowed(modules: Iterable[str], patterns: Sequence[str]) -> bool:
+def is_allowed(modules: Iterable[str], patterns: Sequence[str]) -> bool:
     return any(matches_module(module, pattern) for module in modules for pattern in patterns)
 
 

@@ -8,13 +8,17 @@ import os
 import signal
 from dataclasses import replace
 from itertools import takewhile
+from typing import TYPE_CHECKING
 
+from ...clock import time
 from ...configuration import Limit
+from ...debug import swallowing
 from ...errors import JaxCacheError
-from ...keys.names import short_name
+from ...keys.names import function_of, module_of, short_name
 from ...runs.context import close_journal
 from ...runs.crashes import Ending, judge_dead_loads
-from ...runs.journal import mark_as_part
+from ...runs.events import Step, Steps, TimedFunction
+from ...runs.journal import is_alive, mark_as_part
 from ...runs.reader import Runs, unnoted_usage
 from ...runs.run import Process, Run
 from ...settings import RUN_ID_VARIABLE
@@ -24,8 +28,19 @@ from ...store.local import LocalEntryStore
 from ...store.opening import local_entries
 from ...store.user import user_store
 from .setup import RunSetup
+from .supervise import Ended
+
+if TYPE_CHECKING:
+    from ..steps import SlowSteps
 
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
+
+
+def _loading_ahead(key: str, steps: Steps | None) -> Steps:
+    """The step of the thread that loads ahead, which notes only its key. The program's own was not to blame."""
+    function = TimedFunction(name=function_of(module_of(key)), kind="unknown", file=None, line=None)
+    step = Step(function=function, phase="load", time=time.time(), thread=0)
+    return Steps(event="steps", time=step["time"], steps=[step], resident=steps and steps["resident"])
 
 
 class RunHandle:
@@ -48,6 +63,11 @@ class RunHandle:
     def own_part(self) -> Run:
         """This command's part of the run, with the commands that ran inside it, even under a run id of their own."""
         return self._part_of(self._own_run())
+
+    def slow_steps(self) -> SlowSteps:
+        from ..steps import SlowSteps
+
+        return SlowSteps(self._command["run"], self._command["command"], self.reports)
 
     def is_alone(self) -> bool:
         """Whether it is known that no process has reported."""
@@ -73,14 +93,32 @@ class RunHandle:
             return part
         return run.with_processes_of(part)
 
-    def blame_entries(self, status: int, signals: set[int]) -> None:
-        """Mark the entries whose loading crashed the program. `signals` are those that were sent to us too."""
-        number = status - 128  # A shell passes on its child's signal as a status.
+    def note_ending(self, ended: Ended) -> None:
+        """Mark the entries whose loading crashed the program, and note the steps in which its processes died."""
+        # A shell passes on its child's signal as a status.
+        number, signals = -ended.status if ended.status < 0 else ended.status - 128, ended.signals
         ending: Ending | None = "kill" if number in signal.valid_signals() else None
         if number in _FAULTS:
             ending = "sent-fault" if number in signals else "crash"
-        for key in judge_dead_loads(self.reports, self._command["command"], ending):
+        for key in (keys := judge_dead_loads(self.reports, self._command["command"], ending)):
             self.notes.append(f"loading {short_name(key)} crashed the program, so it is compiled instead")
+        with swallowing(OSError, JaxCacheError):
+            self._note_deaths(ended, number if ending else None, keys)
+
+    def _note_deaths(self, ended: Ended, number: int | None, crashed: list[str]) -> None:
+        ours = self._own_processes()
+        dead = [each for each in ours if not each.end and is_alive(each.start["process"]) is False]
+        if any(each.start["process"]["pid"] == ended.pid for each in ours):
+            struck = [each for each in dead if each.start["process"]["pid"] == ended.pid and ended.status < 0][-1:]
+        else:  # Behind a shell, only one that is alone can be told.
+            struck = dead if len(dead) == 1 and (ended.status > 0 or number in ended.signals) else []
+        for process in dead:
+            steps, is_struck = process.steps, bool(number) and process in struck
+            if is_struck and crashed and not (steps and any(step["phase"] == "load" for step in steps["steps"])):
+                steps = _loading_ahead(crashed[0], steps)
+            if steps and "signal" not in steps:
+                until = time.time() if is_struck else steps["time"]
+                self._runs.add_death(process, {**steps, "time": until, "signal": number if is_struck else None})
 
     def _own_processes(self) -> list[Process]:
         with contextlib.suppress(JaxCacheError):

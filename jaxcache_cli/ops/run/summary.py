@@ -21,6 +21,7 @@ from ...store.user import PerCacheStore
 from ...tables import Table, markdown_section, seconds_cell
 from ...units import format_seconds
 from ...words import count, wrapped
+from ..steps import describe_steps
 from ..why import (
     RunReport,
     describe_group,
@@ -108,7 +109,7 @@ class RunSummary:
             first, findings = self._result, [*(each.message for each in report.findings[:1]), self._more_findings(1)]
         else:
             first, findings = self._with_news(counts_direct=direct != report.direct)
-        lines: list[str | None] = [first]
+        lines: list[str | None] = [first, *(each.message for each in report.interrupted[:_SHOWN_FUNCTIONS])]
         if is_verbose or report.hits < report.requests:
             lines += [f"waited {self._waited}" if report.seconds else None, *self._cache_lines(run.requests)]
         if left := [notice for notice in run.notices if notice["kind"] == "uploads-left"]:
@@ -146,6 +147,7 @@ class RunSummary:
             ("Result", self._result),
             ("Waited", self._waited if report.seconds else None),
             ("Hidden", self._hidden),
+            *describe_steps(report.interrupted, report.under_way),
             *(("Direct", each.describe()) for each in report.direct),
             *(("Note", notice) for notice in report.notices),
         ]
@@ -163,7 +165,7 @@ class RunSummary:
             self._result,
             f"Waited {self._waited}",
             *(line[0].upper() + line[1:] for line in self._cache_lines(requests)),
-            *(f"Note: {notice}" for notice in report.notices),
+            *(f"Note: {notice}" for notice in [*report.notices, *(each.message for each in report.interrupted)]),
         )
         if tests := by_test(report.work)[:shown_tests]:
             rows = [(*map(seconds_cell, t.by_phase.values()), f"{t.hits:,}/{t.requests:,}", t.test) for t in tests]
@@ -179,6 +181,7 @@ class RunSummary:
         misses = [(typical_miss(group).reason, describe_group(group)) for group in group_misses(report.misses)]
         result = self._result if report.processes else "No process reported."
         text = markdown_section(f"jaxcache run: {report.program}", result)
+        text += Table([(each.message,) for each in report.interrupted], header=("Interrupted",)).markdown()
         text += Table(misses, header=("Reason", "Misses")).markdown()
         if report.work:
             functions = [

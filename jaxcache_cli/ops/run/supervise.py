@@ -8,7 +8,8 @@ import os
 import select
 import signal
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from typing import NamedTuple
 
 from ...clock import time
 from ...errors import CannotRunError, from_os_error
@@ -26,6 +27,14 @@ while cut=; do
   if read line; then echo $got; elif [ -z "$cut" ]; then kill -KILL $program; exit; fi
 done
 """
+
+
+class Ended(NamedTuple):
+    status: int
+    """The exit status, or minus the signal that ended the program."""
+    signals: Set[int] = frozenset()
+    """Those that we got meanwhile."""
+    pid: int | None = None
 
 
 class _Arrivals(deque[tuple[int, float]]):
@@ -173,14 +182,15 @@ def take_signal(number: int) -> None:
 def _await_end(
     child: int, witness: _Witness, arrivals: _Arrivals, received: set[int], on_news: Callable[[], None]
 ) -> int:
-    asked_to_stop, is_stopped = 0, False
+    asked_to_stop, is_stopped, was_stopped = 0, False, False
     while True:
         has_changed, status = os.waitpid(child, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
         if has_changed and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
             return os.waitstatus_to_exitcode(status)
-        if signal.SIGCHLD in received and not (has_changed or is_stopped):
+        if signal.SIGCHLD in received and not (has_changed or is_stopped or was_stopped):
             on_news()
         is_stopped = os.WIFSTOPPED(status) if has_changed else is_stopped
+        was_stopped |= is_stopped  # Its SIGCHLD is then no sign of its end.
         # Not if it alone was told to stop, since then it alone will be told to go on.
         if is_stopped and asked_to_stop:
             take_signal(asked_to_stop)
@@ -198,8 +208,8 @@ def _await_end(
 
 def run_program(
     arguments: Sequence[str], environment: dict[str, str], meanwhile: Callable[[], None], on_news: Callable[[], None]
-) -> tuple[int, set[int]]:
-    """Run the program, and return its exit status, or minus the signal that ended it, and the signals that we got.
+) -> Ended:
+    """Run the program to its end.
 
     `meanwhile` is called once it has started, and must be brief, since signals wait for it. So must
     `on_news`, which follows a SIGCHLD from a program that goes on.
@@ -215,4 +225,4 @@ def run_program(
         arrivals, received = _Arrivals(), set[int]()
         status = _await_end(child, witness, arrivals, received, on_news)
         arrivals.collect()
-    return status, received | {number for number, _ in arrivals}
+    return Ended(status, received | {number for number, _ in arrivals}, child)

@@ -7,10 +7,11 @@ import types
 
 import pytest
 
+from jaxcache_cli.hooks import memory_limits
 from jaxcache_cli.hooks.jax.jax_patterns import has_only_jaxs_own_calls
-from jaxcache_cli.hooks.prefetch import load_list_store, memory_budget
+from jaxcache_cli.hooks.memory_limits import LOADED_PER_BYTE
+from jaxcache_cli.hooks.prefetch import load_list_store
 from jaxcache_cli.hooks.prefetch.guesses import UNLISTED_TO_GIVE_UP, UNPROVEN_BYTES, Guess, GuessQueue
-from jaxcache_cli.hooks.prefetch.memory_budget import LOADED_PER_BYTE
 from jaxcache_cli.store.sidecars.load_lists import LoadListItem
 
 from ...support import make_key
@@ -111,14 +112,14 @@ def test_what_was_let_go_is_prepared_again_only_once_the_program_goes_on():
 
 
 def test_the_room_is_a_share_of_what_is_free(monkeypatch):
-    assert 0 < memory_budget.budget_bytes() <= memory_budget.MAX_BYTES
-    figure = memory_budget._figure
+    assert 0 < memory_limits.budget_bytes() <= memory_limits.MAX_BYTES
+    figure = memory_limits._figure
     monkeypatch.setattr(
-        memory_budget, "_figure", lambda path, name="": 80 if name == "MemAvailable:" else figure(path, name)
+        memory_limits, "_figure", lambda path, name="": 80 if name == "MemAvailable:" else figure(path, name)
     )
-    assert memory_budget.budget_bytes() == 10 << 10
+    assert memory_limits.budget_bytes() == 10 << 10
     monkeypatch.setattr(resource, "getrlimit", lambda _: (8000, 8000))
-    assert memory_budget.budget_bytes() == 0
+    assert memory_limits.budget_bytes() == 0
 
 
 @pytest.mark.parametrize(

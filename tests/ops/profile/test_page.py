@@ -358,3 +358,35 @@ def test_the_notebooks_table(project, visit):
         expect(page.locator("body")).to_contain_text(text)
     page.add_style_tag(content="body { color: rgb(250, 250, 250); background: black; }")
     expect(page.locator("td").first).to_have_css("color", "rgb(250, 250, 250)")
+
+
+@pytest.mark.jax
+def test_the_flame_graph_shows_operations_by_file_function_and_line_and_zooms(project, visit):
+    project.write("site-packages/library.py", "import jax.numpy as jnp\ndef apply(v):\n  return jnp.cos(jnp.cos(v))")
+    project.write("<b>&parts.py", "def part(v):\n  return v * v + v\n")
+    project.program("""
+        import library
+        part = __import__("<b>&parts").part
+        @jax.jit
+        def step(v):
+            v = library.apply(library.apply(library.apply(v)))
+            return part(v)
+        step(1.0), jax.jit(lambda v: -v)(1.0)
+    """)
+    project.hooked(env={"PYTHONPATH": "site-packages"})
+    page = visit(page_of(project))
+    boxes = page.locator("#flame button")
+
+    def widths():
+        whole = boxes.first.bounding_box()["width"]
+        return {each.text_content(): round(each.bounding_box()["width"] / whole, 2) for each in boxes.all()[1:]}
+
+    own = {"main.py": 0.75, "step": 0.75, "main.py:13": 0.75, "apply (library.py:3)": 0.75}
+    assert widths() == own | {"<b>&parts.py": 0.25, "part": 0.25, "<b>&parts.py:2": 0.25}
+    page.get_by_role("button", name="part", exact=True).press("Enter")
+    assert widths() == {"<b>&parts.py": 1, "part": 1, "<b>&parts.py:2": 1}
+    expect(page.locator("#flame-box")).to_have_text("part: 2 operations, 25.0%")
+    boxes.first.click()
+    assert len(widths()) == 7
+    page.locator("#flame-of").select_option(index=1)
+    expect(boxes.first).to_contain_text("<lambda>")

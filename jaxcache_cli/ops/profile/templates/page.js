@@ -315,5 +315,43 @@ function setUpTimeline() {
   new ResizeObserver(draw).observe(ticks);
 }
 
+// A box is its label, its operations, and the boxes under it.
+function setUpFlames() {
+  const NARROWEST = 0.004;
+  const OWN_LEVELS = 4;
+  const flames = JSON.parse(byId("flames").textContent);
+  const [graph, choice, status] = ["flame", "flame-of", "flame-box"].map(byId);
+
+  function boxFor(path, zoomed) {
+    const [label, operations, inner] = path.at(-1);
+    const isAbove = path.length < zoomed.length;
+    const button = element("button", label);
+    const share = ((100 * operations) / path[0][1]).toFixed(1);
+    button.title = `${label}: ${operations.toLocaleString("en")} operation${operations === 1 ? "" : "s"}, ${share}%`;
+    button.className = isAbove ? "above" : path.length > OWN_LEVELS ? "library" : "own";
+    if (path.length === zoomed.length) button.setAttribute("aria-current", "true");
+    button.addEventListener("click", () => draw(path).focus({ preventScroll: true }));
+    for (const event of ["pointerenter", "focus"]) button.addEventListener(event, () => (status.textContent = button.title));
+    const [box, row] = [element("div"), element("div")];
+    for (const each of isAbove ? [zoomed[path.length]] : inner.filter((each) => each[1] >= NARROWEST * zoomed.at(-1)[1])) {
+      row.appendChild(boxFor([...path, each], zoomed)).style.width = isAbove ? "100%" : `${(100 * each[1]) / operations}%`;
+    }
+    row.className = "row";
+    box.append(button, row);
+    return box;
+  }
+
+  function draw(zoomed) {
+    graph.replaceChildren(boxFor(zoomed.slice(0, 1), zoomed));
+    const current = graph.querySelector("[aria-current]");
+    status.textContent = current.title;
+    return current;
+  }
+
+  choice.addEventListener("change", () => draw([flames[choice.selectedIndex]]));
+  draw([flames[choice.selectedIndex]]);
+}
+
 setUpTable();
 setUpTimeline();
+if (byId("flames")) setUpFlames();

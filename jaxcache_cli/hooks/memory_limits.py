@@ -1,4 +1,4 @@
-"""How much memory guesses may hold. Many copies of a program may run at once, so it goes by what is free now."""
+"""How much memory is left, and how much guesses may hold. Other programs take some too, so it goes by what is free."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def _free_in_control_groups() -> Iterator[int]:
                     yield free
 
 
-def _free_bytes() -> Iterator[int]:
+def _free_by_each_limit() -> Iterator[int]:
     yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with contextlib.suppress(OSError, ValueError):
         yield _figure("/proc/meminfo", "MemAvailable:") << 10
@@ -59,15 +59,31 @@ def _free_bytes() -> Iterator[int]:
         yield from _free_in_control_groups()
 
 
+def free_bytes() -> int:
+    return max(min(_free_by_each_limit()), 0)
+
+
 def budget_bytes() -> int:
-    return max(min(MAX_BYTES, min(_free_bytes()) // _SHARE), 0)
+    return min(MAX_BYTES, free_bytes() // _SHARE)
+
+
+def count_mappings() -> int | None:
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        return maps.read().count(b"\n")
+    return None
+
+
+def most_mappings() -> int | None:
+    """The memory mappings that Linux allows a process. One that runs out crashes."""
+    with contextlib.suppress(OSError, ValueError):
+        return _figure("/proc/sys/vm/max_map_count")
+    return None
 
 
 def spare_mappings() -> int:
-    """The memory mappings left in the first half of what Linux allows. It kills a process that runs out."""
-    with contextlib.suppress(OSError, ValueError), open("/proc/self/maps", "rb") as maps:
-        return _figure("/proc/sys/vm/max_map_count") // 2 - maps.read().count(b"\n")
-    return 1 << 30
+    """Those that are left of the first half."""
+    used, most = count_mappings(), most_mappings()
+    return most // 2 - used if used and most else 1 << 30
 
 
 def give_back_freed_memory() -> None:
