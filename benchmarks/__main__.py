@@ -19,6 +19,7 @@ GROUPS = {
     "growth": commands.measure_growth,
     "memory": commands.measure_memory,
     "inspect": commands.measure_inspect,
+    "lines": commands.measure_lines,
     "programs": programs.measure,
     "enabled": programs.measure_enabled,
     "stock": stock.measure,

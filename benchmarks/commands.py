@@ -11,7 +11,7 @@ import time
 from jaxcache_cli.formats import container, entry, wire
 
 from .caches import build, new_key, real_entries, run_program
-from .measuring import JAXCACHE, timed
+from .measuring import JAXCACHE, print_row, timed
 
 EMPTY_APP = "import typer\napp = typer.Typer()\n@app.command()\ndef main(): pass\napp()"
 # A launcher of its own, because a child's peak starts from its parent's.
@@ -20,6 +20,20 @@ import os, sys
 print(os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)[2].ru_maxrss, file=sys.stderr)
 """
 LARGE_EXECUTABLE = 25_000_000
+# Each turn has a scope of its own, as each layer of a model has, so that no two operations share a location.
+MANY_OPERATIONS = """
+import sys, jax, jax.numpy as jnp
+from jax._src import compiler
+def many(x):
+    for turn in range(int(sys.argv[1]) // 4):
+        with jax.named_scope(f"turn_{turn}"):
+            x = jnp.sin(x) * 1.5
+            x = jnp.tanh(x + turn)
+    return x
+small, real = jax.jit(jnp.sin).lower(jnp.ones(4)).compiler_ir(), compiler.backend_compile_and_load
+compiler.backend_compile_and_load = lambda backend, _, *rest, **named: real(backend, small, *rest, **named)
+jax.jit(many).lower(jnp.ones(4)).compile()
+"""
 
 
 def _forget_index(bench):
@@ -140,6 +154,19 @@ def measure_inspect(bench):
         bench.row(f"`inspect` on 25 MB of {kind}, less start-up", "`import jax`", ours - start_up, jax, at_most=0.5)
 
 
+def measure_lines(bench):
+    """The program is lowered, and a stand-in is compiled in its place, since XLA would take an hour."""
+    (program := bench.root / "many.py").write_text(MANY_OPERATIONS)
+    shutil.rmtree(folder := bench.root / "many", ignore_errors=True)
+    timed(JAXCACHE, "run", "--quiet", "-d", folder, "--", sys.executable, program, bench.entries * 2)()
+    command, work = (
+        ["inspect", "many", "--lines", "-d", folder],
+        f"`inspect --lines` on {bench.entries * 2:,} operations",
+    )
+    bench.row(work, "10 s", *bench.best(timed(JAXCACHE, *command)), 10, at_most=1)
+    _memory_row("Its peak memory", _peak(*command), 500)
+
+
 def _gigabyte_cache(bench):
     folder, pieces = bench.root / "gigabyte", 1000
     if not folder.exists():
@@ -192,8 +219,7 @@ def _peak(*arguments):
     return int(peak) * 1024 / 1e6
 
 
-def _memory_row(work, peak):
-    print(
-        f"| {work} | 300 MB | {peak:.0f} MB | {peak / 300:.2f}x | at most 1x | {'yes' if peak <= 300 else 'NO'} |",
-        flush=True,
+def _memory_row(work, peak, most=300):
+    print_row(
+        work, f"{most} MB", f"{peak:.0f} MB", f"{peak / most:.2f}x", "at most 1x", "yes" if peak <= most else "NO"
     )

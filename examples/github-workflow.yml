@@ -1,4 +1,4 @@
-# Copy to .github/workflows/. It restores a cache, warms what is missing, fails on any compile, and saves what was used.
+# Copy to .github/workflows/. It restores a cache, warms what is missing, fails on a compile or growth, and saves what was used.
 name: test
 on: [push, pull_request]
 
@@ -23,7 +23,9 @@ jobs:
           echo "fingerprint=$fingerprint" >> "$GITHUB_OUTPUT"
       - uses: actions/cache@v4
         with:
-          path: jax-cache.tar
+          path: |
+            jax-cache.tar
+            baseline.json
           key: ${{ steps.jax.outputs.fingerprint }}-${{ github.sha }}
           restore-keys: ${{ steps.jax.outputs.fingerprint }}-
       - name: Unpack
@@ -31,7 +33,11 @@ jobs:
       - name: Warm
         run: jaxcache warm examples/jaxcache.toml -j 2
       - name: Test
-        run: jaxcache run --fail-on-miss -- python examples/train.py
+        # A pull request must not grow a function by over 10% of what the last push left.
+        run: |
+          if [ "$GITHUB_EVENT_NAME" = pull_request ] && [ -f baseline.json ]; then set -- --baseline baseline.json; fi
+          jaxcache run --fail-on-miss "$@" -- python examples/train.py
+          if [ "$GITHUB_EVENT_NAME" = push ]; then jaxcache profile --json > baseline.json; fi
       - name: Pack what this job used
         run: |
           jaxcache prune --unused

@@ -207,13 +207,16 @@ def test_the_recipe_for_pytest(project):
 @pytest.mark.jax
 def test_the_workflows_steps(checkout):
     script = script_of("github-workflow.yml")
-    for attempt in ("first", "second"):
+    for attempt in ("push", "pull_request"):
         env = {
+            "GITHUB_EVENT_NAME": attempt,
+            "GITHUB_STEP_SUMMARY": "summary",
             "JAXCACHE_RUN_ID": attempt,
             "JAX_COMPILATION_CACHE_DIR": checkout.root / attempt,
             "GITHUB_OUTPUT": "output",
         }
         shown = checkout.execute(["bash", "-ec", script], env=env).stdout
+    assert (checkout.root / "summary").read_text().count("None of 2 functions grew") == 1
     assert "0 compiled in 0.0 s, 4 cached" in shown and "Packed 4 entries" in shown
     assert len(set((checkout.root / "output").read_text().split())) == 1
 

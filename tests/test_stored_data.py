@@ -74,6 +74,16 @@ def test_a_journal_with_work_in_parts_and_summed_repeats(project):
     assert [(finding["kind"], finding["count"]) for finding in report["findings"]] == [("retrace", 210)]
 
 
+def test_a_journal_with_memory_and_a_death_and_a_saved_profile(project):
+    shutil.copytree(DATA / "format-1-steps", project.root, dirs_exist_ok=True)
+    [death] = project.json("why", "-d", "cache")["interrupted"]
+    assert (death["function"], death["step"], death["signal"]) == ("huge", "tracing", 9)
+    profile = project.json("profile", "-d", "cache", "--run", "grown", "--against", "profile.json")
+    [change] = profile["comparison"]
+    assert change["grown_lines"] == [{"source": "train.py:9", "before": 2, "after": 4}]
+    assert change["after"]["held_bytes"] > 100_000 and profile["processes"][0]["memory"][-1]["executables"] == 1
+
+
 def test_a_partial_session_of_pytest(project):
     shutil.copytree(DATA / "format-1-pytest/cache", project.cache)
     report = project.json("why", "-d", "cache")

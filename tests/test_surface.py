@@ -19,8 +19,10 @@ from tools.command_reference import help_of
 from .support import DATA, DAY, OWN_PYTHON, ROOT, Project
 
 PROMISED = set((DATA / "surface.txt").read_text().splitlines())
+STEPS = DATA / "format-1-steps/cache"
 # These are keyed by what was found, not by field names.
-TABLES = {"not_checked", "not_loaded", "operations", "bytes_by_part"}
+# A comparison's sides are rows of `functions[]`, and `under_way[]` is as `interrupted[]`.
+TABLES = {"not_checked", "not_loaded", "operations", "bytes_by_part", "before", "after"}
 SPEC = """
 [[function]]
 target = "jax.numpy:sin"
@@ -99,6 +101,11 @@ def outputs(project):
         *(["config"], *([switch, "--python", python] for switch in ("enable", "disable"))),
         *(["warm", "--check"], ["warm"]),
         *(["why", "*", "-d", DATA / "format-1-work/cache"], ["profile", "-d", DATA / "format-1-work/cache"]),
+        *(["why", "*", "-d", STEPS], ["inspect", "step", "--lines", "-d", STEPS]),
+        *(
+            ["profile", "-d", STEPS, "--run", "grown", "--against", STEPS.with_name("profile.json")],
+            ["profile", "-d", STEPS],
+        ),
     ):
         done = project.cli(*command, "--json", status=None)
         assert done.stdout, done.stderr

@@ -25,7 +25,7 @@ from ..units import parse_size
 from . import output, project
 
 if TYPE_CHECKING:
-    from ..ops.run.baseline import Baseline
+    from ..ops.run.baseline import BaselineGate
     from ..ops.run.handle import RunHandle
     from ..ops.why import RunReport
     from ..runs.run import Run
@@ -142,15 +142,15 @@ def _with_direct_variables(options: RunOptions) -> RunOptions:
     return options._replace(direct=patterns, direct_check=options.direct_check or settings.direct_check_by_default())
 
 
-def _read_baseline(options: RunOptions) -> "Baseline | None":
+def _read_baseline(options: RunOptions) -> "BaselineGate | None":
     """Read it first, so that a mistake costs no run."""
     if options.baseline is None:
         if options.max_growth is not None:
             raise JaxCacheError("--max-growth goes with --baseline FILE.")
         return None
-    from ..ops.run.baseline import Baseline
+    from ..ops.run.baseline import BaselineGate
 
-    return Baseline(options.baseline, options.max_growth)
+    return BaselineGate(options.baseline, options.max_growth)
 
 
 def _set_up(options: RunOptions) -> RunSetup:
@@ -267,7 +267,7 @@ def _run(options: RunOptions) -> int:
 
 
 def _conclude(
-    handle: "RunHandle", summarizer: _Summarizer, status: int, options: RunOptions, baseline: "Baseline | None"
+    handle: "RunHandle", summarizer: _Summarizer, status: int, options: RunOptions, baseline: "BaselineGate | None"
 ) -> int:
     """Give the summary and the report, and return the exit status."""
     from ..ops.run.summary import RunSummary
@@ -302,7 +302,7 @@ def _conclude(
     return status or _judge(report, part, options, baseline, handle.reports)
 
 
-def _judge(report: "RunReport", part: "Run", options: RunOptions, baseline: "Baseline | None", reports: str) -> int:
+def _judge(report: "RunReport", part: "Run", options: RunOptions, baseline: "BaselineGate | None", reports: str) -> int:
     """Return 1 if a gate fails. One that passes with nothing to judge by is an error."""
     from ..ops.run import gates
 

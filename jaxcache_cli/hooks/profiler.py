@@ -10,7 +10,7 @@ from types import FrameType
 
 from ..clock import time
 from ..runs.context import RunContext
-from ..runs.events import Held, Phase, Step, Work
+from ..runs.events import BegunStep, Held, Phase, Work
 from .capture.arguments import UsersCall
 from .capture.call_inputs import CallInputs, StepFunction
 from .capture.introspection import is_elsewhere, source_of
@@ -80,8 +80,8 @@ class _OngoingWork:
     def function_id(self) -> Hashable:
         return self.function["name"], self.function["file"], self.function["line"]
 
-    def as_step(self, phase: Phase) -> Step:
-        step = Step(function=self.function, phase=phase, time=time.time(), thread=self._thread)
+    def as_step(self, phase: Phase) -> BegunStep:
+        step = BegunStep(function=self.function, phase=phase, time=time.time(), thread=self._thread)
         if self._test:
             step["test"] = self._test
         return step

@@ -16,7 +16,7 @@ from ..debug import swallowing
 from ..encoding import to_json
 from ..keys.record import Record
 from ..runs.context import RunContext
-from ..runs.events import Step, Steps
+from ..runs.events import BegunStep, Steps
 from ..runs.journal import note_under_way
 from .memory import Measurement, MemoryMeter, Resident, resident
 
@@ -28,7 +28,7 @@ _OUR_POSITION = 0x4A58C0DE
 
 
 class NotedStep:
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: BegunStep) -> None:
         self.step = step
         self.measurement: Measurement | None = None
         self.get_record: Callable[[], Record | None] | None = None
@@ -47,7 +47,7 @@ class StepFile:
         self.may_watch = False
         """Not until JAX has threads of its own, since Python warns of a fork in a process that has several."""
 
-    def begin(self, step: Step, *, is_outermost: bool) -> NotedStep:
+    def begin(self, step: BegunStep, *, is_outermost: bool) -> NotedStep:
         with self._lock:
             if is_outermost and self._open:  # Ctrl-C may have kept one from ending.
                 self._open = [each for each in self._open if each.step["thread"] != step["thread"]]
@@ -55,7 +55,7 @@ class StepFile:
             self.write()
             if self.may_watch and not (self._is_watched or self._is_closed):
                 with swallowing(RuntimeError):  # No thread can start.
-                    start_new_thread(self._watch, ())
+                    start_new_thread(self.watch, ())
                     self._is_watched = True
         return opened
 
@@ -107,7 +107,7 @@ class StepFile:
             if self._wake.locked():
                 self._wake.release()
 
-    def _watch(self) -> None:
+    def watch(self) -> None:
         written = active = time.perf_counter()
         while True:
             is_compiling = any(each.step["phase"] == "compile" for each in self._open[:])

@@ -16,7 +16,7 @@ from ..explainer.profile.sums import PHASE_NAMES
 from ..explainer.profile.work import FunctionId, function_id, open_steps
 from ..explainer.wording import as_miss
 from ..keys.record import MAX_NOTE_BYTES, Record
-from ..runs.events import Phase, Step
+from ..runs.events import BegunStep, Phase
 from ..runs.journal import is_alive, note_under_way
 from ..runs.reader import Runs
 from ..runs.run import Process, Run
@@ -47,7 +47,7 @@ class OpenStep:
     message: str = field(default="")
 
 
-def _why_missed(process: Process, step: Step, user_place: str | None) -> str | None:
+def _why_missed(process: Process, step: BegunStep, user_place: str | None) -> str | None:
     if "miss" not in step or "cache" not in step:
         return None
     miss, note = step["miss"], None
@@ -94,7 +94,7 @@ def _is_going(process: Process) -> bool | None:
     return False if process.steps and "signal" in process.steps else is_alive(process.start["process"])
 
 
-def describe_step(run: Run, process: Process, step: Step, seconds: float, user_place: str | None) -> OpenStep:
+def describe_step(run: Run, process: Process, step: BegunStep, seconds: float, user_place: str | None) -> OpenStep:
     function, steps = function_id(step["function"]), process.steps
     found = OpenStep(
         function=function.name,
@@ -133,7 +133,7 @@ class SlowSteps:
         self._runs = Runs(user_store(user_place))
         self._told: set[tuple[int, float]] = set()
 
-    def _is_news(self, step: Step) -> bool:
+    def _is_news(self, step: BegunStep) -> bool:
         return time.time() - step["time"] >= SLOW_SECONDS and (step["thread"], step["time"]) not in self._told
 
     def news(self) -> Iterator[str]:

@@ -244,7 +244,7 @@ class _RequiredStep(TypedDict):
     thread: int
 
 
-class Step(_RequiredStep, total=False):
+class BegunStep(_RequiredStep, total=False):
     """A step that has begun and not ended."""
 
     test: str
@@ -256,7 +256,7 @@ class _RequiredSteps(TypedDict):
     event: Literal["steps"]
     time: float
     """When the process was last seen in them."""
-    steps: list[Step]
+    steps: list[BegunStep]
     """A thread's inner ones follow its outer ones."""
     resident: int | None
 

@@ -21,7 +21,7 @@ from ..store.locks import locked
 from ..store.sidecars.usage_notes import ELSEWHERE, CacheUser, UsageNote, UsageNotes, short_hash
 from ..store.user import user_store
 from ..words import count
-from .events import VERSION, Step, Steps
+from .events import VERSION, BegunStep, Steps
 from .journal import JOURNAL_NAME, RUNS, catch_up, job_folder, order_of, run_folder, steps_beside
 from .run import Counters, Process, Run, is_ended, read_journal
 
@@ -112,7 +112,7 @@ class Runs:
             return from_json(self._folder.read(steps_beside(journal), _MAX_STEPS_BYTES).partition(b"\n")[0], Steps)
         return None
 
-    def open_steps(self, run_id: str) -> list[Step]:
+    def open_steps(self, run_id: str) -> list[BegunStep]:
         """The steps that a run's processes are in, at little cost, since it reads no journal."""
         found = filter(None, map(self._steps, self._list(run_folder(run_id)).journals))
         return [step for each in found for step in each["steps"]]

@@ -195,7 +195,7 @@ def test_a_run_that_is_still_tracing_and_then_a_server(project):
             jax.jit(lambda: 1)()
     """)
     process = project.start(project.hooked_command(), stdin=-1)
-    wait_for(lambda: "slow" in project.cli("profile", status=None).stdout)
+    wait_for(lambda: "slow" in (shown := project.cli("profile", status=None).stdout) and "so far" not in shown)
     live = project.json("profile")
     assert (live["state"], live["requests"]) == ("live", 0) and live["trace_seconds"] >= NAP
     assert "229 hits, 2 misses" in finish(process, stdin="\n").stderr

@@ -62,6 +62,7 @@ def test_a_listener_hears_the_close_of_each_request_even_an_interrupted_one(proj
     assert project.hooked().printed == ["began", "closed", "interrupted", "began", "missed", "closed"]
 
 
+@pytest.mark.jax
 def test_hits_of_more_keys_than_notes_write_no_note(project):
     few = "from _jaxcache.store import history; history.MAX_NOTES_PER_FUNCTION = 10\n"
     project.program(COUNT_WRITES + few + "[jax.jit(lambda v: v + n)(1.0) for n in range(14)]")

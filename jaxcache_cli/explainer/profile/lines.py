@@ -25,7 +25,7 @@ def _package(file: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class Call:
+class CalledFunction:
     """A library's function, with the operations that were made inside it."""
 
     function: str
@@ -55,11 +55,11 @@ class CallTree:
             node.operations += number
             node.lines[frame.line] += number
 
-    def children(self) -> list[tuple[Call, CallTree]]:
+    def children(self) -> list[tuple[CalledFunction, CallTree]]:
         """The functions that it calls, the largest first, each at its line that made the most."""
         return [
             (
-                Call(
+                CalledFunction(
                     name.replace(".<locals>", ""), str(CodeLine(file, node.lines.most_common(1)[0][0])), node.operations
                 ),
                 node,
@@ -67,7 +67,7 @@ class CallTree:
             for (name, file), node in sorted(self.calls.items(), key=lambda each: -each[1].operations)
         ]
 
-    def largest(self) -> list[Call]:
+    def largest(self) -> list[CalledFunction]:
         """Where the operations part ways. The outermost calls have them all, and so say nothing."""
         found = self.children()
         while found and found[0][0].operations * 2 > self.operations and (inner := found[0][1].children()):
@@ -75,7 +75,7 @@ class CallTree:
                 break
             found = sorted([*inner, *found[1:]], key=lambda each: -each[0].operations)
         alike = grouped((call for call, _ in found), lambda call: (call.function, call.source))
-        calls = (Call(*name, sum(each.operations for each in own)) for name, own in alike.items())
+        calls = (CalledFunction(*name, sum(each.operations for each in own)) for name, own in alike.items())
         shown = (call for call in calls if call.operations >= self.operations * _SMALLEST_CALL)
         return sorted(shown, key=lambda call: -call.operations)[:_SHOWN_CALLS]
 
@@ -88,7 +88,7 @@ class Line:
     operations: int
     function: str
     """The one that the line is in."""
-    calls: list[Call]
+    calls: list[CalledFunction]
     fingerprint: str
     """A digest of which operations it makes, though not how many. It tells the line after it has moved."""
     place: CodeLine | None = field(repr=False)

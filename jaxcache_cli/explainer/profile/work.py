@@ -15,12 +15,12 @@ from ...keys.signature import Argument, types_by_name
 from ...runs.events import (
     LISTED_CHANGES,
     PHASES,
+    BegunStep,
     FunctionKind,
     HitEvent,
     InputKind,
     MissEvent,
     Phase,
-    Step,
     TimedFunction,
     Work,
 )
@@ -138,7 +138,7 @@ def _untimed(request: HitEvent | MissEvent, process: Process) -> Work:
     return work
 
 
-def open_steps(process: Process) -> list[tuple[Step, float]]:
+def open_steps(process: Process) -> list[tuple[BegunStep, float]]:
     """Each thread's innermost step that had not ended, with its seconds until now, or until it was last seen."""
     if process.end or not (found := process.steps):
         return []
@@ -146,7 +146,7 @@ def open_steps(process: Process) -> list[tuple[Step, float]]:
     return [(step, max(until - step["time"], 0.0)) for step in {s["thread"]: s for s in found["steps"]}.values()]
 
 
-def _unended(step: Step, seconds: float) -> Work:
+def _unended(step: BegunStep, seconds: float) -> Work:
     spans = [(step["phase"], 0.0, seconds)]
     work = Work(event="work", function=step["function"], time=step["time"], thread=step["thread"], spans=spans)
     return {**work, "test": step["test"]} if "test" in step else work

@@ -19,6 +19,7 @@ from ..jax import mlir
 from ..jax.names import DirectNames
 from ..prefetch.load_list_builder import is_path_hashed, portable_name
 from ..request import Listener, Request
+from ..steps import StepFile
 from .allowlist import RefusalError
 from .call_fingerprints import BeforeTrace, CallFingerprints
 from .describers import own_code_label
@@ -51,10 +52,17 @@ class RecordedTrace(NamedTuple):
     traced: RealTrace
 
 
+def _is_watcher(frame: FrameType) -> bool:
+    """Whether it is of the thread that watches steps, which `threading` does not list."""
+    while frame.f_back:
+        frame = frame.f_back
+    return frame.f_code is StepFile.watch.__code__
+
+
 def _other_threads() -> dict[FrameType, int | None]:
     """The program's other threads' frames. One that waits in Python's own code, as a pool's does, has an offset."""
     ours = {each.ident for each in threading.enumerate() if each.name.startswith("jaxcache-")} | {threading.get_ident()}
-    frames = (frame for thread, frame in sys._current_frames().items() if thread not in ours)
+    frames = (frame for thread, frame in sys._current_frames().items() if thread not in ours and not _is_watcher(frame))
     return {frame: frame.f_lasti if owner_of_frame(frame) == "python" else None for frame in frames}
 
 

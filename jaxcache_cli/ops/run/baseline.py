@@ -41,7 +41,7 @@ class Growth(NamedTuple):
         return markdown_section("jaxcache run --baseline", f"{result}.") + table.markdown()
 
 
-class Baseline:
+class BaselineGate:
     def __init__(self, path: str, percent: str | None) -> None:
         given = re.fullmatch(
             r"\s*([0-9]{1,9}(?:\.[0-9]{1,9})?)\s*%?\s*", _USUAL_PERCENT if percent is None else percent

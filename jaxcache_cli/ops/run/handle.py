@@ -17,7 +17,7 @@ from ...errors import JaxCacheError
 from ...keys.names import function_of, module_of, short_name
 from ...runs.context import close_journal
 from ...runs.crashes import Ending, judge_dead_loads
-from ...runs.events import Step, Steps, TimedFunction
+from ...runs.events import BegunStep, Steps, TimedFunction
 from ...runs.journal import is_alive, mark_as_part
 from ...runs.reader import Runs, unnoted_usage
 from ...runs.run import Process, Run
@@ -39,7 +39,7 @@ _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.S
 def _loading_ahead(key: str, steps: Steps | None) -> Steps:
     """The step of the thread that loads ahead, which notes only its key. The program's own was not to blame."""
     function = TimedFunction(name=function_of(module_of(key)), kind="unknown", file=None, line=None)
-    step = Step(function=function, phase="load", time=time.time(), thread=0)
+    step = BegunStep(function=function, phase="load", time=time.time(), thread=0)
     return Steps(event="steps", time=step["time"], steps=[step], resident=steps and steps["resident"])
 
 

@@ -97,10 +97,10 @@ class _Witness:
             self._has_had(number)
         # Stopping and going on cancel each other where they are pending, so either of us may never hear of one.
         for opposite in _STOPPING if number == signal.SIGCONT else [signal.SIGCONT] if number in _STOPPING else ():
-            if not later.first(opposite):
-                self._has_had(opposite)
-            elif not has_had:
-                has_had = self._has_had(opposite, is_peeking=True)
+            # It is asked first, or one that is sent to all of us in between would pass for cancelled.
+            while (had_opposite := self._has_had(opposite, is_peeking=True)) and not later.first(opposite):
+                self._told.append(b"%d" % opposite)
+            has_had = has_had or had_opposite
         return bool(has_had)
 
     def close(self) -> None:

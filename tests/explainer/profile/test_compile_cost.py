@@ -165,7 +165,7 @@ stage = jax.jit(deep) if CURED else deep
 def pipeline(v):
     v = stage(jnp.flip(v))
     v = stage(v * 3)
-    v = stage(jnp.cumsum(v))
+    v = stage(jnp.cumsum(v, 0))
     v = stage(v / 7)
     v = stage(jnp.exp(v))
     return stage(jnp.log(v))
@@ -179,7 +179,7 @@ EXPECTED = {
         "independent, so stack their inputs and use jax.vmap",
     ),
     "mapped": ("180 runs of update ({update}) make 100%", "use jax.vmap"),
-    "pipeline": ("6 calls of deep ({deep}) make 100%", "Put deep under jax.jit"),
+    "pipeline": ("6 calls of deep ({deep}) make 99%", "Put deep under jax.jit"),
 }
 
 

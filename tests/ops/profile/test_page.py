@@ -131,7 +131,7 @@ def test_a_real_run(project, visit):
     expect(finding.locator("mark")).to_have_text("@jax.jit")
     expect(finding.locator("pre")).to_contain_text("def score(tokens):  # <b>ragged</b>")
 
-    page.get_by_role("button", name="score").click()
+    page.locator("table").get_by_role("button", name="score").click()
     expect(page.locator(".variant")).to_have_count(12)
     assert any("tokens changed from f32[" in text for text in page.locator(".miss").all_text_contents())
     assert tooltip_at(page, 0.9999)[0] == "<lambda>"
