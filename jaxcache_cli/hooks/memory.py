@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 from ..clock import time
-from ..runs.events import Held, MemorySample
+from ..runs.events import ENOUGH_MEASURED, Held, MemorySample
 from .jax import executables
 from .memory_limits import count_mappings, free_bytes, most_mappings
 
@@ -19,7 +19,7 @@ _PROBE_BYTES = 1 << 20
 _SHARE_OF_RUN = 0.003
 _SHARE_WHEN_WARM, _SHARE_WHEN_COLD = 0.02, 0.5
 """Of a function's time for tracing, which a compile takes many times over."""
-_SMALL_SECONDS = 0.01
+_ANY_COMPILE_SECONDS = 0.002
 _SAMPLE_GROWTH = 1.25
 
 
@@ -107,6 +107,8 @@ class Measurement:
 
     def __init__(self, heap: int | None) -> None:
         self.heap = heap
+        self.to_come = 0
+        """The bytes that JAX will add once the request is over."""
         self._start: tuple[Resident, int] | None = None
         self._most = 0
 
@@ -149,17 +151,23 @@ class MemoryMeter(executables.ByExecutable[tuple[Hashable, int | None]]):
         self._spent += self._cost
         return found
 
-    def measure(self, seconds_so_far: float) -> Measurement:
-        """Begin one. Reading the heap walks its free blocks, which can be slow, so a small request may go without."""
-        share = _SHARE_WHEN_COLD if self.is_cold and seconds_so_far >= _SMALL_SECONDS else _SHARE_WHEN_WARM
+    def measure(self, seconds_so_far: float, function: Hashable | None) -> Measurement:
+        """Begin one. Reading the heap walks its free blocks, which can be slow, so a small request may go without.
+
+        `function` is given if it is worth more than one of JAX's own operations.
+        """
+        allowed = seconds_so_far * _SHARE_WHEN_WARM
+        if self.is_cold and function:
+            is_among_first = self._held.get(function, (0, 0, 0))[1] < ENOUGH_MEASURED
+            allowed = max(seconds_so_far * _SHARE_WHEN_COLD, _ANY_COMPILE_SECONDS) if is_among_first else allowed
         is_spare = self._spent <= (time.perf_counter() - self._started) * _SHARE_OF_RUN
-        return Measurement(self._read_heap() if is_spare or self._cost <= seconds_so_far * share else None)
+        return Measurement(self._read_heap() if is_spare or self._cost <= allowed else None)
 
     def growth(self, measurement: Measurement) -> int | None:
         """What the heap has gained. It loses if the program's own garbage was collected meanwhile."""
         if measurement.heap is None or (now := self._read_heap()) is None or now < measurement.heap:
             return None
-        return now - measurement.heap
+        return now - measurement.heap + measurement.to_come
 
     def _change(self, function: Hashable, size: int | None, sign: int) -> Held:
         number, measured, total = self._held.pop(function, (0, 0, 0))

@@ -202,14 +202,19 @@ class Profiler(Listener):
             is_same_call, work.call, work.phase = work.call is call, call, phase
             if phase == "compile":
                 work.inputs.add_arguments(users.compiling())
-            opened = self.steps.begin(work.as_step(phase), is_outermost=not outer)
-            goes_on = busy.begin() and is_same_call and phase == "compile" and work.measurement
-            if not goes_on:
-                work.measurement = self._meter.measure(now - work.began) if phase != "trace" and busy.is_alone else None
+            opened = self.steps.begin(work.as_step(phase))
+            is_lowered_here = busy.begin() and is_same_call and phase == "compile" and work.measurement
+            if not is_lowered_here:
+                work.measurement = self._measure(work, now) if phase != "trace" and busy.is_alone else None
             opened.measurement = work.measurement
+            if phase == "compile" and work.measurement:
+                work.measurement.to_come = frames.copied_bytes()
             step = self._thread.step = _RunningStep(work, now, outer, opened)
             return step
         return None
+
+    def _measure(self, work: _OngoingWork, now: float) -> Measurement:
+        return self._meter.measure(now - work.began, None if work.function["kind"] == "eager" else work.function_id)
 
     def _work_for(self, phase: Phase, name: str | None, users: UsersCall, call: object) -> _OngoingWork:
         work = self._unfinished.pop(threading.get_ident(), None)
@@ -289,6 +294,15 @@ class Profiler(Listener):
                     work.direct_name = work.direct_name or name_if_eligible(JaxFrames(sys._getframe()))
                 self._write_part(work)
             self._keep(work)
+
+    def abandon(self, since: float) -> None:
+        step = self._thread.step
+        while step and step.opened.began >= since:
+            step = step.outer
+        self._thread.step = step
+        self.steps.drop(threading.get_native_id(), since)
+        if not step:
+            busy.end()
 
     def _keep(self, work: _OngoingWork | None) -> None:
         self._write(self._unfinished.pop(threading.get_ident(), None))

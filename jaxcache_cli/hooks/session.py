@@ -64,7 +64,7 @@ class Session:
             # The parent fixed the place, so that a child in another directory shares it.
             self._locations[parent[0]] = Location(*parent)
         atexit.register(self.close)
-        os.register_at_fork(after_in_child=self._forked)
+        os.register_at_fork(before=self._before_fork, after_in_child=self._forked)
 
     def configure(self, directory: str | None, max_size: int | None, read_only: bool, remote: str | None) -> None:
         wanted = CacheSettings(
@@ -219,7 +219,6 @@ class Session:
             if backend in self._backends:
                 return
             self._backends.add(backend)
-            self.stopwatch.steps.may_watch = True
             executables.survive_forks(backend)
             directory = self._directory() if self._wanted.load_ahead and setting(ENABLED, True) else None
             is_due = directory and not self._jobs.job and self._may_open_early(directory)
@@ -301,6 +300,10 @@ class Session:
                     if other is not pipeline and other.prefetcher:
                         other.prefetcher.stop()
         return pipeline
+
+    def _before_fork(self) -> None:
+        if not self._backends:  # Ours may be the only other thread, and Python warns of a fork beside any.
+            self.stopwatch.steps.stop_watching()
 
     def _forked(self) -> None:
         self._lock = threading.RLock()

@@ -29,7 +29,7 @@ _OUR_POSITION = 0x4A58C0DE
 
 class NotedStep:
     def __init__(self, step: BegunStep) -> None:
-        self.step = step
+        self.step, self.began = step, time.perf_counter()
         self.measurement: Measurement | None = None
         self.get_record: Callable[[], Record | None] | None = None
         self.note_path: str | None = None
@@ -44,16 +44,13 @@ class StepFile:
         self._path: str | None = None
         self._lock, self._wake = threading.RLock(), allocate_lock()
         self._is_watched = self._is_closed = False
-        self.may_watch = False
-        """Not until JAX has threads of its own, since Python warns of a fork in a process that has several."""
+        self._is_asked_to_stop = False
 
-    def begin(self, step: BegunStep, *, is_outermost: bool) -> NotedStep:
+    def begin(self, step: BegunStep) -> NotedStep:
         with self._lock:
-            if is_outermost and self._open:  # Ctrl-C may have kept one from ending.
-                self._open = [each for each in self._open if each.step["thread"] != step["thread"]]
             self._open.append(opened := NotedStep(step))
             self.write()
-            if self.may_watch and not (self._is_watched or self._is_closed):
+            if not (self._is_watched or self._is_closed):
                 with swallowing(RuntimeError):  # No thread can start.
                     start_new_thread(self.watch, ())
                     self._is_watched = True
@@ -74,6 +71,20 @@ class StepFile:
             if opened.note_path and not self._is_closed:
                 with swallowing(OSError):
                     os.unlink(opened.note_path)
+
+    def drop(self, thread: int, since: float) -> None:
+        """End the steps that this thread has begun since then."""
+        for opened in [each for each in self._open if each.step["thread"] == thread and each.began >= since]:
+            self.end(opened)
+        self.write()
+
+    def stop_watching(self) -> None:
+        """Have the idle thread end, and wait briefly for that."""
+        self._is_asked_to_stop, deadline = True, time.monotonic() + _TICK_SECONDS
+        while self._is_watched and not self._open and time.monotonic() < deadline:
+            self._wake_watcher()
+            time.sleep(0.001)
+        self._is_asked_to_stop = False
 
     def _own_descriptor(self) -> int | None:
         try:
@@ -114,7 +125,7 @@ class StepFile:
             self._wake.acquire(timeout=_TICK_WHILE_COMPILING if is_compiling else _TICK_SECONDS)
             now = time.perf_counter()
             with self._lock:
-                if self._is_closed or (not self._open and now - active > _IDLE_SECONDS):
+                if self._is_closed or (not self._open and (self._is_asked_to_stop or now - active > _IDLE_SECONDS)):
                     self._is_watched = False
                     self._release()
                     return

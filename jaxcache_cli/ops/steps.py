@@ -13,7 +13,7 @@ from ..errors import JaxCacheError, MissingError
 from ..explainer.diagnosis import diagnose
 from ..explainer.evidence import Evidence
 from ..explainer.profile.sums import PHASE_NAMES
-from ..explainer.profile.work import FunctionId, function_id, open_steps
+from ..explainer.profile.work import FunctionId, function_id, grouped, open_steps
 from ..explainer.wording import as_miss
 from ..keys.record import MAX_NOTE_BYTES, Record
 from ..runs.events import BegunStep, Phase
@@ -68,9 +68,13 @@ def _last_seconds(function: FunctionId, phase: Phase, run: Run, user_place: str 
 
     earlier = (each for each in Runs(user_store(user_place)).recent() if each.order <= run.order or each.id == run.id)
     for each in (each for each in earlier if (each.project and each.project.id) == (run.project and run.project.id)):
-        lines = (line for process in each.processes for line in process.work())
-        own = (line for line in lines if name(function_id(line["function"])) == name(function))
-        spent = (sum(span[2] for span in line["spans"] if span[0] == phase) / line.get("count", 1) for line in own)
+        work = (line for process in each.processes for line in process.work())
+        namesakes = grouped(
+            work, lambda line: own if name(own := function_id(line["function"])) == name(function) else None
+        )
+        may_have_moved = len(namesakes) == 1 and each.id != run.id and function.name != "<lambda>"
+        lines = next(iter(namesakes.values())) if may_have_moved else namesakes.get(function, [])
+        spent = (sum(span[2] for span in line["spans"] if span[0] == phase) / line.get("count", 1) for line in lines)
         if seconds := max(spent, default=0):
             return round(seconds, 4)
     return None

@@ -40,11 +40,12 @@ def close_journal(command: Command, journal: Journal, status: int, left_out: str
     if journal.start["is_root"]:
         # First, since a run that has ended is one that `prune --unused` goes by.
         with swallowing(OSError):
-            Runs(user_store(command["reports"])).complete_copies(command["run"], command["command"])
+            Runs(user_store(command["reports"])).complete_copies(command["run"], command["command"], journal.id)
     journal.close({**end, "left_out": left_out} if left_out and not status else end)
     for folder in journal.folders:
         with swallowing(OSError, JaxCacheError):
-            Runs(folder).expire()
+            if journal.is_of_a_job or Runs(folder).is_expiry_due(command["run"]):
+                Runs(folder).expire()
 
 
 def log_warning(message: str) -> None:

@@ -186,6 +186,8 @@ LISTED_CHANGES = 16
 
 Held = tuple[int, int, int]
 """A function's live executables, how many of them were measured, and the bytes that those hold."""
+ENOUGH_MEASURED = 3
+"""The mean of so many may stand for the rest."""
 
 
 class _RequiredWork(TypedDict):

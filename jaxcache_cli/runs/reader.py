@@ -25,7 +25,7 @@ from .events import VERSION, BegunStep, Steps
 from .journal import JOURNAL_NAME, RUNS, catch_up, job_folder, order_of, run_folder, steps_beside
 from .run import Counters, Process, Run, is_ended, read_journal
 
-KEPT_RUNS = 100
+KEPT_RUNS, _MOST_RUNS = 100, 120
 MAX_BYTES = 32_000_000
 
 _MAX_JOURNAL_BYTES = 512_000_000
@@ -161,9 +161,9 @@ class Runs:
         others = self._runs(each for each in self._newest_first() if each.folder != skipped)
         return (run for run in others if run.is_readable)
 
-    def complete_copies(self, run_id: str, command: str) -> None:
-        """Complete the caches' copies for the processes that were killed, or left by `os._exit`."""
-        for name in self._list(run_folder(run_id)).journals:
+    def complete_copies(self, run_id: str, command: str, own: str) -> None:
+        """Complete the caches' copies for those that were killed, or left by `os._exit`. `own` is the caller's id."""
+        for name in (name for name in self._list(run_folder(run_id)).journals if not name.endswith(f"/{own}.jsonl")):
             with swallowing(OSError, JaxCacheError):
                 journal = self._journal(name)
                 process = None if is_ended(journal) else read_journal(journal)
@@ -248,6 +248,11 @@ class Runs:
             return run.newer is not None
         is_recent = time.time() - run.processes[-1].start["time"] < _UNFINISHED_SECONDS
         return run.state == "live" or (run.state == "unfinished" and is_recent)
+
+    def is_expiry_due(self, run_id: str) -> bool:
+        """Whether enough has been added, with that run. Expiring looks at every journal, and a short program waits."""
+        size = sum(item.size for item in self._folder.items(run_folder(run_id)))
+        return size > MAX_BYTES // _MOST_RUNS or len(self._folder.folders(RUNS)) > _MOST_RUNS
 
     def expire(self) -> None:
         expiring, total = [], 0

@@ -171,3 +171,22 @@ def test_a_process_that_is_running_out_is_told_who_holds_what(project, resource)
     assert "[executables-held]" in project.cli("profile", "--memory").stdout
     cured = project.hooked("main.py", resource, "cured").report["findings"]
     assert "executables-held" not in [each["kind"] for each in cured]
+
+
+def test_the_copies_of_a_closed_over_array_count(project):
+    project.program(
+        RESIDENT
+        + """
+table = np.random.default_rng(0).random(5_000_000, "f4")
+@jax.jit
+def closing(v):
+    return (v[0] * table).sum()
+jax.jit(jnp.sin)(x)
+before = resident()
+for length in range(1, 6):
+    closing(np.zeros(length, "i4")).block_until_ready()
+print(resident() - before)
+"""
+    )
+    growth = int(project.hooked().printed[0])
+    assert growth > 15_000_000 and 0.5 < rows_of(project)["closing"]["held_bytes"] / growth < 2

@@ -152,3 +152,44 @@ def test_a_descriptor_that_the_program_has_reused_is_left_alone(project):
         import atexit; atexit.register(os.write, ours, b"mine")
     """)
     assert not project.hooked().warnings and (project.root / "mine").read_text() == "mine"
+
+
+def test_a_trace_is_watched_before_there_is_a_backend_and_a_fork_is_not_warned_of(project):
+    project.program("""
+        import os, time, warnings
+        jax.make_jaxpr(lambda v: v)(1.0)
+        warnings.simplefilter("always")
+        os.waitpid(os.fork() or os._exit(0), 0)
+        def hungry(v):
+            taken = np.ones(400_000_000, "u1")
+            [path] = [os.path.realpath(f"/proc/self/fd/{n}") for n in os.listdir("/proc/self/fd")
+                      if "steps" in os.path.realpath(f"/proc/self/fd/{n}")]
+            while json.loads(open(path).readline())["resident"] < taken.size:
+                time.sleep(0.05)
+            os.kill(os.getpid(), 9)
+        jax.make_jaxpr(hungry)(1.0)
+    """)
+    done = project.hooked(status=-9)
+    assert done.report["interrupted"][0]["resident_bytes"] > 400_000_000 and "multi-threaded" not in done.stderr
+
+
+@pytest.mark.parametrize("where", ["begin", "end"])
+def test_a_step_that_an_interrupt_keeps_from_ending_does_not_stay_open(project, where):
+    project.program(f"""
+        import contextlib, os
+        from _jaxcache.hooks.steps import StepFile
+        def interrupted(self, step, real=StepFile.{where}):
+            StepFile.{where} = real
+            {"real(self, step)" if where == "begin" else "pass"}
+            raise KeyboardInterrupt
+        StepFile.{where} = interrupted
+        with contextlib.suppress(KeyboardInterrupt):
+            jax.jit(lambda v: v)(1.0)
+        gc.collect()
+        def later(v):
+            return v + 1
+        jax.jit(later)(1.0)
+        os.kill(os.getpid(), 9)
+    """)
+    assert project.hooked(status=-9).report["interrupted"] == []
+    assert project.json("profile", "later")["functions"][0]["traces"] == 1

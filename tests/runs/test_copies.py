@@ -31,7 +31,7 @@ def test_a_process_goes_on_where_its_command_has_completed_its_copy(tmp_path):
     journal, own, cache = Journal("run", ROLE), FolderStore(str(tmp_path / "own")), FolderStore(str(tmp_path / "a"))
     journal.keep_in(own)
     use(journal, cache)
-    Runs(own).complete_copies("run", "c")
+    Runs(own).complete_copies("run", "c", "another")
     assert Runs(cache).get("run").counters.hits == 1
     use(journal, cache)
     journal.close({"event": "end", "status": 0})

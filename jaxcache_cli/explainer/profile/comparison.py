@@ -131,13 +131,28 @@ def _makeup(row: SavedRow) -> frozenset[str | None]:
     return frozenset(line.get("fingerprint") for line in row.get("lines", ()))
 
 
+def _scoped_names(row: SavedRow) -> frozenset[str]:
+    """Its name with its class or its outer function, as its own lines have it."""
+    names = (line.get("function", "") for line in row.get("lines", ()))
+    return frozenset(name for name in names if name.rpartition(".")[2] == row["function"])
+
+
+def _if_named(mark: Callable[[SavedRow], Hashable | None]) -> Callable[[SavedRow], Hashable | None]:
+    """The mark, but none for a lambda. One that has come where another has gone need not be the same."""
+    return lambda row: None if row["function"] == "<lambda>" else mark(row)
+
+
 _SAME_FUNCTION: list[Callable[[SavedRow], Hashable | None]] = [
     lambda row: (_in_file(row), keys) if (keys := frozenset(each["key"] for each in row.get("keys", ()))) else None,
-    lambda row: (_in_file(row), _makeup(row), row.get("operations"), row["variants"]),
-    lambda row: (_in_file(row), _makeup(row)),
-    _in_file,
+    lambda row: (_in_file(row), _scoped_names(row), _makeup(row), row.get("operations"), row["variants"]),
+    lambda row: (_in_file(row), _scoped_names(row), _makeup(row)),
+    _if_named(lambda row: (_in_file(row), _scoped_names(row))),
+    _if_named(_in_file),
     lambda row: (row["function"], row["source"]),
-    lambda row: (row["function"], _makeup(row)) if _makeup(row) else None,  # Its file has another name.
+    # It has gone to another file.
+    lambda row: (row["function"], _makeup(row)) if _makeup(row) else None,
+    _if_named(lambda row: _scoped_names(row) or None),
+    _if_named(lambda row: row["function"]),
 ]
 _SAME_LINE: list[Callable[[SavedLine], Hashable | None]] = [
     lambda line: (line.get("function"), line.get("fingerprint"), line["operations"]),
@@ -146,6 +161,22 @@ _SAME_LINE: list[Callable[[SavedLine], Hashable | None]] = [
     _in_file,
     lambda line: line["source"],
 ]
+
+
+def _pair_the_rest(before: Sequence[SavedRow], after: Sequence[SavedRow], pairs: dict[int, int]) -> None:
+    """Pair the namesakes in a file that no mark could, by the lines that they share, and then by how near they are."""
+    left = grouped(sorted({*range(len(before))} - {*pairs.values()}), lambda index: _in_file(before[index]))
+    likely = [
+        (-shared, abs(_place(row)[1] - _place(before[old])[1]), new, old)
+        for new, row in enumerate(after)
+        for old in ([] if new in pairs else left.get(_in_file(row), []))
+        if (shared := len(_makeup(row) & _makeup(before[old]))) or row["function"] != "<lambda>"
+    ]
+    taken: set[int] = set()
+    for _, _, new, old in sorted(likely):
+        if new not in pairs and old not in taken:
+            pairs[new] = old
+            taken.add(old)
 
 
 def _grown_lines(was: SavedRow | None, now: SavedRow | None) -> list[GrownLine]:
@@ -175,7 +206,8 @@ def compare(before: Sequence[SavedRow | FunctionSums], after: Sequence[FunctionS
     """Each function of either profile, the most changed first."""
     old = sorted(((_as_saved(row), row) for row in before), key=lambda each: _place(each[0]))
     new = sorted(((_as_saved(row), row) for row in after), key=lambda each: _place(each[0]))
-    pairs = _paired([saved for saved, _ in old], [saved for saved, _ in new], _SAME_FUNCTION)
+    sides = [saved for saved, _ in old], [saved for saved, _ in new]
+    _pair_the_rest(*sides, pairs := _paired(*sides, _SAME_FUNCTION))
     changes = []
     for index, (now, row) in enumerate(new):
         was, earlier = old[pairs[index]] if index in pairs else (None, None)

@@ -189,9 +189,9 @@ class ProgramContents:
                 yield Repeat("loop", loop, "", turns, take(kinds)), kinds, lines
         own = [kind for kind in left if source.users_depth(kind.stack) == 0 and kind.stack[1:]]
         for every in grouped(own, lambda kind: (kind.stack[0].file, kind.stack[0].function, kind.stack[1:])).values():
-            # One call of JAX's can make many like operations, but not as many of every other.
+            # One call of JAX's can make many like operations, but not as many of every other. Nor do unlike shapes.
             named = grouped(every, lambda kind: (kind.name, kind.stack[0])).values()
-            is_rerun = len(named) > 1 and all(sum(map(made.__getitem__, each)) >= fewest * 2 for each in named)
+            is_rerun = len(named) > 1 and all(max(map(made.__getitem__, each)) >= fewest * 2 for each in named)
             if is_rerun and (kinds := [kind for kind in every if made[kind] >= fewest * 2]):
                 counts, frame = [made[kind] for kind in kinds], min(kind.stack[0] for kind in kinds)
                 lines, times = {source.place(kind.stack[0]) for kind in kinds}, max(_turns(counts), min(counts))

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ...runs.events import Held, MemorySample
+from ...runs.events import ENOUGH_MEASURED, Held, MemorySample
 from ...runs.run import Process
 from .work import FunctionId, TimedWork, grouped
 
-_ENOUGH_MEASURED = 5
 _ALARMING_SHARE = 0.2
 _MANY_EXECUTABLES, _MANY_OF_ONE_FUNCTION = 100, 10
 
@@ -63,7 +62,7 @@ def most_held(work: Sequence[TimedWork]) -> tuple[int | None, int | None]:
 def held_bytes(held: Held) -> int | None:
     """The bytes of all its executables. Where only some of many were measured, their mean stands for the rest."""
     number, measured, size = held
-    return size * number // measured if measured and measured >= min(number, _ENOUGH_MEASURED) else None
+    return size * number // measured if measured and measured >= min(number, ENOUGH_MEASURED) else None
 
 
 def _latest_held(work: Sequence[TimedWork], until: float) -> dict[FunctionId, Held]:

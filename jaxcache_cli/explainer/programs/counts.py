@@ -167,7 +167,7 @@ class OperationCounts:
 
 def _is_helper(function: str, places: set[Frame]) -> bool:
     """Whether it is JAX's, like `jnp.where`. That has no frames of its own, and keeps those of its first caller."""
-    name = re.sub(r"_\d+$", "", function[1:])
+    name = re.sub(r"^_lambda_?$", "<lambda>", re.sub(r"_\d+$", "", function.strip('@"')))
     return len(places) < 2 and not any(each.function.rpartition(".")[2] == name for each in places)
 
 

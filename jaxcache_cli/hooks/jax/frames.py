@@ -26,6 +26,7 @@ _Locals = Mapping[str, Any]
 _PASSED_OVER = (os.path.abspath(os.path.join(__file__, "../..")), contextlib.__file__)
 _PMAP_WRAPPER = re.compile(r"_fun at .*/_src/pmap\.py:")
 _MARK = "<jaxcache>"
+_SHARED_IF_ALIGNED = 64
 _COMPILING, _CALLING, _TRACING = "from_hlo", "cache_miss", names.TRACING_CALL.path
 _SOUGHT = {_COMPILING, _CALLING, _TRACING}
 
@@ -166,6 +167,17 @@ class JaxFrames:
     def compiling(self) -> CompileInputs:
         found = compile_inputs(frame_variables(self._found.get(_COMPILING)) if versions.supports("names") else {})
         return found._replace(source=self._source) if self._source else found
+
+    def copied_bytes(self) -> int:
+        """From 0.12.1 JAX passes closed-over arrays as arguments, and copies NumPy's for each executable."""
+        frame = self._found.get(_COMPILING)
+        constants = getattr(frame_variables(frame and frame.f_back).get("self"), "const_args", None)
+        if not constants or getattr(frame_variables(frame).get("backend"), "platform", None) != "cpu":
+            return 0
+        arrays = (each for each in constants if isinstance(each, sys.modules["numpy"].ndarray))
+        return sum(
+            each.nbytes for each in arrays if each.ctypes.data % _SHARED_IF_ALIGNED or not each.flags.c_contiguous
+        )
 
     def module(self) -> Any:
         return frame_variables(self._found.get(_COMPILING)).get("hlo")

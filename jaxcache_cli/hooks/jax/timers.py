@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, Protocol
 
+from ...clock import time
 from ...runs.events import Phase
 from . import names, versions
 from .frames import JaxFrames
@@ -40,13 +42,18 @@ class Stopwatch(Protocol):
 
     def stop(self, started: Any) -> None: ...
 
+    def abandon(self, since: float) -> None:
+        """Drop the steps that this thread has started since then, by `perf_counter`, and will never stop."""
+
 
 class _TimedStep:
+    _open: tuple[int, float] | None = None
+
     def __init__(self, inner: AbstractContextManager[Any], stopwatch: Stopwatch, phase: Phase, name: str | None):
         self._inner, self._stopwatch, self._phase, self._name = inner, stopwatch, phase, name
 
     def __enter__(self) -> Any:
-        entered = self._inner.__enter__()
+        entered, self._open = self._inner.__enter__(), (threading.get_ident(), time.perf_counter())
         try:
             self._started = shielded(self._stopwatch.start, self._phase, self._name, sys._getframe(1))
         except BaseException:
@@ -59,6 +66,12 @@ class _TimedStep:
             return self._inner.__exit__(*error)
         finally:
             shielded(self._stopwatch.stop, self._started)
+            self._open = None
+
+    def __del__(self) -> None:
+        # An exception from a signal handler can strike where no `finally` runs.
+        if self._open and self._open[0] == threading.get_ident():
+            self._stopwatch.abandon(self._open[1])
 
 
 def time_event(timer: AbstractContextManager[Any], arguments: names.Arguments, stopwatch: Stopwatch) -> Any:

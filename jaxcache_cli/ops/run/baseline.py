@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from ...errors import JaxCacheError
-from ...explainer.profile.comparison import FunctionChange, compare
+from ...explainer.profile.comparison import FunctionChange, SavedRow, compare
 from ...explainer.profile.findings import jitted_functions
 from ...keys.names import module_of
 from ...runs.run import Run
@@ -41,6 +41,11 @@ class Growth(NamedTuple):
         return markdown_section("jaxcache run --baseline", f"{result}.") + table.markdown()
 
 
+def _is_uncounted(row: SavedRow) -> bool:
+    """Whether it was compiled, and yet has no count. With the cache off it has no variants either."""
+    return row.get("operations") is None and bool(row["variants"] or row.get("compile_seconds"))
+
+
 class BaselineGate:
     def __init__(self, path: str, percent: str | None) -> None:
         given = re.fullmatch(
@@ -55,7 +60,7 @@ class BaselineGate:
             )
 
     def _excesses(self, change: FunctionChange) -> Iterator[str]:
-        if (was := change.was) and (now := change.now):
+        if (was := change.was) and (now := change.now) and (was["variants"] or not _is_uncounted(was)):
             counts = {"operations": (was.get("operations"), now.get("operations"))}
             for name, (before, after) in (counts | {"variants": (was["variants"], now["variants"])}).items():
                 if before is not None and after is not None and after > before * (1 + Fraction(self._percent) / 100):
@@ -72,16 +77,13 @@ class BaselineGate:
             for each in judged
             if (excesses := list(self._excesses(each)))
         ]
-        unknown = [
-            each.name
-            for each in judged
-            if each.was
-            and each.was.get("operations")
-            and each.after
-            and each.after.keys
-            and each.after.operations is None
-        ]
-        gap = f"no record has the program of {listing(unknown, ', ')}" if unknown else None
+        gap = None
+        if unknown := [each.name for each in judged if each.now and _is_uncounted(each.now)]:
+            gap = f"no record has the program of {listing(unknown, ', ')}"
+        elif unknown := [each.name for each in judged if each.was and _is_uncounted(each.was)]:
+            gap = (
+                f"{self._path} lacks the operations of {listing(unknown, ', ')}. Save it right after a run with a cache"
+            )
         number = count(len(grown), "function") if grown else f"None of {count(len(judged), 'function')}"
         headline = f"{number} grew by more than {self._percent}% since {self._path}"
         return Growth(headline, grown, gap if shared else f"{self._path} shares no jitted function with the run")

@@ -33,6 +33,7 @@ from .supervise import Ended
 if TYPE_CHECKING:
     from ..steps import SlowSteps
 
+_JUST_NOW_SECONDS = 3.0
 _FAULTS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
 
 
@@ -110,8 +111,12 @@ class RunHandle:
         dead = [each for each in ours if not each.end and is_alive(each.start["process"]) is False]
         if any(each.start["process"]["pid"] == ended.pid for each in ours):
             struck = [each for each in dead if each.start["process"]["pid"] == ended.pid and ended.status < 0][-1:]
-        else:  # Behind a shell, only one that is alone can be told.
-            struck = dead if len(dead) == 1 and (ended.status > 0 or number in ended.signals) else []
+        else:  # Behind a shell, it must be alone, and have been seen just now, or a later command may have ended so.
+            is_passed_on = len(dead) == 1 and (ended.status > 0 or number in ended.signals)
+            is_recent = crashed or all(
+                each.steps and time.time() - each.steps["time"] < _JUST_NOW_SECONDS for each in dead
+            )
+            struck = dead if is_passed_on and is_recent else []
         for process in dead:
             steps, is_struck = process.steps, bool(number) and process in struck
             if is_struck and crashed and not (steps and any(step["phase"] == "load" for step in steps["steps"])):

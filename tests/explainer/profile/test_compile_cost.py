@@ -210,6 +210,20 @@ def test_each_cure_removes_its_finding_and_a_hit_has_none(large):
         assert {each["kind"] for each in project.hooked(*arguments).report["findings"]} <= {"slow-trace"}
 
 
+def test_leaves_of_unlike_shapes_are_not_to_be_stacked(project):
+    project.program(
+        SLOW_COMPILER
+        + """
+def clip(leaf):
+    norm = jnp.sqrt(jnp.abs(jnp.sum(leaf))) * 2 + 1
+    return leaf * jnp.minimum(jnp.maximum(jnp.floor(jnp.ceil(jnp.sign(norm) - 3) / 4), -5), 6)
+jax.jit(lambda leaves: jax.tree.map(clip, leaves))([np.ones(size, "f4") for size in range(1, 85)])
+"""
+    )
+    assert "large-program" not in [each["kind"] for each in project.hooked().report["findings"]]
+    assert project.json("profile")["functions"][0]["operations"] > 1000
+
+
 def test_an_unrolled_loop_is_not_told_twice(project):
     project.program(
         SLOW_COMPILER

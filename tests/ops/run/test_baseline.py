@@ -139,3 +139,32 @@ def test_a_gate_with_nothing_to_compare_does_not_pass(checkout):
     checkout.stock()
     done = checkout.hooked(flags=["--baseline", "base.json", "--read-only"], status=2)
     assert "no record has the program of" in done.stderr
+
+
+def test_a_baseline_without_counts_does_not_pass_or_fail_a_run(project):
+    write(project)
+    project.hooked(env={"JAX_ENABLE_COMPILATION_CACHE": "false"})
+    project.write("off.json", project.cli("profile", "--json").stdout)
+    project.hooked()
+    shutil.rmtree(project.cache)
+    project.write("late.json", project.cli("profile", "--json").stdout)
+    for name in ("off.json", "late.json"):
+        assert f"{name} lacks the operations of" in project.hooked(flags=["--baseline", name], status=2).stderr
+
+
+def test_a_function_that_has_grown_is_known_in_another_file_and_beside_a_namesake(project):
+    def define(name, body, indent=""):
+        return f"{indent}@jax.jit\n{indent}def {name}(v):\n{indent}    return {body}\n"
+
+    encoder = "class Encoder:\n" + define("apply", "{}", "    ")
+    project.program(
+        f"{define('step', 'v + 1')}{encoder.format('v + 2')}step(1.), Encoder.apply(1.), jax.jit(lambda v: -v)(1.)"
+    )
+    project.hooked()
+    project.write("base.json", project.cli("profile", "--json").stdout)
+    project.write("moved.py", "import jax\n" + define("step", "v * v / 3 - 1"))
+    decoder = "class Decoder:\n" + define("apply", "v + 3", "    ")
+    calls = "step(1.), Encoder.apply(1.), Decoder.apply(1.), jax.jit(lambda v: jnp.sin(jnp.cos(v)))(1.)"
+    project.program(f"from moved import step\n{decoder}{encoder.format('v * v - 2')}{calls}")
+    said = project.hooked(flags=["--baseline", "base.json"], status=1).stderr
+    assert re.findall(r"^(\S+) \S+ (\d to \d) operations", said, re.M) == [("step", "1 to 3"), ("apply", "1 to 2")]
