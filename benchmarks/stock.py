@@ -11,6 +11,18 @@ from .programs import TINY_FUNCTIONS, WORKLOADS, Side, check_results
 # Every key then hashes source locations, as if every function had been edited.
 EDIT = {"JAX_COMPILATION_CACHE_INCLUDE_METADATA_IN_KEY": "1"}
 MOST_COLD, MOST_DIRECT, MOST_MEMORY = 1.03, 0.55, 1.1
+TIMING_LOADS = """
+import os, runpy, sys, time
+from jax._src import compilation_cache
+def timed(*arguments, spent=[0.0], real=compilation_cache.get_executable_and_time):
+    started, found = time.perf_counter(), real(*arguments)
+    spent[0] += time.perf_counter() - started
+    return found
+compilation_cache.get_executable_and_time = timed
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0], run_name="__main__")
+print(timed.__kwdefaults__["spent"][0], file=open(os.environ["LOADS"], "w"), flush=True)
+"""
 COLUMNS = "Work", "Stock JAX", "Ratio", "Spread", "CPU time", "Peak memory", "Target", "Holds"
 
 
@@ -47,6 +59,14 @@ def _compare(bench, work, rounds, stock, sides, at_most):
         )
 
 
+def _measure_floor(bench, work, stock):
+    """What is left of stock JAX's warm run without its lookups, which is all that a cache's hooks could hide."""
+    taken, loads = stock.measure({"LOADS": str(bench.root / "loads")}), float((bench.root / "loads").read_text())
+    print_row(
+        f"{work}, warm, less all loading", f"{taken.seconds:.2f} s", f"{1 - loads / taken.seconds:.2f}x", *"-" * 5
+    )
+
+
 def _measure_program(bench, work, arguments, pythons, at_most, rounds, direct=None):
     """`rounds` has the number of cold ones, and of warm ones."""
     stock, enabled = (Side(bench, [python, *arguments], name=name) for name, python in pythons.items())
@@ -61,6 +81,7 @@ def _measure_program(bench, work, arguments, pythons, at_most, rounds, direct=No
         warm["`run --direct`"] = lambda: sides["`run`"].measure({"JAXCACHE_DIRECT": direct})
         for _ in range(2):  # It records, and then confirms.
             warm["`run --direct`"]()
+    _measure_floor(bench, work, Side(bench, [pythons["stock"], "-c", TIMING_LOADS, *arguments], name="stock"))
     _compare(bench, f"{work}, warm", rounds[1], stock.measure, warm, at_most)
 
     def after_edit(side):

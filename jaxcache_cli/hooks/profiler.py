@@ -57,6 +57,8 @@ class _OngoingWork:
         """Work to go back to. `cond` traces its branches, and may need a program for its predicate before its own."""
         self.key: str | None = None
         self.is_hit = False
+        self.is_called = False
+        """Whether the program has called it, and not only lowered it, so that a request follows the lowering."""
         self.measurement: Measurement | None = None
         self.held: Held | None = None
         self.peak: int | None = None
@@ -178,6 +180,7 @@ class Profiler(Listener):
         self._lock = threading.RLock()
         self._meter = MemoryMeter()
         self.steps = StepFile(run, self._meter)
+        self._is_looking_up = False
         self.cache = ""
         """The one that requests go to."""
 
@@ -202,7 +205,9 @@ class Profiler(Listener):
             is_same_call, work.call, work.phase = work.call is call, call, phase
             if phase == "compile":
                 work.inputs.add_arguments(users.compiling())
-            opened = self.steps.begin(work.as_step(phase))
+            work.is_called = frames.is_in_call
+            # While requests are being looked up, this one will be too, which saves writing twice.
+            opened = self.steps.begin(work.as_step("load" if phase == "compile" and self._is_looking_up else phase))
             is_lowered_here = busy.begin() and is_same_call and phase == "compile" and work.measurement
             if not is_lowered_here:
                 work.measurement = self._measure(work, now) if phase != "trace" and busy.is_alone else None
@@ -235,7 +240,8 @@ class Profiler(Listener):
         return step if step and step.phase == "compile" else None
 
     def began(self, request: Request) -> None:
-        if step := self._requesting():
+        self._is_looking_up = True
+        if (step := self._requesting()) and step.opened.step["phase"] != "load":
             step.opened.step["phase"] = "load"
             self.steps.write()
 
@@ -260,6 +266,9 @@ class Profiler(Listener):
         if step := self._requesting():
             step.executable = id(executable)
 
+    def passed_by(self) -> None:
+        self._is_looking_up = False
+
     def _note_memory(self, step: _RunningStep, executable: int) -> None:
         work, size = step.work, None
         if (measurement := step.opened.measurement) and busy.is_alone:
@@ -273,7 +282,9 @@ class Profiler(Listener):
         self._thread.step = started.outer
         now, work = time.perf_counter(), started.work
         with failing_open(self._run):
-            self.steps.end(started.opened)
+            self.steps.end(
+                started.opened, is_followed=started.phase == "lower" and work.is_called and not sys.exc_info()[0]
+            )
             if started.executable:
                 self._note_memory(started, started.executable)
             if not started.outer:

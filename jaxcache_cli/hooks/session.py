@@ -277,6 +277,7 @@ class Session:
         with self._failing_open():
             executables.survive_forks(call.backend)
             executables.sweep()
+            self.stopwatch.passed_by()
             if call.has_asked and self._directory():
                 self.run.notice("uncounted", "some compilations could not be counted.")
             elif problem := uncacheable(call.backend):

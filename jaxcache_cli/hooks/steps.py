@@ -44,7 +44,7 @@ class StepFile:
         self._path: str | None = None
         self._lock, self._wake = threading.RLock(), allocate_lock()
         self._is_watched = self._is_closed = False
-        self._is_asked_to_stop = False
+        self._is_asked_to_stop = self._is_behind = False
 
     def begin(self, step: BegunStep) -> NotedStep:
         with self._lock:
@@ -63,11 +63,13 @@ class StepFile:
         self.write()
         self._wake_watcher()
 
-    def end(self, opened: NotedStep) -> None:
+    def end(self, opened: NotedStep, *, is_followed: bool = False) -> None:
+        """If it `is_followed` at once by another, that one's write will do. Failing that, the watcher's does."""
         with self._lock:
             self._open = [each for each in self._open if each is not opened]
-            opened.get_record = None
-            self.write()
+            opened.get_record, self._is_behind = None, True
+            if not is_followed:
+                self.write()
             if opened.note_path and not self._is_closed:
                 with swallowing(OSError):
                     os.unlink(opened.note_path)
@@ -107,7 +109,7 @@ class StepFile:
         with self._lock, swallowing(OSError):
             if self._is_closed or (descriptor := self._own_descriptor() or self._create()) is None:
                 return
-            line = b""
+            line, self._is_behind = b"", False
             if self._open:
                 steps, size = [each.step for each in self._open], self._resident and self._resident.total
                 line = to_json(Steps(event="steps", time=time.time(), steps=steps, resident=size))
@@ -137,6 +139,8 @@ class StepFile:
                         written = now
                         self._write_notes()
                         self.write()
+                elif self._is_behind:
+                    self.write()
                 if sample := self._meter.sample():
                     self._run.journal.write(sample)
 

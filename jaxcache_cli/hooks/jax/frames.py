@@ -107,18 +107,22 @@ class JaxFrames:
         self._innermost = self._outermost = innermost
         self._found: dict[str, FrameType] = {}
         self._source: str | None = None
-        self.is_inside_a_call = False
+        self.is_inner_call = False
         """Whether JAX itself has called this jitted function, on its way to running another."""
         inside, frame = (jax_folder() + "_src", *_PASSED_OVER), innermost
         while frame and (code := frame.f_code).co_filename.startswith(inside):
             if code.co_name in _SOUGHT and _CALLING not in self._found:
                 self._found.setdefault(code.co_name, frame)
             elif code.co_name == _CALLING:
-                self.is_inside_a_call = True
+                self.is_inner_call = True
             elif code is _WITH_SOURCE:
                 self._source = frame_variables(frame)["source"]
             self._outermost, frame = frame, frame.f_back
         self.outside = frame
+
+    @property
+    def is_in_call(self) -> bool:
+        return _CALLING in self._found
 
     def call(self) -> object:
         """A value that is the same object for as long as that one call into JAX lasts."""

@@ -109,13 +109,14 @@ class Patches:
                         self._wrap(name, replacement)
                     elif replacement != self._register_pass:  # Most releases have no passes to register.
                         log(f"not wrapping {name}: {name.problem}")
+                if not (names.COMPONENT.problem or names.KEY.problem):
+                    self._wrap_component()
             self._users += 1
 
     def _replacements(self) -> dict[Name, Callable[[Proceed, Arguments, FrameType], Any]]:
         return {
             names.REQUEST: self._request,
             names.KEY: self._key,
-            names.COMPONENT: self._component,
             names.BYTECODE: self._bytecode,
             names.CLEAR: self._clear,
             names.LOOKUP: self._lookup,
@@ -142,6 +143,23 @@ class Patches:
             proceed = functools.partial(original, *args, **kwargs)
             return shielded(replacement, proceed, bind(args, kwargs), sys._getframe(1))
 
+        self._put_on(name, wrapper)
+
+    def _wrap_component(self) -> None:
+        """JAX calls this one eight times for each key, inside a shield already, so it is spared the rest."""
+        original, bind = names.COMPONENT.get(), names.binder(names.COMPONENT)
+
+        @functools.wraps(original, updated=())
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if call := self._current.call:
+                given = bind(args, kwargs)
+                call.hashed.append(HashedComponent(given["last_serialized"], given["hashfn"], given["hash_obj"].copy()))
+            return original(*args, **kwargs)
+
+        self._put_on(names.COMPONENT, wrapper)
+
+    def _put_on(self, name: Name, wrapper: Any) -> None:
+        original = wrapper.__wrapped__
         for owner in (name.owner(), *map(sys.modules.get, (PUBLIC_MODULE, "jax.extend.xla"))):
             if getattr(owner, name.attribute, None) is original:
                 setattr(owner, name.attribute, wrapper)
@@ -268,13 +286,6 @@ class Patches:
         elif describe := self._current.describe:
             _end_preview(describe, call, key)
         return key
-
-    def _component(self, proceed: Proceed, arguments: Arguments, _: FrameType) -> Any:
-        if (call := self._current.call) and not names.KEY.problem:
-            call.hashed.append(
-                HashedComponent(arguments["last_serialized"], arguments["hashfn"], arguments["hash_obj"].copy())
-            )
-        return proceed()
 
     def _bytecode(self, proceed: Proceed, *_: object) -> Any:
         bytecode = proceed()

@@ -87,7 +87,7 @@ def time_trace(scope: AbstractContextManager[Any], caller: FrameType, stopwatch:
     if stopwatch.is_running or not caller.f_code.co_name.startswith("trace_to_") or not versions.supports("timing"):
         return scope
     # From 0.12, JAX traces some operations, like `searchsorted`, only as it lowers the function that has them.
-    return scope if JaxFrames(caller).is_inside_a_call else _TimedStep(scope, stopwatch, "trace", None)
+    return scope if JaxFrames(caller).is_inner_call else _TimedStep(scope, stopwatch, "trace", None)
 
 
 @functools.cache  # A decorated function sets an interceptor at each call.

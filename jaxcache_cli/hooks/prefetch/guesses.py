@@ -78,21 +78,21 @@ class GuessQueue:
             if guess.cost > self.budget:
                 del self._pending[guess.name]
                 continue
-            if not self._can_hold(guess) and guess.position > self._position:
-                self._held = {name: held for name, held in self._held.items() if held.position > self._position}
             if not self._can_hold(guess):
-                return None
+                if guess.position > self._position:
+                    self._held = {name: held for name, held in self._held.items() if held.position > self._position}
+                if not self._can_hold(guess):
+                    return None
             self._held[guess.name] = self._pending.pop(guess.name)
             return guess
         return None
 
     def _can_hold(self, guess: Guess) -> bool:
-        held, is_proven = self._held.values(), self._position >= 0 and not self._unlisted
-        return (
-            sum(each.cost for each in held) + guess.cost <= self.budget
-            and sum(each.is_large for each in held) < MOST_LARGE_AHEAD
-            and (is_proven or sum(each.item.size for each in held) + guess.item.size <= UNPROVEN_BYTES)
-        )
+        cost, size, large = guess.cost, guess.item.size, 0
+        for each in self._held.values():
+            cost, size, large = cost + each.cost, size + each.item.size, large + each.is_large
+        is_proven = self._position >= 0 and not self._unlisted
+        return cost <= self.budget and large < MOST_LARGE_AHEAD and (is_proven or size <= UNPROVEN_BYTES)
 
     def let_go(self) -> None:
         """Free all that is held. It is prepared again once the program has asked for something on the list."""
