@@ -74,6 +74,7 @@ def _measure_program(bench, work, arguments, pythons, at_most, rounds, direct=No
         "`run`": Side(bench, [JAXCACHE, "run", "--", pythons["stock"], *arguments], name="run"),
         "enabled": enabled,
     }
+    timing_loads = Side(bench, [pythons["stock"], "-c", TIMING_LOADS, *arguments], name="stock")
     for side in (stock, *sides.values()):
         side()
     warm = {name: side.measure for name, side in sides.items()}
@@ -81,7 +82,7 @@ def _measure_program(bench, work, arguments, pythons, at_most, rounds, direct=No
         warm["`run --direct`"] = lambda: sides["`run`"].measure({"JAXCACHE_DIRECT": direct})
         for _ in range(2):  # It records, and then confirms.
             warm["`run --direct`"]()
-    _measure_floor(bench, work, Side(bench, [pythons["stock"], "-c", TIMING_LOADS, *arguments], name="stock"))
+    _measure_floor(bench, work, timing_loads)
     _compare(bench, f"{work}, warm", rounds[1], stock.measure, warm, at_most)
 
     def after_edit(side):

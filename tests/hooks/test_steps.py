@@ -178,7 +178,7 @@ def test_a_step_that_an_interrupt_keeps_from_ending_does_not_stay_open(project, 
     project.program(f"""
         import contextlib, os
         from _jaxcache.hooks.steps import StepFile
-        def interrupted(self, step, real=StepFile.{where}):
+        def interrupted(self, step, real=StepFile.{where}, **_):
             StepFile.{where} = real
             {"real(self, step)" if where == "begin" else "pass"}
             raise KeyboardInterrupt
