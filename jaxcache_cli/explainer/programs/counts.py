@@ -82,7 +82,7 @@ class OperationCounts:
 
     @cached_property
     def program(self) -> RecordedProgram:
-        return RecordedProgram(self.note)
+        return RecordedProgram(self.note, only_locations=True)
 
     def statements(self) -> Iterator[list[Statement]]:
         """Those at the top of each function, the main one first."""

@@ -161,7 +161,7 @@ def short_values(constant: ConstantValue) -> str:
 class RecordedProgram:
     """The module in a record: its main function's arguments and results, its operations, and where they came from."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Record, *, only_locations: bool = False) -> None:
         self._facts, function = record.facts, record.header["function"]
         self._home = function and (function["caller"] or [function["file"]])[0]
         self._caller = display_source(record.header)
@@ -172,7 +172,7 @@ class RecordedProgram:
         self.results: list[Argument] = []
         self.meshes: list[str] = []
         self.is_known = False
-        for line in map(str.strip, record.text.split("\n")):
+        for line in _ALIAS_LINE.findall(record.text) if only_locations else map(str.strip, record.text.split("\n")):
             if alias := _LOCATION_ALIAS.match(line):
                 self._aliases[alias[1]] = alias[2]
             elif line.startswith("func.func public @main("):
