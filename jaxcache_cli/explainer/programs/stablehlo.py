@@ -35,6 +35,7 @@ _STRING = r'"(?:[^"\\]|\\.)*"'
 _LAST_LOCATION = re.compile(r" loc\((#loc\d*)\)$")
 _AROUND_LOCATIONS = re.compile(rf"{_STRING}| loc\(|[()]")
 _LOCATION_ALIAS = re.compile(r"(#loc\d*) = loc\((.*)\)$")
+_ALIAS_LINE = re.compile(r"^#loc.*", re.M)
 _ALIAS = re.compile(r"#loc\d*")
 _FILE_LOCATION = re.compile(rf"({_STRING}):(\d+)(.*)")
 _DEEPEST = 100

@@ -41,8 +41,9 @@ class _Arrivals(deque[tuple[int, float]]):
     """Our signals in order, each with its time. Left pending, two of a kind would become one."""
 
     def collect(self) -> None:
-        while pending := signal.sigpending():
-            self.append((signal.sigwait(pending), time.monotonic()))
+        while signal.sigpending():
+            # For any, since a stop takes the place of a pending SIGCONT, and the other way round.
+            self.append((signal.sigwait(_CATCHABLE), time.monotonic()))
 
     def take(self) -> tuple[int, float]:
         return self.popleft() if self else (signal.sigwait(_CATCHABLE), time.monotonic())

@@ -208,3 +208,20 @@ def test_windows_is_named_as_not_supported(project, code, status):
     as_on_windows = "import sys, pytest; sys.platform = 'windows'; sys.modules['fcntl'] = None"
     done = project.execute([sys.executable, "-c", f"{as_on_windows}\n{code}", "ls"], status=status)
     assert "Windows is not supported" in done.stderr
+
+
+def test_a_stop_that_cancels_a_pending_continue_is_collected_in_its_place(project):
+    script = """if True:
+        import os, signal
+        from jaxcache_cli.ops.run import supervise
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT, signal.SIGTSTP])
+        def look(real=signal.sigpending):
+            signal.sigpending, pending = real, real()
+            os.kill(os.getpid(), signal.SIGTSTP)
+            return pending
+        os.kill(os.getpid(), signal.SIGCONT)
+        signal.sigpending, arrivals = look, supervise._Arrivals()
+        arrivals.collect()
+        print([number for number, _ in arrivals] == [signal.SIGTSTP])
+    """
+    assert project.execute([sys.executable, "-c", script]).printed == ["True"]
