@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType
@@ -46,15 +47,28 @@ class Stopwatch(Protocol):
         """Drop the steps that this thread has started since then, by `perf_counter`, and will never stop."""
 
 
-class _TimedStep:
-    _open: tuple[int, float] | None = None
+_unstopped: set[weakref.ref[_TimedStep]] = set()
+"""An exception from a signal handler can strike where no `finally` runs, so a step that is freed unstopped is dropped.
 
+Not by `__del__`, which would run after every step, and swallow any such exception that struck there.
+"""
+
+
+def _abandon(stopwatch: Stopwatch, thread: int, since: float, step: weakref.ref[_TimedStep]) -> None:
+    _unstopped.discard(step)
+    if thread == threading.get_ident():
+        stopwatch.abandon(since)
+
+
+class _TimedStep:
     def __init__(self, inner: AbstractContextManager[Any], stopwatch: Stopwatch, phase: Phase, name: str | None):
         self._inner, self._stopwatch, self._phase, self._name = inner, stopwatch, phase, name
 
     def __enter__(self) -> Any:
-        entered, self._open = self._inner.__enter__(), (threading.get_ident(), time.perf_counter())
+        entered = self._inner.__enter__()
         try:
+            abandon = functools.partial(_abandon, self._stopwatch, threading.get_ident(), time.perf_counter())
+            _unstopped.add(weakref.ref(self, abandon))
             self._started = shielded(self._stopwatch.start, self._phase, self._name, sys._getframe(1))
         except BaseException:
             self._inner.__exit__(None, None, None)
@@ -66,12 +80,7 @@ class _TimedStep:
             return self._inner.__exit__(*error)
         finally:
             shielded(self._stopwatch.stop, self._started)
-            self._open = None
-
-    def __del__(self) -> None:
-        # An exception from a signal handler can strike where no `finally` runs.
-        if self._open and self._open[0] == threading.get_ident():
-            self._stopwatch.abandon(self._open[1])
+            _unstopped.discard(weakref.ref(self))
 
 
 def time_event(timer: AbstractContextManager[Any], arguments: names.Arguments, stopwatch: Stopwatch) -> Any:
