@@ -65,7 +65,9 @@ def profile(
         raise JaxCacheError(f"{'--memory' if memory else '--against'} goes by function, and takes no --by {by.value}.")
     found = find_run(options.given_location(context), run)
     earlier = None if against is None else earlier_functions(options.given_location(context), against)
-    whole = build_profile(found, is_counted=as_json or html is not None or earlier is not None)
+    # `narrowed` counts its own functions.
+    is_counted = earlier is not None or (function is None and (as_json or html is not None))
+    whole = build_profile(found, is_counted=is_counted)
     result = whole if function is None else narrowed(whole, found, function)
     changes = None if earlier is None else compare(earlier, whole.functions)
     if changes and function is not None:

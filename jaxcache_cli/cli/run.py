@@ -199,21 +199,22 @@ class _Summarizer:
         with swallowing(Exception):  # It will show again at the end.
             if not self._has_ended.wait(_IMPORT_AFTER_SECONDS):
                 importlib.import_module("..ops.run.summary", __package__).prepare()
-                if self._await_ending() and not self._has_ended.is_set():
+                self._await_ending()
+                if not self._has_ended.is_set():
                     if not (self._options.needs_reasons or self._options.quiet):
                         self._early = (part := self._handle().own_part()), self.report(part)
                     self._handle().expire_old_runs()
 
-    def _await_ending(self) -> bool:
+    def _await_ending(self) -> None:
         """Wait and meanwhile, on a terminal, tell of each slow step."""
         if self._options.quiet or not sys.stderr.isatty():
-            return self.is_ending.wait()
+            self.is_ending.wait()
+            return
         slow = self._handle().slow_steps()
         while not self.is_ending.wait(_LOOK_EVERY_SECONDS):
             with swallowing(Exception):
                 for line in slow.news():
                     output.interject(f"jaxcache: {line}")
-        return True
 
     def finish(self) -> None:
         self._has_ended.set()

@@ -7,7 +7,7 @@ import functools
 import os
 import resource
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from ..clock import time
@@ -84,14 +84,6 @@ class _Busy:
         self.last = threading.get_ident()
         self.threads.discard(threading.get_ident())
 
-    @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
-        self.begin()
-        try:
-            yield
-        finally:
-            self.end()
-
     @property
     def is_alone(self) -> bool:
         """Whether this thread has been the only one since it last began something."""
@@ -145,9 +137,9 @@ class MemoryMeter(executables.ByExecutable[tuple[Hashable, int | None]]):
         self._sampled = 0.0
 
     def _read_heap(self) -> int | None:
-        read, began = _heap_reader(), time.perf_counter()
+        read, began = _heap_reader(), time.thread_time()
         found = read() if read else None
-        self._cost = time.perf_counter() - began
+        self._cost = time.thread_time() - began
         self._spent += self._cost
         return found
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from ..clock import time
 from ..debug import swallowing
@@ -17,7 +17,7 @@ from ..explainer.profile.work import FunctionId, function_id, grouped, open_step
 from ..explainer.wording import as_miss
 from ..keys.record import MAX_NOTE_BYTES, Record
 from ..runs.events import BegunStep, Phase
-from ..runs.journal import is_alive, note_under_way
+from ..runs.journal import note_under_way
 from ..runs.reader import Runs
 from ..runs.run import Process, Run
 from ..store.user import user_store
@@ -44,7 +44,7 @@ class OpenStep:
     """What that step of that function took the last time."""
     cause: str | None
     """Why it missed."""
-    message: str = field(default="")
+    message: str = ""
 
 
 def _why_missed(process: Process, step: BegunStep, user_place: str | None) -> str | None:
@@ -94,10 +94,6 @@ def _message(step: OpenStep, function: FunctionId, is_going: bool | None, is_one
     return f"process {step.pid} " * is_one_of_many + text + last + (f" It missed: {step.cause}." if step.cause else "")
 
 
-def _is_going(process: Process) -> bool | None:
-    return False if process.steps and "signal" in process.steps else is_alive(process.start["process"])
-
-
 def describe_step(run: Run, process: Process, step: BegunStep, seconds: float, user_place: str | None) -> OpenStep:
     function, steps = function_id(step["function"]), process.steps
     found = OpenStep(
@@ -111,7 +107,7 @@ def describe_step(run: Run, process: Process, step: BegunStep, seconds: float, u
         last_seconds=_last_seconds(function, step["phase"], run, user_place),
         cause=_why_missed(process, step, user_place),
     )
-    return replace(found, message=_message(found, function, _is_going(process), len(run.hooked) > 1))
+    return replace(found, message=_message(found, function, process.is_going, len(run.hooked) > 1))
 
 
 def steps_of(run: Run, user_place: str | None) -> tuple[list[OpenStep], list[OpenStep]]:
@@ -120,7 +116,7 @@ def steps_of(run: Run, user_place: str | None) -> tuple[list[OpenStep], list[Ope
     for process in run.processes:
         for step, seconds in open_steps(process):
             described = describe_step(run, process, step, seconds, user_place)
-            (interrupted if _is_going(process) is False else under_way).append(described)
+            (interrupted if process.is_going is False else under_way).append(described)
     return interrupted, under_way
 
 
@@ -146,7 +142,7 @@ class SlowSteps:
         run, said = self._runs.get(self._run_id), set[object]()
         for process in run.of_command(self._command).processes if run else ():
             # The innermost first, and ranks that do the same need one line.
-            for step in reversed(process.steps["steps"]) if process.steps and _is_going(process) else ():
+            for step in reversed(process.steps["steps"]) if process.steps and process.is_going else ():
                 names = {(step["phase"], function_id(step["function"])), step["thread"]}
                 if run and self._is_news(step) and said.isdisjoint(names):
                     said |= names

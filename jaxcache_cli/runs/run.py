@@ -56,6 +56,11 @@ class Process:
         return [self.start["command"], *(self.start.get("within") or ())]
 
     @property
+    def is_going(self) -> bool | None:
+        """False once `run` has noted its death. Otherwise None if it is on another machine."""
+        return False if self.steps and "signal" in self.steps else is_alive(self.start["process"])
+
+    @property
     def project(self) -> Project | None:
         """Its project, which an older journal does not say."""
         if not (noted := self.start.get("project")):

@@ -95,7 +95,8 @@ def test_a_compiles_peak_is_seen_whether_or_not_it_is_the_processs(project):
     project.hooked(project.program(PEAK))
     rows = rows_of(project)
     for name in ("first", "under_the_peak"):
-        assert 190_000_000 < rows[name]["peak_compile_bytes"] < 260_000_000 and rows[name]["held_bytes"] < 5_000_000
+        assert 190_000_000 < rows[name]["peak_compile_bytes"] < 260_000_000
+        assert (rows[name]["held_bytes"] or 0) < 5_000_000, "unknown if the program's garbage went meanwhile"
 
 
 THREADS = """

@@ -107,8 +107,8 @@ def _as_saved(row: SavedRow | FunctionSums) -> SavedRow:
 
 def _place(each: SavedRow | SavedLine) -> tuple[str, int]:
     """Its file and its line. All cells are one file, since a cell has another number each time that it is run."""
-    file, line = re.fullmatch(r"(.*?)(?::(\d{1,9})|, line (\d{1,9}))?", each["source"] or "", re.S).groups()[:2]  # type: ignore[union-attr]
-    return (file, int(line)) if line else ("", 0)
+    found = re.fullmatch(r"(.*):(\d{1,9})", each["source"] or "", re.S)
+    return (found[1], int(found[2])) if found else ("", 0)
 
 
 def _paired(before: Sequence[T], after: Sequence[T], marks: Sequence[Callable[[T], Hashable | None]]) -> dict[int, int]:

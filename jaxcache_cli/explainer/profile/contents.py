@@ -181,7 +181,9 @@ class ProgramContents:
         in_loop, left = functools.cache(self._in_loop), dict.fromkeys(made)
 
         def take(kinds: list[Kind]) -> int:
-            return sum(made[kind] for kind in kinds if left.pop(kind, None) is None)
+            for kind in kinds:
+                del left[kind]
+            return sum(made[kind] for kind in kinds)
 
         for loop, kinds in grouped(made, lambda kind: (found := in_loop(kind.stack)) and found[0]).items():
             if (turns := _turns([made[kind] for kind in kinds])) >= fewest:

@@ -24,7 +24,7 @@ from ...runs.events import (
     TimedFunction,
     Work,
 )
-from ...runs.journal import THE_REST, is_alive
+from ...runs.journal import THE_REST
 from ...runs.run import Process, Run
 from ..function_identity import short_source
 
@@ -142,7 +142,7 @@ def open_steps(process: Process) -> list[tuple[BegunStep, float]]:
     """Each thread's innermost step that had not ended, with its seconds until now, or until it was last seen."""
     if process.end or not (found := process.steps):
         return []
-    until = time.time() if "signal" not in found and is_alive(process.start["process"]) else found["time"]
+    until = time.time() if process.is_going else found["time"]
     return [(step, max(until - step["time"], 0.0)) for step in {s["thread"]: s for s in found["steps"]}.values()]
 
 

@@ -22,6 +22,8 @@ from .frames import compile_with_source
 
 T = TypeVar("T")
 
+_WAIT_FOR_A_COMPILE = 5.0
+
 
 class _NoProfiler:
     """Stands where PGLE's profiler would."""
@@ -136,6 +138,46 @@ def _leak_thread_owners() -> None:
             leak(owner)
 
 
+class _FirstLoad:
+    """Keeps loading ahead apart from compiles, until LLVM is set up for the CPU.
+
+    The first load or compile adds to LLVM's list of options. A compile reads that list with no lock, and can crash.
+    """
+
+    def __init__(self) -> None:
+        self._is_over = False
+        self.forget_threads()
+
+    def forget_threads(self) -> None:
+        self._changed, self._compiles = threading.Condition(), 0
+
+    def compile(self, original: Callable[..., T], client: Any, *args: Any, **kwargs: Any) -> T:
+        if self._is_over:
+            return original(client, *args, **kwargs)
+        try:
+            with self._changed:
+                self._compiles += 1
+            executable = original(client, *args, **kwargs)
+            self._is_over |= client.platform == "cpu"
+            return executable
+        finally:
+            with self._changed:
+                self._compiles -= 1
+                self._changed.notify_all()
+
+    def load(self, load: Callable[[], T]) -> T:
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._is_over or self._compiles <= 0, _WAIT_FOR_A_COMPILE):
+                raise TimeoutError("the first compile is still under way")
+            if not self._is_over:
+                executable, self._is_over = load(), True
+                return executable
+        return load()
+
+
+first_load = _FirstLoad()
+
+
 class ByExecutable(Generic[T]):
     """A row for each of some executables, which goes soon after its executable does.
 
@@ -193,8 +235,9 @@ class _LoadedExecutables(ByExecutable[_LoadedFrom]):
     def watch(self) -> None:
         """Follow what clients make. Call it before any request, since a compile that is under way would go unseen."""
         if (client := names.XLA.get().Client) not in self._patched:
-            makers = (name for name in dir(client) if name.startswith(("compile", "deserialize", "load")))
-            self._patch_once(client, {"serialize_executable": self._serialize, **dict.fromkeys(makers, self._make)})
+            makers = {name: self._make for name in dir(client) if name.startswith(("deserialize", "load"))}
+            compilers = {name: self._compile for name in dir(client) if name.startswith("compile")}
+            self._patch_once(client, {"serialize_executable": self._serialize, **makers, **compilers})
 
     def _patch_once(self, owner: type, replacements: dict[str, Callable[..., Any]]) -> None:
         if owner not in self._patched:
@@ -219,6 +262,9 @@ class _LoadedExecutables(ByExecutable[_LoadedFrom]):
         self.forget(id(executable))
         return executable
 
+    def _compile(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return self._make(first_load.compile, original, *args, **kwargs)
+
 
 def _patch(owner: type, method: str, replacement: Callable[..., Any]) -> None:
     """Wrap a method for good, since an executable may outlive the hooks."""
@@ -239,3 +285,4 @@ def _as_loaded(client: Any, options: Any, reread: Callable[[], bytes]) -> bytes:
 
 loaded = _LoadedExecutables()
 os.register_at_fork(after_in_child=_leak_thread_owners)
+os.register_at_fork(after_in_child=first_load.forget_threads)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import threading
 from collections.abc import Callable
@@ -52,6 +53,8 @@ class Loader:
         self._changed = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="jaxcache-load-ahead", daemon=True)
         executables.survive_forks(backend)
+        if backend.platform in LOADING_PLATFORMS and versions.supports("pickles"):
+            executables.loaded.watch()
         _running.add(self)
         # JAX registers its own as it is imported, so this one runs before JAX lets go of its backends.
         atexit.register(self.finish)
@@ -173,7 +176,8 @@ class Loader:
         return True
 
     def _prepare_all(self, mark: contextlib.ExitStack) -> None:
-        mark.enter_context(busy.working())
+        busy.begin()
+        mark.callback(busy.end)
         mark.enter_context(self._lists.marked())
         begin_loading = mark.enter_context(self._cache.crashes.loading_ahead())
         while guess := self._current:
@@ -201,7 +205,8 @@ class Loader:
         if mappings and self._take_mappings(mappings):
             with swallowing(Exception):
                 begin_loading(found.key)
-                executable, contents = self._load(guess.item, served.plain), contents._replace(plain=None)
+                executable = executables.first_load.load(functools.partial(self._load, guess.item, served.plain))
+                contents = contents._replace(plain=None)
                 guess.mappings = mappings
                 self._cache.crashes.forgive(found.key)
         seconds = max(min(time.perf_counter() - started, _processor_seconds() - spent), 0.0)

@@ -175,6 +175,31 @@ def test_a_request_waits_for_its_load_and_a_fork_and_clearing_are_safe_meanwhile
     assert done.score == (2, 2) and done.printed == first.cold.printed
 
 
+OVERLAPPING = """
+import threading
+client, steps, begun = jax._src.lib.xla_client.Client, [], threading.Event()
+def slowed(name, real):
+    def slow(*arguments, **named):
+        steps.append(name), begun.set(), time.sleep(0.4 * (len(steps) < 4))
+        return real(*arguments, **named), steps.append(name)
+    return lambda *arguments, **named: slow(*arguments, **named)[0]
+client.compile_and_load = slowed("compile", client.compile_and_load)
+loader.executables.load_executable = slowed("load", loader.executables.load_executable)
+if os.environ["EARLIER"] == "compile":
+    loader.checks.examine = lambda *given, real=loader.checks.examine: begun.wait() and real(*given)
+else:
+    jax.devices(), begun.wait()
+jax.jit(lambda x: x - 17)(1.0), settle(), print(*steps[:2])
+"""
+
+
+@pytest.mark.parametrize("earlier", ["compile", "load"])
+def test_the_first_load_is_never_beside_a_compile(warm, earlier):
+    """Left to themselves, the two crash in LLVM if they meet within a fifth of a millisecond."""
+    done = warm.hooked(env={"FIRST": OVERLAPPING, "EARLIER": earlier})
+    assert done.printed[0] == f"{earlier} {earlier}" and ahead(done) == (2, 0)
+
+
 INTERRUPTED_AT_EXIT = """
 import threading
 real, under_way = loader.executables.load_executable, threading.Event()
