@@ -17,6 +17,7 @@ READ_ONLY_VARIABLE = "JAXCACHE_READ_ONLY"
 LOAD_AHEAD_VARIABLE = "JAXCACHE_LOAD_AHEAD"
 DIRECT_VARIABLE = "JAXCACHE_DIRECT"
 DIRECT_CHECK_VARIABLE = "JAXCACHE_DIRECT_CHECK"
+DIRECT_MINIMUM_VARIABLE = "JAXCACHE_DIRECT_MIN_SECONDS"
 REMOTE_VARIABLE = "JAXCACHE_REMOTE"
 DISABLE_VARIABLE = "JAXCACHE_DISABLE"
 TEST_VARIABLE = "PYTEST_CURRENT_TEST"
@@ -170,14 +171,24 @@ def direct_check_by_default() -> bool:
     return switch(DIRECT_CHECK_VARIABLE)
 
 
+def _seconds_in(variable: str, most: int) -> float | None:
+    if not (text := os.environ.get(variable, "").strip()):
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 <= (seconds := float(text.removesuffix("s"))) <= most:
+            return seconds
+    raise JaxCacheError(f"{variable} is {text!r}. Give seconds, from 0 to {most}.")
+
+
+def direct_minimum() -> float | None:
+    """The shortest trace that is worth a shortcut. None leaves that to what a hit is measured to cost."""
+    return _seconds_in(DIRECT_MINIMUM_VARIABLE, 86_400)
+
+
 def rank_wait_by_default() -> float:
     """How long one rank of a job waits to hear from another."""
-    if not (text := os.environ.get(RANK_WAIT_VARIABLE, "").strip()):
-        return _RANK_WAIT_SECONDS
-    with contextlib.suppress(ValueError):
-        if 0 <= (seconds := float(text.removesuffix("s"))) <= _LONGEST_RANK_WAIT_SECONDS:
-            return seconds
-    raise JaxCacheError(f"{RANK_WAIT_VARIABLE} is {text!r}. Give seconds, from 0 to {_LONGEST_RANK_WAIT_SECONDS}.")
+    seconds = _seconds_in(RANK_WAIT_VARIABLE, _LONGEST_RANK_WAIT_SECONDS)
+    return _RANK_WAIT_SECONDS if seconds is None else seconds
 
 
 def size_limit(value: float | str | None) -> int | None:
@@ -204,6 +215,7 @@ def check_programs_variables() -> None:
     check_jax_size_variable()
     switch(LOAD_AHEAD_VARIABLE)
     direct_check_by_default()
+    direct_minimum()
     rank_wait_by_default()
 
 

@@ -63,9 +63,16 @@ class DirectFunction:
     source: str | None
     state: events.DirectState
     message: str
+    seconds_saved: float
+    """Net of the checking, so it is negative where no trace was skipped."""
 
     def describe(self) -> str:
-        return f"{self.function} [{self.state}]: {self.message}"
+        saving = f", {describe_net(self.seconds_saved)}" if self.message.endswith("was skipped") else ""
+        return f"{self.function} [{self.state}]: {self.message}{saving}"
+
+
+def describe_net(seconds: float) -> str:
+    return f"which {'cost' if seconds < 0 else 'saved'} {abs(seconds):.1f} s net"
 
 
 @dataclass(frozen=True, repr=False)
@@ -229,7 +236,7 @@ def _direct_functions(run: Run, part: RunPart) -> list[DirectFunction]:
     asked = {each.function.name for each in part.work}
     worst = worst_of_each(event for process in run.processes for event in process.direct)
     return [
-        DirectFunction(each["function"], each["source"], each["state"], each["message"])
+        DirectFunction(each["function"], each["source"], each["state"], each["message"], each["seconds_saved"])
         for each in worst
         if each["function"] in asked or not part.is_one_function
     ]

@@ -325,10 +325,15 @@ class DirectOff(_RequiredDirectOff, total=False):
 Notice = PlainNotice | UploadsLeft | Degraded | DirectOff
 
 
-DirectState = Literal["hit", "recording", "changed", "refused", "stale"]
+DirectState = Literal["hit", "recording", "changed", "refused", "stale", "not-worth-it"]
 
 
-class DirectEvent(TypedDict):
+class _DirectSaving(TypedDict, total=False):
+    seconds_saved: float
+    """The trace that was skipped, less all that direct mode took."""
+
+
+class DirectEvent(_DirectSaving):
     """What direct mode did with one kind of call of a function."""
 
     event: Literal["direct"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from ...formats.executable import Executable
-from ...hooks.jax.jax_patterns import has_only_jaxs_own_calls
+from ...hooks.jax.jax_patterns import UNPREPARED_CALL
 from ...keys.names import module_of
 from ...keys.record import Record
 from ...keys.signature import is_weak, shape_of, shared_differences
@@ -332,11 +333,11 @@ def _slow_trace(
             if spent >= _SLOW_TRACE_SHARE * (ready - run.processes[process].start["time"] - compiling):
                 slow, seconds = slow + lines, seconds + spent
     states = {each["state"] for process in run.processes for each in process.direct if each["function"] == name}
-    if slow and (not states or "refused" in states):  # Otherwise direct mode is about to skip it.
+    if slow and (not states or states & {"refused", "not-worth-it"}):  # Otherwise direct mode is about to skip it.
         slowest = max(slow, key=lambda each: each.total)
         note, own = note_of(slowest.key), run.processes[slowest.process]
         is_out = states or slowest.entry or own.job or any(is_url(cache["directory"]) for cache in own.caches)
-        is_known = note and note.text and not note.facts["callbacks"] and has_only_jaxs_own_calls(note.text)
+        is_known = note and note.text and not note.facts["callbacks"] and not re.search(UNPREPARED_CALL, note.text)
         direct_name = slowest.event.get("direct_name") if is_known and not is_out else None
         if direct_name and slowest.function.place and was_refused(direct_name, slowest.function.place.file):
             direct_name = None

@@ -41,7 +41,7 @@ _PURE_NAMES = {
         isgeneratorfunction ismethod ismethoddescriptor ismodule isroutine signature unwrap
         """,
     "io": "open StringIO BytesIO",
-    "logging": "getLogger debug info Logger RootLogger Filterer",
+    "logging": "getLogger critical debug error info log warning Logger LoggerAdapter RootLogger Filterer",
     "os": "getenv fspath PathLike _Environ",
     "posix": "dup fspath listdir",
     "sys": "intern exc_info exception version_info float_info",
@@ -64,6 +64,8 @@ _IMPURE_NAMES = {
 }
 _IMPURE_NUMPY = ("numpy.random", "numpy.ctypeslib", "numpy.testing")
 IMPURE_JAX_PREFIXES = ("register_", "print_")
+REGISTER_CLASS = "register_pytree_node_class"
+"""Allowed all the same. It takes all from the class itself, so a hit can call it again."""
 
 RANDOM_MODULES = ("random", "secrets", "numpy.random")
 """Refused by name. The walk would refuse them too, but by the name of some class behind them."""
@@ -79,7 +81,7 @@ def _is_allowed(owner: Owner, module: str, name: str) -> bool:
     package = module.partition(".")[0].lstrip("_")
     is_listed_impure = name in _IMPURE_NAMES.get(package, "").split()
     if owner == "jax":
-        return not is_listed_impure and not name.startswith(IMPURE_JAX_PREFIXES)
+        return not is_listed_impure and (name == REGISTER_CLASS or not name.startswith(IMPURE_JAX_PREFIXES))
     if owner == "numpy":
         return not is_listed_impure and not module.startswith(_IMPURE_NUMPY)
     if package in _PURE_MODULES or package == "builtins":
@@ -139,11 +141,6 @@ MADE_FLOATS = {("optax.schedules._schedule", "cosine_decay_schedule.<locals>.sch
 
 SERIAL_NUMBER = ("flax.ids", "FlaxId")
 """Linen's number for a module. It only tells whether two are one, so only which are equal counts."""
-
-FLAG_VALUES = ("absl.flags._flagvalues", "FlagValues")
-"""Abseil's registry, which keys tables by `id`. Only the flags themselves count."""
-FLAG_MACHINERY = ("parser", "serializer", "validators")
-"""The attributes that have done their work once a flag has its value."""
 
 NATIVE_ENUMS = ("mujoco._enums",)
 """Native classes whose instances are fixed numbers."""

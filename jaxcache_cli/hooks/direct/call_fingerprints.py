@@ -19,10 +19,11 @@ from functools import cached_property
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import NamedTuple
 
+from ...clock import time
 from ..capture.introspection import owner_of_file, owner_of_function
 from .allowlist import RefusalError
 from .describers import describer_for, new_walk
-from .fingerprint import Roots, TraceFingerprint, add_call, take_fingerprint
+from .fingerprint import Roots, SeenParts, TraceFingerprint, add_call, take_fingerprint
 from .jax.jit_call import JitCall
 from .jax.patch_scan import PatchScan, PatchScanner, loaded_modules
 from .shortcut import FunctionDigests, Manifest
@@ -63,13 +64,15 @@ class CallFingerprints:
         self.call, self._scanner, self._provenances = call, scanner, provenances
         jitted = call.jitted
         self.roots: Roots = [(jitted.name, jitted.function), ("the options of jit", jitted.info), *call.arguments()]
-        self._modules, self.arrays = loaded_modules(), ArrayDigests()
+        self.arrays = ArrayDigests()
         self.outdated: list[CodeType] = []
         """Code whose result JAX or an `lru_cache` has kept, though what it reads has changed."""
         self._written_by = {entry: each for each in list(provenances) for entry in each.entries}
         self._still_holds: dict[LruProvenance, bool] = {}
         self._unaccounted: _Entries = {}
         """The entries after the trace that no earlier one accounts for."""
+        self._parts: SeenParts = {}
+        self._walk_seconds = 0.0
         self.befores: dict[Manifest, BeforeTrace | RefusalError] = {}
 
     def with_options(self, options: object) -> CallFingerprints:
@@ -96,7 +99,12 @@ class CallFingerprints:
 
     def kind_of_call(self) -> str:
         """A digest of the arguments' types, names and placements."""
-        return new_walk(self.arrays).digest_of((self.call.placed, self.call.mesh, self.call.spelling), "arguments")[:16]
+        kind = self.call.placed, self.call.mesh, self.call.spelling, self.call.is_lowering
+        return new_walk(self.arrays).digest_of(kind, "arguments")[:16]
+
+    @cached_property
+    def _modules(self) -> list[str]:
+        return loaded_modules()
 
     def scan_now(self) -> PatchScan:
         """A scan for patches, of the modules that were there before the trace."""
@@ -117,24 +125,39 @@ class CallFingerprints:
         return found if isinstance(found, BeforeTrace) else None
 
     @_without_collections()
-    def after(self, seen: Manifest, used: set[str], scan: PatchScan) -> tuple[Manifest, TraceFingerprint]:
-        """The fingerprint after the trace, with a manifest widened to those of the traces whose entries it may use."""
-        manifest = seen
+    def after(self, manifest: Manifest, parts: SeenParts, used: set[str], scan: PatchScan) -> TraceFingerprint:
+        """The fingerprint after the trace. It takes in all that was read by the traces whose entries it may use."""
+        self._parts, included = dict(parts), set[LruProvenance]()
         while True:
-            taken = take_fingerprint(self.roots, manifest, scan, self.arrays)
+            started = time.perf_counter()
+            taken = take_fingerprint(self.roots, manifest, scan, self.arrays, self._parts)
+            self._walk_seconds = time.perf_counter() - started
             taken.walk.is_lenient = True  # What this trace has put in an `lru_cache` is no part of any fingerprint.
             _, relied_on, self._unaccounted = self._read_lru_caches(taken.walk, manifest)
             taken.walk.is_lenient = False
-            wider = Manifest(manifest.union(*(each.manifest.less_tested(used) for each in relied_on)))
-            if wider == manifest:
-                return manifest, taken
-            manifest = wider
+            if relied_on <= included:
+                return taken
+            for each in relied_on - included:
+                manifest = Manifest(manifest | each.manifest.for_another(used))
+                for number, theirs in each.parts.items():
+                    ours = self._parts.get(number, theirs)
+                    self._parts[number] = None if ours is None or theirs is None else ours | theirs
+            included |= relied_on
 
-    def note_lru_writes(self, manifest: Manifest, after: TraceFingerprint, caches_before: list[LruCache]) -> None:
+    @property
+    def check_seconds(self) -> float:
+        """What a hit would take, as far as it has been measured."""
+        return self._scanner.seconds + self._walk_seconds
+
+    @_without_collections()
+    def now(self, manifest: Manifest) -> TraceFingerprint:
+        return take_fingerprint(self.roots, manifest, self.scan_now(), self.arrays)
+
+    def note_lru_writes(self, settled: TraceFingerprint, caches_before: list[LruCache]) -> None:
         """Put down to this trace what those `lru_cache`s have gained."""
         seen, old = {id(cache.holder) for cache in caches_before} - {id(sys)}, _entries_in(caches_before)
         if new := {each: pair for each, pair in self._unaccounted.items() if each[0] in seen and each not in old}:
-            provenance = LruProvenance(self.roots, self._modules, manifest, after.digest, new)
+            provenance = LruProvenance(self.roots, self._modules, settled, self._parts, new)
             self.call.memory.provenances.append(provenance)
             self._provenances.add(provenance)
 
@@ -172,9 +195,12 @@ class CallFingerprints:
 class LruProvenance:
     """What a watched trace depended on, and what it put in `lru_cache`s."""
 
-    def __init__(self, roots: Roots, modules: list[str], manifest: Manifest, digest: str, entries: _Entries) -> None:
+    def __init__(
+        self, roots: Roots, modules: list[str], taken: TraceFingerprint, parts: SeenParts, entries: _Entries
+    ) -> None:
         self._label, self._function, self._rest = roots[0][0], weakref.ref(roots[0][1]), roots[1:]
-        self._modules, self.manifest, self._digest, self.entries = modules, manifest, digest, entries
+        self._modules, self.manifest, self._digest = modules, taken.manifest, taken.digest
+        self.parts, self.entries = parts, entries
         self._entries_digest = _digest_of_data(entries)
 
     @property

@@ -22,7 +22,7 @@ import types
 import typing
 import weakref
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from types import BuiltinFunctionType, CodeType, FunctionType, GenericAlias, ModuleType, SimpleNamespace, UnionType
 from typing import Any, NamedTuple
 
@@ -42,7 +42,18 @@ from . import allowlist
 from .allowlist import WATCHED, RefusalError
 from .jax import values
 from .jax.patch_scan import PatchScan
-from .walk import ATOMS, ArrayDigests, Describer, LruCache, Position, Walk, code_digest, hashed, in_fixed_order
+from .walk import (
+    ATOMS,
+    ArrayDigests,
+    Describer,
+    Intrusion,
+    LruCache,
+    Position,
+    Walk,
+    code_digest,
+    hashed,
+    in_fixed_order,
+)
 
 # Native classes, and those that derive from them. One that is not here is refused.
 
@@ -99,7 +110,7 @@ def _native_contents() -> dict[int, _Contents]:
         OrderedDict: functools.partial(flat_items, OrderedDict),
         defaultdict: lambda value: [value.default_factory, *flat_items(dict, value)],
         collections.deque: lambda value: [value.maxlen, *collections.deque.__iter__(value)],
-        type(vars(ObjectLayout)["contents"]): lambda getter: getter.__reduce__()[1][:1],
+        TUPLE_GETTER: lambda getter: getter.__reduce__()[1][:1],
         types.SimpleNamespace: _nothing,
         types.MappingProxyType: gc.get_referents,
         types.ClassMethodDescriptorType: _descriptor,
@@ -141,6 +152,9 @@ class ObjectLayout(NamedTuple):
         return found
 
 
+TUPLE_GETTER = type(vars(ObjectLayout)["contents"])
+
+
 def is_native(kind: type) -> bool:
     return not kind.__flags__ & _HEAP_TYPE or bool(kind.__flags__ & _IMMUTABLE_TYPE)
 
@@ -167,6 +181,7 @@ _UNREAD_MEMBERS = frozenset(
     {"_abc_impl", "__firstlineno__", "__slotnames__", "__classdictcell__", "__dict__", "__weakref__", *ANNOTATIONS}
 )
 """Python's own notes on a class."""
+_STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _UNREAD_FIELDS = ("__annotations__", "__annotate__")
 _IMPORT_NOTES = ("__builtins__", "__spec__", "__loader__", "__cached__", "__warningregistry__", *ANNOTATIONS)
 _DISPATCH_NOTES = ("dispatch_cache", "cache_token")
@@ -227,35 +242,48 @@ def _code(walk: Walk, value: CodeType) -> None:
 
 
 def _function(walk: Walk, value: FunctionType) -> None:
-    owner, namespace = owner_of_function(value), value.__globals__
-    closure, name = closure_of(value), value.__code__.co_qualname
-    position = walk.position
+    owner, namespace, code = owner_of_function(value), value.__globals__, value.__code__
+    module = str(namespace.get("__name__"))
     if owner in WATCHED:
-        walk.position = position._replace(is_own=owner == "own")
-        _code(walk, value.__code__)
-        walk.write(value.__qualname__, namespace.get("__name__"), _annotations(value), owner == "own" and value.__doc__)
-        for word in allowlist.MADE_FLOATS.get((str(namespace.get("__name__")), name), ()):
-            closure[word] = float(number) if isinstance(number := closure.get(word), int) else number
-        if registered_name(namespace) is None:  # No manifest can name these globals.
-            mentioned = {word for each in nested_code(value.__code__) for word in each.co_names}
-            closure |= {word: namespace[word] for word in sorted(mentioned) if word in namespace}
+        walk.position = walk.position._replace(is_own=owner == "own")
+        walk.write(value.__qualname__, module)
+        if owner == "own":
+            arguments = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & _STARRED).bit_count()
+            signature = code.co_varnames[:arguments], code.co_argcount, code.co_posonlyargcount, code.co_flags
+            walk.rows.append((own_code_label(code) or walk.position.label, signature))
+            walk.write(_annotations(value), value.__doc__)
     else:
-        module = str(namespace.get("__name__"))
-        if not value.__code__.co_filename.startswith("<") or registered_name(namespace):
-            allowlist.check(owner, module, name)
-        walk.write(module, name)
-        if owner == "jaxcache" or (not closure and defined_as(module, name) is value):
+        if not code.co_filename.startswith("<") or registered_name(namespace):
+            allowlist.check(owner, module, code.co_qualname)
+        walk.write(module, code.co_qualname)
+        if owner == "jaxcache" or (not value.__closure__ and defined_as(module, code.co_qualname) is value):
             return
-        if module == "functools":
-            closure = {word: each for word, each in closure.items() if word not in _DISPATCH_NOTES}
     attributes = {
         word: each for word, each in vars(value).items() if word != "_clear_cache" and word not in ANNOTATIONS
     }
-    positional = reversed(value.__code__.co_varnames[: value.__code__.co_argcount])
+    positional = reversed(code.co_varnames[: code.co_argcount])
     defaults = dict(zip(positional, reversed(value.__defaults__ or ()), strict=False))
     walk.write(value.__name__)
-    walk.write_fields(defaults | (value.__kwdefaults__ or {}), "'s default for {}")
-    walk.write_fields(attributes)
+    if defaults or value.__kwdefaults__ or attributes:
+        walk.write_fields(defaults | (value.__kwdefaults__ or {}), "'s default for {}")
+        walk.write_fields(attributes)
+    if owner not in WATCHED or walk.reads.has_run(walk, value):
+        write_body(walk, value)
+
+
+def write_body(walk: Walk, value: FunctionType) -> None:
+    """Write what matters only if a function runs: its code, and what it closes over."""
+    owner, namespace, code = owner_of_function(value), value.__globals__, value.__code__
+    closure, module, position = closure_of(value), str(namespace.get("__name__")), walk.position
+    if owner in WATCHED:
+        _code(walk, code)
+        for word in allowlist.MADE_FLOATS.get((module, code.co_qualname), ()):
+            closure[word] = float(number) if isinstance(number := closure.get(word), int) else number
+        if registered_name(namespace) is None:  # No manifest can name these globals.
+            mentioned = {word for each in nested_code(code) for word in each.co_names}
+            walk.write_fields({word: namespace[word] for word in sorted(mentioned) if word in namespace})
+    elif module == "functools":
+        closure = {word: each for word, each in closure.items() if word not in _DISPATCH_NOTES}
     if owner == "own":  # The program knows these by their own names.
         for word, each in closure.items():
             walk.add_at(Position(word, True, 0, position.root), each, word)
@@ -325,6 +353,10 @@ def _registrations(kind: type) -> list[object]:
     return [*standard, *map(_mention, in_fixed_order(_registered_with(kind)))]
 
 
+def members_of(kind: type) -> dict[str, Any]:
+    return {name: each for name, each in vars(kind).items() if not issubclass(type(each), Intrusion)}
+
+
 def _class(walk: Walk, value: type) -> None:
     module, owner = value.__module__, owner_of_module(value.__module__)
     walk.write(module, value.__qualname__)
@@ -347,7 +379,7 @@ def _class(walk: Walk, value: type) -> None:
         walk.position = walk.position._replace(is_own=is_own)
     walk.write(type(value), value.__bases__, _annotations(value), *walk.scan.rules.get(id(value), ()))
     walk.write(*_registrations(value))
-    members = {name: each for name, each in vars(value).items() if name not in _UNREAD_MEMBERS}
+    members = {name: each for name, each in members_of(value).items() if name not in _UNREAD_MEMBERS}
     if type(by_value := members.get("_value2member_map_")) is dict:
         members["_value2member_map_"] = list(by_value.items())  # An enum's values must not become labels.
     if type(doc := members.get("__doc__")) is str:
@@ -374,9 +406,49 @@ def describe_logger(logger: logging.Logger) -> tuple[object, ...]:
     return *levels, logger.propagate, len(logger.filters), logger.hasHandlers(), handlers
 
 
+KEYS = "<keys>"
+"""Stands among the parts that were read for the list of their names."""
+
+
+def _fields(layout: ObjectLayout, value: object) -> dict[str, object]:
+    fields, kind = layout.fields(value), type(value)
+    if "__orig_class__" in fields:
+        fields["__orig_class__"] = _mention(fields["__orig_class__"])
+    for name in (*_UNREAD_FIELDS, *allowlist.BOOKKEEPING.get((kind.__module__, kind.__qualname__), ())):
+        fields.pop(name, None)
+    return fields
+
+
+def named_parts(value: Any) -> dict[str, object]:
+    """What can be read by name: a dict's items, a named tuple's, or else attributes."""
+    if (kind := type(value)) is dict:
+        return value  # type: ignore[no-any-return]
+    if issubclass(kind, tuple):
+        return dict(zip(getattr(kind, "_fields", ()), tuple.__iter__(value), strict=False))
+    return _fields(layout_of(kind), value)
+
+
+def write_parts(walk: Walk, value: Any, names: Collection[str] | None) -> None:
+    """Write those parts of an object, or with None, all of it."""
+    if names is None:
+        _write_whole(layout_of(type(value)), walk, value)
+    elif names:
+        parts = named_parts(value)
+        if KEYS in names:
+            walk.write(*parts)
+        spelling = "[{!r}]" if type(value) is dict else ".{}"
+        walk.write_fields({name: parts[name] for name in sorted(names) if name in parts}, spelling)
+
+
 def _instance(layout: ObjectLayout, walk: Walk, value: Any) -> None:
-    kind = type(value)
-    walk.write(kind, *walk.scan.rules.get(id(value), ()))
+    walk.write(type(value), *walk.scan.rules.get(id(value), ()))
+    if (names := walk.reads.parts_of(walk, value)) is None:
+        _write_whole(layout, walk, value)
+    else:
+        write_parts(walk, value, names)
+
+
+def _write_whole(layout: ObjectLayout, walk: Walk, value: Any) -> None:
     # Copying a dict would hash any key but a string.
     if layout.base is dict and all(type(key) is str for key in dict.keys(value)):
         walk.write_fields(dict(dict.items(value)), "[{!r}]")
@@ -384,17 +456,12 @@ def _instance(layout: ObjectLayout, walk: Walk, value: Any) -> None:
         walk.write(*in_fixed_order(layout.contents(value)))
     elif layout.base is sys.modules["numpy"].ndarray:
         walk.write(*walk.arrays.of_numpy(value))
-    elif layout.base is tuple and len(names := getattr(kind, "_fields", ())) == tuple.__len__(value):
-        walk.write_fields(dict(zip(names, layout.contents(value), strict=True)))
+    elif layout.base is tuple and len(getattr(type(value), "_fields", ())) == tuple.__len__(value):
+        walk.write_fields(named_parts(value))
     else:
         walk.write(*layout.contents(value))
     if layout.has_dict or layout.slots:
-        fields = layout.fields(value)
-        if "__orig_class__" in fields:
-            fields["__orig_class__"] = _mention(fields["__orig_class__"])
-        for name in (*_UNREAD_FIELDS, *allowlist.BOOKKEEPING.get((kind.__module__, kind.__qualname__), ())):
-            fields.pop(name, None)
-        walk.write_fields(fields)
+        walk.write_fields(_fields(layout, value))
 
 
 def _refused(reason: str, walk: Walk, value: object) -> None:
@@ -440,17 +507,6 @@ def _logger(walk: Walk, value: logging.Logger) -> None:
 
 def _weak_keys(walk: Walk, value: Any) -> None:
     walk.write(type(value), *flat_items(weakref.WeakKeyDictionary, value))
-
-
-def _flags(walk: Walk, value: Any) -> None:
-    fields = vars(value)
-    flags = sorted(fields["__flags"].items())
-    walk.write(type(value), fields["__flags_parsed"], *in_fixed_order({type(flag) for _, flag in flags}))
-    walk.write_fields({name: _flag_state(flag) for name, flag in flags if not values.is_setting(name)})
-
-
-def _flag_state(flag: Any) -> tuple[object, ...]:
-    return tuple(item for item in vars(flag).items() if item[0] not in allowlist.FLAG_MACHINERY)
 
 
 def _serial_number(walk: Walk, value: Any) -> None:
@@ -511,8 +567,6 @@ def describer_for(kind: type) -> Describer:
         return _logger
     if kind.__module__ in ("typing", "typing_extensions") and owner_of_module(kind.__module__) == "python":
         return _annotation
-    if name == allowlist.FLAG_VALUES:
-        return _flags
     if name == allowlist.SERIAL_NUMBER:
         return _serial_number
     if kind.__module__ in allowlist.NATIVE_ENUMS:

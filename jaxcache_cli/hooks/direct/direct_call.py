@@ -5,12 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import threading
-import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from functools import partial
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ...clock import time
 from ...runs.events import DirectState
@@ -19,41 +17,28 @@ from ..cache import FolderCache
 from ..capture.introspection import owner_of_file
 from ..faults import failing_open
 from ..jax.signals import shielded
-from ..request import Listener
-from .call_fingerprints import BeforeTrace, CallFingerprints, LruProvenance
+from .call_fingerprints import BeforeTrace, CallFingerprints
+from .fills import put
 from .fingerprint import TraceFingerprint, describe_change, file_stamps, outline, shallow_fingerprint
 from .jax import executable
 from .jax.executable import DirectExecutable
-from .jax.jit_call import FastPathResult
-from .jax.patch_scan import PatchScanner
+from .jax.staged import lowered_like
+from .process import ProcessState, Reporter
 from .recording import RecordedTrace, Recording
-from .serving import OTHER_CONSTANTS, OTHER_PROGRAM, OTHER_RESULT, ShortcutLoader
-from .shortcut import Manifest, Shortcut, ShortcutBody, StoredRefusal
+from .serving import OTHER_CONSTANTS, OTHER_EFFECTS, OTHER_PROGRAM, OTHER_RESULT, Effects, ShortcutLoader, serve_from
+from .shortcut import Manifest, Shortcut, ShortcutBody, StoredRefusal, TraceOutcome
 from .shortcut_store import ShortcutStore
 from .watch_findings import Objection
-from .watcher import Monitor
+from .worth import is_too_quick, too_quick
+
+T = TypeVar("T")
 
 _MANIFESTS_TRIED = 4
 
-Reporter = Callable[[DirectState, str], None]
+_NOT_COMPILED = "the program wants more of its `.lower()` than a plain `.compile()`"
+
 _Refusal = tuple[ShortcutBody, StoredRefusal]
 """A refusal to store, all but its message."""
-
-
-@dataclass
-class ProcessState:
-    """What the direct calls of one process share."""
-
-    monitor: Monitor
-    listening: Callable[[Listener], contextlib.AbstractContextManager[None]]
-    is_checking: bool = False
-    started_ns: int = field(default_factory=time.time_ns)
-    scanner: PatchScanner = field(default_factory=PatchScanner)
-    provenances: weakref.WeakSet[LruProvenance] = field(default_factory=weakref.WeakSet)
-    watching: threading.Lock = field(default_factory=threading.Lock)
-    """Held while a trace is watched, which is one at a time."""
-    earlier_calls: dict[ShortcutName, EarlierCall] = field(default_factory=dict)
-    """Those of all functions, since they may share an inner one's trace."""
 
 
 class EarlierCall(NamedTuple):
@@ -91,7 +76,7 @@ def withdraw_if_changed(fingerprints: CallFingerprints, report: Reporter, *, onl
 
     Call this where JAX is to use its own trace again. After a hit it would have none, and read the new values.
     """
-    earlier_calls, changed = fingerprints.call.earlier_calls, False
+    earlier_calls, changed = fingerprints.call.traces.earlier_calls, False
     for each in [each for each in earlier_calls if not (only_hits and each.refusal)]:
         if message := each.change(fingerprints):
             earlier_calls.remove(each)
@@ -109,27 +94,51 @@ class DirectCall:
         cache: FolderCache,
         shared: ProcessState,
         report: Reporter,
+        started: float,
     ) -> None:
         self._fingerprints, self._call, self._store, self._cache = fingerprints, fingerprints.call, store, cache
-        self._shared, self._report, self._is_checking = shared, report, shared.is_checking
+        self._shared, self._reporter, self._is_checking = shared, report, shared.is_checking
+        self._times, self._minimum = shared.trace_times(cache), shared.minimum
+        self._busy_since: float | None = started
+        self._cost = 0.0
+        """The seconds that direct mode has added to this call, and has not yet reported."""
         self._known, self._process = store.here(), cache.run.journal.id
         self._outline = outline(fingerprints.roots)
         self._shallow: dict[Manifest, str] = {}
         self._match: Shortcut | None = None
         self._loader: ShortcutLoader | None = None
         self._recording: Recording | None = None
+        self._unless_compiled: list[ShortcutName] = []
+        self._kept: _Refusal | None = None
         self._held, self._watching = contextlib.ExitStack(), contextlib.ExitStack()
+
+    def _pause(self) -> None:
+        """Stop counting the time as direct mode's own."""
+        if self._busy_since is not None:
+            self._cost, self._busy_since = self._cost + time.perf_counter() - self._busy_since, None
+
+    def _report(self, state: DirectState, message: str, seconds_spared: float = 0.0) -> None:
+        if self._busy_since is not None:
+            self._pause()
+            self._busy_since = time.perf_counter()
+        seconds, self._cost = seconds_spared - self._cost, 0.0
+        self._reporter(state, message, seconds)
 
     # 1. Before the trace.
 
-    def known_refusal(self) -> str | None:
-        """The message of a stored refusal that has not lapsed."""
+    def is_ruled_out(self) -> bool:
+        """Whether a stored refusal has not lapsed. If so, it is reported."""
         for _, body, manifest in self._known:
-            if refusal := body["refusal"]:
+            timing = body.get("seconds", 0.0), body.get("check_seconds", 0.0)
+            if (refusal := body["refusal"]) and (not timing[1] or is_too_quick(timing, self._minimum)):
                 now = self._shallow[manifest] = shallow_fingerprint(self._fingerprints.roots, manifest)
                 if (now, file_stamps(refusal["files"])) == (refusal["glance"], refusal["stamps"]):
-                    return refusal["message"]
-        return None
+                    if timing[1]:
+                        self._report("not-worth-it", too_quick(timing, self._minimum))
+                    else:
+                        self._report("refused", refusal["message"])
+                    return True
+        return False
 
     def search(self) -> bool:
         """Look for a shortcut, and return whether there is one to serve."""
@@ -142,7 +151,8 @@ class DirectCall:
         if match is None or self._is_checking:
             for manifest in self._fingerprints.befores:
                 self._shallow[manifest] = shallow_fingerprint(self._fingerprints.roots, manifest)
-        if match and (before := self._fingerprints.before(match.manifest)) and not self._is_checking:
+        is_worth_it = match and match.body.get("seconds", 0.0) >= (self._minimum or 0.0)
+        if match and (before := self._fingerprints.before(match.manifest)) and is_worth_it and not self._is_checking:
             outcome, loading = match.body["outcome"], match.body["loading"]
             if outcome and loading:
                 self._loader = ShortcutLoader(match.manifest, outcome, loading, before.fingerprint)
@@ -162,33 +172,53 @@ class DirectCall:
 
     # 2. A hit.
 
-    def serve(self) -> FastPathResult | None:
-        if (loader := self._loader) is None:
+    def serve(self) -> Any:
+        if (loader := self._loader) is None or (match := self._match) is None:
             return None
         call = self._call
+        self._pause()
         with contextlib.nullcontext() if loader.is_loaded(call) else executable.timed_as_request(loader.interface):
-            loaded = shielded(self._load, loader)
+            loaded = shielded(self._failing_open, loader.load, call, self._cache.location.spelled)
         if loaded is None:
             return None
         loader.import_as_the_trace_would()
-        call.memory.decided[call.placed] = loaded
-        return loaded.call(call)
+        if (ready := shielded(self._failing_open, self._take, loader, loaded, match)) is None:
+            return None
+        program, effects = ready
+        if not call.traces.is_traced:
+            call.traces.is_traced = True
+            for holder, key, _, value in effects.fills:
+                put(holder, key, value)
+            for said in effects.output:
+                said.repeat()
+        call.memory.decided[call.placed, call.is_lowering] = program
+        return serve_from(program, call)
 
-    def _load(self, loader: ShortcutLoader) -> DirectExecutable | None:
+    def _failing_open(self, function: Callable[..., T], *arguments: object) -> T | None:
         with failing_open(self._cache.run):
-            if loaded := loader.load(self._call, self._cache.location.spelled):
-                self._report("hit", "its trace was skipped")
-                if self._match and (before := self._fingerprints.before(self._match.manifest)):
-                    self._remember(self._match.manifest, before.fingerprint, [self._match.name], None)
-            return loaded
+            return function(*arguments)
         return None
 
+    def _take(self, loader: ShortcutLoader, loaded: object, match: Shortcut) -> tuple[DirectExecutable, Effects]:
+        self._busy_since = time.perf_counter()
+        for kind in loader.registered:
+            executable.register_class(kind)
+        ready, seconds = (loader.around(loaded), loader.effects()), match.body.get("seconds", 0.0)
+        if (before := self._fingerprints.before(match.manifest)) and (outcome := match.body["outcome"]):
+            self._remember(before.fingerprint, outcome, [match.name], None)
+        self._call.traces.seconds = max(self._call.traces.seconds, seconds)
+        self._times.note(self._call.jitted, (seconds, 0.0), self._minimum)
+        self._report("hit", "its trace was skipped", seconds)
+        return ready
+
     def _remember(
-        self, manifest: Manifest, taken: TraceFingerprint, names: list[ShortcutName], refusal: _Refusal | None
+        self, taken: TraceFingerprint, outcome: TraceOutcome, names: list[ShortcutName], refusal: _Refusal | None
     ) -> None:
-        options, codes, state = self._call.jitted.info, set(map(id, taken.codes)), self._state_if_wrong
-        earlier = EarlierCall(options, codes, manifest, taken.digest, taken.notes(), self._store, names, state, refusal)
-        self._call.earlier_calls.append(earlier)
+        options, codes, digest = self._call.jitted.info, set(map(id, taken.codes)), outcome.get("settled", taken.digest)
+        notes, state = taken.notes(), self._state_if_wrong
+        earlier = EarlierCall(options, codes, taken.manifest, digest, notes, self._store, names, state, refusal)
+        self._call.traces.earlier_calls.append(earlier)
+        self._shared.taken.add(id(self._call.jitted.function))
         self._shared.earlier_calls[names[0]] = earlier._replace(options=None, notes={})  # It outlives the function.
 
     @property
@@ -216,7 +246,7 @@ class DirectCall:
             raise
 
     def _start_watching(self, outer: FrameType) -> None:
-        shared = self._shared
+        shared, self._busy_since = self._shared, self._busy_since or time.perf_counter()
         with failing_open(self._cache.run):
             # The calls that it would have to agree with must be traced too, which the next run does.
             if withdraw_if_changed(self._fingerprints, self._report, only_hits=True):
@@ -230,30 +260,93 @@ class DirectCall:
             self._watching.enter_context(shared.listening(recording))
             self._watching.enter_context(recording.watching(outer))
             self._recording = recording
+            self._pause()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._held:
+            if recording := self._recording:
+                recording.end_timing()
             self._watching.close()
-            recording, self._recording = self._recording, None
+            self._recording, self._busy_since = None, time.perf_counter()
+            self._call.traces.is_traced |= error is None
             if recording and error is None:
-                shielded(self._conclude, recording)
+                shielded(self._failing_open, self._examine, recording)
             elif recording:
                 shielded(self._report, "recording", "its call ended in an error, so nothing was kept")
 
     # 4. What came of it.
 
-    def _conclude(self, recording: Recording) -> None:
-        with failing_open(self._cache.run):
-            found = recording.conclude()
-            self._withdraw_outdated()
-            if isinstance(found, RecordedTrace):
-                self._judge(found, recording)
-            elif withdraw_if_changed(self._fingerprints, self._report):
-                self._store.remove(self._matched)
-            elif found:
-                self._refuse(self._state_if_wrong, found, recording, self._matched)
-            else:
-                self._report("refused", "JAX had compiled it before this call, as `.lower().compile()` does")
+    def _examine(self, recording: Recording) -> None:
+        self._cost += recording.watch_seconds
+        self._call.traces.seconds = max(self._call.traces.seconds, recording.seconds)
+        if self._steps_aside(recording):
+            return
+        if objection := recording.examine():
+            self._conclude(objection, recording)
+        elif self._steps_aside(recording):  # Now that more of a hit's check has been measured.
+            return
+        elif self._call.is_lowering:
+            # In case the program never compiles it.
+            self._recording, self._unless_compiled = recording, self._store_refusal(_NOT_COMPILED, recording)
+            self._pause()
+        else:
+            self._conclude(recording.conclude(), recording)
+
+    def _steps_aside(self, recording: Recording) -> bool:
+        jitted, timing = self._call.jitted, (self._call.traces.seconds, self._fingerprints.check_seconds)
+        if not is_too_quick(timing, self._minimum):
+            return False
+        if self._times.has_slow_calls(jitted, self._minimum):
+            body = _with_message(self._refusal(recording), "")
+            self._store.add("refused", {**body, "seconds": timing[0], "check_seconds": timing[1]}, [])
+        self._times.note(jitted, timing, self._minimum)
+        withdraw_if_changed(self._fingerprints, self._report)
+        self._report("not-worth-it", too_quick(timing, self._minimum))
+        return True
+
+    def staged(self, lowered: Any) -> Any:
+        if self._recording is None:
+            return lowered
+        waiting, self._recording = [self._recording], None
+        return lowered_like(lowered, partial(self._compile, lowered, waiting), partial(self._hand_over, lowered))
+
+    def _compile(self, lowered: Any, waiting: list[Recording]) -> Any:
+        if not waiting:
+            return lowered.compile()
+        (recording := waiting.pop()).is_compiling = True
+        with self._shared.listening(recording):
+            compiled = lowered.compile()
+        shielded(self._failing_open, self._compiled, recording, compiled)
+        return compiled
+
+    def _compiled(self, recording: Recording, compiled: object) -> None:
+        self._busy_since = time.perf_counter()
+        self._store.remove(self._unless_compiled)
+        self._conclude(recording.conclude(compiled), recording)
+        self._kept = self._refusal(recording)
+        self._pause()
+
+    def _hand_over(self, lowered: Any) -> Any:
+        """Give the program all that JAX has lowered. Each run would then trace, so no shortcut can spare that."""
+        if self._kept and not self._is_checking:
+            shielded(self._failing_open, self._store.add, "refused", _with_message(self._kept, _NOT_COMPILED), [])
+        if not self._is_checking:
+            shielded(self._report, "refused", _NOT_COMPILED)
+        return lowered
+
+    def _conclude(self, found: RecordedTrace | Objection | None, recording: Recording) -> None:
+        self._times.note(
+            self._call.jitted, (self._call.traces.seconds, self._fingerprints.check_seconds), self._minimum
+        )
+        self._withdraw_outdated()
+        if isinstance(found, RecordedTrace):
+            self._judge(found, recording)
+        elif withdraw_if_changed(self._fingerprints, self._report):
+            self._store.remove(self._matched)
+        elif found:
+            self._refuse(self._state_if_wrong, found, recording, self._matched)
+        else:
+            self._refuse("refused", Objection("JAX had compiled it before, by another way"), recording, [])
 
     @property
     def _matched(self) -> list[ShortcutName]:
@@ -272,7 +365,7 @@ class DirectCall:
             self._report("recording", "it was traced, because its entry was missing")
             names = self._matched
         if names:
-            self._remember(recording.manifest, recorded.fingerprint, names, self._refusal(recording))
+            self._remember(recorded.fingerprint, recorded.outcome, names, self._refusal(recording))
 
     def _keep(self, recorded: RecordedTrace, recording: Recording) -> list[ShortcutName]:
         before = recorded.before
@@ -282,6 +375,7 @@ class DirectCall:
         body = self._body(recording.manifest)
         body["digest"], body["history"] = recorded.fingerprint.digest, history
         body["outcome"], body["loading"] = recorded.outcome, recorded.loading
+        body["seconds"] = round(recording.seconds, 4)
         body["notes"] = before.notes() if before else recorded.fingerprint.notes()
         spent = [each.name for each in alike if each.name.stage == "candidate"]
         differences = [(each.body["history"], _difference(each, recorded)) for each in others]
@@ -336,11 +430,17 @@ class DirectCall:
         if self._fingerprints.outdated and state != "stale":
             self._store.remove(wrong)  # Each run must see it again, in case an earlier call's refusal has lapsed.
             return
-        lapsed = [each.name for each in self._known if each.body["refusal"] and each.manifest == recording.manifest]
-        self._store.add("refused", _with_message(self._refusal(recording), message), [*wrong, *lapsed])
+        self._store_refusal(message, recording, wrong)
+
+    def _store_refusal(
+        self, message: str, recording: Recording, wrong: Iterable[ShortcutName] = ()
+    ) -> list[ShortcutName]:
+        manifest = recording.manifest_so_far
+        lapsed = [each.name for each in self._known if each.body["refusal"] and each.manifest == manifest]
+        return [self._store.add("refused", _with_message(self._refusal(recording), message), [*wrong, *lapsed])]
 
     def _refusal(self, recording: Recording) -> _Refusal:
-        manifest, files = recording.manifest, recording.files
+        manifest, files = recording.manifest_so_far, recording.files
         # As things were before the trace, if that is known. A trace with a side effect leaves them otherwise.
         seen = self._shallow.get(manifest) or shallow_fingerprint(self._fingerprints.roots, manifest)
         return self._body(manifest), StoredRefusal(message="", files=files, stamps=file_stamps(files), glance=seen)
@@ -356,4 +456,6 @@ def _difference(shortcut: Shortcut, recorded: RecordedTrace) -> str | None:
         return None
     if theirs is None or theirs["key"] != ours["key"]:
         return OTHER_PROGRAM
+    if any(theirs.get(name) != ours.get(name) for name in ("fills", "registered", "output", "settled")):
+        return OTHER_EFFECTS
     return OTHER_CONSTANTS if theirs["constants"] != ours["constants"] else OTHER_RESULT

@@ -5,15 +5,17 @@ from __future__ import annotations
 import builtins
 import functools
 import hashlib
+import json
 import logging
 import os
 import pathlib
 import stat
 import sys
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from importlib.machinery import ModuleSpec
-from types import CodeType, FunctionType
+from itertools import islice
+from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from ...debug import swallowing
@@ -33,8 +35,8 @@ from .allowlist import WATCHED, RefusalError
 from .describers import CODE_LABEL, describe_logger, new_walk, own_code_label
 from .jax import executable
 from .jax.patch_scan import PatchScan
-from .shortcut import Fact, Manifest, label_of
-from .walk import ATOMS, ArrayDigests, LruCache, Position, Rows, Walk, hashed
+from .shortcut import EVERY_FUNCTION, Fact, Manifest, label_of
+from .walk import ATOMS, ArrayDigests, Intrusion, LruCache, Position, Reads, Rows, Walk, hashed
 
 # Shortcuts store labels, and how one begins is all that they have of its kind.
 _TEXT_LABEL, _PACKAGE_LABEL, _PATCH_LABEL = "the text of ", "the package ", "the patch to "
@@ -42,15 +44,19 @@ _JAXS_CODE = "JAX's own code"
 _VAGUE = (_JAXS_CODE, "JAX's context")
 
 _ABSENT = ("no such global",)
+_WALKED = ("global", "tested", "ran", "parts")
 _ALWAYS_USED = ("jax", "jaxlib", "numpy", "ml_dtypes", "opt_einsum", "scipy")
 
 Roots = list[tuple[str, object]]
 """The function, the options of `jit`, and the arguments' static parts, each with its label."""
+SeenParts = dict[int, set[str] | None]
+"""By an object's id, the names that were read of it. One with None, or with no entry, counts whole."""
 
 
 class TraceFingerprint(NamedTuple):
     """A digest of all that a trace depends on, with what the walk met on the way."""
 
+    manifest: Manifest
     rows: Rows
     """What the walk wrote, which tracing must leave as it is."""
     digest: str
@@ -81,7 +87,11 @@ def read_global(fact: Fact) -> object:
     if fact[1:] == ("sys", "modules"):
         # What is read from each is seen, so only which are there counts. The hooks import some of Python's own.
         return tuple(sorted(name for name in list(sys.modules) if owner_of_module(name) in WATCHED))
-    return namespace.get(fact.detail, vars(builtins).get(fact.detail, _ABSENT))
+    value = namespace.get(fact.detail, vars(builtins).get(fact.detail, _ABSENT))
+    if fact.detail == "print" and (namespace is vars(builtins) or "print" not in namespace):
+        # Only by this name does the trace get the watch's `print`.
+        return "print" if type(value) is BuiltinFunctionType or issubclass(type(value), Intrusion) else value
+    return value
 
 
 def add_global(walk: Walk, fact: Fact, value: object) -> None:
@@ -121,23 +131,54 @@ def add_settings(walk: Walk) -> None:
 
 def _packages(walk: Walk, manifest: Manifest) -> Rows:
     modules = (module_named(name) or {} for name in {*_ALWAYS_USED, *manifest.subjects("global")})
-    files = {code.co_filename for code in walk.codes.values()} | {file_of(each) or "" for each in modules}
+    functions = (each for each in walk.objects.values() if type(each) is FunctionType)
+    files = {each.__code__.co_filename for each in functions} | {file_of(each) or "" for each in modules}
     if "scipy" not in sys.modules:  # JAX imports it when it first needs it, which may be in this trace.
         files.add(getattr(_find_module("scipy"), "origin", None) or "")
     found = sorted(set(filter(None, map(package_of, files))), key=lambda each: each[::-1])
     return Rows((_PACKAGE_LABEL + name, _releases_of(site, name)) for site, name in found)
 
 
-def take_fingerprint(roots: Roots, manifest: Manifest, scan: PatchScan, arrays: ArrayDigests) -> TraceFingerprint:
-    """The fingerprint of a call, over what the manifest names. Raises RefusalError."""
+class _ManifestReads(Reads):
+    """What a manifest says was read. Given what a trace has `seen`, by id, it goes by that and finds the places."""
+
+    def __init__(self, manifest: Manifest, seen: SeenParts | None) -> None:
+        self._ran, self._seen = frozenset(manifest.subjects("ran")), seen
+        self.parts = {fact.subject: fact.detail for fact in manifest if fact.kind == "parts" and seen is None}
+        self.is_past_the_manifest = False
+
+    def parts_of(self, walk: Walk, value: Any) -> Collection[str] | None:
+        if self.is_past_the_manifest:
+            return None
+        place = "{}#{}".format(*walk.place)
+        if self._seen and (names := self._seen.get(id(value))) is not None:
+            self.parts[place] = json.dumps(sorted(names))
+        return _names_in(self.parts[place]) if place in self.parts else None
+
+    def has_run(self, walk: Walk, function: FunctionType) -> bool:
+        return function.__code__.co_qualname in self._ran or EVERY_FUNCTION in self._ran
+
+
+_names_in: Callable[[str], list[str]] = functools.lru_cache(1024)(json.loads)
+
+
+def take_fingerprint(
+    roots: Roots, manifest: Manifest, scan: PatchScan, arrays: ArrayDigests, seen: SeenParts | None = None
+) -> TraceFingerprint:
+    """The fingerprint of a call, over what the manifest names, and the parts that were `seen`. Raises RefusalError."""
     walk = new_walk(arrays, scan, manifest.subjects("tested"))
+    walk.reads = reads = _ManifestReads(manifest, seen)
     add_call(walk, roots)
     add_globals(walk, manifest.of_kind("global"))
     add_settings(walk)
     rows = walk.finish()
-    rows += map(_probe, sorted(fact for fact in manifest if fact.kind not in ("global", "tested")))
+    reads.is_past_the_manifest = True  # What `lru_cache`s hold has no fixed places.
+    rows += map(_probe, sorted(fact for fact in manifest if fact.kind not in _WALKED))
     rows += _packages(walk, manifest)
-    return TraceFingerprint(rows, rows.digest, dict(walk.objects), list(walk.texts), list(walk.codes.values()), walk)
+    if seen is not None:
+        manifest = Manifest(manifest | {Fact("parts", *each) for each in reads.parts.items()})
+    objects, codes = dict(walk.objects), list(walk.codes.values())
+    return TraceFingerprint(manifest, rows, rows.digest, objects, list(walk.texts), codes, walk)
 
 
 # The world outside Python's objects.
@@ -292,18 +333,21 @@ def describe_change(before: dict[str, str], after: dict[str, str]) -> str:
 _MAX_PARTS = 200
 
 
-def _outline(value: Any, depth: int) -> object:
+def _outline(value: Any, depth: int, read: Collection[str] = ()) -> object:
+    """A value's shallow parts. Of those that have names, only the ones that were `read`, if there are any."""
     kind: Any = type(value)
     if id(kind) in ATOMS:
         return value
     parts: Iterable[object] = ()
     if depth and kind is FunctionType:
         parts = closure_of(value).values()
-    elif depth and (kind is dict or kind is list or kind is tuple):
-        parts = value.values() if kind is dict else value
-    elif depth and kind.__dictoffset__ and kind.__getattribute__ is object.__getattribute__:
-        parts = vars(value).values()
-    return [kind.__name__, *(_outline(part, depth - 1) for part, _ in zip(parts, range(_MAX_PARTS), strict=False))]
+    elif depth and (kind is list or kind is tuple):
+        parts = value
+    elif depth and (kind is dict or (kind.__dictoffset__ and kind.__getattribute__ is object.__getattribute__)):
+        table = value if kind is dict else vars(value)
+        parts = [each for name, each in table.items() if type(name) is str and name in read]
+        parts = parts or (table.values() if kind is dict or not read else ())
+    return [kind.__name__, *(_outline(part, depth - 1, read) for part in islice(parts, _MAX_PARTS))]
 
 
 def file_stamps(files: list[str]) -> str:
@@ -316,10 +360,11 @@ def outline(roots: Roots) -> str:
 
 
 def shallow_fingerprint(roots: Roots, manifest: Manifest) -> str:
-    tokens: list[object] = [_outline(value, 2) for _, value in roots]
+    read = {"", *(name for fact in manifest if fact.kind == "parts" for name in _names_in(fact.detail))}
+    tokens: list[object] = [_outline(value, 2, read) for _, value in roots]
     for fact in sorted(manifest):
         if fact.kind == "global":
-            tokens.append(_outline(read_global(fact), 2 * (owner_of_module(fact.subject) == "own")))
+            tokens.append(_outline(read_global(fact), 2 * (owner_of_module(fact.subject) == "own"), read))
         elif fact.kind in ("variable", "logger", "file-type"):
             tokens.append(_probe(fact)[1])
     return hashed(tokens).hex()

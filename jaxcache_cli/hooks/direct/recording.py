@@ -1,46 +1,59 @@
-"""Watches one call's trace and then a fresh one, and works out a shortcut for it, or why there can be none."""
+"""Works out a shortcut from a call's watched trace and a fresh one, or why there can be none."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
+import json
 import os
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import CodeType, FrameType, ModuleType
-from typing import NamedTuple
+from collections.abc import Callable
+from types import FrameType, ModuleType
+from typing import NamedTuple, TypeVar
 
-from ...debug import log_swallowed
+from ...clock import time
 from ...words import listing
 from ..cache import FolderCache
-from ..capture.introspection import nested_code, owner_of_frame
+from ..capture.introspection import nested_code
 from ..jax import mlir
 from ..jax.names import DirectNames
 from ..prefetch.load_list_builder import is_path_hashed, portable_name
 from ..request import Listener, Request
-from ..steps import StepFile
 from .allowlist import RefusalError
 from .call_fingerprints import BeforeTrace, CallFingerprints
 from .describers import own_code_label
+from .fills import Fill, taken_back
 from .fingerprint import TraceFingerprint, add_globals, differing_labels, read_global
 from .jax import executable
 from .jax.executable import Dispatch, FreshTrace
 from .jax.jit_call import code_of
-from .jax.patch_scan import PatchScan
+from .jax.staged import dispatch_of
+from .monitor import Monitor
+from .output import encode_output
 from .serialization import ValueEncoder
-from .serving import RealTrace
+from .serving import OTHER_EFFECTS, Effects, RealTrace
 from .shortcut import Fact, LoadSettings, Manifest, TraceOutcome, label_of
-from .side_effects import Baseline
 from .walk import WalkError
-from .watch_findings import HaltTrace, Objection, TraceFindings
-from .watcher import Monitor, Probes, Watcher
+from .watch_findings import Objection
+from .watched_trace import WatchedTrace
+
+T = TypeVar("T")
 
 
 class _SeenRequest(NamedTuple):
     key: str
     loading: LoadSettings
     refusal: str | None
+
+
+class _Examined(NamedTuple):
+    """All that needs the program's values as they were at the trace. After `.lower()`, the compile may come later."""
+
+    fingerprint: TraceFingerprint
+    before: BeforeTrace | None
+    settled: TraceFingerprint
+    afresh: FreshTrace
+    effects: Effects
 
 
 class RecordedTrace(NamedTuple):
@@ -52,61 +65,48 @@ class RecordedTrace(NamedTuple):
     traced: RealTrace
 
 
-def _is_watcher(frame: FrameType) -> bool:
-    """Whether it is of the thread that watches steps, which `threading` does not list."""
-    while frame.f_back:
-        frame = frame.f_back
-    return frame.f_code is StepFile.watch.__code__
-
-
-def _other_threads() -> dict[FrameType, int | None]:
-    """The program's other threads' frames. One that waits in Python's own code, as a pool's does, has an offset."""
-    ours = {each.ident for each in threading.enumerate() if each.name.startswith("jaxcache-")} | {threading.get_ident()}
-    frames = (frame for thread, frame in sys._current_frames().items() if thread not in ours and not _is_watcher(frame))
-    return {frame: frame.f_lasti if owner_of_frame(frame) == "python" else None for frame in frames}
-
-
 def _is_data(value: object) -> bool:
     return not callable(value) and not issubclass(type(value), ModuleType)
 
 
 class Recording(Listener):
     def __init__(self, fingerprints: CallFingerprints, cache: FolderCache, monitor: Monitor) -> None:
-        self._fingerprints, self._cache, self._monitor, self._thread = (
-            fingerprints,
-            cache,
-            monitor,
-            threading.get_ident(),
-        )
-        self._baseline = Baseline(fingerprints.roots, fingerprints.first_scan, fingerprints.arrays)
-        self._findings = TraceFindings(self._baseline)
+        self._fingerprints, self._cache, self._monitor = fingerprints, cache, monitor
+        self._thread, self._was_traced = threading.get_ident(), fingerprints.call.traces.is_traced
+        self._watch = WatchedTrace(fingerprints, monitor, fingerprints.first_scan)
+        self._findings = self._watch.findings
         self._requested: _SeenRequest | None = None
+        self._examined: _Examined | None = None
+        self._started = time.perf_counter()
         self._dispatch: Dispatch | None = None
-        self._ran_only_afresh: list[CodeType] = []
+        self.is_compiling = False
+        """Whether the program is in the `compile` of what it has lowered."""
+        self.seconds = self.watch_seconds = 0.0
+        """Of tracing and lowering, and what the watch has added to them."""
         self.manifest = Manifest()
 
-    @contextmanager
-    def watching(self, outer: FrameType) -> Iterator[None]:
-        calling_back = functools.partial(self._findings.refuse, executable.CALLS_BACK)
-        probes: Probes = {code_of(name): calling_back for name in (DirectNames.LOWER_CALLBACK, DirectNames.CALL_BACK)}
-        watcher = Watcher(self._monitor, self._findings, probes | {code_of(DirectNames.FAST_PATH): self._dispatching})
-        try:
-            watcher.start(outer)
-            yield
-        finally:
-            watcher.stop()
+    def watching(self, outer: FrameType) -> contextlib.AbstractContextManager[None]:
+        return self._watch.watching(outer, {code_of(DirectNames.FAST_PATH): self._dispatching})
+
+    def end_timing(self) -> None:
+        if not self.seconds:
+            self.watch_seconds = self._findings.spent
+            self.seconds = max(time.perf_counter() - self._started - self.watch_seconds, 1e-6)
 
     def _is_for_this_call(self, frame: FrameType | None) -> bool:
-        return threading.get_ident() == self._thread and executable.is_in_call_from(frame, self._findings.outer)
+        is_inside = self.is_compiling or executable.is_in_call_from(frame, self._findings.outer)
+        return threading.get_ident() == self._thread and is_inside
 
     def _dispatching(self, frame: FrameType) -> None:
-        if self._is_for_this_call(frame) and not self._dispatch:
+        if self._is_for_this_call(frame) and not self._dispatch and not self._fingerprints.call.is_lowering:
             self._dispatch = executable.dispatch_in(frame)
 
     def began(self, request: Request) -> None:
         """Note the call's request at once, since the compiler changes the module and the options."""
         computed, portable = request.call.keys.get(request.key), portable_name(self._cache, request)
-        if computed and portable and self._is_for_this_call(request.call.frame):
+        is_expected = self.is_compiling == self._fingerprints.call.is_lowering
+        if computed and portable and is_expected and self._is_for_this_call(request.call.frame):
+            self.end_timing()
             serialized, has_path = request.call.options.SerializeAsString().hex(), is_path_hashed(request)
             loading = LoadSettings(options=serialized, portable=portable, is_path_hashed=has_path, needs_lapack=False)
             try:
@@ -117,7 +117,10 @@ class Recording(Listener):
 
     @property
     def files(self) -> list[str]:
-        return sorted({os.path.abspath(code.co_filename) for code, _ in self._findings.ran.values()})
+        """Those whose editing may cure a refusal."""
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        files = [script, *(code.co_filename for code, _ in self._findings.ran.values())]
+        return sorted({os.path.abspath(file) for file in files if file})
 
     @property
     def first_source(self) -> str | None:
@@ -125,111 +128,121 @@ class Recording(Listener):
         ran = self._findings.ran.values()
         return next((source for code, source in ran if own_code_label(code)), None)
 
-    def conclude(self) -> RecordedTrace | Objection | None:
-        """What to store, or why nothing can be. None if the trace led to no request for a shortcut to stand for."""
+    @property
+    def manifest_so_far(self) -> Manifest:
+        if self.manifest:
+            return self.manifest
+        names = {name for each in self._watch.baseline.reads.names.values() for name in each or ()}
+        read = (fact for fact in self._findings.split()[0] if fact.kind not in ("ran", "tested"))
+        return Manifest([*read, Fact("parts", "", json.dumps(sorted(names)))])
+
+    def _objecting(self, step: Callable[[], T]) -> T | Objection:
         try:
-            return self._conclude()
+            return step()
         except WalkError as error:
             reason, label = str(error), error.position.label
             through = "" if label.rpartition(".")[2] in reason or not label else f" (reached through {label})"
-            return Objection(reason + through, self._source_of(label, error.position.root))
+            return Objection(reason + through, self._watch.source_of(label, error.position.root))
         except RecursionError:
             return Objection("what it reads is nested too deeply to fingerprint")
         except RefusalError as error:
             return Objection(str(error), error.source)
-        finally:
-            self.manifest = self.manifest or self._findings.split()[0]
 
-    def _conclude(self) -> RecordedTrace | None:
-        if self._findings.objection:
-            raise RefusalError(*self._findings.objection)
-        if (dispatch := self._dispatch) is None:
-            return None
-        interface, call = dispatch.interface, self._fingerprints.call
-        requested = self._requested or call.memory.requested.get(dispatch.executable)
+    def examine(self) -> Objection | None:
+        """Do all that needs no executable, and say why there can be no shortcut, if that shows."""
+        return self._objecting(self._examine)
+
+    def conclude(self, compiled: object = None) -> RecordedTrace | Objection | None:
+        """What to store, or why nothing can be. None if the trace led to no request for a shortcut to stand for."""
+        return self._objecting(lambda: self._conclude(compiled))
+
+    def _request_of(self, dispatch: Dispatch) -> _SeenRequest | None:
+        _, call = dispatch.interface, self._fingerprints.call  # Which raises for a callback.
+        requested = self._requested or call.memory.requested.get(dispatch.executable.xla_executable)
         if requested and requested.refusal:
             raise RefusalError(requested.refusal)
         if dispatch.arguments != len(call.leaves):
             raise RefusalError("it closes over a tracer")
-        self._check_for_effects()
-        if requested is None:
-            return None
-        call.memory.requested[dispatch.executable] = requested
-        afresh, scan = self._trace_afresh()
-        seen, imported = self._findings.split()
-        self.manifest, after = self._fingerprints.after(seen, self._findings.used, scan)
-        if isinstance(before := self._fingerprints.befores.get(self.manifest), RefusalError):
+        if requested:
+            call.memory.requested[dispatch.executable.xla_executable] = requested
+        return requested
+
+    def _examine(self) -> None:
+        watch, findings, fingerprints = self._watch, self._findings, self._fingerprints
+        if findings.objection:
+            raise RefusalError(*findings.objection)
+        is_wanted = fingerprints.call.is_lowering or (self._dispatch and self._request_of(self._dispatch))
+        fills, output = watch.check_for_effects(may_fill=True), findings.output
+        if not is_wanted:
+            return
+        again = self._trace_as_filled() if fills else None
+        with taken_back(fills):
+            afresh, fresh_fills = watch.trace_afresh(may_fill=bool(fills))
+            if isinstance(afresh, Exception):
+                raise self._out_of_date(str(afresh))
+            seen, imported = findings.split()
+            after = fingerprints.after(seen, watch.baseline.reads.names, findings.used, watch.scan_as_before())
+        self.manifest = after.manifest
+        if isinstance(before := fingerprints.befores.get(self.manifest), RefusalError):
             raise before
         if before and before.fingerprint.digest != after.digest:
             labels = differing_labels(before.fingerprint.rows.notes(), after.rows.notes())
-            raise self._side_effect(next(iter(labels), "an object"))
+            raise watch.side_effect(next(iter(labels), "an object"))
         self._check_for_unseen_code(after, imported)
-        self._fingerprints.note_lru_writes(self.manifest, after, self._baseline.lru_caches)
-        encoder, traced = ValueEncoder(after), RealTrace(requested.key, dispatch, afresh, after)
+        if again and again.key != afresh.key:
+            raise self._fill_refused(after, fills[0])
+        effects = Effects(fills, watch.registered, findings.output if self._was_traced else output)
+        if not effects.is_like(Effects(fresh_fills, watch.registered, findings.output), after):
+            raise self._out_of_date(OTHER_EFFECTS)
+        settled = fingerprints.now(self.manifest) if fills or watch.registered else after
+        fingerprints.note_lru_writes(settled, watch.baseline.lru_caches)
+        self._examined = _Examined(after, before, settled, afresh, effects)
+
+    def _trace_as_filled(self) -> FreshTrace:
+        """Trace with the fills in place, as the program may after a hit. A memo then fills no more."""
+        watch = WatchedTrace(self._fingerprints, self._monitor, self._fingerprints.scan_now())
+        if isinstance(traced := watch.trace_afresh(may_fill=False)[0], Exception):
+            raise RefusalError(f"a second trace gave {traced}")
+        return traced
+
+    def _fill_refused(self, after: TraceFingerprint, fill: Fill) -> RefusalError:
+        return self._watch.side_effect(next((at[0] for at, each in after.objects.items() if each is fill.holder), ""))
+
+    def _conclude(self, compiled: object) -> RecordedTrace | None:
+        self._dispatch = self._dispatch if compiled is None else dispatch_of(compiled)
+        if not (self._dispatch and (requested := self._request_of(self._dispatch)) and self._examined):
+            return None
+        after, before, settled, afresh, effects = self._examined
+        traced = RealTrace(requested.key, self._dispatch, afresh, after, effects, self._fingerprints.call.jitted)
+        encoder = ValueEncoder(after)
         constants, tree = list(map(encoder.constant, afresh.constants)), encoder.encode(afresh.out_tree)
-        interface = encoder.encode(interface, is_name=True)
+        interface = encoder.encode(self._dispatch.interface, is_name=True)
         outcome = TraceOutcome(
             key=requested.key, interface=interface, tree=tree, constants=constants, shared=encoder.shared
         )
+        if self._dispatch.staged:
+            outcome["staged"] = encoder.encode(self._dispatch.staged, is_name=True)
+        if settled is not after:
+            outcome["settled"], outcome["fills"] = settled.digest, list(map(encoder.fill, effects.fills))
+            outcome["registered"] = list(map(encoder.encode, effects.registered))
+        if effects.output:
+            outcome["output"] = [encode_output(said, encoder) for said in effects.output]
         if difference := traced.difference_of_fresh():
             raise self._out_of_date(difference)
         if difference := traced.difference_of(outcome, requested.loading):
             raise RefusalError(f"a hit would give {difference}")
         return RecordedTrace(after, before, outcome, requested.loading, traced)
 
-    def _check_for_effects(self) -> PatchScan:
-        """Raise if the trace has had a side effect. Return the scan for patches that this took."""
-        if self._findings.objection:
-            raise RefusalError(*self._findings.objection)
-        if self._baseline.error:
-            raise self._baseline.error
-        if label := self._baseline.change(scan := self._fingerprints.scan_now()):
-            raise self._side_effect(label)
-        return scan
-
-    def _side_effect(self, label: str) -> RefusalError:
-        return RefusalError(f"it changes {label} while tracing", self._source_of(label, ""))
-
-    def _trace_afresh(self) -> tuple[FreshTrace, PatchScan]:
-        """Trace again, with no earlier trace reused. The program has its result, and must see nothing of this.
-
-        Code that JAX had traced earlier runs here for the first time under watch. The trace is halted before that code
-        reaches outside Python's objects, and what it does to those is taken back.
-        """
-        findings, ran, described, failure = self._findings, set(self._findings.ran), None, None
-        others, findings.have_others_run = _other_threads(), False
-        self._baseline.keep_copies()
-        with executable.without_earlier_traces():
-            try:
-                with self.watching(sys._getframe()):
-                    try:
-                        findings.is_halting = True
-                        lowered = executable.lower_afresh(self._fingerprints.call)
-                    finally:
-                        findings.is_halting = False
-                described = executable.describe_fresh(lowered)
-            except (HaltTrace, Exception) as error:
-                log_swallowed(error)
-                failure = type(error).__name__
-        self._ran_only_afresh = [code for number, (code, _) in findings.ran.items() if number not in ran]
-        try:
-            scan = self._check_for_effects()
-        except RefusalError:
-            # With another thread at work, a change might not be ours to take back.
-            are_idle = not findings.have_others_run and None not in others.values() and others == _other_threads()
-            if self._ran_only_afresh and are_idle:
-                self._baseline.undo()
-            raise
-        if described is None:
-            raise self._out_of_date(f"an error ({failure})")
-        return described, scan
-
     def _out_of_date(self, difference: str) -> RefusalError:
         """The refusal for a fresh trace that differs. It names what the code reads, as the old values are unknown."""
-        own = [code for code in self._ran_only_afresh if own_code_label(code)]
-        if not (code := next(iter(own or self._ran_only_afresh), None)):
+        only_afresh = self._watch.ran_only_afresh
+        own = [code for code in only_afresh if own_code_label(code)]
+        if not (code := next(iter(own or only_afresh), None)):
             return RefusalError(f"a second trace gave {difference}")
-        self._fingerprints.outdated += own or self._ran_only_afresh
+        source = f"{code.co_filename}:{code.co_firstlineno}"
+        if difference == OTHER_EFFECTS:
+            return RefusalError(f"{code.co_name} prints or logs only if JAX has not traced it before", source)
+        self._fingerprints.outdated += own or only_afresh
         data = (fact for fact in self._findings.sources if fact.kind == "global" and _is_data(read_global(fact)))
         names = {word for each in own or [code] for word in each.co_names}
         read = [
@@ -240,7 +253,7 @@ class Recording(Listener):
         reason = (
             f"a fresh trace gave {difference}, so what {code.co_name} reads ({what}) has changed since JAX traced it"
         )
-        return RefusalError(reason, f"{code.co_filename}:{code.co_firstlineno}")
+        return RefusalError(reason, source)
 
     def _check_for_unseen_code(self, after: TraceFingerprint, imported: list[Fact]) -> None:
         """Refuse code that the walk never met, since it came by some way that is not known."""
@@ -250,9 +263,3 @@ class Recording(Listener):
         for code, source in self._findings.ran.values():
             if id(code) not in met and id(code) not in self._findings.born:
                 raise RefusalError(f"it runs {code.co_name}, and where that comes from cannot be seen", source)
-
-    def _source_of(self, label: str, root: str) -> str:
-        read = {label_of(fact): source for fact, source in self._findings.sources.items() if fact.kind == "global"}
-        words = label.partition("[")[0].split(".")
-        lines = (self._findings.lines.get(word) for word in reversed(words))
-        return read.get(label) or read.get(root) or next(filter(None, lines), "")

@@ -7,23 +7,34 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import re
 import sys
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import cycle, repeat
-from types import CodeType, MethodType
+from types import CodeType, MethodType, ModuleType
 from typing import Any
 
-from ..capture.introspection import defined_as, owner_of_module
+from ..capture.introspection import defined_as, namespace_of, owner_of_module, registered_name
 from .allowlist import WATCHED, RefusalError
 from .describers import is_native, layout_of
+from .fills import Fill
 from .fingerprint import TraceFingerprint
 from .jax import values
 from .walk import array_digest, hashed, in_fixed_order
 
 _MAX_STORED_BYTES = 16 << 20
 _CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (object, tuple, list, set, frozenset, dict, OrderedDict)}
+_BYTES_FOR_A_CHARACTER = 40
+_WORD, _PLACEHOLDER = re.compile(r"[^\W\d_]+|\d+|\s+|.", re.DOTALL), re.compile(r"%[-+.\d]*\w")
+_JAXS_WORDS = frozenset(
+    """
+    Array BatchTracer GradTracer JVPTracer JitTracer LinearizeTracer PyTreeDef ShapeDtypeStruct ShapedArray VmapTracer
+    False None True array bf bfloat bool c class complex dtype e f float fry i inf int j key nan shape type u uint weak
+    """.split()  # noqa: SIM905
+)
+"""Those in which Python and JAX print numbers and arrays."""
 _SINGLETONS = {"ellipsis": ..., "NotImplementedType": NotImplemented}
 
 
@@ -39,7 +50,9 @@ class ValueEncoder:
     def __init__(self, fingerprint: TraceFingerprint) -> None:
         self._objects, self._texts = fingerprint.objects, _StringNames(fingerprint)
         self._places = {id(value): place for place, value in self._objects.items()}
+        self._words = _WordNames(fingerprint)
         self._stored_bytes = 0
+        self._is_fill = False
         self.shared: list[Any] = []
         """JAX's values, and the objects that the trace made, each once."""
         self._equal: dict[str, Any] = {}
@@ -71,6 +84,33 @@ class ValueEncoder:
             self._made[id(value)] = value, self._share(self._new(value, is_name))
         return self._made[id(value)][1]
 
+    def fill(self, fill: Fill) -> Any:
+        """Encode what a trace has left in an object, which a hit makes only once, as the trace did."""
+        if id(fill.holder) not in self._places:
+            raise RefusalError(f"it changes a {type(fill.holder).__qualname__} that an lru_cache holds")
+        try:
+            self._is_fill = True
+            return ["tuple", self.encode(fill.holder), self.encode(fill.key, is_name=True), self.encode(fill.new)]
+        except RefusalError:
+            label, what = self._places[id(fill.holder)][0], type(fill.new).__qualname__
+            raise RefusalError(f"it changes {label} while tracing, and a hit could not make that {what}") from None
+        finally:
+            self._is_fill = False
+
+    def message(self, text: str) -> Any:
+        """Encode what a trace has printed or logged. Each word of the program's is named, and not spelled out."""
+        self._stored_bytes += len(text) * _BYTES_FOR_A_CHARACTER
+        if self._stored_bytes > _MAX_STORED_BYTES:
+            raise RefusalError("it prints or logs more than a hit could repeat")
+        return ["message", *map(self._word, _WORD.findall(text))]
+
+    def _word(self, word: str) -> Any:
+        if self._words.has(word):
+            return [self._words.name_of(word)]
+        if word[0].isalpha() and word not in _JAXS_WORDS:
+            raise RefusalError("it prints or logs a string that it made or read while tracing")
+        return word
+
     def _share(self, parts: list[Any]) -> Any:
         self.shared.append(parts)
         return ["shared", len(self.shared) - 1]
@@ -88,12 +128,14 @@ class ValueEncoder:
             named = value.__module__, value.__qualname__
             if value is type(None) or defined_as(*named) is value:
                 return ["class", *named]
-        elif name := values.name_of_constant(value):
-            return ["constant", *name]
+        elif constant := values.name_of_constant(value):
+            return ["constant", *constant]
         elif issubclass(kind, numpy.dtype) and value.kind not in "SUT" and numpy.dtype(value.name) == value:
             return ["dtype", value.name]
         elif (kind is numpy.ndarray or issubclass(kind, numpy.generic)) and value.dtype.kind not in "SUT":
             return ["array" if kind is numpy.ndarray else "scalar", *self._contents(numpy.asarray(value))]
+        elif kind is ModuleType and (name := registered_name(namespace_of(value))):
+            return ["module", name]
         elif kind is MethodType:
             return ["method", self.encode(value.__func__), self.encode(value.__self__)]
         elif kind is slice:
@@ -101,7 +143,8 @@ class ValueEncoder:
         elif not callable(value) or not is_native(kind):
             layout = layout_of(kind)
             # One that is equal only to itself would not match the same object in another of JAX's results.
-            if layout.base in _CONTAINERS.values() and not issubclass(kind, type) and kind.__eq__ is not object.__eq__:
+            can_match = self._is_fill or kind.__eq__ is not object.__eq__
+            if layout.base in _CONTAINERS.values() and not issubclass(kind, type) and can_match:
                 contents = layout.contents(value)
                 contents = in_fixed_order(contents) if layout.base in (set, frozenset) else contents
                 are_names = cycle([True, False]) if issubclass(layout.base, dict) else repeat(is_name)
@@ -154,6 +197,7 @@ def _on_host(value: Any) -> Any:
 class ValueDecoder:
     def __init__(self, fingerprint: TraceFingerprint, shared: list[Any]) -> None:
         self._objects, self._texts, self._shared = fingerprint.objects, _StringNames(fingerprint), shared
+        self._words = _WordNames(fingerprint)
         self._made: dict[int, Any] = {}
 
     def decode(self, data: Any) -> Any:
@@ -172,6 +216,10 @@ class ValueDecoder:
                 return self._objects[label, number]
             case ["text", name]:
                 return self._texts.named(name)
+            case ["message", *words]:
+                return "".join(word if type(word) is str else str(self._words.named(*word)) for word in words)
+            case ["module", name]:
+                return sys.modules[name]
             case ["object", *parts]:
                 return _build_object(*map(self.decode, parts))
             case ["class", module, name]:
@@ -244,8 +292,10 @@ class _StringNames:
     @cached_property
     def _live(self) -> dict[tuple[type, str | bytes], None]:
         """The strings at hand, with their types, since comparing bytes with a string warns under `python -b`."""
-        texts = (*self._fingerprint.texts, *_literals(self._fingerprint.codes))
-        return dict.fromkeys((type(text), text) for text in texts)
+        return dict.fromkeys((type(text), text) for text in self._at_hand())
+
+    def _at_hand(self) -> Iterable[str | bytes]:
+        return *self._fingerprint.texts, *_literals(self._fingerprint.codes)
 
     @cached_property
     def _unnamed(self) -> Iterator[str | bytes]:
@@ -255,8 +305,11 @@ class _StringNames:
         data = b"s" + text.encode(errors="surrogatepass") if isinstance(text, str) else b"b" + text
         return hashlib.blake2b(data, key=self._key, digest_size=16).hexdigest()
 
+    def has(self, text: str | bytes) -> bool:
+        return (type(text), text) in self._live
+
     def name_of(self, text: str | bytes) -> str:
-        if (type(text), text) not in self._live:
+        if not self.has(text):
             raise RefusalError("the static part of its result has a string that it made or read while tracing")
         return self._name(text)
 
@@ -266,3 +319,11 @@ class _StringNames:
                 raise RefusalError("a string of its result is not among what it reads")
             self._by_name[self._name(text)] = text
         return self._by_name[name]
+
+
+class _WordNames(_StringNames):
+    """Names each word, number and mark of those strings, since formatting cuts them up."""
+
+    def _at_hand(self) -> Iterable[str]:
+        texts = (text for text in super()._at_hand() if isinstance(text, str))
+        return (word for text in texts for word in _WORD.findall(text) + _WORD.findall(_PLACEHOLDER.sub(" ", text)))

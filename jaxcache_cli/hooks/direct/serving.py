@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import json
 import operator
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...debug import log_swallowed
 from ...encoding import to_json
@@ -16,15 +18,42 @@ from ..jax import executables
 from ..jax.call import Call, ShortcutKey
 from ..jax.patches import patches
 from .describers import new_walk
+from .fills import Fill
 from .fingerprint import TraceFingerprint
 from .jax import executable, values
 from .jax.executable import DirectExecutable, Dispatch, FreshTrace
-from .jax.jit_call import JitCall
+from .jax.jit_call import JitCall, JittedFunction
+from .jax.staged import compiled_from, dispatch_of, later_lowering, lowered_like
+from .output import Logged, Printed, decode_output
 from .serialization import ValueDecoder, is_same_memory
 from .shortcut import LoadSettings, Manifest, TraceOutcome
 from .walk import array_digest
 
 OTHER_PROGRAM, OTHER_CONSTANTS, OTHER_RESULT = "another program", "other constants", "another kind of result"
+OTHER_EFFECTS = "other side effects"
+
+
+def _described(value: object, fingerprint: TraceFingerprint, results: Iterable[object] = ()) -> str:
+    """A digest of types, values, and which parts are one. What was there before the trace goes by identity."""
+    known = fingerprint.walk
+    walk = new_walk(known.arrays, known.scan, is_lenient=True)
+    walk.take_as_known([*known.objects.values(), *results])
+    return walk.digest_of(value)
+
+
+class Effects(NamedTuple):
+    """What a trace does besides making a program, and a hit does too."""
+
+    fills: list[Fill]
+    registered: list[type]
+    output: list[Printed | Logged]
+
+    def is_like(self, other: Effects, fingerprint: TraceFingerprint) -> bool:
+        return self._described(fingerprint) == other._described(fingerprint)
+
+    def _described(self, fingerprint: TraceFingerprint) -> str:
+        fills = [(holder, key, new) for holder, key, _, new in self.fills]
+        return _described([fills, list(self.registered), list(map(tuple, self.output))], fingerprint)
 
 
 class ShortcutLoader:
@@ -34,7 +63,7 @@ class ShortcutLoader:
         self, manifest: Manifest, outcome: TraceOutcome, loading: LoadSettings, fingerprint: TraceFingerprint
     ) -> None:
         self._manifest, self._outcome, self._loading = manifest, outcome, loading
-        self._decoder = ValueDecoder(fingerprint, outcome["shared"])
+        self._fingerprint, self._decoder = fingerprint, ValueDecoder(fingerprint, outcome["shared"])
         self.interface = self._decoder.decode(outcome["interface"])
         # From JAX 0.12.2, one key serves for any devices that are alike.
         self._executable = outcome["key"], loading["options"], executable.placed_on(self.interface)[1]
@@ -43,18 +72,28 @@ class ShortcutLoader:
         """Whether its executable is in memory already, as when only an argument's placement is new."""
         return self._executable in call.memory.loaded
 
-    def load(self, call: JitCall, directory: str) -> DirectExecutable | None:
-        """The executable, ready to call. None if the entry is missing or damaged."""
+    def load(self, call: JitCall, directory: str) -> object:
+        """XLA's executable. None if the entry is missing or damaged."""
         if self._loading["needs_lapack"]:
-            executable.start_lapack()
+            executable.start_lapack(executable.placed_on(self.interface)[0])
         if (loaded := call.memory.loaded.get(self._executable) or self._look_up(directory)) is None:
             return None
         call.memory.loaded[self._executable] = loaded
-        return self.around(loaded)
+        return loaded
 
     def around(self, loaded: object) -> DirectExecutable:
         constants = list(map(self._decoder.decode, self._outcome["constants"]))
-        return DirectExecutable(loaded, self.interface, self._decoder.decode(self._outcome["tree"]), constants)
+        tree, staged = map(self._decoder.decode, (self._outcome["tree"], self._outcome.get("staged", ())))
+        return DirectExecutable(loaded, self.interface, tree, constants, staged)
+
+    @property
+    def registered(self) -> list[type]:
+        return list(map(self._decoder.decode, self._outcome.get("registered", ())))
+
+    def effects(self) -> Effects:
+        fills = map(self._decoder.decode, self._outcome.get("fills", ()))
+        output = [decode_output(each, self._decoder, self._fingerprint) for each in self._outcome.get("output", ())]
+        return Effects([Fill(holder, key, None, new) for holder, key, new in fills], self.registered, output)
 
     def _look_up(self, directory: str) -> object:
         call = Call(None, callbacks=0)
@@ -73,6 +112,14 @@ class ShortcutLoader:
                     importlib.import_module(fact.subject)
 
 
+def serve_from(program: DirectExecutable, call: JitCall) -> Any:
+    """What the call returns: its result for JAX's fast path, or what stands for its lowering."""
+    if not call.is_lowering:
+        return program.call(call)
+    compile_it = functools.partial(compiled_from, program, call.jitted)
+    return lowered_like(compile_it(), compile_it, later_lowering(call))
+
+
 def _contents(constants: list[Any]) -> list[object]:
     return [(each.shape, each.dtype, array_digest(each)) for each in map(values.on_host, constants)]
 
@@ -80,15 +127,20 @@ def _contents(constants: list[Any]) -> list[object]:
 class RealTrace:
     """What a call's real trace gave, to hold the fresh trace and any shortcut against."""
 
-    def __init__(self, key: str, real: Dispatch, fresh: FreshTrace, fingerprint: TraceFingerprint) -> None:
+    def __init__(
+        self,
+        key: str,
+        real: Dispatch,
+        fresh: FreshTrace,
+        fingerprint: TraceFingerprint,
+        effects: Effects,
+        jitted: JittedFunction,
+    ) -> None:
         self._key, self._real, self._fresh, self._fingerprint = key, real, fresh, fingerprint
+        self._effects, self._jitted = effects, jitted
 
     def _described(self, value: object) -> str:
-        """A digest of types, values, and which parts are one. What was there before the trace goes by identity."""
-        known = self._fingerprint.walk
-        walk = new_walk(known.arrays, known.scan, is_lenient=True)
-        walk.take_as_known([*known.objects.values(), *self._real.results])
-        return walk.digest_of(value)
+        return _described(value, self._fingerprint, self._real.results)
 
     def _result_of(self, tree: Any) -> str | None:
         results = self._real.results
@@ -117,11 +169,16 @@ class RealTrace:
         try:
             loader = ShortcutLoader(Manifest(), json.loads(to_json(outcome)), loading, self._fingerprint)
             program = loader.around(self._real.executable.xla_executable)
-            served = program.as_dispatched(self._real)
+            if not loader.effects().is_like(self._effects, self._fingerprint):
+                return OTHER_EFFECTS
+            is_staged = bool(self._real.staged)
+            served = (
+                dispatch_of(compiled_from(program, self._jitted)) if is_staged else program.as_dispatched(self._real)
+            )
             is_same_array = self._which_arrays(program.given_constants) == self._which_arrays(self._fresh.constants)
             if not is_same_array or _contents(served.constants) != _contents(self._real.constants):
                 return OTHER_CONSTANTS
-            is_alike = self._described(served.interface) == self._described(self._real.interface)
+            is_alike = len({self._described((each.interface, each.staged)) for each in (served, self._real)}) == 1
             return None if is_alike and self._result_of(served.out_tree) == self._real_result else OTHER_RESULT
         except Exception as error:
             log_swallowed(error)

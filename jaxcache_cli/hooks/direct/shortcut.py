@@ -9,6 +9,8 @@ from ...store.sidecars.shortcuts import ShortcutName
 FactKind = Literal[
     "global",
     "tested",
+    "ran",
+    "parts",
     "import",
     "first-import",
     "variable",
@@ -22,6 +24,9 @@ FactKind = Literal[
 ]
 
 
+EVERY_FUNCTION = "*"
+
+
 class Fact(NamedTuple):
     """One thing that a trace read."""
 
@@ -30,7 +35,7 @@ class Fact(NamedTuple):
     detail: str = ""
     """A global's name in its module, or none for an object that stands in for that module.
 
-    For a first import, its place in their order, with "?" if it was only sought.
+    For a first import, its place in their order, with "?" if it was only sought. For parts, their names as JSON.
     """
 
 
@@ -43,9 +48,10 @@ class Manifest(frozenset[Fact]):
     def subjects(self, kind: FactKind) -> list[str]:
         return [fact.subject for fact in self.of_kind(kind)]
 
-    def less_tested(self, used: set[str]) -> Manifest:
-        """This manifest for another trace, which did more than `in` with those names."""
-        return Manifest(fact for fact in self if fact.kind != "tested" or fact.subject not in used)
+    def for_another(self, used: set[str]) -> Manifest:
+        """This manifest for another trace, which has places of its own, and did more than `in` with those names."""
+        kept = (fact for fact in self if fact.kind != "tested" or fact.subject not in used)
+        return Manifest(fact for fact in kept if fact.kind != "parts")
 
 
 def label_of(fact: Fact) -> str:
@@ -62,7 +68,17 @@ class FunctionDigests(NamedTuple):
     """A digest of its name and its file's path, which outlasts an edit."""
 
 
-class TraceOutcome(TypedDict):
+class _RareOutcome(TypedDict, total=False):
+    fills: list[Any]
+    registered: list[Any]
+    output: list[Any]
+    settled: str
+    """The digest of what it read, once those fills and registrations are made."""
+    staged: Any
+    """What `.lower().compile()` says of the arguments."""
+
+
+class TraceOutcome(_RareOutcome):
     """What two traces with one fingerprint must agree on."""
 
     key: str
@@ -88,7 +104,14 @@ class StoredRefusal(TypedDict):
     """The shallow fingerprint."""
 
 
-class ShortcutBody(TypedDict):
+class _Timing(TypedDict, total=False):
+    seconds: float
+    """Of tracing and lowering."""
+    check_seconds: float
+    """What a hit would take. A refusal has it if that is the reason."""
+
+
+class ShortcutBody(_Timing):
     function: str
     process: str
     outline: str

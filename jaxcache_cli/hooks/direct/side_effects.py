@@ -17,42 +17,56 @@ from types import FunctionType
 from typing import Any
 
 from .allowlist import RefusalError
-from .describers import ANNOTATIONS, flat_items, is_native, layout_of, new_walk
+from .describers import ANNOTATIONS, flat_items, is_native, layout_of, members_of, named_parts, new_walk
+from .fills import ABSENT, Fill, table_of
 from .fingerprint import Roots, add_call, add_global, add_settings, differing_labels, read_global
 from .jax.patch_scan import PatchScan
+from .reads import SeenReads, WalkStep
 from .shortcut import Fact
 from .walk import ArrayDigests, LruCache, Position, Rows, Walk, WalkError
 
-_WalkStep = Callable[[Walk], None]
-
 
 class Baseline:
-    """All that a trace has been able to reach, as it was when the trace first could."""
+    """All that a trace has read, as it was when the trace first did."""
 
     def __init__(self, roots: Roots, scan: PatchScan, arrays: ArrayDigests) -> None:
         self._walk = new_walk(arrays, scan)
-        self._steps: list[_WalkStep] = []
+        self.reads = self._walk.reads = SeenReads()
+        self._steps: list[WalkStep] = []
         self._rows = Rows()
+        self._tables: list[tuple[object, dict[Any, object]]] = []
+        """Each dict, and each object that has one, with a copy of it."""
         self._undo_steps: list[_Undo] | None = None
-        self._copied = 0
+        self._noted = self._copied = 0
         self.lru_caches: list[LruCache] = []
         self.error: WalkError | None = None
         """The first refusal. It then takes no more, unless it is keeping copies."""
-        self._add(lambda walk: add_call(walk, roots))
-        self._add(add_settings)
+        self.reads.due += [lambda walk: add_call(walk, roots), add_settings]
+        if type(function := roots[0][1]) is FunctionType and not vars(function):
+            code = function.__code__
+            for name, value in roots[2:]:
+                if name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+                    self.reads.follow_variable(function, name, value)
+        self.catch_up()
 
     def add_global(self, fact: Fact) -> bool:
         """Add a global, and return whether it could. The watcher sees it set, unless through `__dict__`."""
         value, is_whole = read_global(fact), fact.detail == "__dict__"
-        return self._add(lambda walk: add_global(walk, fact, read_global(fact) if is_whole else value))
+        if fact.kind == "global" and fact.detail and not is_whole and fact[1:] != ("sys", "modules"):
+            self.reads.expect(value)
+        self.reads.due.append(lambda walk: add_global(walk, fact, read_global(fact) if is_whole else value))
+        return self.catch_up()
 
-    def _add(self, step: _WalkStep) -> bool:
-        walk, steps = self._walk, [step]
+    def catch_up(self) -> bool:
+        """Take the steps that are due, and return whether it could."""
+        walk, due = self._walk, self.reads.due
+        if not due:
+            return True
         try:
-            while steps and not (self.error and self._undo_steps is None):
-                self._rows += _take(walk, step := steps.pop())
+            while due and not (self.error and self._undo_steps is None):
+                self._rows += _take(walk, step := due.popleft())
                 self._steps.append(step)
-                steps += [functools.partial(_add_contents, cache) for cache in walk.lru_caches]
+                due += [functools.partial(_add_contents, cache) for cache in walk.lru_caches]
                 self.lru_caches += walk.lru_caches
                 walk.lru_caches = []
         except WalkError as error:
@@ -60,13 +74,21 @@ class Baseline:
             walk.give_up()
             return False
         finally:
+            due.clear()
             self._copy()
         return True
+
+    def has_met(self, value: object) -> bool:
+        return any(each is value for each in self._walk.objects.values())
 
     def change(self, scan: PatchScan) -> str | None:
         """The label of what differs now."""
         walk = new_walk(self._walk.arrays, scan)
-        rows = Rows(row for step in self._steps for row in _take(walk, step))
+        walk.reads, self.reads.is_replaying = self.reads, True
+        try:
+            rows = Rows(row for step in self._steps for row in _take(walk, step))
+        finally:
+            self.reads.is_replaying = False
         if rows.digest != self._rows.digest:
             return next(iter(differing_labels(self._rows.notes(), rows.notes())), "an object")
         return None if self._undo_steps else self._replaced(walk)  # Our copies would pass for holders.
@@ -74,10 +96,26 @@ class Baseline:
     def _replaced(self, walk: Walk) -> str | None:
         """The label of a named container that has given way to its like while something still holds it."""
         for (label, number), now in walk.objects.items():
-            is_new = number == 1 and type(now) in (list, dict, set) and now is not self._walk.objects[label, 1]
-            if is_new and self._walk.has_other_holders((label, 1)):
-                return label
+            if number == 1 and type(now) in (list, dict, set) and now is not self._walk.objects[label, 1]:
+                old = id(self._walk.objects[label, 1])
+                ours = sum(id(each) == old for table in self._tables for each in (table[0], *table[1].values()))
+                if self._walk.holders_of((label, 1)) > ours:
+                    return label
         return None
+
+    def fills(self) -> list[Fill]:
+        """What has been put where there was nothing, as a memo does."""
+        found = []
+        for holder, before in self._tables:
+            names, counted = self.reads.names.get(id(holder)), named_parts(holder)
+            # By identity, since hashing a key may run the program's code.
+            earlier = {key if type(key) is str else id(key): value for key, value in before.items()}
+            for key, value in list((table_of(holder) or {}).items()):
+                old = earlier.get(key if type(key) is str else id(key), ABSENT)
+                is_counted = (names is None or key in names) and (counted is holder or key in counted)
+                if is_counted and old is not value and (old is ABSENT or old is None or old is False):
+                    found.append(Fill(holder, key, old, value))
+        return found
 
     def keep_copies(self) -> None:
         """Copy each object from now on, so that `undo` can put things back as they are."""
@@ -85,17 +123,22 @@ class Baseline:
         self._copy()
 
     def _copy(self) -> None:
+        tables = ((value, table_of(value)) for value in self._met_since(self._noted))
+        self._tables += ((value, table.copy()) for value, table in tables if table is not None)
+        self._noted = len(self._walk.objects)
         if self._undo_steps is not None:
-            objects = self._walk.objects.values()
-            self._undo_steps += (undo for value in islice(objects, self._copied, None) for undo in _undoers(value))
-            self._copied = len(objects)
+            self._undo_steps += (undo for value in self._met_since(self._copied) for undo in _undoers(value))
+            self._copied = self._noted
+
+    def _met_since(self, number: int) -> list[object]:
+        return list(islice(reversed(self._walk.objects.values()), len(self._walk.objects) - number))[::-1]
 
     def undo(self) -> None:
         for undo in self._undo_steps or ():
             undo()
 
 
-def _take(walk: Walk, step: _WalkStep) -> Rows:
+def _take(walk: Walk, step: WalkStep) -> Rows:
     walk.is_lenient = False
     step(walk)
     return walk.finish()
@@ -129,7 +172,7 @@ def _undoers(value: Any) -> Iterator[_Undo]:
         for cell in value.__closure__ or ():
             yield from (partial(setattr, cell, "cell_contents", held) for held in gc.get_referents(cell))
     elif issubclass(kind, type):
-        yield partial(_reset, value, dict(vars(value)))
+        yield partial(_reset, value, members_of(value))
     elif kind is weakref.WeakKeyDictionary:
         yield from _undoers(vars(value)["data"])
     elif kind is LockType and not value.locked():

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ...errors import JaxCacheError
 from ...runs.direct import unmatched
 from ...runs.events import DirectOff
+from ...settings import direct_minimum
 
 if TYPE_CHECKING:
     from .mode import DirectHost, DirectMode
@@ -23,6 +24,7 @@ class DirectSwitch:
             self._start()
         if self._mode:
             self._mode.patterns, self._mode.shared.is_checking = patterns, is_checking
+            self._mode.shared.minimum = 0.0 if is_checking else direct_minimum()
 
     def _start(self) -> None:
         from .jax.jit_call import why_broken, why_not_offered

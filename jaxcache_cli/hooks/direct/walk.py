@@ -11,8 +11,8 @@ import hashlib
 import marshal
 import sys
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable
-from types import CodeType
+from collections.abc import Callable, Collection, Iterable
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from ...keys.masking import TAG_DIGITS
@@ -140,6 +140,24 @@ class WalkError(RefusalError):
         self.position = position
 
 
+class Intrusion:
+    """What the watch has put in a class, which is no part of it."""
+
+
+class Reads:
+    """Says which parts of an object count, and which functions have run. Here all do."""
+
+    def parts_of(self, walk: Walk, value: Any) -> Collection[str] | None:
+        """The names that count, or None for all of it."""
+        return None
+
+    def has_run(self, walk: Walk, function: FunctionType) -> bool:
+        return True
+
+    def reach(self, value: object) -> None:
+        """Hear of each way to an object."""
+
+
 class Walk:
     def __init__(
         self,
@@ -151,7 +169,10 @@ class Walk:
     ) -> None:
         self.scan, self.arrays, self._choose = scan, arrays, choose
         self._tested = frozenset(tested)
+        self.reads = Reads()
         self.position = Position("", is_own=True)
+        self.place: Place = ("", 0)
+        """That of the object which is being described."""
         self.rows = Rows()
         self.objects: dict[Place, Any] = {}
         self.texts: list[str | bytes] = []
@@ -165,7 +186,7 @@ class Walk:
         self._tokens: dict[int, object] = {}
         self._alive: list[object] = []
         self._met: Counter[str] = Counter()
-        self._waiting: deque[tuple[Position, Any]] = deque()
+        self._waiting: deque[tuple[Position, Place]] = deque()
         self._by_kind: dict[int, tuple[values.ValueCodec | None, Describer]] = {}
 
     def add(self, label: str, value: object, *, is_own: bool = True, name: str = "") -> None:
@@ -189,16 +210,19 @@ class Walk:
     def finish(self, most_objects: int = sys.maxsize) -> Rows:
         """Follow all that was added, and hand over the rows since the last call."""
         while self._waiting and len(self.objects) < most_objects:
-            self.position, value = self._waiting.popleft()
-            try:
-                if name := self.scan.places.get(id(value)):
-                    self.write(name)
-                else:
-                    self._by_kind[id(type(value))][1](self, value)
-            except RefusalError as error:
-                self._refuse(error)
+            self.position, self.place = self._waiting.popleft()
+            if name := self.scan.places.get(id(value := self.objects[self.place])):
+                self.write(name)
+            else:
+                self.guarded(self._by_kind[id(type(value))][1], value)
         rows, self.rows = self.rows, Rows()
         return rows
+
+    def guarded(self, describe: Callable[..., None], *what: object) -> None:
+        try:
+            describe(self, *what)
+        except RefusalError as error:
+            self._refuse(error)
 
     def digest_of(self, value: object, label: str = "") -> str:
         self.add(label, value, is_own=False)
@@ -208,8 +232,8 @@ class Walk:
         """Drop what was waiting when it refused."""
         self._waiting.clear()
 
-    def has_other_holders(self, place: Place) -> bool:
-        return sys.getrefcount(self.objects[place]) > 3  # `objects`, `_alive`, and the argument.
+    def holders_of(self, place: Place) -> int:
+        return sys.getrefcount(self.objects[place]) - 3  # `objects`, `_alive`, and the argument.
 
     def token(self, value: Any) -> object:
         """What stands for a value. An immutable one is spelled out. Others get a place, which shows which are one."""
@@ -217,6 +241,7 @@ class Walk:
             if kind is str or kind is bytes:
                 self.texts.append(value)
             return value
+        self.reads.reach(value)
         if (found := self._tokens.get(id(value))) is None:
             if id(kind) not in self._by_kind:
                 self._alive.append(kind)
@@ -240,7 +265,7 @@ class Walk:
         label = self.position.label
         self._met[label] += 1
         self.objects[place := (label, self._met[label])] = value
-        self._waiting.append((self.position, value))
+        self._waiting.append((self.position, place))
         return place
 
     def write(self, *parts: object) -> None:

@@ -33,7 +33,8 @@ from .allowlist import WATCHED
 from .jax.jit_call import is_beside_the_trace
 from .jax.patch_scan import is_inside_jax
 from .shortcut import Fact, FactKind
-from .watch_findings import TraceFindings, asking_frame, codes_between, is_pardoned
+from .watch_findings import TraceFindings, asking_frame, codes_between, is_for_watched
+from .watch_output import OutputWatch
 
 _get, _set, _delete = object.__getattribute__, ModuleType.__setattr__, ModuleType.__delattr__
 _OURS = __name__.partition(".")[0] + "."
@@ -71,7 +72,7 @@ class module(ModuleType):
         if (id(self), name, id(frame.f_code)) in watch.settled:
             return _get(self, name)
         substitute = watch.findings.guarded(watch.read, self, name, frame)
-        return substitute if callable(substitute) else _get(self, name)
+        return substitute if substitute not in (None, True) else _get(self, name)
 
     def __setattr__(self, name: str, value: object) -> None:
         _note_change(self, name)
@@ -109,11 +110,6 @@ def _add_audit_hook() -> None:
     sys.addaudithook(_audit)
 
 
-def _is_for_watched(frame: FrameType | None) -> bool:
-    asker = asking_frame(frame)
-    return asker is not None and owner_of_frame(asker) in WATCHED and not is_pardoned(asker, allowlist.FILES)
-
-
 def _is_data_for_jax(path: object, frame: FrameType) -> bool:
     """Whether JAX opens this file for the program. For its own ends, it opens only source files."""
     asker = asking_frame(frame)
@@ -121,8 +117,8 @@ def _is_data_for_jax(path: object, frame: FrameType) -> bool:
 
 
 class EnvironmentWatch:
-    def __init__(self, findings: TraceFindings) -> None:
-        self.findings, self._filters = findings, warnings.filters
+    def __init__(self, findings: TraceFindings, output: OutputWatch) -> None:
+        self.findings, self._output, self._filters = findings, output, warnings.filters
         self.settled: dict[tuple[int, str, int], object] = {}
         """A module, a name, and code that reads it, of which there is no more to learn. It keeps those ids taken."""
         self._import = builtins.__import__
@@ -149,8 +145,7 @@ class EnvironmentWatch:
             environ.__repr__: "it reads the whole environment",
             environ.__setitem__: "it sets an environment variable",
             environ.__delitem__: "it sets an environment variable",
-            logging.Logger._log: "it logs",
-            logging.Logger.handle: "it logs",
+            logging.Logger.handle: "it hands a record to a logger",
         }
         configuring = logging.Logger.addHandler, logging.Logger.removeHandler
         searches = vars(sys.modules["_frozen_importlib"])["_find_and_load"], importlib.util.find_spec
@@ -175,6 +170,8 @@ class EnvironmentWatch:
         namespace, reader = namespace_of(owner), owner_of_frame(frame)
         if namespace.get("__name__") == "os" and (substitute := self._substitute(name, namespace.get(name), frame)):
             return substitute
+        if owner is sys and reader in WATCHED and (stream := self._output.substitute(name, frame)):
+            return stream
         # Native code asks for these on each import, in the name of whatever frame is running.
         if name == "__spec__" or (owner is builtins and name == "__import__"):
             return None
@@ -187,6 +184,7 @@ class EnvironmentWatch:
             if is_of_watched and name not in namespace:
                 self.findings.note_global(namespace, "__getattr__", frame)
             is_settled = self.findings.note_global(namespace, name, frame) and name in namespace
+            is_settled = is_settled and not self.findings.baseline.reads.is_followed(namespace[name])
         else:
             is_settled = True
         if is_settled and (namespace.get("__name__") != "os" or reader == "jax"):
@@ -234,7 +232,7 @@ class EnvironmentWatch:
     # Files, environment variables, logs and warnings.
 
     def _refuse(self, reason: str, frame: FrameType) -> None:
-        if _is_for_watched(frame):
+        if is_for_watched(frame):
             self.findings.refuse(reason, frame)
 
     def _warning(self, frame: FrameType) -> None:
@@ -252,7 +250,7 @@ class EnvironmentWatch:
 
     def _set_up(self, reason: str, frame: FrameType) -> None:
         """Refuse a change of configuration, unless a module makes it on import, which a hit repeats."""
-        if all(code.co_name != "<module>" for code in codes_between(frame, self.findings.outer)):
+        if not self.findings.is_importing(frame):
             self._refuse(reason, frame)
 
     def _variable(self, frame: FrameType) -> None:
@@ -261,7 +259,7 @@ class EnvironmentWatch:
 
     def _logger(self, frame: FrameType) -> None:
         given = frame.f_locals
-        if _is_for_watched(frame):
+        if is_for_watched(frame):
             name = given["self"].name if "self" in given else given["name"]
             self.findings.note(Fact("logger", name or "root"), frame)
 
@@ -272,7 +270,7 @@ class EnvironmentWatch:
             is_native = arguments[1] and owner_of_file(arguments[1]) in WATCHED
             if is_native and not any(map(is_beside_the_trace, codes_between(frame, self.findings.outer))):
                 self.findings.refuse(f"it imports {arguments[0]}, which is native code", self.findings.outer)
-        elif not (_is_for_watched(frame) or (event == "open" and _is_data_for_jax(arguments[0], frame))):
+        elif not (is_for_watched(frame) or (event == "open" and _is_data_for_jax(arguments[0], frame))):
             return
         elif event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
             self.findings.refuse("it writes a file", frame)
@@ -283,7 +281,7 @@ class EnvironmentWatch:
 
     def _substitute(self, name: str, value: Any, frame: FrameType) -> Any:
         """What a frame is to get in the place of a function of `os`, some of which raise no audit event."""
-        if type(value) is not BuiltinFunctionType or name in _HARMLESS or not _is_for_watched(frame):
+        if type(value) is not BuiltinFunctionType or name in _HARMLESS or not is_for_watched(frame):
             return None
         if name in ("stat", "lstat"):
             return functools.partial(self._stat, value)

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Callable, Iterator
 from threading import get_ident  # Reading it from its module would call the watch.
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from ...clock import time
 from ...debug import log, log_swallowed
 from ..capture.introspection import owner_of_file, owner_of_frame, registered_name
 from ..jax.signals import shielded
 from . import allowlist
 from .jax.jit_call import is_beside_the_trace, passes_calls_on
+from .lookahead import path_in
+from .output import Logged, Printed
 from .shortcut import Fact, Manifest
 from .side_effects import Baseline
 
+LOG = logging.Logger._log.__code__
 _IMPORT_SYSTEM = "<frozen importlib"
 
 _URL = re.compile(r":/.*[@?]")
@@ -54,6 +59,11 @@ class TraceFindings:
         self.first_imports: set[str] = set()
         self._in_baseline: dict[Fact, bool] = {}
         """For each global, whether the baseline could take it."""
+        self._jit_calls: dict[tuple[int, int], CodeType] = {}
+        """The instructions that last called a jitted function."""
+        self.output: list[Printed | Logged] = []
+        self.spent = 0.0
+        """The seconds that the watch itself has taken."""
         self.objection: Objection | None = None
 
     def is_here(self) -> bool:
@@ -65,7 +75,9 @@ class TraceFindings:
 
     def guarded(self, function: Callable[..., Any], /, *args: Any) -> Any:
         """Call a function of the watch's, whose errors would otherwise surface in the program's trace."""
+        without = self.spent - time.perf_counter()
         result = shielded(self._guarded, function, args)
+        self.spent = without + time.perf_counter()
         has_objected, self._has_objected = self._has_objected, False
         if self.is_halting and has_objected:
             raise HaltTrace  # Its `finally` clauses run, until they come to such a thing themselves.
@@ -88,19 +100,22 @@ class TraceFindings:
         if _URL.search(fact.subject):
             return self.refuse("it takes a URL for a path, and a URL may hold a secret", frame)
         if fact not in self.sources:
-            if (source := source_in_trace(frame, self.outer)) is None:
+            if (source := self.source_in_trace(frame)) is None:
                 return False
             self.sources[fact] = source
         return True
 
     def refuse(self, reason: str, frame: FrameType | None) -> bool:
-        if (source := source_in_trace(frame, self.outer)) is not None:
+        if (source := self.source_in_trace(frame)) is not None:
             log(f"direct: {reason}, in {frame.f_globals.get('__name__')}.{frame.f_code.co_name}" if frame else reason)
             self.objection, self._has_objected = self.objection or Objection(reason, source), True
         return source is not None
 
     def note_global(self, namespace: dict[str, Any], name: str, frame: FrameType) -> bool:
-        """Note the read of a global. The walk takes those of a module with no name along with its functions."""
+        """Note the read of a global, and return whether that instruction has no more to tell.
+
+        The walk takes the globals of a module with no name along with its functions.
+        """
         module = registered_name(namespace) or (None if name in namespace else "builtins")
         if module is None or is_pardoned(frame, name):
             return True
@@ -110,7 +125,57 @@ class TraceFindings:
         is_varying = any(value is each for each in allowlist.NOT_FOR_OWN_CODE)
         if is_varying and owner_of_frame(frame) == "own" and frame.f_code.co_name != "__hash__":
             return self.refuse(f"it uses {name}, whose result differs from run to run", frame)
-        return self.note_value(Fact("global", module, name), frame)
+        if not self.note_value(Fact("global", module, name), frame):
+            return False
+        if not self.baseline.reads.is_followed(value):
+            return True
+        path, is_constant = path_in(frame, name)
+        self.baseline.reads.follow(value, path)
+        self.catch_up()
+        return is_constant
+
+    def catch_up(self) -> None:
+        """Add to the baseline what the trace is about to read."""
+        self._has_objected |= not self.baseline.catch_up()
+
+    def note_call(self, code: CodeType, offset: int, *, is_jitted: bool) -> None:
+        if is_jitted:
+            self._jit_calls[id(code), offset] = code
+        else:
+            self._jit_calls.pop((id(code), offset), None)
+
+    def is_in_trace(self, frame: FrameType | None) -> bool:
+        return self.source_in_trace(frame) is not None
+
+    def is_importing(self, frame: FrameType | None) -> bool:
+        return any(code.co_name == "<module>" for code in codes_between(frame, self.outer))
+
+    def source_in_trace(self, frame: FrameType | None) -> str | None:
+        """The file and line that a frame works for, or None if it is no part of the trace.
+
+        That is so in the hooks, in a listener or a handler, in the import system, in an unwatched import, and where JAX
+        hashes a static argument, which it does only to find its own trace.
+        """
+        own = innermost = None
+        is_in_module, callee = False, ""
+        while frame is not self.outer and frame:
+            code = frame.f_code
+            file = code.co_filename
+            owner = owner_of_file(file)
+            if code is LOG and callee not in ("", "make_noted_record"):
+                return None
+            if callee == "__hash__" and (owner == "jax" or (id(code), frame.f_lasti) in self._jit_calls):
+                return None
+            if owner == "own":
+                own = own or (None if file.startswith("<") and owner_of_frame(frame) != "own" else frame)
+            elif owner == "library":
+                innermost = innermost or frame
+            elif is_beside_the_trace(code) or _is_importing(code, is_in_module):
+                return None
+            is_in_module, callee = is_in_module or code.co_name == "<module>", code.co_name
+            frame = frame.f_back
+        found = own or innermost
+        return f"{found.f_code.co_filename}:{found.f_lineno}" if found else ""
 
     def note_value(self, fact: Fact, frame: FrameType | None) -> bool:
         is_in_trace = self.note(fact, frame)
@@ -124,14 +189,14 @@ class TraceFindings:
         return is_its and fact.kind in ("global", "import")
 
     def _is_still_being_made(self, fact: Fact, frame: FrameType | None) -> bool:
-        codes = codes_between(frame, self.outer)
-        return self._follows_from_import(fact) and any(code.co_name == "<module>" for code in codes)
+        return self._follows_from_import(fact) and self.is_importing(frame)
 
     def split(self) -> tuple[Manifest, list[Fact]]:
         """The manifest, and the globals that are not in it because the trace itself imported their modules."""
         later = sorted(filter(self._follows_from_import, self.sources))
         tested = {Fact("tested", name) for name in self.tested - self.used}
-        return Manifest(self.sources.keys() - later | tested), [fact for fact in later if fact.kind == "global"]
+        ran = {Fact("ran", name) for name in self.baseline.reads.ran}
+        return Manifest(self.sources.keys() - later | tested | ran), [fact for fact in later if fact.kind == "global"]
 
 
 def is_pardoned(frame: FrameType, name: str) -> bool:
@@ -146,29 +211,6 @@ def _is_importing(code: CodeType, is_in_module: bool) -> bool:
     return code.co_name == "<module>" or (not is_in_module and code.co_filename.startswith(_IMPORT_SYSTEM))
 
 
-def source_in_trace(frame: FrameType | None, outer: FrameType | None) -> str | None:
-    """The file and line that a frame works for, or None if it is no part of the trace.
-
-    That is so in the hooks, in a listener or a signal's handler, in the import system, and in an unwatched import.
-    """
-    own = innermost = None
-    is_in_module = False
-    while frame is not outer and frame:
-        code = frame.f_code
-        file = code.co_filename
-        owner = owner_of_file(file)
-        if owner == "own":
-            own = own or (None if file.startswith("<") and owner_of_frame(frame) != "own" else frame)
-        elif owner == "library":
-            innermost = innermost or frame
-        elif is_beside_the_trace(code) or _is_importing(code, is_in_module):
-            return None
-        is_in_module = is_in_module or code.co_name == "<module>"
-        frame = frame.f_back
-    found = own or innermost
-    return f"{found.f_code.co_filename}:{found.f_lineno}" if found else ""
-
-
 def codes_between(frame: FrameType | None, outer: FrameType | None) -> Iterator[CodeType]:
     while frame is not outer and frame:
         yield frame.f_code
@@ -178,6 +220,11 @@ def codes_between(frame: FrameType | None, outer: FrameType | None) -> Iterator[
 def _is_go_between(frame: FrameType) -> bool:
     is_importing = frame.f_code.co_filename.startswith(_IMPORT_SYSTEM)
     return (owner_of_frame(frame) in ("python", "numpy") and not is_importing) or passes_calls_on(frame.f_code)
+
+
+def is_for_watched(frame: FrameType | None) -> bool:
+    asker = asking_frame(frame)
+    return asker is not None and owner_of_frame(asker) in allowlist.WATCHED and not is_pardoned(asker, allowlist.FILES)
 
 
 def asking_frame(frame: FrameType | None) -> FrameType | None:

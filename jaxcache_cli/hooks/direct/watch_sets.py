@@ -6,7 +6,6 @@ set or the iterator that an instruction has just made. And a set that only varia
 
 from __future__ import annotations
 
-import ctypes
 import dis
 import functools
 import gc
@@ -22,6 +21,7 @@ from typing import Any, NamedTuple
 from ..capture.introspection import owner_of_frame, owner_of_function, owner_of_module
 from . import allowlist
 from .allowlist import WATCHED
+from .lookahead import variable
 from .shortcut import Fact
 from .watch_findings import TraceFindings, is_pardoned
 
@@ -41,16 +41,6 @@ _ENDING_OPERANDS = ("CALL", "STORE_", "POP_", "JUMP", "CONTAINS_OP", "COMPARE_OP
 _ENDING_A_LOOP = ("END_FOR", "POP_TOP", "POP_ITER")
 _TURNS, _MOST_STEADY_SETS = 200, 100
 _REASON = "it depends on the order of a set, which differs from run to run"
-
-# On Python 3.12, reading `f_locals` changes the dict that the program has from `locals()`.
-_get_variable = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 3)(("PyFrame_GetVar", ctypes.pythonapi))
-
-
-def _variable(frame: FrameType, name: str) -> object:
-    try:
-        return _get_variable(ctypes.py_object(frame), name)
-    except NameError:
-        return frame.f_globals.get(name)
 
 
 def _is_made_of(kinds: tuple[type, ...], value: Any) -> bool:
@@ -200,7 +190,7 @@ class SetWatch:
             self._filling[self._maker] = [weakref.ref(each) for each in sets if id(each) not in held]
 
     def _judge_operands(self, frame: FrameType, step: _SetStep) -> None:
-        self._judge([_variable(frame, name) for name in step.operands], frame)
+        self._judge([variable(frame, name) for name in step.operands], frame)
         for reference in self._made.valuerefs():
             if _varies(reference()) and sys.getrefcount(reference()) - 1 > self._variables_with(reference, frame):
                 self._judge([reference()], frame)
@@ -211,7 +201,7 @@ class SetWatch:
             code = frame.f_code
             cells = (*code.co_cellvars, *code.co_freevars)  # Several frames may share one.
             for name in (*code.co_varnames, *cells) if owner_of_frame(frame) == "own" else ():
-                if _variable(frame, name) is reference():
+                if variable(frame, name) is reference():
                     found.add((name, None if name in cells else id(frame)))
             frame = frame.f_back
         return len(found)

@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import gc
-import sys
 from collections.abc import Callable
 from dis import opmap
-from sys import _getframe
 from types import CodeType, FrameType
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from ...errors import JaxCacheError
+from ...clock import time
 from ..capture.introspection import owner_of_file, owner_of_frame
 from . import allowlist
 from .allowlist import WATCHED
+from .monitor import Monitor
 from .watch_environment import EnvironmentWatch
-from .watch_findings import TraceFindings, is_pardoned, source_in_trace
+from .watch_findings import TraceFindings, is_pardoned
+from .watch_objects import ObjectWatch
+from .watch_output import OutputWatch
 from .watch_sets import SetWatch
 
 Probes = dict[CodeType, Callable[[FrameType], object]]
 """Functions that each hear of each call of some code."""
 
 _NOTABLE_ATTRIBUTES = allowlist.REFUSED_ATTRIBUTES | allowlist.REFUSED_IN_OWN_CODE
-
-# The others are set aside for debuggers, coverage, profilers and optimizers.
-_FREE_TOOL_IDS = (4, 3)
 
 
 def _is_in_own_source(frame: FrameType) -> bool:
@@ -34,24 +32,35 @@ def _is_in_own_source(frame: FrameType) -> bool:
 
 
 class Watcher:
-    """Follows one trace. Each method that the monitor calls says whether it is done with that code or instruction."""
+    """Follows one trace for the monitor."""
 
     def __init__(self, monitor: Monitor, findings: TraceFindings, probes: Probes) -> None:
         self._monitor, self.findings = monitor, findings
-        self._environment, self._sets = EnvironmentWatch(findings), SetWatch(findings, monitor.restart)
-        self._probes = {id(code): probe for code, probe in (probes | self._environment.probes()).items()}
+        self._objects, self._output = ObjectWatch(findings), OutputWatch(findings)
+        self._environment, self._sets = EnvironmentWatch(findings, self._output), SetWatch(findings, monitor.restart)
+        probes = probes | self._environment.probes() | self._objects.probes() | self._output.probes()
+        self._probes = {id(code): probe for code, probe in probes.items()}
         self._was_collecting = gc.isenabled()
+
+    def timed(self, method: Callable[..., bool], *details: object) -> bool:
+        findings = self.findings
+        without, is_done = findings.spent - time.perf_counter(), method(*details)
+        if findings.is_its_thread():
+            findings.spent = without + time.perf_counter()
+        return is_done
 
     def start(self, outer: FrameType) -> None:
         """Start to watch. `outer` is the frame that calls JAX."""
         self.findings.outer = outer
         gc.disable()  # Any object's finalizer could run in the trace, and so could the program's own callbacks.
-        self._environment.start()
+        for watch in (self._objects, self._output, self._environment):
+            watch.start()
         self._monitor.follow(self)
 
     def stop(self) -> None:
         self._monitor.stop_following()
-        self._environment.stop()
+        for watch in (self._environment, self._output, self._objects):
+            watch.stop()
         if self._was_collecting:
             gc.enable()
         self.findings.outer = None
@@ -70,9 +79,10 @@ class Watcher:
     def _started(self, frame: FrameType) -> bool:
         if owner_of_frame(frame) not in WATCHED:
             return True
-        if (source := source_in_trace(frame, self.findings.outer)) is None:
+        if (source := self.findings.source_in_trace(frame)) is None:
             return False
         self.findings.ran[id(frame.f_code)] = frame.f_code, source
+        self._objects.started(frame.f_code, _is_in_own_source(frame))
         self._monitor.step_through(frame.f_code)
         return True
 
@@ -88,7 +98,8 @@ class Watcher:
             return False
         is_own = _is_in_own_source(frame)
         self.findings.guarded(self._sets.calling, frame, offset, function, first, is_own)
-        return not (is_own and self._is_kept(frame.f_code, -offset))
+        is_wanted = self._objects.calling(frame, offset, function, first)
+        return not ((is_own and self._is_kept(frame.f_code, -offset)) or is_wanted)
 
     def _is_kept(self, code: CodeType, offset: int) -> bool:
         return not self.findings.is_here() or bool(self.findings.guarded(self._sets.wants_another_turn, code, offset))
@@ -122,81 +133,6 @@ class Watcher:
         if use.name in allowlist.REFUSED_ATTRIBUTES or owner_of_frame(frame) == "own":
             return self.findings.refuse(allowlist.not_pure(f".{use.name}"), frame)
         return True
-
-
-class Monitor:
-    """Our use of `sys.monitoring`, which sees code run without putting a frame of ours in its way."""
-
-    def __init__(self) -> None:
-        self._api: Any = vars(sys)["monitoring"]
-        self._tool = next((tool for tool in _FREE_TOOL_IDS if self._api.get_tool(tool) is None), None)
-        if self._tool is None:
-            raise JaxCacheError("other tools have taken all of sys.monitoring")
-        self._api.use_tool_id(self._tool, "jaxcache")
-        self._events = events = self._api.events
-        self._probes: dict[int, tuple[CodeType, Callable[[FrameType], object]]] = {}
-        self._stepped: list[CodeType] = []
-        self._watcher: Watcher | None = None
-        self._callbacks: dict[int, Callable[..., object]] = {
-            events.PY_START: self._start,
-            events.CALL: self._call,
-            events.INSTRUCTION: self._step,
-            events.PY_RETURN: self._return,
-        }
-        for event, callback in self._callbacks.items():
-            self._api.register_callback(self._tool, event, callback)
-
-    def probe(self, code: CodeType, on_start: Callable[[FrameType], object]) -> None:
-        """Call `on_start` at each call of that code, from now on."""
-        self._probes[id(code)] = code, on_start
-        self._api.set_local_events(self._tool, code, self._events.PY_START)
-
-    def follow(self, watcher: Watcher) -> None:
-        self._watcher = watcher
-        self.restart()
-        self._api.set_events(self._tool, self._events.PY_START)
-
-    def restart(self) -> None:
-        """Give the watcher again what it was done with."""
-        self._api.restart_events()
-
-    def step_through(self, code: CodeType) -> None:
-        self._stepped.append(code)
-        self._api.set_local_events(
-            self._tool, code, self._events.INSTRUCTION | self._events.CALL | self._events.PY_RETURN
-        )
-
-    def stop_following(self) -> None:
-        self._watcher = None
-        self._api.set_events(self._tool, 0)
-        while self._stepped:
-            self._api.set_local_events(self._tool, self._stepped.pop(), 0)
-
-    def close(self) -> None:
-        self._stepped += [code for code, *_ in self._probes.values()]
-        self.stop_following()
-        for event in self._callbacks:
-            self._api.register_callback(self._tool, event, None)
-        self._api.free_tool_id(self._tool)
-
-    def _start(self, code: CodeType, offset: int) -> object:
-        if probe := self._probes.get(id(code)):
-            probe[1](_getframe(1))
-        elif (watcher := self._watcher) and watcher.started(_getframe(1)):
-            return self._api.DISABLE
-        return None
-
-    def _call(self, code: CodeType, offset: int, function: object, first: object) -> object:
-        watcher = self._watcher
-        return self._api.DISABLE if watcher and watcher.calling(_getframe(1), offset, function, first) else None
-
-    def _return(self, code: CodeType, offset: int, value: object) -> object:
-        watcher = self._watcher
-        return self._api.DISABLE if watcher and watcher.returning(_getframe(1), value) else None
-
-    def _step(self, code: CodeType, offset: int) -> object:
-        watcher = self._watcher
-        return self._api.DISABLE if watcher and watcher.reached(_getframe(1), code, offset) else None
 
 
 # What one instruction does with a name. `dis` would take longer over a library than the trace does.

@@ -24,7 +24,7 @@ from .jax_patterns import EQUINOX_JIT, NNX_JIT, jax_folder
 _Locals = Mapping[str, Any]
 
 _PASSED_OVER = (os.path.abspath(os.path.join(__file__, "../..")), contextlib.__file__)
-_PMAP_WRAPPER = re.compile(r"_fun at .*/_src/pmap\.py:")
+PMAP_WRAPPER = re.compile(r"_fun at .*/_src/pmap\.py:")
 _MARK = "<jaxcache>"
 _SHARED_IF_ALIGNED = 64
 _COMPILING, _CALLING, _TRACING = "from_hlo", "cache_miss", names.TRACING_CALL.path
@@ -196,7 +196,7 @@ def jitted_call(info: Any, function: Any, args: Sequence[object], kwargs: dict[s
     chosen = [named[index % len(args)] for index in statics[0] if -len(args) <= index < len(args)]
     values = {name: others.pop(name) for name in (*chosen, *statics[1]) if name in others}
     source = getattr(info, "fun_sourceinfo", None)
-    if source and _PMAP_WRAPPER.match(source):
+    if source and PMAP_WRAPPER.match(source):
         source, function = None, _unwrapped(inspect.getclosurevars(inspect.unwrap(function)).nonlocals.get("fun"))
     return JittedCall(source, function, values, others, sorted(kwargs))
 

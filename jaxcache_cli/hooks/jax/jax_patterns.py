@@ -12,11 +12,18 @@ CUSTOM_PARTITIONING = "CustomSPMDPartitioning"
 INSPECT_SHARDING = "InspectSharding"
 ANY_CALLBACK = re.compile(r"custom_call @\w*callback")
 HOST_CALLBACK = re.compile(r"custom_call @\w*python\w*callback|is_host_transfer = true")
-_FOREIGN_CALL = re.compile(
-    r"hlo\.custom_call(?! @(?:(?:lapack|blas)_\w+|cpu_(?:l|di)gamma_ffi|Sharding|SPMD\w+Shape"
-    r'|(?:mhlo|xla\.sdy)\.\w+|ApproxTopK|TopK)\()[ "]'
-    r"|is_host_transfer = true"
+_CPU_CALLS = r"(?:lapack|blas)_\w+|cpu_(?:l|di)gamma_ffi|Sharding|SPMD\w+Shape|(?:mhlo|xla\.sdy)\.\w+|ApproxTopK|TopK"
+# JAX registers the handlers of the first kind as it is imported, and XLA itself takes the second.
+_DEVICE_CALLS = (
+    r"cusolver_[a-z]+_ffi|cusparse_gtsv2_ffi|cuhybrid_(?:eig_real|eig_comp|geqp3)|cu_lu_pivots_to_permutation"
+    r"|cu_(?:cholesky_update|threefry2x32|lgamma|digamma)_ffi|(?:cu_)?tridiagonal_solve_perturbed(?:_ffi)?"
+    r"|Eigh|LuDecomposition|ProductOfElementaryHouseholderReflectors|Qr"
+    r"|AllocateBuffer|annotate_device_placement|LayoutConstraint|ragged_all_to_all"
 )
+_CALL_BUT = r'hlo\.custom_call(?! @(?:{})\()[ "](@[\w.$-]+)?|is_host_transfer = true'
+_FOREIGN_CALL = re.compile(_CALL_BUT.format(_CPU_CALLS))
+UNPREPARED_CALL = _CALL_BUT.format(f"{_CPU_CALLS}|{_DEVICE_CALLS}")
+"""Matches a call, with its name, that may need something which only its lowering does."""
 CALLBACK_NAMES = {
     "debug_print": "jax.debug.print",
     "debug_callback": "jax.debug.print or jax.debug.callback",

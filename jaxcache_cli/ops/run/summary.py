@@ -23,8 +23,10 @@ from ...units import format_seconds
 from ...words import count, wrapped
 from ..steps import describe_steps
 from ..why import (
+    DirectFunction,
     RunReport,
     describe_group,
+    describe_net,
     describe_run,
     describe_split,
     group_misses,
@@ -103,12 +105,12 @@ class RunSummary:
     def for_run(self, run: Run, direct_patterns: Sequence[str], *, is_verbose: bool) -> list[str | None]:
         """The lines that `run` prints after its program. None stands for one that has nothing to say."""
         report = self._report
-        # A project's own direct functions hit day after day, which is no news.
-        direct = [each for each in report.direct if is_verbose or direct_patterns or each.state != "hit"]
+        direct = [each for each in report.direct if is_verbose or _is_news(each, direct_patterns)]
         if is_verbose:
             first, findings = self._result, [*(each.message for each in report.findings[:1]), self._more_findings(1)]
         else:
-            first, findings = self._with_news(counts_direct=direct != report.direct)
+            has_unlisted_hits = any(each.state == "hit" and each not in direct for each in report.direct)
+            first, findings = self._with_news(counts_direct=has_unlisted_hits)
         lines: list[str | None] = [first, *(each.message for each in report.interrupted[:_SHOWN_FUNCTIONS])]
         if is_verbose or report.hits < report.requests:
             lines += [f"waited {self._waited}" if report.seconds else None, *self._cache_lines(run.requests)]
@@ -127,7 +129,9 @@ class RunSummary:
         """The first line, which counts what needs no line of its own, and the findings that were not given before."""
         report = self._report
         news = _take_unseen(report.findings, report.directory, _SHOWN_FINDINGS)
-        parts = [self._result, *([f"{count(report.direct_hits, 'trace')} skipped"] if counts_direct else [])]
+        saved = sum(each.seconds_saved for each in report.direct)
+        skipped = f"{count(report.direct_hits, 'trace')} skipped, {describe_net(saved)}"
+        parts = [self._result, *[skipped] * counts_direct]
         if rest := len(report.findings) - len(news):
             parts.append(f"`jaxcache profile` has {count(rest, 'more finding' if news else 'finding')}")
         return "; ".join(parts), [each.message for each in news]
@@ -195,3 +199,10 @@ class RunSummary:
                 [(each.kind, each.message) for each in report.findings], header=("Kind", "Finding")
             ).markdown()
         return text
+
+
+def _is_news(function: DirectFunction, patterns: Sequence[str]) -> bool:
+    """A project's own direct functions hit day after day, and a wildcard takes in many that are not worth it."""
+    if function.state == "not-worth-it":
+        return function.function in patterns
+    return function.state != "hit" or bool(patterns)

@@ -9,7 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from types import FrameType, SimpleNamespace
+from types import FrameType
 from typing import Any, NamedTuple
 
 from ...jax import executables, jax_patterns, names, state, versions
@@ -18,7 +18,7 @@ from ...jax.names import DirectNames
 from ...jax.patches import patches
 from ...jax.timers import REQUEST_EVENT
 from ..allowlist import RefusalError
-from .jit_call import SLOW_PATH, FastPathResult, JitCall, default_backend
+from .jit_call import SLOW_PATH, FastPathResult, JitCall, default_backend, unseen
 
 CALLS_BACK = "it calls back to Python, as jax.debug.print and Equinox's error checks do"
 
@@ -40,6 +40,8 @@ class Dispatch(NamedTuple):
     effects: Any
     constants: list[Any]
     """Arrays of the trace's that JAX passes as arguments, so that no key covers them."""
+    staged: tuple[Any, ...] = ()
+    """What `.lower().compile()` says of the arguments."""
 
     @property
     def interface(self) -> tuple[Any, ...]:
@@ -71,16 +73,22 @@ def dispatch_in(frame: FrameType) -> Dispatch:
 
 def needs_lapack(module: str) -> bool:
     """Whether a module calls LAPACK. Raises RefusalError for a custom call that lowering may have to prepare."""
-    if not jax_patterns.has_only_jaxs_own_calls(module) and not jax_patterns.ANY_CALLBACK.search(module):
-        calls = (f"hlo.{found[0]}" for found in re.finditer(r'custom_call\W+[^("\s]+.', module))
-        foreign = next((call for call in calls if not jax_patterns.has_only_jaxs_own_calls(call)), "")
-        raise RefusalError(f"it has a {foreign[4:-1] or 'host transfer'}, which lowering may have to prepare")
-    return "@lapack_" in module or "@blas_" in module
+    if (call := re.search(jax_patterns.UNPREPARED_CALL, module)) and not jax_patterns.ANY_CALLBACK.search(module):
+        what = f"custom_call {call[1] or ''}".strip() if "custom_call" in call[0] else "host transfer"
+        raise RefusalError(f"it has a {what}, which lowering may have to prepare")
+    return any(f"@{library}_" in module for library in ("lapack", "blas", "cuhybrid"))
 
 
-def start_lapack() -> None:
+def start_lapack(backend: Any) -> None:
     """Start LAPACK as lowering does. Without that the executable calls through null pointers."""
     DirectNames.START_LAPACK.get()()
+    if backend.platform != "cpu":
+        DirectNames.START_GPU_LAPACK.get()()
+
+
+def register_class(kind: type) -> None:
+    with contextlib.suppress(ValueError):  # It is registered already.
+        DirectNames.REGISTER_CLASS.get()(kind)
 
 
 def placed_on(interface: tuple[Any, ...]) -> tuple[Any, Any]:
@@ -103,12 +111,14 @@ def announce_hit() -> None:
 class DirectExecutable:
     """A loaded executable, with all that JAX needs to call it."""
 
-    def __init__(self, loaded: Any, interface: tuple[Any, ...], out_tree: Any, constants: list[Any]) -> None:
+    def __init__(
+        self, loaded: Any, interface: tuple[Any, ...], out_tree: Any, constants: list[Any], staged: tuple[Any, ...]
+    ) -> None:
         fields = dict(zip(_KEPT_FIELDS, interface, strict=True))
         empty: dict[str, object] = {name: [] for name in _EMPTY_FIELDS} | dict.fromkeys(_UNSET_FIELDS)
         self.executable = DirectNames.UNLOADED.get()(xla_executable=loaded, **fields, **empty).load()
         self.given_constants = constants
-        self.out_tree = out_tree
+        self.out_tree, self.staged = out_tree, staged
         typed = zip(constants, fields["input_avals"], strict=False)
         self.constants = self.executable.shard_const_args([_as_constant(*each) for each in typed])
 
@@ -167,8 +177,7 @@ def without_earlier_traces() -> Iterator[None]:
 
 
 def lower_afresh(call: JitCall) -> Any:
-    jitted = SimpleNamespace(_fun=call.jitted.function, _jit_info=call.jitted.info)
-    traced = contextvars.copy_context().run(DirectNames.TRACE.get(), jitted, *call.args, **call.kwargs)
+    traced = contextvars.copy_context().run(DirectNames.TRACE.get(), unseen(call.jitted), *call.args, **call.kwargs)
     traced._meta_tys_flat = list(call.placed)  # The call may since have donated some of its arrays.
     # Or the program's classes would be built around stand-ins for arrays.
     traced._in_tree = sys.modules["jax"].tree.structure(((0,) * len(call.placed), {}))

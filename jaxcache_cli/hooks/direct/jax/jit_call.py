@@ -8,14 +8,14 @@ import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import CodeType, FrameType
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NamedTuple, Protocol
 
 from ....formats.releases import tested_releases
 from ....units import version_tuple
 from ...capture.introspection import OUR_FOLDER, attribute, closure_of, source_of, unwrapped
 from ...jax import names, signals, state, versions
-from ...jax.frames import JaxFrames
+from ...jax.frames import PMAP_WRAPPER, JaxFrames
 from ...jax.jax_patterns import jax_folder
 from ...jax.names import DirectNames, Name
 from ...jax.signals import shielded
@@ -67,7 +67,7 @@ def name_if_eligible(frames: JaxFrames) -> str | None:
         return None
     jax, name = sys.modules["jax"], attribute(call[0], "__name__")
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree_util.tree_leaves(call[1]))
-    is_plain = not is_traced and DirectNames.IS_OUTERMOST.get()() and not (source_of(call[0]) or "").count(jax_folder())
+    is_plain = not is_traced and not is_tracing() and not (source_of(call[0]) or "").count(jax_folder())
     return name if is_plain and isinstance(name, str) and re.fullmatch(r"[\w<>]+", name) else None
 
 
@@ -82,13 +82,24 @@ class CallMemory:
     """What this process has done for one function and one set of argument types. It goes when JAX's trace would."""
 
     decided: dict[tuple[Any, ...], Any] = field(default_factory=dict)
-    """By the arguments' placements: the program that serves them, or None where JAX does."""
+    """By the placements, and whether it was only lowered: the program that serves that, or None where JAX does."""
     loaded: dict[object, Any] = field(default_factory=dict)
     """Executables, by their keys, options and devices."""
     requested: dict[Any, Any] = field(default_factory=dict)
-    """By JAX's executable, the request that made it."""
+    """By XLA's executable, the request that made it."""
     provenances: list[Any] = field(default_factory=list)
     """What its watched traces depended on, and put in `lru_cache`s."""
+
+
+@dataclass
+class Traces:
+    """What stands for JAX's trace of a function, which all options of `jit` share."""
+
+    earlier_calls: list[Any] = field(default_factory=list)
+    """The calls whose shortcuts are right only if no later one finds a value changed."""
+    is_traced: bool = False
+    """Whether stock JAX would have the trace by now, and so would not repeat what it prints or fills."""
+    seconds: float = 0.0
 
 
 @functools.cache
@@ -99,7 +110,7 @@ def _kept_like_a_trace(make: Callable[[], object]) -> Any:
 
 def forget_calls(frame: FrameType) -> None:
     """Forget a function's calls when JAX forgets its traces. The frame is one of `CLEAR_CACHE`."""
-    for cache in (_kept_like_a_trace(CallMemory), _kept_like_a_trace(list)):
+    for cache in (_kept_like_a_trace(CallMemory), _kept_like_a_trace(Traces)):
         cache.evict_weakref(frame.f_locals["self"]._fun)
 
 
@@ -107,18 +118,30 @@ class JittedFunction(NamedTuple):
     function: Any
     info: Any
     name: str
+    source: str | None
+    """The file and line of its definition."""
 
-    @property
-    def source(self) -> str | None:
-        """The file and line of its definition."""
-        return str(self.info.fun_sourceinfo).partition(" at ")[2] or None
+
+def _jitted(function: Any, info: Any, name: str) -> JittedFunction | None:
+    """None for JAX's own, since it also jits each of its operations. `pmap` wraps the program's in one of those."""
+    source = str(info.fun_sourceinfo)
+    if PMAP_WRAPPER.match(source):
+        mapped = closure_of(unwrapped(function)).get("fun")
+        name, source = (
+            attribute(mapped, "__name__") or attribute(unwrapped(mapped), "__name__"),
+            source_of(mapped) or "",
+        )
+    place = source.partition(" at ")[2]
+    return None if place.startswith(jax_folder()) else JittedFunction(function, info, str(name), place or None)
 
 
 class JitCall:
     """One call of a jitted function. Making one raises whatever JAX does for arguments that it cannot take."""
 
-    def __init__(self, jitted: JittedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.jitted, (function, info, _) = jitted, jitted
+    def __init__(
+        self, jitted: JittedFunction, args: tuple[Any, ...], kwargs: dict[str, Any], is_lowering: bool = False
+    ) -> None:
+        function, info, self.jitted, self.is_lowering = jitted.function, jitted.info, jitted, is_lowering
         self._signature, self.leaves = DirectNames.PARSE_ARGUMENTS.get()(
             args,
             tuple(kwargs.values()),
@@ -132,12 +155,11 @@ class JitCall:
         self.mesh = DirectNames.MESH.get()(info.use_resource_env)
         key = function, info, self._signature, tuple(each.aval for each in self.placed), self.mesh
         self.memory: CallMemory = _kept_like_a_trace(CallMemory)(*key)
-        self.earlier_calls: list[Any] = _kept_like_a_trace(list)(function, *key[2:])
-        """The calls whose shortcuts are right only if no later one finds a value changed. Any options share a trace."""
+        self.traces: Traces = _kept_like_a_trace(Traces)(function, *key[2:])
         self.args, self.kwargs = args, kwargs
         self.spelling = len(args), tuple(sorted(kwargs))
         has_tracers = any(isinstance(leaf, sys.modules["jax"].core.Tracer) for leaf in self.leaves)
-        self.is_inside_a_trace = has_tracers or not DirectNames.IS_OUTERMOST.get()()
+        self.is_inside_a_trace = has_tracers or is_tracing()
 
     def arguments(self) -> list[tuple[str, object]]:
         """The static values, and the trees of the rest, by name."""
@@ -162,7 +184,7 @@ class JitCall:
 class CallPlan(Protocol):
     """What to do with one call: serve it, or else be entered around JAX's own trace."""
 
-    def serve(self) -> FastPathResult | None:
+    def serve(self) -> Any:
         """The call's result, or None if JAX must trace. It raises only what the program's own call would."""
 
     def __enter__(self) -> None:
@@ -170,9 +192,12 @@ class CallPlan(Protocol):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None: ...
 
+    def staged(self, lowered: Any) -> Any:
+        """What the program is to get for what JAX has lowered."""
 
-Planner = Callable[[JittedFunction, tuple[Any, ...], dict[str, Any]], CallPlan | None]
-"""Gives the plan for a call, or None to leave it to JAX. It raises no error of its own."""
+
+Planner = Callable[[JittedFunction, tuple[Any, ...], dict[str, Any], bool], CallPlan | None]
+"""Gives the plan for a call or a lowering, or None to leave it to JAX. It raises no error of its own."""
 
 
 class _SlowPath:
@@ -181,9 +206,9 @@ class _SlowPath:
     def __init__(self, original: Callable[..., FastPathResult], jitted: JittedFunction, planner: Planner) -> None:
         self.__wrapped__, self._jitted, self._planner = original, jitted, planner
 
-    def cache_miss(self, /, *args: Any, **kwargs: Any) -> FastPathResult:
-        fun, jit_info, _ = self._jitted  # noqa: RUF059 (`JaxFrames` finds these by JAX's names for them)
-        if (plan := shielded(self._planner, self._jitted, args, kwargs)) is None:
+    def cache_miss(self, /, *args: Any, **kwargs: Any) -> Any:
+        fun, jit_info, *_ = self._jitted  # noqa: RUF059 (`JaxFrames` finds these by JAX's names for them)
+        if (plan := shielded(self._planner, self._jitted, args, kwargs, False)) is None:
             return self.__wrapped__(*args, **kwargs)
         if served := plan.serve():
             return served
@@ -211,35 +236,56 @@ class JitPatch:
         for exclude in (DirectNames.NOT_THE_PROGRAMS, DirectNames.NOT_IN_TRACEBACKS):
             exclude.get()(OUR_FOLDER + "hooks")
         DirectNames.MAKE_JIT.set(self._make_jit)
+        # JAX puts this on the class of jitted functions each time that it makes one.
+        self._original_lower = original = DirectNames.LOWER.get()
+
+        @functools.wraps(original)
+        def lower(jit_func: Any, /, *args: Any, **kwargs: Any) -> Any:
+            jitted = self.wanted(jit_func)
+            if not jitted or (plan := shielded(planner, jitted, args, kwargs, True)) is None:
+                return original(jit_func, *args, **kwargs)
+            if served := plan.serve():
+                return served
+            with plan:
+                lowered = DirectNames.TRACE.get()(unseen(jitted), *args, **kwargs).lower()
+            return plan.staged(lowered)
+
+        DirectNames.LOWER.set(lower)
+        self._lower = lower
+
+    def wanted(self, jit_func: Any) -> JittedFunction | None:
+        jitted = _jitted(jit_func._fun, jit_func._jit_info, getattr(jit_func, "__name__", ""))
+        return jitted if jitted and self._is_wanted(jitted.name) else None
 
     def _make_jit(self, name: str, function: Any, slow_path: Callable[..., FastPathResult], *rest: Any) -> Any:
-        if self._is_wanted(name) and (info := closure_of(unwrapped(slow_path)).get("jit_info")) is not None:
-            jitted = JittedFunction(function, info, name)
-            if not (jitted.source or "").startswith(jax_folder()):  # JAX also jits each of its own operations.
-                slow_path = _SlowPath(slow_path, jitted, self._planner)
+        is_candidate = self._is_wanted(name) or name == "_fun"
+        info = closure_of(unwrapped(slow_path)).get("jit_info") if is_candidate else None
+        if info is not None and (jitted := _jitted(function, info, name)) and self._is_wanted(jitted.name):
+            slow_path = _SlowPath(slow_path, jitted, self._planner)
         return self._original(name, function, slow_path, *rest)
 
     def remove(self) -> None:
         self._is_wanted = lambda _: False
         if DirectNames.MAKE_JIT.get() == self._make_jit:
             DirectNames.MAKE_JIT.set(self._original)
+        if DirectNames.LOWER.get() is self._lower:
+            DirectNames.LOWER.set(self._original_lower)
+
+    def call_to_stage(self, frame: FrameType) -> JitCall | None:
+        """The wanted call in a frame of `TRACE`, which `.lower`, `.trace` and `.eval_shape` use."""
+        given = frame.f_locals
+        jitted = hasattr(staged := given["jit_func"], "lower") and self.wanted(staged)
+        return JitCall(jitted, given["args"], given["kwargs"]) if jitted else None
+
+
+def unseen(jitted: JittedFunction) -> object:
+    """What `TRACE` takes for that function, where the trace is one that we know of."""
+    return SimpleNamespace(_fun=jitted.function, _jit_info=jitted.info)
 
 
 def code_of(name: Name) -> CodeType:
     code: CodeType = unwrapped(name.get()).__code__
     return code
-
-
-def call_to_stage(frame: FrameType) -> tuple[JittedFunction, tuple[Any, ...], dict[str, Any]] | None:
-    """The call in a frame of `TRACE`, which `.lower`, `.trace` and `.eval_shape` use. None if the trace is ours."""
-    given = frame.f_locals
-    if not hasattr(staged := given["jit_func"], "lower"):
-        return None
-    return (
-        JittedFunction(staged._fun, staged._jit_info, getattr(staged, "__name__", "")),
-        given["args"],
-        given["kwargs"],
-    )
 
 
 def is_beside_the_trace(code: CodeType) -> bool:
@@ -250,6 +296,10 @@ def is_beside_the_trace(code: CodeType) -> bool:
 def passes_calls_on(code: CodeType) -> bool:
     """Whether this is JAX's code that calls what the program gives it, or NumPy's function of the same name."""
     return code.co_filename.endswith(_GO_BETWEENS)
+
+
+def is_tracing() -> bool:
+    return not DirectNames.IS_OUTERMOST.get()()
 
 
 def default_backend() -> Any:

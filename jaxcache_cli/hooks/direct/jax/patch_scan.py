@@ -5,6 +5,7 @@ JAX's own code is not watched, and much of it does not even run, since JAX keeps
 
 from __future__ import annotations
 
+import copy
 import functools
 import gc
 import hashlib
@@ -15,9 +16,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from operator import attrgetter, is_, methodcaller
-from types import BuiltinFunctionType, FrameType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from ....clock import time
 from ...capture.introspection import OUR_FOLDER, module_named, owner_of_file, owner_of_function, owner_of_module
 from ...jax.names import DirectNames
 from ..allowlist import IMPURE_JAX_PREFIXES, WATCHED
@@ -110,6 +112,12 @@ class PatchScan:
         self._rows.clear()
         self.snapshot.take()
         return self
+
+    def without(self, classes: list[type]) -> PatchScan:
+        """This scan as it would be, had those classes not been registered."""
+        other, numbers = copy.copy(self), set(map(id, classes))
+        other.rules = {number: rules for number, rules in self.rules.items() if number not in numbers}
+        return other
 
     def _begin(self, *parts: object) -> None:
         self._names = list(parts)
@@ -270,19 +278,18 @@ class PatchScan:
 class PatchScanner:
     """Keeps a process's latest scans, and scans again only if something has been replaced."""
 
-    def __init__(self) -> None:
-        self._keyed_flattens: dict[int, object] = {}
-        """By the id of a pytree's class, its function to flatten with keys, which JAX's registry hides."""
+    def __init__(self, keyed_flattens: dict[int, object]) -> None:
+        self._keyed_flattens = keyed_flattens
         self._latest: dict[tuple[str, ...], PatchScan] = {}
-
-    def note_registration(self, frame: FrameType) -> None:
-        """Note a pytree's class, from a frame of `REGISTER_NODE`."""
-        self._keyed_flattens[id(frame.f_locals["nodetype"])] = frame.f_locals["flatten_with_keys_func"]
+        self.seconds = 0.0
+        """What the first scan took."""
 
     def of(self, modules: list[str]) -> PatchScan:
         scan = self._latest.pop(key := tuple(modules), None)
         if scan is None or not scan.snapshot.is_current():
+            started = time.perf_counter()
             scan = PatchScan().run(modules, self._keyed_flattens)
+            self.seconds = self.seconds or time.perf_counter() - started
         self._latest = dict([*self._latest.items(), (key, scan)][-_KEPT_SCANS:])
         return scan
 

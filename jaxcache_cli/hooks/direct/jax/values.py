@@ -181,10 +181,6 @@ def constant_named(module: str, name: str, member: str | None = None) -> Any:
     return found.__members__[member] if member else found
 
 
-def is_setting(name: str) -> bool:
-    return name in _jax().config.meta
-
-
 def is_array(kind: type) -> bool:
     return kind in (DirectNames.KEY_ARRAY.get(), names.XLA.get().ArrayImpl)
 
@@ -223,7 +219,11 @@ def is_wrapper(kind: type) -> bool:
     return kind.__name__.endswith(("PjitFunction", "LRUCache")) and _is_jaxs(kind)
 
 
+def is_jitted(function: object) -> bool:
+    return type(function).__name__ == "PjitFunction" and _is_jaxs(type(function))
+
+
 def wrapped_by(wrapper: Any) -> Parts:
-    if type(wrapper).__name__ != "PjitFunction":
+    if not is_jitted(wrapper):
         return (wrapper.__wrapped__,)
     return tuple(item for item in vars(wrapper).items() if not item[0].startswith("__"))

@@ -1,0 +1,133 @@
+"""Sees which attributes of the program's objects a trace reads or sets, whatever code does so.
+
+For the length of the trace, their classes have taps in the place of `object`'s own methods.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from sys import _getframe
+from types import CodeType, FrameType, MethodDescriptorType, MethodType, MethodWrapperType, WrapperDescriptorType
+from typing import Any
+
+from .jax import values
+from .lookahead import path_in, variable
+from .reads import TAPPED
+from .walk import Intrusion
+from .watch_findings import TraceFindings
+
+_TAKING_ALL = frozenset({"__dict__", "__getstate__", "__reduce__", "__reduce_ex__", "__sizeof__"})
+_PAST_THE_TAPS = frozenset({*TAPPED, *_TAKING_ALL, "__get__", "__set__", "__delete__"})
+_NATIVE_METHODS = (WrapperDescriptorType, MethodDescriptorType, MethodWrapperType, type(object().__reduce__))
+_INSIDE_FUNCTIONS = frozenset({"__closure__", "co_code", "co_consts", "co_names"})
+_CACHED_PROPERTY = functools.cached_property.__get__.__code__
+
+
+class _Tap(Intrusion):
+    """A descriptor and no function, so that code which lists a class's methods finds the same ones as ever."""
+
+    def __init__(self, watch: ObjectWatch, kind: Any, name: str) -> None:
+        self.watch: ObjectWatch | None = watch
+        self._kind, self._name, self._original = kind, name, vars(object)[name]
+        self._names = watch.reads.names
+
+    def __get__(self, instance: object, kind: Any = None) -> object:
+        if self._names.get(id(instance)) is not None:
+            return functools.partial(self._tapped, instance)
+        if kind is self._kind or not any(base is self._kind for base in kind.__mro__):
+            return self._original.__get__(instance, kind)
+        following = next(vars(base)[self._name] for base in _bases_after(self._kind, kind) if self._name in vars(base))
+        return following.__get__(instance, kind)
+
+    def _tapped(self, instance: object, name: str, *value: object) -> Any:
+        if (watch := self.watch) and watch.findings.is_here():
+            frame = _getframe(1)
+            is_read = self._name == "__getattribute__"
+            if not is_read or watch.is_news(instance, name, frame):
+                watch.findings.guarded(watch.touched, instance, name, frame, is_read)
+        return self._original(instance, name, *value)
+
+
+def _bases_after(base: type, kind: type) -> tuple[type, ...]:
+    return kind.__mro__[next(place for place, each in enumerate(kind.__mro__) if each is base) + 1 :]
+
+
+class ObjectWatch:
+    def __init__(self, findings: TraceFindings) -> None:
+        self.findings, self.reads = findings, findings.baseline.reads
+        self._taps: list[tuple[type, str, _Tap]] = []
+        self._settled: dict[tuple[Any, ...], object] = {}
+        """The reads of which there is no more to learn. That of a record goes by its instruction."""
+
+    def start(self) -> None:
+        self.reads.on_class = self._tap
+        for kind in filter(None, list(self.reads.classes.values())):
+            self._tap(kind)
+
+    def _tap(self, kind: type) -> None:
+        # A method of the class's own must end in `object`'s, and `calling` sees that.
+        for name in (name for name in TAPPED if getattr(kind, name) is vars(object)[name]):
+            self._taps.append((kind, name, tap := _Tap(self, kind, name)))
+            type.__setattr__(kind, name, tap)
+
+    def stop(self) -> None:
+        self.reads.on_class = None
+        while self._taps:
+            kind, name, tap = self._taps.pop()
+            tap.watch = None
+            if vars(kind).get(name) is tap:
+                type.__delattr__(kind, name)
+
+    def probes(self) -> dict[CodeType, Callable[[FrameType], object]]:
+        return {inspect.getattr_static.__code__: self._looking_statically}
+
+    def is_news(self, instance: object, name: str, frame: FrameType) -> bool:
+        settled, read = self._settled, (id(instance), name)
+        return read not in settled and (*read, id(frame.f_code), frame.f_lasti) not in settled
+
+    def touched(self, instance: object, name: str, frame: FrameType, is_read: bool) -> None:
+        reads = self.reads
+        # A `cached_property` goes to `__dict__` only for the name that it was just asked for.
+        if frame.f_code is _CACHED_PROPERTY and name == "__dict__":
+            name, is_read = frame.f_locals["self"].attrname, False
+        if not reads.is_partial(instance) or not self.findings.is_in_trace(frame):
+            return
+        is_dict = is_read and name == "__dict__"
+        if type(name) is not str or (name in _TAKING_ALL and not is_dict):
+            reads.read_all(instance)
+        elif is_dict or reads.is_followed(value := reads.read(instance, name, is_followed=is_read)):
+            path, is_constant = path_in(frame, name) if is_read else ((), False)
+            reads.follow(instance if is_dict else value, path, is_as_dict=is_dict)
+            if is_constant:
+                self._settled[id(instance), name, id(frame.f_code), frame.f_lasti] = frame.f_code
+        else:
+            self._settled[id(instance), name] = None
+        self.findings.catch_up()
+
+    def _looking_statically(self, frame: FrameType) -> None:
+        name: Any = variable(frame, "attr")
+        self.touched(variable(frame, "obj"), name, frame, False)
+
+    def started(self, code: CodeType, is_own: bool) -> None:
+        """Note code that is about to run for the first time."""
+        words = {*code.co_names, *(each for each in code.co_consts if type(each) is str)}
+        self.reads.run(code.co_qualname)
+        if words & _INSIDE_FUNCTIONS or (is_own and "__code__" in words):
+            self.reads.run_all()
+        if "__closure__" in words or (is_own and "__getattribute__" in words):
+            self.reads.go_blind()
+        if "super" in words:
+            self.reads.bypass_slots(words)
+        self.findings.catch_up()
+
+    def calling(self, frame: FrameType, offset: int, function: Any, first: object) -> bool:
+        """Note a call, and return whether the next one from there matters as well."""
+        called = function.__func__ if type(function) is MethodType else function
+        self.findings.note_call(frame.f_code, offset, is_jitted=values.is_jitted(called))
+        if type(function) not in _NATIVE_METHODS or function.__name__ not in _PAST_THE_TAPS:
+            return False
+        for each in filter(self.reads.is_partial, (first, getattr(function, "__self__", None))):
+            self.findings.guarded(self.touched, each, "__dict__", frame, False)
+        return True
