@@ -117,6 +117,7 @@ class Project:
         self.root, self.python, self.cache = Path(root), python, Path(root) / "cache"
         self.root.mkdir(exist_ok=True)
         self.env = {"XDG_CACHE_HOME": str(self.root / "xdg"), "JAX_COMPILATION_CACHE_DIR": str(self.cache)}
+        self.env["JAXCACHE_DIRECT_MIN_SECONDS"] = "0"  # Tests have small functions.
 
     def write(self, name, text):
         (self.root / name).parent.mkdir(parents=True, exist_ok=True)

@@ -36,9 +36,9 @@ _PURE_NAMES = {
     "importlib": "import_module",
     "frozen_importlib": "__import__",
     "inspect": """
-        BoundArguments Parameter Signature _ParameterKind _empty _void get_annotations getattr_static getfullargspec
-        getmembers getmro isabstract isbuiltin isclass iscoroutinefunction isdatadescriptor isfunction isgenerator
-        isgeneratorfunction ismethod ismethoddescriptor ismodule isroutine signature unwrap
+        BoundArguments Parameter Signature _ParameterKind _empty _void get_annotations getattr_static getcallargs
+        getfullargspec getmembers getmro isabstract isbuiltin isclass iscoroutinefunction isdatadescriptor isfunction
+        isgenerator isgeneratorfunction ismethod ismethoddescriptor ismodule isroutine signature unwrap
         """,
     "io": "open StringIO BytesIO",
     "logging": "getLogger critical debug error info log warning Logger LoggerAdapter RootLogger Filterer",
@@ -67,14 +67,18 @@ IMPURE_JAX_PREFIXES = ("register_", "print_")
 REGISTER_CLASS = "register_pytree_node_class"
 """Allowed all the same. It takes all from the class itself, so a hit can call it again."""
 
+NATIVE_MEMBERS = frozenset({"__pydantic_validator__", "__pydantic_serializer__", "__pydantic_core_schema__"})
+"""Left out of their classes, and so refused by name. Only validating or dumping a model uses them."""
 RANDOM_MODULES = ("random", "secrets", "numpy.random")
 """Refused by name. The walk would refuse them too, but by the name of some class behind them."""
 NOT_FOR_OWN_CODE = (builtins.id, builtins.hash)
 """Allowed only to libraries, which key tables by them. In a program they may well reach a result, as a seed does."""
 REFUSED_ATTRIBUTES = frozenset(
-    {"__globals__", "__builtins__", "__subclasses__", "f_back", "f_globals", "f_locals", "tb_frame", "ctypes", "tofile"}
+    {"__globals__", "__builtins__", "f_back", "f_globals", "f_locals", "tb_frame", "ctypes", "tofile"} | NATIVE_MEMBERS
 )
-REFUSED_IN_OWN_CODE = frozenset({"__spec__", "co_filename", "co_firstlineno", "memory_stats", "unsafe_buffer_pointer"})
+REFUSED_IN_OWN_CODE = frozenset(
+    {"__spec__", "__subclasses__", "co_filename", "co_firstlineno", "memory_stats", "unsafe_buffer_pointer"}
+)
 
 
 def _is_allowed(owner: Owner, module: str, name: str) -> bool:
@@ -117,8 +121,12 @@ PARDONED_READS: frozenset[tuple[str, str, str]] = frozenset(
         ),
         # A random mark for each nested `filter_jit`, which the same message looks for on the stack.
         ("equinox._jit", "_call", "urandom"),
+        # A frame's number only tells whether a module was made before it.
+        *(("haiku._src.base", f"Frame.{name}", "frame_ids") for name in ("create", "evolve")),
         # It fills dicts from a set of letters, and only looks them up.
         ("mujoco.mjx._src.scan", "flat", SETS),
+        # It numbers the new axes in a set's order, and then goes by those numbers.
+        ("einops.einops", "_prepare_transformation_recipe", SETS),
     }
 )
 """The module and the function that reads, and the name that it reads."""
@@ -133,7 +141,11 @@ BOOKKEEPING: dict[tuple[str, str], tuple[str, ...]] = {
 }
 """By module and class, the attributes that are left out."""
 
-PURE_LRU_CACHES = {("jaxtyping._pytree_type", "_MetaPyTree.__getitem__")}
+PURE_LRU_CACHES = {
+    ("jaxtyping._pytree_type", "_MetaPyTree.__getitem__"),
+    ("einops.einops", "_prepare_transformation_recipe"),
+    ("einops.einops", "_reconstruct_from_shape_uncached"),
+}
 """The `lru_cache`s whose entries follow from their keys, and so do not count."""
 
 MADE_FLOATS = {("optax.schedules._schedule", "cosine_decay_schedule.<locals>.schedule"): ("decay_steps",)}
@@ -144,3 +156,8 @@ SERIAL_NUMBER = ("flax.ids", "FlaxId")
 
 NATIVE_ENUMS = ("mujoco._enums",)
 """Native classes whose instances are fixed numbers."""
+
+OPTREE = "optree._C"
+"""Native code that goes through trees. What it gives follows from them, from its registry, and from one mode."""
+OPTREE_PURE = ("flatten", "is_", "make_", "namedtuple_", "structseq_", "PyTreeSpec", "PyTreeIter", "PyTreeKind")
+"""How the names begin that only read."""

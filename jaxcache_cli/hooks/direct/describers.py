@@ -53,6 +53,7 @@ from .walk import (
     code_digest,
     hashed,
     in_fixed_order,
+    variables_of,
 )
 
 # Native classes, and those that derive from them. One that is not here is refused.
@@ -179,6 +180,7 @@ CODE_LABEL = "the code that it runs from "
 ANNOTATIONS = ("__annotations__", "__annotate__", "__annotate_func__", "__annotations_cache__")
 _UNREAD_MEMBERS = frozenset(
     {"_abc_impl", "__firstlineno__", "__slotnames__", "__classdictcell__", "__dict__", "__weakref__", *ANNOTATIONS}
+    | allowlist.NATIVE_MEMBERS
 )
 """Python's own notes on a class."""
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
@@ -241,6 +243,11 @@ def _code(walk: Walk, value: CodeType) -> None:
     walk.rows.append((own_code_label(value) or walk.position.label, code_digest(value)))
 
 
+def _without_own_id(members: dict[str, object], owner: object) -> dict[str, object]:
+    """A library may note an object's `id` on it, to tell it from one that has only inherited its marks."""
+    return {name: ("its id",) if type(each) is int and each == id(owner) else each for name, each in members.items()}
+
+
 def _function(walk: Walk, value: FunctionType) -> None:
     owner, namespace, code = owner_of_function(value), value.__globals__, value.__code__
     module = str(namespace.get("__name__"))
@@ -249,7 +256,7 @@ def _function(walk: Walk, value: FunctionType) -> None:
         walk.write(value.__qualname__, module)
         if owner == "own":
             arguments = code.co_argcount + code.co_kwonlyargcount + (code.co_flags & _STARRED).bit_count()
-            signature = code.co_varnames[:arguments], code.co_argcount, code.co_posonlyargcount, code.co_flags
+            signature = variables_of(code)[:arguments], code.co_argcount, code.co_posonlyargcount, code.co_flags
             walk.rows.append((own_code_label(code) or walk.position.label, signature))
             walk.write(_annotations(value), value.__doc__)
     else:
@@ -265,8 +272,10 @@ def _function(walk: Walk, value: FunctionType) -> None:
     defaults = dict(zip(positional, reversed(value.__defaults__ or ()), strict=False))
     walk.write(value.__name__)
     if defaults or value.__kwdefaults__ or attributes:
-        walk.write_fields(defaults | (value.__kwdefaults__ or {}), "'s default for {}")
-        walk.write_fields(attributes)
+        defaults |= value.__kwdefaults__ or {}
+        steady = dict(zip(code.co_varnames, variables_of(code), strict=True))
+        walk.write_fields({steady.get(name, name): each for name, each in defaults.items()}, "'s default for {}")
+        walk.write_fields(_without_own_id(attributes, value))
     if owner not in WATCHED or walk.reads.has_run(walk, value):
         write_body(walk, value)
 
@@ -284,16 +293,34 @@ def write_body(walk: Walk, value: FunctionType) -> None:
             walk.write_fields({word: namespace[word] for word in sorted(mentioned) if word in namespace})
     elif module == "functools":
         closure = {word: each for word, each in closure.items() if word not in _DISPATCH_NOTES}
+    elif module == values.SHARD_MAP:
+        closure = values.as_shard_map_leaves_it(closure)
     if owner == "own":  # The program knows these by their own names.
         for word, each in closure.items():
             walk.add_at(Position(word, True, 0, position.root), each, word)
+    elif owner == "library":  # Mostly what the program gave to the function that made it.
+        for word, each in closure.items():
+            walk.add_at(Position(f"{position.label.partition(' (')[0]} ({word})", False, 0, position.root), each, word)
     else:
         walk.position = position._replace(depth=sys.maxsize)
         walk.write_fields(closure)
 
 
+def _is_of_optree(value: Any) -> bool:
+    name = value.__name__
+    return name.startswith(allowlist.OPTREE_PURE) and (module_named(allowlist.OPTREE) or {}).get(name) is value
+
+
+def _optree(walk: Walk, value: Any) -> None:
+    registry = vars(sys.modules["optree.registry"])["_NODETYPE_REGISTRY"]
+    walk.write(allowlist.OPTREE, value.__name__, registry)
+
+
 def _native_function(walk: Walk, value: Any) -> None:
     bound_to = getattr(value, "__self__", None)
+    if _is_of_optree(value):
+        _optree(walk, value)
+        return
     if bound_to is not None and not issubclass(type(bound_to), ModuleType):
         walk.write(value.__name__, bound_to)
         return
@@ -362,6 +389,9 @@ def _class(walk: Walk, value: type) -> None:
     walk.write(module, value.__qualname__)
     if module in allowlist.NATIVE_ENUMS:
         return
+    if _is_of_optree(value):
+        _optree(walk, value)
+        return
     if owner and owner not in WATCHED and (is_native(value) or defined_as(module, value.__qualname__) is value):
         allowlist.check(owner, module, value.__qualname__)
         registered = _standard_registrations(abc.get_cache_token())
@@ -384,7 +414,7 @@ def _class(walk: Walk, value: type) -> None:
         members["_value2member_map_"] = list(by_value.items())  # An enum's values must not become labels.
     if type(doc := members.get("__doc__")) is str:
         members["__doc__"] = is_own and re.sub("0x[0-9a-f]+", "", doc)  # A dataclass's shows its defaults.
-    walk.write_fields(members)
+    walk.write_fields(_without_own_id(members, value))
 
 
 def _module(walk: Walk, value: ModuleType) -> None:
@@ -419,6 +449,11 @@ def _fields(layout: ObjectLayout, value: object) -> dict[str, object]:
     return fields
 
 
+def _unnamed(value: object) -> str:
+    """How those attributes begin that a message leaves out. A library's private ones would tell the user nothing."""
+    return "_" if owner_of_module(type(value).__module__) == "library" else "__"
+
+
 def named_parts(value: Any) -> dict[str, object]:
     """What can be read by name: a dict's items, a named tuple's, or else attributes."""
     if (kind := type(value)) is dict:
@@ -437,7 +472,7 @@ def write_parts(walk: Walk, value: Any, names: Collection[str] | None) -> None:
         if KEYS in names:
             walk.write(*parts)
         spelling = "[{!r}]" if type(value) is dict else ".{}"
-        walk.write_fields({name: parts[name] for name in sorted(names) if name in parts}, spelling)
+        walk.write_fields({name: parts[name] for name in sorted(names) if name in parts}, spelling, _unnamed(value))
 
 
 def _instance(layout: ObjectLayout, walk: Walk, value: Any) -> None:
@@ -452,6 +487,8 @@ def _write_whole(layout: ObjectLayout, walk: Walk, value: Any) -> None:
     # Copying a dict would hash any key but a string.
     if layout.base is dict and all(type(key) is str for key in dict.keys(value)):
         walk.write_fields(dict(dict.items(value)), "[{!r}]")
+    elif layout.base is dict:
+        walk.write_items(list(dict.items(value)))
     elif (layout.base is set or layout.base is frozenset) and not walk.position.is_own:
         walk.write(*in_fixed_order(layout.contents(value)))
     elif layout.base is sys.modules["numpy"].ndarray:
@@ -461,7 +498,7 @@ def _write_whole(layout: ObjectLayout, walk: Walk, value: Any) -> None:
     else:
         walk.write(*layout.contents(value))
     if layout.has_dict or layout.slots:
-        walk.write_fields(_fields(layout, value))
+        walk.write_fields(_fields(layout, value), ".{}", _unnamed(value))
 
 
 def _refused(reason: str, walk: Walk, value: object) -> None:

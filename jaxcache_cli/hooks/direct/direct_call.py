@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 _MANIFESTS_TRIED = 4
 
-_NOT_COMPILED = "the program wants more of its `.lower()` than a plain `.compile()`"
+_NOT_COMPILED = "the program wants more of `.lower()` than a plain `.compile()`, which takes a trace"
 
 _Refusal = tuple[ShortcutBody, StoredRefusal]
 """A refusal to store, all but its message."""
@@ -133,10 +133,8 @@ class DirectCall:
             if (refusal := body["refusal"]) and (not timing[1] or is_too_quick(timing, self._minimum)):
                 now = self._shallow[manifest] = shallow_fingerprint(self._fingerprints.roots, manifest)
                 if (now, file_stamps(refusal["files"])) == (refusal["glance"], refusal["stamps"]):
-                    if timing[1]:
-                        self._report("not-worth-it", too_quick(timing, self._minimum))
-                    else:
-                        self._report("refused", refusal["message"])
+                    message = too_quick(timing, self._minimum) if timing[1] else refusal["message"]
+                    self._report("not-worth-it" if timing[1] or message == _NOT_COMPILED else "refused", message)
                     return True
         return False
 
@@ -331,7 +329,7 @@ class DirectCall:
         if self._kept and not self._is_checking:
             shielded(self._failing_open, self._store.add, "refused", _with_message(self._kept, _NOT_COMPILED), [])
         if not self._is_checking:
-            shielded(self._report, "refused", _NOT_COMPILED)
+            shielded(self._report, "not-worth-it", _NOT_COMPILED)
         return lowered
 
     def _conclude(self, found: RecordedTrace | Objection | None, recording: Recording) -> None:

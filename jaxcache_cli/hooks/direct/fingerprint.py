@@ -24,6 +24,7 @@ from ...words import listing
 from ..capture.introspection import (
     OUR_FOLDER,
     closure_of,
+    defined_as,
     file_of,
     file_version,
     module_named,
@@ -31,11 +32,11 @@ from ..capture.introspection import (
     owner_of_module,
     package_of,
 )
-from .allowlist import WATCHED, RefusalError
+from .allowlist import OPTREE, WATCHED, RefusalError
 from .describers import CODE_LABEL, describe_logger, new_walk, own_code_label
 from .jax import executable
 from .jax.patch_scan import PatchScan
-from .shortcut import EVERY_FUNCTION, Fact, Manifest, label_of
+from .shortcut import EVERY_FUNCTION, SUBCLASSES, Fact, Manifest, label_of
 from .walk import ATOMS, ArrayDigests, Intrusion, LruCache, Position, Reads, Rows, Walk, hashed
 
 # Shortcuts store labels, and how one begins is all that they have of its kind.
@@ -84,6 +85,9 @@ def read_global(fact: Fact) -> object:
         return _ABSENT
     if fact.detail == "__dict__":
         return {name: value for name, value in namespace.items() if not name.startswith("__")}
+    if fact.detail.endswith(SUBCLASSES):
+        base = defined_as(fact.subject, fact.detail.removesuffix(SUBCLASSES))
+        return tuple(type.__subclasses__(base)) if isinstance(base, type) else _ABSENT
     if fact[1:] == ("sys", "modules"):
         # What is read from each is seen, so only which are there counts. The hooks import some of Python's own.
         return tuple(sorted(name for name in list(sys.modules) if owner_of_module(name) in WATCHED))
@@ -238,6 +242,10 @@ def _logger_level(name: str) -> object:
     return describe_logger(logger)
 
 
+def _optrees_order(space: str) -> object:
+    return (optree := module_named(OPTREE)) and optree["is_dict_insertion_ordered"](space)
+
+
 _PROBES: dict[str, tuple[str, Callable[[str], object]]] = {
     "variable": ("the environment variable {}", os.environ.get),
     "file": ("the file {}", _file_digest),
@@ -246,6 +254,7 @@ _PROBES: dict[str, tuple[str, Callable[[str], object]]] = {
     "folder": ("the folder {}", os.listdir),
     "cwd": ("the working directory", lambda _: os.getcwd()),
     "hash-seed": ("PYTHONHASHSEED", lambda _: hash("any string")),
+    "tree-order": ("optree's order of dicts", _optrees_order),
     "logger": ("the level of the logger {}", _logger_level),
     "import": ("the module {}", lambda name: sys.modules.get(name) is not None),
     "first-import": ("the module {}", _module_source),

@@ -54,5 +54,5 @@ def decode_output(data: list[Any], decoder: ValueDecoder, fingerprint: TraceFing
     logger, level, text, extra, name, digest, offset = data
     named = (code for outer in fingerprint.codes for code in nested_code(outer) if code.co_qualname == name)
     if (code := next((code for code in named if code_digest(code).hex() == digest), None)) is None:
-        raise RefusalError(f"it logs from {name}, which it has only just imported")
+        raise RefusalError(f"it logs from {name}, whose code a hit could not find")
     return Logged(logger, level, decoder.decode(text), decoder.decode(extra), code, offset)

@@ -1,13 +1,15 @@
 """Which parts of the program's objects a trace has read so far. Only those go into its fingerprint.
 
 An object is *partial* while each read of it is seen, and otherwise whole. An instance's class reports its reads. A
-record, which is a dict, a `SimpleNamespace` or a named tuple, is partial only if `lookahead` follows each way to it.
+record, which is a dict, a named tuple, a `SimpleNamespace` or a `threading.local`, is partial only if `lookahead`
+follows each way to it.
 """
 
 from __future__ import annotations
 
 import argparse
 import enum
+from _thread import _local
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection
 from functools import partial
@@ -29,14 +31,14 @@ _BYPASSES = (object.__getattribute__, vars(object).get("__getstate__"))
 
 def is_record(value: Any) -> bool:
     kind = type(value)
-    if kind is dict or kind is SimpleNamespace:
+    if kind is dict or kind is SimpleNamespace or kind is _local:
         return all(type(key) is str for key in (value if kind is dict else vars(value)))
     is_plain_tuple = issubclass(kind, tuple) and kind.__getattribute__ is tuple.__getattribute__
     return is_plain_tuple and not kind.__dictoffset__ and len(getattr(kind, "_fields", ())) == tuple.__len__(value) > 0
 
 
 def _is_field(kind: type, name: str) -> bool:
-    if kind is SimpleNamespace:
+    if kind is SimpleNamespace or kind is _local:
         return not name.startswith("__")
     fields: Any = getattr(kind, "_fields", ())
     getter: Any = name in fields and getattr(kind, name)
@@ -92,7 +94,7 @@ class SeenReads(Reads):
             return
         if self._followed.get(id(value)):
             self._followed[id(value)] -= 1
-        elif issubclass(type(value), (dict, tuple, SimpleNamespace)):
+        elif issubclass(type(value), (dict, tuple, SimpleNamespace, _local)):
             self._whole.add(id(value))
             self.read_all(value)
         elif value is _BYPASSES[0] or value is _BYPASSES[1]:
@@ -147,7 +149,7 @@ class SeenReads(Reads):
 
     def follow(self, value: object, path: Path, *, is_as_dict: bool = False) -> None:
         """Note what that path reads of a record, or of an instance's `__dict__`."""
-        for kind, name in path:
+        for kind, name, _ in path:
             if not (is_as_dict or self.is_followed(value)) or kind == "nothing":
                 return
             is_dict = is_as_dict or type(value) is dict
@@ -177,7 +179,7 @@ class SeenReads(Reads):
         """Note names that may be read through `super()`, which takes a slot past its class."""
         self._bypassed_slots.update(names)
         slots = (layout_of(kind).slots for kind in self.classes.values() if kind and hasattr(kind, "__slots__"))
-        if any(name in names for each in slots for name, _ in each):
+        if "__dict__" in names or any(name in names for each in slots for name, _ in each):
             self.go_blind()
 
     def run_all(self) -> None:

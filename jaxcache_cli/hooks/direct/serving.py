@@ -17,6 +17,7 @@ from ...formats.options import with_cache_path
 from ..jax import executables
 from ..jax.call import Call, ShortcutKey
 from ..jax.patches import patches
+from .allowlist import RefusalError
 from .describers import new_walk
 from .fills import Fill
 from .fingerprint import TraceFingerprint
@@ -182,4 +183,4 @@ class RealTrace:
             return None if is_alike and self._result_of(served.out_tree) == self._real_result else OTHER_RESULT
         except Exception as error:
             log_swallowed(error)
-            return f"an error ({type(error).__name__})"
+            return f"an error ({error if isinstance(error, RefusalError) else type(error).__name__})"

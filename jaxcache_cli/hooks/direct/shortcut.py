@@ -21,10 +21,13 @@ FactKind = Literal[
     "cwd",
     "logger",
     "hash-seed",
+    "tree-order",
 ]
 
 
 EVERY_FUNCTION = "*"
+SUBCLASSES = ".__subclasses__()"
+"""Ends the name of a global that stands for those of a class."""
 
 
 class Fact(NamedTuple):

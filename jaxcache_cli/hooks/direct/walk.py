@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import hashlib
 import marshal
+import re
 import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
@@ -30,9 +31,11 @@ ATOMS = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes, ty
 _MAX_OBJECTS = 500_000
 _MAX_ARRAY_BYTES = 2 << 30
 _MAX_NOTES = 4000
-_MAX_NAMED_FIELDS = 200
+_MAX_NAMED_FIELDS = 1000
 _NAMED_DEPTH = 3
 _LONGEST_INLINE = 8
+_LOWEST_ADDRESS = 1 << 32
+_ADDRESS = re.compile(r"\d{10,}$")
 
 
 class Position(NamedTuple):
@@ -84,10 +87,17 @@ def _constant(value: object) -> object:
     return tuple(map(_constant, value)) if type(value) is tuple else value
 
 
+def variables_of(code: CodeType) -> tuple[str, ...]:
+    """Its variables' names. Generated code may name one after an address, and then it goes by its number."""
+    if not code.co_filename.startswith("<"):
+        return code.co_varnames
+    return tuple(_ADDRESS.sub(f"<{number}>", name) for number, name in enumerate(code.co_varnames))
+
+
 def code_digest(code: CodeType) -> bytes:
     """A digest of what some code does, which is the same wherever its file is and whatever line it starts on."""
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
-    names = code.co_name, code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    names = code.co_name, code.co_names, variables_of(code), code.co_freevars, code.co_cellvars
     return hashed((code.co_code, code.co_exceptiontable, counts, names, _constant(code.co_consts)))
 
 
@@ -185,6 +195,7 @@ class Walk:
         """Whether it passes over what it would refuse."""
         self._tokens: dict[int, object] = {}
         self._alive: list[object] = []
+        self._addresses: list[list[Any]] = []
         self._met: Counter[str] = Counter()
         self._waiting: deque[tuple[Position, Place]] = deque()
         self._by_kind: dict[int, tuple[values.ValueCodec | None, Describer]] = {}
@@ -215,6 +226,9 @@ class Walk:
                 self.write(name)
             else:
                 self.guarded(self._by_kind[id(type(value))][1], value)
+        while self._addresses:
+            address = self._addresses.pop()
+            address[1] = self._tokens.get(address[1], address[1])
         rows, self.rows = self.rows, Rows()
         return rows
 
@@ -271,13 +285,24 @@ class Walk:
     def write(self, *parts: object) -> None:
         self.rows.append((self.position.label, list(map(self.token, parts))))
 
-    def write_fields(self, fields: dict[Any, object], spelling: str = ".{}") -> None:
-        """Write named parts. Near the top of the program's own values, each gets a label."""
+    def write_items(self, items: Iterable[tuple[object, object]]) -> None:
+        """Write a dict's items. A key that is the `id` of an object which the walk meets stands for that object."""
+        tokens = []
+        for key, value in items:
+            if is_address := type(key) is int and key > _LOWEST_ADDRESS:
+                self._addresses.append(["id", key])
+            tokens.append((self._addresses[-1] if is_address else self.token(key), self.token(value)))
+        self.rows.append((self.position.label, tokens))
+
+    def write_fields(self, fields: dict[Any, object], spelling: str = ".{}", unnamed: str = "__") -> None:
+        """Write named parts. Near the top of the program's own values, each gets a label, unless it begins so."""
         position = self.position
         if position.names_parts and len(fields) <= _MAX_NAMED_FIELDS and all(type(name) is str for name in fields):
             self.write(*fields)
             for name, value in fields.items():
-                self.position = position if name.startswith("__") else position.inner(spelling.format(name))
+                self.position = position if name.startswith(unnamed) else position.inner(spelling.format(name))
+                if type(value) is set and unnamed == "_" == name[:1]:  # The library's own, like any set of its.
+                    self.position = position._replace(is_own=False)
                 self.rows.append((self.position.label, self._named_token(name, value)))
             self.position = position
         else:

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 from ...clock import time
 from ...debug import log, log_swallowed
-from ..capture.introspection import owner_of_file, owner_of_frame, registered_name
+from ..capture.introspection import Owner, owner_of_file, owner_of_frame, registered_name
 from ..jax.signals import shielded
 from . import allowlist
 from .jax.jit_call import is_beside_the_trace, passes_calls_on
-from .lookahead import path_in
+from .lookahead import path_in, variable
 from .output import Logged, Printed
 from .shortcut import Fact, Manifest
 from .side_effects import Baseline
@@ -150,21 +150,28 @@ class TraceFindings:
     def is_importing(self, frame: FrameType | None) -> bool:
         return any(code.co_name == "<module>" for code in codes_between(frame, self.outer))
 
+    def _is_aside(self, callee: FrameType, caller: FrameType, owner: Owner) -> bool:
+        """Whether a logger is handling a record, or JAX is seeking its own trace by a static argument."""
+        code = callee.f_code
+        if caller.f_code is LOG:
+            return code.co_name != "make_noted_record"
+        if code.co_name not in ("__hash__", "__eq__"):
+            return False
+        is_about_itself = len({id(variable(callee, name)) for name in code.co_varnames[: code.co_argcount]}) == 1
+        return is_about_itself and (owner == "jax" or (id(caller.f_code), caller.f_lasti) in self._jit_calls)
+
     def source_in_trace(self, frame: FrameType | None) -> str | None:
         """The file and line that a frame works for, or None if it is no part of the trace.
 
-        That is so in the hooks, in a listener or a handler, in the import system, in an unwatched import, and where JAX
-        hashes a static argument, which it does only to find its own trace.
+        That is so in the hooks, in a listener or a handler, in the import system, and in an unwatched import.
         """
         own = innermost = None
-        is_in_module, callee = False, ""
+        is_in_module, callee = False, frame
         while frame is not self.outer and frame:
             code = frame.f_code
             file = code.co_filename
             owner = owner_of_file(file)
-            if code is LOG and callee not in ("", "make_noted_record"):
-                return None
-            if callee == "__hash__" and (owner == "jax" or (id(code), frame.f_lasti) in self._jit_calls):
+            if callee is not frame and callee and self._is_aside(callee, frame, owner):
                 return None
             if owner == "own":
                 own = own or (None if file.startswith("<") and owner_of_frame(frame) != "own" else frame)
@@ -172,7 +179,7 @@ class TraceFindings:
                 innermost = innermost or frame
             elif is_beside_the_trace(code) or _is_importing(code, is_in_module):
                 return None
-            is_in_module, callee = is_in_module or code.co_name == "<module>", code.co_name
+            is_in_module, callee = is_in_module or code.co_name == "<module>", frame
             frame = frame.f_back
         found = own or innermost
         return f"{found.f_code.co_filename}:{found.f_lineno}" if found else ""

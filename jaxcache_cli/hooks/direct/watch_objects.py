@@ -12,9 +12,11 @@ from sys import _getframe
 from types import CodeType, FrameType, MethodDescriptorType, MethodType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
 
+from ..capture.introspection import defined_as
 from .jax import values
-from .lookahead import path_in, variable
+from .lookahead import path_in, read_through_super, variable
 from .reads import TAPPED
+from .shortcut import SUBCLASSES, Fact
 from .walk import Intrusion
 from .watch_findings import TraceFindings
 
@@ -110,6 +112,12 @@ class ObjectWatch:
         name: Any = variable(frame, "attr")
         self.touched(variable(frame, "obj"), name, frame, False)
 
+    def _listing_subclasses(self, base: Any, frame: FrameType) -> None:
+        if defined_as(base.__module__, base.__qualname__) is base:
+            self.findings.note_value(Fact("global", base.__module__, base.__qualname__ + SUBCLASSES), frame)
+        else:
+            self.findings.refuse(f"it lists the subclasses of {base.__qualname__}", frame)
+
     def started(self, code: CodeType, is_own: bool) -> None:
         """Note code that is about to run for the first time."""
         words = {*code.co_names, *(each for each in code.co_consts if type(each) is str)}
@@ -118,15 +126,24 @@ class ObjectWatch:
             self.reads.run_all()
         if "__closure__" in words or (is_own and "__getattribute__" in words):
             self.reads.go_blind()
-        if "super" in words:
-            self.reads.bypass_slots(words)
+        if "super" in code.co_names:
+            self.reads.bypass_slots(read_through_super(code))
         self.findings.catch_up()
 
     def calling(self, frame: FrameType, offset: int, function: Any, first: object) -> bool:
         """Note a call, and return whether the next one from there matters as well."""
         called = function.__func__ if type(function) is MethodType else function
         self.findings.note_call(frame.f_code, offset, is_jitted=values.is_jitted(called))
-        if type(function) not in _NATIVE_METHODS or function.__name__ not in _PAST_THE_TAPS:
+        if frame.f_globals.get("__package__") == "optree" and "namespace" in frame.f_code.co_varnames:
+            if (fact := Fact("tree-order", str(variable(frame, "namespace")))) not in self.findings.sources:
+                self.findings.guarded(self.findings.note, fact, frame)
+            return True
+        if type(function) not in _NATIVE_METHODS:
+            return False
+        if function.__name__ == "__subclasses__":
+            self.findings.guarded(self._listing_subclasses, getattr(function, "__self__", first), frame)
+            return True
+        if function.__name__ not in _PAST_THE_TAPS:
             return False
         for each in filter(self.reads.is_partial, (first, getattr(function, "__self__", None))):
             self.findings.guarded(self.touched, each, "__dict__", frame, False)

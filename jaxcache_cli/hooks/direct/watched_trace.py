@@ -94,7 +94,11 @@ class WatchedTrace:
         self.raise_any_objection()
         if (label := self.baseline.change(scan := self.scan_as_before())) is None:
             return []
-        if fills := may_fill and self._were_others_idle() and self.baseline.fills():
+        if fills := may_fill and self.baseline.fills():
+            if not self._were_others_idle():
+                raise RefusalError(
+                    f"{label} changes while it traces, with another thread at work", self.source_of(label, "")
+                )
             with taken_back(fills):
                 if (label := self.baseline.change(scan)) is None:
                     return fills
@@ -135,6 +139,6 @@ class WatchedTrace:
 
     def source_of(self, label: str, root: str) -> str:
         read = {label_of(fact): source for fact, source in self.findings.sources.items() if fact.kind == "global"}
-        words = label.partition("[")[0].split(".")
+        words = label.partition(" (")[0].partition("[")[0].split(".")
         lines = (self.findings.lines.get(word) for word in reversed(words))
         return read.get(label) or read.get(root) or next(filter(None, lines), "")

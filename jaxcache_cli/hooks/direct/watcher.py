@@ -73,7 +73,7 @@ class Watcher:
             return False
         if owner_of_file(frame.f_code.co_filename) not in WATCHED:
             return True
-        self.findings.have_others_run |= not self.findings.is_its_thread()
+        self.findings.have_others_run |= not self.findings.is_its_thread() and owner_of_frame(frame) in WATCHED
         return self.findings.is_here() and bool(self.findings.guarded(self._started, frame))
 
     def _started(self, frame: FrameType) -> bool:

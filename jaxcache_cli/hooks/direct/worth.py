@@ -11,7 +11,7 @@ from typing import Any
 from ...clock import time
 from ...debug import swallowing
 from ...encoding import short_digest, to_json
-from ...errors import JaxCacheError
+from ...errors import JaxCacheError, MissingError
 from ...schema import from_json
 from ...store.user import PerCacheStore
 from ..request import Listener, Request
@@ -35,7 +35,7 @@ class TraceTimes:
         self._calls: Counter[str] = Counter()
 
     def _read(self) -> dict[str, Timing]:
-        with swallowing(OSError, JaxCacheError):
+        with swallowing(OSError, JaxCacheError), contextlib.suppress(MissingError):
             found = from_json(self._store.read_within(_FILE, _MOST_BYTES), dict[str, tuple[float, float]])
             return found or {}
         return {}

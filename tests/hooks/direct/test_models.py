@@ -10,12 +10,13 @@ from .traps import cases_of, check, traps_of
 pytestmark = pytest.mark.jax
 
 MODELS = "models/site-packages"
+KINDS = ("nnx", "models", "bookkeeping")
 
 
 class TestExceptionsForLibraries:
-    runs = traps_of(("nnx", "models"), MODELS)
+    runs = traps_of(KINDS, MODELS)
 
-    @pytest.mark.parametrize("case", cases_of("nnx", "models"))
+    @pytest.mark.parametrize("case", cases_of(*KINDS))
     def test_trap(self, runs, case):
         check(case, *runs)
 

@@ -6,8 +6,8 @@ from .traps import cases_of, check, traps_of
 
 pytestmark = pytest.mark.jax
 
-OF_JAX = ("values", "arguments", "patches", "history", "results")
-OF_PYTHON = ("loading", "names", "outside", "libraries", "effects", "impurity", "sets")
+OF_JAX = ("values", "arguments", "patches", "history", "results", "staged")
+OF_PYTHON = ("loading", "names", "outside", "libraries", "effects", "impurity", "sets", "reads", "fills", "output")
 
 
 class TestWhatJaxIsGiven:

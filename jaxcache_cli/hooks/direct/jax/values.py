@@ -227,3 +227,13 @@ def wrapped_by(wrapper: Any) -> Parts:
     if not is_jitted(wrapper):
         return (wrapper.__wrapped__,)
     return tuple(item for item in vars(wrapper).items() if not item[0].startswith("__"))
+
+
+SHARD_MAP = "jax._src.shard_map"
+
+
+def as_shard_map_leaves_it(closure: dict[str, Any]) -> dict[str, Any]:
+    """The closure of a function from `shard_map`, whose first trace fills in the names of its axes."""
+    if closure.get("mesh") is None or type(given := closure.get("axis_names")) not in (set, frozenset):
+        return closure
+    return closure | {"axis_names": tuple(sorted(given or closure["mesh"].axis_names, key=str))}

@@ -2,7 +2,6 @@
 
 import contextvars
 import functools
-import io
 import logging
 import os
 import sys
@@ -15,7 +14,7 @@ import cfg
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import X, hits, refused, run
+from harness import X, refused, run
 
 TRACES = 0
 SEEN = contextvars.ContextVar("seen", default=False)
@@ -49,9 +48,9 @@ def counting_in_a_closure():
     return run(step), count
 
 
-@refused("it changes model while tracing", at="model.size = len(x)")
+@refused("it changes model.size while tracing", at="model.size = len(x)")
 def setting_an_attribute():
-    model = types.SimpleNamespace()
+    model = types.SimpleNamespace(size=0)
 
     def step(x):
         model.size = len(x)
@@ -69,12 +68,10 @@ def setting_an_attribute_of_a_module():
     return run(step), vars(cfg).pop("SIZE", None)
 
 
-@refused("it changes model while tracing")
+@refused("it changes model.size while tracing")
 def setting_an_attribute_of_a_static_argument():
-    class Model:
-        size = None
-
-    model = Model()
+    model = type("Model", (), {})()
+    model.size = 0
     return run(lambda x, model: setattr(model, "size", len(x)) or x, X, model, static_argnums=1), model.size
 
 
@@ -131,16 +128,6 @@ def seeding():
     return run(lambda x: np.random.seed(2) or x), np.random.rand()
 
 
-@refused("it uses print")
-def printing():
-    return run(lambda x: print("tracing") or x)
-
-
-@refused("it can reach an object of type io.StringIO")
-def writing_to_a_stream():
-    return run(lambda x: sys.stdout.write("tracing") and x)
-
-
 @refused("it warns (UserWarning)")
 def warning():
     return run(lambda x: warnings.warn("slow path", stacklevel=1) or x)
@@ -149,19 +136,6 @@ def warning():
 @refused("it warns (UserWarning)")
 def warning_from_jax():
     return run(lambda x: jnp.zeros(3, "float64") + x)
-
-
-@refused("it logs")
-def logging_a_line():
-    logger, lines = logging.getLogger("traced"), io.StringIO()
-    logger.addHandler(logging.StreamHandler(lines))
-    return run(lambda x: logger.warning("tracing") or x), lines.getvalue()
-
-
-@hits()
-def logging_below_the_level():
-    logger = logging.getLogger("quiet")
-    return run(lambda x: logger.debug("tracing") or x)
 
 
 @refused("it writes a file")
@@ -211,13 +185,6 @@ def ref_as_an_argument():
 def leaking_a_tracer():
     kept = {}
     return run(lambda x: kept.setdefault("x", x)), list(kept)
-
-
-@refused("it logs")
-def logging_by_a_tree_map():
-    logger, lines = logging.getLogger("mapped"), io.StringIO()
-    logger.addHandler(logging.StreamHandler(lines))
-    return run(lambda x: jax.tree.map(logger.warning, ["tracing"]) and x), lines.getvalue()
 
 
 @refused("it changes a logger")

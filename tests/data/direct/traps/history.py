@@ -354,7 +354,7 @@ def inner_jit_that_counts_its_traces_and_was_traced_earlier():
     return inner(X), run(lambda x: inner(x) + 1), shapes, tally.count, calls
 
 
-@refused("it uses print", at="print")
+@refused("prints or logs only if JAX has not traced it before", at="print")
 def inner_jit_that_prints_and_was_traced_earlier():
     inner = jax.jit(lambda x: print("tracing") or x)
     return inner(X), run(lambda x: inner(x) + 1)
@@ -418,16 +418,17 @@ def counting_in_an_array_a_thread_local_and_bytes():
     return traced_earlier(step), counts[0], local.count, written
 
 
-@refused("it uses print", at="print")
-def printing_under_a_lock_and_on_the_way_out():
+@refused("warn", at="warn")
+def warning_under_a_lock_and_on_the_way_out():
+    warnings.simplefilter("always")
     lock = threading.Lock()
 
     def step(x):
         lock.acquire()
         try:
-            print("in")
+            warnings.warn("in", stacklevel=1)
         finally:
-            print("out")
+            warnings.warn("out", stacklevel=1)
         lock.release()
         return x
 

@@ -106,19 +106,19 @@ def linen_modules_whose_numbers_are_equal():
     return run(lambda x: model.init(jax.random.key(0), x))
 
 
-@notices("FLAGS.gain changed")
+@notices("FLAGS['gain'].default changed")
 def default_of_a_flag():
     FLAGS.set_default("gain", either(2.0, 3.0))
     return run(lambda x: x * FLAGS["gain"].default)
 
 
-@notices("traps.models.FLAGS.widths changed")
+@notices("traps.models.FLAGS['widths'] changed")
 def flag_that_is_changed_in_place():
     FLAGS.widths.append(either("2", "3"))
     return run(lambda x: x * int(FLAGS.widths[-1]))
 
 
-@notices("schedule changed")
+@notices("schedule (decay_steps) changed")
 def length_of_a_cosine_schedule():
     schedule = optax.cosine_decay_schedule(1.0, either(10, 20))
     return run(lambda x: schedule(x))

@@ -184,7 +184,7 @@ def argparse_value():
     return run(lambda x: x * options.rate)
 
 
-@notices("traps.names.FLAGS.rate changed")
+@notices("traps.names.FLAGS['rate'] changed")
 def absl_flag():
     return run(lambda x: x * FLAGS.rate)
 

@@ -1,0 +1,114 @@
+"""What a trace prints or logs. A hit must say the same, as often as stock JAX does."""
+
+import functools
+import io
+import logging
+import os
+import sys
+import types
+
+import jax
+from harness import X, either, hits, jit, notices, refused, run
+
+
+def logger_to(name, lines):
+    logger, handler = logging.getLogger(name), logging.StreamHandler(lines)
+    handler.setFormatter(logging.Formatter("%(levelname)s %(filename)s:%(lineno)d %(funcName)s %(message)s"))
+    logger.addHandler(handler)
+    return logger
+
+
+@hits()
+def literals_shapes_and_values():
+    options = types.SimpleNamespace(name="small model", rate=1e-5)
+
+    def step(x):
+        print(f"tracing {options.name} at {options.rate}:", x.shape, x.dtype, x, sep="\t", flush=True)
+        print("again", end="", file=sys.stdout)
+        sys.stdout.write("!")
+        return x
+
+    return run(step)
+
+
+@notices("name changed")
+def value_that_is_only_printed():
+    name = either("a", "b")
+    return run(lambda x: print(name) or x)
+
+
+@hits()
+def once_for_two_placements():
+    step = jit(lambda x: print("tracing") or x + 1)
+    return step(X), step(jax.device_put(X, jax.devices()[1]))
+
+
+@hits()
+def once_for_a_lowering_and_a_call():
+    step = jit(lambda x: print("tracing") or x + 1)
+    return step.lower(X).compile()(X), step(X)
+
+
+@hits()
+def line_of_a_log():
+    logger = logger_to("traced", lines := io.StringIO())
+    return run(lambda x: logger.warning("tracing %s", x.shape, extra={"part": "model"}) or x), lines.getvalue()
+
+
+@notices("options.rate changed")
+def value_that_only_a_record_reads():
+    class Options:
+        def __str__(self):
+            return f"rate {self.rate}"
+
+    options, logger = Options(), logger_to("formatted", lines := io.StringIO())
+    options.rate = either(1, 2)
+    return run(lambda x: logger.warning("%s", options) or x), lines.getvalue()
+
+
+@notices("changed")
+def level_that_lets_a_line_through():
+    logger = logger_to("quiet", lines := io.StringIO())
+    logger.setLevel(either(logging.INFO, logging.DEBUG))
+    return run(lambda x: logger.debug("tracing") or x), lines.getvalue()
+
+
+@refused("it prints or logs a string that it made or read while tracing", at=None)
+def secret_from_the_environment():
+    os.environ["TRAP_TOKEN"] = "xyzzy"[::-1]
+    return run(lambda x: print(os.environ["TRAP_TOKEN"]) or x)
+
+
+@refused("it logs more than a message")
+def traceback_in_a_log():
+    logger = logger_to("failing", lines := io.StringIO())
+    return run(lambda x: logger.error("failed", exc_info=ValueError(1)) or x), lines.getvalue()
+
+
+@refused("whose code a hit could not find", at=None)
+def line_that_jax_logs_for_it():
+    logger = logger_to("mapped", lines := io.StringIO())
+    return run(lambda x: jax.tree.map(logger.warning, ["tracing"]) and x), lines.getvalue()
+
+
+@refused("it uses print", at=None)
+def print_by_another_name():
+    say = functools.partial(print, flush=True)
+    return run(lambda x: say("tracing") or x)
+
+
+@refused("it can reach an object of type io.StringIO")
+def print_to_a_file():
+    lines = io.StringIO()
+    return run(lambda x: print("tracing", file=lines) or x), lines.getvalue()
+
+
+@refused("it uses sys.stdout.isatty")
+def question_to_the_stream():
+    return run(lambda x: print(sys.stdout.isatty(), file=sys.stdout) or x)
+
+
+@refused("a second trace gave other side effects", at=None)
+def print_that_an_lru_cache_makes_once():
+    announce = functools.cache(lambda: print("first"))
+    return run(lambda x: announce() or x), announce()
