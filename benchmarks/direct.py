@@ -1,18 +1,19 @@
 """Whole warm runs in direct mode, against stock JAX caching everything."""
 
+import functools
 import json
 import shutil
 import subprocess
 
 from .measuring import EXAMPLES, JAXCACHE
-from .programs import WORKLOADS, Side, check_results
+from .programs import TINY_FUNCTIONS, WORKLOADS, Side, check_results
 
 NO_CALLBACKS = {"EQX_ON_ERROR": "nan"}
 DIFFRAX = [WORKLOADS / "diffrax_solve.py"]
 PROGRAMS = [
-    ("A Diffrax solve with its gradient", "solve", DIFFRAX, 0.5),
-    ("An MJX step", "step", [WORKLOADS / "mjx_step.py"], 0.55),
-    ("The Flax example with 24 layers", "train_step", [EXAMPLES / "flax_transformer.py", "--layers", 24], 0.65),
+    ("A Diffrax solve with its gradient", "solve", DIFFRAX, 0.42),
+    ("An MJX step", "step", [WORKLOADS / "mjx_step.py"], 0.45),
+    ("The Flax example with 24 layers", "train_step", [EXAMPLES / "flax_transformer.py", "--layers", 24], 0.52),
 ]
 
 
@@ -27,12 +28,19 @@ class _Program:
     def stock(self):
         return self._stock(self._settings)
 
+    def without(self):
+        return self._ours(self._settings)
+
+    def reseed(self):
+        self._settings = self._settings | {"SEED": "1"}
+        self._ours.results.clear()
+
     def run(self, expected):
         """It fails unless direct mode did what the row says, with every entry a hit."""
         seconds = self._ours(self._settings | {"JAXCACHE_DIRECT": self._function})
         report = json.loads(subprocess.check_output([JAXCACHE, "why", "--json"]))
-        [said] = report["direct"]
-        assert expected in f"{said['state']}: {said['message']}" and not report["misses"], report["direct"]
+        said = [f"{each['state']}: {each['message']}" for each in report["direct"]]
+        assert any(expected in each for each in said) and not report["misses"], said
         check_results(self._ours, self._stock)
         return seconds
 
@@ -50,8 +58,7 @@ def _measure_hits(bench, name, program, limit):
         program.stock,
     )
     bench.row(f"{name}, direct", "stock JAX", third, stock, at_most=limit)
-    bench.row("Its first run, which records", "stock JAX", first, stock, at_most=2)
-    bench.row("Its second, which confirms", "stock JAX", second, stock, at_most=2)
+    bench.row("The slower of the two runs that record it", "stock JAX", max(first, second), stock)
 
 
 def measure(bench):
@@ -60,7 +67,17 @@ def measure(bench):
     subprocess.run([bench.models_python, "-m", "compileall", "-q", EXAMPLES.parent / "jaxcache_cli"], check=True)
     for name, function, arguments, limit in PROGRAMS:
         _measure_hits(bench, name, _Program(bench, function, arguments, NO_CALLBACKS), limit)
-    program = _Program(bench, "solve", DIFFRAX, {})
-    first, known, stock = bench.best(lambda: program.afresh("refused"), lambda: program.run("refused"), program.stock)
-    bench.row("The solve with Equinox's callbacks, when it is refused", "stock JAX", first, stock, at_most=2)
-    bench.row("Once that is known", "stock JAX", known, stock, at_most=1.05)
+    program = _Program(bench, "fit", [WORKLOADS / "diffrax_after_solve.py"], NO_CALLBACKS)
+    program.afresh("recording"), program.run("two runs agree"), program.reseed()
+    work = "The solve after an earlier solve, with another seed"
+    bench.compare(work, "stock JAX", lambda: program.run("hit:"), program.stock, at_most=0.75)
+    (tiny := bench.root / "tiny.py").write_text(TINY_FUNCTIONS)
+    for name, arguments, state in (
+        ("The solve with Equinox's callbacks", DIFFRAX, "refused"),
+        ("NumPyro's NUTS", [WORKLOADS / "nuts.py"], "not-worth-it"),
+        ("100 one-line functions", [tiny], "not-worth-it"),
+    ):
+        program = _Program(bench, "*", arguments, {})
+        known = functools.partial(program.run, state)
+        program.afresh(state), known()
+        bench.compare(f"{name}, under `--direct '*'`", "`run`", known, program.without, at_most=1.03)

@@ -5,6 +5,8 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+RATES = jnp.array([0.04, 3e3, 1e2])
+
 
 def robertson(t, y, rates):
     slow, fast, mixed = rates[0] * y[0], rates[1] * y[1] ** 2, rates[2] * y[1] * y[2]
@@ -30,4 +32,5 @@ def solve(rates):
     return jax.value_and_grad(remaining)(rates)
 
 
-print(*(each.tolist() for each in solve(jnp.array([0.04, 3e3, 1e2]))))
+if __name__ == "__main__":
+    print(*(each.tolist() for each in solve(RATES)))

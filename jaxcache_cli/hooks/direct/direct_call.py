@@ -153,7 +153,7 @@ class DirectCall:
         if match and (before := self._fingerprints.before(match.manifest)) and is_worth_it and not self._is_checking:
             outcome, loading = match.body["outcome"], match.body["loading"]
             if outcome and loading:
-                self._loader = ShortcutLoader(match.manifest, outcome, loading, before.fingerprint)
+                self._loader = ShortcutLoader(match.manifest, outcome, loading, before.fingerprint).prepare()
         return self._loader is not None
 
     def _find(self, shortcuts: list[Shortcut]) -> Shortcut | None:
@@ -177,6 +177,7 @@ class DirectCall:
         self._pause()
         with contextlib.nullcontext() if loader.is_loaded(call) else executable.timed_as_request(loader.interface):
             loaded = shielded(self._failing_open, loader.load, call, self._cache.location.spelled)
+        self._busy_since = time.perf_counter()
         if loaded is None:
             return None
         loader.import_as_the_trace_would()
@@ -198,7 +199,6 @@ class DirectCall:
         return None
 
     def _take(self, loader: ShortcutLoader, loaded: object, match: Shortcut) -> tuple[DirectExecutable, Effects]:
-        self._busy_since = time.perf_counter()
         for kind in loader.registered:
             executable.register_class(kind)
         ready, seconds = (loader.around(loaded), loader.effects()), match.body.get("seconds", 0.0)

@@ -153,7 +153,10 @@ class ValueEncoder:
                 )
                 items = map(self.encode, contents, are_names)
                 return ["object", self.encode(kind), ["tuple", *items], ["tuple", *fields]]
-        raise RefusalError(f"the static part of its result has a {kind.__qualname__} that it made while tracing")
+        cure = "return only the arrays, such as a TrainState's params, or make that before the call"
+        raise RefusalError(
+            f"the static part of its result has a {kind.__qualname__} that it made while tracing ({cure})"
+        )
 
     def _contents(self, array: Any) -> list[Any]:
         self._stored_bytes += array.nbytes

@@ -73,10 +73,13 @@ class ShortcutLoader:
         """Whether its executable is in memory already, as when only an argument's placement is new."""
         return self._executable in call.memory.loaded
 
-    def load(self, call: JitCall, directory: str) -> object:
-        """XLA's executable. None if the entry is missing or damaged."""
+    def prepare(self) -> ShortcutLoader:
         if self._loading["needs_lapack"]:
             executable.start_lapack(executable.placed_on(self.interface)[0])
+        return self
+
+    def load(self, call: JitCall, directory: str) -> object:
+        """XLA's executable. None if the entry is missing or damaged."""
         if (loaded := call.memory.loaded.get(self._executable) or self._look_up(directory)) is None:
             return None
         call.memory.loaded[self._executable] = loaded

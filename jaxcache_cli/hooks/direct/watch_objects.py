@@ -56,6 +56,12 @@ def _bases_after(base: type, kind: type) -> tuple[type, ...]:
     return kind.__mro__[next(place for place, each in enumerate(kind.__mro__) if each is base) + 1 :]
 
 
+def is_own_lookup(frame: FrameType, function: Any) -> bool:
+    """Whether a `__getattribute__` is calling `super()`'s. No instance of such a class is ever partial."""
+    is_bound = type(function) is MethodWrapperType and (code := frame.f_code).co_name == "__getattribute__"
+    return is_bound and code.co_argcount > 0 and variable(frame, code.co_varnames[0]) is function.__self__
+
+
 class ObjectWatch:
     def __init__(self, findings: TraceFindings) -> None:
         self.findings, self.reads = findings, findings.baseline.reads
@@ -113,10 +119,11 @@ class ObjectWatch:
         self.touched(variable(frame, "obj"), name, frame, False)
 
     def _listing_subclasses(self, base: Any, frame: FrameType) -> None:
-        if defined_as(base.__module__, base.__qualname__) is base:
-            self.findings.note_value(Fact("global", base.__module__, base.__qualname__ + SUBCLASSES), frame)
+        module, name = base.__module__, base.__qualname__
+        if base is defined_as(module, name):
+            self.findings.note_value(Fact("global", module, name + SUBCLASSES), frame)
         else:
-            self.findings.refuse(f"it lists the subclasses of {base.__qualname__}", frame)
+            self.findings.refuse(f"it lists the subclasses of {name}", frame)
 
     def started(self, code: CodeType, is_own: bool) -> None:
         """Note code that is about to run for the first time."""
@@ -129,6 +136,14 @@ class ObjectWatch:
         if "super" in code.co_names:
             self.reads.bypass_slots(read_through_super(code))
         self.findings.catch_up()
+
+    def is_idle(self, function: Any, first: object) -> bool:
+        """Whether a call gets or sets an attribute of something whole. Some libraries make one for each of theirs."""
+        if (kind := type(function)) is MethodWrapperType:
+            first = function.__self__
+        elif kind is not WrapperDescriptorType:
+            return False
+        return function.__name__ in TAPPED and self.reads.names.get(id(first)) is None
 
     def calling(self, frame: FrameType, offset: int, function: Any, first: object) -> bool:
         """Note a call, and return whether the next one from there matters as well."""

@@ -15,7 +15,7 @@ from .allowlist import WATCHED
 from .monitor import Monitor
 from .watch_environment import EnvironmentWatch
 from .watch_findings import TraceFindings, is_pardoned
-from .watch_objects import ObjectWatch
+from .watch_objects import ObjectWatch, is_own_lookup
 from .watch_output import OutputWatch
 from .watch_sets import SetWatch
 
@@ -94,6 +94,8 @@ class Watcher:
         return self._note_use(frame, code, offset) and not (is_concerned and self._is_kept(code, offset))
 
     def calling(self, frame: FrameType, offset: int, function: object, first: object) -> bool:
+        if self._objects.is_idle(function, first):
+            return is_own_lookup(frame, function)
         if not self.findings.is_here():
             return False
         is_own = _is_in_own_source(frame)
