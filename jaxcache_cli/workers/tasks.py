@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 import importlib.util
+import os
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -31,6 +32,7 @@ from ..hooks.request import Listener, Request
 from ..hooks.session import Session
 from ..keys.record import Record
 from ..schema import fits
+from ..settings import DIRECT_VARIABLE
 from ..store.backends.folder import FolderStore
 from . import protocol
 from .protocol import BackendInfo, JaxConfig, JaxInfo, TaskReply, TaskRequest, WarmOutcome
@@ -192,6 +194,7 @@ def validate(asked: protocol.ValidateArguments) -> Iterator[str]:
 
 def _hooked_session() -> Session:
     _import_jax()
+    os.environ[DIRECT_VARIABLE] = ""  # The project's direct functions too must be lowered in earnest.
     session: Session = start.in_charge().install()
     # Warming asks for everything to be stored, so JAX's thresholds do not apply.
     _apply_config({TIME_THRESHOLD: 0.0, SIZE_THRESHOLD: 0})

@@ -2,72 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
 import fnmatch
 import functools
-import sys
-import unicodedata  # noqa: F401 - Python imports it to compile some sources, so a run without bytecode would differ.
-from collections import Counter
-from collections.abc import Callable
 from types import FrameType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from ...clock import time
 from ...debug import log, swallowing
-from ...runs.context import RunContext
 from ...runs.events import DirectEvent, DirectState
-from ..cache import FolderCache, HookedCache
+from ..cache import FolderCache
 from ..faults import failing_open
-from ..jax.call import will_use_cache
 from ..jax.names import DirectNames as Names
 from ..jax.signals import shielded
-from ..jax.timers import Stopwatch
-from ..request import Listener
-from .call_fingerprints import CallFingerprints
-from .direct_call import DirectCall, withdraw_if_changed
-from .jax.executable import DirectExecutable
 from .jax.jit_call import (
     CallPlan,
     JitCall,
     JitPatch,
     JittedFunction,
     code_of,
-    default_backend,
     forget_calls,
     is_tracing,
-    setting_against,
 )
 from .monitor import Monitor
-from .process import ProcessState
-from .serving import serve_from
-from .shortcut_store import ShortcutStore
+from .process import DirectHost, ProcessState
 from .worth import TimedCall, too_quick
 
-_MAX_RECORDINGS = 32
-"""The limit for each function, so that one which is traced without end costs a bounded time."""
-
-
-class DirectHost(Protocol):
-    """What direct mode needs of the hooks' session."""
-
-    run: RunContext
-
-    @property
-    def stopwatch(self) -> Stopwatch: ...
-
-    def current_cache(self) -> HookedCache | None: ...
-    def listening(self, listener: Listener) -> contextlib.AbstractContextManager[None]: ...
-
-
-class _RepeatedCall(contextlib.nullcontext[None]):
-    """The plan for a call that was served before, and that JAX's fast path cannot make by itself."""
-
-    def __init__(self, program: DirectExecutable, call: JitCall) -> None:
-        super().__init__()
-        self.serve: Callable[[], Any] = functools.partial(serve_from, program, call)
-
-    def staged(self, lowered: Any) -> Any:
-        return lowered
+if TYPE_CHECKING:
+    from .planner import Planner
 
 
 class DirectMode:
@@ -81,7 +42,6 @@ class DirectMode:
         shared.monitor.probe(code_of(Names.TRACE), functools.partial(shielded, self._staging))
         shared.monitor.probe(code_of(Names.CLEAR_CACHE), forget_calls)
         self._patch = JitPatch(self._is_wanted, self._plan)
-        self._recordings: Counter[str] = Counter()
         self._reported: set[tuple[str | None, ...]] = set()
 
     def close(self) -> None:
@@ -118,22 +78,14 @@ class DirectMode:
                 return timed
             with swallowing(Exception):  # JAX will say what is wrong with the arguments.
                 call = JitCall(jitted, args, kwargs, is_lowering)
-            if call is None:
-                return None
-            if call.is_inside_a_trace:
-                self._leave_to_jax(call)
-            elif reason := setting_against():
-                self._report(jitted, "refused", reason)
-                self._leave_to_jax(call)
-            elif (call.placed, is_lowering) in call.memory.decided:
-                served = call.memory.decided[call.placed, is_lowering]
-                return _RepeatedCall(served, call) if served else None
-            else:
-                call.memory.decided[call.placed, is_lowering] = None
-                if plan := self._timed_as_trace(call, started):
-                    return plan
-                self._leave_to_jax(call)
+            return call and self._planner.plan(call, functools.partial(self._report, jitted), started)
         return None
+
+    @functools.cached_property
+    def _planner(self) -> Planner:
+        from .planner import Planner
+
+        return Planner(self._host, self.shared)
 
     def _if_too_quick(self, jitted: JittedFunction) -> TimedCall | None:
         minimum = self.shared.minimum
@@ -147,49 +99,7 @@ class DirectMode:
 
     def _staging(self, frame: FrameType) -> None:
         with swallowing(Exception):
-            if call := self._patch.call_to_stage(frame):
-                self._leave_to_jax(call)
-
-    def _leave_to_jax(self, call: JitCall) -> None:
-        """Give up on a call. From then on JAX has a trace in every run, as it has with no hooks."""
-        call.traces.is_traced = True
-        if call.traces.earlier_calls:
-            withdraw_if_changed(self._fingerprints_of(call), functools.partial(self._report, call.jitted))
-            call.traces.earlier_calls.clear()
-
-    def _timed_as_trace(self, call: JitCall, started: float) -> CallPlan | None:
-        """Look for a shortcut. The fingerprint stands in for the trace, so the profile counts it as that."""
-        step = self._host.stopwatch.start("trace", call.jitted.name, sys._getframe())
-        try:
-            return self._look_for_shortcut(call, started)
-        finally:
-            self._host.stopwatch.stop(step)
-
-    def _look_for_shortcut(self, call: JitCall, started: float) -> CallPlan | None:
-        jitted, cache = call.jitted, self._host.current_cache()
-        report = functools.partial(self._report, jitted)
-        if (reason := self._obstacle(cache)) or not isinstance(cache, FolderCache):
-            report("refused", reason or "the cache is not a folder")
-            return None
-        fingerprints = self._fingerprints_of(call)
-        identity = fingerprints.identity()
-        store = ShortcutStore(cache, identity, fingerprints.kind_of_call())
-        direct_call = DirectCall(fingerprints, store, cache, self.shared, report, started)
-        if direct_call.is_ruled_out():
-            return None
-        if self._recordings[identity.home] >= _MAX_RECORDINGS:
-            report("refused", f"it was traced more than {_MAX_RECORDINGS} times in one process")
-            return None
-        if not direct_call.search():
-            self._recordings[identity.home] += 1
-        return direct_call
-
-    def _fingerprints_of(self, call: JitCall) -> CallFingerprints:
-        return CallFingerprints(call, self.shared.scanner, self.shared.provenances)
-
-    def _obstacle(self, cache: HookedCache | None) -> str | None:
-        if cache is None or not will_use_cache(default_backend()):
-            return "JAX's compilation cache is off"
-        if cache.job or sys.modules["jax"].process_count() > 1:
-            return "the ranks of a multi-process job must all take the same way"
-        return None
+            if (call := self._patch.call_to_stage(frame)) and call.traces.earlier_calls:
+                self._planner.leave_to_jax(call, functools.partial(self._report, call.jitted))
+            elif call:
+                call.traces.is_traced = True

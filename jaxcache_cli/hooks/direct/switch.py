@@ -10,7 +10,8 @@ from ...runs.events import DirectOff
 from ...settings import direct_minimum
 
 if TYPE_CHECKING:
-    from .mode import DirectHost, DirectMode
+    from .mode import DirectMode
+    from .process import DirectHost
 
 
 class DirectSwitch:

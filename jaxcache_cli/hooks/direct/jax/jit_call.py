@@ -196,14 +196,14 @@ class CallPlan(Protocol):
         """What the program is to get for what JAX has lowered."""
 
 
-Planner = Callable[[JittedFunction, tuple[Any, ...], dict[str, Any], bool], CallPlan | None]
+Planning = Callable[[JittedFunction, tuple[Any, ...], dict[str, Any], bool], CallPlan | None]
 """Gives the plan for a call or a lowering, or None to leave it to JAX. It raises no error of its own."""
 
 
 class _SlowPath:
     """Stands in for the function that JAX's fast path calls when it meets new arguments."""
 
-    def __init__(self, original: Callable[..., FastPathResult], jitted: JittedFunction, planner: Planner) -> None:
+    def __init__(self, original: Callable[..., FastPathResult], jitted: JittedFunction, planner: Planning) -> None:
         self.__wrapped__, self._jitted, self._planner = original, jitted, planner
 
     def cache_miss(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -230,7 +230,7 @@ _GO_BETWEENS = tuple(f"/jax/_src/{name}.py" for name in ("tree", "tree_util", "n
 class JitPatch:
     """Gives a `_SlowPath` to each wanted function that the program jits from now on."""
 
-    def __init__(self, is_wanted: Callable[[str], bool], planner: Planner) -> None:
+    def __init__(self, is_wanted: Callable[[str], bool], planner: Planning) -> None:
         self._is_wanted, self._planner = is_wanted, planner
         self._original = DirectNames.MAKE_JIT.get()
         for exclude in (DirectNames.NOT_THE_PROGRAMS, DirectNames.NOT_IN_TRACEBACKS):
