@@ -15,7 +15,16 @@ SOURCE = ROOT / "jaxcache_cli"
 MODULES = sorted(SOURCE.rglob("*.py"))
 NAMED = [name.path for name in vars(names).values() if isinstance(name, names.Name) and name.path.count("_") > 1]
 PRIVATE_TO_JAX = re.compile(
-    "|".join([r"(?<!mjx\.)\b_src\b", r"jaxlib\.(?!version)\w", "cache_miss", "backend_compile", "CustomSPMD", *NAMED])
+    "|".join(
+        [
+            r"(?<!mjx\.)(?<!haiku\.)\b_src\b",
+            r"jaxlib\.(?!version)\w",
+            "cache_miss",
+            "backend_compile",
+            "CustomSPMD",
+            *NAMED,
+        ]
+    )
 )
 
 

@@ -3,12 +3,15 @@
 import json
 import os
 import shutil
+import sys
 
 import pytest
 
 from jaxcache_cli import Cache, JaxCacheError
 from jaxcache_cli.clock import time
+from jaxcache_cli.hooks.direct.jax.jit_call import JittedFunction
 from jaxcache_cli.hooks.direct.shortcut import ShortcutBody, manifest_in
+from jaxcache_cli.hooks.direct.worth import TraceTimes
 from jaxcache_cli.ops.catalog import Catalog
 from jaxcache_cli.schema import from_json
 from jaxcache_cli.store import usage
@@ -146,6 +149,15 @@ def test_a_shortcut_of_version_2_holds_no_string_and_travels(project):
     plain = unseal(shortcuts.read(name))
     assert (name.version, [from_json(plain, ShortcutBody)["outcome"]["key"]]) == (2, project.stored())
     assert b'["text",' in plain and b"FAKE" not in plain
+
+
+def test_the_times_of_traces(tmp_path, monkeypatch):
+    monkeypatch.setitem(vars(sys.modules["__main__"]), "__file__", "/srv/example/train.py")
+    store = PerCacheStore("/srv/example/cache", str(tmp_path))
+    store.write("trace-times.v1", (DATA / "format-1-trace-times/trace-times.v1").read_bytes())
+    quick, slow = (JittedFunction(None, None, name, "/srv/example/train.py:9") for name in ("norm", "train_step"))
+    assert tuple(TraceTimes(store).if_too_quick(quick, None)) == (0.012, 0.11)
+    assert TraceTimes(store).has_slow_calls(slow, None)
 
 
 def test_what_a_folder_was_told(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import FrameType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from ...clock import time
 from ...runs.events import DirectState
@@ -18,11 +18,12 @@ from ..capture.introspection import owner_of_file
 from ..faults import failing_open
 from ..jax.signals import shielded
 from .call_fingerprints import BeforeTrace, CallFingerprints
+from .earlier_calls import EarlierCall, Refusal, with_message, withdraw_if_changed
 from .fills import put
 from .fingerprint import TraceFingerprint, describe_change, file_stamps, outline, shallow_fingerprint
 from .jax import executable
 from .jax.executable import DirectExecutable
-from .jax.staged import lowered_like
+from .jax.staged import AwaitedCompile
 from .process import ProcessState, Reporter
 from .recording import RecordedTrace, Recording
 from .serving import OTHER_CONSTANTS, OTHER_EFFECTS, OTHER_PROGRAM, OTHER_RESULT, Effects, ShortcutLoader, serve_from
@@ -36,54 +37,7 @@ T = TypeVar("T")
 _MANIFESTS_TRIED = 4
 
 _NOT_COMPILED = "the program wants more of `.lower()` than a plain `.compile()`, which takes a trace"
-
-_Refusal = tuple[ShortcutBody, StoredRefusal]
-"""A refusal to store, all but its message."""
-
-
-class EarlierCall(NamedTuple):
-    """An earlier call of the function, with the same types. Stock JAX would go on with the values that it had then."""
-
-    options: object
-    codes: set[int]
-    """The ids of all the code that it can reach."""
-    manifest: Manifest
-    digest: str
-    notes: dict[str, str]
-    store: ShortcutStore
-    shortcuts: list[ShortcutName]
-    state: DirectState
-    """What is reported if it is withdrawn."""
-    refusal: _Refusal | None
-    """What is stored then. None if the call was a hit, so that nothing has been traced to compare with."""
-
-    def change(self, fingerprints: CallFingerprints) -> str | None:
-        now = fingerprints.with_options(self.options).before(self.manifest)
-        if now and now.fingerprint.digest == self.digest:
-            return None
-        what = describe_change(self.notes, now.fingerprint.notes()) if now else "something that it reads changed"
-        return f"{what} after JAX had traced it, and JAX goes on with the old value"
-
-    def withdraw(self, message: str) -> None:
-        if self.refusal:
-            self.store.add("refused", _with_message(self.refusal, message), self.shortcuts)
-        else:
-            self.store.remove(self.shortcuts)
-
-
-def withdraw_if_changed(fingerprints: CallFingerprints, report: Reporter, *, only_hits: bool = False) -> bool:
-    """Withdraw the earlier calls whose values have changed, and return whether there were any.
-
-    Call this where JAX is to use its own trace again. After a hit it would have none, and read the new values.
-    """
-    earlier_calls, changed = fingerprints.call.traces.earlier_calls, False
-    for each in [each for each in earlier_calls if not (only_hits and each.refusal)]:
-        if message := each.change(fingerprints):
-            earlier_calls.remove(each)
-            each.withdraw(message)
-            report(each.state, message)
-            changed = True
-    return changed
+_COMPILED_BEFORE = "JAX had traced and compiled it before this call"
 
 
 class DirectCall:
@@ -109,7 +63,6 @@ class DirectCall:
         self._loader: ShortcutLoader | None = None
         self._recording: Recording | None = None
         self._unless_compiled: list[ShortcutName] = []
-        self._kept: _Refusal | None = None
         self._held, self._watching = contextlib.ExitStack(), contextlib.ExitStack()
 
     def _pause(self) -> None:
@@ -134,7 +87,8 @@ class DirectCall:
                 now = self._shallow[manifest] = shallow_fingerprint(self._fingerprints.roots, manifest)
                 if (now, file_stamps(refusal["files"])) == (refusal["glance"], refusal["stamps"]):
                     message = too_quick(timing, self._minimum) if timing[1] else refusal["message"]
-                    self._report("not-worth-it" if timing[1] or message == _NOT_COMPILED else "refused", message)
+                    has_no_gain = timing[1] or message in (_NOT_COMPILED, _COMPILED_BEFORE)
+                    self._report("not-worth-it" if has_no_gain else "refused", message)
                     return True
         return False
 
@@ -191,7 +145,24 @@ class DirectCall:
             for said in effects.output:
                 said.repeat()
         call.memory.decided[call.placed, call.is_lowering] = program
-        return serve_from(program, call)
+        # Without the shortcut, the next run finds out whether the program always wants more.
+        return serve_from(program, call, self._if_more_is_wanted(None, [match.name], match.body.get("seconds", 0.0)))
+
+    def _if_more_is_wanted(
+        self, refusal: Refusal | None, spent: list[ShortcutName], seconds: float = 0.0
+    ) -> Callable[[], None]:
+        """What to do if the program asks its lowered object for more. It holds none of the call's arrays."""
+        run, store, report, is_checking = self._cache.run, self._store, self._reporter, self._is_checking
+
+        def note() -> None:
+            with failing_open(run):
+                if not is_checking:
+                    store.add("refused", with_message(refusal, _NOT_COMPILED), spent) if refusal else store.remove(
+                        spent
+                    )
+                    report("not-worth-it", _NOT_COMPILED, -seconds)
+
+        return partial(shielded, note)
 
     def _failing_open(self, function: Callable[..., T], *arguments: object) -> T | None:
         with failing_open(self._cache.run):
@@ -205,12 +176,12 @@ class DirectCall:
         if (before := self._fingerprints.before(match.manifest)) and (outcome := match.body["outcome"]):
             self._remember(before.fingerprint, outcome, [match.name], None)
         self._call.traces.seconds = max(self._call.traces.seconds, seconds)
-        self._times.note(self._call.jitted, (seconds, 0.0), self._minimum)
+        self._times.note(self._call.jitted, (seconds, self._fingerprints.check_seconds), self._minimum)
         self._report("hit", "its trace was skipped", seconds)
         return ready
 
     def _remember(
-        self, taken: TraceFingerprint, outcome: TraceOutcome, names: list[ShortcutName], refusal: _Refusal | None
+        self, taken: TraceFingerprint, outcome: TraceOutcome, names: list[ShortcutName], refusal: Refusal | None
     ) -> None:
         options, codes, digest = self._call.jitted.info, set(map(id, taken.codes)), outcome.get("settled", taken.digest)
         notes, state = taken.notes(), self._state_if_wrong
@@ -295,7 +266,7 @@ class DirectCall:
         if not is_too_quick(timing, self._minimum):
             return False
         if self._times.has_slow_calls(jitted, self._minimum):
-            body = _with_message(self._refusal(recording), "")
+            body = with_message(self._refusal(recording), "")
             self._store.add("refused", {**body, "seconds": timing[0], "check_seconds": timing[1]}, [])
         self._times.note(jitted, timing, self._minimum)
         withdraw_if_changed(self._fingerprints, self._report)
@@ -305,32 +276,20 @@ class DirectCall:
     def staged(self, lowered: Any) -> Any:
         if self._recording is None:
             return lowered
-        waiting, self._recording = [self._recording], None
-        return lowered_like(lowered, partial(self._compile, lowered, waiting), partial(self._hand_over, lowered))
+        recording, self._recording = self._recording, None
+        return AwaitedCompile(lowered, partial(self._compile, recording), self._if_more_is_wanted(None, [])).stand_in()
 
-    def _compile(self, lowered: Any, waiting: list[Recording]) -> Any:
-        if not waiting:
-            return lowered.compile()
-        (recording := waiting.pop()).is_compiling = True
+    def _compile(self, recording: Recording, lowered: Any) -> tuple[Any, Callable[[], None] | None]:
+        recording.is_compiling = True
         with self._shared.listening(recording):
             compiled = lowered.compile()
-        shielded(self._failing_open, self._compiled, recording, compiled)
-        return compiled
+        return compiled, shielded(self._failing_open, self._compiled, recording, compiled)
 
-    def _compiled(self, recording: Recording, compiled: object) -> None:
+    def _compiled(self, recording: Recording, compiled: object) -> Callable[[], None]:
         self._busy_since = time.perf_counter()
         self._store.remove(self._unless_compiled)
         self._conclude(recording.conclude(compiled), recording)
-        self._kept = self._refusal(recording)
-        self._pause()
-
-    def _hand_over(self, lowered: Any) -> Any:
-        """Give the program all that JAX has lowered. Each run would then trace, so no shortcut can spare that."""
-        if self._kept and not self._is_checking:
-            shielded(self._failing_open, self._store.add, "refused", _with_message(self._kept, _NOT_COMPILED), [])
-        if not self._is_checking:
-            shielded(self._report, "not-worth-it", _NOT_COMPILED)
-        return lowered
+        return self._if_more_is_wanted(self._refusal(recording), [])
 
     def _conclude(self, found: RecordedTrace | Objection | None, recording: Recording) -> None:
         self._times.note(
@@ -344,7 +303,8 @@ class DirectCall:
         elif found:
             self._refuse(self._state_if_wrong, found, recording, self._matched)
         else:
-            self._refuse("refused", Objection("JAX had compiled it before, by another way"), recording, [])
+            self._store_refusal(_COMPILED_BEFORE, recording)
+            self._report("not-worth-it", _COMPILED_BEFORE)
 
     @property
     def _matched(self) -> list[ShortcutName]:
@@ -435,17 +395,13 @@ class DirectCall:
     ) -> list[ShortcutName]:
         manifest = recording.manifest_so_far
         lapsed = [each.name for each in self._known if each.body["refusal"] and each.manifest == manifest]
-        return [self._store.add("refused", _with_message(self._refusal(recording), message), [*wrong, *lapsed])]
+        return [self._store.add("refused", with_message(self._refusal(recording), message), [*wrong, *lapsed])]
 
-    def _refusal(self, recording: Recording) -> _Refusal:
+    def _refusal(self, recording: Recording) -> Refusal:
         manifest, files = recording.manifest_so_far, recording.files
         # As things were before the trace, if that is known. A trace with a side effect leaves them otherwise.
         seen = self._shallow.get(manifest) or shallow_fingerprint(self._fingerprints.roots, manifest)
         return self._body(manifest), StoredRefusal(message="", files=files, stamps=file_stamps(files), glance=seen)
-
-
-def _with_message(refusal: _Refusal, message: str) -> ShortcutBody:
-    return {**refusal[0], "refusal": {**refusal[1], "message": message}}
 
 
 def _difference(shortcut: Shortcut, recorded: RecordedTrace) -> str | None:

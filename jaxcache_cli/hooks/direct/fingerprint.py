@@ -41,8 +41,8 @@ from .walk import ATOMS, ArrayDigests, Intrusion, LruCache, Position, Reads, Row
 
 # Shortcuts store labels, and how one begins is all that they have of its kind.
 _TEXT_LABEL, _PACKAGE_LABEL, _PATCH_LABEL = "the text of ", "the package ", "the patch to "
-_JAXS_CODE = "JAX's own code"
-_VAGUE = (_JAXS_CODE, "JAX's context")
+_JAXS_CODE = "JAX's own code, or which of its modules the program imports,"
+_VAGUE = (_JAXS_CODE, executable.CONTEXT)
 
 _ABSENT = ("no such global",)
 _WALKED = ("global", "tested", "ran", "parts")
@@ -160,7 +160,9 @@ class _ManifestReads(Reads):
         return _names_in(self.parts[place]) if place in self.parts else None
 
     def has_run(self, walk: Walk, function: FunctionType) -> bool:
-        return function.__code__.co_qualname in self._ran or EVERY_FUNCTION in self._ran
+        # JAX keeps the results of some of its functions whatever the context, so a patch to one may not have run.
+        is_patch = walk.position.is_own and walk.position.root.startswith(_PATCH_LABEL)
+        return is_patch or function.__code__.co_qualname in self._ran or EVERY_FUNCTION in self._ran
 
 
 _names_in: Callable[[str], list[str]] = functools.lru_cache(1024)(json.loads)

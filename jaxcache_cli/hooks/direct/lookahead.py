@@ -36,7 +36,7 @@ def variable(frame: FrameType, name: str) -> object:
         return frame.f_globals.get(name)
 
 
-class Access(NamedTuple):
+class PathStep(NamedTuple):
     """One step of a path. After the last, the value may go anywhere."""
 
     kind: Literal["item", "attribute", "keys", "nothing"]
@@ -45,7 +45,7 @@ class Access(NamedTuple):
     """Whether the name is that of a variable, which holds the real one."""
 
 
-Path = tuple[Access, ...]
+Path = tuple[PathStep, ...]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,17 +57,17 @@ def _instructions(code: CodeType) -> tuple[list[int], list[dis.Instruction]]:
     return [ends[place] for place in kept], [every[place] for place in kept]
 
 
-def _item(key: dis.Instruction) -> Access | None:
+def _item(key: dis.Instruction) -> PathStep | None:
     if key.opname == "LOAD_CONST" and type(key.argval) is str:
-        return Access("item", key.argval)
-    return Access("item", key.argval, True) if key.opname in _VARIABLES else None
+        return PathStep("item", key.argval)
+    return PathStep("item", key.argval, True) if key.opname in _VARIABLES else None
 
 
 def _is_default(load: dis.Instruction) -> bool:
     return load.opname in _DEFAULTS or (load.opname in ("BUILD_MAP", "BUILD_LIST") and not load.arg)
 
 
-def _through_call(access: Access, following: list[dis.Instruction], arguments: int) -> Path:
+def _through_call(access: PathStep, following: list[dis.Instruction], arguments: int) -> Path:
     """The path of a call that has those arguments so far, if it takes at most one more, and a plain one."""
     more = int(bool(following) and _is_default(following[0]))
     is_plain = [(each.opname, each.arg) for each in following[more : more + 1]] == [("CALL", arguments + more)]
@@ -87,11 +87,11 @@ def _path(following: list[dis.Instruction]) -> Path:
         case ["LOAD_ATTR", _, _, *_] if following[0].argval == "get" and (item := _item(following[1])):
             return _through_call(item, following[2:], 1)
         case ["LOAD_ATTR", *_]:
-            return Access("attribute", following[0].argval), *_path(following[1:])
+            return PathStep("attribute", following[0].argval), *_path(following[1:])
         case ["POP_JUMP_IF_NONE" | "POP_JUMP_IF_NOT_NONE", *_] | ["LOAD_CONST", "IS_OP", *_]:
-            return (Access("nothing"),)
+            return (PathStep("nothing"),)
         case [first, *_] if first in _ASKING_FOR_KEYS:
-            return (Access("keys"),)
+            return (PathStep("keys"),)
     return ()
 
 
@@ -106,7 +106,7 @@ def _path_at(code: CodeType, offset: int, name: str) -> Path:
         # The flag says that it is loaded to be called. From Python 3.13, two variables may be loaded at once.
         first, rest = following[0], following[1:]
         if type(first.argval) is tuple and first.opname.startswith("LOAD_FAST"):
-            return _through_call(Access("attribute", first.argval[0], True), rest, 3)[:1]
+            return _through_call(PathStep("attribute", first.argval[0], True), rest, 3)[:1]
         item = _item(first)
         return _through_call(item._replace(kind="attribute"), rest, 2)[:1] if item else ()
     return _path(following)
@@ -121,7 +121,7 @@ def path_in(frame: FrameType, name: str) -> tuple[Path, bool]:
         if access.is_variable:
             if type(key := variable(frame, access.name)) is not str:
                 break
-            access = Access(access.kind, key)
+            access = PathStep(access.kind, key)
         found.append(access)
     return tuple(found), tuple(found) == path
 

@@ -12,6 +12,7 @@ from ...debug import log, swallowing
 from ...runs.events import DirectEvent, DirectState
 from ..cache import FolderCache
 from ..faults import failing_open
+from ..jax.jax_patterns import is_library
 from ..jax.names import DirectNames as Names
 from ..jax.signals import shielded
 from .jax.jit_call import (
@@ -71,14 +72,19 @@ class DirectMode:
         self, jitted: JittedFunction, args: tuple[Any, ...], kwargs: dict[str, Any], is_lowering: bool
     ) -> CallPlan | None:
         started, call, is_taken = time.perf_counter(), None, id(jitted.function) in self.shared.taken
-        if not self._is_wanted(jitted.name) or (is_tracing() and not is_taken):
+        # A library jits many small functions, and calls them only inside the program's.
+        is_inner = is_tracing()
+        if not self._is_wanted(jitted.name) or (is_inner and not is_taken and is_library(jitted.source or "")):
             return None
         with failing_open(self._host.run):
-            if not is_taken and (timed := self._if_too_quick(jitted)):
+            if not (is_taken or is_inner) and (timed := self._if_too_quick(jitted)):
                 return timed
             with swallowing(Exception):  # JAX will say what is wrong with the arguments.
                 call = JitCall(jitted, args, kwargs, is_lowering)
-            return call and self._planner.plan(call, functools.partial(self._report, jitted), started)
+            if call and call.is_inside_a_trace:
+                self._leave_to_jax(call)
+            elif call:
+                return self._planner.plan(call, functools.partial(self._report, jitted), started)
         return None
 
     @functools.cached_property
@@ -99,7 +105,10 @@ class DirectMode:
 
     def _staging(self, frame: FrameType) -> None:
         with swallowing(Exception):
-            if (call := self._patch.call_to_stage(frame)) and call.traces.earlier_calls:
-                self._planner.leave_to_jax(call, functools.partial(self._report, call.jitted))
-            elif call:
-                call.traces.is_traced = True
+            if call := self._patch.call_to_stage(frame):
+                self._leave_to_jax(call)
+
+    def _leave_to_jax(self, call: JitCall) -> None:
+        call.traces.is_traced = True
+        if call.traces.earlier_calls:
+            self._planner.leave_to_jax(call, functools.partial(self._report, call.jitted))

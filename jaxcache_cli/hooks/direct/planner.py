@@ -14,7 +14,8 @@ from typing import Any
 from ..cache import FolderCache, HookedCache
 from ..jax.call import will_use_cache
 from .call_fingerprints import CallFingerprints, LruProvenance
-from .direct_call import DirectCall, withdraw_if_changed
+from .direct_call import DirectCall
+from .earlier_calls import withdraw_if_changed
 from .jax.executable import DirectExecutable
 from .jax.jit_call import CallPlan, JitCall, default_backend, setting_against
 from .jax.patch_scan import PatchScanner
@@ -44,9 +45,7 @@ class Planner:
         self._recordings: Counter[str] = Counter()
 
     def plan(self, call: JitCall, report: Reporter, started: float) -> CallPlan | None:
-        if call.is_inside_a_trace:
-            pass
-        elif reason := setting_against():
+        if reason := setting_against():
             report("refused", reason)
         elif (call.placed, call.is_lowering) in call.memory.decided:
             served = call.memory.decided[call.placed, call.is_lowering]

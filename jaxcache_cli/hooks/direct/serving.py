@@ -7,7 +7,7 @@ import functools
 import importlib
 import json
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -116,12 +116,12 @@ class ShortcutLoader:
                     importlib.import_module(fact.subject)
 
 
-def serve_from(program: DirectExecutable, call: JitCall) -> Any:
+def serve_from(program: DirectExecutable, call: JitCall, on_trace: Callable[[], object] = lambda: None) -> Any:
     """What the call returns: its result for JAX's fast path, or what stands for its lowering."""
     if not call.is_lowering:
         return program.call(call)
     compile_it = functools.partial(compiled_from, program, call.jitted)
-    return lowered_like(compile_it(), compile_it, later_lowering(call))
+    return lowered_like(compile_it(), compile_it, later_lowering(call, on_trace))
 
 
 def _contents(constants: list[Any]) -> list[object]:

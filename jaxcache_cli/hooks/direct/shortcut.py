@@ -107,14 +107,14 @@ class StoredRefusal(TypedDict):
     """The shallow fingerprint."""
 
 
-class _Timing(TypedDict, total=False):
+class _ShortcutTiming(TypedDict, total=False):
     seconds: float
     """Of tracing and lowering."""
     check_seconds: float
     """What a hit would take. A refusal has it if that is the reason."""
 
 
-class ShortcutBody(_Timing):
+class ShortcutBody(_ShortcutTiming):
     function: str
     process: str
     outline: str

@@ -30,7 +30,7 @@ ATOMS = frozenset(map(id, (type(None), bool, int, float, complex, str, bytes, ty
 
 _MAX_OBJECTS = 500_000
 _MAX_ARRAY_BYTES = 2 << 30
-_MAX_NOTES = 4000
+_MAX_NOTES = 10_000
 _MAX_NAMED_FIELDS = 1000
 _NAMED_DEPTH = 3
 _LONGEST_INLINE = 8

@@ -9,10 +9,20 @@ import functools
 import inspect
 from collections.abc import Callable
 from sys import _getframe
-from types import CodeType, FrameType, MethodDescriptorType, MethodType, MethodWrapperType, WrapperDescriptorType
+from types import (
+    CodeType,
+    FrameType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
 from ..capture.introspection import defined_as
+from .describers import is_native
 from .jax import values
 from .lookahead import path_in, read_through_super, variable
 from .reads import TAPPED
@@ -22,7 +32,9 @@ from .watch_findings import TraceFindings
 
 _TAKING_ALL = frozenset({"__dict__", "__getstate__", "__reduce__", "__reduce_ex__", "__sizeof__"})
 _PAST_THE_TAPS = frozenset({*TAPPED, *_TAKING_ALL, "__get__", "__set__", "__delete__"})
+_OWN_WAYS_PAST = frozenset({"__getattribute__", "__get__", "__set__", "__delete__"})
 _NATIVE_METHODS = (WrapperDescriptorType, MethodDescriptorType, MethodWrapperType, type(object().__reduce__))
+_FIELD_DESCRIPTORS = (MemberDescriptorType, GetSetDescriptorType)
 _INSIDE_FUNCTIONS = frozenset({"__closure__", "co_code", "co_consts", "co_names"})
 _CACHED_PROPERTY = functools.cached_property.__get__.__code__
 
@@ -35,21 +47,24 @@ class _Tap(Intrusion):
         self._kind, self._name, self._original = kind, name, vars(object)[name]
         self._names = watch.reads.names
 
-    def __get__(self, instance: object, kind: Any = None) -> object:
-        if self._names.get(id(instance)) is not None:
-            return functools.partial(self._tapped, instance)
-        if kind is self._kind or not any(base is self._kind for base in kind.__mro__):
-            return self._original.__get__(instance, kind)
-        following = next(vars(base)[self._name] for base in _bases_after(self._kind, kind) if self._name in vars(base))
-        return following.__get__(instance, kind)
+    def __get__(self, instance: object, kind: Any) -> object:
+        method = self._original
+        if kind is not self._kind and any(base is self._kind for base in kind.__mro__):
+            later = (vars(base) for base in _bases_after(self._kind, kind))
+            method = next(members[self._name] for members in later if self._name in members)
+        bound = method.__get__(instance, kind)
+        return bound if self._names.get(id(instance)) is None else functools.partial(self._tapped, instance, bound)
 
-    def _tapped(self, instance: object, name: str, *value: object) -> Any:
+    def _tapped(self, instance: object, bound: Callable[..., object], name: str, *value: object) -> object:
         if (watch := self.watch) and watch.findings.is_here():
-            frame = _getframe(1)
-            is_read = self._name == "__getattribute__"
-            if not is_read or watch.is_news(instance, name, frame):
+            frame, is_read = _getframe(1), self._name == "__getattribute__"
+            # The tap of a derived class has seen to it.
+            if frame.f_code is not _TAPPED_CODE and (not is_read or watch.is_news(instance, name, frame)):
                 watch.findings.guarded(watch.touched, instance, name, frame, is_read)
-        return self._original(instance, name, *value)
+        return bound(name, *value)
+
+
+_TAPPED_CODE = _Tap._tapped.__code__
 
 
 def _bases_after(base: type, kind: type) -> tuple[type, ...]:
@@ -131,7 +146,7 @@ class ObjectWatch:
         self.reads.run(code.co_qualname)
         if words & _INSIDE_FUNCTIONS or (is_own and "__code__" in words):
             self.reads.run_all()
-        if "__closure__" in words or (is_own and "__getattribute__" in words):
+        if "__closure__" in words or (is_own and words & _OWN_WAYS_PAST):
             self.reads.go_blind()
         if "super" in code.co_names:
             self.reads.bypass_slots(read_through_super(code))
@@ -160,6 +175,14 @@ class ObjectWatch:
             return True
         if function.__name__ not in _PAST_THE_TAPS:
             return False
-        for each in filter(self.reads.is_partial, (first, getattr(function, "__self__", None))):
-            self.findings.guarded(self.touched, each, "__dict__", frame, False)
+        for each in (first, getattr(function, "__self__", None)):
+            if self.reads.is_partial(each):
+                self.findings.guarded(self.touched, each, "__dict__", frame, False)
+            elif type(each) in _FIELD_DESCRIPTORS and not is_native(each.__objclass__):  # type: ignore[union-attr]
+                self.findings.guarded(self._go_blind, frame)  # Its instance is the next argument, which is not told.
         return True
+
+    def _go_blind(self, frame: FrameType) -> None:
+        if self.findings.is_in_trace(frame):
+            self.reads.go_blind()
+            self.findings.catch_up()

@@ -12,13 +12,13 @@ from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
 from ..jax.signals import shielded
-from .lookahead import Access, path_in, variable
+from .lookahead import PathStep, path_in, variable
 from .output import Logged, Printed
 from .walk import Intrusion
 from .watch_findings import LOG, TraceFindings, is_for_watched
 
 _STREAMS = vars(sys)
-_WRITING = ((Access("attribute", "write"),), (Access("attribute", "flush"),))
+_WRITING = ((PathStep("attribute", "write"),), (PathStep("attribute", "flush"),))
 
 
 class _Stream:

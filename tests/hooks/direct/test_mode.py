@@ -105,7 +105,7 @@ def test_a_check_that_compared_nothing_does_not_pass(direct, name, reason):
 
 
 def test_a_check_goes_through_the_code_that_serves_a_hit(confirmed):
-    fault = "[program] = [each for name, each in sys.modules.items() if name.endswith('jax.executable')]\n"
+    fault = "from _jaxcache.hooks.direct.jax import executable as program\n"
     fault += "program._as_constant = lambda data, _: data + 1\n"
     main = (confirmed.root / "main.py").read_text()
     confirmed.write("main.py", main.replace("X = ", fault + "X = "))
@@ -176,7 +176,7 @@ def test_a_debugger_sees_the_trace(confirmed):
 
 
 def test_another_projects_function_of_the_same_name_has_no_effect(direct):
-    bodies = {"first": "print(end='') or x", "second": "x + 1", "third": "x[:1]"}
+    bodies = {"first": "x + (hash('') > 0)", "second": "x + 1", "third": "x[:1]"}
     states = []
     for name, body in bodies.items():
         code = f"import jax, numpy\ndef step(x):\n    return {body}\njax.jit(step)(numpy.ones(2))"
@@ -207,9 +207,9 @@ def test_our_release_is_known_by_all_of_its_files_whatever_their_names(tmp_path,
 
 def test_a_refusal_is_remembered_until_its_cause_is_edited_away(direct):
     write_program(direct)
-    direct.write("model.py", MODEL.replace("    return", "    print(end='')\n    return"))
+    direct.write("model.py", MODEL.replace("    return", "    hash('')\n    return"))
     first, second = run(direct), run(direct)
-    assert first.message == second.message == "it uses print, which is not known to be pure, at model.py:5"
+    assert first.message == second.message == "it uses hash, whose result differs from run to run, at model.py:5"
     assert not shortcuts(direct.cache) and (first.state, second.report["hits"]) == ("refused", 1)
     direct.write("model.py", MODEL)
     assert [run(direct).state for _ in range(3)] == ["recording", "recording", "hit"]
@@ -261,6 +261,7 @@ def test_elsewhere_it_says_once_that_it_is_off(project):
 def test_bad_ways_to_ask(project):
     assert "--direct is empty" in project.fails("run", "--direct", " ", "--", "true")
     assert "nothing to check" in project.fails("run", "--direct-check", "--", "true")
+    assert "MIN_SECONDS is 'soon'" in project.fails("run", "--", "true", env={"JAXCACHE_DIRECT_MIN_SECONDS": "soon"})
     assert "JAXCACHE_DIRECT_CHECK" in project.fails("run", "--", "true", env={"JAXCACHE_DIRECT_CHECK": "maybe"})
 
 
@@ -276,3 +277,40 @@ def test_native_code_on_another_thread_can_read_a_module_during_a_trace(direct):
         print(int(jax.jit(step)(1.0)))
     """)
     assert direct.hooked(flags=DIRECT).printed == ["3"]
+
+
+def test_a_shortcut_spells_out_no_word_that_its_trace_printed(direct):
+    direct.program("""
+        import os
+        token = os.environ["TOKEN"]
+        def step(x):
+            print("signing in with", token, "as user", 7)
+            return x
+        jax.jit(step)(1)
+    """)
+    runs = [direct.hooked(flags=DIRECT, env={"TOKEN": "FAKE-904417$sesame"}) for _ in range(3)]
+    assert (runs[2].report["direct_hits"], runs[2].printed) == (1, ["signing in with FAKE-904417$sesame as user 7"])
+    [plain] = (unseal(path.read_bytes()) for path in shortcuts(direct.cache))
+    assert not [word for word in (b"FAKE", b"904417", b"$", b"sesame", b"signing") if word in plain]
+
+
+ON_DEVICES = """
+from _jaxcache.hooks.direct.jax.executable import needs_lapack
+def offloaded(a):
+    return jax.device_put(jax.device_put(a, jax.memory.Space.Host), jax.memory.Space.Device) + 1
+def foreign(a):
+    return jax.ffi.ffi_call("cusolver_of_mine", jax.ShapeDtypeStruct(a.shape, a.dtype))(a)
+linalg = jnp.linalg.inv, jnp.linalg.cholesky, jnp.linalg.eigh, jnp.linalg.qr, jnp.linalg.svd
+for function in (*linalg, lambda a: jnp.empty((8, 8)).at[0].set(a[0]), offloaded, foreign):
+    traced = jax.jit(function).trace(jax.ShapeDtypeStruct((8, 8), "float32"))
+    for platform in ("cuda", "tpu"):
+        try:
+            needs_lapack(traced.lower(lowering_platforms=(platform,)).as_text())
+        except Exception as error:
+            print(platform, error)
+"""
+
+
+def test_jaxs_own_calls_for_a_device_are_allowed_and_no_others(direct):
+    refusal = "it has a custom_call @cusolver_of_mine, which lowering may have to prepare"
+    assert direct.hooked(direct.program(ON_DEVICES)).printed == [f"cuda {refusal}", f"tpu {refusal}"]

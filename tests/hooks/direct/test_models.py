@@ -26,6 +26,7 @@ class TestExceptionsForLibraries:
     [
         ("solve", ["benchmarks/workloads/diffrax_solve.py"]),
         ("step", ["benchmarks/workloads/mjx_step.py"]),
+        ("_fori_collect_loop", ["benchmarks/workloads/nuts.py"]),
         ("train_step", ["examples/flax_transformer.py", "--layers=2"]),
     ],
 )

@@ -12,9 +12,18 @@ pytestmark = pytest.mark.jax
 
 SEED, PROGRAMS = int(os.environ.get("JAXCACHE_TEST_SEED", 0)), 24
 HEADER = """
-import dataclasses, types, jax, jax.numpy as jnp, numpy as np
-from harness import X, jit, traced_again
-SETTINGS = types.SimpleNamespace()
+import argparse, dataclasses, functools, os, types, jax, jax.numpy as jnp, numpy as np
+from harness import X, jit, named, traced_again
+
+# Each has a part that differs in every run, and one that cannot be fingerprinted.
+UNREAD = {"process": os.getpid(), "rng": np.random.default_rng()}
+SETTINGS, ARGS, CONFIG = types.SimpleNamespace(**UNREAD), argparse.Namespace(**UNREAD), {**UNREAD, "inner": {**UNREAD}}
+
+class Lazy:
+    def __init__(self, given):
+        vars(self).update(UNREAD, given=given)
+
+    value = functools.cached_property(lambda self: self.given + 0)
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
@@ -53,9 +62,15 @@ PARTS = {
 RESULTS = ["Labelled(both, NUMBER)", "{int(NUMBER): both}", "[both] * int(NUMBER)", "(both, Labelled(x, (NUMBER, 1)))"]
 EARLIER = ["jax.eval_shape(F, X)", "jax.grad(lambda x: jax.tree.leaves(F(x))[0].sum())(X)", "jax.jit(F).lower(X)"]
 EARLIER_STEP = [*EARLIER[:2], "step.lower(X)", "step.eval_shape(X)"]
+SAYING = ["pass", "print('tracing', x.shape)"]
+CALLS = ["step(given)", "step.lower(given).compile()(given)", "jax.pmap(named(lambda x: F(x)))(given[None])"]
 PLACES = [
     ("NAME = VALUE", "NAME"),
     ("SETTINGS.NAME = VALUE", "SETTINGS.NAME"),
+    ("ARGS.NAME = VALUE", "getattr(ARGS, 'NAME')"),
+    ("CONFIG['inner']['NAME'] = VALUE", "CONFIG['inner'].get('NAME')"),
+    ("NAME = {**UNREAD, 'value': VALUE}", "NAME['value']"),
+    ("NAME = Lazy(VALUE)", "NAME.value"),
     ("NAME = [VALUE]", "NAME[0]"),
     ("", "VALUE"),
 ]
@@ -68,9 +83,10 @@ def program(number, state):
     parts = [textwrap.dedent(each).strip() for each in choose.choices(list(PARTS.values()), k=choose.randint(1, 3))]
     donated = choose.choice([(), (0,)])
     parts.append(
-        "def NEW(x):\n    both = OLD(x), jax.grad(lambda x: OLD(x).sum())(x)\n"
+        f"def NEW(x):\n    {choose.choice(SAYING)}\n    both = OLD(x), jax.grad(lambda x: OLD(x).sum())(x)\n"
         f"    return {choose.choice(RESULTS)}\nstep = jit(NEW, donate_argnums={donated})"
     )
+    call = choose.choice(CALLS).replace("F", f"f{len(parts) - 1}")
     changed, lines = choose.randrange(len(parts)), ["f0 = jnp.square"]
     for place, part in enumerate(parts):
         setting, reading = choose.choice(PLACES)
@@ -78,11 +94,11 @@ def program(number, state):
         text = text.replace("VALUE", "3.0" if (state, place) == ("B", changed) else "2.0")
         lines.append(text.replace("NEW", f"f{place + 1}").replace("OLD", f"f{place}"))
         if part is parts[-1]:
-            earlier = choose.sample(EARLIER_STEP, choose.randint(0, 1))
+            earlier = choose.sample([each for each in EARLIER_STEP if each[:10] != call[:10]], choose.randint(0, 1))
             lines += [each.replace("F", "step").replace("(X)", "(jnp.array(X))") for each in earlier]
         else:
             lines += [each.replace("F", f"f{place + 1}") for each in choose.sample(EARLIER, choose.randint(0, 2))]
-    lines.append("given = jnp.array(X)\nreturn step(given), given.is_deleted(), step(jnp.array(X))")
+    lines.append(f"given = jnp.array(X)\nreturn {call}, given.is_deleted(), step(jnp.array(X))")
     return f"@traced_again()\ndef program_{number}():\n" + textwrap.indent("\n".join(lines), "    ")
 
 
@@ -97,4 +113,7 @@ def test_no_run_differs_from_stock_jax(direct):
         source = program(number, "B")
         assert stock["A"][name] != stock["B"][name], source
         assert [run.cases[name] for run in hooked] == [stock[state][name] for state in STATES], source
-        assert (hooked[2].said(name)[0], hooked[3].said(name)[0]) == ("hit", "changed"), (hooked[2].said(name), source)
+        third, fourth = (
+            {each["state"] for each in run.direct if each["function"] == f"case_{name}"} for run in hooked[2:]
+        )
+        assert third == {"hit"} and "changed" in fourth, (hooked[2].direct, source)

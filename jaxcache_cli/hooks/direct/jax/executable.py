@@ -22,6 +22,8 @@ from .jit_call import SLOW_PATH, FastPathResult, JitCall, default_backend, unsee
 
 CALLS_BACK = "it calls back to Python, as jax.debug.print and Equinox's error checks do"
 
+CONTEXT = "the mesh, or another context of JAX's around the call,"
+
 _KEPT_FIELDS = (
     *("device_list", "backend", "name", "committed", "kept_var_idx", "input_avals", "output_avals"),
     *("input_shardings", "output_shardings", "xla_in_layouts", "dispatch_in_layouts", "xla_out_layouts"),
@@ -202,7 +204,7 @@ _LEFT_OUT = (
 def describe_settings() -> Iterator[tuple[str, object]]:
     jax, backend = sys.modules["jax"], default_backend()
     yield from ((name, value) for name, value in sorted(jax.config.values.items()) if name not in _LEFT_OUT)
-    yield "JAX's context", names.TRACE_CONTEXT.get()()
+    yield CONTEXT, names.TRACE_CONTEXT.get()()
     yield "XLA_FLAGS", (os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS"))
     yield "the devices", tuple((device, device.device_kind) for device in backend.devices())
     yield "the compiler, its options or the hardware", (tuple(versions.installed()), key_of_nothing(backend))

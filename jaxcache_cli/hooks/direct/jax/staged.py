@@ -73,7 +73,28 @@ def lowered_like(stage: Any, compile_it: Callable[[], Any], lower: Callable[[], 
     return made
 
 
-def later_lowering(call: JitCall) -> Callable[[], Any]:
+class AwaitedCompile:
+    """What JAX has lowered under watch. Its first plain `compile` goes through `finish`, which ends the recording."""
+
+    def __init__(self, lowered: Any, finish: Callable[[Any], tuple[Any, Any]], on_more: Callable[[], None]) -> None:
+        self._lowered, self._waiting, self._on_more = lowered, [finish], on_more
+
+    def stand_in(self) -> Any:
+        return lowered_like(self._lowered, self._compile, self._hand_over)
+
+    def _compile(self) -> Any:
+        if not self._waiting:
+            return self._lowered.compile()
+        compiled, on_more = self._waiting.pop()(self._lowered)
+        self._on_more = on_more or self._on_more
+        return compiled
+
+    def _hand_over(self) -> Any:
+        self._on_more()
+        return self._lowered
+
+
+def later_lowering(call: JitCall, on_trace: Callable[[], object]) -> Callable[[], Any]:
     """A way to lower that call as now: with JAX's settings and mesh of this moment, and holding none of its arrays."""
     info, placed, count = call.jitted.info, list(call.placed), len(call.args)
     static = {index % count for index in info.static_argnums if -count <= index < count} | {*info.static_argnames}
@@ -85,6 +106,7 @@ def later_lowering(call: JitCall) -> Callable[[], Any]:
     jitted, context = unseen(call.jitted), _context_of_now()
 
     def lower() -> Any:
+        on_trace()
         made = {name: each if name in static else each[0].unflatten(each[1]) for name, each in given.items()}
         with context():
             traced = DirectNames.TRACE.get()(jitted, *(made.pop(index) for index in range(count)), **made)

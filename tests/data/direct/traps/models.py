@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import mujoco
 import optax
 from absl import flags
+from flax.training.train_state import TrainState
 from harness import X, either, hits, named, notices, refused, run
 
 FLAGS = flags.FLAGS
@@ -172,3 +173,19 @@ def error_check_whose_message_has_the_stack():
 @hits()
 def error_check_after_one_that_was_refused():
     return run(lambda x: eqx.error_if(x, x[0] > 5, "too large", on_error="nan"))
+
+
+def _train(x):
+    model = nn.Dense(1)
+    state = TrainState.create(apply_fn=model.apply, params=model.init(jax.random.key(0), x), tx=optax.adam(0.1))
+    return state.apply_gradients(grads=state.params)
+
+
+@refused("return only the arrays, such as a TrainState's params", at=None)
+def train_state_that_it_made():
+    return run(lambda x: _train(x)).params
+
+
+@hits()
+def arrays_of_a_train_state_that_it_made():
+    return run(lambda x: _train(x).params)

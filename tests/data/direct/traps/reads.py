@@ -143,6 +143,11 @@ def by_a_slots_descriptor():
 
 
 @notices("options.seed changed")
+def by_a_slots_descriptor_in_a_library():
+    return reading(lambda options: fakelib.slot_of(options, "seed"), Frozen(*VALUES))
+
+
+@notices("options.seed changed")
 def by_super():
     class Child(Frozen):
         def doubled(self):
@@ -331,3 +336,13 @@ def class_that_is_looked_at():
         return x * options.rate * sum(map(len, methods))
 
     return run(step), "__getattribute__" in vars(Options)
+
+
+@hits()
+def setter_of_a_later_base():
+    class Doubling:
+        def __setattr__(self, name, value):
+            object.__setattr__(self, name, value * 2)
+
+    plain, both = Options(), object.__new__(type("Both", (Options, Doubling), {}))
+    return run(lambda x: setattr(both, "gain", plain.rate) or x), both.gain

@@ -1,6 +1,8 @@
 """The other ways to call: `.lower().compile()` and `pmap`."""
 
+import gc
 import pickle
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -74,6 +76,16 @@ def text_that_only_a_later_run_asks_for():
         lowered = step.lower(given)
     given.pop("a").delete()
     return either(lambda: None, lowered.as_text)() or lowered.compile().out_info.shape
+
+
+@hits()
+def lowering_that_holds_no_array():
+    given = jnp.ones(5)
+    lowered, reference = jit(lambda x: x * 17).lower(given), weakref.ref(given)
+    lowered.compile()
+    del given
+    gc.collect()
+    return reference() is None
 
 
 @refused("it calls back to Python", at=None)
