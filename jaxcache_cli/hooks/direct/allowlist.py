@@ -154,6 +154,9 @@ MADE_FLOATS = {("optax.schedules._schedule", "cosine_decay_schedule.<locals>.sch
 SERIAL_NUMBER = ("flax.ids", "FlaxId")
 """Linen's number for a module. It only tells whether two are one, so only which are equal counts."""
 
+FRAME_NUMBER = "_creation_frame_id"
+"""The attribute in which a module of Haiku's keeps one of `frame_ids`."""
+
 NATIVE_ENUMS = ("mujoco._enums",)
 """Native classes whose instances are fixed numbers."""
 

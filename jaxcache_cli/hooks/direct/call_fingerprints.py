@@ -47,6 +47,10 @@ def _without_collections() -> Iterator[None]:
             gc.enable()
 
 
+def changes_between_calls(code: CodeType) -> str:
+    return f"what {code.co_name} reads changes between two calls, and the second goes on with the old value"
+
+
 class BeforeTrace(NamedTuple):
     """A call's fingerprint before its trace, and the rows for what `lru_cache`s held then."""
 
@@ -65,8 +69,8 @@ class CallFingerprints:
         jitted = call.jitted
         self.roots: Roots = [(jitted.name, jitted.function), ("the options of jit", jitted.info), *call.arguments()]
         self.arrays = ArrayDigests()
-        self.outdated: list[CodeType] = []
-        """Code whose result JAX or an `lru_cache` has kept, though what it reads has changed."""
+        self.outdated: dict[CodeType, str] = {}
+        """Code whose result JAX or an `lru_cache` has kept, with why running it again would not come to the same."""
         self._written_by = {entry: each for each in list(provenances) for entry in each.entries}
         self._still_holds: dict[LruProvenance, bool] = {}
         self._unaccounted: _Entries = {}
@@ -182,7 +186,7 @@ class CallFingerprints:
                     function = vars(cache.holder).get("__wrapped__") if writer and writer.is_alive else None
                     # A library's reads none of the program's values.
                     if type(function) is FunctionType and owner_of_function(function) == "own":
-                        self.outdated.append(function.__code__)
+                        self.outdated[function.__code__] = changes_between_calls(function.__code__)
             rows += walk.finish()
         return rows, relied_on, unaccounted
 

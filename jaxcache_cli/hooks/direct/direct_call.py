@@ -185,7 +185,9 @@ class DirectCall:
     ) -> None:
         options, codes, digest = self._call.jitted.info, set(map(id, taken.codes)), outcome.get("settled", taken.digest)
         notes, state = taken.notes(), self._state_if_wrong
-        earlier = EarlierCall(options, codes, taken.manifest, digest, notes, self._store, names, state, refusal)
+        earlier = EarlierCall(
+            options, codes, taken.manifest, digest, notes, self._store, names, state, refusal, "output" in outcome
+        )
         self._call.traces.earlier_calls.append(earlier)
         self._shared.taken.add(id(self._call.jitted.function))
         self._shared.earlier_calls[names[0]] = earlier._replace(options=None, notes={})  # It outlives the function.
@@ -197,8 +199,7 @@ class DirectCall:
     def _withdraw_outdated(self) -> None:
         """Withdraw each call whose trace left behind something that this one uses, if a value has changed since."""
         earlier_calls = self._shared.earlier_calls
-        for code in self._fingerprints.outdated:
-            message = f"what {code.co_name} reads changes between two calls, and the second goes on with the old value"
+        for code, message in self._fingerprints.outdated.items():
             for name in [name for name, each in list(earlier_calls.items()) if id(code) in each.codes]:
                 (each := earlier_calls.pop(name)).withdraw(message)
                 if each.state == "stale":

@@ -8,6 +8,7 @@ from ...runs.events import DirectState
 from ...store.sidecars.shortcuts import ShortcutName
 from .call_fingerprints import CallFingerprints
 from .fingerprint import describe_change
+from .jax.jit_call import JitCall
 from .process import Reporter
 from .shortcut import Manifest, ShortcutBody, StoredRefusal
 from .shortcut_store import ShortcutStore
@@ -31,6 +32,7 @@ class EarlierCall(NamedTuple):
     """What is reported if it is withdrawn."""
     refusal: Refusal | None
     """What is stored then. None if the call was a hit, so that nothing has been traced to compare with."""
+    has_output: bool
 
     def change(self, fingerprints: CallFingerprints) -> str | None:
         now = fingerprints.with_options(self.options).before(self.manifest)
@@ -63,3 +65,11 @@ def withdraw_if_changed(fingerprints: CallFingerprints, report: Reporter, *, onl
 
 def with_message(refusal: Refusal, message: str) -> ShortcutBody:
     return {**refusal[0], "refusal": {**refusal[1], "message": message}}
+
+
+def withdraw_if_printing(call: JitCall, report: Reporter) -> None:
+    """Withdraw the earlier calls that print or log. After a hit, the trace that JAX now needs would do so again."""
+    for each in call.traces.earlier_calls:
+        if each.has_output:
+            each.withdraw(message := "it prints or logs, and the program goes on to use JAX's own trace of it")
+            report("refused", message)

@@ -1,7 +1,7 @@
 """Reads from bytecode what becomes of a value that was just loaded, as in `config["optimizer"].rate`.
 
-Nothing reports the reads of a dict or of another native record. But if each load of one leads straight to a
-part, no other part can have been read.
+Nothing reports the reads of a dict or of another native record. But if each load of one leads straight to a part, or to
+a variable or a parameter of which the same holds, no other part can have been read.
 """
 
 from __future__ import annotations
@@ -11,141 +11,240 @@ import ctypes
 import dis
 import functools
 from collections.abc import Collection
-from itertools import takewhile
-from types import CodeType, FrameType
-from typing import Literal, NamedTuple
+from types import CodeType, FrameType, FunctionType
+from typing import Any, Literal, NamedTuple
 
-from ..capture.introspection import nested_code
+from ..capture.introspection import closure_of, nested_code
 
-_IDLE = ("EXTENDED_ARG", "PUSH_NULL", "NOP", "NOT_TAKEN")
 _NAMING = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR")
-_VARIABLES = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF")
-_DEFAULTS = (*_VARIABLES, "LOAD_CONST", "LOAD_SMALL_INT")
+_VARIABLES = ("LOAD_FAST", "LOAD_DEREF")
+_PLAIN_LOADS = (*_VARIABLES, "LOAD_CONST", "LOAD_SMALL_INT")
+_STARTING_AN_ARGUMENT = (*_PLAIN_LOADS, "LOAD_GLOBAL", "PUSH_NULL", "KW_NAMES")
 _ASKING_FOR_KEYS = ("CONTAINS_OP", "TO_BOOL", "POP_JUMP_IF_FALSE", "POP_JUMP_IF_TRUE")
-_BY_NAME = frozenset({"getattr", "hasattr", "setattr"})
+_BY_NAME = ("getattr", "hasattr", "setattr")
 _SEEING_VARIABLES = frozenset({"locals", "vars", "super"})
+_LEAVING = ("RETURN", "YIELD", "RAISE", "RERAISE")
+_MOST_HANDOVERS = 6
 
 # On Python 3.12, reading `f_locals` changes the dict that the program has from `locals()`.
 _get_variable = ctypes.PYFUNCTYPE(*[ctypes.py_object] * 3)(("PyFrame_GetVar", ctypes.pythonapi))
 
 
-def variable(frame: FrameType, name: str) -> object:
+def variable(frame: FrameType, name: str, default: object = None) -> object:
+    code = frame.f_code
+    if name in code.co_varnames and name in code.co_freevars:  # A comprehension's, and an outer function's.
+        return None
     try:
         return _get_variable(ctypes.py_object(frame), name)
     except NameError:
-        return frame.f_globals.get(name)
+        return default
+
+
+# Instructions, alike on each Python.
+
+
+class _Op(NamedTuple):
+    name: str
+    arg: int
+    value: Any
+    effect: int
+    """On the stack's height."""
+    end: int
+    is_straight: bool
+    """Whether it neither jumps, nor is jumped to, nor reaches down the stack."""
+
+
+@functools.lru_cache(maxsize=1024)
+def _ops(code: CodeType) -> list[_Op]:
+    every, ops, is_target = list(dis.get_instructions(code)), [], False
+    for each, end in zip(every, [*(each.offset for each in every[1:]), len(code.co_code)], strict=True):
+        name = each.opname.replace("_BORROW", "").removesuffix("_CHECK")
+        is_target |= each.is_jump_target
+        if name in ("EXTENDED_ARG", "NOP", "NOT_TAKEN"):
+            continue
+        is_straight, is_target = not (is_target or each.opcode in dis.hasjrel or name in ("SWAP", "COPY")), False
+        if name.count("_FAST") == 2:
+            names = name.replace("_FAST_", "_FAST ").split()
+            effects = (1 if half == "LOAD_FAST" else -1 for half in names)
+            ops += (_Op(*half, end, is_straight) for half in zip(names, (0, 0), each.argval, effects, strict=True))
+        else:
+            name = "BINARY_SUBSCR" if name == "BINARY_OP" and each.argrepr == "[]" else name
+            value = code.co_consts[each.arg or 0] if name == "KW_NAMES" else each.argval
+            ops.append(_Op(name, each.arg or 0, value, dis.stack_effect(each.opcode, each.arg), end, is_straight))
+    return ops
+
+
+class _Argument(NamedTuple):
+    callee: _Op
+    place: int | str
+    """Its position, or its keyword."""
+    call: int
+
+
+def _as_argument(ops: list[_Op], after: int) -> _Argument | None:
+    """The call that takes the value which `ops[after]` leaves, if that is of a global or a variable."""
+    above, at = 0, after + 1
+    while not ((op := ops[at]).name in ("CALL", "CALL_KW") and (later := above - (op.name == "CALL_KW")) < op.arg):
+        if not (above or op.name in _STARTING_AN_ARGUMENT) or not op.is_straight or op.name.startswith(_LEAVING):
+            return None
+        above, at = above + op.effect, at + 1
+        if above < (op.name != "KW_NAMES") or at == len(ops):
+            return None
+    start, height = at, -(op.name == "CALL_KW")
+    while start and height < op.arg:
+        height += ops[start := start - 1].effect
+    callee = start - 1 - (ops[start - 1].name == "PUSH_NULL")
+    is_named = ops[callee].name in (*_VARIABLES, "LOAD_GLOBAL") and height == op.arg and start <= after
+    if not (is_named and all(each.is_straight for each in ops[callee + 1 : at + 1])):
+        return None
+    keywords = ops[at - 1].value if op.name == "CALL_KW" or ops[at - 1].name == "KW_NAMES" else ()
+    return _Argument(ops[callee], keywords[-1 - later] if later < len(keywords) else op.arg - 1 - later, at)
+
+
+@functools.lru_cache(maxsize=4096)
+def _load_at(code: CodeType, offset: int, name: str) -> int | None:
+    """The place of the instruction at that offset, if it loads a global or an attribute of that name."""
+    ops = _ops(code)
+    place = bisect.bisect_right(ops, offset, key=lambda op: op.end)
+    return place if ops[place].name in _NAMING and ops[place].value == name else None
+
+
+# Paths.
 
 
 class PathStep(NamedTuple):
-    """One step of a path. After the last, the value may go anywhere."""
+    """After the last step of a path, the value may go anywhere."""
 
     kind: Literal["item", "attribute", "keys", "nothing"]
     name: str = ""
     is_variable: bool = False
-    """Whether the name is that of a variable, which holds the real one."""
+    """Whether the name is a variable's value, and no literal of the code."""
 
 
 Path = tuple[PathStep, ...]
+_ANYWHERE: list[Path] = [()]
 
 
-@functools.lru_cache(maxsize=1024)
-def _instructions(code: CodeType) -> tuple[list[int], list[dis.Instruction]]:
-    """The instructions that do something, with the offset at which each ends."""
-    every = list(dis.get_instructions(code))
-    ends = [*(each.offset for each in every[1:]), len(code.co_code)]
-    kept = [place for place, each in enumerate(every) if each.opname not in _IDLE]
-    return [ends[place] for place in kept], [every[place] for place in kept]
+class _Follower:
+    """Follows values through one function. A variable's value is known only in a frame, just before its use."""
+
+    def __init__(self, namespace: dict[str, Any], closure: dict[str, object], handovers: int = 0) -> None:
+        self._namespace, self._closure, self._handovers = namespace, closure, handovers
+        self.is_constant = True
+
+    def _value_of(self, op: _Op, frame: FrameType | None) -> object:
+        if op.name == "LOAD_CONST":
+            return op.value
+        if op.name in _VARIABLES and frame:
+            self.is_constant = False
+            return variable(frame, op.value)
+        return None
+
+    def _step(self, kind: Any, key: _Op, frame: FrameType | None, rest: list[Path]) -> list[Path]:
+        name = self._value_of(key, frame)
+        return [(PathStep(kind, name, key.name != "LOAD_CONST"), *path) for path in rest] if type(name) is str else [()]
+
+    def after(self, code: CodeType, at: int, frame: FrameType | None) -> list[Path]:
+        """The paths of the value that the instruction at that place leaves."""
+        ops = _ops(code)
+        first, second, third = (*ops[at + 1 : at + 4], *[ops[-1]] * 3)[:3]
+        if first.name in _PLAIN_LOADS and second.name == "BINARY_SUBSCR":
+            return self._step("item", first, frame, self.after(code, at + 2, frame))
+        if first.name == "LOAD_CONST" and second.name == "STORE_SUBSCR":
+            return self._step("item", first, frame, _ANYWHERE)
+        if first.name == "LOAD_ATTR" and first.value == "get":
+            key = at + 2 + (second.name == "PUSH_NULL")
+            call = key + 1 + _is_default(ops[min(key + 1, len(ops) - 1)])
+            is_plain = call < len(ops) and (ops[call].name, ops[call].arg) == ("CALL", call - key)
+            return self._step("item", ops[key], frame, self.after(code, call, frame)) if is_plain else _ANYWHERE
+        if first.name == "LOAD_ATTR":
+            return [(PathStep("attribute", first.value), *path) for path in self.after(code, at + 1, frame)]
+        if first.name.endswith(("IF_NONE", "IF_NOT_NONE")) or (first.name, second.name) == ("LOAD_CONST", "IS_OP"):
+            return [(PathStep("nothing"),)]
+        if first.name in _ASKING_FOR_KEYS:
+            return [(PathStep("keys"),)]
+        if first.name == "STORE_FAST" or (first.name == "STORE_DEREF" and first.value in code.co_cellvars):
+            return self._further(self._namespace, self._closure).of_variable(code, first.value)
+        argument = _as_argument(ops, at)
+        if argument and self.is_builtin(argument.callee, _BY_NAME):
+            is_plain = argument.place == 0 and (
+                argument.call == at + 2 or (third.name == "CALL" and _is_default(second))
+            )
+            return self._step("attribute", first, frame, _ANYWHERE) if is_plain else _ANYWHERE
+        return self._into(argument, code, frame) if argument else _ANYWHERE
+
+    def is_builtin(self, callee: _Op, names: Collection[str]) -> bool:
+        return callee.name == "LOAD_GLOBAL" and callee.value in names and callee.value not in self._namespace
+
+    def _further(self, namespace: dict[str, Any], closure: dict[str, object]) -> _Follower:
+        return _Follower(namespace, closure, self._handovers + 1)
+
+    def _into(self, argument: _Argument, code: CodeType, frame: FrameType | None) -> list[Path]:
+        name = argument.callee.value
+        if argument.callee.name == "LOAD_GLOBAL":
+            function = self._namespace.get(name)
+        elif frame:
+            function = self._value_of(argument.callee, frame)
+        else:
+            function = None if name in (*code.co_varnames, *code.co_cellvars) else self._closure.get(name)
+        if type(function) is not FunctionType:
+            return _ANYWHERE
+        inner, place = function.__code__, argument.place
+        positional = inner.co_varnames[: inner.co_argcount]
+        named = inner.co_varnames[inner.co_posonlyargcount : inner.co_argcount + inner.co_kwonlyargcount]
+        parameter = dict(enumerate(positional)).get(place) if isinstance(place, int) else place in named and place
+        follower = self._further(function.__globals__, closure_of(function))
+        return follower.of_variable(inner, parameter) if parameter else _ANYWHERE
+
+    def of_variable(self, code: CodeType, name: str) -> list[Path]:
+        """The paths of all loads of a variable, here or in an inner function."""
+        is_cell = name in code.co_freevars or name in code.co_cellvars
+        codes = list(nested_code(code)) if is_cell else [code]
+        if self._handovers > _MOST_HANDOVERS or any(_SEEING_VARIABLES.intersection(each.co_names) for each in codes):
+            return _ANYWHERE
+        # An inner function's free variables may be those of one in between.
+        own = {word for each in codes for word in each.co_cellvars}
+        self._closure = {word: value for word, value in self._closure.items() if word not in own}
+        paths: dict[Path, None] = {}
+        for each in codes:
+            for at, op in enumerate(_ops(each)):
+                if type(op.value) is str and op.value == name and ("DEREF" if is_cell else "LOAD_FAST") in op.name:
+                    is_load = op.name in _VARIABLES
+                    paths |= dict.fromkeys(self.after(each, at, None) if is_load else [()] * ("LOAD" in op.name))
+                    if () in paths:
+                        return _ANYWHERE
+        return list(paths)
 
 
-def _item(key: dis.Instruction) -> PathStep | None:
-    if key.opname == "LOAD_CONST" and type(key.argval) is str:
-        return PathStep("item", key.argval)
-    return PathStep("item", key.argval, True) if key.opname in _VARIABLES else None
+def _is_default(op: _Op) -> bool:
+    return op.name in _PLAIN_LOADS or (op.name in ("BUILD_MAP", "BUILD_LIST") and not op.arg)
 
 
-def _is_default(load: dis.Instruction) -> bool:
-    return load.opname in _DEFAULTS or (load.opname in ("BUILD_MAP", "BUILD_LIST") and not load.arg)
+def paths_in(frame: FrameType, name: str) -> tuple[list[Path], bool]:
+    """The paths of the global or the attribute that a frame is loading, and whether they are the same each time."""
+    if (at := _load_at(frame.f_code, frame.f_lasti, name)) is None:
+        return _ANYWHERE, True
+    follower = _Follower(frame.f_globals, {})
+    return follower.after(frame.f_code, at, frame), follower.is_constant
 
 
-def _through_call(access: PathStep, following: list[dis.Instruction], arguments: int) -> Path:
-    """The path of a call that has those arguments so far, if it takes at most one more, and a plain one."""
-    more = int(bool(following) and _is_default(following[0]))
-    is_plain = [(each.opname, each.arg) for each in following[more : more + 1]] == [("CALL", arguments + more)]
-    return (access, *_path(following[more + 1 :])) if is_plain else ()
+def paths_of(function: FunctionType, name: str) -> list[Path]:
+    """The paths of a function's parameter or free variable."""
+    return _Follower(function.__globals__, closure_of(function)).of_variable(function.__code__, name)
 
 
-def _path(following: list[dis.Instruction]) -> Path:
-    """What these instructions do with the value on top of the stack."""
-    names = [
-        "BINARY_SUBSCR" if each.argrepr == "[]" and each.opname == "BINARY_OP" else each.opname for each in following
-    ]
-    match names:
-        case [_, "BINARY_SUBSCR", *_] if item := _item(following[0]):
-            return item, *_path(following[2:])
-        case [_, "STORE_SUBSCR", *_] if item := _item(following[0]):
-            return (item,)
-        case ["LOAD_ATTR", _, _, *_] if following[0].argval == "get" and (item := _item(following[1])):
-            return _through_call(item, following[2:], 1)
-        case ["LOAD_ATTR", *_]:
-            return PathStep("attribute", following[0].argval), *_path(following[1:])
-        case ["POP_JUMP_IF_NONE" | "POP_JUMP_IF_NOT_NONE", *_] | ["LOAD_CONST", "IS_OP", *_]:
-            return (PathStep("nothing"),)
-        case [first, *_] if first in _ASKING_FOR_KEYS:
-            return (PathStep("keys"),)
-    return ()
-
-
-@functools.lru_cache(maxsize=4096)
-def _path_at(code: CodeType, offset: int, name: str) -> Path:
-    ends, instructions = _instructions(code)
-    load = instructions[place := bisect.bisect_right(ends, offset)]
-    if load.opname not in _NAMING or load.argval != name:
-        return ()
-    before, following = instructions[place - 1], instructions[place + 1 : place + 20]
-    if load.opname == before.opname == "LOAD_GLOBAL" and before.argval in _BY_NAME and (before.arg or 0) & 1:
-        # The flag says that it is loaded to be called. From Python 3.13, two variables may be loaded at once.
-        first, rest = following[0], following[1:]
-        if type(first.argval) is tuple and first.opname.startswith("LOAD_FAST"):
-            return _through_call(PathStep("attribute", first.argval[0], True), rest, 3)[:1]
-        item = _item(first)
-        return _through_call(item._replace(kind="attribute"), rest, 2)[:1] if item else ()
-    return _path(following)
-
-
-def path_in(frame: FrameType, name: str) -> tuple[Path, bool]:
-    """The path of the global or the attribute that a frame is loading, and whether it is the same each time."""
-    if any(each in frame.f_globals for each in _BY_NAME):
-        return (), True
-    found = []
-    for access in (path := _path_at(frame.f_code, frame.f_lasti, name)):
-        if access.is_variable:
-            if type(key := variable(frame, access.name)) is not str:
-                break
-            access = PathStep(access.kind, key)
-        found.append(access)
-    return tuple(found), tuple(found) == path
-
-
-def paths_of(code: CodeType, name: str) -> list[Path]:
-    """The path of each load of a variable, here or in an inner function."""
-    is_cell = name in code.co_freevars or name in code.co_cellvars
-    paths: list[Path] = []
-    for each in nested_code(code) if is_cell else [code]:
-        if not _SEEING_VARIABLES.isdisjoint(each.co_names):
-            return [()]
-        for place, load in enumerate(_instructions(each)[1]):
-            if ("DEREF" if is_cell else "LOAD_FAST") in load.opname:
-                *under, top = load.argval if type(load.argval) is tuple else [load.argval]
-                if name in under or (name == top and load.opname == "LOAD_FAST_AND_CLEAR"):
-                    return [()]
-                path = _path(_instructions(each)[1][place + 1 : place + 20]) if name == top else None
-                paths += [] if path is None else [tuple(takewhile(lambda access: not access.is_variable, path))]
-    return paths
+def is_only_written_to(frame: FrameType, name: str) -> bool:
+    """Whether the stream that a frame is loading goes straight to `print`, `write` or `flush`."""
+    if (at := _load_at(frame.f_code, frame.f_lasti, name)) is None:
+        return False
+    ops = _ops(frame.f_code)
+    if argument := _as_argument(ops, at):
+        return argument.place == "file" and _Follower(frame.f_globals, {}).is_builtin(argument.callee, ["print"])
+    return ops[at + 1].name == "LOAD_ATTR" and ops[at + 1].value in ("write", "flush")
 
 
 def read_through_super(code: CodeType) -> Collection[str]:
     """The names that it may read from `super()`."""
-    instructions = _instructions(code)[1]
-    names = [each.argval for each in instructions if each.opname == "LOAD_SUPER_ATTR"]
-    uses = sum(each.argval == "super" for each in instructions)
+    names = [op.value for op in _ops(code) if op.name == "LOAD_SUPER_ATTR"]
+    uses = sum(op.name == "LOAD_GLOBAL" and op.value == "super" for op in _ops(code))
     return names if len(names) == uses else code.co_names

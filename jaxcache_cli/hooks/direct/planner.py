@@ -15,7 +15,7 @@ from ..cache import FolderCache, HookedCache
 from ..jax.call import will_use_cache
 from .call_fingerprints import CallFingerprints, LruProvenance
 from .direct_call import DirectCall
-from .earlier_calls import withdraw_if_changed
+from .earlier_calls import withdraw_if_changed, withdraw_if_printing
 from .jax.executable import DirectExecutable
 from .jax.jit_call import CallPlan, JitCall, default_backend, setting_against
 from .jax.patch_scan import PatchScanner
@@ -62,6 +62,7 @@ class Planner:
         call.traces.is_traced = True
         if call.traces.earlier_calls:
             withdraw_if_changed(CallFingerprints(call, self._scanner, self._provenances), report)
+            withdraw_if_printing(call, report)
             call.traces.earlier_calls.clear()
 
     def _timed_as_trace(self, call: JitCall, report: Reporter, started: float) -> CallPlan | None:

@@ -65,6 +65,8 @@ class SeenReads(Reads):
         self._whole: set[int] = set()
         self._bypassed_slots: set[str] = set()
         self._is_blind = False
+        self.written_aside: set[int] = set()
+        """The objects that have been changed by what is no part of the trace, such as a handler."""
 
     def is_partial(self, value: object) -> bool:
         return self.names.get(id(value)) is not None
@@ -147,13 +149,18 @@ class SeenReads(Reads):
         walk.position = self._positions[id(holder)]
         walk.guarded(write_parts, holder, names)
 
-    def follow(self, value: object, path: Path, *, is_as_dict: bool = False) -> None:
-        """Note what that path reads of a record, or of an instance's `__dict__`."""
-        for kind, name, _ in path:
-            if not (is_as_dict or self.is_followed(value)) or kind == "nothing":
+    def follow(self, value: object, paths: list[Path], *, is_as_dict: bool = False) -> None:
+        """Note what those paths read of a record, or of an instance's `__dict__`."""
+        for path in paths:
+            self._follow(value, path, is_as_dict)
+
+    def _follow(self, value: object, path: Path, is_as_dict: bool) -> None:
+        for kind, name, is_variable in path:
+            if not (self.is_partial(value) if is_as_dict else self.is_followed(value)) or kind == "nothing":
                 return
             is_dict = is_as_dict or type(value) is dict
-            if kind == "keys" and is_dict:
+            # A manifest spells out the names, and one that is no key may be a secret.
+            if is_dict and (kind == "keys" or (kind == "item" and is_variable and name not in named_parts(value))):
                 self.read(value, KEYS, is_followed=False)
                 return
             if not (kind == "item" if is_dict else kind == "attribute" and _is_field(type(value), name)):
@@ -164,8 +171,8 @@ class SeenReads(Reads):
 
     def follow_variable(self, function: FunctionType, name: str, value: object) -> None:
         self.expect(value)
-        for path in paths_of(function.__code__, name) if self.is_followed(value) else ():
-            self.follow(value, path)
+        if self.is_followed(value):
+            self.follow(value, paths_of(function, name))
 
     def run(self, name: str) -> None:
         """Note that a function of this qualified name is starting, and so may read its closure."""

@@ -20,7 +20,7 @@ from ..jax.names import DirectNames
 from ..prefetch.load_list_builder import is_path_hashed, portable_name
 from ..request import Listener, Request
 from .allowlist import RefusalError
-from .call_fingerprints import BeforeTrace, CallFingerprints
+from .call_fingerprints import BeforeTrace, CallFingerprints, changes_between_calls
 from .describers import own_code_label
 from .fills import Fill, taken_back
 from .fingerprint import TraceFingerprint, add_globals, differing_labels, read_global
@@ -51,9 +51,12 @@ class _Examined(NamedTuple):
 
     fingerprint: TraceFingerprint
     before: BeforeTrace | None
-    settled: TraceFingerprint
     afresh: FreshTrace
-    effects: Effects
+    effects: str
+    """Their digest."""
+    encoder: ValueEncoder
+    outcome: TraceOutcome
+    """It still lacks the interface."""
 
 
 class RecordedTrace(NamedTuple):
@@ -67,6 +70,17 @@ class RecordedTrace(NamedTuple):
 
 def _is_data(value: object) -> bool:
     return not callable(value) and not issubclass(type(value), ModuleType)
+
+
+def _outcome_of(afresh: FreshTrace, effects: Effects, settled: TraceFingerprint, encoder: ValueEncoder) -> TraceOutcome:
+    constants, tree = list(map(encoder.constant, afresh.constants)), encoder.encode(afresh.out_tree)
+    outcome = TraceOutcome(key=afresh.key, interface=None, tree=tree, constants=constants, shared=encoder.shared)
+    if effects.fills or effects.registered:
+        outcome["settled"], outcome["fills"] = settled.digest, list(map(encoder.fill, effects.fills))
+        outcome["registered"] = list(map(encoder.encode, effects.registered))
+    if effects.output:
+        outcome["output"] = [encode_output(said, encoder) for said in effects.output]
+    return outcome
 
 
 class Recording(Listener):
@@ -192,11 +206,14 @@ class Recording(Listener):
         if again and again.key != afresh.key:
             raise self._fill_refused(after, fills[0])
         effects = Effects(fills, watch.registered, findings.output if self._was_traced else output)
-        if not effects.is_like(Effects(fresh_fills, watch.registered, findings.output), after):
+        if (digest := effects.digest(after)) != Effects(fresh_fills, watch.registered, findings.output).digest(after):
             raise self._out_of_date(OTHER_EFFECTS)
         settled = fingerprints.now(self.manifest) if fills or watch.registered else after
         fingerprints.note_lru_writes(settled, watch.baseline.lru_caches)
-        self._examined = _Examined(after, before, settled, afresh, effects)
+        encoder = ValueEncoder(after)
+        self._examined = _Examined(
+            after, before, afresh, digest, encoder, _outcome_of(afresh, effects, settled, encoder)
+        )
 
     def _trace_as_filled(self) -> FreshTrace:
         """Trace with the fills in place, as the program may after a hit. A memo then fills no more."""
@@ -212,21 +229,11 @@ class Recording(Listener):
         self._dispatch = self._dispatch if compiled is None else dispatch_of(compiled)
         if not (self._dispatch and (requested := self._request_of(self._dispatch)) and self._examined):
             return None
-        after, before, settled, afresh, effects = self._examined
+        after, before, afresh, effects, encoder, outcome = self._examined
         traced = RealTrace(requested.key, self._dispatch, afresh, after, effects, self._fingerprints.call.jitted)
-        encoder = ValueEncoder(after)
-        constants, tree = list(map(encoder.constant, afresh.constants)), encoder.encode(afresh.out_tree)
-        interface = encoder.encode(self._dispatch.interface, is_name=True)
-        outcome = TraceOutcome(
-            key=requested.key, interface=interface, tree=tree, constants=constants, shared=encoder.shared
-        )
+        outcome["interface"] = encoder.encode(self._dispatch.interface, is_name=True)
         if self._dispatch.staged:
             outcome["staged"] = encoder.encode(self._dispatch.staged, is_name=True)
-        if settled is not after:
-            outcome["settled"], outcome["fills"] = settled.digest, list(map(encoder.fill, effects.fills))
-            outcome["registered"] = list(map(encoder.encode, effects.registered))
-        if effects.output:
-            outcome["output"] = [encode_output(said, encoder) for said in effects.output]
         if difference := traced.difference_of_fresh():
             raise self._out_of_date(difference)
         if difference := traced.difference_of(outcome, requested.loading):
@@ -241,8 +248,10 @@ class Recording(Listener):
             return RefusalError(f"a second trace gave {difference}")
         source = f"{code.co_filename}:{code.co_firstlineno}"
         if difference == OTHER_EFFECTS:
-            return RefusalError(f"{code.co_name} prints or logs only if JAX has not traced it before", source)
-        self._fingerprints.outdated += own or only_afresh
+            reason = f"{code.co_name} prints or logs only if JAX has not traced it before"
+            self._fingerprints.outdated |= dict.fromkeys(own or only_afresh, reason)
+            return RefusalError(reason, source)
+        self._fingerprints.outdated |= {each: changes_between_calls(each) for each in own or only_afresh}
         data = (fact for fact in self._findings.sources if fact.kind == "global" and _is_data(read_global(fact)))
         names = {word for each in own or [code] for word in each.co_names}
         read = [

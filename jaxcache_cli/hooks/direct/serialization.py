@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import os
 import re
 import sys
 from collections import OrderedDict
@@ -17,7 +18,7 @@ from types import CodeType, MethodType, ModuleType
 from typing import Any
 
 from ..capture.introspection import defined_as, namespace_of, owner_of_module, registered_name
-from .allowlist import WATCHED, RefusalError
+from .allowlist import FRAME_NUMBER, SERIAL_NUMBER, WATCHED, RefusalError
 from .describers import is_native, layout_of
 from .fills import Fill
 from .fingerprint import TraceFingerprint
@@ -26,7 +27,7 @@ from .walk import array_digest, hashed, in_fixed_order
 
 _MAX_STORED_BYTES = 16 << 20
 _CONTAINERS: dict[str, Any] = {kind.__name__: kind for kind in (object, tuple, list, set, frozenset, dict, OrderedDict)}
-_BYTES_FOR_A_CHARACTER = 40
+_BYTES_FOR_A_CHARACTER, _SECRET_DIGITS = 40, 6
 _WORD, _PLACEHOLDER = re.compile(r"[^\W\d_]+|\d+|\s+|.", re.DOTALL), re.compile(r"%[-+.\d]*\w")
 _JAXS_WORDS = frozenset(
     """
@@ -46,13 +47,18 @@ def _numpy() -> Any:
     return sys.modules["numpy"]
 
 
+def _is_plain_name(text: str | bytes) -> bool:
+    return isinstance(text, str) and text.isidentifier()
+
+
 class ValueEncoder:
     def __init__(self, fingerprint: TraceFingerprint) -> None:
         self._objects, self._texts = fingerprint.objects, _StringNames(fingerprint)
         self._places = {id(value): place for place, value in self._objects.items()}
         self._words = _WordNames(fingerprint)
         self._stored_bytes = 0
-        self._is_fill = False
+        self._is_fill, self._has_read_files = False, bool(fingerprint.manifest.subjects("file"))
+        self._arrays = [each for each in self._objects.values() if issubclass(type(each), _numpy().ndarray)]
         self.shared: list[Any] = []
         """JAX's values, and the objects that the trace made, each once."""
         self._equal: dict[str, Any] = {}
@@ -61,7 +67,9 @@ class ValueEncoder:
     def encode(self, value: Any, is_name: bool = False) -> Any:
         """A value as JSON. A string is spelled out only if it `is_name`: a key, an attribute, or in JAX's value."""
         kind = type(value)
-        if (kind is str or kind is bytes) and not is_name:
+        is_text = kind is str or kind is bytes
+        # A memo's keys are often the program's values.
+        if is_text and (not is_name or (self._is_fill and (self._texts.has(value) or not _is_plain_name(value)))):
             return ["text", self._texts.name_of(value)]
         if value is None or kind is bool or kind is int or kind is str:
             return value
@@ -107,7 +115,8 @@ class ValueEncoder:
     def _word(self, word: str) -> Any:
         if self._words.has(word):
             return [self._words.name_of(word)]
-        if word[0].isalpha() and word not in _JAXS_WORDS:
+        may_be_from_a_file = self._has_read_files and len(word) >= _SECRET_DIGITS and word.isdigit()
+        if (word[0].isalpha() and word not in _JAXS_WORDS) or may_be_from_a_file:
             raise RefusalError("it prints or logs a string that it made or read while tracing")
         return word
 
@@ -132,8 +141,13 @@ class ValueEncoder:
             return ["constant", *constant]
         elif issubclass(kind, numpy.dtype) and value.kind not in "SUT" and numpy.dtype(value.name) == value:
             return ["dtype", value.name]
-        elif (kind is numpy.ndarray or issubclass(kind, numpy.generic)) and value.dtype.kind not in "SUT":
-            return ["array" if kind is numpy.ndarray else "scalar", *self._contents(numpy.asarray(value))]
+        elif issubclass(kind, numpy.generic) and value.dtype.kind not in "SUT":
+            return ["scalar", *self._contents(numpy.asarray(value))]
+        elif kind is numpy.ndarray and value.dtype.kind not in "SUT":
+            # A copy of a view would not follow the array behind it.
+            if value.flags.c_contiguous and not any(numpy.may_share_memory(value, each) for each in self._arrays):
+                self._arrays.append(value)
+                return ["array", *self._contents(value)]
         elif kind is ModuleType and (name := registered_name(namespace_of(value))):
             return ["module", name]
         elif kind is MethodType:
@@ -143,10 +157,12 @@ class ValueEncoder:
         elif not callable(value) or not is_native(kind):
             layout = layout_of(kind)
             # One that is equal only to itself would not match the same object in another of JAX's results.
-            can_match = self._is_fill or kind.__eq__ is not object.__eq__
-            if layout.base in _CONTAINERS.values() and not issubclass(kind, type) and can_match:
-                contents = layout.contents(value)
-                contents = in_fixed_order(contents) if layout.base in (set, frozenset) else contents
+            can_match = kind.__eq__ is not object.__eq__ or (
+                self._is_fill and owner_of_module(kind.__module__) in WATCHED
+            )
+            is_plain = layout.base in _CONTAINERS.values() and not issubclass(kind, type) and can_match
+            if is_plain and not _has_serial_number(value, layout.fields(value)):
+                contents = _in_order(value) if layout.base in (set, frozenset) else layout.contents(value)
                 are_names = cycle([True, False]) if issubclass(layout.base, dict) else repeat(is_name)
                 fields = (
                     ["tuple", self.encode(name, True), self.encode(each)] for name, each in layout.fields(value).items()
@@ -178,6 +194,21 @@ class ValueEncoder:
             if _may_convert(array, wanted) and array_digest(array.astype(wanted.dtype)) == digest:
                 return ["copy", ["place", *place], wanted.dtype.name]
         return ["array", *self._contents(wanted)]
+
+
+def _has_serial_number(value: object, fields: dict[str, object]) -> bool:
+    """Whether it took a number from a library's counter, which a hit would not move on."""
+    return (type(value).__module__, type(value).__qualname__) == SERIAL_NUMBER or FRAME_NUMBER in fields
+
+
+def _in_order(members: Any) -> list[object]:
+    """A set's members. If they are numbers it has the same order in each run, and so must one that is made of them."""
+    if not all(type(each) in (int, float) for each in members):
+        return in_fixed_order(members)
+    for order in (list(members), sorted(members), sorted(members, reverse=True)):
+        if list(set(order)) == list(members):
+            return order
+    raise RefusalError("it makes a set whose order a hit could not repeat")
 
 
 def is_same_memory(given: Any, constant: Any) -> bool:
@@ -328,5 +359,6 @@ class _WordNames(_StringNames):
     """Names each word, number and mark of those strings, since formatting cuts them up."""
 
     def _at_hand(self) -> Iterable[str]:
-        texts = (text for text in super()._at_hand() if isinstance(text, str))
+        variables = map(os.environ.get, self._fingerprint.manifest.subjects("variable"))
+        texts = (text for text in (*super()._at_hand(), *variables) if isinstance(text, str))
         return (word for text in texts for word in _WORD.findall(text) + _WORD.findall(_PLACEHOLDER.sub(" ", text)))

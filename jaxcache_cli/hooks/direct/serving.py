@@ -49,12 +49,10 @@ class Effects(NamedTuple):
     registered: list[type]
     output: list[Printed | Logged]
 
-    def is_like(self, other: Effects, fingerprint: TraceFingerprint) -> bool:
-        return self._described(fingerprint) == other._described(fingerprint)
-
-    def _described(self, fingerprint: TraceFingerprint) -> str:
+    def digest(self, fingerprint: TraceFingerprint) -> str:
         fills = [(holder, key, new) for holder, key, _, new in self.fills]
-        return _described([fills, list(self.registered), list(map(tuple, self.output))], fingerprint)
+        output = [tuple(said._replace(text="") if isinstance(said, Logged) else said) for said in self.output]
+        return _described([fills, list(self.registered), output], fingerprint)
 
 
 class ShortcutLoader:
@@ -137,7 +135,7 @@ class RealTrace:
         real: Dispatch,
         fresh: FreshTrace,
         fingerprint: TraceFingerprint,
-        effects: Effects,
+        effects: str,
         jitted: JittedFunction,
     ) -> None:
         self._key, self._real, self._fresh, self._fingerprint = key, real, fresh, fingerprint
@@ -173,7 +171,7 @@ class RealTrace:
         try:
             loader = ShortcutLoader(Manifest(), json.loads(to_json(outcome)), loading, self._fingerprint)
             program = loader.around(self._real.executable.xla_executable)
-            if not loader.effects().is_like(self._effects, self._fingerprint):
+            if loader.effects().digest(self._fingerprint) != self._effects:
                 return OTHER_EFFECTS
             is_staged = bool(self._real.staged)
             served = (

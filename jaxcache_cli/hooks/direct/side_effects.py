@@ -9,7 +9,7 @@ import operator
 import sys
 import weakref
 from _thread import LockType, _local
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -41,6 +41,10 @@ class Baseline:
         self.lru_caches: list[LruCache] = []
         self.error: WalkError | None = None
         """The first refusal. It then takes no more, unless it is keeping copies."""
+        given = list({id(each): each for _, value in roots[2:] for each in _members(value)}.values())
+        kinds = Counter(id(type(each)) for each in given)
+        self.static_values = {id(each) for each in given if kinds[id(type(each))] == 1}
+        """The ids of those that JAX has hashed already, and could not take for another."""
         self.reads.due += [lambda walk: add_call(walk, roots), add_settings]
         if type(function := roots[0][1]) is FunctionType and not vars(function):
             code = function.__code__
@@ -103,6 +107,24 @@ class Baseline:
                     return label
         return None
 
+    def unseen_write(self) -> str | None:
+        """The name of an attribute that has been set, though no tap saw that."""
+        for holder, before in self._tables:
+            names = self.reads.names.get(id(holder))
+            if names is not None and id(holder) not in self.reads.written_aside and type(holder) is not dict:
+                now, counted = table_of(holder) or {}, named_parts(holder)
+                for name in (now.keys() & counted.keys() | before.keys() - now.keys()) - names:
+                    if now.get(name, ABSENT) is not before.get(name, ABSENT) and name != "__orig_class__":
+                        return f"{type(holder).__qualname__}.{name}"
+        return None
+
+    def made_for(self, fills: list[Fill]) -> list[object]:
+        """The new objects in those fills."""
+        walk = new_walk(self._walk.arrays, self._walk.scan, is_lenient=True)
+        walk.take_as_known(self._walk.objects.values())
+        walk.digest_of(tuple(fill.new for fill in fills))
+        return list(walk.objects.values())
+
     def fills(self) -> list[Fill]:
         """What has been put where there was nothing, as a memo does."""
         found = []
@@ -136,6 +158,12 @@ class Baseline:
     def undo(self) -> None:
         for undo in self._undo_steps or ():
             undo()
+
+
+def _members(value: object) -> Iterator[object]:
+    yield value
+    if type(value) is tuple:
+        yield from (member for each in value for member in _members(each))
 
 
 def _take(walk: Walk, step: WalkStep) -> Rows:

@@ -226,9 +226,10 @@ class Walk:
                 self.write(name)
             else:
                 self.guarded(self._by_kind[id(type(value))][1], value)
+        modules = {id(each): name for name, each in list(sys.modules.items())} if self._addresses else {}
         while self._addresses:
             address = self._addresses.pop()
-            address[1] = self._tokens.get(address[1], address[1])
+            address[1] = modules.get(address[1]) or self._tokens.get(address[1], address[1])
         rows, self.rows = self.rows, Rows()
         return rows
 
@@ -286,7 +287,7 @@ class Walk:
         self.rows.append((self.position.label, list(map(self.token, parts))))
 
     def write_items(self, items: Iterable[tuple[object, object]]) -> None:
-        """Write a dict's items. A key that is the `id` of an object which the walk meets stands for that object."""
+        """Write a dict's items. A key that is the `id` of a module, or of an object that is met, stands for it."""
         tokens = []
         for key, value in items:
             if is_address := type(key) is int and key > _LOWEST_ADDRESS:
@@ -301,7 +302,7 @@ class Walk:
             self.write(*fields)
             for name, value in fields.items():
                 self.position = position if name.startswith(unnamed) else position.inner(spelling.format(name))
-                if type(value) is set and unnamed == "_" == name[:1]:  # The library's own, like any set of its.
+                if type(value) in (set, frozenset) and name.startswith(unnamed):  # Like any set of a library's.
                     self.position = position._replace(is_own=False)
                 self.rows.append((self.position.label, self._named_token(name, value)))
             self.position = position

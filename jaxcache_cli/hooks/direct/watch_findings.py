@@ -15,7 +15,7 @@ from ..capture.introspection import Owner, owner_of_file, owner_of_frame, regist
 from ..jax.signals import shielded
 from . import allowlist
 from .jax.jit_call import is_beside_the_trace, passes_calls_on
-from .lookahead import path_in, variable
+from .lookahead import paths_in, variable
 from .output import Logged, Printed
 from .shortcut import Fact, Manifest
 from .side_effects import Baseline
@@ -129,8 +129,8 @@ class TraceFindings:
             return False
         if not self.baseline.reads.is_followed(value):
             return True
-        path, is_constant = path_in(frame, name)
-        self.baseline.reads.follow(value, path)
+        paths, is_constant = paths_in(frame, name)
+        self.baseline.reads.follow(value, paths)
         self.catch_up()
         return is_constant
 
@@ -151,13 +151,14 @@ class TraceFindings:
         return any(code.co_name == "<module>" for code in codes_between(frame, self.outer))
 
     def _is_aside(self, callee: FrameType, caller: FrameType, owner: Owner) -> bool:
-        """Whether a logger is handling a record, or JAX is seeking its own trace by a static argument."""
+        """Whether a logger is handling a record, or JAX seeks its own trace by a static argument of the call's."""
         code = callee.f_code
         if caller.f_code is LOG:
             return code.co_name != "make_noted_record"
         if code.co_name not in ("__hash__", "__eq__"):
             return False
-        is_about_itself = len({id(variable(callee, name)) for name in code.co_varnames[: code.co_argcount]}) == 1
+        given = {id(variable(callee, name)) for name in code.co_varnames[: code.co_argcount]}
+        is_about_itself = len(given) == 1 and given <= self.baseline.static_values
         return is_about_itself and (owner == "jax" or (id(caller.f_code), caller.f_lasti) in self._jit_calls)
 
     def source_in_trace(self, frame: FrameType | None) -> str | None:

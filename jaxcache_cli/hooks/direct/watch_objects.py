@@ -24,7 +24,7 @@ from typing import Any
 from ..capture.introspection import defined_as
 from .describers import is_native
 from .jax import values
-from .lookahead import path_in, read_through_super, variable
+from .lookahead import paths_in, read_through_super, variable
 from .reads import TAPPED
 from .shortcut import SUBCLASSES, Fact
 from .walk import Intrusion
@@ -115,14 +115,17 @@ class ObjectWatch:
         # A `cached_property` goes to `__dict__` only for the name that it was just asked for.
         if frame.f_code is _CACHED_PROPERTY and name == "__dict__":
             name, is_read = frame.f_locals["self"].attrname, False
-        if not reads.is_partial(instance) or not self.findings.is_in_trace(frame):
+        if not reads.is_partial(instance):
+            return
+        if not self.findings.is_in_trace(frame):
+            reads.written_aside.update([id(instance)] * (name == "__dict__" or not is_read))
             return
         is_dict = is_read and name == "__dict__"
         if type(name) is not str or (name in _TAKING_ALL and not is_dict):
             reads.read_all(instance)
         elif is_dict or reads.is_followed(value := reads.read(instance, name, is_followed=is_read)):
-            path, is_constant = path_in(frame, name) if is_read else ((), False)
-            reads.follow(instance if is_dict else value, path, is_as_dict=is_dict)
+            paths, is_constant = paths_in(frame, name) if is_read else ([()], False)
+            reads.follow(instance if is_dict else value, paths, is_as_dict=is_dict)
             if is_constant:
                 self._settled[id(instance), name, id(frame.f_code), frame.f_lasti] = frame.f_code
         else:

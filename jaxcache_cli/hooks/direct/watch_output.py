@@ -12,13 +12,13 @@ from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
 from ..jax.signals import shielded
-from .lookahead import PathStep, path_in, variable
+from .jax import values
+from .lookahead import is_only_written_to, variable
 from .output import Logged, Printed
 from .walk import Intrusion
 from .watch_findings import LOG, TraceFindings, is_for_watched
 
 _STREAMS = vars(sys)
-_WRITING = ((PathStep("attribute", "write"),), (PathStep("attribute", "flush"),))
 
 
 class _Stream:
@@ -40,23 +40,18 @@ class _Stream:
     def flush(self) -> object:
         return None if self._is_kept_quiet(None) else shielded(self._real.flush)
 
-    def __getattr__(self, name: str) -> object:
-        if self._findings.outer and self._findings.is_here():
-            self._findings.guarded(self._findings.refuse, f"it uses sys.{self._name}.{name}", _getframe(1))
-        return getattr(self._real, name)
-
 
 class _Print(Intrusion):
     def __init__(self, watch: OutputWatch, real: Callable[..., None]) -> None:
         self.watch, self.real = watch, real
         functools.update_wrapper(self, real)
 
-    def __call__(self, *values: object, file: object = None, **options: Any) -> None:
+    def __call__(self, *given: object, file: object = None, **options: Any) -> None:
         findings = self.watch.findings
         if file is None and findings.outer and findings.is_here():
             stream = findings.guarded(self.watch.stream_for, "stdout", _getframe(1))
             file = stream if type(stream) is _Stream else None
-        self.real(*values, file=file, **options)
+        self.real(*given, file=file, **options)
 
 
 class OutputWatch:
@@ -75,7 +70,7 @@ class OutputWatch:
                     text = record.getMessage()  # The arguments' own methods run here, as a part of the trace.
                 except Exception:
                     text = None
-                self.findings.guarded(self._note_record, record, text, frame)
+                self.findings.guarded(self._note_record, logger, record, text, frame)
             return record
 
         self._replaced = [(logging.Logger, "makeRecord", make_record, make_noted_record)]
@@ -98,7 +93,7 @@ class OutputWatch:
         findings = self.findings
         if not (is_for_watched(frame) and findings.is_in_trace(frame)):
             return False
-        if findings.is_importing(frame) and findings.is_halting:
+        if findings.is_importing(frame) and (findings.is_halting or findings.output):
             findings.refuse("it imports a module that prints or logs", frame)
         return not findings.is_importing(frame)
 
@@ -111,28 +106,38 @@ class OutputWatch:
 
     def substitute(self, name: str, frame: FrameType) -> _Stream | None:
         """What a frame is to get for that name of `sys`, if it is a stream that the frame means to write to."""
-        if name not in ("stdout", "stderr"):
-            return None
-        code = frame.f_code
-        prints = "print" in code.co_names and any(type(each) is tuple and "file" in each for each in code.co_consts)
-        return self.stream_for(name, frame) if prints or path_in(frame, name)[0] in _WRITING else None
+        is_ours = issubclass(type(builtins.print), Intrusion)
+        is_to_write = name in ("stdout", "stderr") and is_ours and is_only_written_to(frame, name)
+        return self.stream_for(name, frame) if is_to_write else None
 
     def _logging(self, frame: FrameType) -> None:
         logger: Any = variable(frame, "self")
-        is_noted = getattr(logger.makeRecord, "__func__", None) is self._replaced[0][3]
+        is_noted = "handle" not in vars(logger) and getattr(logger.makeRecord, "__func__", None) is self._replaced[0][3]
         is_known = logger is logging.root or logging.root.manager.loggerDict.get(logger.name) is logger
         if not (is_noted and is_known) and is_for_watched(frame):
             self.findings.refuse("it logs to a logger of its own making", frame)
 
-    def _note_record(self, record: logging.LogRecord, text: str | None, frame: FrameType) -> None:
+    def _note_record(
+        self, logger: logging.Logger, record: logging.LogRecord, text: str | None, frame: FrameType
+    ) -> None:
         caller: FrameType | None = frame
         while caller and (caller.f_code.co_filename, caller.f_lineno) != (record.pathname, record.lineno):
             caller = caller.f_back
         if caller is None or text is None or record.exc_info or record.stack_info or frame.f_code is not LOG:
             self.findings.refuse("it logs more than a message", frame)
             return
-        extra: Any = variable(frame, "extra")
-        said = Logged(record.name, record.levelno, text, extra and dict(extra), caller.f_code, caller.f_lasti)
-        self.findings.output.append(said)
+        given: Any = [variable(frame, name) for name in ("args", "extra")]
+        args = tuple(str(each) if values.is_transient(type(each)) else each for each in given[0])
+        place = caller.f_code, caller.f_lasti
+        self.findings.output.append(Logged(record.name, record.levelno, record.msg, args, given[1], text, *place))
         if self.findings.is_halting:
-            record.levelno = -1  # No handler takes it.
+            _drop(logger, record)
+
+
+def _drop(logger: logging.Logger, ours: logging.LogRecord) -> None:
+    """Keep a record that has just been made from the logger's filters and handlers."""
+
+    def handle(record: logging.LogRecord) -> None:
+        vars(logger).pop("handle") if record is ours else type(logger).handle(logger, record)
+
+    vars(logger)["handle"] = handle

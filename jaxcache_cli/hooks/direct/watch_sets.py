@@ -190,7 +190,7 @@ class SetWatch:
             self._filling[self._maker] = [weakref.ref(each) for each in sets if id(each) not in held]
 
     def _judge_operands(self, frame: FrameType, step: _SetStep) -> None:
-        self._judge([variable(frame, name) for name in step.operands], frame)
+        self._judge([variable(frame, name, frame.f_globals.get(name)) for name in step.operands], frame)
         for reference in self._made.valuerefs():
             if _varies(reference()) and sys.getrefcount(reference()) - 1 > self._variables_with(reference, frame):
                 self._judge([reference()], frame)

@@ -92,6 +92,8 @@ class WatchedTrace:
     def check_for_effects(self, *, may_fill: bool) -> list[Fill]:
         """Raise if the trace has had a side effect, other than the fills that this returns."""
         self.raise_any_objection()
+        if (name := self.baseline.unseen_write()) and self._were_others_idle():
+            raise self.side_effect(name)
         if (label := self.baseline.change(scan := self.scan_as_before())) is None:
             return []
         if fills := may_fill and self.baseline.fills():
@@ -99,6 +101,9 @@ class WatchedTrace:
                 raise RefusalError(
                     f"{label} changes while it traces, with another thread at work", self.source_of(label, "")
                 )
+            # A further trace would make another, and its finalizer would run.
+            if any("__del__" in vars(base) for each in self.baseline.made_for(fills) for base in type(each).__mro__):
+                raise self.side_effect(label)
             with taken_back(fills):
                 if (label := self.baseline.change(scan)) is None:
                     return fills

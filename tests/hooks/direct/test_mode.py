@@ -279,19 +279,20 @@ def test_native_code_on_another_thread_can_read_a_module_during_a_trace(direct):
     assert direct.hooked(flags=DIRECT).printed == ["3"]
 
 
-def test_a_shortcut_spells_out_no_word_that_its_trace_printed(direct):
+def test_a_shortcut_spells_out_no_word_that_its_trace_printed_or_took_for_a_key(direct):
     direct.program("""
         import os
-        token = os.environ["TOKEN"]
+        token, tiers, memo = os.environ["TOKEN"], {"free": 1}, {}
         def step(x):
-            print("signing in with", token, "as user", 7)
-            return x
+            print("signing in with", token, "and", os.environ["PIN"])
+            key = token
+            return x * tiers.get(key, 2) * memo.setdefault((token, 1), 3)
         jax.jit(step)(1)
     """)
-    runs = [direct.hooked(flags=DIRECT, env={"TOKEN": "FAKE-904417$sesame"}) for _ in range(3)]
-    assert (runs[2].report["direct_hits"], runs[2].printed) == (1, ["signing in with FAKE-904417$sesame as user 7"])
+    runs = [direct.hooked(flags=DIRECT, env={"TOKEN": "FAKE-904417$sesame", "PIN": 555123}) for _ in range(3)]
+    assert (runs[2].report["direct_hits"], runs[2].printed) == (1, ["signing in with FAKE-904417$sesame and 555123"])
     [plain] = (unseal(path.read_bytes()) for path in shortcuts(direct.cache))
-    assert not [word for word in (b"FAKE", b"904417", b"$", b"sesame", b"signing") if word in plain]
+    assert not [word for word in (b"FAKE", b'"904417"', b"$", b"sesame", b"signing", b'"555123"') if word in plain]
 
 
 ON_DEVICES = """

@@ -157,6 +157,7 @@ class JitCall:
         self.memory: CallMemory = _kept_like_a_trace(CallMemory)(*key)
         self.traces: Traces = _kept_like_a_trace(Traces)(function, *key[2:])
         self.args, self.kwargs = args, kwargs
+        self.static_positions = {index % len(args) for index in info.static_argnums if -len(args) <= index < len(args)}
         self.spelling = len(args), tuple(sorted(kwargs))
         has_tracers = any(isinstance(leaf, sys.modules["jax"].core.Tracer) for leaf in self.leaves)
         self.is_inside_a_trace = has_tracers or is_tracing()
@@ -170,7 +171,7 @@ class JitCall:
             if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
         ][:count]
         named += [f"argument {index + 1}" for index in range(len(named), count)]
-        static = [named[index] for index in info.static_argnums if -count <= index < count]
+        static = [named[index] for index in sorted(self.static_positions)]
         return [
             *zip([*static, *signature.static_arg_names], signature.static_args, strict=True),
             *zip(

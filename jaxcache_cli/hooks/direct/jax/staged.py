@@ -97,7 +97,7 @@ class AwaitedCompile:
 def later_lowering(call: JitCall, on_trace: Callable[[], object]) -> Callable[[], Any]:
     """A way to lower that call as now: with JAX's settings and mesh of this moment, and holding none of its arrays."""
     info, placed, count = call.jitted.info, list(call.placed), len(call.args)
-    static = {index % count for index in info.static_argnums if -count <= index < count} | {*info.static_argnames}
+    static = {*call.static_positions, *info.static_argnames}
     given: dict[Any, Any] = dict(enumerate(call.args)) | call.kwargs
     trees = {name: DirectNames.TREES.get().flatten(each) for name, each in given.items() if name not in static}
     types = {id(leaf): each.aval for leaf, each in zip(call.leaves, placed, strict=True)}

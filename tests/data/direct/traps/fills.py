@@ -161,3 +161,37 @@ def method_of_a_class_that_it_registers():
 @refused("it registers", at=None)
 def class_that_it_makes_and_registers():
     return run(lambda x: _node(2)[1](x))
+
+
+@refused("a hit could not make that ndarray", at=None)
+def view_of_an_array():
+    grid, table = Grid(), np.ones((2, 3), "f4")
+    result = run(lambda x: setattr(grid, "size", table[0] if grid.size is None else grid.size) or x)
+    table *= 10
+    return result, grid.size
+
+
+@hits()
+def set_of_numbers():
+    grid = Grid()
+    return run(lambda x: setattr(grid, "size", grid.size or set(map(int, [8, 0, 16]))) or x), list(grid.size)
+
+
+@refused("it changes", at=None)
+def object_with_a_finalizer():
+    class Handle:
+        def __del__(self):
+            print("closed")
+
+    grid = Grid()
+    result = run(lambda x: setattr(grid, "size", grid.size or Handle()) or x)
+    grid.size = None
+    return result
+
+
+@hits()
+def fill_that_changes_before_the_compile():
+    grid = Grid()
+    lowered = jit(lambda x: setattr(grid, "size", grid.size or {"compiles": 0}) or x).lower(X)
+    grid.size["compiles"] += 1
+    return lowered.compile()(X), grid.size

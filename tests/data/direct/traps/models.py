@@ -189,3 +189,10 @@ def train_state_that_it_made():
 @hits()
 def arrays_of_a_train_state_that_it_made():
     return run(lambda x: _train(x).params)
+
+
+@refused("a hit could not make that Noted", at=None)
+def linen_module_in_a_memo():
+    memo = {}
+    run(lambda x: memo.update(first=memo.get("first") or Noted(2.0)) or x)
+    return Pair(memo["first"], Noted(3.0)).init(jax.random.key(0), X)

@@ -3,7 +3,6 @@
 import functools
 import io
 import logging
-import os
 import sys
 import types
 
@@ -74,9 +73,8 @@ def level_that_lets_a_line_through():
 
 
 @refused("it prints or logs a string that it made or read while tracing", at=None)
-def secret_from_the_environment():
-    os.environ["TRAP_TOKEN"] = "xyzzy"[::-1]
-    return run(lambda x: print(os.environ["TRAP_TOKEN"]) or x)
+def string_that_it_made():
+    return run(lambda x: print("xyzzy"[::-1]) or x)
 
 
 @refused("it logs more than a message")
@@ -103,9 +101,27 @@ def print_to_a_file():
     return run(lambda x: print("tracing", file=lines) or x), lines.getvalue()
 
 
-@refused("it uses sys.stdout.isatty")
-def question_to_the_stream():
-    return run(lambda x: print(sys.stdout.isatty(), file=sys.stdout) or x)
+@refused("it can reach an object of type io.StringIO", at=None)
+def stream_that_is_compared():
+    def step(x):
+        out = sys.stdout
+        print("tracing", file=out)
+        return x * (1 + (out is sys.stdout))
+
+    return run(step)
+
+
+@hits()
+def filter_that_sees_each_record_once_and_as_it_was():
+    logger, seen, login = logger_to("filtered", io.StringIO()), [], {"user": "bob"}
+    logger.addFilter(lambda record: seen.append(repr((record.msg, record.args))))
+    return run(lambda x: logger.warning("as %(user)s", login) or logger.warning({"size": len(x)}) or x), seen
+
+
+@refused("the program goes on to use JAX's own trace", at=None)
+def print_and_then_a_gradient():
+    step = jit(lambda x: print("tracing") or x.sum())
+    return step(X), jax.grad(step)(X)
 
 
 @refused("a second trace gave other side effects", at=None)

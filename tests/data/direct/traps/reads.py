@@ -346,3 +346,98 @@ def setter_of_a_later_base():
 
     plain, both = Options(), object.__new__(type("Both", (Options, Doubling), {}))
     return run(lambda x: setattr(both, "gain", plain.rate) or x), both.gain
+
+
+def width_of(x, config, *, model):
+    inner = config["model"]
+    return x * inner["width"] * model.get("width")
+
+
+def seed_of(config, other):
+    return other["seed"] * config["rate"]
+
+
+@hits()
+def dicts_that_go_to_helpers_and_variables():
+    closed = dict(CONFIG)
+
+    def rate_of(gain, given):
+        return gain * given["rate"]
+
+    def step(x):
+        config = CONFIG
+        return width_of(abs(x) + 1, config, model=closed["model"]) * rate_of(len(x), closed)
+
+    return run(step)
+
+
+@notices("['seed'] changed")
+def dict_that_is_a_helpers_second_argument():
+    closed = {"rate": 2}
+    return run(lambda x: x * seed_of(closed, CONFIG))
+
+
+@notices("['seed'] changed")
+def dict_that_goes_by_a_keyword():
+    closed = {"rate": 2}
+    return run(lambda x: x * seed_of(other=CONFIG, config=closed))
+
+
+@notices("['seed'] changed")
+def dict_that_goes_to_one_of_two_helpers():
+    def step(x):
+        helpers = (lambda given: given["rate"], lambda given: given["seed"])
+        for helper in helpers:
+            x = x + helper(CONFIG)
+        return x
+
+    return run(step)
+
+
+@notices("['seed'] changed")
+def dict_that_goes_to_a_helper_that_is_chosen():
+    def rate(given):
+        return given["rate"]
+
+    def seed(given):
+        return given["seed"]
+
+    closed = dict(CONFIG)
+    return run(lambda x: x * (seed if len(x) else rate)(closed))
+
+
+@notices("['seed'] changed")
+def dict_that_a_helper_hands_back():
+    def checked(given):
+        return given["rate"] and given
+
+    return run(lambda x: x * checked(CONFIG)["seed"])
+
+
+@notices("['seed'] changed")
+def key_with_the_name_of_a_comprehensions_variable():
+    VALUES = "seed"
+    return run(lambda x: x * CONFIG[VALUES] * len([VALUES * 2 for VALUES in "ab"]))
+
+
+@notices("pair.seed changed")
+def static_arguments_that_are_listed_out_of_order():
+    return run(lambda x, pair, other: x * pair.seed * other.rate, X, Pair(*VALUES), Pair(2, 2), static_argnums=(-1, 1))
+
+
+@notices("changed")
+def static_arguments_that_become_equal():
+    @dataclasses.dataclass(frozen=True)
+    class Config:
+        rate: int = dataclasses.field(compare=False)
+        seed: int
+
+    inner, first, second = jax.jit(lambda x, config: x * config.rate, static_argnums=1), Config(2, 2), Config(*VALUES)
+    object.__setattr__(second, "rate", 3)
+    return run(lambda x, first, second: inner(x, first) + inner(x, second), X, first, second, static_argnums=(1, 2))
+
+
+@refused("it changes Options.size while tracing", at=None)
+def attribute_that_is_set_past_the_taps():
+    options = Options()
+    return run(lambda x: functools.partial(object.__setattr__, options)("size", 3) or x), options.size
