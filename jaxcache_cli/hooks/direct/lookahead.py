@@ -56,7 +56,7 @@ class _Op(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def _ops(code: CodeType) -> list[_Op]:
-    every, ops, is_target = list(dis.get_instructions(code)), [], False
+    every, ops, is_target = list(dis.get_instructions(code)), list[_Op](), False
     for each, end in zip(every, [*(each.offset for each in every[1:]), len(code.co_code)], strict=True):
         name = each.opname.replace("_BORROW", "").removesuffix("_CHECK")
         is_target |= each.is_jump_target
@@ -122,7 +122,7 @@ class PathStep(NamedTuple):
 
 
 Path = tuple[PathStep, ...]
-_ANYWHERE: list[Path] = [()]
+ANYWHERE: list[Path] = [()]
 
 
 class _Follower:
@@ -151,12 +151,12 @@ class _Follower:
         if first.name in _PLAIN_LOADS and second.name == "BINARY_SUBSCR":
             return self._step("item", first, frame, self.after(code, at + 2, frame))
         if first.name == "LOAD_CONST" and second.name == "STORE_SUBSCR":
-            return self._step("item", first, frame, _ANYWHERE)
+            return self._step("item", first, frame, ANYWHERE)
         if first.name == "LOAD_ATTR" and first.value == "get":
             key = at + 2 + (second.name == "PUSH_NULL")
             call = key + 1 + _is_default(ops[min(key + 1, len(ops) - 1)])
             is_plain = call < len(ops) and (ops[call].name, ops[call].arg) == ("CALL", call - key)
-            return self._step("item", ops[key], frame, self.after(code, call, frame)) if is_plain else _ANYWHERE
+            return self._step("item", ops[key], frame, self.after(code, call, frame)) if is_plain else ANYWHERE
         if first.name == "LOAD_ATTR":
             return [(PathStep("attribute", first.value), *path) for path in self.after(code, at + 1, frame)]
         if first.name.endswith(("IF_NONE", "IF_NOT_NONE")) or (first.name, second.name) == ("LOAD_CONST", "IS_OP"):
@@ -170,8 +170,8 @@ class _Follower:
             is_plain = argument.place == 0 and (
                 argument.call == at + 2 or (third.name == "CALL" and _is_default(second))
             )
-            return self._step("attribute", first, frame, _ANYWHERE) if is_plain else _ANYWHERE
-        return self._into(argument, code, frame) if argument else _ANYWHERE
+            return self._step("attribute", first, frame, ANYWHERE) if is_plain else ANYWHERE
+        return self._into(argument, code, frame) if argument else ANYWHERE
 
     def is_builtin(self, callee: _Op, names: Collection[str]) -> bool:
         return callee.name == "LOAD_GLOBAL" and callee.value in names and callee.value not in self._namespace
@@ -188,20 +188,20 @@ class _Follower:
         else:
             function = None if name in (*code.co_varnames, *code.co_cellvars) else self._closure.get(name)
         if type(function) is not FunctionType:
-            return _ANYWHERE
+            return ANYWHERE
         inner, place = function.__code__, argument.place
         positional = inner.co_varnames[: inner.co_argcount]
         named = inner.co_varnames[inner.co_posonlyargcount : inner.co_argcount + inner.co_kwonlyargcount]
         parameter = dict(enumerate(positional)).get(place) if isinstance(place, int) else place in named and place
         follower = self._further(function.__globals__, closure_of(function))
-        return follower.of_variable(inner, parameter) if parameter else _ANYWHERE
+        return follower.of_variable(inner, parameter) if parameter else ANYWHERE
 
     def of_variable(self, code: CodeType, name: str) -> list[Path]:
         """The paths of all loads of a variable, here or in an inner function."""
         is_cell = name in code.co_freevars or name in code.co_cellvars
         codes = list(nested_code(code)) if is_cell else [code]
         if self._handovers > _MOST_HANDOVERS or any(_SEEING_VARIABLES.intersection(each.co_names) for each in codes):
-            return _ANYWHERE
+            return ANYWHERE
         # An inner function's free variables may be those of one in between.
         own = {word for each in codes for word in each.co_cellvars}
         self._closure = {word: value for word, value in self._closure.items() if word not in own}
@@ -212,7 +212,7 @@ class _Follower:
                     is_load = op.name in _VARIABLES
                     paths |= dict.fromkeys(self.after(each, at, None) if is_load else [()] * ("LOAD" in op.name))
                     if () in paths:
-                        return _ANYWHERE
+                        return ANYWHERE
         return list(paths)
 
 
@@ -223,7 +223,7 @@ def _is_default(op: _Op) -> bool:
 def paths_in(frame: FrameType, name: str) -> tuple[list[Path], bool]:
     """The paths of the global or the attribute that a frame is loading, and whether they are the same each time."""
     if (at := _load_at(frame.f_code, frame.f_lasti, name)) is None:
-        return _ANYWHERE, True
+        return ANYWHERE, True
     follower = _Follower(frame.f_globals, {})
     return follower.after(frame.f_code, at, frame), follower.is_constant
 

@@ -24,7 +24,7 @@ from typing import Any
 from ..capture.introspection import defined_as
 from .describers import is_native
 from .jax import values
-from .lookahead import paths_in, read_through_super, variable
+from .lookahead import ANYWHERE, paths_in, read_through_super, variable
 from .reads import TAPPED
 from .shortcut import SUBCLASSES, Fact
 from .walk import Intrusion
@@ -124,7 +124,7 @@ class ObjectWatch:
         if type(name) is not str or (name in _TAKING_ALL and not is_dict):
             reads.read_all(instance)
         elif is_dict or reads.is_followed(value := reads.read(instance, name, is_followed=is_read)):
-            paths, is_constant = paths_in(frame, name) if is_read else ([()], False)
+            paths, is_constant = paths_in(frame, name) if is_read else (ANYWHERE, False)
             reads.follow(instance if is_dict else value, paths, is_as_dict=is_dict)
             if is_constant:
                 self._settled[id(instance), name, id(frame.f_code), frame.f_lasti] = frame.f_code
