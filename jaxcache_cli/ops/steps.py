@@ -125,6 +125,10 @@ def describe_steps(interrupted: list[OpenStep], under_way: list[OpenStep]) -> li
     return [*(("Ended", each.message) for each in interrupted), *(("Now", each.message) for each in under_way)]
 
 
+def _identity(step: BegunStep) -> tuple[int, float]:
+    return step["thread"], step["time"]
+
+
 class SlowSteps:
     """Finds each of a command's steps once, when it has become slow."""
 
@@ -134,17 +138,17 @@ class SlowSteps:
         self._told: set[tuple[int, float]] = set()
 
     def _is_news(self, step: BegunStep) -> bool:
-        return time.time() - step["time"] >= SLOW_SECONDS and (step["thread"], step["time"]) not in self._told
+        return time.time() - step["time"] >= SLOW_SECONDS and _identity(step) not in self._told
 
     def news(self) -> Iterator[str]:
         if not (slow := [step for step in self._runs.open_steps(self._run_id) if self._is_news(step)]):
             return
-        run, said = self._runs.get(self._run_id), set[object]()
+        run, said, due = self._runs.get(self._run_id), set[object](), set(map(_identity, slow))
         for process in run.of_command(self._command).processes if run else ():
             # The innermost first, and ranks that do the same need one line.
             for step in reversed(process.steps["steps"]) if process.steps and process.is_going else ():
                 names = {(step["phase"], function_id(step["function"])), step["thread"]}
-                if run and self._is_news(step) and said.isdisjoint(names):
+                if run and _identity(step) in due and said.isdisjoint(names):
                     said |= names
                     yield describe_step(run, process, step, time.time() - step["time"], self._user_place).message
-        self._told.update((step["thread"], step["time"]) for step in slow)
+        self._told |= due
