@@ -72,19 +72,21 @@ class CallFingerprints:
         self.outdated: dict[CodeType, str] = {}
         """Code whose result JAX or an `lru_cache` has kept, with why running it again would not come to the same."""
         self._written_by = {entry: each for each in list(provenances) for entry in each.entries}
-        self._still_holds: dict[LruProvenance, bool] = {}
+        self._still_holds: dict[LruProvenance, TraceFingerprint | None] = {}
         self._unaccounted: _Entries = {}
         """The entries after the trace that no earlier one accounts for."""
         self._parts: SeenParts = {}
         self._walk_seconds = 0.0
         self.befores: dict[Manifest, BeforeTrace | RefusalError] = {}
 
-    def with_options(self, options: object) -> CallFingerprints:
-        """The fingerprints of the same call, had the function been jitted with those options."""
-        if options is self.call.jitted.info:
+    def as_earlier(self, options: object, modules: list[str]) -> CallFingerprints:
+        """The fingerprints of the same call, with those options of `jit`, and only those of JAX's modules."""
+        if options is self.call.jitted.info and modules == self.modules:
             return self
         other = copy.copy(self)
         other.roots, other.befores = [self.roots[0], (self.roots[1][0], options), *self.roots[2:]], {}
+        other.modules = modules
+        other.first_scan = other.scan_now()
         return other
 
     def identity(self) -> FunctionDigests:
@@ -107,12 +109,12 @@ class CallFingerprints:
         return new_walk(self.arrays).digest_of(kind, "arguments")[:16]
 
     @cached_property
-    def _modules(self) -> list[str]:
+    def modules(self) -> list[str]:
         return loaded_modules()
 
     def scan_now(self) -> PatchScan:
         """A scan for patches, of the modules that were there before the trace."""
-        return self._scanner.of(self._modules)
+        return self._scanner.of(self.modules)
 
     first_scan = cached_property(scan_now)
 
@@ -131,7 +133,7 @@ class CallFingerprints:
     @_without_collections()
     def after(self, manifest: Manifest, parts: SeenParts, used: set[str], scan: PatchScan) -> TraceFingerprint:
         """The fingerprint after the trace. It takes in all that was read by the traces whose entries it may use."""
-        self._parts, included = dict(parts), set[LruProvenance]()
+        self._parts, included = parts, set[LruProvenance]()
         while True:
             started = time.perf_counter()
             taken = take_fingerprint(self.roots, manifest, scan, self.arrays, self._parts)
@@ -143,7 +145,7 @@ class CallFingerprints:
                 return taken
             for each in relied_on - included:
                 manifest = Manifest(manifest | each.manifest.for_another(used))
-                for number, theirs in each.parts.items():
+                for number, theirs in (self._still_holds[each] or taken).parts().items():
                     ours = self._parts.get(number, theirs)
                     self._parts[number] = None if ours is None or theirs is None else ours | theirs
             included |= relied_on
@@ -157,11 +159,14 @@ class CallFingerprints:
     def now(self, manifest: Manifest) -> TraceFingerprint:
         return take_fingerprint(self.roots, manifest, self.scan_now(), self.arrays)
 
-    def note_lru_writes(self, settled: TraceFingerprint, caches_before: list[LruCache]) -> None:
+    def note_lru_writes(self, after: TraceFingerprint, is_current: bool, caches_before: list[LruCache]) -> None:
         """Put down to this trace what those `lru_cache`s have gained."""
         seen, old = {id(cache.holder) for cache in caches_before} - {id(sys)}, _entries_in(caches_before)
         if new := {each: pair for each, pair in self._unaccounted.items() if each[0] in seen and each not in old}:
-            provenance = LruProvenance(self.roots, self._modules, settled, self._parts, new)
+            if not is_current:  # It has fills, whose objects move the places of others.
+                manifest = after.manifest.for_another(set())
+                after = take_fingerprint(self.roots, manifest, self.scan_now(), self.arrays, self._parts)
+            provenance = LruProvenance(self.roots, self.modules, after, new)
             self.call.memory.provenances.append(provenance)
             self._provenances.add(provenance)
 
@@ -193,33 +198,31 @@ class CallFingerprints:
     def _holds(self, provenance: LruProvenance) -> bool:
         if provenance not in self._still_holds:
             self._still_holds[provenance] = provenance.still_holds(self._scanner, self.arrays)
-        return self._still_holds[provenance]
+        return self._still_holds[provenance] is not None
 
 
 class LruProvenance:
     """What a watched trace depended on, and what it put in `lru_cache`s."""
 
-    def __init__(
-        self, roots: Roots, modules: list[str], taken: TraceFingerprint, parts: SeenParts, entries: _Entries
-    ) -> None:
+    def __init__(self, roots: Roots, modules: list[str], taken: TraceFingerprint, entries: _Entries) -> None:
         self._label, self._function, self._rest = roots[0][0], weakref.ref(roots[0][1]), roots[1:]
         self._modules, self.manifest, self._digest = modules, taken.manifest, taken.digest
-        self.parts, self.entries = parts, entries
+        self.entries = entries
         self._entries_digest = _digest_of_data(entries)
 
     @property
     def is_alive(self) -> bool:
         return self._function() is not None
 
-    def still_holds(self, scanner: PatchScanner, arrays: ArrayDigests) -> bool:
-        """Whether its entries, and all that it depended on, are as they were."""
+    def still_holds(self, scanner: PatchScanner, arrays: ArrayDigests) -> TraceFingerprint | None:
+        """Its fingerprint, if its entries and all that it depended on are as they were."""
         if (function := self._function()) is None or _digest_of_data(self.entries) != self._entries_digest:
-            return False
+            return None
         roots, scan = [(self._label, function), *self._rest], scanner.of(self._modules)
-        try:
-            return take_fingerprint(roots, self.manifest, scan, arrays).digest == self._digest
-        except RefusalError:
-            return False
+        with contextlib.suppress(RefusalError):
+            taken = take_fingerprint(roots, self.manifest, scan, arrays)
+            return taken if taken.digest == self._digest else None
+        return None
 
 
 def _entries_in(caches: Iterable[LruCache]) -> _Entries:

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import takewhile
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -34,7 +35,7 @@ from .worth import is_too_quick, too_quick
 
 T = TypeVar("T")
 
-_MANIFESTS_TRIED = 4
+_MANIFESTS_TRIED, _RUNS_IN_VAIN = 4, 3
 
 _NOT_COMPILED = "the program wants more of `.lower()` than a plain `.compile()`, which takes a trace"
 _COMPILED_BEFORE = "JAX had traced and compiled it before this call"
@@ -109,6 +110,23 @@ class DirectCall:
             if outcome and loading:
                 self._loader = ShortcutLoader(match.manifest, outcome, loading, before.fingerprint).prepare()
         return self._loader is not None
+
+    def keeps_changing(self) -> bool:
+        """Whether recording is likely to be in vain again. Its digest is then noted, in case these values come back."""
+        recent = list(takewhile(lambda each: each.name.stage != "confirmed", self._known))
+        runs = {each.body["process"] for each in recent if each.name.stage == "candidate"} - {self._process}
+        befores = [each for each in self._fingerprints.befores.values() if isinstance(each, BeforeTrace)]
+        is_known = not {each.body["digest"] for each in self._known}.isdisjoint(
+            one.fingerprint.digest for one in befores
+        )
+        if self._minimum == 0 or len(runs) < _RUNS_IN_VAIN or is_known or not (befores and (change := self._change())):
+            return False
+        body = self._body(befores[0].fingerprint.manifest)
+        body["digest"], body["notes"] = befores[0].fingerprint.digest, befores[0].notes()
+        noted = [each.name for each in recent if each.body["digest"] and not each.body["outcome"]]
+        self._store.add("candidate", body, noted[_RUNS_IN_VAIN:])
+        self._report("changed", f"{change}, and it is not recorded until two runs have the same values")
+        return True
 
     def _find(self, shortcuts: list[Shortcut]) -> Shortcut | None:
         likely = sorted(
@@ -186,7 +204,17 @@ class DirectCall:
         options, codes, digest = self._call.jitted.info, set(map(id, taken.codes)), outcome.get("settled", taken.digest)
         notes, state = taken.notes(), self._state_if_wrong
         earlier = EarlierCall(
-            options, codes, taken.manifest, digest, notes, self._store, names, state, refusal, "output" in outcome
+            options,
+            self._fingerprints.modules,
+            codes,
+            taken.manifest,
+            digest,
+            notes,
+            self._store,
+            names,
+            state,
+            refusal,
+            "output" in outcome,
         )
         self._call.traces.earlier_calls.append(earlier)
         self._shared.taken.add(id(self._call.jitted.function))
@@ -329,7 +357,7 @@ class DirectCall:
     def _keep(self, recorded: RecordedTrace, recording: Recording) -> list[ShortcutName]:
         before = recorded.before
         alike = [each for each in self._known if each.body["digest"] == recorded.fingerprint.digest]
-        others = [each for each in alike if before and each.body["process"] != self._process]
+        others = [each for each in alike if before and each.body["outcome"] and each.body["process"] != self._process]
         history = before.lru_caches.digest if before else None
         body = self._body(recording.manifest)
         body["digest"], body["history"] = recorded.fingerprint.digest, history

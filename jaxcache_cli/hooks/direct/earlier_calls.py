@@ -21,6 +21,8 @@ class EarlierCall(NamedTuple):
     """An earlier call of the function, with the same types. Stock JAX would go on with the values that it had then."""
 
     options: object
+    modules: list[str]
+    """Those of JAX that had been imported."""
     codes: set[int]
     """The ids of all the code that it can reach."""
     manifest: Manifest
@@ -35,7 +37,7 @@ class EarlierCall(NamedTuple):
     has_output: bool
 
     def change(self, fingerprints: CallFingerprints) -> str | None:
-        now = fingerprints.with_options(self.options).before(self.manifest)
+        now = fingerprints.as_earlier(self.options, self.modules).before(self.manifest)
         if now and now.fingerprint.digest == self.digest:
             return None
         what = describe_change(self.notes, now.fingerprint.notes()) if now else "something that it reads changed"

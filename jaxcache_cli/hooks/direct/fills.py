@@ -8,7 +8,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .allowlist import RefusalError
-from .describers import layout_of
+from .layouts import layout_of
 
 ABSENT = object()
 

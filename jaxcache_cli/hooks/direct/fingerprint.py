@@ -37,7 +37,7 @@ from .describers import CODE_LABEL, describe_logger, new_walk, own_code_label
 from .jax import executable
 from .jax.patch_scan import PatchScan
 from .shortcut import EVERY_FUNCTION, SUBCLASSES, Fact, Manifest, label_of
-from .walk import ATOMS, ArrayDigests, Intrusion, LruCache, Position, Reads, Rows, Walk, hashed
+from .walk import ATOMS, ArrayDigests, Intrusion, LruCache, Place, Position, Reads, Rows, Walk, hashed
 
 # Shortcuts store labels, and how one begins is all that they have of its kind.
 _TEXT_LABEL, _PACKAGE_LABEL, _PATCH_LABEL = "the text of ", "the package ", "the patch to "
@@ -51,7 +51,7 @@ _ALWAYS_USED = ("jax", "jaxlib", "numpy", "ml_dtypes", "opt_einsum", "scipy")
 Roots = list[tuple[str, object]]
 """The function, the options of `jit`, and the arguments' static parts, each with its label."""
 SeenParts = dict[int, set[str] | None]
-"""By an object's id, the names that were read of it. One with None, or with no entry, counts whole."""
+"""By an object's id, the names that were read of it. With None it counts whole, as does one that was never met."""
 
 
 class TraceFingerprint(NamedTuple):
@@ -66,6 +66,10 @@ class TraceFingerprint(NamedTuple):
     texts: list[str | bytes]
     codes: list[CodeType]
     walk: Walk
+
+    def parts(self) -> SeenParts:
+        names = {fact.subject: set(_names_in(fact.detail)) for fact in self.manifest.of_kind("parts")}
+        return {id(each): names.get(_spelled(place)) for place, each in self.objects.items()}
 
     def notes(self) -> dict[str, str]:
         return self.rows.notes() | _notes_on_files(self.walk.codes.values())
@@ -143,6 +147,10 @@ def _packages(walk: Walk, manifest: Manifest) -> Rows:
     return Rows((_PACKAGE_LABEL + name, _releases_of(site, name)) for site, name in found)
 
 
+def _spelled(place: Place) -> str:
+    return f"{place[0]}#{place[1]}"
+
+
 class _ManifestReads(Reads):
     """What a manifest says was read. Given what a trace has `seen`, by id, it goes by that and finds the places."""
 
@@ -154,7 +162,7 @@ class _ManifestReads(Reads):
     def parts_of(self, walk: Walk, value: Any) -> Collection[str] | None:
         if self.is_past_the_manifest:
             return None
-        place = "{}#{}".format(*walk.place)
+        place = _spelled(walk.place)
         if self._seen and (names := self._seen.get(id(value))) is not None:
             self.parts[place] = json.dumps(sorted(names))
         return _names_in(self.parts[place]) if place in self.parts else None

@@ -128,7 +128,9 @@ ANYWHERE: list[Path] = [()]
 class _Follower:
     """Follows values through one function. A variable's value is known only in a frame, just before its use."""
 
-    def __init__(self, namespace: dict[str, Any], closure: dict[str, object], handovers: int = 0) -> None:
+    def __init__(
+        self, namespace: dict[str, Any], closure: dict[str, object], handovers: tuple[object, ...] = ()
+    ) -> None:
         self._namespace, self._closure, self._handovers = namespace, closure, handovers
         self.is_constant = True
 
@@ -177,7 +179,7 @@ class _Follower:
         return callee.name == "LOAD_GLOBAL" and callee.value in names and callee.value not in self._namespace
 
     def _further(self, namespace: dict[str, Any], closure: dict[str, object]) -> _Follower:
-        return _Follower(namespace, closure, self._handovers + 1)
+        return _Follower(namespace, closure, self._handovers)
 
     def _into(self, argument: _Argument, code: CodeType, frame: FrameType | None) -> list[Path]:
         name = argument.callee.value
@@ -191,7 +193,7 @@ class _Follower:
             return ANYWHERE
         inner, place = function.__code__, argument.place
         positional = inner.co_varnames[: inner.co_argcount]
-        named = inner.co_varnames[inner.co_posonlyargcount : inner.co_argcount + inner.co_kwonlyargcount]
+        named = _keywords_of(inner)
         parameter = dict(enumerate(positional)).get(place) if isinstance(place, int) else place in named and place
         follower = self._further(function.__globals__, closure_of(function))
         return follower.of_variable(inner, parameter) if parameter else ANYWHERE
@@ -200,8 +202,10 @@ class _Follower:
         """The paths of all loads of a variable, here or in an inner function."""
         is_cell = name in code.co_freevars or name in code.co_cellvars
         codes = list(nested_code(code)) if is_cell else [code]
-        if self._handovers > _MOST_HANDOVERS or any(_SEEING_VARIABLES.intersection(each.co_names) for each in codes):
+        is_endless = (id(code), name) in self._handovers or len(self._handovers) > _MOST_HANDOVERS
+        if is_endless or any(_SEEING_VARIABLES.intersection(each.co_names) for each in codes):
             return ANYWHERE
+        self._handovers += ((id(code), name),)
         # An inner function's free variables may be those of one in between.
         own = {word for each in codes for word in each.co_cellvars}
         self._closure = {word: value for word, value in self._closure.items() if word not in own}
@@ -213,7 +217,11 @@ class _Follower:
                     paths |= dict.fromkeys(self.after(each, at, None) if is_load else [()] * ("LOAD" in op.name))
                     if () in paths:
                         return ANYWHERE
-        return list(paths)
+        return list(paths) or [(PathStep("nothing"),)]
+
+
+def _keywords_of(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
 
 
 def _is_default(op: _Op) -> bool:
@@ -231,6 +239,10 @@ def paths_in(frame: FrameType, name: str) -> tuple[list[Path], bool]:
 def paths_of(function: FunctionType, name: str) -> list[Path]:
     """The paths of a function's parameter or free variable."""
     return _Follower(function.__globals__, closure_of(function)).of_variable(function.__code__, name)
+
+
+def paths_of_keyword(function: FunctionType, name: str) -> list[Path]:
+    return paths_of(function, name) if name in _keywords_of(function.__code__) else ANYWHERE
 
 
 def is_only_written_to(frame: FrameType, name: str) -> bool:

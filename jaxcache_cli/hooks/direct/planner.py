@@ -88,6 +88,8 @@ class Planner:
             report("refused", f"it was traced more than {_MAX_RECORDINGS} times in one process")
             return None
         if not direct_call.search():
+            if direct_call.keeps_changing():
+                return None
             self._recordings[identity.home] += 1
         return direct_call
 

@@ -18,8 +18,9 @@ from typing import Any
 
 from ..capture.introspection import closure_of, owner_of_module
 from .allowlist import WATCHED
-from .describers import KEYS, TUPLE_GETTER, is_native, layout_of, named_parts, write_body, write_parts
-from .lookahead import Path, paths_of
+from .describers import KEYS, named_parts, write_body, write_parts
+from .layouts import TUPLE_GETTER, is_native, layout_of
+from .lookahead import Path, paths_of, paths_of_keyword
 from .shortcut import EVERY_FUNCTION
 from .walk import Position, Reads, Walk
 
@@ -65,6 +66,8 @@ class SeenReads(Reads):
         self._whole: set[int] = set()
         self._bypassed_slots: set[str] = set()
         self._is_blind = False
+        self._keywords: list[object] | None = []
+        """Those of each `partial`, until some code may look at them."""
         self.written_aside: set[int] = set()
         """The objects that have been changed by what is no part of the trace, such as a handler."""
 
@@ -76,6 +79,8 @@ class SeenReads(Reads):
     def parts_of(self, walk: Walk, value: Any) -> Collection[str] | None:
         if not self.is_replaying and id(value) not in self.names and self._can_tap(type(value)):
             self._begin(value)
+        if type(value) is partial and type(value.func) is FunctionType and not self.is_replaying:
+            self._follow_keywords(value.func, value.keywords)
         if id(value) not in self.names:
             return None
         self._positions.setdefault(id(value), walk.position)
@@ -101,6 +106,14 @@ class SeenReads(Reads):
             self.read_all(value)
         elif value is _BYPASSES[0] or value is _BYPASSES[1]:
             self.go_blind()
+
+    def _follow_keywords(self, function: FunctionType, keywords: dict[str, object]) -> None:
+        if self._keywords is None:
+            return
+        self._keywords.append(keywords)
+        self.expect(keywords)
+        for name in [KEYS, *keywords] if self.is_followed(keywords) else ():
+            self.follow(self.read(keywords, name), paths_of_keyword(function, name))
 
     def _begin(self, value: object) -> None:
         self.names[id(value)], self._objects[id(value)] = set(), value
@@ -188,6 +201,11 @@ class SeenReads(Reads):
         slots = (layout_of(kind).slots for kind in self.classes.values() if kind and hasattr(kind, "__slots__"))
         if "__dict__" in names or any(name in names for each in slots for name, _ in each):
             self.go_blind()
+
+    def read_keywords(self) -> None:
+        for keywords in self._keywords or ():
+            self.read_all(keywords)
+        self._keywords = None
 
     def run_all(self) -> None:
         for name in [EVERY_FUNCTION, *self._unrun]:

@@ -195,7 +195,7 @@ class Recording(Listener):
             if isinstance(afresh, Exception):
                 raise self._out_of_date(str(afresh))
             seen, imported = findings.split()
-            after = fingerprints.after(seen, watch.baseline.reads.names, findings.used, watch.scan_as_before())
+            after = fingerprints.after(seen, watch.baseline.parts, findings.used, watch.scan_as_before())
         self.manifest = after.manifest
         if isinstance(before := fingerprints.befores.get(self.manifest), RefusalError):
             raise before
@@ -209,7 +209,7 @@ class Recording(Listener):
         if (digest := effects.digest(after)) != Effects(fresh_fills, watch.registered, findings.output).digest(after):
             raise self._out_of_date(OTHER_EFFECTS)
         settled = fingerprints.now(self.manifest) if fills or watch.registered else after
-        fingerprints.note_lru_writes(settled, watch.baseline.lru_caches)
+        fingerprints.note_lru_writes(after, settled is after, watch.baseline.lru_caches)
         encoder = ValueEncoder(after)
         self._examined = _Examined(
             after, before, afresh, digest, encoder, _outcome_of(afresh, effects, settled, encoder)

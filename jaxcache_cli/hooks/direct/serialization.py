@@ -19,10 +19,10 @@ from typing import Any
 
 from ..capture.introspection import defined_as, namespace_of, owner_of_module, registered_name
 from .allowlist import FRAME_NUMBER, SERIAL_NUMBER, WATCHED, RefusalError
-from .describers import is_native, layout_of
 from .fills import Fill
 from .fingerprint import TraceFingerprint
 from .jax import values
+from .layouts import is_native, layout_of
 from .walk import array_digest, hashed, in_fixed_order
 
 _MAX_STORED_BYTES = 16 << 20

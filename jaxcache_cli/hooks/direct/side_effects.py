@@ -17,10 +17,11 @@ from types import FunctionType
 from typing import Any
 
 from .allowlist import RefusalError
-from .describers import ANNOTATIONS, flat_items, is_native, layout_of, members_of, named_parts, new_walk
+from .describers import ANNOTATIONS, members_of, named_parts, new_walk
 from .fills import ABSENT, Fill, table_of
-from .fingerprint import Roots, add_call, add_global, add_settings, differing_labels, read_global
+from .fingerprint import Roots, SeenParts, add_call, add_global, add_settings, differing_labels, read_global
 from .jax.patch_scan import PatchScan
+from .layouts import flat_items, is_native, layout_of
 from .reads import SeenReads, WalkStep
 from .shortcut import Fact
 from .walk import ArrayDigests, LruCache, Position, Rows, Walk, WalkError
@@ -81,6 +82,11 @@ class Baseline:
             due.clear()
             self._copy()
         return True
+
+    @property
+    def parts(self) -> SeenParts:
+        """What was read of each object that the trace has met."""
+        return {id(each): self.reads.names.get(id(each)) for each in self._walk.objects.values()}
 
     def has_met(self, value: object) -> bool:
         return any(each is value for each in self._walk.objects.values())

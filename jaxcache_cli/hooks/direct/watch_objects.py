@@ -22,8 +22,8 @@ from types import (
 from typing import Any
 
 from ..capture.introspection import defined_as
-from .describers import is_native
 from .jax import values
+from .layouts import is_native
 from .lookahead import ANYWHERE, paths_in, read_through_super, variable
 from .reads import TAPPED
 from .shortcut import SUBCLASSES, Fact
@@ -48,11 +48,10 @@ class _Tap(Intrusion):
         self._names = watch.reads.names
 
     def __get__(self, instance: object, kind: Any) -> object:
-        method = self._original
         if kind is not self._kind and any(base is self._kind for base in kind.__mro__):
-            later = (vars(base) for base in _bases_after(self._kind, kind))
-            method = next(members[self._name] for members in later if self._name in members)
-        bound = method.__get__(instance, kind)
+            bound = getattr(super(self._kind, kind if instance is None else instance), self._name)
+        else:
+            bound = self._original.__get__(instance, kind)
         return bound if self._names.get(id(instance)) is None else functools.partial(self._tapped, instance, bound)
 
     def _tapped(self, instance: object, bound: Callable[..., object], name: str, *value: object) -> object:
@@ -65,10 +64,6 @@ class _Tap(Intrusion):
 
 
 _TAPPED_CODE = _Tap._tapped.__code__
-
-
-def _bases_after(base: type, kind: type) -> tuple[type, ...]:
-    return kind.__mro__[next(place for place, each in enumerate(kind.__mro__) if each is base) + 1 :]
 
 
 def is_own_lookup(frame: FrameType, function: Any) -> bool:
@@ -151,6 +146,8 @@ class ObjectWatch:
             self.reads.run_all()
         if "__closure__" in words or (is_own and words & _OWN_WAYS_PAST):
             self.reads.go_blind()
+        if "keywords" in words:
+            self.reads.read_keywords()
         if "super" in code.co_names:
             self.reads.bypass_slots(read_through_super(code))
         self.findings.catch_up()

@@ -33,6 +33,8 @@ class TraceTimes:
         self._known = self._read()
         self._earlier = frozenset(self._known)
         self._calls: Counter[str] = Counter()
+        self._passed_by: dict[str, Timing] = {}
+        """Those stay so in this process, even if they grow, since a later call may use a trace that was not watched."""
 
     def _read(self) -> dict[str, Timing]:
         with swallowing(OSError, JaxCacheError), contextlib.suppress(MissingError):
@@ -44,7 +46,9 @@ class TraceTimes:
         """Its timing, if that rules it out. A first small call says little of the next, so a few are looked at."""
         key = _key(jitted)
         timing = self._known.get(key) if key in self._earlier or self._calls[key] >= _CALLS_TO_JUDGE_BY else None
-        return timing if timing and is_too_quick(timing, minimum) else None
+        if timing and is_too_quick(timing, minimum):
+            self._passed_by[key] = timing
+        return self._passed_by.get(key)
 
     def has_slow_calls(self, jitted: JittedFunction, minimum: float | None) -> bool:
         return (timing := self._known.get(_key(jitted))) is not None and not is_too_quick(timing, minimum)

@@ -68,3 +68,10 @@ def test_what_is_saved_is_net_of_the_check(direct):
     traced = json.loads(unseal(path.read_bytes()))["seconds"]
     assert first < 0 and traced >= 1 and third < traced
     assert f"its trace was skipped, which {'cost' if third < 0 else 'saved'} {abs(third):.1f} s net" in runs[2].stderr
+
+
+def test_values_that_change_in_every_run_are_soon_not_recorded_until_they_repeat(direct):
+    write_program(direct)
+    runs = [run(direct, factor=rate / 2, env={"RATE": rate, MINIMUM: 1e-9}) for rate in (1, 2, 3, 4, 4, 4, 4)]
+    assert [done.state for done in runs] == ["recording", *["changed"] * 3, "recording", "recording", "hit"]
+    assert ["not recorded until" in done.message for done in runs[2:4]] == [False, True]

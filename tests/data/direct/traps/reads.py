@@ -15,7 +15,7 @@ import typing
 import fakelib
 import jax
 import numpy as np
-from harness import X, either, hits, notices, refused, run, traced_again
+from harness import X, either, hits, jit, notices, refused, run, traced_again
 
 CONFIG = {"rate": 2, "seed": either(0, 1), "model": {"width": 3, "name": either("a", "b")}}
 LOCAL = threading.local()
@@ -441,3 +441,45 @@ def static_arguments_that_become_equal():
 def attribute_that_is_set_past_the_taps():
     options = Options()
     return run(lambda x: functools.partial(object.__setattr__, options)("size", 3) or x), options.size
+
+
+@notices("changed")
+def key_that_goes_unused():
+    config = either({"rate": 2, "bias": 1}, {"rate": 2})
+
+    def step(x):
+        try:
+            _ = config["bias"]
+        except KeyError:
+            return x
+        return x * config["rate"]
+
+    return run(step)
+
+
+@hits()
+def dict_that_is_a_keyword_of_a_partial():
+    return run(functools.partial(lambda x, config: x * config["rate"], config=dict(CONFIG)))
+
+
+@notices("['seed'] changed")
+def keywords_of_a_partial_that_are_looked_at():
+    scale = functools.partial(lambda x, config: x * config["rate"], config=dict(CONFIG))
+    return run(lambda x: scale(x) * scale.keywords["config"]["seed"])
+
+
+@traced_again()
+def dict_that_is_whole_for_this_trace_and_not_for_a_memos():
+    config = dict(CONFIG)
+    table, held = functools.cache(lambda: config["rate"]), [config]
+    step = jit(lambda x: x * table() * (held[0]["seed"] if len(x) == 2 else 1))
+    return step(X), step(X[:2])
+
+
+@traced_again()
+def dict_that_is_whole_for_a_memos_trace_and_not_for_this():
+    config = {"rate": 2, "seed": either(0, 1)}
+    held = [config]
+    table = functools.cache(lambda: held[0]["seed"])
+    step = jit(lambda x: x * config["rate"] * table())
+    return step(X), step(X[:2])

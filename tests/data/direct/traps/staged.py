@@ -1,6 +1,7 @@
 """The other ways to call: `.lower().compile()` and `pmap`."""
 
 import gc
+import importlib
 import pickle
 import weakref
 
@@ -121,3 +122,11 @@ def axes_of_shard_map():
         lambda x: x.sum(keepdims=True), mesh=mesh(), in_specs=either(jax.P("rows"), jax.P()), out_specs=jax.P("rows")
     )
     return jit(lambda x: summed(x))(np.ones(4))
+
+
+@hits()
+def module_of_jax_that_is_imported_between_two_placements():
+    step = jit(lambda x: x * 19)
+    first = step(X)
+    importlib.import_module("jax.example_libraries.stax")
+    return first, step(jax.device_put(X, jax.devices()[1]))
