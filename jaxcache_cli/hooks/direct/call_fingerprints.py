@@ -21,9 +21,10 @@ from typing import NamedTuple
 
 from ...clock import time
 from ..capture.introspection import owner_of_file, owner_of_function
-from .allowlist import RefusalError
+from .allowlist import WATCHED, RefusalError
 from .describers import describer_for, new_walk
 from .fingerprint import Roots, SeenParts, TraceFingerprint, add_call, take_fingerprint
+from .jax import values
 from .jax.jit_call import JitCall
 from .jax.patch_scan import PatchScan, PatchScanner, loaded_modules
 from .shortcut import FunctionDigests, Manifest
@@ -178,11 +179,14 @@ class CallFingerprints:
         relied_on, unaccounted = set(), {}
         rows = Rows((f"whether {name} is imported", name in sys.modules) for name in manifest.subjects("first-import"))
         rows.append(("the filters of warnings", str(warnings.filters)))
-        while caches := walk.lru_caches:
-            walk.lru_caches = []
-            for cache in caches:
+        waiting: list[tuple[LruCache, _Entries]] = []
+        while True:
+            waiting += ((cache, _entries_in([cache])) for cache in walk.lru_caches)
+            walk.lru_caches, met = [], len(walk.objects)
+            for cache, entries in waiting:
                 position = Position(cache.label, cache.position.is_own, sys.maxsize, cache.position.root)
-                for entry, pair in _entries_in([cache]).items():
+                for entry in [entry for entry, (key, _) in entries.items() if _can_be_asked_for(key, walk)]:
+                    pair = entries.pop(entry)
                     if (writer := self._written_by.get(entry)) and self._holds(writer):
                         relied_on.add(writer)
                         continue
@@ -193,7 +197,8 @@ class CallFingerprints:
                     if type(function) is FunctionType and owner_of_function(function) == "own":
                         self.outdated[function.__code__] = changes_between_calls(function.__code__)
             rows += walk.finish()
-        return rows, relied_on, unaccounted
+            if len(walk.objects) == met:
+                return rows, relied_on, unaccounted
 
     def _holds(self, provenance: LruProvenance) -> bool:
         if provenance not in self._still_holds:
@@ -223,6 +228,14 @@ class LruProvenance:
             taken = take_fingerprint(roots, self.manifest, scan, arrays)
             return taken if taken.digest == self._digest else None
         return None
+
+
+def _can_be_asked_for(key: Any, walk: Walk) -> bool:
+    """False if the key has a jaxpr or a function that the trace cannot reach, as that is equal only to itself."""
+    if (kind := type(key)) is FunctionType or values.is_earlier_trace(kind):
+        return walk.has_met(key) or (kind is FunctionType and owner_of_function(key) not in WATCHED)
+    parts = key if kind is tuple else values.parts_of_tree(key)
+    return all(_can_be_asked_for(part, walk) for part in parts)
 
 
 def _entries_in(caches: Iterable[LruCache]) -> _Entries:

@@ -89,7 +89,7 @@ class Baseline:
         return {id(each): self.reads.names.get(id(each)) for each in self._walk.objects.values()}
 
     def has_met(self, value: object) -> bool:
-        return any(each is value for each in self._walk.objects.values())
+        return self._walk.has_met(value)
 
     def change(self, scan: PatchScan) -> str | None:
         """The label of what differs now."""

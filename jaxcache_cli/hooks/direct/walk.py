@@ -247,6 +247,9 @@ class Walk:
         """Drop what was waiting when it refused."""
         self._waiting.clear()
 
+    def has_met(self, value: object) -> bool:
+        return id(value) in self._tokens
+
     def holders_of(self, place: Place) -> int:
         return sys.getrefcount(self.objects[place]) - 3  # `objects`, `_alive`, and the argument.
 

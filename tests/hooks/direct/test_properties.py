@@ -12,12 +12,19 @@ pytestmark = pytest.mark.jax
 
 SEED, PROGRAMS = int(os.environ.get("JAXCACHE_TEST_SEED", 0)), 24
 HEADER = """
-import argparse, dataclasses, functools, os, types, jax, jax.numpy as jnp, numpy as np
+import argparse, contextlib, dataclasses, functools, logging, os, types, jax, jax.numpy as jnp, numpy as np
 from harness import X, jit, named, traced_again
 
 # Each has a part that differs in every run, and one that cannot be fingerprinted.
 UNREAD = {"process": os.getpid(), "rng": np.random.default_rng()}
 SETTINGS, ARGS, CONFIG = types.SimpleNamespace(**UNREAD), argparse.Namespace(**UNREAD), {**UNREAD, "inner": {**UNREAD}}
+
+class Printing(logging.Handler):
+    def emit(self, record):
+        print(record.getMessage(), record.lineno)
+
+LOG = logging.getLogger(__name__)
+LOG.addHandler(Printing())
 
 class Lazy:
     def __init__(self, given):
@@ -48,6 +55,18 @@ PARTS = {
         NEW_body = NEW_Body()
         NEW = lambda x: jax.lax.fori_loop(0, 2, NEW_body, x)
     """,
+    "registered": """
+        class NEW_Box:
+            def __init__(self, value):
+                self.value = value
+            def tree_flatten(self):
+                return [self.value * NUMBER], None
+            tree_unflatten = classmethod(lambda cls, _, children: cls(*children))
+        def NEW(x):
+            with contextlib.suppress(ValueError):
+                jax.tree_util.register_pytree_node_class(NEW_Box)
+            return jax.tree.leaves(NEW_Box(OLD(x)))[0]
+    """,
     "custom_jvp": """
         NEW_same = jax.custom_jvp(lambda x: x)
         NEW_same.defjvps(lambda change, *_: change * NUMBER)
@@ -62,7 +81,7 @@ PARTS = {
 RESULTS = ["Labelled(both, NUMBER)", "{int(NUMBER): both}", "[both] * int(NUMBER)", "(both, Labelled(x, (NUMBER, 1)))"]
 EARLIER = ["jax.eval_shape(F, X)", "jax.grad(lambda x: jax.tree.leaves(F(x))[0].sum())(X)", "jax.jit(F).lower(X)"]
 EARLIER_STEP = [*EARLIER[:2], "step.lower(X)", "step.eval_shape(X)"]
-SAYING = ["pass", "print('tracing', x.shape)"]
+SAYING = ["pass", "print('tracing', x.shape)", "LOG.warning('tracing %s', x.dtype)"]
 CALLS = ["step(given)", "step.lower(given).compile()(given)", "jax.pmap(named(lambda x: F(x)))(given[None])"]
 PLACES = [
     ("NAME = VALUE", "NAME"),

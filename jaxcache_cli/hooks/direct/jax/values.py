@@ -66,6 +66,11 @@ def _tree_parts(tree: Any) -> Parts:
     return tuple(nodes)
 
 
+def parts_of_tree(value: Any) -> Parts:
+    """The classes and the static values in a tree's definition. Anything else has none."""
+    return _tree_parts(value) if type(value) is _jax().tree_util.PyTreeDef else ()
+
+
 def keys_in_tree(parts: Parts) -> list[bool]:
     """For each part of a tree, whether it holds the keys of a dict."""
     return [any(before is kind for kind in (dict, OrderedDict, defaultdict)) for before in (None, *parts[:-1])]

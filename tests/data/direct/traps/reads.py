@@ -483,3 +483,19 @@ def dict_that_is_whole_for_a_memos_trace_and_not_for_this():
     table = functools.cache(lambda: held[0]["seed"])
     step = jit(lambda x: x * config["rate"] * table())
     return step(X), step(X[:2])
+
+
+@hits()
+def memo_with_entries_that_it_could_not_ask_for():
+    rng, call = np.random.default_rng(), functools.cache(lambda *key: 2)
+    call(lambda: rng), call(jax.make_jaxpr(abs)(X))
+    return run(lambda x: x * call(1))
+
+
+@notices("has kept")
+def memo_whose_key_comes_from_another_memo():
+    rates = [either(2, 3)]
+    make, call = functools.cache(lambda: lambda: 1), functools.cache(lambda function: rates[0])
+    call(make())
+    rates[0] = 5
+    return run(lambda x: x * call(make()))
