@@ -74,7 +74,7 @@ def measure(bench):
     (tiny := bench.root / "tiny.py").write_text(TINY_FUNCTIONS)
     for name, arguments, state in (
         ("The solve with Equinox's callbacks", DIFFRAX, "refused"),
-        ("NumPyro's NUTS", [WORKLOADS / "nuts.py"], "not-worth-it"),
+        ("NumPyro's NUTS", [WORKLOADS / "nuts.py"], ""),  # Its trace is close to the minimum.
         ("100 one-line functions", [tiny], "not-worth-it"),
     ):
         program = _Program(bench, "*", arguments, {})

@@ -17,7 +17,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...clock import time
 from ..capture.introspection import owner_of_file, owner_of_function

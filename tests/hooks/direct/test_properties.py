@@ -113,7 +113,9 @@ def program(number, state):
         text = text.replace("VALUE", "3.0" if (state, place) == ("B", changed) else "2.0")
         lines.append(text.replace("NEW", f"f{place + 1}").replace("OLD", f"f{place}"))
         if part is parts[-1]:
-            earlier = choose.sample([each for each in EARLIER_STEP if each[:10] != call[:10]], choose.randint(0, 1))
+            # A second lowering would have nothing to skip, and a gradient may need what was donated.
+            fitting = [each for each in EARLIER_STEP if each[:10] != call[:10] and not (donated and "grad" in each)]
+            earlier = choose.sample(fitting, choose.randint(0, 1))
             lines += [each.replace("F", "step").replace("(X)", "(jnp.array(X))") for each in earlier]
         else:
             lines += [each.replace("F", f"f{place + 1}") for each in choose.sample(EARLIER, choose.randint(0, 2))]
