@@ -30,6 +30,7 @@ from ..keys.names import ENTRY_SUFFIX, function_of
 from ..keys.record import Record
 from ..runs.reader import Runs
 from ..settings import (
+    DIRECT_MINIMUM_VARIABLE,
     DIRECT_VARIABLE,
     DIRECTORY_VARIABLE,
     DISABLE_VARIABLE,
@@ -138,6 +139,7 @@ class _Trial:
         self._environment |= {
             DIRECTORY_VARIABLE: self._cache.place,
             DIRECT_VARIABLE: "skipped",
+            DIRECT_MINIMUM_VARIABLE: "0",
             "XDG_CACHE_HOME": str(scratch),
             "XLA_FLAGS": re.sub(r"--xla_dump\S*", "", os.environ.get("XLA_FLAGS", "")).strip(),
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",

@@ -19,6 +19,7 @@ from sys import _getframe
 from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
 from typing import Any
 
+from ...clock import time
 from ..capture.introspection import (
     is_plain_module,
     namespace_of,
@@ -46,6 +47,8 @@ _ASKING_ONLY_THE_TYPE = frozenset(
     {"exists", "lexists", "isfile", "isdir", "islink", "is_file", "is_dir", "is_symlink", "realpath", "_joinrealpath"}
 )
 
+_SAMPLES = 30
+
 _watch: EnvironmentWatch | None = None
 
 
@@ -69,6 +72,7 @@ class module(ModuleType):
         if (watch := _watch) is None or not watch.findings.is_here():
             return _get(self, name)
         frame = _getframe(1)
+        watch.findings.spent += watch.read_seconds
         if (id(self), name, id(frame.f_code)) in watch.settled:
             return _get(self, name)
         substitute = watch.findings.guarded(watch.read, self, name, frame)
@@ -99,9 +103,10 @@ def _may_be_the_programs(name: str) -> bool:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    is_of_note = _watch and (event in ("open", "exec", "import") or event.startswith(_EFFECTS))
-    if is_of_note and (watch := _watch) and watch.findings.is_here():
-        watch.findings.guarded(watch.audited, event, arguments, _getframe(1))
+    if watch := _watch:
+        watch.findings.spent += watch.audit_seconds
+        if (event in ("open", "exec", "import") or event.startswith(_EFFECTS)) and watch.findings.is_here():
+            watch.findings.guarded(watch.audited, event, arguments, _getframe(1))
 
 
 @functools.cache
@@ -122,6 +127,8 @@ class EnvironmentWatch:
         self.settled: dict[tuple[int, str, int], object] = {}
         """A module, a name, and code that reads it, of which there is no more to learn. It keeps those ids taken."""
         self._import = builtins.__import__
+        self.audit_seconds = self.read_seconds = 0.0
+        """What each audit event and each read of a module costs. They are too many and too short to time one by one."""
 
     def start(self) -> None:
         global _watch
@@ -129,6 +136,18 @@ class EnvironmentWatch:
         builtins.__import__ = self._importing
         _set_class(ModuleType, module)
         _watch = self
+        self.audit_seconds = self._cost_of(lambda: id(self))
+        self.read_seconds = self._cost_of(lambda: sys.maxsize)
+
+    def _cost_of(self, action: Callable[[], object]) -> float:
+        """The seconds that it takes, beyond those that are counted already."""
+        costs = []
+        for _ in range(4):
+            started = time.perf_counter() - self.findings.spent
+            for _ in range(_SAMPLES):
+                action()
+            costs.append(time.perf_counter() - self.findings.spent - started)
+        return max(min(costs[1:]), 0.0) / _SAMPLES
 
     def stop(self) -> None:
         global _watch

@@ -43,13 +43,14 @@ class _Stream:
 
 class _Print(Intrusion):
     def __init__(self, watch: OutputWatch, real: Callable[..., None]) -> None:
-        self.watch, self.real = watch, real
+        self.watch: OutputWatch | None = watch
+        """It must let go at the end, since each new thread keeps the `print` of its day."""
+        self.real = real
         functools.update_wrapper(self, real)
 
     def __call__(self, *given: object, file: object = None, **options: Any) -> None:
-        findings = self.watch.findings
-        if file is None and findings.outer and findings.is_here():
-            stream = findings.guarded(self.watch.stream_for, "stdout", _getframe(1))
+        if file is None and (watch := self.watch) and watch.findings.is_here():
+            stream = watch.findings.guarded(watch.stream_for, "stdout", _getframe(1))
             file = stream if type(stream) is _Stream else None
         self.real(*given, file=file, **options)
 
@@ -82,6 +83,8 @@ class OutputWatch:
     def stop(self) -> None:
         while self._replaced:
             owner, name, real, ours = self._replaced.pop()
+            if isinstance(ours, _Print):
+                ours.watch = None
             if vars(owner)[name] is ours:
                 setattr(owner, name, real)
 

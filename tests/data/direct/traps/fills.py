@@ -172,7 +172,7 @@ def view_of_an_array():
 
 
 @hits()
-def set_of_numbers():
+def memo_of_a_set():
     grid = Grid()
     return run(lambda x: setattr(grid, "size", grid.size or set(map(int, [8, 0, 16]))) or x), list(grid.size)
 

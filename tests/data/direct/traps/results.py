@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import threading
 import weakref
 from typing import NamedTuple
 
@@ -102,6 +103,23 @@ def constant_whose_memory_jax_shares():
 def sharded_array_that_gets_no_copy_on_the_host():
     table = jax.device_put(np.ones(4, "f4"), jax.NamedSharding(jax.make_mesh((2,), ("rows",)), jax.P("rows")))
     return run(lambda x: x * table.ndim), table._npy_value is None
+
+
+@hits()
+def function_that_is_dropped_while_a_thread_from_its_trace_lives():
+    def make():
+        table = np.ones(3, "f4")
+        return run(lambda x: x - table), weakref.ref(table)
+
+    def listener(*_, **__):
+        threads.append(threading.Thread())
+
+    threads = []
+    jax.monitoring.register_event_duration_secs_listener(listener)
+    result, table = make()
+    jax.monitoring.unregister_event_duration_listener(listener)
+    gc.collect(), gc.collect()
+    return result, table() is None
 
 
 @hits()
