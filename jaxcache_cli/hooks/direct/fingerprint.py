@@ -185,6 +185,7 @@ def take_fingerprint(
     add_call(walk, roots)
     add_globals(walk, manifest.of_kind("global"))
     add_settings(walk)
+    walk.add(*executable.describe_compiler(), is_own=False)
     rows = walk.finish()
     reads.is_past_the_manifest = True  # What `lru_cache`s hold has no fixed places.
     rows += map(_probe, sorted(fact for fact in manifest if fact.kind not in _WALKED))

@@ -195,7 +195,7 @@ class Recording(Listener):
             if isinstance(afresh, Exception):
                 raise self._out_of_date(str(afresh))
             seen, imported = findings.split()
-            after = fingerprints.after(seen, watch.baseline.parts, findings.used, watch.scan_as_before())
+            after = fingerprints.after(seen, watch.baseline.parts, findings.used, watch.scan)
         self.manifest = after.manifest
         if isinstance(before := fingerprints.befores.get(self.manifest), RefusalError):
             raise before

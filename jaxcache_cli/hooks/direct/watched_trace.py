@@ -46,6 +46,8 @@ def _other_threads() -> dict[FrameType, int | None]:
 class WatchedTrace:
     def __init__(self, fingerprints: CallFingerprints, monitor: Monitor, scan: PatchScan) -> None:
         self._fingerprints, self._monitor, self._first_scan = fingerprints, monitor, scan
+        self.scan = scan
+        """The latest, as it would be without the trace's own registrations."""
         self.baseline = Baseline(fingerprints.roots, scan, fingerprints.arrays)
         self.findings = TraceFindings(self.baseline)
         self.registered: list[type] = []
@@ -79,10 +81,6 @@ class WatchedTrace:
         others = self._others
         return not self.findings.have_others_run and None not in others.values() and others == _other_threads()
 
-    def scan_as_before(self) -> PatchScan:
-        scan = self._fingerprints.scan_now()
-        return scan.without(self.registered) if self.registered else scan
-
     def raise_any_objection(self) -> None:
         if self.findings.objection:
             raise RefusalError(*self.findings.objection)
@@ -94,7 +92,9 @@ class WatchedTrace:
         self.raise_any_objection()
         if (name := self.baseline.unseen_write()) and self._were_others_idle():
             raise self.side_effect(name)
-        if (label := self.baseline.change(scan := self.scan_as_before())) is None:
+        scan = self._fingerprints.scan_now()
+        self.scan = scan = scan.without(self.registered) if self.registered else scan
+        if (label := self.baseline.change(scan)) is None:
             return []
         if fills := may_fill and self.baseline.fills():
             if not self._were_others_idle():

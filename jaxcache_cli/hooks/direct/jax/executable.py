@@ -207,4 +207,8 @@ def describe_settings() -> Iterator[tuple[str, object]]:
     yield CONTEXT, names.TRACE_CONTEXT.get()()
     yield "XLA_FLAGS", (os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS"))
     yield "the devices", tuple((device, device.device_kind) for device in backend.devices())
-    yield "the compiler, its options or the hardware", (tuple(versions.installed()), key_of_nothing(backend))
+
+
+def describe_compiler() -> tuple[str, object]:
+    """What follows from those settings and the machine, so that no trace could change it alone."""
+    return "the compiler, its options or the hardware", (tuple(versions.installed()), key_of_nothing(default_backend()))
