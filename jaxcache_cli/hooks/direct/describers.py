@@ -238,25 +238,28 @@ def _cached_function(walk: Walk, value: Any) -> None:
         raise RefusalError("what an lru_cache holds cannot be seen on this Python")
 
 
-def _registered_with(kind: type) -> list[object]:
-    dump = sys.modules["_abc"]._get_dump
-    return [each() for each in dump(kind)[0]] if "_abc_impl" in vars(kind) else []
+def _registered_with(kind: type) -> set[weakref.ref[type]]:
+    return sys.modules["_abc"]._get_dump(kind)[0] if "_abc_impl" in vars(kind) else set()  # type: ignore[no-any-return]
 
 
 @functools.lru_cache(1)
-def _standard_registrations(token: object) -> dict[int, list[str]]:
+def _standard_registry(token: object) -> dict[int, list[tuple[weakref.ref[type], str]]]:
     """By a class's id, the standard ABCs that it is registered with. Any registration changes the token."""
     found = defaultdict(list)
     for base in (*vars(collections.abc).values(), *vars(numbers).values()):
         for each in _registered_with(base) if type(base) is abc.ABCMeta else ():
-            found[id(each)].append(base.__name__)
+            found[id(each())].append((each, base.__name__))
     return found
+
+
+def _standard_bases(kind: type) -> list[str]:
+    # The death of a class leaves the token as it is, and another may then get its id.
+    return [name for each, name in _standard_registry(abc.get_cache_token()).get(id(kind), ()) if each() is kind]
 
 
 def _registrations(kind: type) -> list[object]:
     """What `ABC.register` has done to a class, or with it, which `isinstance` goes by."""
-    standard = _standard_registrations(abc.get_cache_token()).get(id(kind), [])
-    return [*standard, *map(_mention, in_fixed_order(_registered_with(kind)))]
+    return [*_standard_bases(kind), *map(_mention, in_fixed_order(each() for each in _registered_with(kind)))]
 
 
 def members_of(kind: type) -> dict[str, Any]:
@@ -273,11 +276,8 @@ def _class(walk: Walk, value: type) -> None:
         return
     if owner and owner not in WATCHED and (is_native(value) or defined_as(module, value.__qualname__) is value):
         allowlist.check(owner, module, value.__qualname__)
-        registered = _standard_registrations(abc.get_cache_token())
-        walk.write(
-            *walk.scan.rules.get(id(value), ()),
-            *(name for base in value.__mro__ for name in registered.get(id(base), ())),
-        )
+        standard = (name for base in value.__mro__ for name in _standard_bases(base))
+        walk.write(*walk.scan.rules.get(id(value), ()), *standard)
         return
     if is_native(value):
         raise RefusalError(f"it uses {module}.{value.__qualname__}, which is native code")

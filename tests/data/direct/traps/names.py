@@ -5,6 +5,7 @@ import builtins
 import collections.abc
 import contextvars
 import functools
+import gc
 import importlib.util
 import inspect
 import logging
@@ -19,7 +20,7 @@ import cfg
 import jax
 import numpy as np
 from absl import flags
-from harness import either, hits, notices, refused, run
+from harness import X, either, hits, notices, refused, run
 
 SCALE = either(2.0, 3.0)
 UNREAD = either(1, 2)
@@ -282,6 +283,21 @@ def class_that_is_registered_as_a_sequence():
         pass
 
     either(id, collections.abc.Sequence.register)(Row)
+    return run(lambda x: x + isinstance(Row(), collections.abc.Sequence))
+
+
+@notices("Row changed")
+def class_at_the_address_of_a_registered_one_that_is_gone():
+    def earlier(x):
+        return x * isinstance(x, float)
+
+    gone = [collections.abc.Sequence.register(type("Gone", (), {})) for _ in range(100)]
+    addresses, earlier.__name__ = set(map(id, gone)), "case_earlier"
+    jax.jit(earlier)(X)
+    gone.clear()
+    gc.collect()
+    Row = next(kind for kind in [type("Row", (), {}) for _ in range(1000)] if id(kind) in addresses)
+    either(collections.abc.Sequence.register, id)(Row)
     return run(lambda x: x + isinstance(Row(), collections.abc.Sequence))
 
 
