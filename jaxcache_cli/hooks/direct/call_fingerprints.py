@@ -34,6 +34,8 @@ _SEARCHED_FOR_THE_FUNCTION = 500
 
 _Entries = dict[tuple[int, int, int], tuple[object, object]]
 """Keys and values, by the ids of the `lru_cache` and of both. Holding them keeps the ids theirs."""
+_ReliedOn = dict["LruProvenance", TraceFingerprint]
+"""The earlier traces that account for some entries, each with its fingerprint as it is now."""
 
 
 @contextlib.contextmanager
@@ -142,14 +144,14 @@ class CallFingerprints:
             taken.walk.is_lenient = True  # What this trace has put in an `lru_cache` is no part of any fingerprint.
             _, relied_on, self._unaccounted = self._read_lru_caches(taken.walk, manifest)
             taken.walk.is_lenient = False
-            if relied_on <= included:
+            if relied_on.keys() <= included:
                 return taken
-            for each in relied_on - included:
+            for each in relied_on.keys() - included:
                 manifest = Manifest(manifest | each.manifest.for_another(used))
-                for number, theirs in (self._still_holds[each] or taken).parts().items():
+                for number, theirs in relied_on[each].parts().items():
                     ours = self._parts.get(number, theirs)
                     self._parts[number] = None if ours is None or theirs is None else ours | theirs
-            included |= relied_on
+            included.update(relied_on)
 
     @property
     def check_seconds(self) -> float:
@@ -171,12 +173,12 @@ class CallFingerprints:
             self.call.memory.provenances.append(provenance)
             self._provenances.add(provenance)
 
-    def _read_lru_caches(self, walk: Walk, manifest: Manifest) -> tuple[Rows, set[LruProvenance], _Entries]:
+    def _read_lru_caches(self, walk: Walk, manifest: Manifest) -> tuple[Rows, _ReliedOn, _Entries]:
         """Rows for the entries that no trace accounts for, the traces that account for the rest, and those entries.
 
         The rows also have what else a trace may change: the modules that are imported, and the filters that they add.
         """
-        relied_on, unaccounted = set(), {}
+        relied_on, unaccounted = {}, {}
         rows = Rows((f"whether {name} is imported", name in sys.modules) for name in manifest.subjects("first-import"))
         rows.append(("the filters of warnings", str(warnings.filters)))
         waiting: list[tuple[LruCache, _Entries]] = []
@@ -187,8 +189,8 @@ class CallFingerprints:
                 position = Position(cache.label, cache.position.is_own, sys.maxsize, cache.position.root)
                 for entry in [entry for entry, (key, _) in entries.items() if _can_be_asked_for(key, walk)]:
                     pair = entries.pop(entry)
-                    if (writer := self._written_by.get(entry)) and self._holds(writer):
-                        relied_on.add(writer)
+                    if (writer := self._written_by.get(entry)) and (theirs := self._if_it_holds(writer)):
+                        relied_on[writer] = theirs
                         continue
                     unaccounted[entry] = pair
                     walk.add_at(position, pair)
@@ -200,10 +202,10 @@ class CallFingerprints:
             if len(walk.objects) == met:
                 return rows, relied_on, unaccounted
 
-    def _holds(self, provenance: LruProvenance) -> bool:
+    def _if_it_holds(self, provenance: LruProvenance) -> TraceFingerprint | None:
         if provenance not in self._still_holds:
             self._still_holds[provenance] = provenance.still_holds(self._scanner, self.arrays)
-        return self._still_holds[provenance] is not None
+        return self._still_holds[provenance]
 
 
 class LruProvenance:

@@ -239,7 +239,7 @@ def _cached_function(walk: Walk, value: Any) -> None:
 
 
 def _registered_with(kind: type) -> set[weakref.ref[type]]:
-    return sys.modules["_abc"]._get_dump(kind)[0] if "_abc_impl" in vars(kind) else set()  # type: ignore[no-any-return]
+    return sys.modules["_abc"]._get_dump(kind)[0] if "_abc_impl" in vars(kind) else set()
 
 
 @functools.lru_cache(1)

@@ -11,7 +11,6 @@ from itertools import takewhile
 from types import FrameType
 from typing import Any, TypeVar
 
-from ...clock import time
 from ...runs.events import DirectState
 from ...store.sidecars.shortcuts import ShortcutName
 from ..cache import FolderCache
@@ -25,13 +24,13 @@ from .fingerprint import TraceFingerprint, describe_change, file_stamps, outline
 from .jax import executable
 from .jax.executable import DirectExecutable
 from .jax.staged import AwaitedCompile
-from .process import ProcessState, Reporter
+from .process import ProcessState
 from .recording import RecordedTrace, Recording
 from .serving import OTHER_CONSTANTS, OTHER_EFFECTS, OTHER_PROGRAM, OTHER_RESULT, Effects, ShortcutLoader, serve_from
 from .shortcut import Manifest, Shortcut, ShortcutBody, StoredRefusal, TraceOutcome
 from .shortcut_store import ShortcutStore
 from .watch_findings import Objection
-from .worth import is_too_quick, too_quick
+from .worth import NetReporter, Reporter, is_too_quick, too_quick
 
 T = TypeVar("T")
 
@@ -54,9 +53,7 @@ class DirectCall:
         self._fingerprints, self._call, self._store, self._cache = fingerprints, fingerprints.call, store, cache
         self._shared, self._reporter, self._is_checking = shared, report, shared.is_checking
         self._times, self._minimum = shared.trace_times(cache), shared.minimum
-        self._busy_since: float | None = started
-        self._cost = 0.0
-        """The seconds that direct mode has added to this call, and has not yet reported."""
+        self._report = NetReporter(report, started)
         self._known, self._process = store.here(), cache.run.journal.id
         self._outline = outline(fingerprints.roots)
         self._shallow: dict[Manifest, str] = {}
@@ -65,18 +62,6 @@ class DirectCall:
         self._recording: Recording | None = None
         self._unless_compiled: list[ShortcutName] = []
         self._held, self._watching = contextlib.ExitStack(), contextlib.ExitStack()
-
-    def _pause(self) -> None:
-        """Stop counting the time as direct mode's own."""
-        if self._busy_since is not None:
-            self._cost, self._busy_since = self._cost + time.perf_counter() - self._busy_since, None
-
-    def _report(self, state: DirectState, message: str, seconds_spared: float = 0.0) -> None:
-        if self._busy_since is not None:
-            self._pause()
-            self._busy_since = time.perf_counter()
-        seconds, self._cost = seconds_spared - self._cost, 0.0
-        self._reporter(state, message, seconds)
 
     # 1. Before the trace.
 
@@ -88,8 +73,7 @@ class DirectCall:
                 now = self._shallow[manifest] = shallow_fingerprint(self._fingerprints.roots, manifest)
                 if (now, file_stamps(refusal["files"])) == (refusal["glance"], refusal["stamps"]):
                     message = too_quick(timing, self._minimum) if timing[1] else refusal["message"]
-                    has_no_gain = timing[1] or message in (_NOT_COMPILED, _COMPILED_BEFORE)
-                    self._report("not-worth-it" if has_no_gain else "refused", message)
+                    self._report("not-worth-it" if body.get("has_no_gain") else "refused", message)
                     return True
         return False
 
@@ -146,10 +130,10 @@ class DirectCall:
         if (loader := self._loader) is None or (match := self._match) is None:
             return None
         call = self._call
-        self._pause()
+        self._report.pause()
         with contextlib.nullcontext() if loader.is_loaded(call) else executable.timed_as_request(loader.interface):
             loaded = shielded(self._failing_open, loader.load, call, self._cache.location.spelled)
-        self._busy_since = time.perf_counter()
+        self._report.resume()
         if loaded is None:
             return None
         loader.import_as_the_trace_would()
@@ -174,11 +158,13 @@ class DirectCall:
 
         def note() -> None:
             with failing_open(run):
-                if not is_checking:
-                    store.add("refused", with_message(refusal, _NOT_COMPILED), spent) if refusal else store.remove(
-                        spent
-                    )
-                    report("not-worth-it", _NOT_COMPILED, -seconds)
+                if is_checking:
+                    return
+                if refusal:
+                    store.add("refused", with_message(refusal, _NOT_COMPILED, "not-worth-it"), spent)
+                else:
+                    store.remove(spent)
+                report("not-worth-it", _NOT_COMPILED, -seconds)
 
         return partial(shielded, note)
 
@@ -201,23 +187,22 @@ class DirectCall:
     def _remember(
         self, taken: TraceFingerprint, outcome: TraceOutcome, names: list[ShortcutName], refusal: Refusal | None
     ) -> None:
-        options, codes, digest = self._call.jitted.info, set(map(id, taken.codes)), outcome.get("settled", taken.digest)
-        notes, state = taken.notes(), self._state_if_wrong
+        function, options, *_ = self._call.jitted
         earlier = EarlierCall(
-            options,
-            self._fingerprints.modules,
-            codes,
-            taken.manifest,
-            digest,
-            notes,
-            self._store,
-            names,
-            state,
-            refusal,
-            "output" in outcome,
+            options=options,
+            modules=self._fingerprints.modules,
+            codes={id(code): code for code in taken.codes},
+            manifest=taken.manifest,
+            digest=outcome.get("settled", taken.digest),
+            notes=taken.notes(),
+            store=self._store,
+            shortcuts=names,
+            state=self._state_if_wrong,
+            refusal=refusal,
+            has_output="output" in outcome,
         )
         self._call.traces.earlier_calls.append(earlier)
-        self._shared.taken.add(id(self._call.jitted.function))
+        self._shared.taken[id(function)] = function
         self._shared.earlier_calls[names[0]] = earlier._replace(options=None, notes={})  # It outlives the function.
 
     @property
@@ -244,7 +229,8 @@ class DirectCall:
             raise
 
     def _start_watching(self, outer: FrameType) -> None:
-        shared, self._busy_since = self._shared, self._busy_since or time.perf_counter()
+        shared = self._shared
+        self._report.resume()
         with failing_open(self._cache.run):
             # The calls that it would have to agree with must be traced too, which the next run does.
             if withdraw_if_changed(self._fingerprints, self._report, only_hits=True):
@@ -258,14 +244,15 @@ class DirectCall:
             self._watching.enter_context(shared.listening(recording))
             self._watching.enter_context(recording.watching(outer))
             self._recording = recording
-            self._pause()
+            self._report.pause()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._held:
             if recording := self._recording:
                 recording.end_timing()
             self._watching.close()
-            self._recording, self._busy_since = None, time.perf_counter()
+            self._recording = None
+            self._report.resume()
             self._call.traces.is_traced |= error is None
             if recording and error is None:
                 shielded(self._failing_open, self._examine, recording)
@@ -275,7 +262,7 @@ class DirectCall:
     # 4. What came of it.
 
     def _examine(self, recording: Recording) -> None:
-        self._cost += recording.watch_seconds
+        self._report.cost += recording.watch_seconds
         self._call.traces.seconds = max(self._call.traces.seconds, recording.seconds)
         if self._steps_aside(recording):
             return
@@ -285,8 +272,9 @@ class DirectCall:
             return
         elif self._call.is_lowering:
             # In case the program never compiles it.
-            self._recording, self._unless_compiled = recording, self._store_refusal(_NOT_COMPILED, recording)
-            self._pause()
+            self._recording = recording
+            self._unless_compiled = self._store_refusal("not-worth-it", _NOT_COMPILED, recording)
+            self._report.pause()
         else:
             self._conclude(recording.conclude(), recording)
 
@@ -295,7 +283,7 @@ class DirectCall:
         if not is_too_quick(timing, self._minimum):
             return False
         if self._times.has_slow_calls(jitted, self._minimum):
-            body = with_message(self._refusal(recording), "")
+            body = with_message(self._refusal(recording), "", "not-worth-it")
             self._store.add("refused", {**body, "seconds": timing[0], "check_seconds": timing[1]}, [])
         self._times.note(jitted, timing, self._minimum)
         withdraw_if_changed(self._fingerprints, self._report)
@@ -315,7 +303,7 @@ class DirectCall:
         return compiled, shielded(self._failing_open, self._compiled, recording, compiled)
 
     def _compiled(self, recording: Recording, compiled: object) -> Callable[[], None]:
-        self._busy_since = time.perf_counter()
+        self._report.resume()
         self._store.remove(self._unless_compiled)
         self._conclude(recording.conclude(compiled), recording)
         return self._if_more_is_wanted(self._refusal(recording), [])
@@ -332,7 +320,7 @@ class DirectCall:
         elif found:
             self._refuse(self._state_if_wrong, found, recording, self._matched)
         else:
-            self._store_refusal(_COMPILED_BEFORE, recording)
+            self._store_refusal("not-worth-it", _COMPILED_BEFORE, recording)
             self._report("not-worth-it", _COMPILED_BEFORE)
 
     @property
@@ -417,14 +405,14 @@ class DirectCall:
         if self._fingerprints.outdated and state != "stale":
             self._store.remove(wrong)  # Each run must see it again, in case an earlier call's refusal has lapsed.
             return
-        self._store_refusal(message, recording, wrong)
+        self._store_refusal(state, message, recording, wrong)
 
     def _store_refusal(
-        self, message: str, recording: Recording, wrong: Iterable[ShortcutName] = ()
+        self, state: DirectState, message: str, recording: Recording, wrong: Iterable[ShortcutName] = ()
     ) -> list[ShortcutName]:
         manifest = recording.manifest_so_far
         lapsed = [each.name for each in self._known if each.body["refusal"] and each.manifest == manifest]
-        return [self._store.add("refused", with_message(self._refusal(recording), message), [*wrong, *lapsed])]
+        return [self._store.add("refused", with_message(self._refusal(recording), message, state), [*wrong, *lapsed])]
 
     def _refusal(self, recording: Recording) -> Refusal:
         manifest, files = recording.manifest_so_far, recording.files

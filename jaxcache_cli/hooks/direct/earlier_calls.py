@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import CodeType
 from typing import NamedTuple
 
 from ...runs.events import DirectState
@@ -9,9 +10,9 @@ from ...store.sidecars.shortcuts import ShortcutName
 from .call_fingerprints import CallFingerprints
 from .fingerprint import describe_change
 from .jax.jit_call import JitCall
-from .process import Reporter
 from .shortcut import Manifest, ShortcutBody, StoredRefusal
 from .shortcut_store import ShortcutStore
+from .worth import Reporter
 
 Refusal = tuple[ShortcutBody, StoredRefusal]
 """A refusal to store, all but its message."""
@@ -23,8 +24,8 @@ class EarlierCall(NamedTuple):
     options: object
     modules: list[str]
     """Those of JAX that had been imported."""
-    codes: set[int]
-    """The ids of all the code that it can reach."""
+    codes: dict[int, CodeType]
+    """By id, all the code that it can reach."""
     manifest: Manifest
     digest: str
     notes: dict[str, str]
@@ -65,8 +66,8 @@ def withdraw_if_changed(fingerprints: CallFingerprints, report: Reporter, *, onl
     return changed
 
 
-def with_message(refusal: Refusal, message: str) -> ShortcutBody:
-    return {**refusal[0], "refusal": {**refusal[1], "message": message}}
+def with_message(refusal: Refusal, message: str, state: DirectState = "refused") -> ShortcutBody:
+    return {**refusal[0], "refusal": {**refusal[1], "message": message}, "has_no_gain": state == "not-worth-it"}
 
 
 def withdraw_if_printing(call: JitCall, report: Reporter) -> None:

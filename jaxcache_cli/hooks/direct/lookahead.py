@@ -125,7 +125,7 @@ Path = tuple[PathStep, ...]
 ANYWHERE: list[Path] = [()]
 
 
-class _Follower:
+class _PathFinder:
     """Follows values through one function. A variable's value is known only in a frame, just before its use."""
 
     def __init__(
@@ -178,8 +178,8 @@ class _Follower:
     def is_builtin(self, callee: _Op, names: Collection[str]) -> bool:
         return callee.name == "LOAD_GLOBAL" and callee.value in names and callee.value not in self._namespace
 
-    def _further(self, namespace: dict[str, Any], closure: dict[str, object]) -> _Follower:
-        return _Follower(namespace, closure, self._handovers)
+    def _further(self, namespace: dict[str, Any], closure: dict[str, object]) -> _PathFinder:
+        return _PathFinder(namespace, closure, self._handovers)
 
     def _into(self, argument: _Argument, code: CodeType, frame: FrameType | None) -> list[Path]:
         name = argument.callee.value
@@ -195,8 +195,8 @@ class _Follower:
         positional = inner.co_varnames[: inner.co_argcount]
         named = _keywords_of(inner)
         parameter = dict(enumerate(positional)).get(place) if isinstance(place, int) else place in named and place
-        follower = self._further(function.__globals__, closure_of(function))
-        return follower.of_variable(inner, parameter) if parameter else ANYWHERE
+        finder = self._further(function.__globals__, closure_of(function))
+        return finder.of_variable(inner, parameter) if parameter else ANYWHERE
 
     def of_variable(self, code: CodeType, name: str) -> list[Path]:
         """The paths of all loads of a variable, here or in an inner function."""
@@ -213,8 +213,8 @@ class _Follower:
         for each in codes:
             for at, op in enumerate(_ops(each)):
                 if type(op.value) is str and op.value == name and ("DEREF" if is_cell else "LOAD_FAST") in op.name:
-                    is_load = op.name in _VARIABLES
-                    paths |= dict.fromkeys(self.after(each, at, None) if is_load else [()] * ("LOAD" in op.name))
+                    if "LOAD" in op.name:
+                        paths |= dict.fromkeys(self.after(each, at, None) if op.name in _VARIABLES else ANYWHERE)
                     if () in paths:
                         return ANYWHERE
         return list(paths) or [(PathStep("nothing"),)]
@@ -232,13 +232,13 @@ def paths_in(frame: FrameType, name: str) -> tuple[list[Path], bool]:
     """The paths of the global or the attribute that a frame is loading, and whether they are the same each time."""
     if (at := _load_at(frame.f_code, frame.f_lasti, name)) is None:
         return ANYWHERE, True
-    follower = _Follower(frame.f_globals, {})
-    return follower.after(frame.f_code, at, frame), follower.is_constant
+    finder = _PathFinder(frame.f_globals, {})
+    return finder.after(frame.f_code, at, frame), finder.is_constant
 
 
 def paths_of(function: FunctionType, name: str) -> list[Path]:
     """The paths of a function's parameter or free variable."""
-    return _Follower(function.__globals__, closure_of(function)).of_variable(function.__code__, name)
+    return _PathFinder(function.__globals__, closure_of(function)).of_variable(function.__code__, name)
 
 
 def paths_of_keyword(function: FunctionType, name: str) -> list[Path]:
@@ -251,7 +251,7 @@ def is_only_written_to(frame: FrameType, name: str) -> bool:
         return False
     ops = _ops(frame.f_code)
     if argument := _as_argument(ops, at):
-        return argument.place == "file" and _Follower(frame.f_globals, {}).is_builtin(argument.callee, ["print"])
+        return argument.place == "file" and _PathFinder(frame.f_globals, {}).is_builtin(argument.callee, ["print"])
     return ops[at + 1].name == "LOAD_ATTR" and ops[at + 1].value in ("write", "flush")
 
 

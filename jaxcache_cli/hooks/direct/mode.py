@@ -109,6 +109,7 @@ class DirectMode:
                 self._leave_to_jax(call)
 
     def _leave_to_jax(self, call: JitCall) -> None:
-        call.traces.is_traced = True
         if call.traces.earlier_calls:
             self._planner.leave_to_jax(call, functools.partial(self._report, call.jitted))
+        else:  # Which spares the planner's import.
+            call.traces.is_traced = True

@@ -19,9 +19,10 @@ from .earlier_calls import withdraw_if_changed, withdraw_if_printing
 from .jax.executable import DirectExecutable
 from .jax.jit_call import CallPlan, JitCall, default_backend, setting_against
 from .jax.patch_scan import PatchScanner
-from .process import DirectHost, ProcessState, Reporter
+from .process import DirectHost, ProcessState
 from .serving import serve_from
 from .shortcut_store import ShortcutStore
+from .worth import Reporter
 
 _MAX_RECORDINGS = 32
 """The limit for each function, so that one which is traced without end costs a bounded time."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType
@@ -11,7 +12,6 @@ from typing import Any, Protocol
 
 from ...clock import time
 from ...runs.context import RunContext
-from ...runs.events import DirectState
 from ...store.user import PerCacheStore
 from ..cache import FolderCache, HookedCache
 from ..jax.timers import Stopwatch
@@ -32,10 +32,6 @@ class DirectHost(Protocol):
     def listening(self, listener: Listener) -> contextlib.AbstractContextManager[None]: ...
 
 
-class Reporter(Protocol):
-    def __call__(self, state: DirectState, message: str, seconds: float = 0.0, /) -> None: ...
-
-
 @dataclass
 class ProcessState:
     monitor: Monitor
@@ -48,15 +44,16 @@ class ProcessState:
     """Held while a trace is watched, which is one at a time."""
     earlier_calls: dict[Any, Any] = field(default_factory=dict)
     """Those of all functions, by their shortcuts' names, since they may share an inner one's trace."""
-    taken: set[int] = field(default_factory=set)
-    """The ids of the functions that have had one."""
-    keyed_flattens: dict[int, object] = field(default_factory=dict)
-    """By the id of a pytree's class, its function to flatten with keys, which JAX's registry hides."""
+    taken: weakref.WeakValueDictionary[int, Any] = field(default_factory=weakref.WeakValueDictionary)
+    """By id, the functions that have had one."""
+    keyed_flattens: dict[int, tuple[type, object]] = field(default_factory=dict)
+    """By id, each pytree's class and its function to flatten with keys, which JAX's registry hides."""
     _trace_times: dict[str, TraceTimes] = field(default_factory=dict)
 
     def note_registration(self, frame: FrameType) -> None:
-        """Note a pytree's class, from a frame of `REGISTER_NODE`."""
-        self.keyed_flattens[id(frame.f_locals["nodetype"])] = frame.f_locals["flatten_with_keys_func"]
+        """Note a pytree's class, from a frame of `REGISTER_NODE`. JAX keeps to the first registration."""
+        kind, flatten = frame.f_locals["nodetype"], frame.f_locals["flatten_with_keys_func"]
+        self.keyed_flattens.setdefault(id(kind), (kind, flatten))
 
     def trace_times(self, cache: FolderCache) -> TraceTimes:
         if (place := cache.location.place) not in self._trace_times:

@@ -107,14 +107,16 @@ class StoredRefusal(TypedDict):
     """The shallow fingerprint."""
 
 
-class _ShortcutTiming(TypedDict, total=False):
+class _ShortcutWorth(TypedDict, total=False):
     seconds: float
     """Of tracing and lowering."""
     check_seconds: float
     """What a hit would take. A refusal has it if that is the reason."""
+    has_no_gain: bool
+    """Whether a refusal is for want of a saving, and not of safety."""
 
 
-class ShortcutBody(_ShortcutTiming):
+class ShortcutBody(_ShortcutWorth):
     function: str
     process: str
     outline: str

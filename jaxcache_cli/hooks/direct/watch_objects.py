@@ -113,7 +113,8 @@ class ObjectWatch:
         if not reads.is_partial(instance):
             return
         if not self.findings.is_in_trace(frame):
-            reads.written_aside.update([id(instance)] * (name == "__dict__" or not is_read))
+            if name == "__dict__" or not is_read:
+                reads.written_aside.add(id(instance))
             return
         is_dict = is_read and name == "__dict__"
         if type(name) is not str or (name in _TAKING_ALL and not is_dict):

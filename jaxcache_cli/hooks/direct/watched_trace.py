@@ -53,7 +53,7 @@ class WatchedTrace:
         self.registered: list[type] = []
         """The classes that it has made pytrees."""
         self.ran_only_afresh: list[CodeType] = []
-        self._others = _other_threads()
+        self._others: dict[FrameType, int | None] = {}
 
     @contextmanager
     def watching(self, outer: FrameType, probes: Probes) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Remembers which functions trace sooner than a hit could check them, so that those cost nothing more."""
+"""What direct mode saves, net, and which functions trace sooner than a hit could check them."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import contextlib
 import sys
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from ...clock import time
 from ...debug import swallowing
 from ...encoding import short_digest, to_json
 from ...errors import JaxCacheError, MissingError
+from ...runs.events import DirectState
 from ...schema import from_json
 from ...store.user import PerCacheStore
 from ..request import Listener, Request
@@ -23,6 +24,10 @@ _GROWTH = 2
 
 Timing = tuple[float, float]
 """The seconds of a trace with its lowering, and of a hit's check."""
+
+
+class Reporter(Protocol):
+    def __call__(self, state: DirectState, message: str, seconds: float = 0.0, /) -> None: ...
 
 
 class TraceTimes:
@@ -76,6 +81,29 @@ def is_too_quick(timing: Timing, minimum: float | None) -> bool:
 def too_quick(timing: Timing, minimum: float | None) -> str:
     limit = f"a hit's check takes {timing[1]:.2f} s" if minimum is None else f"the minimum is {minimum:g} s"
     return f"its trace takes {timing[0]:.2f} s, and {limit}"
+
+
+class NetReporter:
+    """Reports a call's states, each with what it has spared less what direct mode has added since the last."""
+
+    def __init__(self, report: Reporter, started: float) -> None:
+        self._report, self.cost = report, 0.0
+        self._busy_since: float | None = started
+
+    def resume(self) -> None:
+        self._busy_since = self._busy_since or time.perf_counter()
+
+    def pause(self) -> None:
+        """Stop counting the time as direct mode's own."""
+        if self._busy_since is not None:
+            self.cost, self._busy_since = self.cost + time.perf_counter() - self._busy_since, None
+
+    def __call__(self, state: DirectState, message: str, seconds: float = 0.0, /) -> None:
+        if self._busy_since is not None:
+            self.pause()
+            self.resume()
+        net, self.cost = seconds - self.cost, 0.0
+        self._report(state, message, net)
 
 
 class TimedCall(Listener):

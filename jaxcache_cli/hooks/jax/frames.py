@@ -8,7 +8,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from .jax_patterns import EQUINOX_JIT, NNX_JIT, jax_folder
 _Locals = Mapping[str, Any]
 
 _PASSED_OVER = (os.path.abspath(os.path.join(__file__, "../..")), contextlib.__file__)
-PMAP_WRAPPER = re.compile(r"_fun at .*/_src/pmap\.py:")
+_PMAP_WRAPPER = re.compile(r"_fun at .*/_src/pmap\.py:")
 _MARK = "<jaxcache>"
 _SHARED_IF_ALIGNED = 64
 _COMPILING, _CALLING, _TRACING = "from_hlo", "cache_miss", names.TRACING_CALL.path
@@ -193,12 +193,24 @@ def jitted_call(info: Any, function: Any, args: Sequence[object], kwargs: dict[s
     named = list(getattr(getattr(info, "fun_signature", None), "parameters", ()))
     named += [f"number {index}" for index in range(len(named), len(args))]
     others = dict(zip(named, args, strict=False)) | dict(sorted(kwargs.items()))
-    chosen = [named[index % len(args)] for index in statics[0] if -len(args) <= index < len(args)]
+    chosen = [named[index] for index in static_positions(statics[0], len(args))]
     values = {name: others.pop(name) for name in (*chosen, *statics[1]) if name in others}
     source = getattr(info, "fun_sourceinfo", None)
-    if source and PMAP_WRAPPER.match(source):
-        source, function = None, _unwrapped(inspect.getclosurevars(inspect.unwrap(function)).nonlocals.get("fun"))
+    if source and (mapped := under_pmap(function, source)) is not None:
+        source, function = None, mapped
     return JittedCall(source, function, values, others, sorted(kwargs))
+
+
+def static_positions(numbers: Iterable[int], count: int) -> list[int]:
+    """Which of so many arguments `static_argnums` means."""
+    return [index % count for index in numbers if -count <= index < count]
+
+
+def under_pmap(function: Any, source: str) -> object:
+    """The program's function, if this is the one of JAX's that `pmap` jits in its place."""
+    if not _PMAP_WRAPPER.match(source):
+        return None
+    return _unwrapped(inspect.getclosurevars(inspect.unwrap(function)).nonlocals.get("fun"))
 
 
 def compile_inputs(lowering: _Locals) -> CompileInputs:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ...keys.signature import Argument, Signature
 from . import names
-from .frames import CompileInputs, JittedCall, compile_inputs, describe_type, jitted_call
+from .frames import CompileInputs, JittedCall, compile_inputs, describe_type, jitted_call, static_positions
 
 
 class CachedTrace(NamedTuple):
@@ -43,7 +43,7 @@ class CachedTrace(NamedTuple):
         kwargs = {name: trees.pop() for name in reversed(signature.dynamic_arg_names)}
         kwargs |= {name: statics.pop() for name in reversed(signature.static_arg_names)}
         length = len(trees) + len(statics)
-        positions = {index % length for index in self.info.static_argnums if -length <= index < length}
+        positions = static_positions(self.info.static_argnums, length)
         args = [(statics if index in positions else trees).pop(0) for index in range(length)]
         return jitted_call(self.info, self.function, args, kwargs)
 

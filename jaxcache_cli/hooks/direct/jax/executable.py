@@ -18,7 +18,7 @@ from ...jax.names import DirectNames
 from ...jax.patches import patches
 from ...jax.timers import REQUEST_EVENT
 from ..allowlist import RefusalError
-from .jit_call import SLOW_PATH, FastPathResult, JitCall, default_backend, unseen
+from .jit_call import SLOW_PATH, FastPathResult, JitCall, default_backend, trace_as_placed
 
 CALLS_BACK = "it calls back to Python, as jax.debug.print and Equinox's error checks do"
 
@@ -179,8 +179,7 @@ def without_earlier_traces() -> Iterator[None]:
 
 
 def lower_afresh(call: JitCall) -> Any:
-    traced = contextvars.copy_context().run(DirectNames.TRACE.get(), unseen(call.jitted), *call.args, **call.kwargs)
-    traced._meta_tys_flat = list(call.placed)  # The call may since have donated some of its arrays.
+    traced = contextvars.copy_context().run(trace_as_placed, call.jitted, call.args, call.kwargs, call.placed)
     # Or the program's classes would be built around stand-ins for arrays.
     traced._in_tree = sys.modules["jax"].tree.structure(((0,) * len(call.placed), {}))
     return traced.lower()

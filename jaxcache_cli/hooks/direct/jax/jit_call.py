@@ -6,7 +6,7 @@ import functools
 import operator
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +15,7 @@ from ....formats.releases import tested_releases
 from ....units import version_tuple
 from ...capture.introspection import OUR_FOLDER, attribute, closure_of, source_of, unwrapped
 from ...jax import names, signals, state, versions
-from ...jax.frames import PMAP_WRAPPER, JaxFrames
+from ...jax.frames import JaxFrames, static_positions, under_pmap
 from ...jax.jax_patterns import jax_folder
 from ...jax.names import DirectNames, Name
 from ...jax.signals import shielded
@@ -125,12 +125,9 @@ class JittedFunction(NamedTuple):
 def _jitted(function: Any, info: Any, name: str) -> JittedFunction | None:
     """None for JAX's own, since it also jits each of its operations. `pmap` wraps the program's in one of those."""
     source = str(info.fun_sourceinfo)
-    if PMAP_WRAPPER.match(source):
-        mapped = closure_of(unwrapped(function)).get("fun")
-        name, source = (
-            attribute(mapped, "__name__") or attribute(unwrapped(mapped), "__name__"),
-            source_of(mapped) or "",
-        )
+    if (mapped := under_pmap(function, source)) is not None:
+        name = attribute(mapped, "__name__") or attribute(unwrapped(mapped), "__name__")
+        source = source_of(mapped) or ""
     place = source.partition(" at ")[2]
     return None if place.startswith(jax_folder()) else JittedFunction(function, info, str(name), place or None)
 
@@ -157,7 +154,7 @@ class JitCall:
         self.memory: CallMemory = _kept_like_a_trace(CallMemory)(*key)
         self.traces: Traces = _kept_like_a_trace(Traces)(function, *key[2:])
         self.args, self.kwargs = args, kwargs
-        self.static_positions = {index % len(args) for index in info.static_argnums if -len(args) <= index < len(args)}
+        self.static_positions = set(static_positions(info.static_argnums, len(args)))
         self.spelling = len(args), tuple(sorted(kwargs))
         has_tracers = any(isinstance(leaf, sys.modules["jax"].core.Tracer) for leaf in self.leaves)
         self.is_inside_a_trace = has_tracers or is_tracing()
@@ -248,7 +245,7 @@ class JitPatch:
             if served := plan.serve():
                 return served
             with plan:
-                lowered = DirectNames.TRACE.get()(unseen(jitted), *args, **kwargs).lower()
+                lowered = _trace(jitted, args, kwargs).lower()
             return plan.staged(lowered)
 
         DirectNames.LOWER.set(lower)
@@ -279,9 +276,16 @@ class JitPatch:
         return JitCall(jitted, given["args"], given["kwargs"]) if jitted else None
 
 
-def unseen(jitted: JittedFunction) -> object:
-    """What `TRACE` takes for that function, where the trace is one that we know of."""
-    return SimpleNamespace(_fun=jitted.function, _jit_info=jitted.info)
+def _trace(jitted: JittedFunction, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """JAX's trace of a call that we know of, which `call_to_stage` therefore passes by."""
+    return DirectNames.TRACE.get()(SimpleNamespace(_fun=jitted.function, _jit_info=jitted.info), *args, **kwargs)
+
+
+def trace_as_placed(jitted: JittedFunction, args: Sequence[Any], kwargs: dict[str, Any], placed: Sequence[Any]) -> Any:
+    """The same, with its arrays placed as they were then. They may since have been donated, or let go."""
+    traced = _trace(jitted, args, kwargs)
+    traced._meta_tys_flat = list(placed)
+    return traced
 
 
 def code_of(name: Name) -> CodeType:

@@ -96,7 +96,7 @@ class PatchScan:
         self._origin_of = functools.cache(owner_of_module)
         self.snapshot = _ScanSnapshot()
 
-    def run(self, modules: list[str], keyed_flattens: dict[int, object]) -> PatchScan:
+    def run(self, modules: list[str], keyed_flattens: dict[int, tuple[type, object]]) -> PatchScan:
         self.snapshot.mappings.append(keyed_flattens)
         for name in (*modules, *_ALSO_SCANNED):
             if namespace := module_named(name):
@@ -104,8 +104,8 @@ class PatchScan:
         while self._tables:
             self._scan_table(*self._tables.pop())
         self._add_tree_nodes()
-        for kind, flatten in keyed_flattens.items():
-            self.rules[kind].append(flatten)
+        for kind, flatten in keyed_flattens.values():
+            self.rules[id(kind)].append(flatten)
         for _, patch in self.patches:
             self.places.pop(id(patch), None)
         self.digest = hashlib.sha256(b"".join(sorted(marshal.dumps(row, 2) for row in self._rows))).digest()
@@ -278,7 +278,7 @@ class PatchScan:
 class PatchScanner:
     """Keeps a process's latest scans, and scans again only if something has been replaced."""
 
-    def __init__(self, keyed_flattens: dict[int, object]) -> None:
+    def __init__(self, keyed_flattens: dict[int, tuple[type, object]]) -> None:
         self._keyed_flattens = keyed_flattens
         self._latest: dict[tuple[str, ...], PatchScan] = {}
         self.seconds = 0.0

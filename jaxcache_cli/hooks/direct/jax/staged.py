@@ -11,11 +11,8 @@ from typing import Any
 from ...jax.names import DirectNames
 from ..allowlist import RefusalError
 from .executable import DirectExecutable, Dispatch
-from .jit_call import JitCall, JittedFunction, unseen
-
-
-def _jax() -> Any:
-    return sys.modules["jax"]
+from .jit_call import JitCall, JittedFunction, trace_as_placed
+from .values import jax_module
 
 
 def dispatch_of(compiled: Any) -> Dispatch:
@@ -26,7 +23,7 @@ def dispatch_of(compiled: Any) -> Dispatch:
     arguments = DirectNames.TREES.get().flatten(compiled.args_info)[0]
     types, names = executable._all_args_info.in_avals, executable._all_args_info.debug_info.arg_names
     staged = given.in_tree, tuple((each._aval, each.donated) for each in arguments), tuple(types), names
-    results = [_jax().ShapeDtypeStruct(each.shape, each.dtype) for each in executable.out_avals]
+    results = [jax_module().ShapeDtypeStruct(each.shape, each.dtype) for each in executable.out_avals]
     return Dispatch(executable, given.out_tree, results, len(arguments), (), list(given.const_args), staged)
 
 
@@ -35,13 +32,13 @@ def compiled_from(program: DirectExecutable, jitted: JittedFunction) -> Any:
     executable, debug = program.executable, DirectNames.DEBUG_INFO.get()("jit", jitted.info.fun_sourceinfo, names, None)
     executable._all_args_info = DirectNames.ALL_ARGUMENTS.get()(types, debug)
     executable._unloaded_executable.all_args_info = executable._all_args_info
-    args_info = tree.unflatten([_jax().stages.ArgInfo(*each) for each in arguments])
-    return _jax().stages.Compiled(executable, list(program.constants), args_info, program.out_tree)
+    args_info = tree.unflatten([jax_module().stages.ArgInfo(*each) for each in arguments])
+    return jax_module().stages.Compiled(executable, list(program.constants), args_info, program.out_tree)
 
 
 @functools.cache
 def _lowered_class() -> Any:
-    base: Any = _jax().stages.Lowered
+    base: Any = jax_module().stages.Lowered
 
     class Lowered(base):  # type: ignore[misc]
         """It can be compiled. For anything more, it takes the rest from a real one."""
@@ -77,15 +74,17 @@ class AwaitedCompile:
     """What JAX has lowered under watch. Its first plain `compile` goes through `finish`, which ends the recording."""
 
     def __init__(self, lowered: Any, finish: Callable[[Any], tuple[Any, Any]], on_more: Callable[[], None]) -> None:
-        self._lowered, self._waiting, self._on_more = lowered, [finish], on_more
+        self._lowered, self._on_more = lowered, on_more
+        self._finish: Callable[[Any], tuple[Any, Any]] | None = finish
 
     def stand_in(self) -> Any:
         return lowered_like(self._lowered, self._compile, self._hand_over)
 
     def _compile(self) -> Any:
-        if not self._waiting:
+        finish, self._finish = self._finish, None
+        if finish is None:
             return self._lowered.compile()
-        compiled, on_more = self._waiting.pop()(self._lowered)
+        compiled, on_more = finish(self._lowered)
         self._on_more = on_more or self._on_more
         return compiled
 
@@ -96,22 +95,21 @@ class AwaitedCompile:
 
 def later_lowering(call: JitCall, on_trace: Callable[[], object]) -> Callable[[], Any]:
     """A way to lower that call as now: with JAX's settings and mesh of this moment, and holding none of its arrays."""
-    info, placed, count = call.jitted.info, list(call.placed), len(call.args)
+    info, placed, count = call.jitted.info, call.placed, len(call.args)
     static = {*call.static_positions, *info.static_argnames}
     given: dict[Any, Any] = dict(enumerate(call.args)) | call.kwargs
     trees = {name: DirectNames.TREES.get().flatten(each) for name, each in given.items() if name not in static}
     types = {id(leaf): each.aval for leaf, each in zip(call.leaves, placed, strict=True)}
     for name, (leaves, tree) in trees.items():
         given[name] = tree, [types.get(id(leaf)) or DirectNames.ARGUMENT.get()(leaf).aval for leaf in leaves]
-    jitted, context = unseen(call.jitted), _context_of_now()
+    jitted, context = call.jitted, _context_of_now()
 
     def lower() -> Any:
         on_trace()
         made = {name: each if name in static else each[0].unflatten(each[1]) for name, each in given.items()}
+        args = [made.pop(index) for index in range(count)]
         with context():
-            traced = DirectNames.TRACE.get()(jitted, *(made.pop(index) for index in range(count)), **made)
-            traced._meta_tys_flat = placed
-            return traced.lower()
+            return trace_as_placed(jitted, args, made, placed).lower()
 
     return lower
 

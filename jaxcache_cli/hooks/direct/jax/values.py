@@ -25,7 +25,7 @@ class ValueCodec(NamedTuple):
     put_together: Callable[..., Any] | None = None
 
 
-def _jax() -> Any:
+def jax_module() -> Any:
     return sys.modules["jax"]
 
 
@@ -34,7 +34,7 @@ def _is_jaxs(definition: Any) -> bool:
 
 
 def _device_with(platform: str, number: int) -> Any:
-    return next(device for device in _jax().devices(platform) if device.id == number)
+    return next(device for device in jax_module().devices(platform) if device.id == number)
 
 
 def _mesh_parts(mesh: Any) -> Parts:
@@ -42,7 +42,7 @@ def _mesh_parts(mesh: Any) -> Parts:
 
 
 def _mesh(devices: Parts, shape: Parts, axis_names: Parts, axis_types: Parts) -> Any:
-    return _jax().sharding.Mesh(sys.modules["numpy"].array(devices).reshape(shape), axis_names, axis_types)
+    return jax_module().sharding.Mesh(sys.modules["numpy"].array(devices).reshape(shape), axis_names, axis_types)
 
 
 def _xla_sharding(devices: Parts, proto: bytes, memory_kind: str | None) -> Any:
@@ -68,7 +68,7 @@ def _tree_parts(tree: Any) -> Parts:
 
 def parts_of_tree(value: Any) -> Parts:
     """The classes and the static values in a tree's definition. Anything else has none."""
-    return _tree_parts(value) if type(value) is _jax().tree_util.PyTreeDef else ()
+    return _tree_parts(value) if type(value) is jax_module().tree_util.PyTreeDef else ()
 
 
 def keys_in_tree(parts: Parts) -> list[bool]:
@@ -78,7 +78,7 @@ def keys_in_tree(parts: Parts) -> list[bool]:
 
 def _tree(*nodes: Any) -> Any:
     made: list[Any] = []
-    make, registry = _jax().tree_util.PyTreeDef.from_node_data_and_children, DirectNames.TREES.get()
+    make, registry = jax_module().tree_util.PyTreeDef.from_node_data_and_children, DirectNames.TREES.get()
     for index in range(len(nodes) - 3, -1, -3):
         kind, auxiliary, count = nodes[index : index + 3]
         made.append(make(registry, None if kind is None else (kind, auxiliary), [made.pop() for _ in range(count)]))
@@ -105,7 +105,7 @@ _BY_ARGUMENTS = ValueCodec("JAX value", _arguments_of, _made_by)
 
 @functools.cache
 def _codecs() -> dict[type, ValueCodec]:
-    jax, xla = _jax(), names.XLA.get()
+    jax, xla = jax_module(), names.XLA.get()
     layouts = sys.modules["jax._src.layout"]
     return {
         jax.Device: ValueCodec("device", lambda device: (device.platform, device.id), _device_with),
@@ -195,7 +195,7 @@ def on_host(array: Any) -> Any:
     array = array._base_array if type(array) is DirectNames.KEY_ARRAY.get() else array
     if is_array(type(array)):  # An array keeps its copy on the host for as long as it lives, so we ask a twin.
         array = array._rewrap_with_aval_and_sharding(array.aval, array.sharding)
-    with _jax().transfer_guard("allow"):
+    with jax_module().transfer_guard("allow"):
         return sys.modules["numpy"].asarray(array)
 
 

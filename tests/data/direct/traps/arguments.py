@@ -1,5 +1,6 @@
 """What a call is given, and the settings under which it is made."""
 
+import contextlib
 import dataclasses
 
 import jax
@@ -94,6 +95,23 @@ def flatten_function_of_a_class_that_only_the_trace_uses():
     index = either(0, 1)
     jax.tree_util.register_pytree_node(Pair, lambda pair: ([pair.both[index]], None), lambda _, got: got)
     return run(lambda x: jax.tree.leaves(Pair(x, -x))[0])
+
+
+@notices("name changed")
+def keys_of_a_class_whose_second_registration_fails():
+    class Pair:
+        pass
+
+    def register(name):
+        keyed = [(jax.tree_util.GetAttrKey("first"), 1)]
+        jax.tree_util.register_pytree_with_keys(
+            Pair, lambda _: (keyed * len(name), None), lambda *_: Pair(), lambda _: ([1], None)
+        )
+
+    register(either("a", "ab"))
+    with contextlib.suppress(ValueError):
+        register("abc")
+    return run(lambda x: x * len(jax.tree.leaves_with_path(Pair())))
 
 
 @notices("Pair changed")

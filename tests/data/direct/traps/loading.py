@@ -26,7 +26,7 @@ def unused_argument():
 
 
 @hits()
-def donated_argument():
+def argument_that_is_donated():
     given = jnp.asarray(GIVEN) + 0
     return run(lambda x: x + 1, given, donate_argnums=0), given.is_deleted()
 
