@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -14,7 +13,6 @@ from typing import Any, TypeVar
 from ...runs.events import DirectState
 from ...store.sidecars.shortcuts import ShortcutName
 from ..cache import FolderCache
-from ..capture.introspection import owner_of_file
 from ..faults import failing_open
 from ..jax.signals import shielded
 from .call_fingerprints import BeforeTrace, CallFingerprints
@@ -25,7 +23,7 @@ from .jax import executable
 from .jax.executable import DirectExecutable
 from .jax.staged import AwaitedCompile
 from .process import ProcessState
-from .recording import RecordedTrace, Recording
+from .recording import RecordedTrace, Recording, is_own_line, shortened
 from .serving import OTHER_CONSTANTS, OTHER_EFFECTS, OTHER_PROGRAM, OTHER_RESULT, Effects, ShortcutLoader, serve_from
 from .shortcut import Manifest, Shortcut, ShortcutBody, StoredRefusal, TraceOutcome
 from .shortcut_store import ShortcutStore
@@ -362,21 +360,27 @@ class DirectCall:
             name = self._store.add("confirmed", body, spent)
             self._report("recording", "two runs agree, so the next one skips its trace")
         else:
-            name, change = self._store.add("candidate", body, spent), self._change()
+            name, change = self._store.add("candidate", body, spent), self._change(recording.readers)
             self._report(
                 "changed" if change else "recording", change or "it hits once another run agrees with this one"
             )
         return [name]
 
-    def _change(self) -> str | None:
-        """What differs from the last time that another process recorded this call."""
+    def _change(self, readers: dict[str, str] | None = None) -> str | None:
+        """What differs from the most alike of this call's recordings by other processes."""
         earlier = [each for each in self._known if each.body["digest"] and each.body["process"] != self._process]
-        for shortcut in sorted(earlier, key=lambda each: each.body["outline"] != self._outline):
-            if isinstance(before := self._fingerprints.befores.get(shortcut.manifest), BeforeTrace):
-                is_same = before.fingerprint.digest == shortcut.body["digest"]
-                if is_same and shortcut.body["history"] in (None, before.lru_caches.digest):
-                    return None
-                return describe_change(shortcut.body["notes"], before.notes())
+        befores = self._fingerprints.befores.items()
+        now = {manifest: (each, each.notes()) for manifest, each in befores if isinstance(each, BeforeTrace)}
+        if shortcut := min(
+            (each for each in earlier if each.manifest in now),
+            key=lambda each: len(each.body["notes"].items() ^ now[each.manifest][1].items()),
+            default=None,
+        ):
+            before, notes = now[shortcut.manifest]
+            is_same = before.fingerprint.digest == shortcut.body["digest"]
+            if is_same and shortcut.body["history"] in (None, before.lru_caches.digest):
+                return None
+            return describe_change(shortcut.body["notes"], notes, readers)
         is_new_kind = not self._known and self._store.has_others_from_before(self._shared.started_ns)
         return "its arguments' types, names or placements changed" if is_new_kind else None
 
@@ -398,9 +402,8 @@ class DirectCall:
         self, state: DirectState, objection: Objection, recording: Recording, wrong: list[ShortcutName]
     ) -> None:
         defined = self._call.jitted.source
-        is_own = defined and owner_of_file(defined.rpartition(":")[0]) == "own"
-        source = objection.source or (not is_own and recording.first_source) or defined
-        message = objection.reason + (f", at {source.removeprefix(os.getcwd() + '/')}" if source else "")
+        source = objection.source or (not is_own_line(defined) and recording.first_source) or defined
+        message = objection.reason + (f", at {shortened(source)}" if source else "")
         self._report(state, message)
         if self._fingerprints.outdated and state != "stale":
             self._store.remove(wrong)  # Each run must see it again, in case an earlier call's refusal has lapsed.

@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import pathlib
+import re
 import stat
 import sys
 import zlib
@@ -41,7 +42,8 @@ from .walk import ATOMS, ArrayDigests, Intrusion, LruCache, Place, Position, Rea
 
 # Shortcuts store labels, and how one begins is all that they have of its kind.
 _TEXT_LABEL, _PACKAGE_LABEL, _PATCH_LABEL = "the text of ", "the package ", "the patch to "
-_JAXS_CODE = "JAX's own code, or which of its modules the program imports,"
+_JAXS_CODE, _JAXS_PART = "JAX's own code", "what is in "
+_ONLY_NOTED = (_TEXT_LABEL, _JAXS_PART)
 _VAGUE = (_JAXS_CODE, executable.CONTEXT)
 
 _ABSENT = ("no such global",)
@@ -72,7 +74,8 @@ class TraceFingerprint(NamedTuple):
         return {id(each): names.get(_spelled(place)) for place, each in self.objects.items()}
 
     def notes(self) -> dict[str, str]:
-        return self.rows.notes() | _notes_on_files(self.walk.codes.values())
+        parts = {_JAXS_PART + place: _tag(checksum) for place, checksum in self.walk.scan.checksums.items()}
+        return self.rows.notes() | _notes_on_files(self.walk.codes.values()) | parts
 
 
 @functools.cache
@@ -310,6 +313,10 @@ def _releases_of(site: str, package: str) -> tuple[tuple[str, int], ...]:
 # What differs between two fingerprints, from their notes.
 
 
+def _tag(checksum: int) -> str:
+    return f"{checksum:08x}"[-TAG_DIGITS:]
+
+
 def _notes_on_files(codes: Iterable[CodeType]) -> dict[str, str]:
     """A tag for each source file, which no fingerprint has. It tells an edit from a choice of another function."""
     checksums: dict[str, int] = {}
@@ -317,19 +324,19 @@ def _notes_on_files(codes: Iterable[CodeType]) -> dict[str, str]:
         with swallowing(OSError), open(path, "rb") as file:
             label = _TEXT_LABEL + os.path.basename(path)
             checksums[label] = zlib.crc32(file.read(), checksums.get(label, 0))
-    return {label: f"{checksum:08x}"[:TAG_DIGITS] for label, checksum in checksums.items()}
+    return {label: _tag(checksum) for label, checksum in checksums.items()}
 
 
 def differing_labels(before: dict[str, str], after: dict[str, str]) -> list[str]:
     """The differing labels that say most. One that only one side has mostly follows from some other change."""
     changed = [label for label in after if before.get(label, after[label]) != after[label]]
-    one_sided = [label for label in sorted(before.keys() ^ after.keys()) if not label.startswith(_TEXT_LABEL)]
+    one_sided = [label for label in sorted(before.keys() ^ after.keys()) if not label.startswith(_ONLY_NOTED)]
     edited = [
         label
         for label in changed
         if label.startswith(_TEXT_LABEL) and label.replace(_TEXT_LABEL, CODE_LABEL) in changed
     ]
-    changed = [label for label in changed if not label.startswith(_TEXT_LABEL)]
+    changed = [label for label in changed if not label.startswith(_ONLY_NOTED)]
     return (
         edited + [label for label in changed if label.startswith(_PACKAGE_LABEL)]
         or sorted((label for label in one_sided if label.startswith(_PATCH_LABEL)), key=len)[:1]
@@ -339,12 +346,29 @@ def differing_labels(before: dict[str, str], after: dict[str, str]) -> list[str]
     )
 
 
-def describe_change(before: dict[str, str], after: dict[str, str]) -> str:
-    phrases = [
-        f"{label.removeprefix(_TEXT_LABEL)} was edited" if label.startswith(_TEXT_LABEL) else f"{label} changed"
-        for label in differing_labels(before, after)
-    ]
-    return listing(phrases) or "something that it reads changed"
+def _change_in_jax(before: dict[str, str], after: dict[str, str]) -> str:
+    """The modules that only one side has imported, or else the places in which something has been replaced."""
+    earlier, now = ({each for each in notes if each.startswith(_JAXS_PART)} for notes in (before, after))
+    for verb, labels in (("now", now - earlier), ("no longer", earlier - now)):
+        if modules := sorted(label.removeprefix(_JAXS_PART) for label in labels if "[" not in label):
+            public = [name for name in modules if "._" not in name]
+            return f"the program {verb} imports {listing(public or modules, ', ')}"
+    places = sorted(label.removeprefix(_JAXS_PART) for label in now if before.get(label) != after[label])
+    return f"something in {listing(places, ', ') or 'JAX'} was patched or edited"
+
+
+def describe_change(before: dict[str, str], after: dict[str, str], readers: dict[str, str] | None = None) -> str:
+    """`readers` has, for each global of a library's, the program's line that leads to it."""
+
+    def phrase(label: str) -> str:
+        if label.startswith(_TEXT_LABEL):
+            return f"{label.removeprefix(_TEXT_LABEL)} was edited"
+        if label == _JAXS_CODE:
+            return _change_in_jax(before, after)
+        lines = (line for name, line in (readers or {}).items() if re.search(rf"(^| ){re.escape(name)}\b", label))
+        return f"{label} changed" + (f" (reached from {line})" if (line := next(lines, None)) else "")
+
+    return listing(list(map(phrase, differing_labels(before, after)))) or "something that it reads changed"
 
 
 # A quick stand-in for the fingerprint, which tells whether a refusal may have lapsed. If it misses a change, a function

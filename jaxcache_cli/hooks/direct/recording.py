@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 from ...clock import time
 from ...words import listing
 from ..cache import FolderCache
-from ..capture.introspection import nested_code
+from ..capture.introspection import nested_code, owner_of_file, owner_of_module
 from ..jax import mlir
 from ..jax.names import DirectNames
 from ..prefetch.load_list_builder import is_path_hashed, portable_name
@@ -66,6 +66,14 @@ class RecordedTrace(NamedTuple):
     outcome: TraceOutcome
     loading: LoadSettings
     traced: RealTrace
+
+
+def is_own_line(source: str | None) -> bool:
+    return bool(source and owner_of_file(source.rpartition(":")[0]) == "own")
+
+
+def shortened(source: str) -> str:
+    return source.removeprefix(os.getcwd() + "/")
 
 
 def _is_data(value: object) -> bool:
@@ -141,6 +149,13 @@ class Recording(Listener):
         """Where the program's own code began, which a library's wrapper hides from JAX."""
         ran = self._findings.ran.values()
         return next((source for code, source in ran if own_code_label(code)), None)
+
+    @property
+    def readers(self) -> dict[str, str]:
+        """For each global of a library's that the trace read, the program's line that led to it."""
+        sources = self._findings.sources.items()
+        read = ((fact, line) for fact, line in sources if fact.kind == "global" and is_own_line(line))
+        return {label_of(fact): shortened(line) for fact, line in read if owner_of_module(fact.subject) == "library"}
 
     @property
     def manifest_so_far(self) -> Manifest:

@@ -43,7 +43,7 @@ print(calls, type(step).__name__)
     assert (done.state, done.printed[1]) == ("hit", "[] PjitFunction")
 
 
-def test_an_edit_a_global_and_an_upgrade_are_each_named(confirmed):
+def test_an_edit_a_global_an_upgrade_and_an_import_are_each_named(confirmed):
     done = run(confirmed, factor=2, env={"RATE": 4})
     assert (done.state, done.message) == ("changed", "model.RATE changed")
     confirmed.write("model.py", MODEL.replace("x * RATE", "x * RATE * 3"))
@@ -54,6 +54,8 @@ def test_an_edit_a_global_and_an_upgrade_are_each_named(confirmed):
     (site / "fakelib-1.1.dist-info").rename(site / "fakelib-1.0.dist-info")
     confirmed.write("model.py", "# A comment moves every line.\n" + MODEL)
     assert run(confirmed).state == "hit"
+    confirmed.write("model.py", "import jax.experimental.ode\n" + MODEL)
+    assert run(confirmed).message == "the program now imports jax.experimental.ode, jax.flatten_util"
 
 
 def test_it_makes_no_difference_whether_a_library_had_its_bytecode(direct):

@@ -12,9 +12,9 @@ import hashlib
 import marshal
 import sys
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import chain
+from itertools import chain, repeat
 from operator import attrgetter, is_, methodcaller
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -79,6 +79,8 @@ def loaded_modules() -> list[str]:
 class PatchScan:
     def __init__(self) -> None:
         self.digest = b""
+        self.checksums: Counter[str] = Counter()
+        """Of each module's and each table's part of that, only for saying which has changed."""
         self.places: dict[int, str] = {}
         """By the id of each of JAX's own functions and primitives, its name."""
         self.patches: list[tuple[str, object]] = []
@@ -87,6 +89,7 @@ class PatchScan:
         """By the id of a primitive or a class that is not JAX's, what JAX's tables have for it."""
         self._names: list[object] = []
         self._rows: list[list[object]] = []
+        self._ended: list[bytes] = []
         """What goes into the digest, in any order, since JAX fills some of its tables in the order of a set."""
         self._is_foreign = False
         self._seen: set[int] = set()
@@ -101,15 +104,18 @@ class PatchScan:
         for name in (*modules, *_ALSO_SCANNED):
             if namespace := module_named(name):
                 self._scan_module(name, namespace)
+                self._end(name)
         while self._tables:
-            self._scan_table(*self._tables.pop())
+            name, table = self._tables.pop()
+            self._scan_table(name, table)
+            self._end(f"{name}[...]")
         self._add_tree_nodes()
         for kind, flatten in keyed_flattens.values():
             self.rules[id(kind)].append(flatten)
         for _, patch in self.patches:
             self.places.pop(id(patch), None)
-        self.digest = hashlib.sha256(b"".join(sorted(marshal.dumps(row, 2) for row in self._rows))).digest()
-        self._rows.clear()
+        self.digest = hashlib.sha256(b"".join(sorted(self._ended))).digest()
+        self._ended.clear()
         self.snapshot.take()
         return self
 
@@ -122,6 +128,12 @@ class PatchScan:
     def _begin(self, *parts: object) -> None:
         self._names = list(parts)
         self._rows.append(self._names)
+
+    def _end(self, place: str) -> None:
+        if rows := list(map(marshal.dumps, self._rows, repeat(2))):
+            self.checksums[place] += sum(map(zlib.crc32, rows))
+            self._ended += rows
+            self._rows.clear()
 
     def _scan_module(self, module: str, namespace: dict[str, Any]) -> None:
         is_jaxs, is_public = module not in _ALSO_SCANNED, "._" not in module
@@ -168,7 +180,10 @@ class PatchScan:
             self._names.append(len(name) > 2 and name[0] != "_" and value.__qualname__)
             module = value.__module__
             if self._origin_of(module) == "jax" and not module.endswith(_GENERATED) and self._is_new(value):
+                outer, self._rows = self._rows, []
                 self._scan_members(value.__name__, vars(value))
+                self._end(module)
+                self._rows = outer
         elif issubclass(kind, self._primitive):
             self._names.append(value.name)
             if self._is_new(value):

@@ -52,7 +52,7 @@ def weak_dictionary():
     return run(lambda x: fakelib.noted(key, x))
 
 
-@notices("fakelib._local changed")
+@notices("fakelib._local changed (reached from traps/libraries.py:")
 def thread_local():
     fakelib.set_local(either(1, 2))
     return run(lambda x: fakelib.local(x))

@@ -40,7 +40,7 @@ def internal_function():
         return run(lambda x: jnp.arctan(x))
 
 
-@notices("JAX's own code, or which")
+@notices("something in jax._src.lax.lax was patched")
 def internal_function_swapped_for_another():
     with mock.patch.object(private_lax, "asinh", either(private_lax.asinh, private_lax.cos)):
         return run(lambda x: jnp.arcsinh(x))
@@ -59,7 +59,7 @@ def method_of_tracers():
         return run(lambda x: -x)
 
 
-@notices("JAX's own code, or which")
+@notices("something in jax._src.numpy was patched")
 def default_of_a_jax_function():
     with mock.patch.object(jnp.eye, "__defaults__", either(jnp.eye.__defaults__, (None, 1, None))):
         return run(lambda x: jnp.eye(3) @ x)
@@ -88,7 +88,7 @@ def derivative_rule_of_jax():
         return run(lambda x: jax.jvp(jax.lax.log1p, [x], [x])[1])
 
 
-@notices("JAX's own code, or which")
+@notices("something in jax._src.interpreters.ad.primitive_jvps[...] was patched")
 def derivative_rule_swapped_for_another():
     swapped = {jax.lax.erf_p: ad.primitive_jvps[jax.lax.neg_p]}
     with mock.patch.dict(ad.primitive_jvps, either({}, swapped)):
