@@ -1,8 +1,8 @@
 """The fingerprints of one call before and after its trace, and what the `lru_cache`s that it can reach hold.
 
 A trace would use an `lru_cache`'s entries in the place of running its code. What a watched trace put there is accounted
-for by what that trace depended on, since a later run that skips the trace will not have it. Any other entry is
-fingerprinted as it is.
+for by what that trace depended on, since a later run that skips the trace will not have it. In a cache of the program's
+own, that includes the trace's arguments. Any other entry is fingerprinted as it is.
 """
 
 from __future__ import annotations
@@ -15,25 +15,28 @@ import sys
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import cached_property
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ...clock import time
 from ..capture.introspection import owner_of_file, owner_of_function
 from .allowlist import WATCHED, RefusalError
 from .describers import describer_for, new_walk
-from .fingerprint import Roots, SeenParts, TraceFingerprint, add_call, take_fingerprint
+from .fingerprint import WRITER_LABEL, Roots, SeenParts, TraceFingerprint, add_call, take_fingerprint
 from .jax import values
 from .jax.jit_call import JitCall
 from .jax.patch_scan import PatchScan, PatchScanner, loaded_modules
 from .shortcut import FunctionDigests, Manifest
-from .walk import ArrayDigests, Describer, LruCache, Position, Rows, Walk, code_digest, hashed
+from .walk import ATOMS, ArrayDigests, Describer, LruCache, Position, Rows, Walk, code_digest, hashed
 
 _SEARCHED_FOR_THE_FUNCTION = 500
+_CODE = (type, FunctionType, ModuleType)
 
-_Entries = dict[tuple[int, int, int], tuple[object, object]]
-"""Keys and values, by the ids of the `lru_cache` and of both. Holding them keeps the ids theirs."""
+_EntryId = tuple[int, bytes, int]
+"""What tells an entry from another without holding it: its `lru_cache`, its key and its value."""
+_Entries = dict[_EntryId, tuple[object, object]]
 _ReliedOn = dict["LruProvenance", TraceFingerprint]
 """The earlier traces that account for some entries, each with its fingerprint as it is now."""
 
@@ -64,17 +67,26 @@ class BeforeTrace(NamedTuple):
         return self.fingerprint.notes() | self.lru_caches.notes()
 
 
+@dataclass
+class LruHistory:
+    """What the direct calls of this process have put in `lru_cache`s."""
+
+    provenances: weakref.WeakSet[LruProvenance] = field(default_factory=weakref.WeakSet)
+    writers: dict[str, set[str]] = field(default_factory=dict)
+    """By the name of one of the program's own, a digest of each call that has added to it, or would have if traced."""
+
+
 class CallFingerprints:
     """Takes the fingerprints of one call, for each manifest that is tried."""
 
-    def __init__(self, call: JitCall, scanner: PatchScanner, provenances: weakref.WeakSet[LruProvenance]) -> None:
-        self.call, self._scanner, self._provenances = call, scanner, provenances
+    def __init__(self, call: JitCall, scanner: PatchScanner, history: LruHistory) -> None:
+        self.call, self._scanner, self._history = call, scanner, history
         jitted = call.jitted
         self.roots: Roots = [(jitted.name, jitted.function), ("the options of jit", jitted.info), *call.arguments()]
         self.arrays = ArrayDigests()
         self.outdated: dict[CodeType, str] = {}
         """Code whose result JAX or an `lru_cache` has kept, with why running it again would not come to the same."""
-        self._written_by = {entry: each for each in list(provenances) for entry in each.entries}
+        self._written_by = {entry: each for each in list(history.provenances) for entry in each.entries}
         self._still_holds: dict[LruProvenance, TraceFingerprint | None] = {}
         self._unaccounted: _Entries = {}
         """The entries after the trace that no earlier one accounts for."""
@@ -162,16 +174,31 @@ class CallFingerprints:
     def now(self, manifest: Manifest) -> TraceFingerprint:
         return take_fingerprint(self.roots, manifest, self.scan_now(), self.arrays)
 
-    def note_lru_writes(self, after: TraceFingerprint, is_current: bool, caches_before: list[LruCache]) -> None:
-        """Put down to this trace what those `lru_cache`s have gained."""
-        seen, old = {id(cache.holder) for cache in caches_before} - {id(sys)}, _entries_in(caches_before)
-        if new := {each: pair for each, pair in self._unaccounted.items() if each[0] in seen and each not in old}:
+    def note_lru_writes(self, after: TraceFingerprint, is_current: bool, caches_before: list[LruCache]) -> list[str]:
+        """Put down to this trace what those `lru_cache`s have gained, and return the names of the program's own."""
+        seen = {id(cache.holder): cache.own_name for cache in caches_before if cache.holder is not sys}
+        old = _entries_in(caches_before)
+        new = {each: pair for each, pair in self._unaccounted.items() if each[0] in seen and each not in old}
+        names = sorted({seen[each[0]] for each in new} - {""})
+        self.note_writer(names, after.manifest)
+        if new:
             if not is_current:  # It has fills, whose objects move the places of others.
                 manifest = after.manifest.for_another(set())
                 after = take_fingerprint(self.roots, manifest, self.scan_now(), self.arrays, self._parts)
-            provenance = LruProvenance(self.roots, self.modules, after, new)
+            kept = {entry: _Kept.of(value, self.arrays) for entry, (_, value) in new.items()}
+            provenance = LruProvenance(self.roots, self.modules, after, kept)
             self.call.memory.provenances.append(provenance)
-            self._provenances.add(provenance)
+            self._history.provenances.add(provenance)
+        return names
+
+    def note_writer(self, names: list[str], manifest: Manifest) -> None:
+        before = self.befores.get(manifest)
+        if isinstance(before, BeforeTrace):
+            digest = before.fingerprint.digest + before.lru_caches.digest
+        else:  # What it started from is unknown, so no other run may pass for this one.
+            digest = os.urandom(8).hex()
+        for name in names:
+            self._history.writers.setdefault(name, set()).add(digest)
 
     def _read_lru_caches(self, walk: Walk, manifest: Manifest) -> tuple[Rows, _ReliedOn, _Entries]:
         """Rows for the entries that no trace accounts for, the traces that account for the rest, and those entries.
@@ -181,25 +208,36 @@ class CallFingerprints:
         relied_on, unaccounted = {}, {}
         rows = Rows((f"whether {name} is imported", name in sys.modules) for name in manifest.subjects("first-import"))
         rows.append(("the filters of warnings", str(warnings.filters)))
-        waiting: list[tuple[LruCache, _Entries]] = []
+        waiting: dict[int, tuple[LruCache, _Entries]] = {}
+        aside = new_walk(walk.arrays, walk.scan, is_lenient=True)  # For what the accounted entries lead to.
         while True:
-            waiting += ((cache, _entries_in([cache])) for cache in walk.lru_caches)
-            walk.lru_caches, met = [], len(walk.objects)
-            for cache, entries in waiting:
+            for cache in (*walk.lru_caches, *aside.lru_caches):
+                if id(cache.holder) not in waiting:
+                    waiting[id(cache.holder)] = cache, _entries_in([cache])
+                    writers = sorted(self._history.writers.get(cache.own_name, ()))
+                    rows += ((WRITER_LABEL + cache.position.label, each) for each in writers)
+            walk.lru_caches, aside.lru_caches, met, accounted = [], [], len(walk.objects) + len(aside.objects), []
+            for cache, entries in waiting.values():
                 position = Position(cache.label, cache.position.is_own, sys.maxsize, cache.position.root)
-                for entry in [entry for entry, (key, _) in entries.items() if _can_be_asked_for(key, walk)]:
-                    pair = entries.pop(entry)
-                    if (writer := self._written_by.get(entry)) and (theirs := self._if_it_holds(writer)):
+                for entry in [entry for entry, (key, _) in entries.items() if _can_be_asked_for(key, walk, aside)]:
+                    pair, writer = entries.pop(entry), self._written_by.get(entry)
+                    is_as_written = writer and writer.entries[entry].is_still(pair[1], self.arrays)
+                    if writer and is_as_written and (theirs := self._if_it_holds(writer)):
                         relied_on[writer] = theirs
+                        accounted.append((position, pair[1]))
                         continue
                     unaccounted[entry] = pair
                     walk.add_at(position, pair)
                     function = vars(cache.holder).get("__wrapped__") if writer and writer.is_alive else None
-                    # A library's reads none of the program's values.
-                    if type(function) is FunctionType and owner_of_function(function) == "own":
+                    if cache.own_name and type(function) is FunctionType:
                         self.outdated[function.__code__] = changes_between_calls(function.__code__)
             rows += walk.finish()
-            if len(walk.objects) == met:
+            if accounted:
+                aside.take_as_known(walk.objects.values())
+                for each in accounted:
+                    aside.add_at(*each)
+                aside.finish()
+            if len(walk.objects) + len(aside.objects) == met:
                 return rows, relied_on, unaccounted
 
     def _if_it_holds(self, provenance: LruProvenance) -> TraceFingerprint | None:
@@ -211,19 +249,20 @@ class CallFingerprints:
 class LruProvenance:
     """What a watched trace depended on, and what it put in `lru_cache`s."""
 
-    def __init__(self, roots: Roots, modules: list[str], taken: TraceFingerprint, entries: _Entries) -> None:
+    def __init__(
+        self, roots: Roots, modules: list[str], taken: TraceFingerprint, entries: dict[_EntryId, _Kept]
+    ) -> None:
         self._label, self._function, self._rest = roots[0][0], weakref.ref(roots[0][1]), roots[1:]
         self._modules, self.manifest, self._digest = modules, taken.manifest, taken.digest
         self.entries = entries
-        self._entries_digest = _digest_of_data(entries)
 
     @property
     def is_alive(self) -> bool:
         return self._function() is not None
 
     def still_holds(self, scanner: PatchScanner, arrays: ArrayDigests) -> TraceFingerprint | None:
-        """Its fingerprint, if its entries and all that it depended on are as they were."""
-        if (function := self._function()) is None or _digest_of_data(self.entries) != self._entries_digest:
+        """Its fingerprint, if all that it depended on is as it was."""
+        if (function := self._function()) is None:
             return None
         roots, scan = [(self._label, function), *self._rest], scanner.of(self._modules)
         with contextlib.suppress(RefusalError):
@@ -232,24 +271,38 @@ class LruProvenance:
         return None
 
 
-def _can_be_asked_for(key: Any, walk: Walk) -> bool:
+class _Kept(NamedTuple):
+    """An entry's value as it was written. Holding the value itself would outlast its eviction."""
+
+    digest: str
+    code: list[weakref.ref[Any]]
+    """Functions, classes and modules, which the digest takes by id, to be quick."""
+
+    @staticmethod
+    def of(value: object, arrays: ArrayDigests) -> _Kept:
+        def describer(kind: type) -> Describer:
+            return (lambda walk, value: walk.write(id(value))) if issubclass(kind, _CODE) else describer_for(kind)
+
+        digest = (walk := Walk(PatchScan(), arrays, (), describer, is_lenient=True)).digest_of(value)
+        return _Kept(digest, [weakref.ref(each) for each in walk.objects.values() if issubclass(type(each), _CODE)])
+
+    def is_still(self, value: object, arrays: ArrayDigests) -> bool:
+        return all(each() is not None for each in self.code) and _Kept.of(value, arrays).digest == self.digest
+
+
+def _can_be_asked_for(key: Any, *walks: Walk) -> bool:
     """False if the key has a jaxpr or a function that the trace cannot reach, as that is equal only to itself."""
     if (kind := type(key)) is FunctionType or values.is_earlier_trace(kind):
-        return walk.has_met(key) or (kind is FunctionType and owner_of_function(key) not in WATCHED)
+        is_met = any(walk.has_met(key) for walk in walks)
+        return is_met or (kind is FunctionType and owner_of_function(key) not in WATCHED)
     parts = key if kind is tuple else values.parts_of_tree(key)
-    return all(_can_be_asked_for(part, walk) for part in parts)
+    return all(_can_be_asked_for(part, *walks) for part in parts)
+
+
+def _plain_or_id(key: Any) -> object:
+    return tuple(map(_plain_or_id, key)) if type(key) is tuple else key if id(type(key)) in ATOMS else [id(key)]
 
 
 def _entries_in(caches: Iterable[LruCache]) -> _Entries:
-    return {(id(cache.holder), id(key), id(value)): (key, value) for cache in caches for key, value in cache.entries}
-
-
-def _digest_of_data(entries: _Entries) -> str:
-    """A digest of the values that holds within one process. Code goes by identity, which makes it quick."""
-
-    def describer(kind: type) -> Describer:
-        is_code = issubclass(kind, (type, FunctionType, BuiltinFunctionType, ModuleType))
-        return (lambda walk, value: walk.write(id(value))) if is_code else describer_for(kind)
-
-    walk = Walk(PatchScan(), ArrayDigests(), (), describer, is_lenient=True)
-    return walk.digest_of(tuple(value for _, value in entries.values()))
+    entries = ((cache.holder, key, value) for cache in caches for key, value in cache.entries)
+    return {(id(holder), hashed(_plain_or_id(key)), id(value)): (key, value) for holder, key, value in entries}

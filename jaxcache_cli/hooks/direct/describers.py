@@ -6,6 +6,7 @@ import abc
 import collections.abc
 import contextlib
 import dataclasses
+import enum
 import functools
 import gc
 import inspect
@@ -225,17 +226,23 @@ def _cached_function(walk: Walk, value: Any) -> None:
     walk.write_fields(
         {name: each for name, each in vars(value).items() if name[:2] != "__" and name != "cache_parameters"}
     )
-    if (vars(value).get("__module__"), vars(value).get("__qualname__")) in allowlist.PURE_LRU_CACHES:
+    module, name = vars(value).get("__module__"), vars(value).get("__qualname__")
+    if (module, name) in allowlist.PURE_LRU_CACHES:
         return
-    # It has no way to list them, but the collector sees its class, and then a table or a chain of links.
-    held, info = gc.get_referents(value)[1:], type(value).cache_info(value)
+    owner = owner_of_module(module)
+    is_own = owner == "own" or (owner not in WATCHED and walk.position.is_own)
+    walk.lru_caches.append(LruCache(walk.position, value, entries_of(value), f"{module}.{name}" if is_own else ""))
+
+
+def entries_of(cache: Any) -> list[tuple[object, object]]:
+    """It has no way to list them, but the collector sees its class, and then a table or a chain of links."""
+    held, info = gc.get_referents(cache)[1:], type(cache).cache_info(cache)
     links = held[: 3 * info.currsize]
     if info.maxsize is None and type(held[0]) is dict and len(held[0]) == info.currsize:
-        walk.lru_caches.append(LruCache(walk.position, value, list(held[0].items())))
-    elif all(getattr(link, "__name__", None) == "_lru_list_elem" for link in links[2::3]):
-        walk.lru_caches.append(LruCache(walk.position, value, list(zip(links[::3], links[1::3], strict=True))))
-    else:
-        raise RefusalError("what an lru_cache holds cannot be seen on this Python")
+        return list(held[0].items())
+    if all(getattr(link, "__name__", None) == "_lru_list_elem" for link in links[2::3]):
+        return list(zip(links[::3], links[1::3], strict=True))
+    raise RefusalError("what an lru_cache holds cannot be seen on this Python")
 
 
 def _registered_with(kind: type) -> set[weakref.ref[type]]:
@@ -293,7 +300,7 @@ def _class(walk: Walk, value: type) -> None:
         members["_value2member_map_"] = list(by_value.items())  # An enum's values must not become labels.
     if type(doc := members.get("__doc__")) is str:
         members["__doc__"] = is_own and re.sub("0x[0-9a-f]+", "", doc)  # A dataclass's shows its defaults.
-    walk.write_fields(_without_own_id(members, value))
+    walk.write_fields(_without_own_id(members, value), ".{}", "_" if issubclass(value, enum.Enum) else "__")
 
 
 def _module(walk: Walk, value: ModuleType) -> None:
@@ -330,7 +337,8 @@ def _fields(layout: ObjectLayout, value: object) -> dict[str, object]:
 
 def _unnamed(value: object) -> str:
     """How those attributes begin that a message leaves out. A library's private ones would tell the user nothing."""
-    return "_" if owner_of_module(type(value).__module__) == "library" else "__"
+    is_private = owner_of_module(type(value).__module__) == "library" or issubclass(type(value), enum.Enum)
+    return "_" if is_private else "__"
 
 
 def named_parts(value: Any) -> dict[str, object]:
@@ -355,6 +363,9 @@ def write_parts(walk: Walk, value: Any, names: Collection[str] | None) -> None:
 
 
 def _instance(layout: ObjectLayout, walk: Walk, value: Any) -> None:
+    function = value.func if type(value) is functools.partial else None
+    if type(function) is FunctionType and function.__name__.isidentifier() and owner_of_function(function) == "own":
+        walk.position = Position(function.__name__, True, 0, walk.position.root)  # A library may have it by any name.
     walk.write(type(value), *walk.scan.rules.get(id(value), ()))
     if (names := walk.reads.parts_of(walk, value)) is None:
         _write_whole(layout, walk, value)

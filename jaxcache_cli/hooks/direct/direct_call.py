@@ -95,16 +95,18 @@ class DirectCall:
 
     def keeps_changing(self) -> bool:
         """Whether recording is likely to be in vain again. Its digest is then noted, in case these values come back."""
-        recent = list(takewhile(lambda each: each.name.stage != "confirmed", self._known))
-        runs = {each.body["process"] for each in recent if each.name.stage == "candidate"} - {self._process}
         befores = [each for each in self._fingerprints.befores.values() if isinstance(each, BeforeTrace)]
-        is_known = not {each.body["digest"] for each in self._known}.isdisjoint(
-            one.fingerprint.digest for one in befores
-        )
+        now = {each.fingerprint.digest: each.lru_caches.digest for each in befores}
+        # One that is confirmed for these values is of no use if the `lru_cache`s never hold the same again.
+        recent = list(takewhile(lambda each: each.name.stage != "confirmed" or each.body["digest"] in now, self._known))
+        runs = {each.body["process"] for each in recent if each.name.stage != "refused"} - {self._process}
+        bodies = (each.body for each in self._known)
+        is_known = any(body["digest"] in now and body["history"] in (None, now[body["digest"]]) for body in bodies)
         if self._minimum == 0 or len(runs) < _RUNS_IN_VAIN or is_known or not (befores and (change := self._change())):
             return False
         body = self._body(befores[0].fingerprint.manifest)
-        body["digest"], body["notes"] = befores[0].fingerprint.digest, befores[0].notes()
+        body["digest"], body["history"] = befores[0].fingerprint.digest, befores[0].lru_caches.digest
+        body["notes"] = befores[0].notes()
         noted = [each.name for each in recent if each.body["digest"] and not each.body["outcome"]]
         self._store.add("candidate", body, noted[_RUNS_IN_VAIN:])
         self._report("changed", f"{change}, and it is not recorded until two runs have the same values")
@@ -177,6 +179,7 @@ class DirectCall:
         ready, seconds = (loader.around(loaded), loader.effects()), match.body.get("seconds", 0.0)
         if (before := self._fingerprints.before(match.manifest)) and (outcome := match.body["outcome"]):
             self._remember(before.fingerprint, outcome, [match.name], None)
+        self._fingerprints.note_writer(match.body.get("filled_caches", []), match.manifest)
         self._call.traces.seconds = max(self._call.traces.seconds, seconds)
         self._times.note(self._call.jitted, (seconds, self._fingerprints.check_seconds), self._minimum)
         self._report("hit", "its trace was skipped", seconds)
@@ -348,7 +351,7 @@ class DirectCall:
         body = self._body(recording.manifest)
         body["digest"], body["history"] = recorded.fingerprint.digest, history
         body["outcome"], body["loading"] = recorded.outcome, recorded.loading
-        body["seconds"] = round(recording.seconds, 4)
+        body["seconds"], body["filled_caches"] = round(recording.seconds, 4), recording.filled_caches
         body["notes"] = before.notes() if before else recorded.fingerprint.notes()
         spent = [each.name for each in alike if each.name.stage == "candidate"]
         differences = [(each.body["history"], _difference(each, recorded)) for each in others]

@@ -44,7 +44,8 @@ from .walk import ATOMS, ArrayDigests, Intrusion, LruCache, Place, Position, Rea
 _TEXT_LABEL, _PACKAGE_LABEL, _PATCH_LABEL = "the text of ", "the package ", "the patch to "
 _JAXS_CODE, _JAXS_PART = "JAX's own code", "what is in "
 _ONLY_NOTED = (_TEXT_LABEL, _JAXS_PART)
-_VAGUE = (_JAXS_CODE, executable.CONTEXT)
+WRITER_LABEL = "an earlier call that fills "
+_VAGUE = (_JAXS_CODE, executable.CONTEXT, CODE_LABEL, WRITER_LABEL)
 
 _ABSENT = ("no such global",)
 _WALKED = ("global", "tested", "ran", "parts")
@@ -340,7 +341,7 @@ def differing_labels(before: dict[str, str], after: dict[str, str]) -> list[str]
     return (
         edited + [label for label in changed if label.startswith(_PACKAGE_LABEL)]
         or sorted((label for label in one_sided if label.startswith(_PATCH_LABEL)), key=len)[:1]
-        or [label for label in changed if label not in _VAGUE and not label.startswith(CODE_LABEL)]
+        or [label for label in changed if not label.startswith(_VAGUE)]
         or changed
         or one_sided
     )

@@ -255,6 +255,12 @@ def is_only_written_to(frame: FrameType, name: str) -> bool:
     return ops[at + 1].name == "LOAD_ATTR" and ops[at + 1].value in ("write", "flush")
 
 
+def may_swap_a_helper(frame: FrameType) -> bool:
+    """Whether it may set a `nonlocal` that holds a function, into which a value may have been followed."""
+    helpers = [name for name in frame.f_code.co_freevars if type(variable(frame, name)) is FunctionType]
+    return bool(helpers) and any(op.name == "STORE_DEREF" and op.value in helpers for op in _ops(frame.f_code))
+
+
 def read_through_super(code: CodeType) -> Collection[str]:
     """The names that it may read from `super()`."""
     names = [op.value for op in _ops(code) if op.name == "LOAD_SUPER_ATTR"]

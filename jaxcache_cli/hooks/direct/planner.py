@@ -6,14 +6,13 @@ import contextlib
 import functools
 import sys
 import unicodedata  # noqa: F401 - Python imports it to compile some sources, so a run without bytecode would differ.
-import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from ..cache import FolderCache, HookedCache
 from ..jax.call import will_use_cache
-from .call_fingerprints import CallFingerprints, LruProvenance
+from .call_fingerprints import CallFingerprints, LruHistory
 from .direct_call import DirectCall
 from .earlier_calls import withdraw_if_changed, withdraw_if_printing
 from .jax.executable import DirectExecutable
@@ -42,7 +41,7 @@ class _RepeatedCall(contextlib.nullcontext[None]):
 class Planner:
     def __init__(self, host: DirectHost, shared: ProcessState) -> None:
         self._host, self._shared = host, shared
-        self._scanner, self._provenances = PatchScanner(shared.keyed_flattens), weakref.WeakSet[LruProvenance]()
+        self._scanner, self._history = PatchScanner(shared.keyed_flattens), LruHistory()
         self._recordings: Counter[str] = Counter()
 
     def plan(self, call: JitCall, report: Reporter, started: float) -> CallPlan | None:
@@ -62,7 +61,7 @@ class Planner:
         """Give up on a call. From then on JAX has a trace in every run, as it has with no hooks."""
         call.traces.is_traced = True
         if call.traces.earlier_calls:
-            withdraw_if_changed(CallFingerprints(call, self._scanner, self._provenances), report)
+            withdraw_if_changed(CallFingerprints(call, self._scanner, self._history), report)
             withdraw_if_printing(call, report)
             call.traces.earlier_calls.clear()
 
@@ -79,7 +78,7 @@ class Planner:
         if (reason := _obstacle(cache)) or not isinstance(cache, FolderCache):
             report("refused", reason or "the cache is not a folder")
             return None
-        fingerprints = CallFingerprints(call, self._scanner, self._provenances)
+        fingerprints = CallFingerprints(call, self._scanner, self._history)
         identity = fingerprints.identity()
         store = ShortcutStore(cache, identity, fingerprints.kind_of_call())
         direct_call = DirectCall(fingerprints, store, cache, self._shared, report, started)

@@ -106,6 +106,7 @@ class Recording(Listener):
         self.seconds = self.watch_seconds = 0.0
         """Of tracing and lowering, and what the watch has added to them."""
         self.manifest = Manifest()
+        self.filled_caches: list[str] = []
 
     def watching(self, outer: FrameType) -> contextlib.AbstractContextManager[None]:
         return self._watch.watching(outer, {code_of(DirectNames.FAST_PATH): self._dispatching})
@@ -224,7 +225,7 @@ class Recording(Listener):
         if (digest := effects.digest(after)) != Effects(fresh_fills, watch.registered, findings.output).digest(after):
             raise self._out_of_date(OTHER_EFFECTS)
         settled = fingerprints.now(self.manifest) if fills or watch.registered else after
-        fingerprints.note_lru_writes(after, settled is after, watch.baseline.lru_caches)
+        self.filled_caches = fingerprints.note_lru_writes(after, settled is after, watch.baseline.lru_caches)
         encoder = ValueEncoder(after)
         self._examined = _Examined(
             after, before, afresh, digest, encoder, _outcome_of(afresh, effects, settled, encoder)

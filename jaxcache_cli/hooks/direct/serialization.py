@@ -147,7 +147,8 @@ class ValueEncoder:
             # A copy of a view would not follow the array behind it.
             if value.flags.c_contiguous and not any(numpy.may_share_memory(value, each) for each in self._arrays):
                 self._arrays.append(value)
-                return ["array", *self._contents(value)]
+                array = ["array", *self._contents(value)]
+                return array if value.flags.writeable else ["read-only", array]
         elif kind is ModuleType and (name := registered_name(namespace_of(value))):
             return ["module", name]
         elif kind is MethodType:
@@ -278,6 +279,9 @@ class ValueDecoder:
             case ["array" | "scalar" as tag, dtype, shape, text]:
                 array = _numpy().frombuffer(bytearray(base64.b64decode(text)), self.decode(dtype)).reshape(shape)
                 return array if tag == "array" else array[()]
+            case ["read-only", stored]:
+                (array := self.decode(stored)).flags.writeable = False
+                return array
             case ["copy", array, dtype]:  # The program may go on to change that array, or to donate it.
                 return _on_host(self.decode(array)).astype(dtype)
         return _SINGLETONS[data[0]]

@@ -107,16 +107,18 @@ class StoredRefusal(TypedDict):
     """The shallow fingerprint."""
 
 
-class _ShortcutWorth(TypedDict, total=False):
+class _RareFields(TypedDict, total=False):
     seconds: float
     """Of tracing and lowering."""
     check_seconds: float
     """What a hit would take. A refusal has it if that is the reason."""
     has_no_gain: bool
     """Whether a refusal is for want of a saving, and not of safety."""
+    filled_caches: list[str]
+    """The program's own `lru_cache`s to which the trace added."""
 
 
-class ShortcutBody(_ShortcutWorth):
+class ShortcutBody(_RareFields):
     function: str
     process: str
     outline: str

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
 import operator
 import sys
@@ -16,15 +15,16 @@ from itertools import islice
 from types import FunctionType
 from typing import Any
 
+from ..capture.introspection import unwrapped
 from .allowlist import RefusalError
-from .describers import ANNOTATIONS, members_of, named_parts, new_walk
+from .describers import ANNOTATIONS, entries_of, members_of, named_parts, new_walk
 from .fills import ABSENT, Fill, table_of
 from .fingerprint import Roots, SeenParts, add_call, add_global, add_settings, differing_labels, read_global
 from .jax.patch_scan import PatchScan
 from .layouts import flat_items, is_native, layout_of
 from .reads import SeenReads, WalkStep
 from .shortcut import Fact
-from .walk import ArrayDigests, LruCache, Position, Rows, Walk, WalkError
+from .walk import ATOMS, ArrayDigests, LruCache, Position, Rows, Walk, WalkError
 
 
 class Baseline:
@@ -40,6 +40,11 @@ class Baseline:
         self._undo_steps: list[_Undo] | None = None
         self._noted = self._copied = 0
         self.lru_caches: list[LruCache] = []
+        self.cached_codes: dict[int, LruCache] = {}
+        """By the id of a function's code, the `lru_cache` that keeps what it returns."""
+        self._entries: set[int] = set()
+        """The ids of the values that have been taken from those."""
+        self.has_unseen_entries = False
         self.error: WalkError | None = None
         """The first refusal. It then takes no more, unless it is keeping copies."""
         given = list({id(each): each for _, value in roots[2:] for each in _members(value)}.values())
@@ -71,9 +76,8 @@ class Baseline:
             while due and not (self.error and self._undo_steps is None):
                 self._rows += _take(walk, step := due.popleft())
                 self._steps.append(step)
-                due += [functools.partial(_add_contents, cache) for cache in walk.lru_caches]
-                self.lru_caches += walk.lru_caches
-                walk.lru_caches = []
+                while walk.lru_caches:
+                    self._add_lru_cache(walk.lru_caches.pop(0))
         except WalkError as error:
             self.error = self.error or error.with_traceback(None)
             walk.give_up()
@@ -83,6 +87,30 @@ class Baseline:
             self._copy()
         return True
 
+    def _add_lru_cache(self, cache: LruCache) -> None:
+        self.lru_caches.append(cache)
+        self._entries.update(id(value) for _, value in cache.entries)
+        self.reads.due.append(partial(_add_kept, cache, tuple(value for _, value in cache.entries), True))
+        if type(function := unwrapped(cache.holder)) is FunctionType:
+            self.cached_codes[id(function.__code__)] = cache
+
+    def add_new_entry(self, cache: LruCache, value: object) -> None:
+        """Add what an `lru_cache` has gained. A hit would leave that unmade, and so lose any change to it."""
+        self._entries.add(id(value))
+        self.reads.due.append(partial(_add_kept, cache, value, not cache.own_name))
+
+    def add_unseen_entries(self) -> str | None:
+        """Add the program's entries whose making was not seen. Returns the label of one that has parts to set."""
+        for cache in [cache for cache in self.lru_caches if cache.own_name]:
+            for _, value in entries_of(cache.holder):
+                if id(value) not in self._entries and id(type(value)) not in ATOMS:
+                    if type(value) in _CONTAINERS or (table_of(value) is not None and not callable(value)):
+                        return cache.label
+                    self.add_new_entry(cache, value)
+                    self.has_unseen_entries = True
+        self.catch_up()
+        return None
+
     @property
     def parts(self) -> SeenParts:
         """What was read of each object that the trace has met."""
@@ -91,17 +119,18 @@ class Baseline:
     def has_met(self, value: object) -> bool:
         return self._walk.has_met(value)
 
-    def change(self, scan: PatchScan) -> str | None:
-        """The label of what differs now."""
-        walk = new_walk(self._walk.arrays, scan)
+    def changes(self, scan: PatchScan | None = None) -> list[str]:
+        """The labels of what differs now."""
+        walk = new_walk(self._walk.arrays, scan or self._walk.scan)
         walk.reads, self.reads.is_replaying = self.reads, True
         try:
             rows = Rows(row for step in self._steps for row in _take(walk, step))
         finally:
             self.reads.is_replaying = False
         if rows.digest != self._rows.digest:
-            return next(iter(differing_labels(self._rows.notes(), rows.notes())), "an object")
-        return None if self._undo_steps else self._replaced(walk)  # Our copies would pass for holders.
+            return differing_labels(self._rows.notes(), rows.notes()) or ["an object"]
+        # Our copies would pass for holders.
+        return [label] if not self._undo_steps and (label := self._replaced(walk)) else []
 
     def _replaced(self, walk: Walk) -> str | None:
         """The label of a named container that has given way to its like while something still holds it."""
@@ -178,12 +207,10 @@ def _take(walk: Walk, step: WalkStep) -> Rows:
     return walk.finish()
 
 
-def _add_contents(cache: LruCache, walk: Walk) -> None:
-    """Add what an `lru_cache` held. A trace may add to it, but not change that."""
-    walk.is_lenient = True
-    walk.add_at(
-        Position(cache.label, False, sys.maxsize, cache.position.root), tuple(value for _, value in cache.entries)
-    )
+def _add_kept(cache: LruCache, value: object, is_lenient: bool, walk: Walk) -> None:
+    """Add what an `lru_cache` holds. A trace may add to it, but not change that."""
+    walk.is_lenient = is_lenient
+    walk.add_at(Position(cache.label, False, sys.maxsize, cache.position.root), value)
 
 
 # Taking effects back, from shallow copies.

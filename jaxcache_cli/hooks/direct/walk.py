@@ -136,6 +136,8 @@ class LruCache(NamedTuple):
     position: Position
     holder: object
     entries: list[tuple[object, object]]
+    own_name: str = ""
+    """Its function's, if the cache is the program's own, whose entries may follow from any of its values."""
 
     @property
     def label(self) -> str:

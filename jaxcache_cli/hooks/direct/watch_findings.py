@@ -62,6 +62,8 @@ class TraceFindings:
         self._jit_calls: dict[tuple[int, int], CodeType] = {}
         """The instructions that last called a jitted function."""
         self.output: list[Printed | Logged] = []
+        self.changed_at_a_record: dict[str, str] = {}
+        """The label of each value of the program's that was not as before when the trace logged, with that line."""
         self.spent = 0.0
         """The seconds that the watch itself has taken."""
         self.objection: Objection | None = None

@@ -24,11 +24,11 @@ from typing import Any
 from ..capture.introspection import defined_as
 from .jax import values
 from .layouts import is_native
-from .lookahead import ANYWHERE, paths_in, read_through_super, variable
+from .lookahead import ANYWHERE, may_swap_a_helper, paths_in, read_through_super, variable
 from .reads import TAPPED
 from .shortcut import SUBCLASSES, Fact
 from .walk import Intrusion
-from .watch_findings import TraceFindings
+from .watch_findings import TraceFindings, is_for_watched
 
 _TAKING_ALL = frozenset({"__dict__", "__getstate__", "__reduce__", "__reduce_ex__", "__sizeof__"})
 _PAST_THE_TAPS = frozenset({*TAPPED, *_TAKING_ALL, "__get__", "__set__", "__delete__"})
@@ -36,6 +36,7 @@ _OWN_WAYS_PAST = frozenset({"__getattribute__", "__get__", "__set__", "__delete_
 _NATIVE_METHODS = (WrapperDescriptorType, MethodDescriptorType, MethodWrapperType, type(object().__reduce__))
 _FIELD_DESCRIPTORS = (MemberDescriptorType, GetSetDescriptorType)
 _INSIDE_FUNCTIONS = frozenset({"__closure__", "co_code", "co_consts", "co_names"})
+_SIGNATURE_OF_PARTIAL = vars(inspect)["_signature_get_partial"].__code__
 _CACHED_PROPERTY = functools.cached_property.__get__.__code__
 
 
@@ -99,7 +100,10 @@ class ObjectWatch:
                 type.__delattr__(kind, name)
 
     def probes(self) -> dict[CodeType, Callable[[FrameType], object]]:
-        return {inspect.getattr_static.__code__: self._looking_statically}
+        return {
+            inspect.getattr_static.__code__: self._looking_statically,
+            _SIGNATURE_OF_PARTIAL: self._listing_keywords,
+        }
 
     def is_news(self, instance: object, name: str, frame: FrameType) -> bool:
         settled, read = self._settled, (id(instance), name)
@@ -132,6 +136,11 @@ class ObjectWatch:
         name: Any = variable(frame, "attr")
         self.touched(variable(frame, "obj"), name, frame, False)
 
+    def _listing_keywords(self, frame: FrameType) -> None:
+        if is_for_watched(frame):
+            self.reads.read_keywords()
+            self.findings.catch_up()
+
     def _listing_subclasses(self, base: Any, frame: FrameType) -> None:
         module, name = base.__module__, base.__qualname__
         if base is defined_as(module, name):
@@ -139,13 +148,14 @@ class ObjectWatch:
         else:
             self.findings.refuse(f"it lists the subclasses of {name}", frame)
 
-    def started(self, code: CodeType, is_own: bool) -> None:
+    def started(self, frame: FrameType, is_own: bool) -> None:
         """Note code that is about to run for the first time."""
+        code = frame.f_code
         words = {*code.co_names, *(each for each in code.co_consts if type(each) is str)}
         self.reads.run(code.co_qualname)
         if words & _INSIDE_FUNCTIONS or (is_own and "__code__" in words):
             self.reads.run_all()
-        if "__closure__" in words or (is_own and words & _OWN_WAYS_PAST):
+        if "__closure__" in words or (is_own and words & _OWN_WAYS_PAST) or may_swap_a_helper(frame):
             self.reads.go_blind()
         if "keywords" in words:
             self.reads.read_keywords()

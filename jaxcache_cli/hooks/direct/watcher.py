@@ -13,6 +13,7 @@ from ..capture.introspection import owner_of_file, owner_of_frame
 from . import allowlist
 from .allowlist import WATCHED
 from .monitor import Monitor
+from .walk import ATOMS, LruCache
 from .watch_environment import EnvironmentWatch
 from .watch_findings import TraceFindings, is_pardoned
 from .watch_objects import ObjectWatch, is_own_lookup
@@ -82,7 +83,7 @@ class Watcher:
         if (source := self.findings.source_in_trace(frame)) is None:
             return False
         self.findings.ran[id(frame.f_code)] = frame.f_code, source
-        self._objects.started(frame.f_code, _is_in_own_source(frame))
+        self._objects.started(frame, _is_in_own_source(frame))
         self._monitor.step_through(frame.f_code)
         return True
 
@@ -107,12 +108,20 @@ class Watcher:
         return not self.findings.is_here() or bool(self.findings.guarded(self._sets.wants_another_turn, code, offset))
 
     def returning(self, frame: FrameType, value: object) -> bool:
-        """Note a set that a library hands to the program."""
+        """Note what an `lru_cache` is to keep, and a set that a library hands to the program."""
+        cache = self.findings.baseline.cached_codes.get(id(frame.f_code))
+        if cache and id(type(value)) not in ATOMS and self.findings.is_here():
+            self.findings.guarded(self._keeping, frame, cache, value)
         is_set = type(value) is set or type(value) is frozenset
         caller = frame.f_back if is_set and self.findings.is_here() else None
         if caller and (owner_of_frame(frame), owner_of_frame(caller)) == ("library", "own"):
             self._sets.note_made(value, caller)
-        return not is_set
+        return not (is_set or cache)
+
+    def _keeping(self, frame: FrameType, cache: LruCache, value: object) -> None:
+        if self.findings.is_in_trace(frame):
+            self.findings.baseline.add_new_entry(cache, value)
+            self.findings.catch_up()
 
     def _note_use(self, frame: FrameType, code: CodeType, offset: int) -> bool:
         if (use := _use_at(code, offset)) is None:

@@ -70,6 +70,23 @@ def test_what_is_saved_is_net_of_the_check(direct):
     assert f"its trace was skipped, which {'cost' if third < 0 else 'saved'} {abs(third):.1f} s net" in runs[2].stderr
 
 
+def test_a_memo_that_differs_in_every_run_is_soon_not_recorded(direct):
+    direct.program(
+        """
+import functools, os
+table = functools.cache(lambda seed: seed)
+table(int(os.environ["SEED"]))
+@jax.jit
+def step(x):
+    return x * table(0)
+step(1.0)
+"""
+    )
+    runs = (direct.hooked(flags=DIRECT, env={"SEED": seed, MINIMUM: 1e-9}) for seed in (1, 2, 3, 4, 5, 5, 5))
+    *_, passed_by, recorded, last = (done.report["direct"][0] for done in runs)
+    assert "not recorded until" in passed_by["message"] and (recorded["state"], last["state"]) == ("recording", "hit")
+
+
 def test_values_that_change_in_every_run_are_soon_not_recorded_until_they_repeat(direct):
     write_program(direct)
     runs = [run(direct, factor=rate / 2, env={"RATE": rate, MINIMUM: 1e-9}) for rate in (1, 2, 3, 4, 4, 4, 4)]

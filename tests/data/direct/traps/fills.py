@@ -195,3 +195,15 @@ def fill_that_changes_before_the_compile():
     lowered = jit(lambda x: setattr(grid, "size", grid.size or {"compiles": 0}) or x).lower(X)
     grid.size["compiles"] += 1
     return lowered.compile()(X), grid.size
+
+
+@hits()
+def array_that_is_made_read_only():
+    class Grid:
+        @functools.cached_property
+        def points(self):
+            (points := np.arange(3.0)).flags.writeable = False
+            return points
+
+    grid = Grid()
+    return run(lambda x: x * grid.points), grid.points.flags.writeable

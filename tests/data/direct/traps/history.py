@@ -1,9 +1,11 @@
 """What the process did before the call."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import gc
+import itertools
 import operator
 import pathlib
 import threading
@@ -21,6 +23,7 @@ from harness import X, either, hits, jit, notices, refused, run, traced_again
 from jax.interpreters import ad, mlir
 
 OUT_OF_DATE = "(scale) has changed since JAX traced it"
+EARLIER = []
 STILL_OLD = "changed after JAX had traced it"
 
 
@@ -444,3 +447,92 @@ def setting_that_an_earlier_trace_changed():
     step = jit(inner)
     step.lower(X), jax.config.update("jax_numpy_rank_promotion", "allow")
     return step(X), jax.config.jax_numpy_rank_promotion
+
+
+@refused("it changes what seen has kept", at=None)
+def change_to_an_entry_that_it_has_just_made():
+    seen = functools.cache(lambda: {"shapes": []})
+    return run(lambda x: seen()["shapes"].append(x.shape) or x), seen()
+
+
+@refused("that an lru_cache holds", at=None)
+def setting_in_an_entry_that_it_has_just_made():
+    layout = functools.cache(lambda: {})
+    return run(lambda x: layout().update(width=2) or x), layout()
+
+
+@refused("itertools.count", at=None)
+def iterator_in_an_entry_that_it_has_just_made():
+    numbers = functools.cache(lambda: itertools.count())
+    return run(lambda x: x * next(numbers())), next(numbers())
+
+
+@refused("it adds to what Keys has kept", at=None)
+def singleton_that_it_makes():
+    @functools.cache
+    class Keys:
+        last = 0
+
+    return run(lambda x: setattr(Keys(), "last", 1) or x), Keys().last
+
+
+@refused("it changes what grid has kept", at=None)
+def change_to_an_array_that_numpy_has_just_made():
+    grid = functools.cache(np.linspace)
+    return run(lambda x: x * grid(0, 1, 3).__imul__(2)), grid(0, 1, 3).tolist()
+
+
+@hits()
+def arrays_that_numpy_makes_for_a_memo():
+    nodes = functools.cache(np.polynomial.legendre.leggauss)
+    return run(lambda x: x * nodes(3)[1])
+
+
+def earlier_call(function, *args, **options):
+    function.__name__ = f"case_earlier_{len(EARLIER)}"
+    EARLIER.append(function)
+    return jax.jit(function, **options)(X, *args)
+
+
+@traced_again()
+def memo_whose_key_is_in_an_earlier_calls_entry():
+    points = [either(4, 8)]
+    kernel, norm = functools.cache(lambda: lambda r: r * r), functools.cache(lambda function: function(points[0]))
+    earlier_call(lambda x: kernel()(x)), earlier_call(lambda x: x * norm(kernel()))
+    return run(lambda x: x + norm(kernel()))
+
+
+@notices("an earlier call that fills mean changed")
+def entry_that_an_earlier_call_made_from_one_that_is_gone():
+    @functools.lru_cache(1)
+    def load(split):
+        return files[split]
+
+    files = {"train": either(2, 3), "test": 1}
+    mean = functools.cache(lambda: load("train"))
+    load("train"), earlier_call(lambda x: x - mean()), load("test")
+    return run(lambda x: x + mean())
+
+
+@notices("an earlier call that fills weights changed")
+def entry_that_an_earlier_call_made_from_its_argument():
+    step_size = contextvars.ContextVar("step_size", default=1)
+    weights = functools.cache(lambda: step_size.get())
+
+    def earlier(x, size):
+        token = step_size.set(size)
+        x = x * weights()
+        step_size.reset(token)
+        return x
+
+    earlier_call(earlier, either(2, 3), static_argnums=1)
+    return run(lambda x: x + weights())
+
+
+@hits()
+def entries_that_are_evicted_and_let_go():
+    table = functools.lru_cache(1)(lambda size: np.ones(size))
+    step = jit(lambda x: x * float(table(len(x)).sum()))
+    first, made = step(X), weakref.ref(table(3))
+    table(4), gc.collect()
+    return first, made() is None

@@ -1,5 +1,6 @@
 """What a trace prints or logs. A hit must say the same, as often as stock JAX does."""
 
+import contextvars
 import functools
 import io
 import logging
@@ -128,3 +129,55 @@ def print_and_then_a_gradient():
 def print_that_an_lru_cache_makes_once():
     announce = functools.cache(lambda: print("first"))
     return run(lambda x: announce() or x), announce()
+
+
+@hits()
+def extra_that_is_used_again():
+    logger, seen = logger_to("numbered", io.StringIO()), []
+    logger.addFilter(lambda record: seen.append(record.layer))
+
+    def step(x):
+        extra = {}
+        for extra["layer"] in range(2):
+            logger.warning("tracing", extra=extra)
+        return x
+
+    return run(step), seen
+
+
+@refused("it logs while scope is set", at="logger.warning")
+def filter_that_reads_a_context_variable():
+    logger, seen, scope = logger_to("scoped", io.StringIO()), [], contextvars.ContextVar("scope", default="")
+    logger.addFilter(lambda record: seen.append(scope.get()))
+
+    def step(x):
+        token = scope.set("encoder")
+        logger.warning("tracing")
+        scope.reset(token)
+        return x
+
+    return run(step), seen
+
+
+@refused("it logs while state.depth is changed", at="logger.warning")
+def filter_that_reads_what_the_trace_sets_for_a_while():
+    logger, seen, state = logger_to("indented", io.StringIO()), [], types.SimpleNamespace(depth=0)
+    logger.addFilter(lambda record: seen.append(state.depth))
+
+    def step(x):
+        state.depth += 1
+        logger.warning("tracing")
+        state.depth -= 1
+        return x
+
+    return run(step), seen
+
+
+@hits()
+def log_after_a_fill_and_inside_a_loop():
+    class Grid:
+        size = functools.cached_property(lambda self: 3)
+
+    logger, grid = logger_to("looping", lines := io.StringIO()), Grid()
+    step = jit(lambda x: jax.lax.map(lambda each: logger.warning("%d", grid.size) or each, x))
+    return step(X), lines.getvalue()

@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import operator
+import os
 import threading
 import time
 import types
@@ -499,3 +500,45 @@ def memo_whose_key_comes_from_another_memo():
     call(make())
     rates[0] = 5
     return run(lambda x: x * call(make()))
+
+
+@traced_again()
+def librarys_memo_whose_key_is_in_an_earlier_calls_entry():
+    def case_traced_in_each_run(x, process):
+        return x * bool(fakelib.wrapped(rate))
+
+    def rate():
+        return rates[0]
+
+    rates = [either(2, 3)]
+    jax.jit(case_traced_in_each_run, static_argnums=1)(X, os.getpid())
+    fakelib.result_of(fakelib.wrapped(rate))
+    rates[0] = 5
+    return run(lambda x: x * fakelib.result_of(fakelib.wrapped(rate)))
+
+
+@notices("scaled['config']['seed'] changed")
+def keywords_of_a_partial_in_its_signature():
+    def scaled(x, config):
+        return x * config["rate"]
+
+    scale = functools.partial(scaled, config=dict(CONFIG))
+    return run(lambda x: scale(x) * inspect.signature(scale).parameters["config"].default["seed"])
+
+
+@notices("['seed'] changed")
+def dict_that_goes_to_a_helper_that_is_swapped_for_a_while():
+    closed, helper = dict(CONFIG), lambda given: given["rate"]
+
+    def swap(other):
+        nonlocal helper
+        helper, other = other, helper
+        return other
+
+    def step(x):
+        first = swap(lambda given: given["seed"])
+        x = x * helper(closed)
+        swap(first)
+        return x
+
+    return run(step)

@@ -140,7 +140,7 @@ def plain_objects_of_the_standard_library():
     return run(lambda x: x * float(held.ratio) * len(held.path.parts) * len(held.span) + bool(held.pattern.match("a")))
 
 
-@notices("Mode.FAST._value_ changed")
+@notices("Mode.FAST changed")
 def member_of_an_enum():
     class Mode(enum.Enum):
         FAST = either(1, 2)
