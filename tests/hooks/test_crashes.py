@@ -68,6 +68,17 @@ def test_run_says_which_entry_it_was_and_no_later_run_dies_on_any_machine(warm, 
     assert warm.entry("step").read_bytes() == before
 
 
+@pytest.mark.real_start
+def test_a_crash_in_a_load_ahead_is_placed_in_the_step_that_waits_for_it(warm):
+    waiting = "from traceback import walk_stack\nmain = threading.main_thread().ident\n"
+    waiting += (
+        "while 'take' not in [f.f_code.co_name for f, _ in walk_stack(sys._current_frames()[main])]: time.sleep(0.01)\n"
+    )
+    died = warm.hooked(env=AHEAD | {"IN_LOAD": waiting + CRASH["IN_LOAD"]}, status=-signal.SIGSEGV)
+    [found] = died.report["interrupted"]
+    assert (found["function"], found["step"], found["signal"]) == ("step", "loading", 11)
+
+
 def test_without_run_the_next_process_finds_out_and_a_new_entry_gets_a_chance(warm):
     warm.stock(env={"IN_LOAD": "os.abort()"}, status=-signal.SIGABRT)
     assert_it_is_compiled(warm), assert_it_is_compiled(warm)
