@@ -1,14 +1,16 @@
 """The fingerprints of one call before and after its trace, and what the `lru_cache`s that it can reach hold.
 
 A trace would use an `lru_cache`'s entries in the place of running its code. What a watched trace put there is accounted
-for by what that trace depended on, since a later run that skips the trace will not have it. In a cache of the program's
-own, that includes the trace's arguments. Any other entry is fingerprinted as it is.
+for by what that trace depended on, since a later run that skips the trace will not have it. If the entry may also
+follow from other entries, or from what the trace set for a while, the call leaves a *mark* on that cache, on a hit too.
+Any other entry is fingerprinted as it is.
 """
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import gc
 import os
 import sys
@@ -16,7 +18,6 @@ import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ from ...clock import time
 from ..capture.introspection import owner_of_file, owner_of_function
 from .allowlist import WATCHED, RefusalError
 from .describers import describer_for, new_walk
-from .fingerprint import WRITER_LABEL, Roots, SeenParts, TraceFingerprint, add_call, take_fingerprint
+from .fingerprint import MARK_LABEL, Roots, SeenParts, TraceFingerprint, add_call, take_fingerprint
 from .jax import values
 from .jax.jit_call import JitCall
 from .jax.patch_scan import PatchScan, PatchScanner, loaded_modules
@@ -72,8 +73,8 @@ class LruHistory:
     """What the direct calls of this process have put in `lru_cache`s."""
 
     provenances: weakref.WeakSet[LruProvenance] = field(default_factory=weakref.WeakSet)
-    writers: dict[str, set[str]] = field(default_factory=dict)
-    """By the name of one of the program's own, a digest of each call that has added to it, or would have if traced."""
+    marks: dict[str, set[str]] = field(default_factory=dict)
+    """By the name of one of the program's own, digests of what its entries may follow from, and no manifest names."""
 
 
 class CallFingerprints:
@@ -90,6 +91,7 @@ class CallFingerprints:
         self._still_holds: dict[LruProvenance, TraceFingerprint | None] = {}
         self._unaccounted: _Entries = {}
         """The entries after the trace that no earlier one accounts for."""
+        self._accounted: set[_EntryId] = set()
         self._parts: SeenParts = {}
         self._walk_seconds = 0.0
         self.befores: dict[Manifest, BeforeTrace | RefusalError] = {}
@@ -123,7 +125,7 @@ class CallFingerprints:
         kind = self.call.placed, self.call.mesh, self.call.spelling, self.call.is_lowering
         return new_walk(self.arrays).digest_of(kind, "arguments")[:16]
 
-    @cached_property
+    @functools.cached_property
     def modules(self) -> list[str]:
         return loaded_modules()
 
@@ -131,7 +133,7 @@ class CallFingerprints:
         """A scan for patches, of the modules that were there before the trace."""
         return self._scanner.of(self.modules)
 
-    first_scan = cached_property(scan_now)
+    first_scan = functools.cached_property(scan_now)
 
     @_without_collections()
     def before(self, manifest: Manifest) -> BeforeTrace | None:
@@ -174,31 +176,33 @@ class CallFingerprints:
     def now(self, manifest: Manifest) -> TraceFingerprint:
         return take_fingerprint(self.roots, manifest, self.scan_now(), self.arrays)
 
-    def note_lru_writes(self, after: TraceFingerprint, is_current: bool, caches_before: list[LruCache]) -> list[str]:
-        """Put down to this trace what those `lru_cache`s have gained, and return the names of the program's own."""
+    def note_lru_writes(
+        self, after: TraceFingerprint, is_current: bool, caches_before: list[LruCache], has_passing_state: bool
+    ) -> dict[str, str]:
+        """Put down to this trace what those `lru_cache`s have gained, and return the marks that it leaves on them."""
         seen = {id(cache.holder): cache.own_name for cache in caches_before if cache.holder is not sys}
         old = _entries_in(caches_before)
-        new = {each: pair for each, pair in self._unaccounted.items() if each[0] in seen and each not in old}
-        names = sorted({seen[each[0]] for each in new} - {""})
-        self.note_writer(names, after.manifest)
-        if new:
-            if not is_current:  # It has fills, whose objects move the places of others.
-                manifest = after.manifest.for_another(set())
-                after = take_fingerprint(self.roots, manifest, self.scan_now(), self.arrays, self._parts)
-            kept = {entry: _Kept.of(value, self.arrays) for entry, (_, value) in new.items()}
-            provenance = LruProvenance(self.roots, self.modules, after, kept)
-            self.call.memory.provenances.append(provenance)
-            self._history.provenances.add(provenance)
-        return names
+        if not (new := {each: pair for each, pair in self._unaccounted.items() if each[0] in seen and each not in old}):
+            return {}
+        mark = after.digest if has_passing_state else ""
+        if any(seen.get(each[0]) and each not in self._accounted for each in old):
+            before = self.befores.get(after.manifest)
+            # If it is unknown what the trace started from, no other run may pass for this one.
+            rows = before.lru_caches if isinstance(before, BeforeTrace) else Rows([("", os.urandom(8))])
+            mark += Rows(row for row in rows if not row[0].startswith(MARK_LABEL)).digest
+        self.leave_marks(marks := {name: mark for each in new if mark and (name := seen[each[0]])})
+        if not is_current:  # It has fills, whose objects move the places of others.
+            manifest = after.manifest.for_another(set())
+            after = take_fingerprint(self.roots, manifest, self.scan_now(), self.arrays, self._parts)
+        kept = {entry: _Kept.of(value, self.arrays) for entry, (_, value) in new.items()}
+        provenance = LruProvenance(self.roots, self.modules, after, kept)
+        self.call.memory.provenances.append(provenance)
+        self._history.provenances.add(provenance)
+        return marks
 
-    def note_writer(self, names: list[str], manifest: Manifest) -> None:
-        before = self.befores.get(manifest)
-        if isinstance(before, BeforeTrace):
-            digest = before.fingerprint.digest + before.lru_caches.digest
-        else:  # What it started from is unknown, so no other run may pass for this one.
-            digest = os.urandom(8).hex()
-        for name in names:
-            self._history.writers.setdefault(name, set()).add(digest)
+    def leave_marks(self, marks: dict[str, str]) -> None:
+        for name, mark in marks.items():
+            self._history.marks.setdefault(name, set()).add(mark)
 
     def _read_lru_caches(self, walk: Walk, manifest: Manifest) -> tuple[Rows, _ReliedOn, _Entries]:
         """Rows for the entries that no trace accounts for, the traces that account for the rest, and those entries.
@@ -214,22 +218,23 @@ class CallFingerprints:
             for cache in (*walk.lru_caches, *aside.lru_caches):
                 if id(cache.holder) not in waiting:
                     waiting[id(cache.holder)] = cache, _entries_in([cache])
-                    writers = sorted(self._history.writers.get(cache.own_name, ()))
-                    rows += ((WRITER_LABEL + cache.position.label, each) for each in writers)
+                    marks = sorted(self._history.marks.get(cache.own_name, ()))
+                    rows += ((MARK_LABEL + cache.position.label, each) for each in marks)
             walk.lru_caches, aside.lru_caches, met, accounted = [], [], len(walk.objects) + len(aside.objects), []
             for cache, entries in waiting.values():
                 position = Position(cache.label, cache.position.is_own, sys.maxsize, cache.position.root)
                 for entry in [entry for entry, (key, _) in entries.items() if _can_be_asked_for(key, walk, aside)]:
                     pair, writer = entries.pop(entry), self._written_by.get(entry)
-                    is_as_written = writer and writer.entries[entry].is_still(pair[1], self.arrays)
-                    if writer and is_as_written and (theirs := self._if_it_holds(writer)):
+                    theirs = self._if_it_holds(writer) if writer else None
+                    if writer and theirs and writer.entries[entry].is_still(pair[1], self.arrays):
                         relied_on[writer] = theirs
+                        self._accounted.add(entry)
                         accounted.append((position, pair[1]))
                         continue
                     unaccounted[entry] = pair
                     walk.add_at(position, pair)
                     function = vars(cache.holder).get("__wrapped__") if writer and writer.is_alive else None
-                    if cache.own_name and type(function) is FunctionType:
+                    if cache.own_name and type(function) is FunctionType and not theirs:
                         self.outdated[function.__code__] = changes_between_calls(function.__code__)
             rows += walk.finish()
             if accounted:
@@ -271,6 +276,9 @@ class LruProvenance:
         return None
 
 
+_no_scan = functools.cache(PatchScan)
+
+
 class _Kept(NamedTuple):
     """An entry's value as it was written. Holding the value itself would outlast its eviction."""
 
@@ -283,7 +291,7 @@ class _Kept(NamedTuple):
         def describer(kind: type) -> Describer:
             return (lambda walk, value: walk.write(id(value))) if issubclass(kind, _CODE) else describer_for(kind)
 
-        digest = (walk := Walk(PatchScan(), arrays, (), describer, is_lenient=True)).digest_of(value)
+        digest = (walk := Walk(_no_scan(), arrays, (), describer, is_lenient=True)).digest_of(value)
         return _Kept(digest, [weakref.ref(each) for each in walk.objects.values() if issubclass(type(each), _CODE)])
 
     def is_still(self, value: object, arrays: ArrayDigests) -> bool:

@@ -179,7 +179,7 @@ class DirectCall:
         ready, seconds = (loader.around(loaded), loader.effects()), match.body.get("seconds", 0.0)
         if (before := self._fingerprints.before(match.manifest)) and (outcome := match.body["outcome"]):
             self._remember(before.fingerprint, outcome, [match.name], None)
-        self._fingerprints.note_writer(match.body.get("filled_caches", []), match.manifest)
+        self._fingerprints.leave_marks(match.body.get("marks", {}))
         self._call.traces.seconds = max(self._call.traces.seconds, seconds)
         self._times.note(self._call.jitted, (seconds, self._fingerprints.check_seconds), self._minimum)
         self._report("hit", "its trace was skipped", seconds)
@@ -351,7 +351,7 @@ class DirectCall:
         body = self._body(recording.manifest)
         body["digest"], body["history"] = recorded.fingerprint.digest, history
         body["outcome"], body["loading"] = recorded.outcome, recorded.loading
-        body["seconds"], body["filled_caches"] = round(recording.seconds, 4), recording.filled_caches
+        body["seconds"], body["marks"] = round(recording.seconds, 4), recording.marks
         body["notes"] = before.notes() if before else recorded.fingerprint.notes()
         spent = [each.name for each in alike if each.name.stage == "candidate"]
         differences = [(each.body["history"], _difference(each, recorded)) for each in others]

@@ -44,8 +44,8 @@ from .walk import ATOMS, ArrayDigests, Intrusion, LruCache, Place, Position, Rea
 _TEXT_LABEL, _PACKAGE_LABEL, _PATCH_LABEL = "the text of ", "the package ", "the patch to "
 _JAXS_CODE, _JAXS_PART = "JAX's own code", "what is in "
 _ONLY_NOTED = (_TEXT_LABEL, _JAXS_PART)
-WRITER_LABEL = "an earlier call that fills "
-_VAGUE = (_JAXS_CODE, executable.CONTEXT, CODE_LABEL, WRITER_LABEL)
+MARK_LABEL = "an earlier call that fills "
+_VAGUE = (_JAXS_CODE, executable.CONTEXT, CODE_LABEL, MARK_LABEL)
 
 _ABSENT = ("no such global",)
 _WALKED = ("global", "tested", "ran", "parts")

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from itertools import filterfalse
 from types import FrameType, ModuleType
 from typing import NamedTuple, TypeVar
 
@@ -106,7 +107,7 @@ class Recording(Listener):
         self.seconds = self.watch_seconds = 0.0
         """Of tracing and lowering, and what the watch has added to them."""
         self.manifest = Manifest()
-        self.filled_caches: list[str] = []
+        self.marks: dict[str, str] = {}
 
     def watching(self, outer: FrameType) -> contextlib.AbstractContextManager[None]:
         return self._watch.watching(outer, {code_of(DirectNames.FAST_PATH): self._dispatching})
@@ -205,6 +206,7 @@ class Recording(Listener):
         fills, output = watch.check_for_effects(may_fill=True), findings.output
         if not is_wanted:
             return
+        has_passing_state = findings.at_entries is None or bool(findings.at_entries.first())
         again = self._trace_as_filled() if fills else None
         with taken_back(fills):
             afresh, fresh_fills = watch.trace_afresh(may_fill=bool(fills))
@@ -221,11 +223,12 @@ class Recording(Listener):
         self._check_for_unseen_code(after, imported)
         if again and again.key != afresh.key:
             raise self._fill_refused(after, fills[0])
+        fills, fresh_fills = (list(filterfalse(watch.baseline.is_made_again, each)) for each in (fills, fresh_fills))
         effects = Effects(fills, watch.registered, findings.output if self._was_traced else output)
         if (digest := effects.digest(after)) != Effects(fresh_fills, watch.registered, findings.output).digest(after):
             raise self._out_of_date(OTHER_EFFECTS)
         settled = fingerprints.now(self.manifest) if fills or watch.registered else after
-        self.filled_caches = fingerprints.note_lru_writes(after, settled is after, watch.baseline.lru_caches)
+        self.marks = fingerprints.note_lru_writes(after, settled is after, watch.baseline.lru_caches, has_passing_state)
         encoder = ValueEncoder(after)
         self._examined = _Examined(
             after, before, afresh, digest, encoder, _outcome_of(afresh, effects, settled, encoder)

@@ -47,10 +47,6 @@ def _numpy() -> Any:
     return sys.modules["numpy"]
 
 
-def _is_plain_name(text: str | bytes) -> bool:
-    return isinstance(text, str) and text.isidentifier()
-
-
 class ValueEncoder:
     def __init__(self, fingerprint: TraceFingerprint) -> None:
         self._objects, self._texts = fingerprint.objects, _StringNames(fingerprint)
@@ -68,9 +64,9 @@ class ValueEncoder:
         """A value as JSON. A string is spelled out only if it `is_name`: a key, an attribute, or in JAX's value."""
         kind = type(value)
         is_text = kind is str or kind is bytes
-        # A memo's keys are often the program's values.
-        if is_text and (not is_name or (self._is_fill and (self._texts.has(value) or not _is_plain_name(value)))):
-            return ["text", self._texts.name_of(value)]
+        if is_text and (not is_name or self._is_fill):  # A memo's keys are often the program's values.
+            is_made = is_name and kind is str and not self._texts.has(value)
+            return self.message(value) if is_made else ["text", self._texts.name_of(value)]
         if value is None or kind is bool or kind is int or kind is str:
             return value
         if kind is float or kind is complex:
@@ -85,7 +81,9 @@ class ValueEncoder:
             if codec.put_together:
                 parts = codec.take_apart(value)
                 are_names = values.keys_in_tree(parts) if codec.name == "tree" else repeat(True)
-                return self._share_equal(["jax", codec.name, *map(self.encode, parts, are_names)])
+                was_fill, self._is_fill = self._is_fill, self._is_fill and codec.name == "tree"
+                encoded, self._is_fill = list(map(self.encode, parts, are_names)), was_fill
+                return self._share_equal(["jax", codec.name, *encoded])
         elif place := self._places.get(id(value)):
             return ["place", *place]
         if id(value) not in self._made:
@@ -333,7 +331,8 @@ class _StringNames:
         return dict.fromkeys((type(text), text) for text in self._at_hand())
 
     def _at_hand(self) -> Iterable[str | bytes]:
-        return *self._fingerprint.texts, *_literals(self._fingerprint.codes)
+        variables = filter(None, map(os.environ.get, self._fingerprint.manifest.subjects("variable")))
+        return *self._fingerprint.texts, *_literals(self._fingerprint.codes), *variables
 
     @cached_property
     def _unnamed(self) -> Iterator[str | bytes]:
@@ -363,6 +362,5 @@ class _WordNames(_StringNames):
     """Names each word, number and mark of those strings, since formatting cuts them up."""
 
     def _at_hand(self) -> Iterable[str]:
-        variables = map(os.environ.get, self._fingerprint.manifest.subjects("variable"))
-        texts = (text for text in (*super()._at_hand(), *variables) if isinstance(text, str))
+        texts = (text for text in super()._at_hand() if isinstance(text, str))
         return (word for text in texts for word in _WORD.findall(text) + _WORD.findall(_PLACEHOLDER.sub(" ", text)))

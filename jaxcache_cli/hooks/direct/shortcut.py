@@ -114,8 +114,8 @@ class _RareFields(TypedDict, total=False):
     """What a hit would take. A refusal has it if that is the reason."""
     has_no_gain: bool
     """Whether a refusal is for want of a saving, and not of safety."""
-    filled_caches: list[str]
-    """The program's own `lru_cache`s to which the trace added."""
+    marks: dict[str, str]
+    """What the call leaves on the program's own `lru_cache`s, by their names."""
 
 
 class ShortcutBody(_RareFields):

@@ -10,7 +10,7 @@ import weakref
 from _thread import LockType, _local
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from types import FunctionType
 from typing import Any
@@ -24,7 +24,7 @@ from .jax.patch_scan import PatchScan
 from .layouts import flat_items, is_native, layout_of
 from .reads import SeenReads, WalkStep
 from .shortcut import Fact
-from .walk import ATOMS, ArrayDigests, LruCache, Position, Rows, Walk, WalkError
+from .walk import ArrayDigests, LruCache, Position, Rows, Walk, WalkError
 
 
 class Baseline:
@@ -42,9 +42,7 @@ class Baseline:
         self.lru_caches: list[LruCache] = []
         self.cached_codes: dict[int, LruCache] = {}
         """By the id of a function's code, the `lru_cache` that keeps what it returns."""
-        self._entries: set[int] = set()
-        """The ids of the values that have been taken from those."""
-        self.has_unseen_entries = False
+        self._new_entries: set[int] = set()
         self.error: WalkError | None = None
         """The first refusal. It then takes no more, unless it is keeping copies."""
         given = list({id(each): each for _, value in roots[2:] for each in _members(value)}.values())
@@ -89,27 +87,31 @@ class Baseline:
 
     def _add_lru_cache(self, cache: LruCache) -> None:
         self.lru_caches.append(cache)
-        self._entries.update(id(value) for _, value in cache.entries)
         self.reads.due.append(partial(_add_kept, cache, tuple(value for _, value in cache.entries), True))
         if type(function := unwrapped(cache.holder)) is FunctionType:
             self.cached_codes[id(function.__code__)] = cache
 
     def add_new_entry(self, cache: LruCache, value: object) -> None:
         """Add what an `lru_cache` has gained. A hit would leave that unmade, and so lose any change to it."""
-        self._entries.add(id(value))
+        self._new_entries.add(id(value))
         self.reads.due.append(partial(_add_kept, cache, value, not cache.own_name))
 
-    def add_unseen_entries(self) -> str | None:
-        """Add the program's entries whose making was not seen. Returns the label of one that has parts to set."""
-        for cache in [cache for cache in self.lru_caches if cache.own_name]:
-            for _, value in entries_of(cache.holder):
-                if id(value) not in self._entries and id(type(value)) not in ATOMS:
-                    if type(value) in _CONTAINERS or (table_of(value) is not None and not callable(value)):
-                        return cache.label
-                    self.add_new_entry(cache, value)
-                    self.has_unseen_entries = True
-        self.catch_up()
+    def unseen_entry(self) -> str | None:
+        """The label of a cache of the program's with a new entry that can change, and whose making was not seen."""
+        for cache in (cache for cache in self.lru_caches if cache.own_name):
+            seen = self._new_entries | {id(value) for _, value in cache.entries}
+            if any(id(value) not in seen and _can_change(value) for _, value in entries_of(cache.holder)):
+                return cache.label
         return None
+
+    def is_made_again(self, fill: Fill) -> bool:
+        """Whether it is a `cached_property` of a new entry, which after a hit is worked out when that is."""
+        members = (vars(base).get(fill.key) for base in type(fill.holder).__mro__)  # type: ignore[call-overload]
+        is_new = id(fill.holder) in self._new_entries and type(fill.key) is str
+        return is_new and type(next(filter(None, members), None)) is cached_property
+
+    def own_objects(self) -> Iterator[tuple[str, object]]:
+        return ((place[0], self._walk.objects[place]) for place in self._walk.own_places)
 
     @property
     def parts(self) -> SeenParts:
@@ -119,18 +121,17 @@ class Baseline:
     def has_met(self, value: object) -> bool:
         return self._walk.has_met(value)
 
-    def changes(self, scan: PatchScan | None = None) -> list[str]:
-        """The labels of what differs now."""
-        walk = new_walk(self._walk.arrays, scan or self._walk.scan)
+    def change(self, scan: PatchScan) -> str | None:
+        """The label of what differs now."""
+        walk = new_walk(self._walk.arrays, scan)
         walk.reads, self.reads.is_replaying = self.reads, True
         try:
             rows = Rows(row for step in self._steps for row in _take(walk, step))
         finally:
             self.reads.is_replaying = False
         if rows.digest != self._rows.digest:
-            return differing_labels(self._rows.notes(), rows.notes()) or ["an object"]
-        # Our copies would pass for holders.
-        return [label] if not self._undo_steps and (label := self._replaced(walk)) else []
+            return next(iter(differing_labels(self._rows.notes(), rows.notes())), "an object")
+        return None if self._undo_steps else self._replaced(walk)  # Our copies would pass for holders.
 
     def _replaced(self, walk: Walk) -> str | None:
         """The label of a named container that has given way to its like while something still holds it."""
@@ -205,6 +206,13 @@ def _take(walk: Walk, step: WalkStep) -> Rows:
     walk.is_lenient = False
     step(walk)
     return walk.finish()
+
+
+def _can_change(value: Any) -> bool:
+    if (kind := type(value)) is tuple:
+        return any(map(_can_change, value))
+    is_plain = table_of(value) is not None and not callable(value)
+    return is_plain or issubclass(kind, (*_CONTAINERS, sys.modules["numpy"].ndarray))
 
 
 def _add_kept(cache: LruCache, value: object, is_lenient: bool, walk: Walk) -> None:

@@ -187,6 +187,8 @@ class Walk:
         """That of the object which is being described."""
         self.rows = Rows()
         self.objects: dict[Place, Any] = {}
+        self.own_places: list[Place] = []
+        """Those of the objects that are among the program's values."""
         self.texts: list[str | bytes] = []
         self.codes: dict[int, CodeType] = {}
         """The code of the functions that were met, if they are the program's or a library's."""
@@ -286,6 +288,8 @@ class Walk:
         self._met[label] += 1
         self.objects[place := (label, self._met[label])] = value
         self._waiting.append((self.position, place))
+        if self.position.is_own:
+            self.own_places.append(place)
         return place
 
     def write(self, *parts: object) -> None:

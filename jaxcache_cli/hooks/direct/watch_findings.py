@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from threading import get_ident  # Reading it from its module would call the watch.
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from .lookahead import paths_in, variable
 from .output import Logged, Printed
 from .shortcut import Fact, Manifest
 from .side_effects import Baseline
+from .watch_state import PassingState
 
 LOG = logging.Logger._log.__code__
 _IMPORT_SYSTEM = "<frozen importlib"
@@ -62,8 +64,9 @@ class TraceFindings:
         self._jit_calls: dict[tuple[int, int], CodeType] = {}
         """The instructions that last called a jitted function."""
         self.output: list[Printed | Logged] = []
-        self.changed_at_a_record: dict[str, str] = {}
-        """The label of each value of the program's that was not as before when the trace logged, with that line."""
+        self.at_records = PassingState(baseline)
+        self.at_entries: PassingState | None = PassingState(baseline)
+        """As each `lru_cache` of the program's got an entry. None if any of those may follow from what has passed."""
         self.spent = 0.0
         """The seconds that the watch itself has taken."""
         self.objection: Objection | None = None
@@ -195,8 +198,9 @@ class TraceFindings:
         return is_in_trace
 
     def _follows_from_import(self, fact: Fact) -> bool:
-        is_its = fact.subject in self.first_imports or f"{fact.subject}.{fact.detail}" in self.first_imports
-        return is_its and fact.kind in ("global", "import")
+        # What one of NumPy's packages goes on to import is not seen.
+        packages = accumulate(f"{fact.subject}.{fact.detail}".split("."), "{}.{}".format)
+        return fact.kind in ("global", "import") and not self.first_imports.isdisjoint(packages)
 
     def _is_still_being_made(self, fact: Fact, frame: FrameType | None) -> bool:
         return self._follows_from_import(fact) and self.is_importing(frame)

@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 import builtins
-import contextvars
 import functools
 import logging
 import sys
-from collections import Counter
 from collections.abc import Callable
 from sys import _getframe
 from types import BuiltinFunctionType, CodeType, FrameType
 from typing import Any
 
-from ..capture.introspection import owner_of_module
 from ..jax.signals import shielded
 from .jax import values
-from .jax.executable import CONTEXT
 from .lookahead import is_only_written_to, variable
 from .output import Logged, Printed
 from .walk import Intrusion
 from .watch_findings import LOG, TraceFindings, is_for_watched
 
 _STREAMS = vars(sys)
-_RECORDS_CHECKED = 3
-"""From each line, since a check goes through all that the trace has read."""
 
 
 class _Stream:
@@ -65,8 +59,6 @@ class OutputWatch:
     def __init__(self, findings: TraceFindings) -> None:
         self.findings = findings
         self._replaced: list[tuple[object, str, object, object]] = []
-        self._context = contextvars.copy_context()
-        self._records: Counter[tuple[CodeType, int]] = Counter()
 
     def start(self) -> None:
         make_record = logging.Logger.makeRecord
@@ -145,18 +137,7 @@ class OutputWatch:
         if self.findings.is_halting:
             _drop(logger, record)
         else:
-            self._note_context(place, frame)
-
-    def _note_context(self, place: tuple[CodeType, int], frame: FrameType) -> None:
-        """Note what the trace has set for a while. A hit handles its records without that."""
-        source, changed = self.findings.source_in_trace(frame) or "", self.findings.changed_at_a_record
-        for each, value in contextvars.copy_context().items():
-            if self._context.get(each, self) is not value:
-                self.findings.refuse(f"it logs while {each.name} is set, which a filter or a formatter may read", frame)
-        self._records[place] += 1
-        for label in self.findings.baseline.changes() if self._records[place] <= _RECORDS_CHECKED else ():
-            if not label.startswith(("jax_", CONTEXT)) and owner_of_module(label.partition(".")[0]) != "library":
-                changed.setdefault(label, source)
+            self.findings.at_records.note(self.findings.source_in_trace(frame) or "")
 
 
 def _drop(logger: logging.Logger, ours: logging.LogRecord) -> None:

@@ -25,7 +25,8 @@ from .lookahead import variable
 from .monitor import Monitor
 from .shortcut import label_of
 from .side_effects import Baseline
-from .watch_findings import HaltTrace, Objection, TraceFindings
+from .watch_findings import HaltTrace, TraceFindings
+from .watch_state import PassingState
 from .watcher import Probes, Watcher
 
 
@@ -89,31 +90,30 @@ class WatchedTrace:
 
     def check_for_effects(self, *, may_fill: bool) -> list[Fill]:
         """Raise if the trace has had a side effect, other than the fills that this returns."""
-        if label := self.baseline.add_unseen_entries():
-            reason = f"it adds to {label}, and a change to that could not be seen"
-            self.findings.objection = self.findings.objection or Objection(reason, self.source_of(label, ""))
         self.raise_any_objection()
         if (name := self.baseline.unseen_write()) and self._were_others_idle():
             raise self.side_effect(name)
+        if label := self.baseline.unseen_entry():
+            reason = f"it adds to {label}, which only a plain function of yours under the cache may do"
+            raise RefusalError(reason, self.source_of(label, ""))
+        if passing := self.findings.at_records.first():
+            raise RefusalError(f"it logs while {passing[0]} is set, which a filter or a formatter may read", passing[1])
         scan = self._fingerprints.scan_now()
         self.scan = scan = scan.without(self.registered) if self.registered else scan
-        labels = self.baseline.changes(scan)
-        for label, source in self.findings.changed_at_a_record.items():
-            if label not in labels:
-                raise RefusalError(f"it logs while {label} is changed, which a filter or a formatter may read", source)
-        if not labels:
+        if (label := self.baseline.change(scan)) is None:
             return []
         if fills := may_fill and self.baseline.fills():
             if not self._were_others_idle():
-                reason = f"{labels[0]} changes while it traces, with another thread at work"
-                raise RefusalError(reason, self.source_of(labels[0], ""))
+                raise RefusalError(
+                    f"{label} changes while it traces, with another thread at work", self.source_of(label, "")
+                )
             # A further trace would make another, and its finalizer would run.
             if any("__del__" in vars(base) for each in self.baseline.made_for(fills) for base in type(each).__mro__):
-                raise self.side_effect(labels[0])
+                raise self.side_effect(label)
             with taken_back(fills):
-                if not (labels := self.baseline.changes(scan)):
+                if (label := self.baseline.change(scan)) is None:
                     return fills
-        raise self.side_effect(labels[0])
+        raise self.side_effect(label)
 
     def side_effect(self, label: str) -> RefusalError:
         return RefusalError(f"it changes {label} while tracing", self.source_of(label, ""))
@@ -125,7 +125,7 @@ class WatchedTrace:
         reaches outside Python's objects, and what it does to those is taken back.
         """
         findings, ran = self.findings, set(self.findings.ran)
-        findings.output = []
+        findings.output, findings.at_records = [], PassingState(self.baseline)
         self.baseline.keep_copies()
         with executable.without_earlier_traces():
             try:
@@ -143,7 +143,7 @@ class WatchedTrace:
         try:
             take_back(fills := self.check_for_effects(may_fill=may_fill))
         except RefusalError:
-            if (self.ran_only_afresh or may_fill or self.baseline.has_unseen_entries) and self._were_others_idle():
+            if (self.ran_only_afresh or may_fill) and self._were_others_idle():
                 self.baseline.undo()
             raise
         return described, fills

@@ -12,6 +12,7 @@ from ...clock import time
 from ..capture.introspection import owner_of_file, owner_of_frame
 from . import allowlist
 from .allowlist import WATCHED
+from .jax import executable
 from .monitor import Monitor
 from .walk import ATOMS, LruCache
 from .watch_environment import EnvironmentWatch
@@ -23,6 +24,7 @@ from .watch_sets import SetWatch
 Probes = dict[CodeType, Callable[[FrameType], object]]
 """Functions that each hear of each call of some code."""
 
+_ENTRIES_CHECKED = 50
 _NOTABLE_ATTRIBUTES = allowlist.REFUSED_ATTRIBUTES | allowlist.REFUSED_IN_OWN_CODE
 
 
@@ -42,6 +44,7 @@ class Watcher:
         probes = probes | self._environment.probes() | self._objects.probes() | self._output.probes()
         self._probes = {id(code): probe for code, probe in probes.items()}
         self._was_collecting = gc.isenabled()
+        self._entries, self._settings = 0, executable.settings()
 
     def timed(self, method: Callable[..., bool], *details: object) -> bool:
         findings = self.findings
@@ -110,7 +113,7 @@ class Watcher:
     def returning(self, frame: FrameType, value: object) -> bool:
         """Note what an `lru_cache` is to keep, and a set that a library hands to the program."""
         cache = self.findings.baseline.cached_codes.get(id(frame.f_code))
-        if cache and id(type(value)) not in ATOMS and self.findings.is_here():
+        if cache and self.findings.is_here():
             self.findings.guarded(self._keeping, frame, cache, value)
         is_set = type(value) is set or type(value) is frozenset
         caller = frame.f_back if is_set and self.findings.is_here() else None
@@ -119,9 +122,17 @@ class Watcher:
         return not (is_set or cache)
 
     def _keeping(self, frame: FrameType, cache: LruCache, value: object) -> None:
-        if self.findings.is_in_trace(frame):
-            self.findings.baseline.add_new_entry(cache, value)
-            self.findings.catch_up()
+        findings = self.findings
+        if not findings.is_in_trace(frame):
+            return
+        if cache.own_name and findings.at_entries and not findings.is_halting:
+            findings.at_entries.note("")
+            self._entries += 1
+            if self._entries > _ENTRIES_CHECKED or executable.settings() != self._settings:
+                findings.at_entries = None
+        if id(type(value)) not in ATOMS:
+            findings.baseline.add_new_entry(cache, value)
+            findings.catch_up()
 
     def _note_use(self, frame: FrameType, code: CodeType, offset: int) -> bool:
         if (use := _use_at(code, offset)) is None:

@@ -155,7 +155,7 @@ def test_numpys_first_import_and_jaxs_deprecations_are_no_obstacle(direct):
     direct.program("""
         TABLE = np.ones(3)
         def step(x):
-            return x / TABLE.sum()
+            return x / TABLE.sum() * np.polynomial.legendre.leggauss(2)[1]
         jax.jit(step)(1)
     """)
     runs = [direct.hooked(flags=DIRECT, env={"PYTHONWARNINGS": "error::DeprecationWarning"}) for _ in range(3)]
@@ -287,11 +287,12 @@ def test_a_shortcut_spells_out_no_word_that_its_trace_printed_or_took_for_a_key(
         token, tiers, memo = os.environ["TOKEN"], {"free": 1}, {}
         def step(x):
             print("signing in with", token, "and", os.environ["PIN"])
-            key = token
+            key, memo[os.environ["USER_KEY"]], memo[f"layer_{len(tiers)}"] = token, 1, 2
             return x * tiers.get(key, 2) * memo.setdefault((token, 1), 3)
         jax.jit(step)(1)
     """)
-    runs = [direct.hooked(flags=DIRECT, env={"TOKEN": "FAKE-904417$sesame", "PIN": 555123}) for _ in range(3)]
+    secrets = {"TOKEN": "FAKE-904417$sesame", "PIN": 555123, "USER_KEY": "FAKE_word"}
+    runs = [direct.hooked(flags=DIRECT, env=secrets) for _ in range(3)]
     assert (runs[2].report["direct_hits"], runs[2].printed) == (1, ["signing in with FAKE-904417$sesame and 555123"])
     [plain] = (unseal(path.read_bytes()) for path in shortcuts(direct.cache))
     assert not [word for word in (b"FAKE", b'"904417"', b"$", b"sesame", b"signing", b'"555123"') if word in plain]

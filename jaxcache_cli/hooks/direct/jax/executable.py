@@ -200,9 +200,13 @@ _LEFT_OUT = (
 )
 
 
+def settings() -> list[tuple[str, object]]:
+    return [(name, value) for name, value in sorted(sys.modules["jax"].config.values.items()) if name not in _LEFT_OUT]
+
+
 def describe_settings() -> Iterator[tuple[str, object]]:
-    jax, backend = sys.modules["jax"], default_backend()
-    yield from ((name, value) for name, value in sorted(jax.config.values.items()) if name not in _LEFT_OUT)
+    backend = default_backend()
+    yield from settings()
     yield CONTEXT, names.TRACE_CONTEXT.get()()
     yield "XLA_FLAGS", (os.environ.get("XLA_FLAGS"), os.environ.get("LIBTPU_INIT_ARGS"))
     yield "the devices", tuple((device, device.device_kind) for device in backend.devices())

@@ -207,3 +207,26 @@ def array_that_is_made_read_only():
 
     grid = Grid()
     return run(lambda x: x * grid.points), grid.points.flags.writeable
+
+
+@refused("a hit could not make that dict", at=None)
+def keys_that_it_reads_from_a_file():
+    class Settings:
+        @functools.cached_property
+        def quotas(self):
+            with open("names.txt") as file:
+                return dict.fromkeys(file.read().split())
+
+    with open("names.txt", "w") as file:
+        file.write("emases_nepo"[::-1])
+    settings = Settings()
+    return run(lambda x: x * len(settings.quotas))
+
+
+@hits()
+def sharding_that_it_makes():
+    class Layout:
+        sharding = functools.cached_property(lambda self: jax.sharding.SingleDeviceSharding(jax.devices()[0]))
+
+    layout = Layout()
+    return run(lambda x: x * len(layout.sharding.device_set)), str(layout.sharding)

@@ -476,16 +476,32 @@ def singleton_that_it_makes():
     return run(lambda x: setattr(Keys(), "last", 1) or x), Keys().last
 
 
-@refused("it changes what grid has kept", at=None)
+@refused("it adds to what grid has kept", at=None)
 def change_to_an_array_that_numpy_has_just_made():
     grid = functools.cache(np.linspace)
-    return run(lambda x: x * grid(0, 1, 3).__imul__(2)), grid(0, 1, 3).tolist()
+    return run(lambda x: grid(0, 1, 3).fill(2) or x), grid(0, 1, 3).tolist()
 
 
 @hits()
 def arrays_that_numpy_makes_for_a_memo():
-    nodes = functools.cache(np.polynomial.legendre.leggauss)
+    nodes = functools.cache(lambda count: np.polynomial.legendre.leggauss(count))
     return run(lambda x: x * nodes(3)[1])
+
+
+@hits()
+def cached_property_of_an_entry_that_it_has_just_made():
+    class Grid:
+        points = functools.cached_property(lambda self: np.arange(3.0))
+
+    grid = functools.cache(lambda: Grid())
+    return run(lambda x: x * grid().points), grid().points.tolist()
+
+
+@hits()
+def shapes_that_share_a_memo_in_another_order():
+    table = functools.cache(lambda size: np.arange(size))
+    step = jit(lambda x: x * table(len(x)))
+    return sorted(float(step(X[:size]).sum()) for size in either([1, 2, 3], [3, 1, 2]))
 
 
 def earlier_call(function, *args, **options):
@@ -536,3 +552,29 @@ def entries_that_are_evicted_and_let_go():
     first, made = step(X), weakref.ref(table(3))
     table(4), gc.collect()
     return first, made() is None
+
+
+@notices("an earlier call that fills digits changed")
+def entry_that_an_earlier_call_made_under_a_setting():
+    digits = functools.cache(lambda: len(str(jax.config.jax_default_matmul_precision)))
+
+    def earlier(x, precision):
+        with jax.default_matmul_precision(precision):
+            return x * digits()
+
+    earlier_call(earlier, either("high", "highest"), static_argnums=1)
+    return run(lambda x: x + digits())
+
+
+@notices("an earlier call that fills width changed")
+def entry_that_an_earlier_call_made_from_a_passing_attribute():
+    state = types.SimpleNamespace(width=1)
+    width = functools.cache(lambda: state.width)
+
+    def earlier(x, size):
+        state.width = size
+        x, state.width = x * width(), 1
+        return x
+
+    earlier_call(earlier, either(2, 3), static_argnums=1)
+    return run(lambda x: x + width())

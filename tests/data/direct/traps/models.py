@@ -1,5 +1,7 @@
 """The exceptions for libraries, each with a case that hits and a case that tries to get through it."""
 
+import io
+import logging
 import os
 
 import equinox as eqx
@@ -196,3 +198,16 @@ def linen_module_in_a_memo():
     memo = {}
     run(lambda x: memo.update(first=memo.get("first") or Noted(2.0)) or x)
     return Pair(memo["first"], Noted(3.0)).init(jax.random.key(0), X)
+
+
+@hits()
+def log_inside_a_linen_module():
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            logger.warning("block %s", x.shape)
+            return Noted()(x)
+
+    logger = logging.getLogger("linen")
+    logger.addHandler(logging.StreamHandler(lines := io.StringIO()))
+    return run(lambda x: Block().init_with_output(jax.random.key(0), x)[0]), lines.getvalue()

@@ -8,6 +8,7 @@ import sys
 import types
 
 import jax
+import numpy as np
 from harness import X, either, hits, jit, notices, refused, run
 
 
@@ -159,7 +160,7 @@ def filter_that_reads_a_context_variable():
     return run(step), seen
 
 
-@refused("it logs while state.depth is changed", at="logger.warning")
+@refused("it logs while state.depth is set", at="logger.warning")
 def filter_that_reads_what_the_trace_sets_for_a_while():
     logger, seen, state = logger_to("indented", io.StringIO()), [], types.SimpleNamespace(depth=0)
     logger.addFilter(lambda record: seen.append(state.depth))
@@ -181,3 +182,27 @@ def log_after_a_fill_and_inside_a_loop():
     logger, grid = logger_to("looping", lines := io.StringIO()), Grid()
     step = jit(lambda x: jax.lax.map(lambda each: logger.warning("%d", grid.size) or each, x))
     return step(X), lines.getvalue()
+
+
+@refused("it logs while state.phase is set", at="logger.warning")
+def filter_that_reads_what_ends_as_a_fill():
+    logger, seen, state = logger_to("phased", io.StringIO()), [], types.SimpleNamespace(phase=None)
+    logger.addFilter(lambda record: seen.append(state.phase))
+
+    def step(x):
+        for state.phase in ["decode"] * 5 + ["encode", "decode"]:
+            logger.warning("tracing")
+        return x
+
+    return run(step), seen
+
+
+@hits()
+def log_under_the_contexts_of_jax_and_numpy():
+    logger, mesh = logger_to("sharded", lines := io.StringIO()), jax.make_mesh((1,), ("x",))
+
+    def part(x):
+        with np.errstate(all="ignore"):
+            return logger.warning("tracing") or x
+
+    return run(lambda x: jax.shard_map(part, mesh=mesh, out_specs=jax.P(), in_specs=jax.P())(x)), lines.getvalue()
