@@ -179,7 +179,7 @@ class DirectCall:
         ready, seconds = (loader.around(loaded), loader.effects()), match.body.get("seconds", 0.0)
         if (before := self._fingerprints.before(match.manifest)) and (outcome := match.body["outcome"]):
             self._remember(before.fingerprint, outcome, [match.name], None)
-        self._fingerprints.leave_marks(match.body.get("marks", {}))
+        self._fingerprints.lru_caches.leave_marks(match.body.get("marks", {}))
         self._call.traces.seconds = max(self._call.traces.seconds, seconds)
         self._times.note(self._call.jitted, (seconds, self._fingerprints.check_seconds), self._minimum)
         self._report("hit", "its trace was skipped", seconds)

@@ -12,12 +12,13 @@ from typing import Any
 
 from ..cache import FolderCache, HookedCache
 from ..jax.call import will_use_cache
-from .call_fingerprints import CallFingerprints, LruHistory
+from .call_fingerprints import CallFingerprints
 from .direct_call import DirectCall
 from .earlier_calls import withdraw_if_changed, withdraw_if_printing
 from .jax.executable import DirectExecutable
 from .jax.jit_call import CallPlan, JitCall, default_backend, setting_against
 from .jax.patch_scan import PatchScanner
+from .lru_caches import LruHistory
 from .process import DirectHost, ProcessState
 from .serving import serve_from
 from .shortcut_store import ShortcutStore

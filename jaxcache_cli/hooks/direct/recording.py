@@ -21,7 +21,7 @@ from ..jax.names import DirectNames
 from ..prefetch.load_list_builder import is_path_hashed, portable_name
 from ..request import Listener, Request
 from .allowlist import RefusalError
-from .call_fingerprints import BeforeTrace, CallFingerprints, changes_between_calls
+from .call_fingerprints import BeforeTrace, CallFingerprints
 from .describers import own_code_label
 from .fills import Fill, taken_back
 from .fingerprint import TraceFingerprint, add_globals, differing_labels, read_global
@@ -29,6 +29,7 @@ from .jax import executable
 from .jax.executable import Dispatch, FreshTrace
 from .jax.jit_call import code_of
 from .jax.staged import dispatch_of
+from .lru_caches import changes_between_calls
 from .monitor import Monitor
 from .output import encode_output
 from .serialization import ValueEncoder

@@ -11,6 +11,7 @@ from _thread import LockType, _local
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
+from inspect import getattr_static
 from itertools import islice
 from types import FunctionType
 from typing import Any
@@ -106,9 +107,8 @@ class Baseline:
 
     def is_made_again(self, fill: Fill) -> bool:
         """Whether it is a `cached_property` of a new entry, which after a hit is worked out when that is."""
-        members = (vars(base).get(fill.key) for base in type(fill.holder).__mro__)  # type: ignore[call-overload]
         is_new = id(fill.holder) in self._new_entries and type(fill.key) is str
-        return is_new and type(next(filter(None, members), None)) is cached_property
+        return is_new and type(getattr_static(type(fill.holder), str(fill.key), None)) is cached_property
 
     def own_objects(self) -> Iterator[tuple[str, object]]:
         return ((place[0], self._walk.objects[place]) for place in self._walk.own_places)
