@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from typing import IO, Any, TypedDict
 
 from .clock import time
+from .descriptors import KeptDescriptor
 from .schema import T, fits
 
 NEVER = float("inf")
@@ -65,22 +66,22 @@ class Channel:
 
     def __init__(self) -> None:
         # Bare descriptors: a file object would hold a lock and a buffer, which a forked child would inherit.
-        self._pipes: list[int] = []
+        self._pipes: list[KeptDescriptor] = []
         self._received = bytearray()
 
     def _open(self, reading: int, writing: int) -> None:
-        self._pipes = [reading, writing]
         os.set_blocking(writing, False)
+        self._pipes = [KeptDescriptor(reading), KeptDescriptor(writing)]
 
     def _close(self) -> None:
         while self._pipes:
-            os.close(self._pipes.pop())
+            self._pipes.pop().close()
         self._received = bytearray()
 
     def _peer_has_exited(self) -> bool:
         return False
 
-    def _wait_for(self, pipe: int, event: int, deadline: float) -> None:
+    def _wait_for(self, pipe: KeptDescriptor, event: int, deadline: float) -> None:
         poller = select.poll()  # `select` fails in a program that has more than 1,024 files open.
         poller.register(pipe, event)
         while (remaining := deadline - time.monotonic()) > 0:
@@ -108,13 +109,13 @@ class Channel:
         while rest:
             self._wait_for(self._pipes[1], select.POLLOUT, deadline)
             try:
-                rest = rest[os.write(self._pipes[1], rest) :]
+                rest = rest[os.write(self._pipes[1].fileno(), rest) :]
             except BrokenPipeError:
                 raise ChannelClosedError from None
 
     def _fill(self, deadline: float) -> None:
         self._wait_for(self._pipes[0], select.POLLIN, deadline)
-        if not (chunk := os.read(self._pipes[0], 1 << 20)):
+        if not (chunk := os.read(self._pipes[0].fileno(), 1 << 20)):
             raise ChannelClosedError
         self._received += chunk
 

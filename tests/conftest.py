@@ -11,6 +11,7 @@ pytest_plugins = ["tests.buckets", "tests.scheduling"]
 
 # Nothing listens on this port. Without an endpoint and credentials, obstore would ask a cloud's metadata service.
 NOWHERE = "http://127.0.0.1:1"
+UNWANTED = ("NO_COLOR", "PYTEST_ADDOPTS")
 
 
 def pytest_configure(config):
@@ -18,7 +19,7 @@ def pytest_configure(config):
     if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in list(os.environ):
-        is_ours = name.startswith(("JAX", "XLA_", "AWS_", "GOOGLE_", "GITHUB_", "LIBTPU")) or name == "NO_COLOR"
+        is_ours = name.startswith(("JAX", "XLA_", "AWS_", "GOOGLE_", "GITHUB_", "LIBTPU")) or name in UNWANTED
         if is_ours and not name.startswith("JAXCACHE_TEST_"):
             del os.environ[name]
     os.environ.update(

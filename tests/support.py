@@ -77,6 +77,15 @@ def scale(x):
 
 print(float(step({"w": np.ones((4, 2), "f4")}, {"x": np.ones((8, 4), "f4")})), float(jax.jit(scale)(np.float32(2))))
 """
+# As a daemon does. Each number that was in use then belongs to a file of the program's.
+REUSE_DESCRIPTORS = """
+import os
+def reuse_descriptors():
+    os.closerange(3, 100)
+    return [os.open("mine", os.O_RDWR | os.O_CREAT | os.O_APPEND) for _ in range(100)]
+def are_untouched(descriptors):
+    return not any(os.fstat(each).st_size for each in descriptors)
+"""
 
 
 class Done(subprocess.CompletedProcess):

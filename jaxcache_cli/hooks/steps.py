@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from ..clock import time
 from ..debug import swallowing
+from ..descriptors import KeptDescriptor
 from ..encoding import to_json
 from ..keys.record import Record
 from ..runs.context import RunContext
@@ -23,8 +24,6 @@ from .memory import Measurement, MemoryMeter, Resident, resident
 _TICK_SECONDS, _TICK_WHILE_COMPILING = 0.25, 0.02
 _IDLE_SECONDS = 1.0
 _NOTE_AFTER_SECONDS = 1.0
-_OUR_POSITION = 0x4A58C0DE
-"""A program may close our descriptor and reuse its number. No other file will be at this very position."""
 
 
 class NotedStep:
@@ -40,7 +39,7 @@ class StepFile:
         self._run, self._meter = run, meter
         self._open: list[NotedStep] = []
         self._resident: Resident | None = None
-        self._descriptor: int | None = None
+        self._descriptor: KeptDescriptor | None = None
         self._path: str | None = None
         self._lock, self._wake = threading.RLock(), allocate_lock()
         self._is_watched = self._is_closed = False
@@ -88,32 +87,22 @@ class StepFile:
             time.sleep(0.001)
         self._is_asked_to_stop = False
 
-    def _own_descriptor(self) -> int | None:
-        try:
-            if self._descriptor is None or os.lseek(self._descriptor, 0, os.SEEK_CUR) == _OUR_POSITION:
-                return self._descriptor
-        except OSError:
-            pass
-        return None
-
-    def _create(self) -> int | None:
-        if (own := self._run.journal.own_folder()) is None:
-            return None
-        self._path, self._resident = own.path(name := self._run.journal.steps_name), resident()
-        os.lseek(descriptor := own.create(name, os.O_WRONLY), _OUR_POSITION, os.SEEK_SET)
-        self._descriptor = descriptor
-        return descriptor
+    def _file(self) -> KeptDescriptor | None:
+        if not (self._descriptor and self._descriptor.is_open) and (own := self._run.journal.own_folder()):
+            self._path, self._resident = own.path(name := self._run.journal.steps_name), resident()
+            self._descriptor = KeptDescriptor(own.create(name, os.O_WRONLY))
+        return self._descriptor
 
     def write(self) -> None:
         """Write over what is there. A reader stops at the first line's end."""
         with self._lock, swallowing(OSError):
-            if self._is_closed or (descriptor := self._own_descriptor() or self._create()) is None:
+            if self._is_closed or (descriptor := self._file()) is None:
                 return
             line, self._is_behind = b"", False
             if self._open:
                 steps, size = [each.step for each in self._open], self._resident and self._resident.total
                 line = to_json(Steps(event="steps", time=time.time(), steps=steps, resident=size))
-            os.pwrite(descriptor, line + b"\n", 0)
+            os.pwrite(descriptor.fileno(), line + b"\n", 0)
 
     def _wake_watcher(self) -> None:
         with self._lock:
@@ -166,10 +155,10 @@ class StepFile:
                         opened.note_path = own.path(name)
 
     def _release(self) -> None:
-        descriptor, self._descriptor = self._own_descriptor(), None
-        if descriptor is not None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor:
             with swallowing(OSError):
-                os.close(descriptor)
+                descriptor.close()
 
     def abandon(self) -> None:
         """Leave the file to the parent process. Its lock may be held by a thread that this one lacks."""

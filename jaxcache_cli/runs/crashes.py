@@ -19,6 +19,7 @@ from typing import Literal, TypedDict
 
 from ..clock import time
 from ..debug import log, swallowing
+from ..descriptors import KeptDescriptor
 from ..encoding import to_json
 from ..errors import JaxCacheError, MissingError
 from ..keys.names import hash_of, is_key
@@ -83,7 +84,7 @@ class _CurrentLoads:
 
     def __init__(self) -> None:
         self._loads: list[_Load] = []
-        self._file: tuple[str, int] | None = None
+        self._file: tuple[str, KeptDescriptor] | None = None
         self._watch: weakref.ref[_Descriptor] | None = None
         self._handlers: list[object] = []
         self._size = 0
@@ -96,21 +97,23 @@ class _CurrentLoads:
     def add(self, user: FolderStore, load: _Load) -> None:
         with self._lock, swallowing(OSError, RuntimeError):
             self._loads = [*(each for each in self._loads if each is not load), load]
+            if self._file and not self._file[1].is_open and (path := self.close()):
+                os.unlink(path)
             if self._file is None:
                 name = f"{_LOADING}/{os.urandom(8).hex()}.v1"
-                self._file = user.path(name), user.create(name, os.O_WRONLY)
+                self._file = user.path(name), KeptDescriptor(user.create(name, os.O_WRONLY))
                 self._size = 0
                 if not _is_enabled():
-                    self._watch = weakref.ref(descriptor := _Descriptor(self._file[1]))
+                    self._watch = weakref.ref(descriptor := _Descriptor(self._file[1].fileno()))
                     self._handlers = list(map(signal.getsignal, _FAULTS))
                     faulthandler.is_enabled = lambda: _is_enabled() and not self._is_ours  # The program runs on.
                     faulthandler.enable(descriptor)
             self._write(self._file[1])
 
-    def _write(self, descriptor: int) -> None:
+    def _write(self, file: KeptDescriptor) -> None:
         """Write over what is there. ext4 would send a file that was truncated to the disk as it is closed."""
         line = to_json(_Loading(process=self._process, loads=self._loads)).ljust(self._size or _FIRST_BYTES)
-        os.pwrite(descriptor, line, 0)
+        os.pwrite(descriptor := file.fileno(), line, 0)
         if len(line) > self._size:
             self._size = os.lseek(descriptor, len(line), os.SEEK_SET)  # That is where faulthandler will write.
 
@@ -133,7 +136,7 @@ class _CurrentLoads:
             faulthandler.is_enabled, self._watch = _is_enabled, None
         file, self._file = self._file, None
         if file:
-            os.close(file[1])
+            file[1].close()
         return file[0] if file else None
 
 

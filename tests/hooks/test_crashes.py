@@ -9,7 +9,7 @@ import pytest
 
 from jaxcache_cli.runs.crashes import Crashes
 
-from ..support import DATA, EVERY_RELEASE, QUICK_COMPILER, TWO_FUNCTIONS, Project
+from ..support import DATA, EVERY_RELEASE, QUICK_COMPILER, REUSE_DESCRIPTORS, TWO_FUNCTIONS, Project
 
 pytestmark = pytest.mark.jax
 
@@ -77,6 +77,14 @@ def test_a_crash_in_a_load_ahead_is_placed_in_the_step_that_waits_for_it(warm):
     died = warm.hooked(env=AHEAD | {"IN_LOAD": waiting + CRASH["IN_LOAD"]}, status=-signal.SIGSEGV)
     [found] = died.report["interrupted"]
     assert (found["function"], found["step"], found["signal"]) == ("step", "loading", 11)
+
+
+@pytest.mark.real_start
+def test_a_program_that_reuses_descriptors_during_a_load_ahead_keeps_its_files(warm):
+    warm.program(REUSE_DESCRIPTORS + DEADLY + TWO_FUNCTIONS + "print(are_untouched(mine))")
+    first = f"{AHEAD['FIRST']}; mine = reuse_descriptors(); is_set.set()"
+    done = warm.hooked(env={"FIRST": first, "IN_LOAD": "is_set.wait(60)"})
+    assert (done.printed[-1], done.score) == ("True", (2, 2))
 
 
 def test_without_run_the_next_process_finds_out_and_a_new_entry_gets_a_chance(warm):

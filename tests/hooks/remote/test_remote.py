@@ -8,7 +8,7 @@ import pytest
 from jaxcache_cli.store.opening import open_entries
 
 from ...limits import WriteLimits
-from ...support import EMBED_CONSTANTS, TWO_FUNCTIONS, Project
+from ...support import EMBED_CONSTANTS, REUSE_DESCRIPTORS, TWO_FUNCTIONS, Project
 
 pytestmark = pytest.mark.jax
 
@@ -120,6 +120,12 @@ if (child := os.fork()) == 0:
 print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 jax.jit(jnp.sin)(1.0)
 """
+
+
+def test_a_program_that_reuses_the_helpers_descriptors_keeps_its_files(project):
+    body = "jax.jit(jnp.sin)(1.0)\nmine = reuse_descriptors()\njax.jit(jnp.cos)(1.0)\nprint(are_untouched(mine))"
+    done = project.hooked(project.program(REUSE_DESCRIPTORS + body), flags=["--remote", project.root / "shared"])
+    assert (done.printed, done.score) == (["True"], (0, 2)) and "closed a descriptor" in done.stderr
 
 
 def test_a_forked_child_can_use_the_remote_and_its_parent_goes_on(s3, project):
