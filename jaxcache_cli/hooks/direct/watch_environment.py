@@ -16,7 +16,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from itertools import accumulate
 from sys import _getframe
-from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from ...clock import time
@@ -32,7 +32,7 @@ from ..capture.introspection import (
 from . import allowlist
 from .allowlist import WATCHED
 from .jax.jit_call import is_beside_the_trace
-from .jax.patch_scan import is_inside_jax
+from .jax.patch_scan import FunctionEdits, is_inside_jax
 from .shortcut import Fact, FactKind
 from .watch_findings import TraceFindings, asking_frame, codes_between, is_for_watched
 from .watch_output import OutputWatch
@@ -103,6 +103,8 @@ def _may_be_the_programs(name: str) -> bool:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in FunctionEdits.EVENTS and type(arguments[0]) is FunctionType:
+        FunctionEdits.count = (FunctionEdits.count or 0) + 1
     if watch := _watch:
         watch.findings.spent += watch.audit_seconds
         if (event in ("open", "exec", "import") or event.startswith(_EFFECTS)) and watch.findings.is_here():
@@ -113,6 +115,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 def _add_audit_hook() -> None:
     """Add the hook, once, since Python has no way to take one off."""
     sys.addaudithook(_audit)
+    _audit.__defaults__ = None  # The count starts, unless another hook has kept ours out.
 
 
 def _is_data_for_jax(path: object, frame: FrameType) -> bool:

@@ -88,7 +88,7 @@ class WatchedTrace:
         if self.baseline.error:
             raise self.baseline.error
 
-    def check_for_effects(self, *, may_fill: bool) -> list[Fill]:
+    def check_for_effects(self, *, may_fill: bool, has_new_code: bool = True) -> list[Fill]:
         """Raise if the trace has had a side effect, other than the fills that this returns."""
         self.raise_any_objection()
         if (name := self.baseline.unseen_write()) and self._were_others_idle():
@@ -98,9 +98,10 @@ class WatchedTrace:
             raise RefusalError(reason, self.source_of(label, ""))
         if passing := self.findings.at_records.first():
             raise RefusalError(f"it logs while {passing[0]} is set, which a filter or a formatter may read", passing[1])
-        scan = self._fingerprints.scan_now()
-        self.scan = scan = scan.without(self.registered) if self.registered else scan
-        if (label := self.baseline.change(scan)) is None:
+        if has_new_code:  # Code that has left JAX alone once will do so again, from the same state.
+            scan = self._fingerprints.scan_now()
+            self.scan = scan.without(self.registered) if self.registered else scan
+        if (label := self.baseline.change(self.scan)) is None:
             return []
         if fills := may_fill and self.baseline.fills():
             if not self._were_others_idle():
@@ -111,7 +112,7 @@ class WatchedTrace:
             if any("__del__" in vars(base) for each in self.baseline.made_for(fills) for base in type(each).__mro__):
                 raise self.side_effect(label)
             with taken_back(fills):
-                if (label := self.baseline.change(scan)) is None:
+                if (label := self.baseline.change(self.scan)) is None:
                     return fills
         raise self.side_effect(label)
 
@@ -141,7 +142,7 @@ class WatchedTrace:
                 described = RefusalError(f"an error ({type(error).__name__})")
         self.ran_only_afresh = [code for number, (code, _) in findings.ran.items() if number not in ran]
         try:
-            take_back(fills := self.check_for_effects(may_fill=may_fill))
+            take_back(fills := self.check_for_effects(may_fill=may_fill, has_new_code=bool(self.ran_only_afresh)))
         except RefusalError:
             if (self.ran_only_afresh or may_fill) and self._were_others_idle():
                 self.baseline.undo()

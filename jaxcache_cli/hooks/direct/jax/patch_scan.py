@@ -309,6 +309,13 @@ class PatchScanner:
         return scan
 
 
+class FunctionEdits:
+    """Counts the times that a function's code or defaults are set, once there is an audit hook to hear of that."""
+
+    EVENTS = frozenset({"object.__setattr__", "object.__delattr__"})
+    count: int | None = None
+
+
 class _ScanSnapshot:
     """Tells, far sooner than another scan could, that nothing which a scan looked at has been replaced."""
 
@@ -317,19 +324,24 @@ class _ScanSnapshot:
         self.functions: list[FunctionType] = []
         self.holders: list[object] = []
         """Cells, and whatever else only the collector can see into."""
-        self._taken: list[object] = []
+        self._values: list[object] = []
+        self._parts: list[object] = []
+        self._edits: int | None = None
 
-    def _contents(self) -> Iterator[object]:
-        return chain(
-            chain.from_iterable(map(methodcaller("values"), self.mappings)),
-            chain.from_iterable(map(attrgetter("__code__", "__defaults__", "__kwdefaults__"), self.functions)),
-            gc.get_referents(*self.holders),
-            [_END],
-        )
+    def _values_now(self) -> Iterator[object]:
+        values = chain.from_iterable(map(methodcaller("values"), self.mappings))
+        return chain(values, gc.get_referents(*self.holders), [_END])
+
+    def _parts_now(self) -> Iterator[object]:
+        return chain.from_iterable(map(attrgetter("__code__", "__defaults__", "__kwdefaults__"), self.functions))
 
     def take(self) -> None:
-        self._taken = list(self._contents())
+        self._edits, self._values, self._parts = FunctionEdits.count, list(self._values_now()), list(self._parts_now())
 
     def is_current(self) -> bool:
-        # In one pass, since the time goes to fetching 100,000 objects from memory.
-        return all(map(is_, self._contents(), self._taken))
+        # Each read of a function's parts calls the audit hook, which makes those most of the time.
+        if (edits := FunctionEdits.count) is None or edits != self._edits:
+            if not all(map(is_, self._parts_now(), self._parts)):
+                return False
+            self._edits = edits
+        return all(map(is_, self._values_now(), self._values))
