@@ -207,7 +207,6 @@ class Recording(Listener):
         fills, output = watch.check_for_effects(may_fill=True), findings.output
         if not is_wanted:
             return
-        has_passing_state = findings.at_entries is None or bool(findings.at_entries.first())
         again = self._trace_as_filled() if fills else None
         with taken_back(fills):
             afresh, fresh_fills = watch.trace_afresh(may_fill=bool(fills))
@@ -229,7 +228,9 @@ class Recording(Listener):
         if (digest := effects.digest(after)) != Effects(fresh_fills, watch.registered, findings.output).digest(after):
             raise self._out_of_date(OTHER_EFFECTS)
         settled = fingerprints.now(self.manifest) if fills or watch.registered else after
-        self.marks = fingerprints.note_lru_writes(after, settled is after, watch.baseline.lru_caches, has_passing_state)
+        self.marks = fingerprints.note_lru_writes(
+            after, settled is after, watch.baseline.lru_caches, watch.has_passing_state
+        )
         encoder = ValueEncoder(after)
         self._examined = _Examined(
             after, before, afresh, digest, encoder, _outcome_of(afresh, effects, settled, encoder)

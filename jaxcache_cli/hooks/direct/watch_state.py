@@ -28,7 +28,7 @@ def _parts_of(value: Any) -> _Parts:
     if issubclass(kind, type):
         return members_of(value) if owner_of_module(value.__module__) in WATCHED else {}
     items: Any = ()
-    with contextlib.suppress(RefusalError):
+    with contextlib.suppress(RefusalError, AttributeError):
         items = dict.items(value) if issubclass(kind, dict) else layout_of(kind).fields(value).items()
     # By identity, since hashing a key may run the program's code.
     return {key if type(key) is str else id(key): each for key, each in list(items)}
@@ -58,10 +58,14 @@ class PassingState:
                 if earlier is not None and not (earlier and _is_same(earlier[-1][2], value)):
                     earlier.append((label, holder, value, source))
 
-    def first(self) -> tuple[str, str] | None:
-        """The label of something that was otherwise than it is now, and the line at which it was."""
+    def conclude(self) -> tuple[str, str] | None:
+        """The label of something that was otherwise than it is now, and the line at which it was.
+
+        It lets go of what it has seen, or `Baseline.change` would take that for the program's holding it.
+        """
         now: dict[int, _Parts] = {}
-        for (number, name), values in self._seen.items():
+        seen, self._seen = self._seen, {}
+        for (number, name), values in seen.items():
             for label, holder, value, source in values:
                 parts = now[number] = now.get(number) or _parts_of(holder)
                 if not _is_same(parts.get(name, ABSENT), value):

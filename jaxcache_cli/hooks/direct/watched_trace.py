@@ -26,7 +26,6 @@ from .monitor import Monitor
 from .shortcut import label_of
 from .side_effects import Baseline
 from .watch_findings import HaltTrace, TraceFindings
-from .watch_state import PassingState
 from .watcher import Probes, Watcher
 
 
@@ -53,6 +52,8 @@ class WatchedTrace:
         self.findings = TraceFindings(self.baseline)
         self.registered: list[type] = []
         """The classes that it has made pytrees."""
+        self.has_passing_state = False
+        """Whether an `lru_cache` of the program's may have got an entry from something that was set for a while."""
         self.ran_only_afresh: list[CodeType] = []
         self._others: dict[FrameType, int | None] = {}
 
@@ -96,8 +97,9 @@ class WatchedTrace:
         if label := self.baseline.unseen_entry():
             reason = f"it adds to {label}, which only a plain function of yours under the cache may do"
             raise RefusalError(reason, self.source_of(label, ""))
-        if passing := self.findings.at_records.first():
+        if passing := self.findings.at_records.conclude():
             raise RefusalError(f"it logs while {passing[0]} is set, which a filter or a formatter may read", passing[1])
+        self.has_passing_state |= self.findings.at_entries is None or bool(self.findings.at_entries.conclude())
         if has_new_code:  # Code that has left JAX alone once will do so again, from the same state.
             scan = self._fingerprints.scan_now()
             self.scan = scan.without(self.registered) if self.registered else scan
@@ -126,7 +128,7 @@ class WatchedTrace:
         reaches outside Python's objects, and what it does to those is taken back.
         """
         findings, ran = self.findings, set(self.findings.ran)
-        findings.output, findings.at_records = [], PassingState(self.baseline)
+        findings.output = []
         self.baseline.keep_copies()
         with executable.without_earlier_traces():
             try:

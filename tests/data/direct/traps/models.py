@@ -1,5 +1,6 @@
 """The exceptions for libraries, each with a case that hits and a case that tries to get through it."""
 
+import functools
 import io
 import logging
 import os
@@ -211,3 +212,18 @@ def log_inside_a_linen_module():
     logger = logging.getLogger("linen")
     logger.addHandler(logging.StreamHandler(lines := io.StringIO()))
     return run(lambda x: Block().init_with_output(jax.random.key(0), x)[0]), lines.getvalue()
+
+
+@hits()
+def log_and_memo_inside_an_equinox_module():
+    class Block(eqx.Module):
+        inner: eqx.nn.Linear
+
+        def __call__(self, x):
+            logger.warning("block %s", x.shape)
+            return self.inner(x) * gain()
+
+    logger, gain = logging.getLogger("equinox_block"), functools.cache(lambda: 2)
+    logger.addHandler(logging.StreamHandler(lines := io.StringIO()))
+    block = Block(eqx.nn.Linear(3, 1, key=jax.random.key(0)))
+    return eqx.filter_jit(named(lambda block: block(X)))(block), lines.getvalue()
