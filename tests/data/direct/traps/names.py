@@ -291,12 +291,13 @@ def class_at_the_address_of_a_registered_one_that_is_gone():
     def earlier(x):
         return x * isinstance(x, float)
 
-    gone = [collections.abc.Sequence.register(type("Gone", (), {})) for _ in range(100)]
-    addresses, earlier.__name__ = set(map(id, gone)), "case_earlier"
+    # Every other one stays, or their memory would be joined and cut up anew.
+    kinds = [collections.abc.Sequence.register(type("Gone", (), {})) for _ in range(200)]
+    addresses, earlier.__name__ = set(map(id, kinds[::2])), "case_earlier"
     jax.jit(earlier)(X)
-    gone.clear()
+    del kinds[::2]
     gc.collect()
-    Row = next(kind for kind in [type("Row", (), {}) for _ in range(1000)] if id(kind) in addresses)
+    Row = max([type("Row", (), {}) for _ in range(1000)], key=lambda kind: id(kind) in addresses)
     either(collections.abc.Sequence.register, id)(Row)
     return run(lambda x: x + isinstance(Row(), collections.abc.Sequence))
 
