@@ -150,7 +150,7 @@ class CallFingerprints:
             return {}
         before = self.befores.get(after.manifest)
         rows = before.lru_caches if isinstance(before, BeforeTrace) else None
-        marks = self.lru_caches.marks_for(caches_before, rows, after.digest if has_passing_state else "")
+        marks = self.lru_caches.marks_for(gained, caches_before, rows, after.digest if has_passing_state else "")
         self.lru_caches.leave_marks(marks)
         if not is_current:  # It has fills, whose objects move the places of others.
             manifest = after.manifest.for_another(set())

@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import enum
 import functools
-import gc
 import inspect
 import logging
 import numbers
@@ -39,7 +38,7 @@ from . import allowlist
 from .allowlist import WATCHED, RefusalError
 from .jax import values
 from .jax.patch_scan import PatchScan
-from .layouts import ObjectLayout, flat_items, is_native, layout_of
+from .layouts import ObjectLayout, entries_of, flat_items, is_native, layout_of
 from .walk import (
     ATOMS,
     ArrayDigests,
@@ -234,17 +233,6 @@ def _cached_function(walk: Walk, value: Any) -> None:
     walk.lru_caches.append(LruCache(walk.position, value, entries_of(value), f"{module}.{name}" if is_own else ""))
 
 
-def entries_of(cache: Any) -> list[tuple[object, object]]:
-    """It has no way to list them, but the collector sees its class, and then a table or a chain of links."""
-    held, info = gc.get_referents(cache)[1:], type(cache).cache_info(cache)
-    links = held[: 3 * info.currsize]
-    if info.maxsize is None and type(held[0]) is dict and len(held[0]) == info.currsize:
-        return list(held[0].items())
-    if all(getattr(link, "__name__", None) == "_lru_list_elem" for link in links[2::3]):
-        return list(zip(links[::3], links[1::3], strict=True))
-    raise RefusalError("what an lru_cache holds cannot be seen on this Python")
-
-
 def _registered_with(kind: type) -> set[weakref.ref[type]]:
     return sys.modules["_abc"]._get_dump(kind)[0] if "_abc_impl" in vars(kind) else set()
 
@@ -300,7 +288,7 @@ def _class(walk: Walk, value: type) -> None:
         members["_value2member_map_"] = list(by_value.items())  # An enum's values must not become labels.
     if type(doc := members.get("__doc__")) is str:
         members["__doc__"] = is_own and re.sub("0x[0-9a-f]+", "", doc)  # A dataclass's shows its defaults.
-    walk.write_fields(_without_own_id(members, value), ".{}", "_" if issubclass(value, enum.Enum) else "__")
+    walk.write_fields(_without_own_id(members, value), ".{}", _unnamed(value))
 
 
 def _module(walk: Walk, value: ModuleType) -> None:
@@ -335,9 +323,9 @@ def _fields(layout: ObjectLayout, value: object) -> dict[str, object]:
     return fields
 
 
-def _unnamed(value: object) -> str:
+def _unnamed(kind: type) -> str:
     """How those attributes begin that a message leaves out. A library's private ones would tell the user nothing."""
-    is_private = owner_of_module(type(value).__module__) == "library" or issubclass(type(value), enum.Enum)
+    is_private = owner_of_module(kind.__module__) == "library" or issubclass(kind, enum.Enum)
     return "_" if is_private else "__"
 
 
@@ -359,7 +347,9 @@ def write_parts(walk: Walk, value: Any, names: Collection[str] | None) -> None:
         if KEYS in names:
             walk.write(*parts)
         spelling = "[{!r}]" if type(value) is dict else ".{}"
-        walk.write_fields({name: parts[name] for name in sorted(names) if name in parts}, spelling, _unnamed(value))
+        walk.write_fields(
+            {name: parts[name] for name in sorted(names) if name in parts}, spelling, _unnamed(type(value))
+        )
 
 
 def _instance(layout: ObjectLayout, walk: Walk, value: Any) -> None:
@@ -388,7 +378,7 @@ def _write_whole(layout: ObjectLayout, walk: Walk, value: Any) -> None:
     else:
         walk.write(*layout.contents(value))
     if layout.has_dict or layout.slots:
-        walk.write_fields(_fields(layout, value), ".{}", _unnamed(value))
+        walk.write_fields(_fields(layout, value), ".{}", _unnamed(type(value)))
 
 
 def _refused(reason: str, walk: Walk, value: object) -> None:

@@ -39,6 +39,17 @@ def flat_items(kind: Any, mapping: Any) -> list[object]:
     return [part for item in list(kind.items(mapping)) for part in item]
 
 
+def entries_of(cache: Any) -> list[tuple[object, object]]:
+    """An `lru_cache`'s. It lists none, but the collector sees its class, and then a table or a chain of links."""
+    held, info = gc.get_referents(cache)[1:], type(cache).cache_info(cache)
+    links = held[: 3 * info.currsize]
+    if info.maxsize is None and type(held[0]) is dict and len(held[0]) == info.currsize:
+        return list(held[0].items())
+    if all(getattr(link, "__name__", None) == "_lru_list_elem" for link in links[2::3]):
+        return list(zip(links[::3], links[1::3], strict=True))
+    raise RefusalError("what an lru_cache holds cannot be seen on this Python")
+
+
 def _descriptor(value: Any) -> tuple[object, ...]:
     return (value.__name__, value.__objclass__)
 

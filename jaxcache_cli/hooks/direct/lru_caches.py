@@ -114,14 +114,16 @@ class LruReader:
         holders, old = {id(cache.holder) for cache in caches_before} - {id(sys)}, _entries_in(caches_before)
         return {each: pair for each, pair in self._unaccounted.items() if each[0] in holders and each not in old}
 
-    def marks_for(self, caches_before: list[LruCache], rows_before: Rows | None, passing: str) -> dict[str, str]:
+    def marks_for(
+        self, gained: _Entries, caches_before: list[LruCache], rows_before: Rows | None, passing: str
+    ) -> dict[str, str]:
         """The marks that the trace leaves. `passing` is a digest of the call, if it set something for a while."""
         own, mark = [cache for cache in caches_before if cache.own_name], passing
         if not self._accounted.issuperset(_entries_in(own)):
             # If it is unknown what the trace started from, no other run may pass for this one.
             rows = rows_before or Rows([("", os.urandom(8))])
             mark += Rows(row for row in rows if not row[0].startswith(MARK_LABEL)).digest
-        filled = {entry[0] for entry in self.gained(own)}
+        filled = {entry[0] for entry in gained}
         return {cache.own_name: mark for cache in own if mark and id(cache.holder) in filled}
 
     def leave_marks(self, marks: dict[str, str]) -> None:

@@ -18,11 +18,11 @@ from typing import Any
 
 from ..capture.introspection import unwrapped
 from .allowlist import RefusalError
-from .describers import ANNOTATIONS, entries_of, members_of, named_parts, new_walk
+from .describers import ANNOTATIONS, members_of, named_parts, new_walk
 from .fills import ABSENT, Fill, table_of
 from .fingerprint import Roots, SeenParts, add_call, add_global, add_settings, differing_labels, read_global
 from .jax.patch_scan import PatchScan
-from .layouts import flat_items, is_native, layout_of
+from .layouts import entries_of, flat_items, is_native, layout_of
 from .reads import SeenReads, WalkStep
 from .shortcut import Fact
 from .walk import ArrayDigests, LruCache, Position, Rows, Walk, WalkError
